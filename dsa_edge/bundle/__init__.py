@@ -1,0 +1,1 @@
+"""The bundle format: manifest, weight layout, reading and atomic writing."""

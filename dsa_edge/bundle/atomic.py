@@ -1,0 +1,88 @@
+"""Writes that appear whole or not at all, even when the power fails."""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dsa_edge.errors import DsaEdgeError
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def write_file(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+        staged = Path(scratch) / path.name
+        staged.write_bytes(data)
+        _sync(staged)
+        staged.replace(path)
+    _sync(path.parent)
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes `target`'s place if the block ends without an error.
+
+    It lies in a hidden, locked sibling of `target`. The next writer clears one that a killed
+    process left behind.
+    """
+    target = target.resolve()
+    scratch = target.with_name(f".{target.name}.partial")
+    staged, previous = scratch / "new", scratch / "previous"
+    scratch.mkdir(parents=True, exist_ok=True)
+    with _locked(scratch, target):
+        try:
+            _restore(previous, target)
+            for leftover in (staged, previous):
+                shutil.rmtree(leftover, ignore_errors=True)
+            staged.mkdir()
+            yield staged
+            for path in (*staged.iterdir(), staged):
+                _sync(path)
+            if not target.exists():
+                staged.rename(target)
+            elif not _exchange(staged, target):
+                target.rename(previous)
+                staged.rename(target)
+            _sync(target.parent)
+        finally:
+            _restore(previous, target)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _locked(scratch: Path, target: Path) -> Iterator[None]:
+    with (scratch / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise DsaEdgeError(
+                f"Another process is writing {target}. Wait for it, or give -o another folder."
+            ) from error
+        yield
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system cannot, as on macOS and NFS."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _restore(previous: Path, target: Path) -> None:
+    """Undo a swap by two renames that stopped between them."""
+    if previous.exists() and not target.exists():
+        previous.rename(target)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

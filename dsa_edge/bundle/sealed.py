@@ -1,0 +1,102 @@
+"""Folders whose index file carries a format version and a checksum of everything in them."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dsa_edge.errors import DsaEdgeError, explain
+
+Content = TypeVar("Content", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class FolderFormat(Generic[Content]):
+    noun: str
+    command: str  # the command that writes such a folder
+    index: str
+    version: int
+    content: type[Content]
+    members: frozenset[str]  # every name that may appear beside the index
+
+    def seal(self, folder: Path, content: Content) -> None:
+        """Write the index for the files now in `folder`."""
+        files = {
+            path.name: {"bytes": path.stat().st_size, "sha256": _file_digest(path)} for path in sorted(folder.iterdir())
+        }
+        index = {"format_version": self.version, **content.model_dump(mode="json"), "files": files}
+        text = json.dumps({**index, "checksum": _index_digest(index)}, indent=2)
+        (folder / self.index).write_text(text + "\n", encoding="utf-8")
+
+    def open(self, folder: Path) -> tuple[Content, dict[str, int]]:
+        """Verify every byte. Returns the index's content, and the size of each file that it lists."""
+        index = self._read_index(folder)
+        del index["format_version"]
+        files = index.pop("files")
+        for name, expected in files.items():
+            path = folder / name
+            if name not in self.members:
+                raise self._damaged(folder / self.index, f"lists the foreign file {name!r}")
+            if not path.is_file():
+                raise self._damaged(path, "is missing")
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise self._damaged(path, f"has {size:,} bytes, not {expected['bytes']:,}: cut or altered")
+            if _file_digest(path) != expected["sha256"]:
+                raise self._damaged(path, "was altered: its checksum differs")
+        try:
+            return self.content.model_validate(index), {name: file["bytes"] for name, file in files.items()}
+        except ValidationError as error:
+            raise self._damaged(folder / self.index, f"is invalid ({explain(error)})") from error
+
+    def check_replaceable(self, folder: Path) -> None:
+        """Refuse to replace anything but an empty folder or one of this format."""
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise DsaEdgeError(f"{folder} is a file. Give -o the name of a folder.")
+        names = {path.name for path in folder.iterdir()}
+        foreign = names - self.members - {self.index} if self.index in names else names
+        if foreign:
+            raise DsaEdgeError(
+                f"{folder} holds {min(foreign)}, which `dsa-edge {self.command}` did not write and would "
+                "lose by replacing the folder. Move it away, or give -o another folder."
+            )
+
+    def _read_index(self, folder: Path) -> dict[str, Any]:
+        path = folder / self.index
+        if not path.is_file():
+            cause = f"it has no {self.index}" if folder.is_dir() else "there is no such folder"
+            raise DsaEdgeError(f"{folder} is not a {self.noun}: {cause}. Make one with `dsa-edge {self.command}`.")
+        try:
+            index = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise self._damaged(path, f"is cut or is not JSON ({error})") from error
+        if not isinstance(index, dict) or not isinstance(index.get("format_version"), int):
+            raise self._damaged(path, "has no format version")
+        if index["format_version"] > self.version:
+            raise DsaEdgeError(
+                f"{folder} has format version {index['format_version']}, and this release reads up to "
+                f"version {self.version}. Upgrade dsa-edge."
+            )
+        if index.pop("checksum", None) != _index_digest(index):
+            raise self._damaged(path, "was altered: its checksum differs")
+        return index
+
+    def _damaged(self, path: Path, fault: str) -> DsaEdgeError:
+        return DsaEdgeError(f"{path} {fault}. Copy the {self.noun} again, or rerun `dsa-edge {self.command}`.")
+
+
+def _index_digest(index: dict[str, Any]) -> str:
+    """Covers the values alone, so that indentation and line endings are free to change."""
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,74 @@
+"""Opening and writing a bundle."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsa_edge.bundle.graph import GRAPH_FILE, WEIGHTS_FILE, Graph
+from dsa_edge.bundle.manifest import Manifest
+from dsa_edge.bundle.sealed import FolderFormat
+
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+_PARTS = {
+    **dict.fromkeys(("qkv", "out", "rope"), "attention"),
+    **dict.fromkeys(("gate_up", "down"), "ffn"),
+    **{name: name for name in ("router", "embedding", "head")},
+}
+
+BUNDLE = FolderFormat(
+    noun="bundle",
+    command="export",
+    index="manifest.json",
+    version=1,
+    content=Manifest,
+    members=frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TEMPLATE_FILE}),
+)
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    """The tokenizer's JSON and the chat template. A base model has no template."""
+
+    tokenizer: str
+    template: str | None
+
+    def save(self, folder: Path) -> None:
+        (folder / TOKENIZER_FILE).write_bytes(self.tokenizer.encode())
+        if self.template is not None:
+            (folder / TEMPLATE_FILE).write_bytes(self.template.encode())
+
+    @classmethod
+    def load(cls, folder: Path, files: dict[str, int]) -> "TextAssets":
+        template = (folder / TEMPLATE_FILE).read_bytes().decode() if TEMPLATE_FILE in files else None
+        return cls((folder / TOKENIZER_FILE).read_bytes().decode(), template)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+    files: dict[str, int]  # bytes by name
+    graph: Graph
+    text: TextAssets
+
+    def weight_bytes(self) -> dict[str, int]:
+        """The weights' sizes, by part of the model."""
+        sizes = dict.fromkeys(_PARTS.values(), 0)
+        for name, array in self.graph.weights.items():
+            sizes[_PARTS[name.split(".")[-2]]] += array.nbytes
+        return sizes
+
+
+def open_bundle(path: str | Path) -> Bundle:
+    """Open a bundle, having checked its version and every checksum."""
+    folder = Path(path).expanduser()
+    manifest, files = BUNDLE.open(folder)
+    return Bundle(folder, manifest, files, Graph.load(folder), TextAssets.load(folder, files))
+
+
+def write_bundle(folder: Path, manifest: Manifest, graph: Graph, text: TextAssets) -> None:
+    """Fill an empty folder, normally one from `atomic.staged_folder`."""
+    graph.save(folder)
+    text.save(folder)
+    BUNDLE.seal(folder, manifest)

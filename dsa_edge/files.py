@@ -1,0 +1,26 @@
+"""The files that ship with the package, and the reading of users' text files."""
+
+from pathlib import Path
+
+from dsa_edge.errors import DsaEdgeError
+
+DATA = Path(__file__).parent / "data"
+RECIPES = DATA / "export"
+DEFAULT_RECIPE = "balanced"
+MAX_TEXT_BYTES = 32 << 20
+
+
+def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with any line endings and with or without a byte order mark."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except UnicodeDecodeError as error:
+        raise DsaEdgeError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except OSError as error:
+        raise DsaEdgeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(text.encode()) > MAX_TEXT_BYTES:
+        raise DsaEdgeError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Pass a sample of it.")
+    if "\0" in text:
+        raise DsaEdgeError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    return text
