@@ -1,0 +1,1 @@
+"""The ways to run a bundle's graph, behind one protocol."""

@@ -1,0 +1,158 @@
+"""A real GPU, through the CUDA driver API."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from dsa_edge.backends import nvrtc
+from dsa_edge.backends.gpu import PackedArguments
+from dsa_edge.bundle.layout import Array
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.launching import Kernel, Launch
+
+
+class CudaError(DsaEdgeError):
+    """A call into the driver failed."""
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Check a driver call's status, and return its other results."""
+    status, *results = function(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise CudaError("The GPU is out of memory. Lower --context, or stop other programs that use it.")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{function.__name__} failed with {status.name}. Check the NVIDIA driver, and start again.")
+    return results[0] if len(results) == 1 else results
+
+
+def _attribute(device: Any, name: str) -> int:
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(driver.cuDeviceGetAttribute, which, device))
+
+
+def why_unusable() -> str | None:
+    """What keeps the kernels from running here, if anything does."""
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:
+        return "no NVIDIA driver was found"
+    if status != driver.CUresult.CUDA_SUCCESS:
+        return f"the NVIDIA driver reports {status.name}"
+    if (major := _attribute(call(driver.cuDeviceGet, 0), "COMPUTE_CAPABILITY_MAJOR")) < 8:
+        return f"the GPU has compute capability {major}.x, and the kernels need 8.0"
+    try:
+        nvrtc.version()
+    except RuntimeError:
+        return "NVRTC was not found; the 'cuda12' or 'cuda13' extra installs it"
+    return None
+
+
+class DriverGpu:
+    """The first visible GPU or, with `sms`, that many of its SMs as a green context."""
+
+    def __init__(self, sms: int | None = None) -> None:
+        call(driver.cuInit, 0)
+        device = call(driver.cuDeviceGet, 0)
+        self.name: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        self.sms = _attribute(device, "MULTIPROCESSOR_COUNT")
+        self.max_shared_bytes = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._arch = "sm_{}{}".format(*(_attribute(device, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")))
+        self._functions: dict[Kernel, Any] = {}
+        with ExitStack() as self._owned:
+            self._context = call(driver.cuDevicePrimaryCtxRetain, device)
+            self._owned.callback(driver.cuDevicePrimaryCtxRelease, device)
+            self._enter()
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            if sms in (None, self.sms):
+                self._stream = call(driver.cuStreamCreate, flags)
+            else:
+                self._stream = call(driver.cuGreenCtxStreamCreate, self._confine(device, sms), flags, 0)
+            self._owned.callback(driver.cuStreamDestroy, self._stream)
+            self._owned = self._owned.pop_all()
+
+    def allocate(self, size: int) -> int:
+        self._enter()
+        address = call(driver.cuMemAlloc, max(size, 1))
+        self._owned.callback(driver.cuMemFree, address)
+        return int(address)
+
+    def pinned(self, size: int) -> Array:
+        self._enter()
+        address = call(driver.cuMemAllocHost, size)
+        self._owned.callback(driver.cuMemFreeHost, address)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
+
+    def upload(self, address: int, array: Array) -> None:
+        self._enter()
+        call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
+
+    def download(self, array: Array, address: int) -> None:
+        self._enter()
+        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self._stream)
+
+    def launch(self, launch: Launch) -> None:
+        self._enter()
+        arguments = PackedArguments(launch)
+        shape = (*launch.grid, 1, launch.threads, 1, 1, launch.shared_bytes)
+        call(driver.cuLaunchKernel, self._function(launch.kernel), *shape, self._stream, arguments.address, 0)
+
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+        self._enter()
+        call(driver.cuStreamBeginCapture, self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            queue()
+        finally:
+            graph = call(driver.cuStreamEndCapture, self._stream)
+            self._owned.callback(driver.cuGraphDestroy, graph)
+        runnable = call(driver.cuGraphInstantiate, graph, 0)
+        self._owned.callback(driver.cuGraphExecDestroy, runnable)
+
+        def replay() -> None:
+            self._enter()
+            call(driver.cuGraphLaunch, runnable, self._stream)
+
+        return replay
+
+    def synchronize(self) -> None:
+        call(driver.cuStreamSynchronize, self._stream)
+
+    def close(self) -> None:
+        if self._context is not None:
+            self._enter()
+            driver.cuStreamSynchronize(self._stream)
+            self._owned.close()
+            self._context = None
+
+    def _enter(self) -> None:
+        """The current context belongs to the thread, and another model may have set its own."""
+        call(driver.cuCtxSetCurrent, self._context)
+
+    def _confine(self, device: Any, sms: int | None) -> Any:
+        if sms is None or not 0 < sms <= self.sms:
+            raise DsaEdgeError(f"--sms {sms} is out of range. {self.name} has {self.sms} SMs.")
+        whole = call(driver.cuDeviceGetDevResource, device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        parts, _, _ = call(driver.cuDevSmResourceSplitByCount, 1, whole, 0, sms)
+        if (granted := parts[0].sm.smCount) != sms:
+            raise DsaEdgeError(f"{self.name} cannot set aside exactly {sms} SMs. The nearest is --sms {granted}.")
+        description = call(driver.cuDevResourceGenerateDesc, parts[:1], 1)
+        flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        green = call(driver.cuGreenCtxCreate, description, device, flags)
+        self._owned.callback(driver.cuGreenCtxDestroy, green)
+        self._context, self.sms = call(driver.cuCtxFromGreenCtx, green), sms
+        return green
+
+    def _function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            module = call(driver.cuModuleLoadData, nvrtc.cached_cubin(kernel, self._arch))
+            self._owned.callback(driver.cuModuleUnload, module)
+            function = call(driver.cuModuleGetFunction, module, kernel.name.encode())
+            names = driver.CUfunction_attribute
+            fixed = call(driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            most = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(driver.cuFuncSetAttribute, function, most, self.max_shared_bytes - fixed)
+            self._functions[kernel] = function
+        return self._functions[kernel]

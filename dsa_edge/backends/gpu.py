@@ -1,0 +1,44 @@
+"""A GPU as the `cuda` back end sees it: memory, one stream, and captured graphs."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from dsa_edge.bundle.layout import Array
+from dsa_edge.ops.launching import Buffer, Launch, Launcher
+
+
+class Gpu(Launcher, Protocol):
+    name: str
+
+    def allocate(self, size: int) -> int:
+        """Device memory, not cleared, that lasts until `close`."""
+
+    def pinned(self, size: int) -> Array:
+        """Host bytes that a captured graph can copy to and from, until `close`."""
+
+    def upload(self, address: int, array: Array) -> None:
+        """Queue a copy of a contiguous array. A pinned one is read when the copy runs."""
+
+    def download(self, array: Array, address: int) -> None:
+        """Queue a copy into a contiguous array, which is complete after `synchronize`."""
+
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `queue` queues. Calling the result queues all of it again, as one launch."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class PackedArguments:
+    """A launch's arguments as the array of pointers that cuLaunchKernel takes."""
+
+    def __init__(self, launch: Launch) -> None:
+        kinds: dict[type, Any] = {int: ctypes.c_int32, float: ctypes.c_float}
+        self._values = [
+            ctypes.c_uint64(value.address) if isinstance(value, Buffer) else kinds[type(value)](value)
+            for value in launch.arguments
+        ]
+        self._pointers = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
+        self.address = ctypes.addressof(self._pointers)

@@ -1,0 +1,42 @@
+"""What the runtime needs of a back end."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from dsa_edge.bundle.layout import GROUP, Array
+from dsa_edge.bundle.manifest import MAX_BUDGET, Architecture, Sparsity
+
+
+class Backend(Protocol):
+    """One sequence and its KV cache. Callers keep tokens in the vocabulary and positions in the context."""
+
+    name: str
+    device: str
+    context: int
+
+    def prefill(self, tokens: Sequence[int], start: int) -> Array:
+        """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits."""
+
+    def decode(self, token: int, position: int, sparsity: Sparsity) -> tuple[Array, float]:
+        """Run one token sparse. Returns its logits and the activation rate that was counted."""
+
+    def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
+        """Each token's final hidden state and activation rate, as if decoded from `sparse_from` on."""
+
+    def logits(self, hidden: Array) -> Array:
+        """The head, on [rows, hidden] final hidden states."""
+
+    def close(self) -> None: ...
+
+
+def control_inputs(position: int, sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
+    """The graph's `control` and `threshold`. Position 0 is the attention sink, and is never gated."""
+    control = [position, max(sparse_from, 1), sparsity.attention_budget or MAX_BUDGET]
+    return np.array(control, np.int32), np.array([sparsity.threshold], np.float32)
+
+
+def rate_per_read(shape: Architecture) -> float:
+    """What one unit of the graph's `reads` output adds to the activation rate."""
+    return GROUP / shape.layer_weights

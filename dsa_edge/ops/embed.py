@@ -1,0 +1,30 @@
+"""Embed: each token's row of the INT8 table. It also starts the count of weights read, at zero."""
+
+import numpy as np
+
+from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.lowering import Lowering, table_rows
+from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
+
+
+def _lower(g: Lowering, t: Names, _: Attributes) -> None:
+    scales = g("Unsqueeze", g("Gather", g.weight(t["row_scales"]), t["tokens"]), [1])
+    g.define(t["y"], g("Mul", table_rows(g, t["rows"], t["tokens"]), scales))
+    g.define(t["reads_out"], g("Expand", np.zeros(1, np.int32), g("Shape", t["tokens"])))
+
+
+def _launch(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
+    rows, hidden = t["y"].shape
+    arguments = (t["tokens"], t["rows"], t["row_scales"], t["y"], t["reads_out"], hidden)
+    gpu.launch(Launch(Kernel("embed.cu", "embed"), (rows, 1), 256, arguments))
+
+
+EMBED = Operator(
+    name="Embed",
+    doc=__doc__,
+    inputs={"tokens": "int32", "rows": "int32", "row_scales": "float"},
+    outputs={"y": "float", "reads_out": "int32"},
+    attributes={},
+    lower=_lower,
+    launch=_launch,
+)

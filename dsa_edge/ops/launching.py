@@ -1,0 +1,63 @@
+"""What a CUDA launcher works with: kernels by name, device addresses, and scratch memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from dsa_edge.bundle.graph import ALIGNMENT
+from dsa_edge.bundle.layout import round_up
+
+WARP = 32
+
+
+class Kernel(NamedTuple):
+    source: str  # a file in plugins/
+    name: str
+    defines: tuple[tuple[str, int], ...] = ()
+
+
+class Buffer(NamedTuple):
+    """Device memory. As a kernel's argument it is the pointer."""
+
+    address: int
+    shape: tuple[int, ...] = ()
+
+
+NULL = Buffer(0)
+Argument: TypeAlias = Buffer | int | float  # a pointer, an int32 or a float32
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    threads: int
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0
+
+
+class Launcher(Protocol):
+    """Queues kernels on one stream."""
+
+    @property
+    def sms(self) -> int: ...
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """The most shared memory that one block can have."""
+
+    def launch(self, launch: Launch) -> None: ...
+
+
+@dataclass
+class Workspace:
+    """Scratch memory for one operator. It arrives dirty, and nothing in it outlives the call.
+
+    A launcher run against a workspace at address 0, with its launches dropped, measures its need.
+    """
+
+    address: int = 0
+    used: int = 0
+
+    def take(self, size: int) -> Buffer:
+        buffer = Buffer(self.address + self.used)
+        self.used += round_up(size, ALIGNMENT)
+        return buffer

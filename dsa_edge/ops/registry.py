@@ -1,0 +1,26 @@
+"""Every operator by name. Importing this shows their schemas to onnx.checker."""
+
+import onnx
+
+from dsa_edge.ops.embed import EMBED
+from dsa_edge.ops.head import HEAD
+from dsa_edge.ops.operator import Call
+from dsa_edge.ops.sparse_attention import SPARSE_ATTENTION
+from dsa_edge.ops.sparse_linear import SPARSE_LINEAR
+
+OPERATORS = {operator.name: operator for operator in (EMBED, SPARSE_LINEAR, SPARSE_ATTENTION, HEAD)}
+
+for _operator in OPERATORS.values():
+    onnx.defs.register_schema(_operator.schema())
+
+
+def calls(model: onnx.ModelProto) -> list[Call]:
+    """The graph's nodes, in the order in which they run."""
+    result = []
+    for node in model.graph.node:
+        operator = OPERATORS[node.op_type]
+        tensors = zip([*operator.inputs, *operator.outputs], [*node.input, *node.output], strict=True)
+        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        attributes = {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+        result.append(Call(operator, dict(tensors), attributes))
+    return result

@@ -1,0 +1,133 @@
+// The INT4 matrix product of prefill, from the same input-major codes that decode reads.
+//
+// A row's result does not depend on the other rows, so a prompt gives the same bits however it is cut.
+#include "common.cuh"
+
+// One block for each row: normalise, centre, and scale into FP16. Prefill reads every weight.
+extern "C" __global__ void stage_rows(const float* x, const float* norm, float epsilon, const float* mean,
+                                      const int* reads, int* reads_out, u16* halves, float* row_scales, int inputs,
+                                      int outputs) {
+  const size_t row = blockIdx.x;
+  x += row * inputs;
+  const float rms_scale = norm ? inverse_rms(x, inputs, epsilon) : 1.f;
+  float largest = 0;
+  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
+    const float4 v = centred_inputs(x, norm, rms_scale, mean, i);
+    largest = fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
+  }
+  const float factor = half_range_factor(block_max(largest));
+  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
+    const float4 v = centred_inputs(x, norm, rms_scale, mean, i);
+    store(halves + row * inputs + i,
+          uint2{pack_halves(v.x * factor, v.y * factor), pack_halves(v.z * factor, v.w * factor)});
+  }
+  if (threadIdx.x == 0) {
+    row_scales[row] = 1.f / factor;
+    reads_out[row] = reads[row] + inputs * (outputs / GROUP);
+  }
+}
+
+constexpr int BLOCK = 128;  // rows and columns of a block; each of its four warps has 64 x 64
+constexpr int STAGES = 4;
+
+// One scale group of inputs. Rows of both matrices are four 16-byte pieces wide.
+struct Stage {
+  uint4 x[BLOCK * 4];
+  uint4 codes[GROUP * 4];
+  uint4 scales[BLOCK / 8];
+};
+
+// The XOR spreads 8 rows' pieces over all the banks.
+DEVICE int slot(int row, int piece) { return 4 * row + (piece ^ (row / 2 % 4)); }
+
+// Output j's weights, from a word that holds four outputs' codes for two inputs.
+// OR-ing a nibble into FP16 1024 gives 1024 + code, or 1024 + 16 * code one nibble up.
+DEVICE u32 dequantize(u32 word, int j, u32 scale) {
+  constexpr u32 ONE = 0x3c003c00, SIXTEENTH = 0x2c002c00, MINUS_1032 = 0xe408e408, MINUS_72 = 0xd480d480;
+  const u32 biased = and_or(word >> 8 * (j / 2), j % 2 ? 0x00f000f0 : 0x000f000f, 0x64006400);
+  const u32 level = j % 2 ? fma_halves(biased, SIXTEENTH, MINUS_72) : fma_halves(biased, ONE, MINUS_1032);
+  return fma_halves(level, scale, 0);
+}
+
+extern "C" __global__ void __launch_bounds__(128, 2)
+    matmul(const u16* __restrict__ halves, const float* __restrict__ row_scales, const char* __restrict__ codes,
+           const u16* __restrict__ scales, const float* __restrict__ bias, const float* __restrict__ residual,
+           float* __restrict__ y, int rows, int inputs, int outputs, int swiglu) {
+  __shared__ Stage stages[STAGES];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+  const int block_row = blockIdx.x * BLOCK, block_column = blockIdx.y * BLOCK;
+  const int warp_row = warp / 2 * 64, warp_piece = warp % 2 * 2, groups = inputs / GROUP;
+
+  // Past an edge, the last row or piece is read again; those results are never stored.
+  auto fetch = [&](int group) {
+    if (group < groups) {
+      Stage& stage = stages[group % STAGES];
+      const int line = threadIdx.x / 4;
+#pragma unroll
+      for (int row = line; row < line + BLOCK; row += 32)
+        copy_async(&stage.x[slot(row, t)],
+                   halves + size_t(min(block_row + row, rows - 1)) * inputs + group * GROUP + 8 * t);
+      copy_async(&stage.codes[slot(line, t)], codes + size_t(group * GROUP + line) * (outputs / 2) +
+                                                  min(block_column + 32 * t, outputs - 32) / 2);
+      if (threadIdx.x < BLOCK / 8)
+        copy_async(&stage.scales[lane], scales + size_t(group) * outputs + min(block_column + 8 * lane, outputs - 8));
+    }
+    commit_copies();
+  };
+  for (int group = 0; group < STAGES - 1; ++group) fetch(group);
+
+  float c[4][2][4][4] = {};  // [16 rows][piece][j]: column n of this mma is output 4n + j of the piece
+  for (int group = 0; group < groups; ++group) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+    fetch(group + STAGES - 1);
+    if (block_row + warp_row >= rows) continue;
+    const Stage& stage = stages[group % STAGES];
+    u32 words[2][4];
+    uint2 four_scales[2];
+#pragma unroll
+    for (int p = 0; p < 2; ++p) {
+      load_matrices_transposed(words[p], &stage.codes[slot(lane, warp_piece + p)]);
+      four_scales[p] = reinterpret_cast<const uint2*>(stage.scales)[8 * (warp_piece + p) + g];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      u32 a[4][4];
+#pragma unroll
+      for (int m = 0; m < 4; ++m)
+        load_matrices(a[m], &stage.x[slot(warp_row + 16 * m + lane % 16, 2 * half + lane / 16)]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int p = i / 4, j = i % 4;
+        const u32 scale = __byte_perm(j < 2 ? four_scales[p].x : four_scales[p].y, 0, j % 2 ? 0x3232 : 0x1010);
+        const u32 b0 = dequantize(words[p][2 * half], j, scale), b1 = dequantize(words[p][2 * half + 1], j, scale);
+#pragma unroll
+        for (int m = 0; m < 4; ++m) mma(c[m][p][j], a[m][0], a[m][1], a[m][2], a[m][3], b0, b1);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < 8; ++r) {
+    const size_t row = block_row + warp_row + 8 * r + g;
+    if (row >= rows) continue;
+    const float unit = row_scales[row];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int p = i / 2, e = r % 2 * 2 + i % 2;
+      const int column = block_column + 32 * (warp_piece + p) + 8 * t + 4 * (i % 2);
+      if (column >= outputs) continue;
+      float4 v = load<float4>(bias + column);
+      v.x += unit * c[r / 2][p][0][e], v.y += unit * c[r / 2][p][1][e];
+      v.z += unit * c[r / 2][p][2][e], v.w += unit * c[r / 2][p][3][e];
+      if (residual) {
+        const float4 held = load<float4>(residual + row * outputs + column);
+        v.x += held.x, v.y += held.y, v.z += held.z, v.w += held.w;
+      }
+      if (swiglu)
+        store(y + (row * outputs + column) / 2, float2{swiglu_of(v.x, v.y), swiglu_of(v.z, v.w)});
+      else
+        store(y + row * outputs + column, v);
+    }
+  }
+}

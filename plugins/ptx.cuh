@@ -1,0 +1,95 @@
+// Every instruction that the kernels name directly. All exist on sm_80.
+//
+// FP16 values travel as bits, two to a u32 with the first in the low half, so the kernels need no
+// CUDA header and compile wherever NVRTC itself is present.
+#pragma once
+
+typedef unsigned int u32;
+typedef unsigned short u16;
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE u32 pack_halves(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// 0xffff in each half where the two are equal.
+DEVICE u32 equal_halves(u32 a, u32 b) {
+  u32 mask;
+  asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+  return mask;
+}
+
+// (value & mask) | bits, as one instruction.
+DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8], across a warp. With g = lane / 4 and t = lane % 4:
+//   a0: row g, k = 2t and 2t + 1     a1: the same of row g + 8     a2, a3: the same at k + 8
+//   b0: column g, k = 2t and 2t + 1  b1: the same at k + 8
+//   c[0], c[1]: row g, columns 2t and 2t + 1                       c[2], c[3]: the same of row g + 8
+DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8m + r points at row r of matrix m, and each lane
+// receives elements 2t and 2t + 1 of every matrix's row g.
+DEVICE void load_matrices(u32 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, but each lane receives element g of rows 2t and 2t + 1.
+DEVICE void load_matrices_transposed(u32 (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Starts a copy of 16 bytes from global to shared memory.
+DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are still under way.
+template <int PENDING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE char* dynamic_shared() {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<char*>(shared_memory);
+}
