@@ -1,0 +1,3 @@
+from dsa_edge.cli.main import main
+
+main()

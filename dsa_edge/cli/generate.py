@@ -1,0 +1,160 @@
+"""`run` and `chat`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.console import note, print_json
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, together
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.generation import Usage
+from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
+from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.runtime.sampling import Sampler
+
+_options = together(
+    click.option("--system", help="A system message, in place of the chat template's own."),
+    click.option("--max-tokens", type=POSITIVE, default=DEFAULT_MAX_TOKENS, help="The longest answer."),
+    click.option("--temperature", type=float, default=0.0, help="0 always takes the likeliest token."),
+    click.option("--top-k", type=int, default=0, help="Sample among this many tokens; 0 is no limit."),
+    click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that hold this probability."),
+    click.option("--seed", type=int, help="Makes sampling repeat."),
+    model_options,
+    click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"),
+)
+_CUT_SHORT = {
+    "length": "The answer was cut at --max-tokens; raise it for more.",
+    "context": "The answer was cut because the context is full; raise --context for more.",
+}
+
+
+class _Setup:
+    """Checks every option. The back end starts later, so that a bad prompt is refused at once."""
+
+    def __init__(
+        self,
+        bundle: Path,
+        system: str | None,
+        max_tokens: int,
+        backend: str,
+        mode: str,
+        rate: float | None,
+        attention_budget: int | None,
+        context: int | None,
+        **sampling: Any,
+    ) -> None:
+        Sampler(**sampling)
+        self._bundle, self._backend = open_bundle(bundle), backend
+        self._sparsity = self._bundle.manifest.sparsity(mode, rate, attention_budget)
+        self.prompts = Prompts(self._bundle, context)
+        self.opening = [] if system is None else [{"role": "system", "content": system}]
+        self.generation = {"max_tokens": max_tokens, **sampling}
+
+    def start(self) -> Model:
+        return start(self._bundle, self.prompts, self._sparsity, self._backend)
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("prompt")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
+@_options
+@as_json
+def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
+    """Answer PROMPT with BUNDLE. A PROMPT of - is read from stdin."""
+    if raw and options["system"] is not None:
+        raise click.UsageError("--system goes through the chat template, which --raw skips. Drop one of them.")
+    setup = _Setup(**options)
+    if prompt == "-":
+        prompt = _stdin().read(setup.prompts.max_characters + 1)
+    request = prompt if raw else [*setup.opening, {"role": "user", "content": prompt}]
+    setup.prompts.encode(request, raw)
+    with setup.start() as model:
+        pieces = model.stream(request, raw=raw, **setup.generation)
+        if not as_json:
+            _show(pieces, model.usage, [])
+            return
+        text, usage = "".join(pieces), model.usage
+        print_json(
+            {
+                "text": text,
+                "tokens_per_s": usage.tokens_per_s,
+                "activation_rate": usage.activation_rate,
+                "backend": model.backend.name,
+                "device": model.backend.device,
+                "prompt_tokens": usage.prompt_tokens,
+                "completion_tokens": len(usage.tokens),
+                "first_token_s": usage.first_token_s,
+                "finish_reason": usage.finish_reason,
+            }
+        )
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@_options
+def chat(**options: Any) -> None:
+    """Talk with BUNDLE, a line a message. /reset forgets the conversation; /exit or Ctrl-D ends it."""
+    setup = _Setup(**options)
+    history = list(setup.opening)
+    setup.prompts.encode([*history, {"role": "user", "content": "?"}])
+    interactive = sys.stdin.isatty()
+    with setup.start() as model:
+        for line in _typed_lines() if interactive else _stdin():
+            message = line.rstrip("\n")
+            if message.strip() == "/exit":
+                return
+            if message.strip() == "/reset":
+                history = list(setup.opening)
+            elif message.strip():
+                history = _turn(model, setup, history, message, interactive)
+
+
+def _turn(
+    model: Model, setup: _Setup, history: list[dict[str, str]], message: str, interactive: bool
+) -> list[dict[str, str]]:
+    """The history after one exchange. At a terminal, neither a refusal nor Ctrl-C loses it."""
+    asked, shown = [*history, {"role": "user", "content": message}], list[str]()
+    try:
+        pieces = model.stream(asked, reuse_cache=True, **setup.generation)
+    except DsaEdgeError as error:
+        if not interactive:
+            raise
+        note(f"Error: {error} /reset starts a new conversation.")
+        return history
+    with suppress(*([KeyboardInterrupt] if interactive else [])):
+        _show(pieces, model.usage, shown)
+    return [*asked, {"role": "assistant", "content": "".join(shown)}]
+
+
+def _stdin() -> TextIO:
+    """Bytes that are not UTF-8 get through, for the tokenizer to refuse by position."""
+    return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401  (importing it gives input() line editing and history)
+
+    note("/reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+
+
+def _show(pieces: Iterator[str], usage: Usage, shown: list[str]) -> None:
+    try:
+        for piece in pieces:
+            shown.append(piece)
+            click.echo(piece, nl=False)
+    finally:
+        click.echo()
+    speed = f", {usage.tokens_per_s:.1f} tokens/s, activation rate {usage.activation_rate:.3f}" if usage.rates else ""
+    note(f"[{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {len(usage.tokens)} out{speed}]")
+    if usage.finish_reason in _CUT_SHORT:
+        note(_CUT_SHORT[usage.finish_reason])

@@ -1,0 +1,50 @@
+"""The `dsa-edge` command."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from dsa_edge.cli.console import NoteHandler
+from dsa_edge.cli.export import export, quantize
+from dsa_edge.cli.generate import chat, run
+from dsa_edge.cli.inspect import inspect
+from dsa_edge.cli.measure import bench, evaluate
+from dsa_edge.errors import DsaEdgeError
+
+
+class _Commands(click.Group):
+    """A user's mistake ends in one line, not in a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader leaves
+        except (DsaEdgeError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException("Out of memory. Lower --context, or use a smaller model.") from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[quantize, export, run, chat, inspect, evaluate, bench],
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="dsa-edge")
+def cli() -> None:
+    """Turn a Hugging Face checkpoint into a sparse INT4 bundle, and run it."""
+
+
+def main() -> None:
+    logger = logging.getLogger("dsa_edge")
+    logger.addHandler(NoteHandler())
+    logger.setLevel(logging.INFO)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    cli(prog_name="dsa-edge")

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from dsa_edge.backends.select import BACKENDS
+from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+POSITIVE = click.IntRange(min=1)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+
+model_options = together(
+    click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph."),
+    click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="An activation rate and a budget."),
+    click.option("--rate", type=float, help="The activation rate, in place of the mode's."),
+    click.option("--attention-budget", type=int, help="Keys that attention reads, in place of the mode's."),
+)

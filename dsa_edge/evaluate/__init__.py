@@ -1,0 +1,1 @@
+"""Measurement of quality and speed."""

@@ -1,0 +1,41 @@
+"""The source checkpoint in FP32, as transformers runs it."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from dsa_edge.bundle.layout import Array
+from dsa_edge.bundle.manifest import Architecture, Source
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.hub import SMALL_FILES, WEIGHT_FILES, fetch
+
+
+class Reference:
+    def __init__(self, source: Source, shape: Architecture) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        try:
+            folder, _ = fetch(source.model, SMALL_FILES + WEIGHT_FILES, source.revision)
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            )
+        except Exception as error:  # transformers raises many kinds for a bad folder
+            reason = str(error).strip().partition("\n")[0]
+            raise DsaEdgeError(
+                f"The source checkpoint did not load: {reason} If it has moved, name it with --reference."
+            ) from error
+        config = self._model.config
+        sizes = config.vocab_size, config.hidden_size, config.num_hidden_layers
+        if sizes != (shape.vocabulary, shape.hidden, shape.layers):
+            raise DsaEdgeError(f"{source.model} is not this bundle's source. Name the right one with --reference.")
+
+    @torch.no_grad()
+    def hidden(self, tokens: Sequence[int]) -> Array:
+        """The head's inputs. Logits are made from these a few rows at a time, being far larger."""
+        states: Array = self._model.base_model(torch.tensor([tokens]), use_cache=False).last_hidden_state[0].numpy()
+        return states
+
+    @torch.no_grad()
+    def logits(self, hidden: Array) -> Array:
+        logits: Array = self._model.get_output_embeddings()(torch.from_numpy(hidden)).numpy()
+        return logits

@@ -1,0 +1,72 @@
+"""`bench`: decode speed, timed through the generation loop that `run` uses, sampling included."""
+
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from dsa_edge.backends.protocol import Backend
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.generation import Generator, Usage
+from dsa_edge.runtime.sampling import Sampler
+
+_FIT_ROUNDS, _FIT_STEPS, _FIT_TOLERANCE = 12, 8, 0.003
+
+
+@dataclass(frozen=True)
+class Speed:
+    context: int
+    tokens_per_s: float  # the median of `runs`
+    runs: list[float]
+    activation_rate: float
+    first_token_s: float
+    prefill_tokens_per_s: float
+
+
+def prompt_length(context: int, steps: int, limit: int) -> int:
+    """Decode starts at `context`, or as near as leaves room for the steps within the model's limit."""
+    if not 1 <= context <= limit:
+        raise DsaEdgeError(f"--context {context} is out of range. Choose from 1 to the model's limit, {limit:,}.")
+    if steps >= limit:
+        raise DsaEdgeError(f"--tokens {steps} is out of range. Choose fewer than the model's limit, {limit:,}.")
+    return min(context, limit - steps)
+
+
+class Benchmark:
+    """Times a back end on a prompt of random tokens."""
+
+    def __init__(self, backend: Backend, vocabulary: int, length: int) -> None:
+        self._generator = Generator(backend)
+        self._prompt = np.random.default_rng(0).integers(vocabulary, size=length).tolist()
+        self._vocabulary = vocabulary
+        self._first_token_s = self._run(Sparsity(), 0, reuse=False).first_token_s
+
+    def fit_threshold(self, rate: float, steps: int) -> float:
+        """The threshold at which the back end counts `rate`, for weights that come with no ladder."""
+        low, high, threshold = 0.0, float("inf"), 1.25 * (1 - rate)
+        for _ in range(_FIT_ROUNDS if rate < 1 else 0):
+            counted = float(np.mean(self._run(Sparsity(threshold), min(steps, _FIT_STEPS)).rates))
+            if abs(counted - rate) < _FIT_TOLERANCE:
+                break
+            low, high = (threshold, high) if counted > rate else (low, threshold)
+            guess = threshold * (1 - rate) / max(1 - counted, 1e-3)
+            threshold = guess if low < guess < high else (low + high) / 2
+        return threshold
+
+    def measure(self, sparsity: Sparsity, steps: int, repeats: int, progress: Progress = SILENT) -> Speed:
+        length = len(self._prompt)
+        self._run(sparsity, min(steps, _FIT_STEPS))
+        usages = [self._run(sparsity, steps) for _ in progress.track(range(repeats), f"Context {length:,}")]
+        runs = [steps / usage.decode_s for usage in usages]
+        rate = float(np.mean([usage.rates for usage in usages]))
+        return Speed(length, median(runs), runs, rate, self._first_token_s, length / self._first_token_s)
+
+    def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True) -> Usage:
+        """The prompt's last token differs from run to run, and so then does the answer."""
+        usage = Usage()
+        self._prompt[-1] = (self._prompt[-1] + 1) % self._vocabulary
+        for _ in self._generator.run(self._prompt, steps + 1, Sampler(), sparsity, usage, reuse):
+            pass
+        return usage

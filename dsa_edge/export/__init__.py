@@ -1,0 +1,1 @@
+"""From a checkpoint to a bundle: calibrate, prune, quantize, distil, emit."""

@@ -1,0 +1,118 @@
+"""The windows of tokens that export fits to: a text, topped up with the model's own samples."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsa_edge.bundle.manifest import Calibration
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.windows import spread_windows, windows_in
+from dsa_edge.export.network import Cache, Network
+from dsa_edge.export.recipe import CalibrationSettings
+from dsa_edge.files import RECIPES, read_text
+from dsa_edge.progress import Progress
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+BUILT_IN = RECIPES / "calibration.txt"
+MIN_WINDOWS = 2  # one to fit to and one to hold out
+_SEED_SHARE = 8  # a sample starts from a passage of an eighth of a window
+_SAMPLE_BATCH = 32
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    name: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path | None) -> "CalibrationText":
+        text = read_text(path or BUILT_IN)
+        if not text.strip():
+            raise DsaEdgeError(f"The calibration text {path} is empty. Give real text, or omit --calibration.")
+        return cls(path.name if path else "built-in", text)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+class CalibrationSet:
+    """Refuses a short text when it is made, which is before any weight is loaded."""
+
+    def __init__(
+        self, text: CalibrationText, tokenizer: Tokenizer, settings: CalibrationSettings, max_context: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._size = size = min(settings.window, max_context)
+        tokens = tokenizer.encode_plain(text.text)
+        available = windows_in(tokens, size, tokenizer.opening)
+        if available < MIN_WINDOWS:
+            raise DsaEdgeError(
+                f"The calibration text {text.name} is too short: {len(tokens):,} tokens, where "
+                f"{MIN_WINDOWS * size:,} are needed. Give a longer text, or omit --calibration."
+            )
+        count = min(available, settings.windows + settings.held_out)
+        windows = torch.from_numpy(spread_windows(tokens, size, count, tokenizer.opening))
+        held = max(1, count - settings.windows, min(settings.held_out, count // 3))
+        is_held = torch.zeros(count, dtype=torch.bool)
+        is_held[((torch.arange(held) + 0.5) * count / held).long()] = True
+        self.held_out, self._real = windows[is_held], windows[~is_held]
+        self._missing = settings.windows - len(self._real)
+        self.record = Calibration(
+            name=text.name,
+            sha256=text.sha256,
+            tokens=settings.windows * size,
+            sampled_tokens=self._missing * (size - size // _SEED_SHARE),
+            held_out_tokens=self.held_out.numel(),
+        )
+
+    def fitting_windows(self, network: Network, random: torch.Generator, progress: Progress) -> Tensor:
+        """int64 [windows, size], in random order."""
+        windows = [self._real]
+        if self._missing:
+            progress.note(
+                f"The calibration text fills {len(self._real)} windows; the model writes {self._missing} more."
+            )
+            for seeds in self._seeds().split(_SAMPLE_BATCH):
+                windows.append(_continue(network, seeds, self._size, random, progress))
+        joined = torch.cat(windows)
+        return joined[torch.randperm(len(joined), generator=random)]
+
+    def _seeds(self) -> Tensor:
+        """Passages of the text. For a chat model, every third becomes a user's message."""
+        tokenizer, length = self._tokenizer, self._size // _SEED_SHARE
+        body = self._real[:, len(tokenizer.opening) :].flatten().tolist()
+        seeds = spread_windows(body, length, self._missing, tokenizer.opening)
+        if tokenizer.has_template:
+            for seed in seeds[::3]:
+                for cut in range(length, 0, -1):  # the longest passage that fits beside the template
+                    passage = "".join(tokenizer.decode_stream(seed[:cut].tolist()))
+                    turn = tokenizer.encode_chat([{"role": "user", "content": passage}])
+                    if len(turn) == length:
+                        seed[:] = np.array(turn)
+                        break
+        return torch.from_numpy(seeds)
+
+
+def _continue(network: Network, seeds: Tensor, size: int, random: torch.Generator, progress: Progress) -> Tensor:
+    """Sample from the model, at temperature 1, until each seed is `size` tokens long."""
+    room = (len(seeds), network.shape.kv_heads, size, network.shape.head_size)
+    caches = [Cache(torch.empty(room), torch.empty(room)) for _ in network.layers]
+    pieces = [seeds]
+    for _ in progress.track(range(seeds.shape[1], size), "Sampling calibration text"):
+        hidden = network.embedding[pieces[-1]]
+        for layer, cache in zip(network.layers, caches, strict=True):
+            hidden = layer(hidden, cache=cache)
+        pieces.append(sample(network.logits(hidden[:, -1]), random))
+    return torch.cat(pieces, dim=1)
+
+
+def sample(logits: Tensor, random: torch.Generator) -> Tensor:
+    """One token for each row, as int64 [rows, 1]."""
+    cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
+    draws = torch.rand(len(logits), 1, generator=random) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws)

@@ -1,0 +1,145 @@
+"""Reading a Hugging Face checkpoint. Everything that can be refused is, before the weights load."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dsa_edge.bundle.manifest import Architecture, Source
+from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TextAssets
+from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.evaluate.hub import SMALL_FILES, WEIGHT_FILES, fetch
+from dsa_edge.export.llama import LlamaConfig
+from dsa_edge.export.network import Network
+from dsa_edge.files import read_text
+
+FAMILIES = {"llama": LlamaConfig}  # by config.json's model_type
+_AGAIN = "Download or copy the checkpoint again."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    config: LlamaConfig
+    architecture: Architecture
+    text: TextAssets
+    template_tokens: dict[str, str]
+    stop_tokens: list[int]
+
+    def load(self) -> Network:
+        """The model in FP32."""
+        folder, _ = fetch(self.source.model, WEIGHT_FILES, self.source.revision)
+        holders = _tensor_holders(folder)
+
+        def take(name: str, shape: tuple[int, ...]) -> Tensor:
+            if name not in holders:
+                raise DsaEdgeError(f"The checkpoint lacks the tensor {name}. {_AGAIN}")
+            with safe_open(holders.pop(name), "pt") as file:
+                tensor: Tensor = file.get_tensor(name)
+            if tensor.shape != shape:
+                raise DsaEdgeError(f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}. {_AGAIN}")
+            if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                raise DsaEdgeError(f"{name} is {tensor.dtype}. Use an FP32, FP16 or BF16 checkpoint.")
+            tensor = tensor.to(torch.float32, copy=True)
+            if not tensor.sum().isfinite():
+                raise DsaEdgeError(f"{name} holds NaN or infinite values. {_AGAIN}")
+            return tensor
+
+        network = self.config.network(take)
+        if "lm_head.weight" in holders and not take("lm_head.weight", network.head.shape).equal(network.head):
+            raise DsaEdgeError("lm_head.weight differs from the embedding. Set tie_word_embeddings to false.")
+        if unused := [name for name in holders if not name.endswith("rotary_emb.inv_freq")]:
+            raise DsaEdgeError(
+                f"The checkpoint has the tensor {unused[0]}, for which its config.json has no place. "
+                "Use a plain Llama checkpoint."
+            )
+        return network
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    folder, source = fetch(model, SMALL_FILES)
+    if not (folder / "config.json").is_file():
+        raise DsaEdgeError(
+            f"{model} is not a model: it has no config.json. Give a Hugging Face checkpoint, by folder or name."
+        )
+    settings = _json(folder / "config.json")
+    family = FAMILIES.get(str(settings.get("model_type")))
+    classes = settings.get("architectures") or []
+    if family is None or not all(name.endswith("ForCausalLM") for name in classes):
+        raise DsaEdgeError(
+            f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
+            f"Use a causal language model of type {' or '.join(FAMILIES)}."
+        )
+    try:
+        config = family.model_validate(settings)
+    except ValidationError as error:
+        raise DsaEdgeError(f"{folder / 'config.json'} is invalid: {explain(error)}. Correct it.") from error
+    architecture = config.architecture()
+
+    options = {**_json(folder / "special_tokens_map.json"), **_json(folder / "tokenizer_config.json")}
+    spelled = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key in ("bos_token", "eos_token", "unk_token", "pad_token")
+        if (value := options.get(key))
+    }
+    text, vocabulary = _text_assets(folder, options)
+    if max(vocabulary.values()) >= architecture.vocabulary:
+        raise DsaEdgeError(
+            f"The tokenizer has {len(vocabulary):,} tokens, and the model {architecture.vocabulary:,}. "
+            "Use the tokenizer that belongs to this model."
+        )
+    stops = {vocabulary.get(spelled.get("eos_token", ""))}
+    for ends in (settings.get("eos_token_id"), _json(folder / "generation_config.json").get("eos_token_id")):
+        stops.update(ends if isinstance(ends, list) else [ends])
+    return Checkpoint(source, config, architecture, text, spelled, sorted(s for s in stops if s is not None))
+
+
+def _text_assets(folder: Path, options: dict[str, Any]) -> tuple[TextAssets, dict[str, int]]:
+    path = folder / TOKENIZER_FILE
+    if not path.is_file():
+        raise DsaEdgeError(f"{folder} has no {TOKENIZER_FILE}. Save the tokenizer there with save_pretrained().")
+    definition = read_text(path)
+    try:
+        vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab()
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise DsaEdgeError(f"{path} is not a tokenizer ({error}). {_AGAIN}") from error
+    template = options.get("chat_template")
+    if (folder / TEMPLATE_FILE).is_file():
+        template = read_text(folder / TEMPLATE_FILE)
+    elif isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return TextAssets(definition, template), vocabulary
+
+
+def _tensor_holders(folder: Path) -> dict[str, Path]:
+    """The file that holds each tensor."""
+    shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    holders = {}
+    for path in [folder / name for name in sorted(shards) or ["model.safetensors"]]:
+        if not path.is_file():
+            raise DsaEdgeError(f"{path} is missing. dsa-edge reads safetensors only: save the model as such.")
+        try:
+            with safe_open(path, "pt") as file:
+                holders.update(dict.fromkeys(file.keys(), path))
+        except SafetensorError as error:
+            raise DsaEdgeError(f"{path} is cut or damaged ({error}). {_AGAIN}") from error
+    return holders
+
+
+def _json(path: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one for a file that the checkpoint does without."""
+    if not path.exists():
+        return {}
+    try:
+        values = json.loads(read_text(path))
+    except ValueError as error:
+        raise DsaEdgeError(f"{path} is not valid JSON ({error}). {_AGAIN}") from error
+    if not isinstance(values, dict):
+        raise DsaEdgeError(f"{path} is not a JSON object. {_AGAIN}")
+    return values

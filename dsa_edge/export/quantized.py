@@ -1,0 +1,43 @@
+"""What `quantize` writes: the compressed model, and the tokens that the router is distilled on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.numpy import load_file, save
+
+from dsa_edge.bundle.layout import Array, Tensors
+from dsa_edge.bundle.manifest import Provenance
+from dsa_edge.bundle.sealed import FolderFormat
+from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TextAssets
+
+_TENSORS_FILE = "quantized.safetensors"
+_WINDOWS = "calibration.windows"
+
+QUANTIZED = FolderFormat(
+    noun="quantized model",
+    command="quantize",
+    index="quantized.json",
+    version=1,
+    content=Provenance,
+    members=frozenset({_TENSORS_FILE, TOKENIZER_FILE, TEMPLATE_FILE}),
+)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    provenance: Provenance
+    tensors: Tensors
+    windows: Array
+    text: TextAssets
+
+    def save(self, folder: Path) -> None:
+        (folder / _TENSORS_FILE).write_bytes(save({**self.tensors, _WINDOWS: self.windows}))
+        self.text.save(folder)
+        QUANTIZED.seal(folder, self.provenance)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Quantized":
+        provenance, files = QUANTIZED.open(folder)
+        tensors = load_file(folder / _TENSORS_FILE)
+        windows = tensors.pop(_WINDOWS)
+        return cls(provenance, tensors, windows, TextAssets.load(folder, files))

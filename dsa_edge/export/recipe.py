@@ -1,0 +1,89 @@
+"""Recipes: the settings of an export, from export/ or from a user's YAML file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field, ValidationError, model_validator
+
+from dsa_edge.bundle.manifest import DENSE, MODES, Mode, Record, choose_mode
+from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_text
+
+
+class CalibrationSettings(Record):
+    window: int = Field(ge=32, le=8192)
+    windows: int = Field(ge=1, le=1024)
+    held_out: int = Field(ge=1, le=64)
+    gradient_windows: int = Field(ge=1, le=1024)
+
+
+class RouterSettings(Record):
+    length: int = Field(ge=32, le=32768)
+    steps: int = Field(ge=1, le=10000)
+
+
+class Recipe(Record):
+    name: str
+    seed: int = Field(ge=0, lt=1 << 32)
+    keep: float = Field(gt=0, le=1)
+    calibration: CalibrationSettings
+    ladder: list[Annotated[float, Field(ge=0.1, lt=1)]] = Field(min_length=1, max_length=32)
+    router: RouterSettings
+    modes: dict[str, Mode]
+
+    @model_validator(mode="after")
+    def _modes_name_rungs(self) -> "Recipe":
+        for name, mode in self.modes.items():
+            if name not in MODES[1:]:
+                raise ValueError(f"modes.{name} is not one of {', '.join(MODES[1:])}")
+            if mode.rate not in (1, *self.ladder):
+                raise ValueError(f"modes.{name} has the rate {mode.rate}, which is not on the ladder")
+            choose_mode(self.modes, name, mode.rate, mode.attention_budget)
+        return self
+
+    @property
+    def all_modes(self) -> dict[str, Mode]:
+        return {"dense": DENSE, **self.modes}
+
+
+def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe:
+    """A shipped recipe or a file, over the default recipe's values. `keep` overrides both."""
+    shipped = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    path = shipped.get(name, Path(name))
+    if not path.exists():
+        raise DsaEdgeError(f"There is no recipe {name!r}. Give a YAML file or one of: {', '.join(shipped)}.")
+    if keep is not None and not 0 < keep <= 1:
+        raise DsaEdgeError(f"--keep {keep} is out of range. Give a share above 0 and at most 1, such as 0.75.")
+    values = _merge(_read(shipped[DEFAULT_RECIPE]), _read(path))
+    try:
+        return Recipe.model_validate({"name": path.stem, **values, **({"keep": keep} if keep else {})})
+    except ValidationError as error:
+        raise DsaEdgeError(f"The recipe {path} is invalid: {explain(error)}. See docs/export.md.") from error
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys; here they are an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key, _ in node.value:
+            if keys.count(key.value) > 1:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(read_text(path), _Loader)
+    except yaml.YAMLError as error:
+        raise DsaEdgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+    if not isinstance(values, dict):
+        raise DsaEdgeError(f"The recipe {path} holds no settings. Write lines such as `keep: 0.75`.")
+    return values
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
+    return changes

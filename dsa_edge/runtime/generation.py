@@ -1,0 +1,85 @@
+"""The generation loop, on tokens: prefill, then sparse decode steps, and what they measured."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dsa_edge.backends.protocol import Backend
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.sampling import Sampler
+
+
+@dataclass
+class Usage:
+    """Filled in as an answer is generated. Speed and rate cover the decode steps alone."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "context"] | None = None
+    first_token_s: float = 0.0
+    decode_s: float = 0.0
+    rates: list[float] = field(default_factory=list)  # one for each decode step
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return len(self.rates) / self.decode_s if self.rates else None
+
+    @property
+    def activation_rate(self) -> float | None:
+        return sum(self.rates) / len(self.rates) if self.rates else None
+
+
+class Generator:
+    """Owns a back end's cache, and knows which of its rows prefill wrote.
+
+    Only those rows are reused. Rows from decode depend on the sparsity that made them, so an answer
+    is prefilled when it returns as history.
+    """
+
+    def __init__(self, backend: Backend, stop_tokens: Collection[int] = ()) -> None:
+        self.backend, self._stop_tokens = backend, stop_tokens
+        self._prefilled: list[int] = []
+        self._current: Usage | None = None
+        self._closed = False
+
+    def run(
+        self, prompt: Sequence[int], max_tokens: int, sampler: Sampler, sparsity: Sparsity, usage: Usage, reuse: bool
+    ) -> Iterator[int]:
+        if self._closed:
+            raise DsaEdgeError("The model is closed. Load it again.")
+        started, self._current = time.perf_counter(), usage
+        shared = _shared_length(self._prefilled, prompt[:-1]) if reuse else 0
+        usage.prompt_tokens, usage.cached_tokens = len(prompt), shared
+        del self._prefilled[shared:]  # true of the cache even if prefill is interrupted
+        token = sampler(self.backend.prefill(prompt, shared))
+        self._prefilled = list(prompt)
+        usage.first_token_s = time.perf_counter() - started
+
+        position = len(prompt)
+        while token not in self._stop_tokens:
+            usage.tokens.append(token)
+            yield token
+            if len(usage.tokens) == max_tokens or position == self.backend.context:
+                usage.finish_reason = "length" if len(usage.tokens) == max_tokens else "context"
+                return
+            if self._current is not usage:
+                raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
+            started = time.perf_counter()
+            logits, rate = self.backend.decode(token, position, sparsity)
+            token = sampler(logits)
+            usage.decode_s += time.perf_counter() - started
+            usage.rates.append(rate)
+            position += 1
+        usage.finish_reason = "stop"
+
+    def close(self) -> None:
+        self._current, self._closed = None, True
+        self.backend.close()
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

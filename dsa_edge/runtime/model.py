@@ -1,0 +1,84 @@
+"""The Python API: `load` a bundle, then `generate` or `stream`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.select import open_backend
+from dsa_edge.bundle.manifest import DEFAULT_MODE, Sparsity
+from dsa_edge.bundle.store import Bundle, open_bundle
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.generation import Generator, Usage
+from dsa_edge.runtime.prompts import Prompt, Prompts
+from dsa_edge.runtime.sampling import Sampler
+
+DEFAULT_MAX_TOKENS = 256
+
+
+class Model:
+    """A bundle on a back end. It writes one answer at a time, and `usage` describes the latest."""
+
+    def __init__(self, bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: Backend) -> None:
+        self.manifest, self.backend, self.usage = bundle.manifest, backend, Usage()
+        self._prompts, self._sparsity = prompts, sparsity
+        self._generator = Generator(backend, bundle.manifest.stop_tokens)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        raw: bool = False,
+        reuse_cache: bool = False,
+    ) -> Iterator[str]:
+        """Yield the answer in pieces of whole characters. Bad arguments raise before the first piece.
+
+        `prompt` is a user's message, or a list of {"role", "content"} messages. With `raw` it is text
+        to continue. `reuse_cache` skips the start that this prompt shares with the previous one.
+        """
+        if max_tokens < 1:
+            raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
+        sampler, tokens = Sampler(temperature, top_k, top_p, seed), self._prompts.encode(prompt, raw)
+        self.usage = Usage()
+        answer = self._generator.run(tokens, max_tokens, sampler, self._sparsity, self.usage, reuse_cache)
+        return self._prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """The whole answer. It takes the options of `stream`."""
+        return "".join(self.stream(prompt, **options))
+
+    def close(self) -> None:
+        """Release the back end's memory."""
+        self._generator.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(
+    bundle: str | Path,
+    *,
+    backend: str = "auto",
+    mode: str = DEFAULT_MODE,
+    rate: float | None = None,
+    attention_budget: int | None = None,
+    context: int | None = None,
+) -> Model:
+    """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode."""
+    opened = open_bundle(bundle)
+    sparsity, prompts = opened.manifest.sparsity(mode, rate, attention_budget), Prompts(opened, context)
+    return start(opened, prompts, sparsity, backend)
+
+
+def start(bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: str) -> Model:
+    """The slow half of `load`, for callers that check a prompt in between."""
+    running = open_backend(backend, bundle.graph, bundle.manifest.architecture, prompts.context)
+    return Model(bundle, prompts, sparsity, running)

@@ -1,0 +1,47 @@
+"""A checkpoint's chat template, rendered in Jinja's sandbox as transformers renders it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from dsa_edge.errors import DsaEdgeError
+
+Messages: TypeAlias = Sequence[Mapping[str, str]]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {**tokens, "raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, names)
+        except jinja2.TemplateSyntaxError as error:
+            raise DsaEdgeError(
+                f"The chat template does not parse, at line {error.lineno}: {error.message} "
+                "Correct it in the checkpoint."
+            ) from error
+
+    def render(self, messages: Messages) -> str:
+        """The conversation as text, up to where the assistant's answer begins."""
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None)
+        except jinja2.TemplateError as error:
+            raise DsaEdgeError(
+                f"The model's chat template refused these messages: {error}. Change them, or use --raw."
+            ) from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
