@@ -5,7 +5,7 @@
 
 // One block for each row: normalise, centre, and scale into FP16. Prefill reads every weight.
 extern "C" __global__ void stage_rows(const float* x, const float* norm, float epsilon, const float* mean,
-                                      const int* reads, int* reads_out, u16* halves, float* row_scales, int inputs,
+                                      const float* reads, float* reads_out, u16* halves, float* row_scales, int inputs,
                                       int outputs) {
   const size_t row = blockIdx.x;
   x += row * inputs;
@@ -23,7 +23,7 @@ extern "C" __global__ void stage_rows(const float* x, const float* norm, float e
   }
   if (threadIdx.x == 0) {
     row_scales[row] = 1.f / factor;
-    reads_out[row] = reads[row] + inputs * (outputs / GROUP);
+    reads_out[row] = reads[row] + float(inputs) * outputs;
   }
 }
 

@@ -151,7 +151,7 @@ DEVICE void stream_chunk(float (&sums)[PIECES][4], Chunk& chunk, char* stages, c
 extern "C" __global__ void __launch_bounds__(512)
     matvec(const float* __restrict__ x, const float* __restrict__ norm, float epsilon,
            const float* __restrict__ mean, const float* __restrict__ saliency, const Control* __restrict__ control,
-           const float* __restrict__ threshold, const int* reads, int* reads_out, const char* __restrict__ codes,
+           const float* __restrict__ threshold, const float* reads, float* reads_out, const char* __restrict__ codes,
            const u16* __restrict__ scales, const float* __restrict__ bias, const float* __restrict__ residual,
            float* __restrict__ y, int inputs, int outputs, int stored, int swiglu) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
@@ -211,6 +211,6 @@ extern "C" __global__ void __launch_bounds__(512)
     int kept = 0;
     for (int index = lane; index < chunk_count; index += 32) kept += chunks[index].kept;
     kept = lane_sum(kept);
-    if (lane == 0) *reads_out = *reads + kept * (outputs / GROUP);
+    if (lane == 0) *reads_out = *reads + float(kept) * outputs;
   }
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.plan import STEP_INPUTS, Plan
-from dsa_edge.backends.protocol import control_inputs, rate_per_read
+from dsa_edge.backends.protocol import control_inputs
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import Architecture, Sparsity
@@ -21,7 +21,7 @@ class CudaBackend:
 
     def __init__(self, graph: Graph, shape: Architecture, context: int, gpu: Gpu) -> None:
         self.context, self.device = context, f"{gpu.name}, {gpu.sms} SMs"
-        self._gpu, self._width, self._rate_per_read = gpu, shape.hidden, rate_per_read(shape)
+        self._gpu, self._width, self._layer_weights = gpu, shape.hidden, shape.layer_weights
         rows = min(PREFILL_ROWS, context)
         self._plan = plan = Plan(graph, context, rows, gpu)
         self._base = gpu.allocate(plan.bytes)
@@ -33,7 +33,7 @@ class CudaBackend:
         self._control, threshold, self._tokens = (self._step[plan.offsets[n] :].view(np.int32) for n in STEP_INPUTS)
         self._threshold = threshold.view(np.float32)
         self._logits = gpu.pinned(4 * shape.vocabulary).view(np.float32)
-        self._reads = gpu.pinned(4 * rows).view(np.int32)
+        self._reads = gpu.pinned(4 * rows).view(np.float32)
 
         # Both paths run once now, so that every kernel is compiled and loaded before the first prompt.
         for count in (min(2, context), 1):
@@ -49,7 +49,7 @@ class CudaBackend:
         self._set_step([token], position, position, sparsity)
         self._decode()
         self._gpu.synchronize()
-        return self._logits.copy(), int(self._reads[0]) * self._rate_per_read
+        return self._logits.copy(), float(self._reads[0]) / self._layer_weights
 
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         hidden, reads = np.empty((len(tokens), self._width), np.float32), np.empty(len(tokens))
@@ -62,7 +62,7 @@ class CudaBackend:
             reads[first:end] = self._reads[: end - first]
             self._gpu.download(hidden[first:end], self._address(HIDDEN))
             self._gpu.synchronize()
-        return hidden, reads * self._rate_per_read
+        return hidden, reads / self._layer_weights
 
     def logits(self, hidden: Array) -> Array:
         logits = np.empty((len(hidden), len(self._logits)), np.float32)

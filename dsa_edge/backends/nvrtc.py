@@ -51,4 +51,5 @@ def cached_cubin(kernel: Kernel, arch: str) -> bytes:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-edge"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-edge"
+    return Path(os.environ.get("DSA_EDGE_CACHE") or default)

@@ -1,4 +1,4 @@
-"""The `onnxruntime` back end: every operator lowered to stock ones, in FP32. It is the reference."""
+"""The `onnxruntime` back end: every operator lowered to stock ones. With `exact`, it is the reference."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from dsa_edge.backends.protocol import control_inputs, rate_per_read
+from dsa_edge.backends.protocol import control_inputs
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import RANK, Array, Tensors
 from dsa_edge.bundle.manifest import Architecture, Sparsity
@@ -22,8 +22,10 @@ _HEAD_ROWS = 32
 class Session:
     """Some calls, lowered. `inputs` and `outputs` give each tensor's ONNX element type."""
 
-    def __init__(self, some: Sequence[Call], weights: Tensors, inputs: dict[str, int], outputs: dict[str, int]) -> None:
-        lowering = Lowering(weights)
+    def __init__(
+        self, some: Sequence[Call], weights: Tensors, inputs: dict[str, int], outputs: dict[str, int], exact: bool
+    ) -> None:
+        lowering = Lowering(weights, exact)
         for call in some:
             call.operator.lower(lowering, call.tensors, call.attributes)
         declared = [
@@ -32,6 +34,7 @@ class Session:
         ]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.enable_mem_pattern = False  # the cache's shape is new at every step
         # Two sessions take turns, and the idle one's threads must not spin on the other's cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._constants = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in lowering.constants.values()]
@@ -48,9 +51,9 @@ class OrtBackend:
     name = "onnxruntime"
     device = "CPU"
 
-    def __init__(self, graph: Graph, shape: Architecture, context: int) -> None:
+    def __init__(self, graph: Graph, shape: Architecture, context: int, exact: bool = False) -> None:
         self.context = context
-        self._rate_per_read = rate_per_read(shape)
+        self._layer_weights = shape.layer_weights
         *layers, head = calls(graph.model)
         self._caches: Tensors = {}
         self._new_rows: dict[str, str] = {}  # the cache that each output extends
@@ -64,9 +67,10 @@ class OrtBackend:
             layers,
             graph.weights,
             {"tokens": whole, "control": whole, "threshold": real, **dict.fromkeys(self._caches, real)},
-            {HIDDEN: real, READS: whole, **dict.fromkeys(self._new_rows, real)},
+            {HIDDEN: real, READS: real, **dict.fromkeys(self._new_rows, real)},
+            exact,
         )
-        self._head = Session([head], graph.weights, {HIDDEN: real}, {LOGITS: real})
+        self._head = Session([head], graph.weights, {HIDDEN: real}, {LOGITS: real}, exact)
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         hidden, _ = self._run(tokens[start:], start, len(tokens), Sparsity())
@@ -97,5 +101,5 @@ class OrtBackend:
             for output, name in self._new_rows.items():
                 self._caches[name][position : position + len(rows)] = outputs[output]
             hidden.append(outputs[HIDDEN])
-            reads.append(outputs[READS])
-        return np.concatenate(hidden), np.concatenate(reads) * self._rate_per_read
+            reads.append(outputs[READS][:, 0])
+        return np.concatenate(hidden), np.concatenate(reads) / self._layer_weights

@@ -1,7 +1,6 @@
 """Where each of a graph's tensors lives in one block of device memory, and the launches over them."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from onnx import helper
@@ -71,23 +70,16 @@ class Plan:
 
     def _place_activations(self, block: Workspace, rows: int, kept: set[str]) -> None:
         last_use = {name: call for call in self._calls for name in call.tensors.values()}
-        # Pruned layers differ in width, so a free slot serves any activation of the same rank.
-        slot_bytes: dict[int, int] = defaultdict(int)
         transient = {call.tensors[key] for call in self._calls for key in call.operator.outputs} - kept
-        for name in transient:
-            rank = len(self.shape(name, rows))
-            slot_bytes[rank] = max(slot_bytes[rank], self.size(name, rows))
-        free: dict[int, list[int]] = defaultdict(list)
+        slot_bytes = max((self.size(name, rows) for name in transient), default=0)
+        free: list[int] = []
         for call in self._calls:
             for key in call.operator.outputs:
                 name = call.tensors[key]
-                rank = len(self.shape(name, rows))
                 if key in call.operator.in_place:
                     self.offsets[name] = self.offsets[call.tensors[call.operator.in_place[key]]]
                 elif name in kept:
                     self.offsets[name] = block.take(self.size(name, rows)).address
                 else:
-                    self.offsets[name] = free[rank].pop() if free[rank] else block.take(slot_bytes[rank]).address
-            for name in call.tensors.values():
-                if name in transient and last_use[name] is call:
-                    free[len(self.shape(name, rows))].append(self.offsets[name])
+                    self.offsets[name] = free.pop() if free else block.take(slot_bytes).address
+            free += [self.offsets[n] for n in call.tensors.values() if n in transient and last_use[n] is call]

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from dsa_edge.bundle.layout import GROUP, Array
-from dsa_edge.bundle.manifest import MAX_BUDGET, Architecture, Sparsity
+from dsa_edge.bundle.layout import Array
+from dsa_edge.bundle.manifest import MAX_BUDGET, Sparsity
 
 
 class Backend(Protocol):
@@ -35,8 +35,3 @@ def control_inputs(position: int, sparse_from: int, sparsity: Sparsity) -> tuple
     """The graph's `control` and `threshold`. Position 0 is the attention sink, and is never gated."""
     control = [position, max(sparse_from, 1), sparsity.attention_budget or MAX_BUDGET]
     return np.array(control, np.int32), np.array([sparsity.threshold], np.float32)
-
-
-def rate_per_read(shape: Architecture) -> float:
-    """What one unit of the graph's `reads` output adds to the activation rate."""
-    return GROUP / shape.layer_weights

@@ -36,12 +36,12 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
     for table in ("embedding",) if shape.tied else ("embedding", "head"):
         tensors[f"{table}.rows"] = _bits(random, shape.vocabulary, shape.hidden // 4)
         tensors[f"{table}.row_scales"] = np.full(shape.vocabulary, 2 / 74 / shape.hidden**0.5, np.float32)
-    tensors |= prefixed("head", _projection(random, shape.hidden, round_up(shape.vocabulary, GROUP), 2.0))
+    tensors |= prefixed("head", random_projection(random, shape.hidden, round_up(shape.vocabulary, GROUP), 2.0))
     for index in range(shape.layers):
         layer = {"qkv.norm": ones, "gate_up.norm": ones, **prefixed("router", _router(random, shape))}
         for name, (inputs, outputs) in shape.projections(index).items():
             saliency = _SALIENCY[name] * random.uniform(0.8, 1.25, inputs).astype(np.float32)
-            layer |= prefixed(name, {**_projection(random, inputs, outputs, _GAINS[name]), "saliency": saliency})
+            layer |= prefixed(name, {**random_projection(random, inputs, outputs, _GAINS[name]), "saliency": saliency})
         tensors |= prefixed(f"layers.{index}", layer)
     return tensors
 
@@ -50,7 +50,7 @@ def _bits(random: np.random.Generator, rows: int, words: int) -> Array:
     return random.integers(1 << 32, size=(rows, words), dtype=np.uint32).view(np.int32)
 
 
-def _projection(random: np.random.Generator, inputs: int, outputs: int, gain: float) -> Tensors:
+def random_projection(random: np.random.Generator, inputs: int, outputs: int, gain: float) -> Tensors:
     """Scales of either sign, as GPTQ's are; that cancels the codes' mean of -0.5."""
     size = (inputs // GROUP, outputs)
     scales = random.uniform(0.75, 1.25, size) * random.choice([-gain, gain], size) / (_CODE_SPREAD * inputs**0.5)

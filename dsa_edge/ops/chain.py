@@ -38,12 +38,12 @@ class _Chain:
         self.nodes.append(operator.node(name, names | wiring, attributes))
         return wiring["y"]
 
-    def value(self, name: str, *dims: int | str, kind: int = TensorProto.FLOAT) -> str:
-        self.values[name] = helper.make_tensor_value_info(name, kind, dims)
+    def value(self, name: str, *dims: int | str) -> str:
+        self.values[name] = helper.make_tensor_value_info(name, TensorProto.FLOAT, dims)
         return name
 
     def count(self, name: str) -> str:
-        self.reads = self.value(name, ROWS, kind=TensorProto.INT32)
+        self.reads = self.value(name, ROWS, 1)
         return name
 
     def embed(self) -> str:

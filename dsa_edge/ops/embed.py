@@ -1,7 +1,5 @@
 """Embed: each token's row of the INT8 table. It also starts the count of weights read, at zero."""
 
-import numpy as np
-
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, table_rows
 from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
@@ -10,7 +8,7 @@ from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
 def _lower(g: Lowering, t: Names, _: Attributes) -> None:
     scales = g("Unsqueeze", g("Gather", g.weight(t["row_scales"]), t["tokens"]), [1])
     g.define(t["y"], g("Mul", table_rows(g, t["rows"], t["tokens"]), scales))
-    g.define(t["reads_out"], g("Expand", np.zeros(1, np.int32), g("Shape", t["tokens"])))
+    g.define(t["reads_out"], g("Expand", 0.0, g("Shape", scales)))
 
 
 def _launch(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
@@ -23,7 +21,7 @@ EMBED = Operator(
     name="Embed",
     doc=__doc__,
     inputs={"tokens": "int32", "rows": "int32", "row_scales": "float"},
-    outputs={"y": "float", "reads_out": "int32"},
+    outputs={"y": "float", "reads_out": "float"},
     attributes={},
     lower=_lower,
     launch=_launch,

@@ -21,7 +21,9 @@ POSITION, SPARSE_FROM, BUDGET = range(3)  # the entries of the graph's `control`
 class Lowering:
     """Collects nodes. Equal nodes are made once, so all layers share their masks and RoPE tables."""
 
-    def __init__(self, weights: Tensors) -> None:
+    def __init__(self, weights: Tensors, exact: bool) -> None:
+        """Unless `exact`, the INT4 products round their inputs to INT8, which nearly halves a CPU's time."""
+        self.accuracy_level = 0 if exact else 4
         self.weights = weights  # the bundle's
         self.constants: Tensors = {}  # those of the lowered graph, kept out of the protobuf
         self._literals: dict[tuple[Any, ...], TensorProto] = {}
@@ -104,7 +106,8 @@ def int4_product(g: Lowering, x: str, codes: str, scales: str, bias: str) -> str
         return np.ascontiguousarray(pack_nibbles(unpack_codes(packed).T)).reshape(outputs, -1, GROUP // 2)
 
     operands = g.weight(codes, repack), g.weight(scales, lambda s: s.T.astype(np.float32)), "", "", g.weight(bias)
-    return g("MatMulNBits", x, *operands, domain="com.microsoft", K=inputs, N=outputs, bits=4, block_size=GROUP)
+    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP}
+    return g("MatMulNBits", x, *operands, domain="com.microsoft", accuracy_level=g.accuracy_level, **sizes)
 
 
 def table_rows(g: Lowering, rows: str, indices: str) -> str:

@@ -53,12 +53,10 @@ def _lower(g: Lowering, t: Names, _: Attributes) -> None:
         mass = g("ReduceSum", g("Softmax", g("Add", guesses, causal)), [1])
         return g("Where", _chosen_keys(g, mass, t["control"], length), causal, -np.inf)
 
-    def unrouted() -> str:
-        return g("Unsqueeze", causal, [0, 1])
-
+    unrouted = g("Unsqueeze", causal, [0, 1])
     past_budget = g("Greater", length, g("Mul", _tile_limit(g, t["control"]), TILE))
     any_sparse = g("Reshape", g("Gather", sparse_rows(g, t["control"]), -1), np.zeros(0, np.int64))
-    mask = g.choose(g("And", past_budget, any_sparse), routed, unrouted)
+    mask = g.choose(g("And", past_budget, any_sparse), routed, lambda: unrouted)
     weights = g("Softmax", g("Add", scores(g("Mul", queries, size**-0.5), "keys", size), mask))
     weights = g("Reshape", weights, g("Concat", [kv_heads, -1], g("Unsqueeze", length, [0]), axis=0))
     mixed = g("Reshape", g("MatMul", weights, cached("values")), [heads, -1, size])

@@ -1,8 +1,8 @@
 """SparseLinear: y = (x - mean) @ W + bias in INT4, without the inputs that the gate drops.
 
 From position `sparse_from` on, input i is dropped when |x[i] - mean[i]| * saliency[i] < threshold.
-`reads_out` is `reads` plus the weights that each row used, in units of 32. `fusion` says what
-`operand` is and what else happens:
+`reads_out` is `reads` plus the weights that each row used. `fusion` says what `operand` is and
+what else happens:
 
     norm         x passes through RMSNorm first, with the weights `operand`
     norm_swiglu  the same, and each pair of outputs (gate, up) becomes silu(gate) * up
@@ -13,7 +13,7 @@ import numpy as np
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from dsa_edge.bundle.layout import GROUP, ceil_div
+from dsa_edge.bundle.layout import ceil_div
 from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, int4_product, sparse_rows
 from dsa_edge.ops.matvec import launch_matvec
@@ -36,8 +36,8 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
         gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
         y = g("Mul", g("Mul", gate, g("Sigmoid", gate)), up)
     g.define(t["y"], g("Add", y, t["operand"]) if fusion == "residual" else y)
-    kept = g("Cast", g("ReduceSum", keep, [1], keepdims=0), to=TensorProto.INT32)
-    g.define(t["reads_out"], g("Add", t["reads"], g("Mul", kept, np.array(outputs // GROUP, np.int32))))
+    per_input = np.full((1, len(g.weights[t["codes"]])), outputs, np.float32)
+    g.define(t["reads_out"], g("Gemm", keep, per_input, t["reads"], transB=1))
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
@@ -67,14 +67,14 @@ SPARSE_LINEAR = Operator(
         "operand": "float",
         "control": "int32",
         "threshold": "float",
-        "reads": "int32",
+        "reads": "float",
         "codes": "int32",
         "scales": "float16",
         "mean": "float",
         "saliency": "float",
         "bias": "float",
     },
-    outputs={"y": "float", "reads_out": "int32"},
+    outputs={"y": "float", "reads_out": "float"},
     attributes={"fusion": OpSchema.AttrType.STRING, "epsilon": OpSchema.AttrType.FLOAT},
     lower=_lower,
     launch=_launch,

@@ -1,0 +1,106 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dsa_edge
+from dsa_edge.backends import cuda
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.bundle.manifest import Architecture, Sparsity
+from dsa_edge.evaluate.shapes import random_tensors
+from dsa_edge.ops.chain import build_graph
+from dsa_edge.ops.launching import Buffer, Kernel, Launch
+from tests.support.operators import assert_close, get
+
+SHAPE = Architecture(
+    hidden=96,
+    heads=2,
+    kv_heads=2,
+    head_size=16,
+    ffn=[160, 32],
+    vocabulary=45,
+    max_context=64,
+    norm_epsilon=1e-5,
+    tied=False,
+)
+GRAPH = build_graph(SHAPE, random_tensors(SHAPE))
+TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
+
+
+@pytest.fixture
+def backend(gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "PREFILL_ROWS", 20)
+    return CudaBackend(GRAPH, SHAPE, 64, gpu)
+
+
+@pytest.fixture
+def reference():
+    return OrtBackend(GRAPH, SHAPE, 64, exact=True)
+
+
+def test_dense_prefill_and_decode_equal_the_reference(backend, reference):
+    assert_close(backend.prefill(TOKENS[:61], 0), reference.prefill(TOKENS[:61], 0), 5e-3)
+    for position in range(61, 64):
+        got, expected = (each.decode(TOKENS[position], position, Sparsity()) for each in (backend, reference))
+        assert_close(got[0], expected[0], 5e-3)
+        assert got[1] == expected[1] == 1
+
+
+def test_scoring_gates_and_routes_as_the_reference_does(backend, reference):
+    sparsity = Sparsity(0.3, attention_budget=8)
+    (hidden, rates), (expected, expected_rates) = (each.score(TOKENS, 50, sparsity) for each in (backend, reference))
+    assert rates[:50].tolist() == [1] * 50
+    assert 0.5 < rates[50:].mean() < 0.9
+    assert rates[50:].mean() == pytest.approx(expected_rates[50:].mean(), abs=0.01)
+    assert_close(hidden[:50], expected[:50], 5e-3)
+    errors = np.linalg.norm(hidden - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors[50:]) < 0.05  # a gate that rounding flips moves a row, and those after it
+    assert_close(backend.logits(expected[-2:]), reference.logits(expected[-2:]))
+
+
+def test_a_prompt_gives_the_same_bits_however_much_of_it_was_cached(backend):
+    whole = backend.prefill(TOKENS[:41], 0)
+    for cached in (1, 17, 40):
+        backend.decode(3, 41, Sparsity(0.5))
+        np.testing.assert_array_equal(backend.prefill(TOKENS[:41], cached), whole)
+
+
+def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
+    backend.prefill(TOKENS[:50], 0)
+    steps = [backend.decode(7, 50, Sparsity(threshold, 8)) for threshold in (0.2, 0.6, 0.2)]
+    assert steps[1][1] < steps[0][1] == steps[2][1] < 1
+    np.testing.assert_array_equal(steps[0][0], steps[2][0])
+
+
+def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path):
+    source = tmp_path / "where.cu"
+    source.write_text(
+        'extern "C" __global__ void where(int* sm) { asm("mov.u32 %0, %%smid;" : "=r"(sm[blockIdx.x])); }'
+    )
+    gpu = real_gpu(min(8, real_gpu().sms))
+    out = Buffer(gpu.allocate(4 * 4096), (4096,))
+    gpu.capture(lambda: gpu.launch(Launch(Kernel(str(source), "where"), (4096, 1), 1024, (out,))))()
+    assert len(set(get(gpu, out, np.int32))) == gpu.sms <= 8
+
+
+def test_too_many_sms_is_refused(real_gpu):
+    with pytest.raises(dsa_edge.DsaEdgeError, match="--sms 9999 is out of range"):
+        real_gpu(9999)
+
+
+def test_a_model_answers_alike_from_any_thread(real_gpu, bundle):
+    with dsa_edge.load(bundle.path) as model, ThreadPoolExecutor() as pool:
+        assert model.backend.name == "cuda"
+        assert pool.submit(model.generate, "Hi", max_tokens=20).result() == model.generate("Hi", max_tokens=20)
+
+
+def test_running_on_the_gpu_imports_no_framework(real_gpu, bundle):
+    code = (
+        f"import sys, dsa_edge; dsa_edge.load({str(bundle.path)!r}, backend='cuda').generate('Hi'); print(*sys.modules)"
+    )
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "dsa_edge.backends.driver" in modules
+    assert not modules & {"torch", "cupy", "transformers", "onnxruntime"}

@@ -1,0 +1,48 @@
+import os
+import re
+
+import pytest
+
+from dsa_edge.backends import nvrtc
+from dsa_edge.backends.plan import Plan, Recorder
+from dsa_edge.evaluate.shapes import SHAPES, random_tensors
+from dsa_edge.ops.chain import build_graph
+from dsa_edge.ops.launching import Kernel
+
+ORIN = Recorder(sms=16, max_shared_bytes=163 * 1024)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="only CI must use JetPack 6's compiler")
+def test_ci_compiles_with_nvrtc_12_6():
+    assert nvrtc.version() == (12, 6)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), (8, 1, 128)])
+def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "ffn": [8192], "vocabulary": 64}
+    shape = SHAPES["llama-3.2-1b"].model_copy(update=sizes)
+    plan = Plan(build_graph(shape, random_tensors(shape)), 4096, 2, ORIN)
+    launches = plan.launches(0, 1) + plan.launches(0, 2)
+    kernels = {launch.kernel for launch in launches}
+    written = {
+        (source.name, name)
+        for source in nvrtc.SOURCES.glob("*.cu")
+        for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", source.read_text())
+    }
+    assert {kernel[:2] for kernel in kernels} == written
+    assert max(launch.shared_bytes for launch in launches) < ORIN.max_shared_bytes
+    for kernel in kernels:
+        cubin = nvrtc.compile_kernel(kernel, "sm_87")
+        assert cubin.startswith(b"\x7fELF") and f".text.{kernel.name}\0".encode() in cubin
+
+
+def test_the_cache_is_used_and_a_cut_entry_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("DSA_EDGE_CACHE", str(tmp_path))
+    kernel = Kernel("embed.cu", "embed")
+    cubin = nvrtc.cached_cubin(kernel, "sm_87")
+    (entry,) = (tmp_path / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert nvrtc.cached_cubin(kernel, "sm_87") == cubin
+    assert nvrtc.cached_cubin(kernel, "sm_90") != cubin
+    monkeypatch.delattr(nvrtc, "compile_kernel")
+    assert nvrtc.cached_cubin(kernel, "sm_87") == cubin

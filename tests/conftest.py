@@ -1,0 +1,84 @@
+import shutil
+from functools import cache
+
+import pytest
+from click.testing import CliRunner
+
+from dsa_edge.backends.select import why_no_cuda
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.main import cli
+from tests.support.emulated_gpu import EmulatedGpu, why_no_emulator
+
+_why_no_emulator = cache(why_no_emulator)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DSA_EDGE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def real_gpu():
+    """Makes GPUs, and closes them afterwards."""
+    if reason := why_no_cuda():
+        pytest.skip(f"needs a GPU: {reason}")
+    from dsa_edge.backends.driver import DriverGpu
+
+    made = []
+    yield lambda sms=None: made.append(DriverGpu(sms)) or made[-1]
+    for gpu in made:
+        gpu.close()
+
+
+@pytest.fixture(params=["emulated", "real_gpu"])
+def gpu(request):
+    if request.param == "real_gpu":
+        return request.getfixturevalue("real_gpu")()
+    if reason := _why_no_emulator():
+        pytest.skip(reason)
+    return EmulatedGpu()
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    from tests.support.tiny import RECIPE
+
+    path = tmp_path_factory.mktemp("recipe") / "tiny.yaml"
+    path.write_text(RECIPE)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    from tests.support.tiny import save_checkpoint
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    save_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory, checkpoint, recipe):
+    from dsa_edge.export.pipeline import export
+
+    folder = tmp_path_factory.mktemp("bundles") / "tiny"
+    export(str(checkpoint), folder, recipe)
+    return open_bundle(folder)
+
+
+@pytest.fixture
+def bundle_copy(bundle, tmp_path):
+    return shutil.copytree(bundle.path, tmp_path / "bundle")
+
+
+@pytest.fixture
+def checkpoint_copy(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def command():
+    """Runs the command line. An exception that would have been a traceback fails the test."""
+    return lambda *words, stdin=None: CliRunner().invoke(cli, list(map(str, words)), stdin, catch_exceptions=False)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from dsa_edge.bundle.layout import dequantize, pack_table, round_up, unpack_table
+from dsa_edge.evaluate.shapes import random_projection
+from dsa_edge.ops.embed import EMBED
+from dsa_edge.ops.head import HEAD
+from tests.support.operators import assert_close, launched, lowered
+
+
+def table(random, tokens, hidden):
+    return dict(zip(("rows", "row_scales"), pack_table(random.standard_normal((tokens, hidden)) / 8), strict=True))
+
+
+def test_embed_kernel_and_lowering_look_rows_up(gpu):
+    weights, tokens = table(np.random.default_rng(0), 77, 288), {"tokens": np.array([76, 0, 5, 5], np.int32)}
+    expected = unpack_table(weights["rows"], weights["row_scales"])[tokens["tokens"]]
+    on_gpu = launched(gpu, EMBED, weights | tokens, {"y": (4, 288), "reads_out": (4, 1)})
+    for got in (lowered(EMBED, weights, tokens, 4), on_gpu):
+        np.testing.assert_array_equal(got["y"], expected)
+        assert got["reads_out"].tolist() == [[0]] * 4
+
+
+@pytest.mark.parametrize(("vocabulary", "buckets"), [(67, 67), (1001, 13)])
+def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets):
+    random = np.random.default_rng(1)
+    weights = random_projection(random, 160, round_up(vocabulary, 32), 1.0) | table(random, vocabulary, 160)
+    weights["norm"] = random.uniform(0.5, 1.5, 160).astype(np.float32)
+    x = random.standard_normal((3, 160), np.float32)
+    normed = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * weights["norm"]
+    scan = (normed - weights["mean"]) @ dequantize(weights["codes"], weights["scales"]) + weights["bias"]
+    expected, fine = scan[:, :vocabulary], normed @ unpack_table(weights["rows"], weights["row_scales"]).T
+    for row, bucket in np.ndindex(3, buckets):
+        token = bucket + buckets * expected[row, bucket::buckets].argmax()
+        expected[row, token] = fine[row, token]
+
+    attributes = {"epsilon": 1e-5, "buckets": buckets}
+    assert_close(lowered(HEAD, weights, {"x": x}, 3, **attributes)["y"], expected, 1e-5)
+    assert_close(launched(gpu, HEAD, weights | {"x": x}, {"y": (1, vocabulary)}, **attributes)["y"], expected[-1:])

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+
+from dsa_edge import DsaEdgeError
+from dsa_edge.ops.sparse_attention import CACHES, SPARSE_ATTENTION
+from tests.support.operators import assert_close, launched, lowered, step
+
+SHAPES = [(9, 3, 64), (2, 2, 16), (8, 1, 128)]  # heads, KV heads, head size
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+class Case:
+    def __init__(self, shape, position, rows=1, seed=0):
+        random = np.random.default_rng(seed)
+        self.heads, self.kv_heads, self.size = heads, kv_heads, size = shape
+        self.position, self.rows = position, rows
+
+        def normal(*dims):
+            return random.standard_normal(dims, np.float32)
+
+        self.weights = {
+            "frequencies": (1e4 ** -(np.arange(0, size, 2) / size)).astype(np.float32),
+            "router_query": normal(heads, size, 16) / np.float32(80 * size**0.5),
+            "router_key": normal(kv_heads, size, 16) * np.float32(50 / size**0.5),
+            "router_bias": normal(kv_heads, 16) * 10,
+        }
+        self.qkv = normal(rows, (heads + 2 * kv_heads) * size)
+        self.past = {name: normal(position, kv_heads, size).astype("e").astype("f") for name in CACHES[:2]}
+        self.past["sketches"] = np.rint(normal(position, kv_heads, 16) * 35).clip(-127, 127)
+
+    def by_definition(self, row, budget):
+        """One row's output, its unread keys, and how clear of a tie the choice was. In plain NumPy."""
+        vectors, group = self.qkv.reshape(self.rows, -1, self.size).astype(float), self.heads // self.kv_heads
+        angles = (np.arange(self.rows, dtype="f")[:, None] + self.position) * self.weights["frequencies"]
+        turned = (vectors[..., : self.size // 2] + 1j * vectors[..., self.size // 2 :]) * np.exp(1j * angles)[:, None]
+        turned, length = np.concatenate([turned.real, turned.imag], axis=-1), self.position + row + 1
+        outputs, unread, margin = [], np.zeros((self.kv_heads, length), bool), np.inf
+        for kv in range(self.kv_heads):
+            new_keys, heads = turned[: row + 1, self.heads + kv], slice(kv * group, (kv + 1) * group)
+            new_sketches = np.rint(new_keys @ self.weights["router_key"][kv] + self.weights["router_bias"][kv])
+            new = new_keys, vectors[: row + 1, self.heads + self.kv_heads + kv], new_sketches.clip(-127, 127)
+            keys, values, sketches = (np.vstack([self.past[n][:, kv], x]) for n, x in zip(CACHES, new, strict=True))
+            probes = np.einsum("hd,hdr->hr", turned[row, heads], self.weights["router_query"][heads])
+            steps = np.abs(probes).max(axis=1, keepdims=True) / 127
+            mass = softmax(np.rint(probes / steps) * steps @ sketches.T).sum(axis=0)
+            free = np.add.reduceat(mass, np.arange(0, length, 8))[1:-2]
+            order = np.argsort(-free, kind="stable")
+            unread[kv] = np.isin(np.arange(length) // 8, order[budget // 8 :] + 1)
+            if len(free) > budget // 8:
+                margin = min(margin, free[order[budget // 8 - 1]] / free[order[budget // 8]] - 1)
+            scores = turned[row, heads] @ keys.T / self.size**0.5
+            outputs.append(softmax(np.where(unread[kv], -np.inf, scores)) @ values)
+        return np.ravel(outputs), unread, margin
+
+    def lowered(self, control):
+        return lowered(SPARSE_ATTENTION, self.weights, {"qkv": self.qkv, **self.past, **control}, self.rows)
+
+    def check(self, gpu, control, unread=None):
+        """The cache is NaN wherever the kernels have no business, so a stray load spoils the result."""
+        end, caches = self.position + self.rows, {}
+        for name, rows in self.past.items():
+            sketches = name == "sketches"
+            cache = np.full(
+                (self.kv_heads, end + 3, rows.shape[2]), 127 if sketches else np.nan, "b" if sketches else "e"
+            )
+            cache[:, : self.position] = rows.swapaxes(0, 1)
+            if unread is not None and not sketches:
+                cache[:, :end][unread] = np.nan
+            caches[name] = cache.view(np.int32) if sketches else cache
+        tensors = {"qkv": self.qkv, **self.weights, **caches, **control}
+        got = launched(gpu, SPARSE_ATTENTION, tensors, {"y": (self.rows, self.heads * self.size)})
+        expected = self.lowered(control)
+        assert_close(got["y"], expected["y"], 3e-3)
+        for name in CACHES:
+            written = got[f"{name}_out"][:, self.position : end].swapaxes(0, 1)
+            if name == "sketches":  # a value on a rounding boundary may go either way
+                misses = np.abs(written.view(np.int8) - expected["sketches_out"])
+                assert misses.max() <= 1 and np.count_nonzero(misses) <= 1 + misses.size // 200
+            else:
+                assert_close(written.astype("f"), expected[f"{name}_out"])
+            untouched = [np.delete(x, slice(self.position, end), axis=1) for x in (got[f"{name}_out"], caches[name])]
+            np.testing.assert_array_equal(*untouched)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_lowering_follows_the_definition_and_routes_from_sparse_from(shape):
+    case = Case(shape, position=30, rows=61)
+    got = case.lowered(step(30, 55, budget=16))["y"]
+    expected = [case.by_definition(row, 16 if row >= 25 else 1 << 20)[0] for row in range(61)]
+    assert_close(got, np.array(expected), 1e-4)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("position", [0, 7, 8, 301])
+def test_decode_kernels_within_the_budget(gpu, shape, position):
+    Case(shape, position).check(gpu, step(position, 1, budget=280))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("position", "budget"), [(32, 8), (303, 64), (5003, 520)])
+def test_decode_kernels_load_only_the_chosen_tiles(gpu, shape, position, budget):
+    cases = (Case(shape, position, seed=seed) for seed in range(50))
+    case = next(case for case in cases if case.by_definition(0, budget)[2] > 1e-3)
+    unread = case.by_definition(0, budget)[1]
+    assert (~unread).sum(axis=1).tolist() == [budget + 16 + position % 8 + 1] * case.kv_heads
+    case.check(gpu, step(position, 1, budget), unread)
+
+
+def test_of_equal_tiles_the_earliest_are_chosen(gpu):
+    case = Case(SHAPES[0], 203)
+    case.past["sketches"][:] = 3
+    unread = np.tile((np.arange(204) >= 8 + 40) & (np.arange(204) < 192), (3, 1))
+    case.check(gpu, step(203, 1, budget=40), unread)
+
+
+def test_a_row_before_sparse_from_reads_every_key(gpu):
+    Case(SHAPES[0], 203).check(gpu, step(203, 204, budget=8))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("position", "rows"), [(0, 2), (0, 131), (77, 19)])
+def test_prefill_kernels_equal_the_lowering(gpu, shape, position, rows):
+    Case(shape, position, rows).check(gpu, step(position, position + rows))
+
+
+def test_too_many_heads_for_the_kernels_is_refused(gpu):
+    with pytest.raises(DsaEdgeError, match="this model has 9 of size 16"):
+        Case((9, 1, 16), 3).check(gpu, step(3, 1))

@@ -1,0 +1,124 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from dsa_edge.bundle.layout import dequantize
+from dsa_edge.evaluate.shapes import random_projection
+from dsa_edge.ops.launching import Buffer
+from dsa_edge.ops.sparse_linear import SPARSE_LINEAR
+from tests.support.emulated_gpu import EmulatedGpu
+from tests.support.operators import assert_close, launched, lowered, put, step
+
+EPSILON = 1e-5
+
+
+class Case:
+    def __init__(self, inputs, outputs, fusion, rows=1):
+        random = np.random.default_rng(inputs + outputs)
+        self.rows, self.attributes = rows, {"fusion": fusion, "epsilon": EPSILON}
+        self.width = outputs // 2 if fusion == "norm_swiglu" else outputs
+        self.weights = random_projection(random, inputs, outputs, 1.0)
+        self.weights["saliency"] = random.uniform(0.5, 2, inputs).astype(np.float32)
+        self.weights["bias"] = random.standard_normal(outputs, np.float32) / 4
+        self.inputs = {"x": random.standard_normal((rows, inputs), np.float32), "reads": np.full((rows, 1), 64, "f")}
+        if fusion == "residual":
+            self.inputs["operand"] = random.standard_normal((rows, outputs), np.float32)
+        else:
+            self.weights["operand"] = random.uniform(0.5, 1.5, inputs).astype(np.float32)
+
+    def centred(self):
+        x = self.inputs["x"].astype(np.float64)
+        if "operand" in self.weights:
+            x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + EPSILON) * self.weights["operand"]
+        return x - self.weights["mean"]
+
+    def clear_threshold(self, share):
+        """In the widest gap between scores near the one that keeps `share` of the inputs."""
+        scores = np.sort((np.abs(self.centred()) * self.weights["saliency"]).ravel())
+        near = scores[max(int(len(scores) * (1 - share)) - 4, 0) :][:8]
+        at = np.diff(near).argmax()
+        return near[at : at + 2].mean()
+
+    def lowered(self, control):
+        return lowered(SPARSE_LINEAR, self.weights, self.inputs | control, self.rows, **self.attributes)
+
+    def launched(self, gpu, control, **replaced):
+        shapes = {"y": (self.rows, self.width), "reads_out": (self.rows, 1)}
+        return launched(gpu, SPARSE_LINEAR, self.weights | self.inputs | control | replaced, shapes, **self.attributes)
+
+    def check(self, gpu, control, **replaced):
+        got, expected = self.launched(gpu, control, **replaced), self.lowered(control)
+        assert_close(got["y"], expected["y"])
+        np.testing.assert_array_equal(got["reads_out"], expected["reads_out"])
+        return got
+
+
+@pytest.mark.parametrize("fusion", ["norm", "norm_swiglu", "residual"])
+def test_lowering_follows_the_definition_and_gates_from_sparse_from(fusion):
+    case = Case(96, 64, fusion, rows=5)
+    threshold, x = case.clear_threshold(0.6), case.centred()
+    keep = (np.abs(x) * case.weights["saliency"] >= threshold) | (np.arange(10, 15) < 12)[:, None]
+    y = (x * keep) @ dequantize(case.weights["codes"], case.weights["scales"]) + case.weights["bias"]
+    if fusion == "norm_swiglu":
+        y = y[:, 0::2] / (1 + np.exp(-y[:, 0::2])) * y[:, 1::2]
+    got = case.lowered(step(10, 12, threshold=threshold))
+    assert_close(got["y"], y + case.inputs.get("operand", 0), 1e-5)
+    assert got["reads_out"][:, 0].tolist() == (64 + keep.sum(axis=1) * 64).tolist()
+
+
+@pytest.mark.parametrize("share", [1, 0.75, 0.1])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "fusion"),
+    [(32, 32, "norm"), (576, 960, "norm"), (288, 2368, "norm_swiglu"), (1184, 160, "residual"), (8224, 96, "residual")],
+)
+def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, fusion, share):
+    case = Case(inputs, outputs, fusion)
+    got = case.check(gpu, step(7, 7, threshold=case.clear_threshold(share) if share < 1 else 0))
+    assert (got["reads_out"].item() - 64) / (inputs * outputs) == pytest.approx(share, abs=5 / inputs)
+
+
+def test_a_closed_gate_leaves_the_bias(gpu):
+    case = Case(288, 96, "norm")
+    got = case.launched(gpu, step(7, 7, threshold=1e9))
+    np.testing.assert_array_equal(got["y"][0], case.weights["bias"])
+    assert got["reads_out"].item() == 64
+
+
+def test_a_row_before_sparse_from_is_not_gated(gpu):
+    assert Case(288, 96, "norm").check(gpu, step(0, 1, threshold=1e9))["reads_out"].item() == 64 + 288 * 96
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "fusion"),
+    [(2, 32, 32, "norm"), (131, 160, 288, "norm_swiglu"), (67, 576, 96, "residual")],
+)
+def test_prefill_kernel_equals_the_lowering(gpu, rows, inputs, outputs, fusion):
+    Case(inputs, outputs, fusion, rows).check(gpu, step(0, rows))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_activations_beyond_the_range_of_fp16(gpu, rows, size):
+    case = Case(288, 96, "residual", rows)
+    case.inputs["x"] *= size
+    for zeroed in (case.inputs["operand"], case.weights["mean"], case.weights["bias"]):
+        zeroed[:] = 0
+    case.check(gpu, step(0, rows))
+
+
+def test_a_skipped_row_is_never_loaded(gpu):
+    """The skipped rows have no memory: a load is a fault in the emulator and under compute-sanitizer."""
+    case, present = Case(288, 2 * mmap.PAGESIZE, "residual"), 45
+    case.weights["saliency"][present:] = 0
+    codes = case.weights["codes"]
+    if isinstance(gpu, EmulatedGpu):
+        pages = np.frombuffer(mmap.mmap(-1, codes.nbytes), np.int32).reshape(codes.shape)
+        pages[:] = codes
+        address, absent = pages.ctypes.data, pages[present:]
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(absent.ctypes.data), ctypes.c_size_t(absent.nbytes), 0) == 0
+    else:
+        address = put(gpu, codes[:present]).address
+    got = case.check(gpu, step(7, 7, threshold=1e-9), codes=Buffer(address, codes.shape))
+    assert got["reads_out"].item() == 64 + present * 2 * mmap.PAGESIZE

@@ -1,0 +1,140 @@
+// Enough of CUDA to run the kernels in plugins/ on a CPU, so that their logic is tested everywhere.
+// Blocks run one after another. A block's threads are coroutines that yield at barriers, and a warp
+// instruction is a barrier around an exchange of values. Races and speed are a real GPU's to show.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(4) char4 { signed char x, y, z, w; };
+static uint2 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+struct Barrier { unsigned arrived = 0, generation = 0; };
+struct Copy { void* to; const void* from; int group; };
+struct Thread {
+  ucontext_t context;
+  Barrier* barrier = nullptr;
+  unsigned generation = 0;
+  bool done = false;
+  int exchanges = 0, commits = 0;
+  std::vector<Copy> copies;
+};
+
+constexpr size_t STACK = 1 << 16;
+static std::vector<Thread> threads;
+static Barrier block_barrier, warp_barriers[32];
+static ucontext_t scheduler;
+static std::function<void()> body;
+static std::vector<uint4> shared;
+
+inline Thread& self() { return threads[threadIdx.x]; }
+
+inline void wait(Barrier& barrier, unsigned count) {
+  if (++barrier.arrived == count) {
+    barrier.arrived = 0, ++barrier.generation;
+    return;
+  }
+  self().barrier = &barrier, self().generation = barrier.generation;
+  swapcontext(&self().context, &scheduler);
+}
+
+// Every lane's value. Two sets of slots alternate, so one barrier is enough.
+template <typename T>
+const T* exchange(const T& value) {
+  alignas(16) static char slots[32][2][32 * 32];
+  static_assert(sizeof(T) <= 32);
+  char* set = slots[threadIdx.x / 32][self().exchanges++ % 2];
+  std::memcpy(set + threadIdx.x % 32 * sizeof(T), &value, sizeof(T));
+  wait(warp_barriers[threadIdx.x / 32], 32);
+  return reinterpret_cast<const T*>(set);
+}
+
+// False if the threads deadlock.
+inline bool run_block() {
+  static std::vector<char> stacks(1024 * STACK);
+  threads.assign(blockDim.x, Thread{});
+  block_barrier = {};
+  std::fill(warp_barriers, warp_barriers + 32, Barrier{});
+  std::memset(shared.data(), 0xff, shared.size() * sizeof(uint4));  // NaN until written
+  for (unsigned i = 0; i < blockDim.x; ++i) {
+    ucontext_t& context = threads[i].context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = &stacks[i * STACK], context.uc_stack.ss_size = STACK, context.uc_link = &scheduler;
+    makecontext(&context, [] { body(), self().done = true; }, 0);
+  }
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+      Thread& thread = self();
+      if (thread.done || (thread.barrier && thread.barrier->generation == thread.generation)) continue;
+      thread.barrier = nullptr, moved = true;
+      swapcontext(&scheduler, &thread.context);
+    }
+  }
+  return std::all_of(threads.begin(), threads.end(), [](const Thread& thread) { return thread.done; });
+}
+
+template <typename... Args, size_t... I>
+void call(void (*kernel)(Args...), void** arguments, std::index_sequence<I...>) {
+  kernel(*static_cast<Args*>(arguments[I])...);
+}
+
+// `shape` is the grid's two sizes, the threads, the shared bytes, and the number of arguments.
+template <typename... Args>
+bool launch(void (*kernel)(Args...), const unsigned* shape, void** arguments) {
+  if (shape[4] != sizeof...(Args)) return false;
+  body = [=] { call(kernel, arguments, std::index_sequence_for<Args...>{}); };
+  gridDim = {shape[0], shape[1]}, blockDim = {shape[2], 1};
+  shared.resize(shape[3] / sizeof(uint4) + 1);
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+      if (!run_block()) return false;
+  return true;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait(emulator::block_barrier, blockDim.x); }
+inline void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 32], 32); }
+inline void __threadfence() {}
+template <typename T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane]; }
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
+}
+template <typename T> T __shfl_up_sync(unsigned mask, T value, unsigned step) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= step ? lane - step : lane);
+}
+template <typename T> T __ldcg(const T* address) { return *address; }
+inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define __log2f log2f
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}

@@ -1,0 +1,60 @@
+"""One operator, by its lowering or by its kernels."""
+
+import numpy as np
+from onnx import TensorProto
+
+from dsa_edge.backends.ort import Session
+from dsa_edge.backends.plan import Recorder
+from dsa_edge.bundle.graph import element_type
+from dsa_edge.ops.launching import Buffer, Workspace
+from dsa_edge.ops.operator import Call
+
+
+def step(position, sparse_from, budget=1 << 20, threshold=0.0):
+    return {
+        "control": np.array([position, sparse_from, budget], np.int32),
+        "threshold": np.array([threshold], np.float32),
+    }
+
+
+def lowered(operator, weights, inputs, rows, **attributes):
+    inputs = {"tokens": np.zeros(rows, np.int32), **inputs}
+    call = Call(operator, {name: name for name in (*operator.inputs, *operator.outputs)}, attributes)
+    types = {name: element_type(array) for name, array in inputs.items()}
+    outputs = dict.fromkeys(operator.outputs, TensorProto.FLOAT)
+    return Session([call], weights, types, outputs, exact=True).run(inputs)
+
+
+def put(gpu, array):
+    """Each tensor is an allocation of its own, so compute-sanitizer sees any step outside it."""
+    array = np.ascontiguousarray(array)
+    buffer = Buffer(gpu.allocate(array.nbytes), array.shape)
+    gpu.upload(buffer.address, array)
+    gpu.synchronize()
+    return buffer
+
+
+def get(gpu, buffer, dtype):
+    array = np.empty(buffer.shape, dtype)
+    gpu.download(array, buffer.address)
+    gpu.synchronize()
+    return array
+
+
+def launched(gpu, operator, tensors, shapes, **attributes):
+    """Outputs and workspace start as NaN. A tensor may be given as a Buffer already on the device."""
+    buffers = {name: t if isinstance(t, Buffer) else put(gpu, t) for name, t in tensors.items()}
+    buffers = {name: buffers[name] for name in operator.inputs}
+    buffers |= {name: put(gpu, np.full(shape, np.nan, np.float32)) for name, shape in shapes.items()}
+    needed = Workspace()
+    operator.launch(Recorder(gpu.sms, gpu.max_shared_bytes), buffers, attributes, needed)
+    operator.launch(gpu, buffers, attributes, Workspace(put(gpu, np.full(needed.used + 1, 0xFF, np.uint8)).address))
+    outputs = {name: get(gpu, buffers[name], np.float32) for name in shapes}
+    return outputs | {out: get(gpu, buffers[name], tensors[name].dtype) for out, name in operator.in_place.items()}
+
+
+def assert_close(got, expected, tolerance=2e-3):
+    """Row by row, relative to the row's size. FP16 operands alone cost about 4e-4."""
+    errors = np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert got.shape == expected.shape
+    assert errors.max() < tolerance

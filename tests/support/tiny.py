@@ -1,0 +1,69 @@
+"""Tiny random checkpoints, which go through the real export in seconds."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+
+from dsa_edge.files import RECIPES
+
+TEMPLATE = (
+    "{% for m in messages %}<|s|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|s|>assistant\n{% endif %}"
+)
+RECIPE = """\
+calibration: {window: 64, windows: 24, held_out: 2, gradient_windows: 2}
+router: {length: 128, steps: 30}
+"""
+TEXT = RECIPES / "calibration.txt"
+
+
+def byte_tokenizer():
+    """One token for each byte, so that most characters beyond ASCII span several."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|s|>", "<|e|>"])
+    return tokenizer
+
+
+def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB", **changes):
+    """With `on_grid`, INT4 and INT8 hold every weight exactly. Returns the model."""
+    settings = {
+        "hidden_size": 96,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "vocab_size": 259,
+        "max_position_embeddings": 640,
+        "initializer_range": 0.09,
+        "tie_word_embeddings": True,
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | changes)).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1:
+                weight.uniform_(0.7, 1.3)
+            elif on_grid and "proj" in name:
+                levels = torch.randint(-7, 8, (weight.numel() // 32, 32))
+                levels[range(len(levels)), torch.randint(32, (len(levels),))] = -8
+                scales = torch.randint(12, 28, (len(levels), 1)) * (2 * torch.randint(2, (len(levels), 1)) - 1)
+                weight.copy_((levels * scales / 1024).view_as(weight))
+            elif on_grid:
+                scales = weight.abs().amax(dim=1, keepdim=True) / 127
+                weight.copy_((weight / scales).round() * scales)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|e|>", "chat_template": TEMPLATE}))
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
