@@ -151,7 +151,7 @@ def _show(pieces: Iterator[str], usage: Usage, shown: list[str]) -> None:
     try:
         for piece in pieces:
             shown.append(piece)
-            click.echo(piece, nl=False)
+            print(piece, end="", flush=True)
     finally:
         click.echo()
     speed = f", {usage.tokens_per_s:.1f} tokens/s, activation rate {usage.activation_rate:.3f}" if usage.rates else ""

@@ -32,7 +32,7 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
     random = np.random.default_rng(seed)
     ones = np.ones(shape.hidden, np.float32)
     exponents = np.arange(0, shape.head_size, 2, dtype=np.float32) / shape.head_size
-    tensors = {"rope.frequencies": np.float32(500000) ** -exponents, "head.norm": ones}
+    tensors: Tensors = {"rope.frequencies": np.float32(500000) ** -exponents, "head.norm": ones}
     for table in ("embedding",) if shape.tied else ("embedding", "head"):
         tensors[f"{table}.rows"] = _bits(random, shape.vocabulary, shape.hidden // 4)
         tensors[f"{table}.row_scales"] = np.full(shape.vocabulary, 2 / 74 / shape.hidden**0.5, np.float32)

@@ -57,7 +57,7 @@ def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe
         raise DsaEdgeError(f"--keep {keep} is out of range. Give a share above 0 and at most 1, such as 0.75.")
     values = _merge(_read(shipped[DEFAULT_RECIPE]), _read(path))
     try:
-        return Recipe.model_validate({"name": path.stem, **values, **({"keep": keep} if keep else {})})
+        return Recipe.model_validate({"name": path.stem, **values, **({"keep": keep} if keep else {})}, strict=True)
     except ValidationError as error:
         raise DsaEdgeError(f"The recipe {path} is invalid: {explain(error)}. See docs/export.md.") from error
 
@@ -67,8 +67,8 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
-        for key, _ in node.value:
-            if keys.count(key.value) > 1:
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 

@@ -15,7 +15,7 @@ from dsa_edge.progress import Progress
 
 _QUERIES = 64  # in one step
 _SAMPLES = 8  # draws for the statistics; half as many more give the reported KL
-_LEARNING_RATE = 0.03
+_LEARNING_RATE = 0.04  # of the weights' spread
 _MASKED = -1e4
 
 
@@ -26,7 +26,7 @@ class _Draw:
     mask: Tensor  # [queries, length]: 0, or _MASKED for a key after the query
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (queries.flatten(1, 2) @ keys.mT).unflatten(1, queries.shape[1:3]) + self.mask
+        return (queries.flatten(1, 2) @ keys.mT).view(*queries.shape[:3], -1) + self.mask
 
     def kl(self, scores: Tensor) -> Tensor:
         """From the true attention to the softmax of these scores."""
@@ -116,15 +116,18 @@ def _distil_layer(teacher: _Teacher, steps: int) -> tuple[Tensors, Tensor]:
 
     checks = [teacher.draw() for _ in range(_SAMPLES // 2)]
     before = torch.stack([draw.kl(guess(draw)) for draw in checks]).mean()
-    optimizer = torch.optim.Adam([left, right])
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
+    optimizer = torch.optim.Adam(
+        [{"params": [w], "lr": _LEARNING_RATE * float(w.detach().std())} for w in (left, right)]
+    )
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for _ in range(steps):
         optimizer.zero_grad()
         draw = teacher.draw()
         with torch.enable_grad():
             scores = guess(draw)
         scores.backward(draw.kl_gradient(scores))
         optimizer.step()
+        schedule.step()
     after = torch.stack([draw.kl(guess(draw)) for draw in checks]).mean()
 
     # Scale each axis so that the sketches fill INT8, and give the queries the inverse.

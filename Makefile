@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BUNDLE ?= bundles/$(notdir $(MODEL))
+PROMPT ?= What is the capital of Italy?
+export PROMPT
+
+TORCH := torch==2.13.0
+TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+
+.PHONY: demo test lint install
+
+demo: $(BUNDLE)/manifest.json
+	$(BIN)/dsa-edge run "$(BUNDLE)" --backend onnxruntime -- "$$PROMPT"
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/.installed
+
+$(BUNDLE)/manifest.json: | $(VENV)/.installed
+	$(BIN)/dsa-edge export "$(MODEL)" -o "$(BUNDLE)"
+
+# PyPI's torch for Linux brings gigabytes of CUDA libraries. A CPU build is taken where pip's own
+# sources have one, or else from PyTorch's index; the plain release is the last resort.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null \
+	  || $(BIN)/pip install --quiet --retries 1 "$(TORCH)" --index-url $(TORCH_CPU_INDEX) \
+	  || $(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable ".[export,cpu]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,dev]"
+	touch $@

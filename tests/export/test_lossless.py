@@ -1,0 +1,72 @@
+"""With nothing lost to pruning, INT4 or the gate, the exported graph is the checkpoint."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.export.pipeline import export
+from tests.support.operators import assert_close
+from tests.support.tiny import save_checkpoint
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "tied": {},
+    "untied, sharded, llama3 RoPE": {"tie_word_embeddings": False, "shard_size": "300KB", "rope_scaling": LLAMA3},
+    "one KV head each, linear RoPE": {
+        "num_key_value_heads": 6,
+        "head_dim": 16,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+    },
+}
+TOKENS = np.random.default_rng(0).integers(259, size=300).tolist()
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def exported(request, tmp_path_factory, recipe):
+    folder = tmp_path_factory.mktemp("lossless")
+    model = save_checkpoint(folder / "model", on_grid=True, **VARIANTS[request.param])
+    export(str(folder / "model"), folder / "bundle", recipe)
+    with torch.no_grad():
+        return open_bundle(folder / "bundle"), model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+def test_the_lowering_gives_transformers_logits(exported):
+    bundle, expected = exported
+    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 300, exact=True)
+    hidden, rates = backend.score(TOKENS, 1, bundle.manifest.sparsity("dense"))
+    np.testing.assert_allclose(backend.logits(hidden), expected, atol=1e-4)
+    assert set(rates) == {1}
+    stepwise = [backend.prefill(TOKENS[:297], 0), *(backend.decode(TOKENS[i], i, Sparsity())[0] for i in (297, 298))]
+    np.testing.assert_allclose(stepwise, expected[296:299], atol=1e-4)
+
+
+def test_the_kernels_give_transformers_logits(exported, gpu):
+    bundle, expected = exported
+    backend = CudaBackend(bundle.graph, bundle.manifest.architecture, 32, gpu)
+    stepwise = [backend.prefill(TOKENS[:31], 0), backend.decode(TOKENS[31], 31, Sparsity())[0]]
+    assert_close(np.array(stepwise), expected[30:32], 3e-3)
+
+
+def test_the_graph_is_valid_and_made_of_our_operators(exported):
+    path = exported[0].path / "model.onnx"
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.load(path).graph
+    layer = ["SparseLinear", "SparseAttention", "SparseLinear", "SparseLinear", "SparseLinear"]
+    assert [node.op_type for node in graph.node] == ["Embed", *layer, *layer, "Head"]
+    assert {node.domain for node in graph.node} == {"dsa_edge"}
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for name in graph.node[2].input[-3:]:
+        assert ".router." in name
+        np.testing.assert_array_equal(constants[name], exported[0].graph.weights[name])

@@ -1,0 +1,127 @@
+import errno
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dsa_edge
+from dsa_edge import DsaEdgeError
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.bundle.graph import Graph
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.evaluate.quality import measure_quality
+from dsa_edge.export import pipeline
+from dsa_edge.export.calibration import CalibrationSet, CalibrationText
+from dsa_edge.export.recipe import load_recipe
+from dsa_edge.runtime.tokenizer import Tokenizer
+from tests.support.operators import assert_close
+from tests.support.tiny import TEXT
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory, checkpoint, recipe):
+    folder = tmp_path_factory.mktemp("quantized")
+    pipeline.quantize(str(checkpoint), folder, recipe)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pruned(tmp_path_factory, checkpoint, recipe):
+    folder = tmp_path_factory.mktemp("pruned")
+    pipeline.export(str(checkpoint), folder, recipe, keep=0.75)
+    return open_bundle(folder)
+
+
+def test_two_steps_give_the_same_bundle_as_one_and_need_no_checkpoint(quantized, bundle, tmp_path, monkeypatch):
+    monkeypatch.delattr(pipeline, "open_checkpoint")
+    pipeline.export(str(quantized), tmp_path / "out", calibration=TEXT, keep=1)
+    assert (tmp_path / "out/manifest.json").read_text() == (bundle.path / "manifest.json").read_text()
+
+
+def test_an_option_that_comes_too_late_is_refused(quantized, tmp_path):
+    with pytest.raises(DsaEdgeError, match=r"already quantized with keep 1\.0"):
+        pipeline.export(str(quantized), tmp_path / "out", keep=0.5)
+    with pytest.raises(DsaEdgeError, match="already quantized with the calibration text built-in"):
+        pipeline.export(str(quantized), tmp_path / "out", calibration=Path(__file__))
+    assert not list(tmp_path.iterdir())
+
+
+def test_pruning_removes_a_quarter_of_the_ffn(pruned, bundle):
+    assert sum(pruned.manifest.architecture.ffn) == 384
+    assert pruned.weight_bytes()["ffn"] / bundle.weight_bytes()["ffn"] == pytest.approx(0.75, abs=0.02)
+    assert pruned.weight_bytes()["attention"] == bundle.weight_bytes()["attention"]
+
+
+def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
+    graph, shape = pruned.graph, pruned.manifest.architecture
+    got, expected = CudaBackend(graph, shape, 8, gpu), OrtBackend(graph, shape, 8, exact=True)
+    assert_close(got.prefill([5, 6, 7], 0), expected.prefill([5, 6, 7], 0), 3e-3)
+
+
+def held_out(bundle, recipe, text):
+    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
+    return CalibrationSet(CalibrationText.read(text), tokenizer, load_recipe(recipe).calibration, 640).held_out
+
+
+def test_the_manifest_reports_what_the_bundle_really_scores(bundle, recipe):
+    rung = bundle.manifest.ladder[2]
+    quality = measure_quality(bundle, held_out(bundle, recipe, None).numpy(), bundle.manifest.sparsity(), "onnxruntime")
+    assert quality.kl == pytest.approx(rung.kl, rel=0.15)
+    assert quality.activation_rate == pytest.approx(rung.counted_rate, abs=0.003)
+
+
+def test_a_small_text_is_topped_up_by_the_model(checkpoint, recipe, tmp_path):
+    (tmp_path / "small.txt").write_text(TEXT.read_text()[:400])
+    manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe, tmp_path / "small.txt")
+    assert (manifest.calibration.tokens, manifest.calibration.sampled_tokens) == (24 * 64, 20 * 56)
+    assert manifest.ladder[0].kl < 0.1
+
+
+def test_text_saved_by_windows_calibrates_alike(tmp_path):
+    (tmp_path / "text").write_text(TEXT.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert CalibrationText.read(tmp_path / "text").sha256 == CalibrationText.read(None).sha256
+
+
+def test_a_full_disk_harms_nothing(quantized, bundle_copy, monkeypatch):
+    def fill(_, folder):
+        (folder / "weights.bin").write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = dsa_edge.load(bundle_copy).generate("Hi", max_tokens=8)
+    monkeypatch.setattr(Graph, "save", fill)
+    with pytest.raises(DsaEdgeError, match=r"was not written.*No space left"):
+        pipeline.export(str(quantized), bundle_copy)
+    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
+    assert dsa_edge.load(bundle_copy).generate("Hi", max_tokens=8) == before
+
+
+def test_a_disk_too_small_is_refused_before_the_slow_stages(checkpoint, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(DsaEdgeError, match=r"needs 0\.2 MB"):
+        pipeline.export(str(checkpoint), tmp_path / "out")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_export_harms_nothing(checkpoint, bundle, bundle_copy, stop):
+    words = [sys.executable, "-m", "dsa_edge", "export", checkpoint, "-o", bundle_copy, "--keep", "0.5"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background job ignores it)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as process:
+        next(line for line in process.stderr if line.startswith("Calibrating"))
+        process.send_signal(stop)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode != 0
+    assert list(bundle_copy.parent.iterdir()) == [bundle_copy]
+    assert open_bundle(bundle_copy).manifest == bundle.manifest
+
+
+def test_a_folder_with_other_files_is_not_replaced(checkpoint, bundle_copy):
+    (bundle_copy / "notes.txt").write_text("mine")
+    for target, name in ((bundle_copy, "notes.txt"), (checkpoint, "config.json")):
+        with pytest.raises(DsaEdgeError, match=f"holds {name}"):
+            pipeline.export(str(checkpoint), target)
+    assert (bundle_copy / "notes.txt").read_text() == "mine"

@@ -1,0 +1,63 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "bundle": set(),
+    "ops": {"bundle"},
+    "backends": {"ops", "bundle"},
+    "runtime": {"backends", "ops", "bundle"},
+    "evaluate": {"runtime", "backends", "ops", "bundle"},
+    "export": {"evaluate", "runtime", "backends", "ops", "bundle"},
+    "cli": {"export", "evaluate", "runtime", "backends", "ops", "bundle"},
+}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built by way of the sdist, as a release would be."""
+    folder = tmp_path_factory.mktemp("package")
+    shutil.copytree(
+        ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "bundles", "*.egg-info")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "-n", "-o", folder, folder / "source"], check=True, capture_output=True
+    )
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_carries_the_four_folders(wheel):
+    shipped = {name.removeprefix("dsa_edge/data/") for name in zipfile.ZipFile(wheel).namelist() if "/data/" in name}
+    folders = ("export", "plugins", "power", "devices")
+    assert shipped == {f"{folder}/{path.name}" for folder in folders for path in (ROOT / folder).iterdir()}
+
+
+def test_the_wheel_exports_and_runs_outside_the_checkout(wheel, checkpoint, recipe, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+
+    def python(*words):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, env=environment, text=True)
+
+    assert python("-c", "import dsa_edge; print(dsa_edge.__file__)").startswith(str(tmp_path / "site"))
+    python("-m", "dsa_edge", "export", checkpoint, "-o", "out", "--recipe", recipe)
+    assert '"completion_tokens": 5' in python("-m", "dsa_edge", "run", "out", "Hi", "--max-tokens", "5", "--json")
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    for path in (ROOT / "dsa_edge" / package).glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        ours = {module.split(".")[1] for module in modules if module.startswith("dsa_edge.")} & set(MAY_IMPORT)
+        assert ours <= MAY_IMPORT[package] | {package}, path
+        if package != "export" and path.name != "reference.py":
+            assert not {module.split(".")[0] for module in modules} & {"torch", "transformers"}, path
