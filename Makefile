@@ -9,7 +9,7 @@ export PROMPT
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint install
+.PHONY: demo test lint device-test install
 
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/dsa-edge run "$(BUNDLE)" --backend onnxruntime -- "$$PROMPT"
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+device-test: $(VENV)/.dev
+	VENV=$(VENV) .ci/device-install
 
 install: $(VENV)/.installed
 
@@ -41,5 +44,5 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,dev]"
+	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,tensorrt,dev]"
 	touch $@

@@ -1,10 +1,12 @@
 """The files that ship with the package, and the reading of users' text files."""
 
+import os
 from pathlib import Path
 
 from dsa_edge.errors import DsaEdgeError
 
 DATA = Path(__file__).parent / "data"
+KERNEL_SOURCES = DATA / "plugins"
 RECIPES = DATA / "export"
 DEFAULT_RECIPE = "balanced"
 MAX_TEXT_BYTES = 32 << 20
@@ -24,3 +26,8 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise DsaEdgeError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
     return text
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-edge"
+    return Path(os.environ.get("DSA_EDGE_CACHE") or default)

@@ -1,5 +1,4 @@
 import shutil
-from functools import cache
 
 import pytest
 from click.testing import CliRunner
@@ -8,8 +7,6 @@ from dsa_edge.backends.select import why_no_cuda
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.main import cli
 from tests.support.emulated_gpu import EmulatedGpu, why_no_emulator
-
-_why_no_emulator = cache(why_no_emulator)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,7 +33,7 @@ def real_gpu():
 def gpu(request):
     if request.param == "real_gpu":
         return request.getfixturevalue("real_gpu")()
-    if reason := _why_no_emulator():
+    if reason := why_no_emulator():
         pytest.skip(reason)
     return EmulatedGpu()
 

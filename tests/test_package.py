@@ -13,10 +13,12 @@ MAY_IMPORT = {
     "bundle": set(),
     "ops": {"bundle"},
     "backends": {"ops", "bundle"},
-    "runtime": {"backends", "ops", "bundle"},
-    "evaluate": {"runtime", "backends", "ops", "bundle"},
+    "power": set(),
+    "runtime": {"backends", "ops", "bundle", "power"},
+    "evaluate": {"runtime", "backends", "ops", "bundle", "power"},
+    "doctor": {"evaluate", "runtime", "backends", "ops", "bundle", "power"},
     "export": {"evaluate", "runtime", "backends", "ops", "bundle"},
-    "cli": {"export", "evaluate", "runtime", "backends", "ops", "bundle"},
+    "cli": {"doctor", "power", "export", "evaluate", "runtime", "backends", "ops", "bundle"},
 }
 
 
@@ -53,7 +55,7 @@ def test_the_wheel_exports_and_runs_outside_the_checkout(wheel, checkpoint, reci
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_point_one_way(package):
-    for path in (ROOT / "dsa_edge" / package).glob("*.py"):
+    for path in (ROOT / "dsa_edge" / package).rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

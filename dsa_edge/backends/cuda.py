@@ -1,33 +1,40 @@
 """The `cuda` back end: the operators' launchers in order, with decode as one captured CUDA graph."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import numpy as np
 
 from dsa_edge.backends.gpu import Gpu
+from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
 from dsa_edge.backends.plan import STEP_INPUTS, Plan
 from dsa_edge.backends.protocol import control_inputs
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import Architecture, Sparsity
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.chain import HIDDEN, LOGITS, READS
-
-PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the prompt
 
 
 class CudaBackend:
+    """Everything is allocated, loaded and run once by the time the constructor returns."""
+
     name = "cuda"
 
-    def __init__(self, graph: Graph, shape: Architecture, context: int, gpu: Gpu) -> None:
+    def __init__(
+        self, graph: Graph, shape: Architecture, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE
+    ) -> None:
         self.context, self.device = context, f"{gpu.name}, {gpu.sms} SMs"
         self._gpu, self._width, self._layer_weights = gpu, shape.hidden, shape.layer_weights
-        rows = min(PREFILL_ROWS, context)
-        self._plan = plan = Plan(graph, context, rows, gpu)
-        self._base = gpu.allocate(plan.bytes)
-        self._launches = lru_cache(maxsize=8)(partial(plan.launches, self._base))
-        for name, array in graph.weights.items():
-            gpu.upload(self._address(name), np.ascontiguousarray(array))
+        check_fit(lambda length: self._make_plan(graph, length).footprint, context, gpu.free_bytes(), reserve)
+        self._plan = plan = self._make_plan(graph, context)
+        self.footprint, rows = plan.footprint, plan.rows
+        self._base = _allocate(gpu, graph, plan.footprint)
+        self._launches = lru_cache(maxsize=8)(partial(plan.launches, gpu, self._base))
+        for name, offset, piece in graph.pieces(evict=gpu.integrated):
+            gpu.upload(self._address(name) + offset, piece)
+            gpu.synchronize()
 
         self._step = gpu.pinned(plan.offsets["tokens"] + 4 * rows)
         self._control, threshold, self._tokens = (self._step[plan.offsets[n] :].view(np.int32) for n in STEP_INPUTS)
@@ -41,7 +48,7 @@ class CudaBackend:
         self._decode = gpu.capture(partial(self._queue, 1))
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
-        for first, end in _chunks(start, len(tokens)):
+        for first, end in _chunks(start, len(tokens), self._plan.rows):
             self._run(tokens[first:end], first, end, Sparsity())
         return self._logits.copy()
 
@@ -54,7 +61,7 @@ class CudaBackend:
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         hidden, reads = np.empty((len(tokens), self._width), np.float32), np.empty(len(tokens))
         dense = min(sparse_from, len(tokens))
-        for first, end in (*_chunks(0, dense), *((at, at + 1) for at in range(dense, len(tokens)))):
+        for first, end in (*_chunks(0, dense, self._plan.rows), *((at, at + 1) for at in range(dense, len(tokens)))):
             if first < dense:
                 self._run(tokens[first:end], first, end, Sparsity())
             else:
@@ -77,6 +84,13 @@ class CudaBackend:
     def close(self) -> None:
         self._gpu.close()
 
+    def _make_plan(self, graph: Graph, context: int) -> Plan:
+        return Plan(graph, context)
+
+    def _queue_graph(self, rows: int) -> None:
+        for launch in self._launches(rows):
+            self._gpu.launch(launch)
+
     def _address(self, name: str) -> int:
         return self._base + self._plan.offsets[name]
 
@@ -86,8 +100,7 @@ class CudaBackend:
 
     def _queue(self, rows: int) -> None:
         self._gpu.upload(self._base, self._step[: self._plan.offsets["tokens"] + 4 * rows])
-        for launch in self._launches(rows):
-            self._gpu.launch(launch)
+        self._queue_graph(rows)
         self._gpu.download(self._logits, self._address(LOGITS))
         self._gpu.download(self._reads[:rows], self._address(READS))
 
@@ -97,8 +110,23 @@ class CudaBackend:
         self._gpu.synchronize()
 
 
-def _chunks(start: int, end: int) -> list[tuple[int, int]]:
+def _allocate(gpu: Gpu, graph: Graph, footprint: Footprint) -> int:
+    if not gpu.integrated:
+        return gpu.allocate(footprint.total)
+    with suppress(OutOfGpuMemoryError):
+        return gpu.allocate(footprint.total)
+    if graph.mapping:  # checking the bundle has just filled the page cache with the weights
+        graph.mapping.release(evict=True)
+    try:
+        return gpu.allocate(footprint.total)
+    except OutOfGpuMemoryError as error:
+        raise DsaEdgeError(
+            f"The GPU refused {footprint}, though {megabytes(gpu.free_bytes())} is available. {NVMAP_ADVICE}"
+        ) from error
+
+
+def _chunks(start: int, end: int, rows: int) -> list[tuple[int, int]]:
     """Spans of prefill. A lone row would run the decode kernels, which round differently, so it
     takes the row before it along: then a cached row has the same bits however its prompt arrived."""
-    spans = [(first, min(first + PREFILL_ROWS, end)) for first in range(start, end, PREFILL_ROWS)]
+    spans = [(first, min(first + rows, end)) for first in range(start, end, rows)]
     return [(max(0, min(first, stop - 2)), stop) for first, stop in spans]

@@ -1,5 +1,6 @@
 """A real GPU, through the CUDA driver API."""
 
+import copy
 import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +11,10 @@ from cuda.bindings import driver
 
 from dsa_edge.backends import nvrtc
 from dsa_edge.backends.gpu import PackedArguments
+from dsa_edge.backends.memory import OutOfGpuMemoryError, available_host_bytes
 from dsa_edge.bundle.layout import Array
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import Kernel, Launch
+from dsa_edge.ops.launching import Kernel, Launch, Launcher
 
 
 class CudaError(DsaEdgeError):
@@ -23,7 +25,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Check a driver call's status, and return its other results."""
     status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise CudaError("The GPU is out of memory. Lower --context, or stop other programs that use it.")
+        raise OutOfGpuMemoryError("The GPU is out of memory. Lower --context, or stop other programs that use it.")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise CudaError(f"{function.__name__} failed with {status.name}. Check the NVIDIA driver, and start again.")
     return results[0] if len(results) == 1 else results
@@ -51,6 +53,12 @@ def why_unusable() -> str | None:
     return None
 
 
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(call(driver.cuDriverGetVersion), 1000)
+    return major, rest // 10
+
+
 class DriverGpu:
     """The first visible GPU or, with `sms`, that many of its SMs as a green context."""
 
@@ -60,7 +68,8 @@ class DriverGpu:
         self.name: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
         self.sms = _attribute(device, "MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._arch = "sm_{}{}".format(*(_attribute(device, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")))
+        self.arch = "sm_{}{}".format(*(_attribute(device, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")))
+        self.integrated = bool(_attribute(device, "INTEGRATED"))
         self._functions: dict[Kernel, Any] = {}
         with ExitStack() as self._owned:
             self._context = call(driver.cuDevicePrimaryCtxRetain, device)
@@ -73,6 +82,21 @@ class DriverGpu:
                 self._stream = call(driver.cuGreenCtxStreamCreate, self._confine(device, sms), flags, 0)
             self._owned.callback(driver.cuStreamDestroy, self._stream)
             self._owned = self._owned.pop_all()
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def on_stream(self, stream: int) -> Launcher:
+        borrowed = copy.copy(self)
+        borrowed._stream = driver.CUstream(stream)
+        return borrowed
+
+    def free_bytes(self) -> int:
+        if self.integrated:  # the driver's figure leaves out the page cache, which can be given up
+            return available_host_bytes()
+        self._enter()
+        return int(call(driver.cuMemGetInfo)[0])
 
     def allocate(self, size: int) -> int:
         self._enter()
@@ -118,6 +142,7 @@ class DriverGpu:
         return replay
 
     def synchronize(self) -> None:
+        self._enter()
         call(driver.cuStreamSynchronize, self._stream)
 
     def close(self) -> None:
@@ -147,7 +172,7 @@ class DriverGpu:
 
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            module = call(driver.cuModuleLoadData, nvrtc.cached_cubin(kernel, self._arch))
+            module = call(driver.cuModuleLoadData, nvrtc.cached_cubin(kernel, self.arch))
             self._owned.callback(driver.cuModuleUnload, module)
             function = call(driver.cuModuleGetFunction, module, kernel.name.encode())
             names = driver.CUfunction_attribute

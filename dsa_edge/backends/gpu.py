@@ -10,6 +10,16 @@ from dsa_edge.ops.launching import Buffer, Launch, Launcher
 
 class Gpu(Launcher, Protocol):
     name: str
+    arch: str  # such as sm_87
+    integrated: bool  # it shares the system's memory, as on a Jetson
+
+    @property
+    def stream(self) -> int: ...
+
+    def free_bytes(self) -> int: ...
+
+    def on_stream(self, stream: int) -> Launcher:
+        """The same GPU, launching on a stream that someone else owns."""
 
     def allocate(self, size: int) -> int:
         """Device memory, not cleared, that lasts until `close`."""

@@ -1,18 +1,15 @@
 """Compiling the kernels in plugins/ with NVRTC, and keeping the cubins."""
 
 import hashlib
-import os
 from contextlib import suppress
-from pathlib import Path
 
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from dsa_edge.bundle.atomic import write_file
-from dsa_edge.files import DATA
+from dsa_edge.files import KERNEL_SOURCES, cache_folder
 from dsa_edge.ops.launching import Kernel
 
-SOURCES = DATA / "plugins"
 _DIGEST_BYTES = 32
 
 
@@ -27,17 +24,17 @@ def compile_kernel(kernel: Kernel, arch: str) -> bytes:
         name=kernel.source,
         arch=arch,
         std="c++17",
-        include_path=str(SOURCES),
+        include_path=str(KERNEL_SOURCES),
         define_macro=[(name, str(value)) for name, value in kernel.defines] or None,
     )
-    source = (SOURCES / kernel.source).read_text(encoding="utf-8")
+    source = (KERNEL_SOURCES / kernel.source).read_text(encoding="utf-8")
     return bytes(Program(source, "c++", options).compile("cubin").code)
 
 
 def cached_cubin(kernel: Kernel, arch: str) -> bytes:
     """Compile once for each source text, GPU and compiler. A damaged entry is compiled again."""
     key = hashlib.sha256(repr((kernel.source, kernel.defines, arch, version())).encode())
-    for source in (SOURCES / kernel.source, *sorted(SOURCES.glob("*.cuh"))):
+    for source in (KERNEL_SOURCES / kernel.source, *sorted(KERNEL_SOURCES.glob("*.cuh"))):
         key.update(source.read_bytes())
     path = cache_folder() / "kernels" / f"{key.hexdigest()}.bin"
     with suppress(OSError):
@@ -48,8 +45,3 @@ def cached_cubin(kernel: Kernel, arch: str) -> bytes:
     with suppress(OSError):  # a read-only system compiles at every start
         write_file(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-edge"
-    return Path(os.environ.get("DSA_EDGE_CACHE") or default)

@@ -1,11 +1,14 @@
 """The `onnxruntime` back end: every operator lowered to stock ones. With `exact`, it is the reference."""
 
+import logging
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
+from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
 from dsa_edge.backends.protocol import control_inputs
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import RANK, Array, Tensors
@@ -17,6 +20,32 @@ from dsa_edge.ops.registry import calls
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+logger = logging.getLogger(__name__)
+
+
+def has_cuda_provider() -> bool:
+    """True of onnxruntime-gpu, whether or not its libraries will load."""
+    return _CUDA in onnxruntime.get_available_providers()
+
+
+def _providers(exact: bool) -> list[str]:
+    """The reference stays on the CPU, where no product is rounded to TF32."""
+    if exact or not has_cuda_provider():
+        return [_CPU]
+    onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
+    return [_CUDA, _CPU]
+
+
+def footprint(graph: Graph, shape: Architecture, context: int) -> Footprint:
+    """An estimate, since ONNX Runtime allocates for itself. It holds the INT4 weights in two layouts."""
+    copies = {"codes": 2, "scales": 4}
+    weights = sum(array.nbytes * copies.get(name.rpartition(".")[2], 1) for name, array in graph.weights.items())
+    row = 4 * shape.kv_heads * (2 * shape.head_size + RANK)
+    scores = 4 * 4 * shape.heads * min(_ROWS, context)  # four FP32 tensors of them are alive at once
+    activations = 4 * 6 * min(_ROWS, context) * max(shape.ffn)
+    return Footprint(weights, shape.layers * row * context, (scores + 2 * row) * context + activations)
 
 
 class Session:
@@ -40,19 +69,25 @@ class Session:
         self._constants = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in lowering.constants.values()]
         options.add_external_initializers(list(lowering.constants), self._constants)
         model = lowering.model(*declared).SerializeToString()
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(model, options, providers=_providers(exact))
+        self.on_gpu = self._session.get_providers()[0] == _CUDA
         self._outputs = list(outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
+    def close(self) -> None:
+        self._session, self._constants = None, []
+
 
 class OrtBackend:
     name = "onnxruntime"
-    device = "CPU"
 
-    def __init__(self, graph: Graph, shape: Architecture, context: int, exact: bool = False) -> None:
-        self.context = context
+    def __init__(
+        self, graph: Graph, shape: Architecture, context: int, exact: bool = False, reserve: int = DEFAULT_RESERVE
+    ) -> None:
+        check_fit(partial(footprint, graph, shape), context, available_host_bytes(), reserve)
+        self.context, self.footprint = context, footprint(graph, shape, context)
         self._layer_weights = shape.layer_weights
         *layers, head = calls(graph.model)
         self._caches: Tensors = {}
@@ -60,7 +95,7 @@ class OrtBackend:
         for call in layers:
             for output, cache in call.operator.in_place.items():
                 width = RANK if cache == "sketches" else shape.head_size
-                self._caches[call.tensors[cache]] = np.empty((context, shape.kv_heads, width), np.float32)
+                self._caches[call.tensors[cache]] = np.full((context, shape.kv_heads, width), 0, np.float32)
                 self._new_rows[call.tensors[output]] = call.tensors[cache]
         real, whole = TensorProto.FLOAT, TensorProto.INT32
         self._layers = Session(
@@ -71,6 +106,9 @@ class OrtBackend:
             exact,
         )
         self._head = Session([head], graph.weights, {HIDDEN: real}, {LOGITS: real}, exact)
+        self.device = "GPU (CUDA provider)" if self._layers.on_gpu else "CPU"
+        if has_cuda_provider() and not (exact or self._layers.on_gpu):
+            logger.warning("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU.")
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         hidden, _ = self._run(tokens[start:], start, len(tokens), Sparsity())
@@ -90,6 +128,8 @@ class OrtBackend:
 
     def close(self) -> None:
         self._caches.clear()
+        self._layers.close()
+        self._head.close()
 
     def _run(self, tokens: Sequence[int], start: int, sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         hidden, reads = [], []

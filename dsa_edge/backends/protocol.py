@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from dsa_edge.backends.memory import Footprint
 from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import MAX_BUDGET, Sparsity
 
@@ -15,6 +16,7 @@ class Backend(Protocol):
     name: str
     device: str
     context: int
+    footprint: Footprint
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits."""

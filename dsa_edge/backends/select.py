@@ -1,59 +1,121 @@
 """Choosing a back end and starting it."""
 
 import logging
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.gpu import Gpu
+from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.tensorrt import library
+from dsa_edge.backends.tensorrt.build import current_engine
+from dsa_edge.backends.tensorrt.builder import build_engine
+from dsa_edge.backends.tensorrt.store import has_engine
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.manifest import Architecture
+from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError, require
 
-BACKENDS = ("auto", "cuda", "onnxruntime")
+BACKENDS = ("auto", "tensorrt", "cuda", "onnxruntime")
 
 logger = logging.getLogger(__name__)
 
 
 def why_no_cuda() -> str | None:
     if not all(map(find_spec, ("cuda", "cuda.bindings", "cuda.core"))):
-        return "the CUDA bindings are absent; install the 'cuda12' or 'cuda13' extra, to match the driver"
+        return "the CUDA bindings are absent; install the 'jetson', 'cuda12' or 'cuda13' extra"
     from dsa_edge.backends.driver import why_unusable
 
     return why_unusable()
 
 
-def choose_backend(name: str, sms: int | None = None) -> str:
-    """Resolve `auto`, and refuse a back end that cannot run here. A fall to the CPU is a warning."""
+def open_gpu(sms: int | None = None) -> Gpu:
+    if obstacle := why_no_cuda():
+        raise DsaEdgeError(f"There is no usable GPU: {obstacle}.")
+    from dsa_edge.backends.driver import DriverGpu
+
+    return DriverGpu(sms)
+
+
+def check_backend(name: str, sms: int | None = None) -> None:
+    """Refuse a back end that cannot run here, before any slow work is done for it."""
     if name not in BACKENDS:
         raise DsaEdgeError(f"There is no back end {name!r}. Choose one of {', '.join(BACKENDS)}.")
     if name == "onnxruntime" and sms:
         raise DsaEdgeError("--sms confines work on a GPU. Drop it, or use --backend cuda.")
-    if name != "onnxruntime":
-        obstacle = why_no_cuda()
-        if obstacle is None:
-            if name == "auto":
-                logger.info("Using the cuda back end, since a supported GPU is present.")
-            return "cuda"
-        if name == "cuda" or sms:
-            raise DsaEdgeError(
-                f"{'--sms' if sms else 'The cuda back end'} needs a GPU, but {obstacle}. "
-                f"To run on the CPU, {'drop --sms' if sms else 'use --backend onnxruntime'}."
-            )
-        logger.warning("Using the onnxruntime back end on the CPU, since %s.", obstacle)
-    require("cpu", "The onnxruntime back end", "onnxruntime")
-    return "onnxruntime"
+    obstacle = None if name == "onnxruntime" else why_no_cuda()
+    if obstacle and (sms or name != "auto"):
+        raise DsaEdgeError(
+            f"{'--sms' if sms else f'The {name} back end'} needs a GPU, but {obstacle}. "
+            f"To run on the CPU, {'drop --sms' if sms else 'use --backend onnxruntime'}."
+        )
+    if name == "tensorrt":
+        library.load()
+    if name == "onnxruntime" or obstacle:
+        cause = f"The kernels cannot run ({obstacle}), and the" if obstacle else "The"
+        require("cpu", f"{cause} onnxruntime back end", "onnxruntime")
 
 
-def open_backend(name: str, graph: Graph, shape: Architecture, context: int, sms: int | None = None) -> Backend:
-    if choose_backend(name, sms) == "onnxruntime":
+def open_backend(
+    name: str,
+    graph: Graph,
+    shape: Architecture,
+    context: int,
+    *,
+    bundle: Bundle | None = None,
+    sms: int | None = None,
+    reserve: int = DEFAULT_RESERVE,
+) -> Backend:
+    """`bundle`, if the graph has one, is where its engine is kept. `auto` says what it chose and why."""
+    check_backend(name, sms)
+    obstacle = why_no_cuda() if name == "auto" else None
+    if name == "onnxruntime" or obstacle:
         from dsa_edge.backends.ort import OrtBackend
 
-        return OrtBackend(graph, shape, context)
-    from dsa_edge.backends.driver import DriverGpu
+        backend = OrtBackend(graph, shape, context, reserve=reserve)
+        if obstacle:
+            logger.warning("Using the onnxruntime back end on the %s, since %s.", backend.device, obstacle)
+        return backend
 
-    gpu = DriverGpu(sms)
+    engine = _verified_engine(bundle, reserve) if name == "auto" else None
+    if name == "tensorrt":
+        engine = _any_engine(bundle, reserve) if bundle else build_engine(graph.model, shape.max_context)[0]
+    with ExitStack() as on_failure:
+        gpu = open_gpu(sms)
+        on_failure.callback(gpu.close)
+        if engine is None:
+            running = CudaBackend(graph, shape, context, gpu, reserve)
+        else:
+            from dsa_edge.backends.tensorrt.backend import TensorrtBackend
+
+            running = TensorrtBackend(engine, graph, shape, context, gpu, reserve)
+        on_failure.pop_all()
+    return running
+
+
+def open_on_bundle(name: str, bundle: Bundle, context: int, reserve: int = DEFAULT_RESERVE) -> Backend:
+    return open_backend(name, bundle.graph, bundle.manifest.architecture, context, bundle=bundle, reserve=reserve)
+
+
+def _any_engine(bundle: Bundle, reserve: int) -> bytes:
+    engine = current_engine(bundle, open_gpu, reserve)
+    if not engine.record.verified:
+        logger.warning("%s is unverified. %s", engine.path, engine.record.detail)
+    return engine.data
+
+
+def _verified_engine(bundle: Bundle | None, reserve: int) -> bytes | None:
+    if bundle is None or not has_engine(bundle):
+        logger.info("Using the cuda back end, since there is a GPU and no engine was built.")
+        return None
     try:
-        return CudaBackend(graph, shape, context, gpu)
-    except BaseException:
-        gpu.close()
-        raise
+        engine = current_engine(bundle, open_gpu, reserve)
+    except DsaEdgeError as error:
+        logger.warning("Using the cuda back end, since the engine cannot be used. %s", error)
+        return None
+    if not engine.record.verified:
+        logger.warning("Using the cuda back end, since %s is unverified. %s", engine.path, engine.record.detail)
+        return None
+    logger.info("Using the tensorrt back end, since %s was verified on this GPU.", engine.path)
+    return engine.data

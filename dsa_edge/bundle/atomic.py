@@ -11,13 +11,14 @@ from pathlib import Path
 
 from dsa_edge.errors import DsaEdgeError
 
+PARTIAL = ".partial-"  # begins the name of what a power cut may leave of `write_file`
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
 def write_file(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=PARTIAL) as scratch:
         staged = Path(scratch) / path.name
         staged.write_bytes(data)
         _sync(staged)

@@ -1,6 +1,9 @@
 """model.onnx and the file of weights beside it."""
 
 import math
+import mmap
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,23 @@ from dsa_edge.bundle.layout import Array, Tensors, round_up
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.bin"
 ALIGNMENT = 256  # of each tensor in the weights file and on the GPU
+_PIECE_BYTES = 16 << 20
+
+
+class WeightsMap:
+    """A read-only memory map of the weights file. Released pages are read again if they are used."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def release(self, evict: bool, end: int = 0) -> None:
+        """With `evict`, the file up to `end` (0: all of it) also leaves the page cache."""
+        self.data.madvise(mmap.MADV_DONTNEED)
+        if evict:
+            with self._path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,21 @@ class Graph:
 
     model: onnx.ModelProto
     weights: Tensors
+    mapping: "WeightsMap | None" = None  # where the weights lie, if they came from a file
+
+    def pieces(self, evict: bool) -> Iterator[tuple[str, int, Array]]:
+        """Each weight's bytes a piece at a time, as (name, offset, bytes).
+
+        A piece leaves this process's memory when the next is asked for, and with `evict` the page
+        cache too. Where the GPU shares that memory, the weights would otherwise count twice.
+        """
+        for tensor in self.model.graph.initializer:
+            data = np.ascontiguousarray(self.weights[tensor.name]).reshape(-1).view(np.uint8)
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece = data[start : start + _PIECE_BYTES]
+                yield tensor.name, start, piece
+                if self.mapping:
+                    self.mapping.release(evict, _offset(tensor) + start + len(piece))
 
     def save(self, folder: Path) -> None:
         with (folder / WEIGHTS_FILE).open("wb") as file:
@@ -33,14 +68,14 @@ class Graph:
     def load(cls, folder: Path) -> "Graph":
         """Map the weights into memory; nothing is read until it is used."""
         model = onnx.load(folder / GRAPH_FILE, load_external_data=False)
-        data = np.memmap(folder / WEIGHTS_FILE, mode="r")
+        mapping = WeightsMap(folder / WEIGHTS_FILE)
         weights = {
             tensor.name: np.frombuffer(
-                data, helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims), _offset(tensor)
+                mapping.data, helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims), _offset(tensor)
             ).reshape(tuple(tensor.dims))
             for tensor in model.graph.initializer
         }
-        return cls(model, weights)
+        return cls(model, weights, mapping)
 
 
 def external_initializers(weights: Tensors) -> list[TensorProto]:

@@ -109,6 +109,16 @@ class RouterReport(Record):
     distilled_kl: float
 
 
+class Expected(Record):
+    """expected.json: what export computed for a short text, for any back end to be checked against."""
+
+    tokens: list[int]
+    likeliest: list[list[int]]  # after each of the last few tokens, dense: the likeliest next ones
+    log_probabilities: list[list[float]]
+    threshold: float
+    activation_rate: float  # the mean from position 1 on, at `threshold`
+
+
 class Manifest(Provenance):
     modes: dict[str, Mode]
     router: RouterReport

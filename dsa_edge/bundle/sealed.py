@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from dsa_edge.bundle.atomic import PARTIAL
 from dsa_edge.errors import DsaEdgeError, explain
 
 Content = TypeVar("Content", bound=BaseModel)
@@ -20,7 +21,8 @@ class FolderFormat(Generic[Content]):
     index: str
     version: int
     content: type[Content]
-    members: frozenset[str]  # every name that may appear beside the index
+    members: frozenset[str]  # every name that may appear in the index
+    derived: frozenset[str] = frozenset()  # files added later, which can be made again
 
     def seal(self, folder: Path, content: Content) -> None:
         """Write the index for the files now in `folder`."""
@@ -57,8 +59,8 @@ class FolderFormat(Generic[Content]):
             return
         if not folder.is_dir():
             raise DsaEdgeError(f"{folder} is a file. Give -o the name of a folder.")
-        names = {path.name for path in folder.iterdir()}
-        foreign = names - self.members - {self.index} if self.index in names else names
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(PARTIAL)}
+        foreign = names - self.members - self.derived - {self.index} if self.index in names else names
         if foreign:
             raise DsaEdgeError(
                 f"{folder} holds {min(foreign)}, which `dsa-edge {self.command}` did not write and would "

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsa_edge.bundle.graph import GRAPH_FILE, WEIGHTS_FILE, Graph
-from dsa_edge.bundle.manifest import Manifest
+from dsa_edge.bundle.manifest import Expected, Manifest
 from dsa_edge.bundle.sealed import FolderFormat
 
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+EXPECTED_FILE = "expected.json"
+ENGINE_FILE = "model.engine"
+ENGINE_RECORD_FILE = "engine.json"
 
 _PARTS = {
     **dict.fromkeys(("qkv", "out", "rope"), "attention"),
@@ -22,7 +25,8 @@ BUNDLE = FolderFormat(
     index="manifest.json",
     version=1,
     content=Manifest,
-    members=frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TEMPLATE_FILE}),
+    members=frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TEMPLATE_FILE, EXPECTED_FILE}),
+    derived=frozenset({ENGINE_FILE, ENGINE_RECORD_FILE}),
 )
 
 
@@ -52,6 +56,9 @@ class Bundle:
     graph: Graph
     text: TextAssets
 
+    def expected(self) -> Expected:
+        return Expected.model_validate_json((self.path / EXPECTED_FILE).read_bytes())
+
     def weight_bytes(self) -> dict[str, int]:
         """The weights' sizes, by part of the model."""
         sizes = dict.fromkeys(_PARTS.values(), 0)
@@ -67,8 +74,9 @@ def open_bundle(path: str | Path) -> Bundle:
     return Bundle(folder, manifest, files, Graph.load(folder), TextAssets.load(folder, files))
 
 
-def write_bundle(folder: Path, manifest: Manifest, graph: Graph, text: TextAssets) -> None:
+def write_bundle(folder: Path, manifest: Manifest, graph: Graph, text: TextAssets, expected: Expected) -> None:
     """Fill an empty folder, normally one from `atomic.staged_folder`."""
     graph.save(folder)
     text.save(folder)
+    (folder / EXPECTED_FILE).write_text(expected.model_dump_json(), encoding="utf-8")
     BUNDLE.seal(folder, manifest)

@@ -42,6 +42,7 @@ class _Setup:
         bundle: Path,
         system: str | None,
         max_tokens: int,
+        reserve: int,
         backend: str,
         mode: str,
         rate: float | None,
@@ -50,14 +51,14 @@ class _Setup:
         **sampling: Any,
     ) -> None:
         Sampler(**sampling)
-        self._bundle, self._backend = open_bundle(bundle), backend
+        self._bundle, self._backend, self._reserve = open_bundle(bundle), backend, reserve
         self._sparsity = self._bundle.manifest.sparsity(mode, rate, attention_budget)
         self.prompts = Prompts(self._bundle, context)
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = {"max_tokens": max_tokens, **sampling}
 
     def start(self) -> Model:
-        return start(self._bundle, self.prompts, self._sparsity, self._backend)
+        return start(self._bundle, self.prompts, self._sparsity, self._backend, self._reserve)
 
 
 @click.command()

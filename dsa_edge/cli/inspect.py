@@ -1,24 +1,35 @@
 """`inspect`."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.cli.console import print_json, print_table
-from dsa_edge.cli.options import PATH, as_json
+from dsa_edge.cli.options import PATH, as_json, reserve_memory
+from dsa_edge.evaluate.fit import fit_on
+from dsa_edge.power.boards import find_board
+from dsa_edge.runtime.prompts import check_context
 
 
 @click.command()
 @click.argument("bundle", type=PATH)
+@click.option("--device", metavar="NAME", help="Say whether it fits this board; `auto` is the one at hand.")
+@click.option("--context", type=int, help="The context for --device.  [default: 4096, or the model's limit]")
+@reserve_memory
 @as_json
-def inspect(bundle: Path, as_json: bool) -> None:
+def inspect(bundle: Path, device: str | None, context: int | None, reserve: int, as_json: bool) -> None:
     """Verify BUNDLE, and show its source, sizes, modes and measured quality."""
-    opened = open_bundle(bundle)
+    if context is not None and device is None:
+        raise click.UsageError("--context is for --device. Name a board too.")
+    board, opened = None if device is None else find_board(device), open_bundle(bundle)
     manifest, parts = opened.manifest, opened.weight_bytes()
+    fit = board and fit_on(board, opened, check_context(context, manifest.architecture.max_context), reserve)
     if as_json:
-        sizes = {"files": opened.files, "weight_bytes": parts}
+        sizes = {"files": opened.files, "weight_bytes": parts, "fit": fit and asdict(fit)}
         print_json({"format_version": BUNDLE.version, **manifest.model_dump(), **sizes})
         return
     shape, calibration, router = manifest.architecture, manifest.calibration, manifest.router
@@ -44,6 +55,11 @@ def inspect(bundle: Path, as_json: bool) -> None:
     print_table(modes, ("Mode", "Rate", "Attention budget"))
     click.echo()
     print_ladder(manifest)
+    if board and fit:
+        click.echo(f"\nIt {'fits' if fit.fits else 'does not fit'} a {board.title} at a context of {fit.context:,}.")
+        click.echo(f"It needs {fit.needed}. That board has an estimated {megabytes(fit.room)} for it.")
+        longest = fit.longest_context
+        click.echo(f"The longest context that fits is {longest:,}." if longest else "No context fits.")
 
 
 def print_ladder(model: Provenance) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dsa_edge.cli.console import NoteHandler
+from dsa_edge.cli.device import build, doctor
 from dsa_edge.cli.export import export, quantize
 from dsa_edge.cli.generate import chat, run
 from dsa_edge.cli.inspect import inspect
@@ -32,7 +33,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[quantize, export, run, chat, inspect, evaluate, bench],
+    commands=[quantize, export, build, run, chat, inspect, evaluate, bench, doctor],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dsa-edge")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dsa_edge.backends.select import choose_backend, open_backend
+from dsa_edge.backends.select import check_backend, open_backend
 from dsa_edge.bundle.manifest import Sparsity, choose_mode
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
@@ -33,6 +33,7 @@ def evaluate(
     window: int | None,
     windows: int | None,
     reference: str | None,
+    reserve: int,
     backend: str,
     mode: str,
     rate: float | None,
@@ -46,7 +47,7 @@ def evaluate(
     tokens = text_windows(opened, text, window, windows)
     if context is not None and tokens.shape[1] > check_context(context, opened.manifest.architecture.max_context):
         raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
-    quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress())
+    quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve)
     if as_json:
         print_json({**asdict(quality), "mode": mode, "attention_budget": sparsity.attention_budget})
         return
@@ -84,6 +85,7 @@ def bench(
     sms: int | None,
     tokens: int,
     repeats: int,
+    reserve: int,
     backend: str,
     mode: str,
     rate: float | None,
@@ -98,21 +100,22 @@ def bench(
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
     sparsity = opened.manifest.sparsity(mode, rate, attention_budget) if opened else None
     lengths = [prompt_length(n, tokens, sizes.max_context) for n in contexts or [min(512, sizes.max_context)]]
-    backend = choose_backend(backend, sms)
+    check_backend(backend, sms)
     graph = opened.graph if opened else build_graph(sizes, random_tensors(sizes))
 
     results = []
-    with closing(open_backend(backend, graph, sizes, max(lengths) + tokens, sms)) as running:
+    running = open_backend(backend, graph, sizes, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve)
+    with closing(running):
         for length in lengths:
             benchmark = Benchmark(running, sizes.vocabulary, length)
             setting = sparsity or Sparsity(benchmark.fit_threshold(chosen.rate, tokens), chosen.attention_budget)
             results.append(benchmark.measure(setting, tokens, repeats, ConsoleProgress()))
     name = str(bundle or shape)
     if as_json:
-        facts = {"model": name, "backend": backend, "device": running.device, "mode": mode, **chosen.model_dump()}
+        facts = {"model": name, "backend": running.name, "device": running.device, "mode": mode, **chosen.model_dump()}
         print_json({**facts, "results": [asdict(result) for result in results]})
         return
-    click.echo(f"{name}{'' if opened else ' (random weights)'}, {mode}, {backend} on {running.device}")
+    click.echo(f"{name}{'' if opened else ' (random weights)'}, {mode}, {running.name} on {running.device}")
     rows = [
         (f"{r.context:,}", f"{r.tokens_per_s:,.1f}", f"{r.activation_rate:.3f}", f"{r.prefill_tokens_per_s:,.0f}")
         for r in results

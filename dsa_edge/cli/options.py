@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from dsa_edge.backends.memory import DEFAULT_RESERVE, parse_size
 from dsa_edge.backends.select import BACKENDS
 from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
 
@@ -26,7 +27,17 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 
+reserve_memory = click.option(
+    "--reserve-memory",
+    "reserve",
+    metavar="SIZE",
+    default=f"{DEFAULT_RESERVE // 10**6}M",
+    callback=lambda _, __, text: parse_size(text),
+    help="Memory to leave free for other programs.",
+)
+
 model_options = together(
+    reserve_memory,
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph."),
     click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="An activation rate and a budget."),
     click.option("--rate", type=float, help="The activation rate, in place of the mode's."),

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dsa_edge.backends.select import choose_backend, open_backend
+from dsa_edge.backends.memory import DEFAULT_RESERVE
+from dsa_edge.backends.select import check_backend, open_on_bundle
 from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import Source, Sparsity
 from dsa_edge.bundle.store import Bundle
@@ -58,16 +59,17 @@ def measure_quality(
     backend: str = "auto",
     reference: str | None = None,
     progress: Progress = SILENT,
+    reserve: int = DEFAULT_RESERVE,
 ) -> Quality:
     """Every position from 1 on is gated and routed, just as decode would do it."""
     require("export", "eval --text", "torch", "transformers")
-    backend = choose_backend(backend)
+    check_backend(backend)
     from dsa_edge.evaluate.reference import Reference
 
     shape = bundle.manifest.architecture
     source = Reference(Source(model=reference, revision=None) if reference else bundle.manifest.source, shape)
     total, rates = Divergence(), []
-    with closing(open_backend(backend, bundle.graph, shape, windows.shape[1])) as running:
+    with closing(open_on_bundle(backend, bundle, windows.shape[1], reserve)) as running:
         for window in progress.track(list(windows), "Scoring"):
             inputs, targets = window[:-1].tolist(), window[1:]
             expected, (hidden, counted) = source.hidden(inputs), running.score(inputs, 1, sparsity)
@@ -81,7 +83,7 @@ def measure_quality(
         perplexity=total.perplexity,
         reference_perplexity=total.reference_perplexity,
         activation_rate=float(np.mean(rates)),
-        backend=backend,
+        backend=running.name,
         window=windows.shape[1],
         windows=len(windows),
         tokens=total.tokens,

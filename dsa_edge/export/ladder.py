@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_edge.bundle.layout import Tensors
-from dsa_edge.bundle.manifest import Architecture, Rung
+from dsa_edge.bundle.manifest import Architecture, Expected, Rung
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.export.network import Network, rms_norm
 from dsa_edge.export.unpack import unpack_layer, unpack_linear, unpack_table
@@ -15,6 +15,7 @@ from dsa_edge.ops.head import BUCKETS
 from dsa_edge.progress import Progress
 
 _FIT_WINDOWS = 4
+_EXPECTED_TOKENS, _EXPECTED_ROWS, _EXPECTED_CHOICES = 64, 8, 32
 _SAMPLE_STRIDE = 61  # of the scores, for their quantiles; a prime, so that it meets every channel
 
 
@@ -97,6 +98,24 @@ def measure_rungs(
         Rung(rate=rate, threshold=threshold, counted_rate=counted, kl=max(total.kl, 0), top1=total.top1)
         for (rate, threshold), (_, counted), total in zip(thresholds.items(), results, sums, strict=True)
     ]
+
+
+def expected_outputs(
+    tensors: Tensors, shape: Architecture, text: Tensor, threshold: float, progress: Progress
+) -> Expected:
+    """What a sound back end computes for the start of a text."""
+    window = text[None, :_EXPECTED_TOKENS]
+    gates = [_Gate(tensors, shape, 0.0), _Gate(tensors, shape, threshold)]
+    ([states], _), (_, rate) = _run(tensors, shape, window, gates, "Storing expected outputs", progress)
+    log_probabilities = _Head(tensors, shape)(states[0, -_EXPECTED_ROWS:]).log_softmax(dim=-1)
+    values, tokens = log_probabilities.topk(min(_EXPECTED_CHOICES, shape.vocabulary))
+    return Expected(
+        tokens=window[0].tolist(),
+        likeliest=tokens.tolist(),
+        log_probabilities=values.tolist(),
+        threshold=threshold,
+        activation_rate=rate,
+    )
 
 
 class _Head:

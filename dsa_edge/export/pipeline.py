@@ -16,7 +16,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.calibration import CalibrationSet, CalibrationText
 from dsa_edge.export.checkpoint import open_checkpoint
 from dsa_edge.export.compress import compress
-from dsa_edge.export.ladder import fit_thresholds, measure_rungs
+from dsa_edge.export.ladder import expected_outputs, fit_thresholds, measure_rungs
 from dsa_edge.export.prune import choose_neurons, groups_to_keep
 from dsa_edge.export.quantized import QUANTIZED, Quantized
 from dsa_edge.export.recipe import Recipe, load_recipe
@@ -71,8 +71,9 @@ def export(
         router, report = distil_router(quantized.tensors, shape, windows, settings.router, random, progress)
         facts: dict[str, Any] = {**dict(quantized.provenance), "recipe": settings.model_dump()}
         manifest = Manifest(**facts, modes=settings.all_modes, router=report)
+        expected = expected_outputs(quantized.tensors, shape, windows[0], manifest.sparsity().threshold, progress)
         for _ in progress.track(range(1), "Writing the bundle"):
-            write_bundle(folder, manifest, build_graph(shape, quantized.tensors | router), quantized.text)
+            write_bundle(folder, manifest, build_graph(shape, quantized.tensors | router), quantized.text, expected)
     return manifest
 
 

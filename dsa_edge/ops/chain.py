@@ -9,97 +9,79 @@ from dsa_edge.bundle.graph import Graph, external_initializers
 from dsa_edge.bundle.layout import RANK, Tensors
 from dsa_edge.bundle.manifest import Architecture
 from dsa_edge.ops.head import BUCKETS
-from dsa_edge.ops.lowering import IR_VERSION, ONNX_OPSET
 from dsa_edge.ops.operator import DOMAIN, OPSET
 from dsa_edge.ops.registry import OPERATORS
+from dsa_edge.ops.sparse_linear import NORM, NORM_SWIGLU, RESIDUAL
 
 ROWS, CAPACITY = "rows", "capacity"  # the graph's two symbolic sizes
 HIDDEN, READS, LOGITS = "hidden", "reads", "logits"  # its outputs, beside the caches
+_IR_VERSION, _ONNX_OPSET = 8, 17  # no stock operator is used, so these suit the oldest parser
 
 
 class _Chain:
     def __init__(self, shape: Architecture, tensors: Tensors) -> None:
-        self.shape, self.tensors = shape, tensors
+        self.shape = shape
         self.nodes: list[onnx.NodeProto] = []
-        self.inputs = [
-            helper.make_tensor_value_info("tokens", TensorProto.INT32, [ROWS]),
-            helper.make_tensor_value_info("control", TensorProto.INT32, [3]),
-            helper.make_tensor_value_info("threshold", TensorProto.FLOAT, [1]),
-        ]
-        self.caches: list[onnx.ValueInfoProto] = []  # as outputs
+        self.shapes: dict[str, tuple[int | str, ...]] = {name: array.shape for name, array in tensors.items()}
+        self.inputs: dict[str, onnx.ValueInfoProto] = {}
         self.values: dict[str, onnx.ValueInfoProto] = {}
-        self.reads = ""
+        self.reads = "embedding.reads_out"
+        self.declare(self.inputs, "tokens", "int32", (ROWS,))
+        self.declare(self.inputs, "control", "int32", (3,))
+        self.declare(self.inputs, "threshold", "float", (1,))
 
-    def add(self, op: str, name: str, wiring: dict[str, str], **attributes: Any) -> str:
-        """A node whose other tensors are the graph's inputs, or the weights under `name`."""
+    def declare(self, among: dict[str, onnx.ValueInfoProto], name: str, kind: str, dims: tuple[int | str, ...]) -> None:
+        self.shapes[name] = dims
+        among[name] = helper.make_tensor_value_info(name, TensorProto.DataType.Value(kind.upper()), dims)
+
+    def add(self, op: str, name: str, wiring: dict[str, str], **attributes: Any) -> dict[str, str]:
+        """A node. A tensor that `wiring` leaves out is the graph's input, or is named after the node."""
         operator = OPERATORS[op]
-        shared = {value.name for value in self.inputs}
-        names = {key: key if key in shared else f"{name}.{key}" for key in operator.inputs}
-        self.nodes.append(operator.node(name, names | wiring, attributes))
-        return wiring["y"]
+        names = {key: key if key in self.inputs else f"{name}.{key}" for key in operator.inputs | operator.outputs}
+        names |= wiring
+        shapes = operator.output_shapes({key: self.shapes[names[key]] for key in operator.inputs}, attributes)
+        for key, kind in operator.outputs.items():
+            self.declare(self.values, names[key], kind, shapes[key])
+        self.nodes.append(operator.node(name, names, attributes))
+        return names
 
-    def value(self, name: str, *dims: int | str) -> str:
-        self.values[name] = helper.make_tensor_value_info(name, TensorProto.FLOAT, dims)
-        return name
-
-    def count(self, name: str) -> str:
-        self.reads = self.value(name, ROWS, 1)
-        return name
-
-    def embed(self) -> str:
-        outputs = {"y": self.value("embedding.y", ROWS, self.shape.hidden), "reads_out": self.count("embedding.reads")}
-        return self.add("Embed", "embedding", outputs)
-
-    def linear(self, name: str, fusion: str, x: str, residual: str | None = None, last: bool = False) -> str:
-        width = self.tensors[f"{name}.bias"].size // (2 if fusion == "norm_swiglu" else 1)
+    def linear(self, name: str, fusion: int, x: str, residual: str | None = None, last: bool = False) -> str:
         wiring = {"x": x, "operand": residual or f"{name}.norm", "reads": self.reads}
-        wiring["y"] = self.value(HIDDEN if last else f"{name}.y", ROWS, width)
-        wiring["reads_out"] = self.count(READS if last else f"{name}.reads")
-        return self.add("SparseLinear", name, wiring, fusion=fusion, epsilon=self.shape.norm_epsilon)
+        wiring |= {"y": HIDDEN, "reads_out": READS} if last else {}
+        names = self.add("SparseLinear", name, wiring, fusion=fusion, epsilon=self.shape.norm_epsilon)
+        self.reads = names["reads_out"]
+        return names["y"]
 
     def attention(self, layer: str, qkv: str) -> str:
-        shape = self.shape
-        wiring = {"qkv": qkv, "frequencies": "rope.frequencies"}
-        wiring |= {f"router_{part}": f"{layer}.router.{part}" for part in ("query", "key", "bias")}
-        wiring["y"] = self.value(f"{layer}.attention.y", ROWS, shape.heads * shape.head_size)
-        for cache, kind, width in (
-            ("keys", TensorProto.FLOAT16, shape.head_size),
-            ("values", TensorProto.FLOAT16, shape.head_size),
-            ("sketches", TensorProto.INT32, RANK // 4),
-        ):
-            for key, declared in ((cache, self.inputs), (f"{cache}_out", self.caches)):
-                wiring[key] = f"{layer}.{key}"
-                declared.append(helper.make_tensor_value_info(wiring[key], kind, [shape.kv_heads, CAPACITY, width]))
-        return self.add("SparseAttention", f"{layer}.attention", wiring)
+        name, size = f"{layer}.attention", self.shape.head_size
+        for cache, width in {"keys": size, "values": size, "sketches": RANK // 4}.items():
+            kind = OPERATORS["SparseAttention"].inputs[cache]
+            self.declare(self.inputs, f"{name}.{cache}", kind, (self.shape.kv_heads, CAPACITY, width))
+        router = {f"router_{part}": f"{layer}.router.{part}" for part in ("query", "key", "bias")}
+        return self.add("SparseAttention", name, {"qkv": qkv, "frequencies": "rope.frequencies", **router})["y"]
 
     def head(self, x: str) -> None:
         table = "embedding" if self.shape.tied else "head"
-        wiring = {"x": x, "rows": f"{table}.rows", "row_scales": f"{table}.row_scales"}
-        wiring["y"] = self.value(LOGITS, 1, self.shape.vocabulary)
+        wiring = {"x": x, "rows": f"{table}.rows", "row_scales": f"{table}.row_scales", "y": LOGITS}
         self.add("Head", "head", wiring, epsilon=self.shape.norm_epsilon, buckets=min(BUCKETS, self.shape.vocabulary))
 
 
 def build_graph(shape: Architecture, tensors: Tensors) -> Graph:
     chain = _Chain(shape, tensors)
-    hidden = chain.embed()
+    hidden = chain.add("Embed", "embedding", {})["y"]
     for index in range(shape.layers):
         layer = f"layers.{index}"
-        mixed = chain.attention(layer, chain.linear(f"{layer}.qkv", "norm", hidden))
-        hidden = chain.linear(f"{layer}.out", "residual", mixed, hidden)
-        neurons = chain.linear(f"{layer}.gate_up", "norm_swiglu", hidden)
-        hidden = chain.linear(f"{layer}.down", "residual", neurons, hidden, last=index == shape.layers - 1)
+        mixed = chain.attention(layer, chain.linear(f"{layer}.qkv", NORM, hidden))
+        hidden = chain.linear(f"{layer}.out", RESIDUAL, mixed, hidden)
+        neurons = chain.linear(f"{layer}.gate_up", NORM_SWIGLU, hidden)
+        hidden = chain.linear(f"{layer}.down", RESIDUAL, neurons, hidden, last=index == shape.layers - 1)
     chain.head(hidden)
 
     weights = {name: tensors[name] for node in chain.nodes for name in node.input if name in tensors}
-    outputs = [chain.values.pop(name) for name in (LOGITS, HIDDEN, READS)] + chain.caches
-    graph = helper.make_graph(
-        chain.nodes,
-        DOMAIN,
-        chain.inputs,
-        outputs,
-        external_initializers(weights),
-        value_info=list(chain.values.values()),
-    )
-    opsets = [helper.make_opsetid("", ONNX_OPSET), helper.make_opsetid(DOMAIN, OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="dsa-edge")
+    caches = [f"{name}_out" for name in chain.inputs if CAPACITY in chain.shapes[name]]
+    outputs = [chain.values.pop(name) for name in (LOGITS, HIDDEN, READS, *caches)]
+    inputs, between = list(chain.inputs.values()), list(chain.values.values())
+    graph = helper.make_graph(chain.nodes, DOMAIN, inputs, outputs, external_initializers(weights), value_info=between)
+    opsets = [helper.make_opsetid("", _ONNX_OPSET), helper.make_opsetid(DOMAIN, OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="dsa-edge")
     return Graph(model, weights)

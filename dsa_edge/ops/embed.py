@@ -2,7 +2,12 @@
 
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, table_rows
-from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
+from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
+
+
+def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
+    (rows,), words = t["tokens"], t["rows"][1]
+    return {"y": (rows, 4 * words), "reads_out": (rows, 1)}
 
 
 def _lower(g: Lowering, t: Names, _: Attributes) -> None:
@@ -23,6 +28,7 @@ EMBED = Operator(
     inputs={"tokens": "int32", "rows": "int32", "row_scales": "float"},
     outputs={"y": "float", "reads_out": "float"},
     attributes={},
+    output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,
 )

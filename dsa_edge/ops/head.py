@@ -12,10 +12,14 @@ from dsa_edge.bundle.layout import ceil_div
 from dsa_edge.ops.launching import NULL, WARP, Buffer, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, int4_product, table_rows
 from dsa_edge.ops.matvec import launch_matvec
-from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
+from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
 
 BUCKETS = 1024
 _WARPS = 8  # buckets in a block of head.cu
+
+
+def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
+    return {"y": (1, t["row_scales"][0])}
 
 
 def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
@@ -55,6 +59,7 @@ HEAD = Operator(
     },
     outputs={"y": "float"},
     attributes={"epsilon": OpSchema.AttrType.FLOAT, "buckets": OpSchema.AttrType.INT},
+    output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,
 )

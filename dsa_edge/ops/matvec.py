@@ -28,9 +28,7 @@ def launch_matvec(gpu: Launcher, t: Buffers, norm: Buffer, residual: Buffer, swi
     resident = gpu.sms * max(1, min(_WARPS_PER_SM // warps, gpu.max_shared_bytes // (shared + 1024)))
     blocks = ceil_div(tiles, ceil_div(tiles, resident))
     gate = [t.get(name, NULL) for name in ("saliency", "control", "threshold", "reads", "reads_out")]
-    arguments: tuple[Argument, ...] = (
-        *(t["x"], norm, epsilon, t["mean"], *gate),
-        *(t["codes"], t["scales"], t["bias"], residual, t["y"]),
-        *(inputs, outputs, t["y"].shape[-1], int(swiglu)),
-    )
+    product = t["codes"], t["scales"], t["bias"], residual, t["y"]
+    sizes = inputs, outputs, t["y"].shape[-1], int(swiglu)
+    arguments: tuple[Argument, ...] = (t["x"], norm, epsilon, t["mean"], *gate, *product, *sizes)
     gpu.launch(Launch(_KERNEL, (blocks, 1), warps * WARP, arguments, shared))

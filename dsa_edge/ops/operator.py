@@ -15,6 +15,7 @@ OPSET = 1
 
 Attributes: TypeAlias = Mapping[str, Any]
 Names: TypeAlias = Mapping[str, str]  # from the schema's name for a tensor to the graph's
+Shapes: TypeAlias = Mapping[str, tuple[Any, ...]]  # a size that varies is not an int, and is only passed on
 Buffers: TypeAlias = Mapping[str, Buffer]  # by the schema's names
 
 
@@ -25,6 +26,7 @@ class Operator:
     inputs: dict[str, str]  # element types by name, in order
     outputs: dict[str, str]
     attributes: dict[str, OpSchema.AttrType]
+    output_shapes: Callable[[Shapes, Attributes], Shapes]
     lower: Callable[[Lowering, Names, Attributes], None]
     launch: Callable[[Launcher, Buffers, Attributes, Workspace], None]
     in_place: dict[str, str] = field(default_factory=dict)  # outputs that share an input's memory

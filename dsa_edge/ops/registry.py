@@ -20,7 +20,6 @@ def calls(model: onnx.ModelProto) -> list[Call]:
     for node in model.graph.node:
         operator = OPERATORS[node.op_type]
         tensors = zip([*operator.inputs, *operator.outputs], [*node.input, *node.output], strict=True)
-        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-        attributes = {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+        attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         result.append(Call(operator, dict(tensors), attributes))
     return result

@@ -13,12 +13,17 @@ from dsa_edge.bundle.layout import FORCED_TILES, RANK, TILE, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import BUDGET, POSITION, Lowering, control_entry, row_positions, sparse_rows
-from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
+from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
 
 CACHES = ("keys", "values", "sketches")
 _MAX_GROUP, _MAX_HEAD_SIZE = 8, 128  # the limits of attend.cu
 _PREFILL_ROWS, _PREFILL_KEYS = 128, 64  # one block of prefill_attention.cu
 _ROUTE_THREADS = 512
+
+
+def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
+    heads, size, _rank = t["router_query"]
+    return {"y": (t["qkv"][0], heads * size), **{f"{name}_out": t[name] for name in CACHES}}
 
 
 def _lower(g: Lowering, t: Names, _: Attributes) -> None:
@@ -147,6 +152,7 @@ SPARSE_ATTENTION = Operator(
     },
     outputs={"y": "float", "keys_out": "float16", "values_out": "float16", "sketches_out": "int32"},
     attributes={},
+    output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,
     in_place={f"{name}_out": name for name in CACHES},

@@ -4,9 +4,9 @@ From position `sparse_from` on, input i is dropped when |x[i] - mean[i]| * salie
 `reads_out` is `reads` plus the weights that each row used. `fusion` says what `operand` is and
 what else happens:
 
-    norm         x passes through RMSNorm first, with the weights `operand`
-    norm_swiglu  the same, and each pair of outputs (gate, up) becomes silu(gate) * up
-    residual     `operand` is added to the result
+    0  NORM         x passes through RMSNorm first, with the weights `operand`
+    1  NORM_SWIGLU  the same, and each pair of outputs (gate, up) becomes silu(gate) * up
+    2  RESIDUAL     `operand` is added to the result
 """
 
 import numpy as np
@@ -17,14 +17,20 @@ from dsa_edge.bundle.layout import ceil_div
 from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, int4_product, sparse_rows
 from dsa_edge.ops.matvec import launch_matvec
-from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator
+from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
 
+NORM, NORM_SWIGLU, RESIDUAL = range(3)
 _BLOCK = 128  # the rows and the columns of one block of matmul.cu
+
+
+def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
+    width = t["bias"][0] // (2 if attributes["fusion"] == NORM_SWIGLU else 1)
+    return {"y": (t["x"][0], width), "reads_out": t["reads"]}
 
 
 def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     x, fusion = t["x"], attributes["fusion"]
-    if fusion != "residual":
+    if fusion != RESIDUAL:
         x = g("RMSNormalization", x, g.weight(t["operand"]), epsilon=attributes["epsilon"])
     centred = g("Sub", x, g.weight(t["mean"]))
     thresholds = g("Where", sparse_rows(g, t["control"]), t["threshold"], 0.0)
@@ -32,18 +38,18 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     keep = g("Cast", g("GreaterOrEqual", scores, thresholds), to=TensorProto.FLOAT)
     y = int4_product(g, g("Mul", centred, keep), t["codes"], t["scales"], t["bias"])
     outputs = g.weights[t["bias"]].size
-    if fusion == "norm_swiglu":
+    if fusion == NORM_SWIGLU:
         gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
         y = g("Mul", g("Mul", gate, g("Sigmoid", gate)), up)
-    g.define(t["y"], g("Add", y, t["operand"]) if fusion == "residual" else y)
+    g.define(t["y"], g("Add", y, t["operand"]) if fusion == RESIDUAL else y)
     per_input = np.full((1, len(g.weights[t["codes"]])), outputs, np.float32)
     g.define(t["reads_out"], g("Gemm", keep, per_input, t["reads"], transB=1))
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     """One row is a decode step. Several are prefill, which is dense."""
-    norm, residual = (NULL, t["operand"]) if attributes["fusion"] == "residual" else (t["operand"], NULL)
-    swiglu, epsilon = attributes["fusion"] == "norm_swiglu", attributes["epsilon"]
+    norm, residual = (NULL, t["operand"]) if attributes["fusion"] == RESIDUAL else (t["operand"], NULL)
+    swiglu, epsilon = attributes["fusion"] == NORM_SWIGLU, attributes["epsilon"]
     (rows, inputs), outputs = t["x"].shape, t["scales"].shape[1]
     if rows == 1:
         launch_matvec(gpu, t, norm, residual, swiglu, epsilon)
@@ -75,7 +81,8 @@ SPARSE_LINEAR = Operator(
         "bias": "float",
     },
     outputs={"y": "float", "reads_out": "float"},
-    attributes={"fusion": OpSchema.AttrType.STRING, "epsilon": OpSchema.AttrType.FLOAT},
+    attributes={"fusion": OpSchema.AttrType.INT, "epsilon": OpSchema.AttrType.FLOAT},
+    output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,
 )

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.backends.select import open_backend
+from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.manifest import DEFAULT_MODE, Sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.errors import DsaEdgeError
@@ -71,14 +72,17 @@ def load(
     rate: float | None = None,
     attention_budget: int | None = None,
     context: int | None = None,
+    reserve_memory: int = DEFAULT_RESERVE,
 ) -> Model:
-    """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode."""
+    """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode.
+
+    It refuses a model that would leave less than `reserve_memory` bytes free.
+    """
     opened = open_bundle(bundle)
     sparsity, prompts = opened.manifest.sparsity(mode, rate, attention_budget), Prompts(opened, context)
-    return start(opened, prompts, sparsity, backend)
+    return start(opened, prompts, sparsity, backend, reserve_memory)
 
 
-def start(bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: str) -> Model:
+def start(bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: str, reserve: int) -> Model:
     """The slow half of `load`, for callers that check a prompt in between."""
-    running = open_backend(backend, bundle.graph, bundle.manifest.architecture, prompts.context)
-    return Model(bundle, prompts, sparsity, running)
+    return Model(bundle, prompts, sparsity, open_on_bundle(backend, bundle, prompts.context, reserve))

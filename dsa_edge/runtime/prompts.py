@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from dsa_edge.backends.memory import MIN_CONTEXT
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.template import Messages
@@ -13,16 +14,21 @@ DEFAULT_CONTEXT = 4096
 Prompt: TypeAlias = str | Messages
 
 
-def check_context(context: int, limit: int, option: str = "--context") -> int:
-    if not 2 <= context <= limit:
-        raise DsaEdgeError(f"{option} {context} is out of range. Choose from 2 to the model's limit, {limit:,}.")
+def check_context(context: int | None, limit: int) -> int:
+    """The context asked for, or the default one."""
+    if context is None:
+        return min(DEFAULT_CONTEXT, limit)
+    if not MIN_CONTEXT <= context <= limit:
+        raise DsaEdgeError(
+            f"--context {context} is out of range. Choose from {MIN_CONTEXT} to the model's limit, {limit:,}."
+        )
     return context
 
 
 class Prompts:
     def __init__(self, bundle: Bundle, context: int | None = None) -> None:
         self._limit = limit = bundle.manifest.architecture.max_context
-        self.context = min(DEFAULT_CONTEXT, limit) if context is None else check_context(context, limit)
+        self.context = check_context(context, limit)
         self.tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
         self.max_characters = limit * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
 

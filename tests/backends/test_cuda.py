@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dsa_edge
-from dsa_edge.backends import cuda
+from dsa_edge.backends import plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.manifest import Architecture, Sparsity
@@ -32,7 +32,7 @@ TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 
 @pytest.fixture
 def backend(gpu, monkeypatch):
-    monkeypatch.setattr(cuda, "PREFILL_ROWS", 20)
+    monkeypatch.setattr(plan, "PREFILL_ROWS", 20)
     return CudaBackend(GRAPH, SHAPE, 64, gpu)
 
 

@@ -21,12 +21,12 @@ def test_ci_compiles_with_nvrtc_12_6():
 def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "ffn": [8192], "vocabulary": 64}
     shape = SHAPES["llama-3.2-1b"].model_copy(update=sizes)
-    plan = Plan(build_graph(shape, random_tensors(shape)), 4096, 2, ORIN)
-    launches = plan.launches(0, 1) + plan.launches(0, 2)
+    plan = Plan(build_graph(shape, random_tensors(shape)), 4096)
+    launches = plan.launches(ORIN, 0, 1) + plan.launches(ORIN, 0, 2)
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)
-        for source in nvrtc.SOURCES.glob("*.cu")
+        for source in nvrtc.KERNEL_SOURCES.glob("*.cu")
         for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", source.read_text())
     }
     assert {kernel[:2] for kernel in kernels} == written

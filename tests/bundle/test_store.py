@@ -6,7 +6,7 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.bundle.store import open_bundle
 from tests.support.tiny import edit_json
 
-FILES = ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja"]
+FILES = ["manifest.json", "model.onnx", "weights.bin", "tokenizer.json", "chat_template.jinja", "expected.json"]
 
 
 def test_a_bundle_is_these_files_alone(bundle):

@@ -107,6 +107,11 @@ def test_bench_counts_the_rate_of_a_bundle_and_of_a_shape(command, bundle, monke
         ("eval {bundle} --text {text} --windows 9999", "not 9999"),
         ("eval {bundle} --text {text} --context 100", "does not fit --context 100"),
         ("eval {bundle} --text {text} --reference {here}", "--reference"),
+        ("run {bundle} Hi --reserve-memory lots", "'lots' is not a size"),
+        ("run {bundle} Hi --reserve-memory 9999G", "No context would fit"),
+        ("inspect {bundle} --device pi", "Choose one of agx-orin-32"),
+        ("inspect {bundle} --context 9", "Name a board"),
+        ("build {here}", "is not a bundle"),
         ("bench", "either a BUNDLE or --shape"),
         ("bench {bundle} --context 5,x", "not a list of whole numbers"),
         ("bench {bundle} --context 641", "--context 641"),
@@ -120,3 +125,16 @@ def test_a_mistake_is_one_clear_error(command, checkpoint, bundle, tmp_path, lin
     assert result.exit_code != 0 and not result.stdout
     assert message in result.stderr.splitlines()[-1]
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_inspect_says_what_fits_a_board(command, bundle):
+    def fit(*words):
+        return json.loads(command("inspect", bundle.path, "--device", "orin-nano-4", "--json", *words).stdout)["fit"]
+
+    roomy = fit("--context", 600, "--reserve-memory", 0)
+    assert (roomy["fits"], roomy["longest_context"], roomy["needed"]["cache"]) == (True, 640, 2 * 2 * 600 * (128 + 16))
+    tight = fit("--reserve-memory", f"{(roomy['room'] - sum(roomy['needed'].values()) - 100) / 1e6}M")
+    assert (tight["fits"], tight["context"], tight["longest_context"]) == (False, 640, 600)
+    assert (
+        "No context fits" in command("inspect", bundle.path, "--device", "agx-thor", "--reserve-memory", "200G").stdout
+    )

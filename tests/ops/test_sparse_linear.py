@@ -7,7 +7,7 @@ import pytest
 from dsa_edge.bundle.layout import dequantize
 from dsa_edge.evaluate.shapes import random_projection
 from dsa_edge.ops.launching import Buffer
-from dsa_edge.ops.sparse_linear import SPARSE_LINEAR
+from dsa_edge.ops.sparse_linear import NORM, NORM_SWIGLU, RESIDUAL, SPARSE_LINEAR
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, launched, lowered, put, step
 
@@ -18,12 +18,12 @@ class Case:
     def __init__(self, inputs, outputs, fusion, rows=1):
         random = np.random.default_rng(inputs + outputs)
         self.rows, self.attributes = rows, {"fusion": fusion, "epsilon": EPSILON}
-        self.width = outputs // 2 if fusion == "norm_swiglu" else outputs
+        self.width = outputs // 2 if fusion == NORM_SWIGLU else outputs
         self.weights = random_projection(random, inputs, outputs, 1.0)
         self.weights["saliency"] = random.uniform(0.5, 2, inputs).astype(np.float32)
         self.weights["bias"] = random.standard_normal(outputs, np.float32) / 4
         self.inputs = {"x": random.standard_normal((rows, inputs), np.float32), "reads": np.full((rows, 1), 64, "f")}
-        if fusion == "residual":
+        if fusion == RESIDUAL:
             self.inputs["operand"] = random.standard_normal((rows, outputs), np.float32)
         else:
             self.weights["operand"] = random.uniform(0.5, 1.5, inputs).astype(np.float32)
@@ -55,13 +55,13 @@ class Case:
         return got
 
 
-@pytest.mark.parametrize("fusion", ["norm", "norm_swiglu", "residual"])
+@pytest.mark.parametrize("fusion", [NORM, NORM_SWIGLU, RESIDUAL])
 def test_lowering_follows_the_definition_and_gates_from_sparse_from(fusion):
     case = Case(96, 64, fusion, rows=5)
     threshold, x = case.clear_threshold(0.6), case.centred()
     keep = (np.abs(x) * case.weights["saliency"] >= threshold) | (np.arange(10, 15) < 12)[:, None]
     y = (x * keep) @ dequantize(case.weights["codes"], case.weights["scales"]) + case.weights["bias"]
-    if fusion == "norm_swiglu":
+    if fusion == NORM_SWIGLU:
         y = y[:, 0::2] / (1 + np.exp(-y[:, 0::2])) * y[:, 1::2]
     got = case.lowered(step(10, 12, threshold=threshold))
     assert_close(got["y"], y + case.inputs.get("operand", 0), 1e-5)
@@ -71,7 +71,7 @@ def test_lowering_follows_the_definition_and_gates_from_sparse_from(fusion):
 @pytest.mark.parametrize("share", [1, 0.75, 0.1])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "fusion"),
-    [(32, 32, "norm"), (576, 960, "norm"), (288, 2368, "norm_swiglu"), (1184, 160, "residual"), (8224, 96, "residual")],
+    [(32, 32, NORM), (576, 960, NORM), (288, 2368, NORM_SWIGLU), (1184, 160, RESIDUAL), (8224, 96, RESIDUAL)],
 )
 def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, fusion, share):
     case = Case(inputs, outputs, fusion)
@@ -80,19 +80,19 @@ def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, fusion, share):
 
 
 def test_a_closed_gate_leaves_the_bias(gpu):
-    case = Case(288, 96, "norm")
+    case = Case(288, 96, NORM)
     got = case.launched(gpu, step(7, 7, threshold=1e9))
     np.testing.assert_array_equal(got["y"][0], case.weights["bias"])
     assert got["reads_out"].item() == 64
 
 
 def test_a_row_before_sparse_from_is_not_gated(gpu):
-    assert Case(288, 96, "norm").check(gpu, step(0, 1, threshold=1e9))["reads_out"].item() == 64 + 288 * 96
+    assert Case(288, 96, NORM).check(gpu, step(0, 1, threshold=1e9))["reads_out"].item() == 64 + 288 * 96
 
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "fusion"),
-    [(2, 32, 32, "norm"), (131, 160, 288, "norm_swiglu"), (67, 576, 96, "residual")],
+    [(2, 32, 32, NORM), (131, 160, 288, NORM_SWIGLU), (67, 576, 96, RESIDUAL)],
 )
 def test_prefill_kernel_equals_the_lowering(gpu, rows, inputs, outputs, fusion):
     Case(inputs, outputs, fusion, rows).check(gpu, step(0, rows))
@@ -101,7 +101,7 @@ def test_prefill_kernel_equals_the_lowering(gpu, rows, inputs, outputs, fusion):
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("size", [1e-7, 1e7])
 def test_activations_beyond_the_range_of_fp16(gpu, rows, size):
-    case = Case(288, 96, "residual", rows)
+    case = Case(288, 96, RESIDUAL, rows)
     case.inputs["x"] *= size
     for zeroed in (case.inputs["operand"], case.weights["mean"], case.weights["bias"]):
         zeroed[:] = 0
@@ -110,7 +110,7 @@ def test_activations_beyond_the_range_of_fp16(gpu, rows, size):
 
 def test_a_skipped_row_is_never_loaded(gpu):
     """The skipped rows have no memory: a load is a fault in the emulator and under compute-sanitizer."""
-    case, present = Case(288, 2 * mmap.PAGESIZE, "residual"), 45
+    case, present = Case(288, 2 * mmap.PAGESIZE, RESIDUAL), 45
     case.weights["saliency"][present:] = 0
     codes = case.weights["codes"]
     if isinstance(gpu, EmulatedGpu):

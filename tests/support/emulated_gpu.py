@@ -13,6 +13,7 @@ from dsa_edge.backends.gpu import PackedArguments
 from dsa_edge.files import DATA
 
 
+@cache
 def why_no_emulator():
     probe = ["g++", "-std=c++17", "-fsyntax-only", "-x", "c++", str(Path(__file__).parent / "emulator/ptx.cuh")]
     if not shutil.which("g++") or subprocess.run(probe, capture_output=True).returncode:
@@ -31,6 +32,7 @@ def _compiled(kernel):
             f'extern "C" bool run(unsigned* s, void** a) {{ return emulator::launch({kernel.name}, s, a); }}'
         )
         flags = ["-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC"]
+        flags.append("-U_FORTIFY_SOURCE")  # it forbids a jump to another stack
         defines = [f"-D{name}={value}" for name, value in kernel.defines]
         subprocess.run(["g++", *flags, *defines, "main.cpp", "-o", "kernel.so"], cwd=folder, check=True)
         run = ctypes.CDLL(str(folder / "kernel.so")).run
@@ -40,10 +42,18 @@ def _compiled(kernel):
 
 class EmulatedGpu:
     name = "emulated GPU"
+    arch, integrated, stream = "sm_emulated", False, 7
     max_shared_bytes = 99 * 1024  # the least among the supported GPUs
 
     def __init__(self, sms=2):
         self.sms, self._memory = sms, []
+
+    def free_bytes(self):
+        return 1 << 32
+
+    def on_stream(self, stream):
+        assert stream == self.stream
+        return self
 
     def allocate(self, size):
         return self.pinned(size).ctypes.data

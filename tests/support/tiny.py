@@ -1,11 +1,15 @@
 """Tiny random checkpoints, which go through the real export in seconds."""
 
 import json
+import sys
+import tempfile
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
 
+from dsa_edge.export.pipeline import export
 from dsa_edge.files import RECIPES
 
 TEMPLATE = (
@@ -67,3 +71,14 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def export_tiny(folder, **changes):
+    with tempfile.TemporaryDirectory() as scratch:
+        save_checkpoint(Path(scratch), **changes)
+        Path(scratch, "tiny.yaml").write_text(RECIPE)
+        export(scratch, folder, f"{scratch}/tiny.yaml")
+
+
+if __name__ == "__main__":
+    export_tiny(Path(sys.argv[1]))

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <csetjmp>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -29,7 +30,6 @@ namespace emulator {
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Copy { void* to; const void* from; int group; };
 struct Thread {
-  ucontext_t context;
   Barrier* barrier = nullptr;
   unsigned generation = 0;
   bool done = false;
@@ -40,11 +40,27 @@ struct Thread {
 constexpr size_t STACK = 1 << 16;
 static std::vector<Thread> threads;
 static Barrier block_barrier, warp_barriers[32];
-static ucontext_t scheduler;
+static jmp_buf scheduler, resume[1024];  // _longjmp switches stacks without a system call
 static std::function<void()> body;
 static std::vector<uint4> shared;
 
 inline Thread& self() { return threads[threadIdx.x]; }
+
+inline void yield() {
+  if (!_setjmp(resume[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+// A coroutine is started once, and serves the same thread of every block.
+inline void start_coroutines() {
+  static unsigned started = 0;
+  for (threadIdx.x = started; threadIdx.x < blockDim.x; threadIdx.x = ++started) {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = std::malloc(STACK), context.uc_stack.ss_size = STACK;
+    makecontext(&context, [] { for (;;) yield(), body(), self().done = true; }, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+  }
+}
 
 inline void wait(Barrier& barrier, unsigned count) {
   if (++barrier.arrived == count) {
@@ -52,7 +68,7 @@ inline void wait(Barrier& barrier, unsigned count) {
     return;
   }
   self().barrier = &barrier, self().generation = barrier.generation;
-  swapcontext(&self().context, &scheduler);
+  yield();
 }
 
 // Every lane's value. Two sets of slots alternate, so one barrier is enough.
@@ -66,25 +82,23 @@ const T* exchange(const T& value) {
   return reinterpret_cast<const T*>(set);
 }
 
+[[gnu::noinline]] inline void run_until_it_yields() {
+  if (!_setjmp(scheduler)) _longjmp(resume[threadIdx.x], 1);
+}
+
 // False if the threads deadlock.
 inline bool run_block() {
-  static std::vector<char> stacks(1024 * STACK);
+  start_coroutines();
   threads.assign(blockDim.x, Thread{});
   block_barrier = {};
   std::fill(warp_barriers, warp_barriers + 32, Barrier{});
   std::memset(shared.data(), 0xff, shared.size() * sizeof(uint4));  // NaN until written
-  for (unsigned i = 0; i < blockDim.x; ++i) {
-    ucontext_t& context = threads[i].context;
-    getcontext(&context);
-    context.uc_stack.ss_sp = &stacks[i * STACK], context.uc_stack.ss_size = STACK, context.uc_link = &scheduler;
-    makecontext(&context, [] { body(), self().done = true; }, 0);
-  }
   for (bool moved = true; std::exchange(moved, false);) {
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
       Thread& thread = self();
       if (thread.done || (thread.barrier && thread.barrier->generation == thread.generation)) continue;
       thread.barrier = nullptr, moved = true;
-      swapcontext(&scheduler, &thread.context);
+      run_until_it_yields();
     }
   }
   return std::all_of(threads.begin(), threads.end(), [](const Thread& thread) { return thread.done; });

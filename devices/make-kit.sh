@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Packs a bundle with every wheel that a Jetson needs, for a board with no network.
+# Run it from a source folder of dsa-edge, on any Linux or macOS machine that has a network.
+#
+#   devices/make-kit.sh BUNDLE KIT JETPACK     JETPACK is 6 or 7
+#
+# MACHINE (aarch64) and EXTRAS (jetson,cpu) may be set, to make a kit for another kind of computer.
+set -euo pipefail
+
+fail() { echo "Error: $*" >&2; exit 1; }
+
+[ $# -eq 3 ] || fail "give three arguments: devices/make-kit.sh BUNDLE KIT JETPACK"
+bundle=$1 kit=${2%/} machine=${MACHINE:-aarch64}
+source=$(cd "$(dirname "$0")/.." && pwd)
+case $3 in
+  # JetPack 6's own packages, such as OpenCV, are built for NumPy 1.
+  6) python=3.10 glibc=35 numpy='numpy==1.26.*' ;;
+  7) python=3.12 glibc=39 numpy='numpy>=2' ;;
+  *) fail "JETPACK is 6 or 7, not '$3'." ;;
+esac
+[ -f "$bundle/manifest.json" ] || fail "$bundle is not a bundle. Make one with 'dsa-edge export'."
+[ ! -e "$kit" ] || fail "$kit exists. Remove it, or name another folder."
+
+mkdir -p "$(dirname "$kit")"
+work=$(mktemp -d "$kit.partial-XXXXXX")
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work/kit/wheels"
+python3 -m venv "$work/tools"
+pip() { "$work/tools/bin/pip" --quiet --disable-pip-version-check "$@"; }
+pip install uv build
+"$work/tools/bin/python" -m build --outdir "$work/dist" "$source" >/dev/null
+mv "$work"/dist/*.whl "$work/kit/wheels"
+
+echo "Resolving for Python $python on $machine." >&2
+# pip judges a dependency's conditions by the Python that runs it, so uv resolves for the board's.
+printf '%s\n' "dsa-edge[${EXTRAS:-jetson,cpu}]" "$numpy" >"$work/kit/requirements.txt"
+"$work/tools/bin/uv" pip compile "$work/kit/requirements.txt" --quiet --only-binary :all: \
+  --overrides <(echo "dsa-edge[${EXTRAS:-jetson,cpu}] @ $(cd "$work/kit/wheels" && echo "$PWD"/*.whl)") \
+  --python-version "$python" --python-platform "$machine-manylinux_2_$glibc" \
+  --no-emit-package dsa-edge --no-header --no-annotate >"$work/pinned.txt"
+cat "$work/pinned.txt" >>"$work/kit/requirements.txt"
+
+platforms=(--platform "manylinux2014_$machine" --platform "manylinux2010_$machine")
+for minor in $(seq 17 "$glibc"); do platforms+=(--platform "manylinux_2_${minor}_$machine"); done
+pip download --no-deps --only-binary :all: --python-version "$python" "${platforms[@]}" \
+  --dest "$work/kit/wheels" --requirement "$work/pinned.txt" pip
+
+cp -RL "$bundle" "$work/kit/bundle"
+cp "$source/devices/install.sh" "$work/kit"
+echo "$python $machine" >"$work/kit/target"
+mv "$work/kit" "$kit"
+echo "Wrote $kit. Copy it to the board, and run install.sh in it." >&2

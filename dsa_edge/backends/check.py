@@ -1,0 +1,51 @@
+"""Checking a running back end against the outputs that export stored."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dsa_edge.backends.protocol import Backend
+from dsa_edge.bundle.layout import TILE, Array
+from dsa_edge.bundle.manifest import Expected, Sparsity
+
+MAX_KL = 0.02  # FP16 operands cost a hundredth of this, and the CPU's INT8 ones a tenth
+MAX_RATE_ERROR = 0.01
+
+
+@dataclass(frozen=True)
+class Agreement:
+    kl: float  # dense, through prefill and then decode
+    rate_error: float  # of the gate's counted rate
+
+    @property
+    def ok(self) -> bool:
+        return self.kl <= MAX_KL and self.rate_error <= MAX_RATE_ERROR
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.5f} from the stored outputs (limit {MAX_KL}), "
+            f"activation rate off by {self.rate_error:.4f} (limit {MAX_RATE_ERROR})"
+        )
+
+
+def check_outputs(backend: Backend, expected: Expected) -> Agreement:
+    """Rounding flips gates, so values are compared dense, and the gate by what it counts."""
+    tokens, first = expected.tokens, len(expected.tokens) - len(expected.likeliest) + 1
+    rows = [backend.prefill(tokens[:first], 0)]
+    rows += [backend.decode(tokens[at], at, Sparsity())[0] for at in range(first, len(tokens))]
+    weights = np.exp(np.array(rows, np.float64) - np.max(rows, axis=1, keepdims=True))
+    got = _with_rest(np.take_along_axis(weights, np.array(expected.likeliest), 1) / weights.sum(axis=1, keepdims=True))
+    wanted = _with_rest(np.exp(expected.log_probabilities))
+    _, rates = backend.score(tokens, 1, Sparsity(expected.threshold))
+    kl = float((wanted * np.log(wanted / got)).sum(axis=1).mean())
+    return Agreement(kl, abs(float(rates[1:].mean()) - expected.activation_rate))
+
+
+def routed_states(backend: Backend, expected: Expected) -> Array:
+    """Hidden states with gate and router both at work. Back ends that share kernels give the same bits."""
+    return backend.score(expected.tokens, len(expected.tokens) - 4, Sparsity(expected.threshold, TILE))[0]
+
+
+def _with_rest(chances: Array) -> Array:
+    """All the other tokens count as one more outcome."""
+    return np.concatenate([chances, 1 - chances.sum(axis=1, keepdims=True)], axis=1).clip(1e-12)

@@ -1,0 +1,102 @@
+"""Parsing model.onnx and building an engine."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from dsa_edge.backends.memory import MIN_CONTEXT
+from dsa_edge.backends.plan import PREFILL_ROWS
+from dsa_edge.backends.tensorrt import library
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.chain import CAPACITY, ROWS
+from dsa_edge.ops.operator import DOMAIN, OPSET
+
+PREFILL, DECODE = 0, 1  # the engine's optimization profiles
+_ROWS = {PREFILL: (2, 2, PREFILL_ROWS), DECODE: (1, 1, 1)}  # least, usual, most
+
+
+def build_engine(model: onnx.ModelProto, max_context: int) -> tuple[bytes, dict[str, int]]:
+    """The engine, and how many layers of each plugin it was parsed into.
+
+    A child process builds it: that returns all of the builder's memory, and a crash is only an error.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        scratch, environment = Path(name), dict(os.environ)
+        if (rtx := find_spec("tensorrt_rtx_libs")) and rtx.origin:
+            # Its parser opens the library by a name that its wheel lacks, and aborts without it.
+            (scratch / "libtensorrt_rtx.so").symlink_to(Path(rtx.origin).with_name("libtensorrt_rtx.so.1"))
+            environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [name, os.getenv("LD_LIBRARY_PATH")]))
+        code = f"from {__name__} import child; child()"
+        words = [sys.executable, "-c", code, name, str(max_context)]
+        done = subprocess.run(
+            words, input=_engine_graph(model).SerializeToString(), env=environment, capture_output=True
+        )
+        if done.returncode:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            reason = last or "It said nothing, so it may have run out of memory. Free some, or use --backend cuda."
+            raise DsaEdgeError(f"The engine's builder ended with status {done.returncode}. {reason}")
+        return (scratch / "engine").read_bytes(), json.loads((scratch / "layers").read_text())
+
+
+def child() -> None:
+    """Takes the graph on stdin, and a folder for its results and the longest context as arguments."""
+    scratch = Path(sys.argv[1])
+    try:
+        engine, layers = _build(onnx.load_from_string(sys.stdin.buffer.read()), int(sys.argv[2]))
+    except DsaEdgeError as error:
+        sys.exit(str(error))
+    (scratch / "engine").write_bytes(engine)
+    (scratch / "layers").write_text(json.dumps(layers))
+
+
+def _engine_graph(source: onnx.ModelProto) -> onnx.ModelProto:
+    """The graph with its weights turned into inputs, so that neither builder nor engine holds them."""
+    model = copy.deepcopy(source)
+    graph = model.graph
+    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
+    del graph.initializer[:]
+    for node in graph.node:
+        node.attribute.append(helper.make_attribute("plugin_namespace", DOMAIN))
+        node.attribute.append(helper.make_attribute("plugin_version", str(OPSET)))
+    return model
+
+
+def _build(model: onnx.ModelProto, max_context: int) -> tuple[bytes, dict[str, int]]:
+    from dsa_edge.backends.tensorrt.plugins import launching, trt
+
+    builder = trt.Builder(library.log())
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, library.log())
+    parsed = parser.parse(model.SerializeToString())
+    library.log().errors += [" ".join(str(parser.get_error(i)).split()) for i in range(parser.num_errors)]
+    library.checked(parsed, "parse the graph")
+    operators = {node.name: node.op_type for node in model.graph.node}
+    layers = Counter(
+        operators.get(layer.name, layer.name) if layer.type == trt.LayerType.PLUGIN_V3 else layer.type.name
+        for layer in map(network.get_layer, range(network.num_layers))
+    )
+
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.max_aux_streams = 0
+    for rows in _ROWS.values():
+        # There is nothing to tune, so the usual sizes are the least: the builder allocates by them.
+        sizes = {ROWS: rows, CAPACITY: (MIN_CONTEXT, MIN_CONTEXT, max_context)}
+        profile = builder.create_optimization_profile()
+        for value in model.graph.input:
+            dims = value.type.tensor_type.shape.dim
+            if any(dim.dim_param for dim in dims):
+                ranges = [sizes.get(dim.dim_param, (dim.dim_value,) * 3) for dim in dims]
+                profile.set_shape(value.name, *zip(*ranges, strict=True))
+        config.add_optimization_profile(profile)
+    with launching(None):
+        return bytes(library.checked(builder.build_serialized_network(network, config), "build the engine")), layers

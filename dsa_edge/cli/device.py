@@ -1,0 +1,56 @@
+"""`build` and `doctor`."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from dsa_edge.backends import select
+from dsa_edge.backends.tensorrt.build import build as build_engine
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.console import note, print_json, print_table
+from dsa_edge.cli.options import PATH, as_json, reserve_memory
+from dsa_edge.doctor.report import examine
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@reserve_memory
+@as_json
+def build(bundle: Path, reserve: int, as_json: bool) -> None:
+    """Build BUNDLE's TensorRT engine for this machine, and check it on the GPU."""
+    opened, started = open_bundle(bundle), time.monotonic()
+    note("Building the engine.")
+    engine = build_engine(opened, select.open_gpu, reserve)
+    record, seconds = engine.record, time.monotonic() - started
+    if as_json:
+        print_json({"engine": str(engine.path), "bytes": len(engine.data), "seconds": seconds, **record.model_dump()})
+        return
+    print_table(
+        [
+            ("Engine", f"{engine.path}, {len(engine.data) / 1e6:.1f} MB, in {seconds:.0f} s"),
+            ("Built for", f"{record.built_for.tensorrt}, {record.built_for.gpu or 'no GPU'}"),
+            ("Plugins", ", ".join(f"{count} {name}" for name, count in record.layers.items())),
+            ("Status", f"{record.status}. {record.detail}"),
+        ]
+    )
+
+
+@click.command()
+@click.argument("bundle", type=PATH, required=False)
+@reserve_memory
+@as_json
+def doctor(bundle: Path | None, reserve: int, as_json: bool) -> None:
+    """Check this machine and, given BUNDLE, every back end's outputs and speed. A fault exits 1."""
+    findings = []
+    for finding in examine(bundle, reserve):
+        findings.append(finding)
+        if not as_json:
+            click.echo(f"{finding.status:<8} {finding.check}: {finding.detail}")
+            if finding.fix:
+                click.echo(f"{'':<8} Fix: {finding.fix}")
+    healthy = all(finding.status != "fault" for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "findings": [asdict(finding) for finding in findings]})
+    click.get_current_context().exit(0 if healthy else 1)

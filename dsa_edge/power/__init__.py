@@ -1,0 +1,1 @@
+"""Jetson boards. It knows nothing of models."""

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from dsa_edge import DsaEdgeError
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.bundle.manifest import Architecture, Sparsity
+from dsa_edge.evaluate.shapes import random_tensors
+from dsa_edge.ops.chain import build_graph
+
+pytest.importorskip("tensorrt_rtx", reason="the 'tensorrt' extra is not installed")
+
+from dsa_edge.backends.tensorrt.backend import TensorrtBackend
+from tests.support import stand_in_engine
+
+SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
+SHAPE = Architecture(**SIZES, max_context=80, norm_epsilon=1e-5, tied=True)
+GRAPH = build_graph(SHAPE, random_tensors(SHAPE))
+TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
+
+
+@pytest.fixture
+def start(gpu, monkeypatch):
+    stand_in_engine.stand_in(monkeypatch, GRAPH, 80, lambda: gpu)
+    return lambda: TensorrtBackend(b"", GRAPH, SHAPE, 64, gpu)
+
+
+def test_every_plugin_equals_the_cuda_back_end_exactly_on_a_dirty_workspace(start, gpu):
+    def outputs(backend):
+        yield backend.prefill(TOKENS[:50], 0)
+        yield backend.prefill(TOKENS[:61], 50)
+        for position, sparsity in enumerate([Sparsity(), Sparsity(0.3), Sparsity(0.5, 8)], 61):
+            yield from backend.decode(TOKENS[position], position, sparsity)
+        hidden, rates = backend.score(TOKENS[:6], 4, Sparsity(0.3))
+        yield from (hidden, rates, backend.logits(hidden[-1:]))
+
+    for got, expected in zip(outputs(start()), outputs(CudaBackend(GRAPH, SHAPE, 64, gpu)), strict=True):
+        assert np.isfinite(expected).all()
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_a_plugins_exception_is_raised_after_the_call_that_swallowed_it(start, monkeypatch):
+    bind = stand_in_engine.Execution.set_tensor_address
+
+    def copying(self, name, address):
+        return bind(self, name, address + 256 * name.endswith("values_out"))
+
+    monkeypatch.setattr(stand_in_engine.Execution, "set_tensor_address", copying)
+    with pytest.raises(DsaEdgeError, match="bind values_out to the address of values"):
+        start()

@@ -1,0 +1,124 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from dsa_edge.backends import select
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.tensorrt import library
+from dsa_edge.doctor import libraries, system
+from tests.support.jetson import jetson, write
+
+SYSTEM_JTOP = {"usr/local/lib/python3.10/dist-packages/jetson_stats-4.3.2.dist-info/METADATA": "Version: 4.3.2\n"}
+SOCKET = {"run/jtop.sock": ""}
+
+
+def says(finding, status, text):
+    assert finding.status == status
+    assert text in f"{finding.detail} {finding.fix}"
+    assert finding.fix or status in ("ok", "skipped")
+
+
+def test_the_board(tmp_path):
+    says(system.check_board(tmp_path), "skipped", "not a Jetson")
+    says(system.check_board(jetson(tmp_path)), "ok", "Orin Nano 8 GB Super, 8 SMs")
+    says(system.check_board(jetson(tmp_path, "p3668-0001")), "warning", "no profile")
+
+
+@pytest.mark.parametrize(
+    ("release", "status", "text"),
+    [
+        ("R36 (release), REVISION: 4.7", "ok", "JetPack 6.2.1, Jetson Linux 36.4.7"),
+        ("R39 (release), REVISION: 2.1", "ok", "JetPack 7.2"),
+        ("R41 (release), REVISION: 1.0", "ok", "Jetson Linux 41.1.0"),
+        ("R36 (release), REVISION: 3.0", "fault", "Flash JetPack 6.1"),
+        ("R35 (release), REVISION: 3.1", "fault", "too old"),
+        ("", "warning", "names no release"),
+    ],
+)
+def test_jetpack(tmp_path, release, status, text):
+    says(system.check_jetpack(jetson(tmp_path, release=release)), status, text)
+
+
+def test_a_full_page_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(system.psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9, available=6e9, free=2e8))
+    says(system.check_memory(tmp_path), "ok", "6,000 MB available")
+    says(system.check_memory(jetson(tmp_path)), "warning", "drop_caches")
+
+
+def test_permissions(tmp_path, monkeypatch):
+    write(jetson(tmp_path), SYSTEM_JTOP | SOCKET)
+    assert [finding.status for finding in system.check_permissions(tmp_path)] == ["ok", "ok"]
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    device, cache = system.check_permissions(tmp_path)
+    says(device, "fault", "usermod -aG video")
+    says(cache, "warning", "DSA_EDGE_CACHE")
+    says(libraries.check_jtop(tmp_path), "warning", "usermod -aG jtop")
+
+
+def test_no_gpu_is_a_fault_only_on_a_jetson(tmp_path, monkeypatch):
+    monkeypatch.setattr(select, "why_no_cuda", lambda: "no NVIDIA driver was found")
+    says(libraries.check_cuda(tmp_path), "warning", "on the CPU")
+    says(libraries.check_cuda(jetson(tmp_path)), "fault", "'jetson' extra")
+
+
+def test_bindings_that_are_absent_or_hidden_from_the_venv(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda _: None)
+    says(libraries.check_tensorrt(jetson(tmp_path)), "warning", "apt install python3-libnvinfer")
+    write(tmp_path, {"usr/lib/python3.10/dist-packages/tensorrt/__init__.py": ""})
+    says(libraries.check_tensorrt(tmp_path), "fault", "--system-site-packages")
+
+
+def test_two_onnxruntimes(monkeypatch):
+    monkeypatch.setattr(libraries, "installed", lambda _: "1.23.2")
+    says(libraries.check_onnxruntime(), "fault", "pip uninstall")
+
+
+def test_a_module_built_for_another_numpy(tmp_path, monkeypatch):
+    write(tmp_path, {"cv2.py": "raise ImportError('numpy.core.multiarray failed to import')"})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(libraries, "installed", lambda _: "2.2.6")
+    (finding,) = libraries.check_numpy()
+    says(finding, "fault", "cv2 does not load with NumPy 2.2.6")
+    assert "numpy<2" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("files", "client", "status", "text"),
+    [
+        ({}, None, "warning", "pip3 install jetson-stats"),
+        (SYSTEM_JTOP, "4.3.2", "warning", "systemctl restart jtop"),
+        (SYSTEM_JTOP | SOCKET, "7.2.2", "warning", "jetson-stats==4.3.2"),
+        (SYSTEM_JTOP | SOCKET, "4.3.1", "ok", "service 4.3.2, client 4.3.1"),
+    ],
+)
+def test_jtop(tmp_path, monkeypatch, files, client, status, text):
+    monkeypatch.setattr(libraries, "installed", lambda _: client)
+    says(libraries.check_jtop(write(jetson(tmp_path), files)), status, text)
+
+
+def report(command, *words):
+    result = command("doctor", *words, "--json")
+    parsed = json.loads(result.stdout)
+    assert result.exit_code == (0 if parsed["ok"] else 1)
+    return parsed["ok"], {finding["check"]: finding for finding in parsed["findings"]}
+
+
+def test_a_sound_bundle_passes_and_is_timed(command, bundle):
+    ok, findings = report(command, bundle.path)
+    figures = findings["onnxruntime back end"]["figures"]
+    assert ok and figures["kl"] < 1e-3 and figures["rate_error"] < 0.005 and figures["tokens_per_s"] > 0
+
+
+def test_a_back_end_that_computes_wrongly_is_a_fault(command, bundle, monkeypatch):
+    logits = OrtBackend.logits
+    monkeypatch.setattr(OrtBackend, "logits", lambda self, hidden: 2 * logits(self, hidden))
+    ok, findings = report(command, bundle.path)
+    assert not ok and findings["onnxruntime back end"]["status"] == "fault"
+
+
+def test_a_damaged_bundle_is_in_the_report(command, bundle_copy):
+    (bundle_copy / "weights.bin").write_bytes(b"")
+    ok, findings = report(command, bundle_copy)
+    assert not ok and "weights.bin has 0 bytes" in findings["bundle"]["detail"]

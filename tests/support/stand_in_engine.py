@@ -1,0 +1,123 @@
+"""Stands in for TensorRT's runtime, which needs a GPU that it supports.
+
+It drives the real plugins through TensorRT's own descriptor types, in its argument order, and
+asserts the rules that NvInferRuntime.h (10.3) states for each call.
+"""
+
+import math
+
+import numpy as np
+
+from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
+from dsa_edge.ops.launching import Workspace
+from dsa_edge.ops.registry import calls
+
+PROFILE_ROWS = [range(2, 513), range(1, 2)]
+
+
+def described(shape, kind=trt.PluginTensorDesc, field="dims"):
+    description = kind()
+    setattr(description, field, trt.Dims(list(shape)))
+    return description
+
+
+class Engine:
+    def __init__(self, graph, gpu, max_context):
+        declared = graph.model.graph
+        self.gpu, self.calls = gpu, calls(graph.model)
+        self.dims = {name: array.shape for name, array in graph.weights.items()}
+        for value in (*declared.input, *declared.output, *declared.value_info):
+            self.dims[value.name] = [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        self.inputs = {*graph.weights, *(value.name for value in declared.input)}
+        self.bound = self.inputs | {value.name for value in declared.output}
+        self.plugins, self.workspaces = [], []
+        for call in self.calls:  # by way of the serialized fields, as when an engine is loaded
+            built = Plugin(call.operator, call.attributes)
+            fields = built.get_fields_to_serialize()
+            self.plugins.append(CREATORS[built.plugin_name].create_plugin("", fields, trt.TensorRTPhase.RUNTIME))
+            sizes = [self.largest(call, built, rows[-1], max_context) for rows in PROFILE_ROWS]
+            self.workspaces.append(sizes)
+        memory = Workspace()
+        self.offsets = {
+            value.name: memory.take(4 * math.prod(self.shape(value.name, 512, 0))).address
+            for value in declared.value_info
+        }
+        self.workspace = memory.used
+        self.device_memory_size_v2 = memory.used + int(np.max(self.workspaces))
+        self.dirt = gpu.pinned(int(np.max(self.workspaces)))
+        self.dirt[:] = 0xFF
+
+    def shape(self, name, rows, capacity):
+        return tuple({"rows": rows, "capacity": capacity}.get(size, size) for size in self.dims[name])
+
+    def sides(self, call):
+        return [[call.tensors[key] for key in side] for side in (call.operator.inputs, call.operator.outputs)]
+
+    def largest(self, call, plugin, rows, capacity):
+        return plugin.get_workspace_size(
+            *(
+                [described(self.shape(name, rows, capacity), trt.DynamicPluginTensorDesc, "max") for name in side]
+                for side in self.sides(call)
+            )
+        )
+
+    def create_execution_context(self, strategy):
+        assert strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        return Execution(self)
+
+
+class Execution:
+    def __init__(self, engine):
+        self.engine, self.profile, self.shapes, self.addresses, self.memory = engine, 0, {}, {}, None
+        self.plugins = [plugin.attach_to_context(None) for plugin in engine.plugins]
+
+    def set_optimization_profile_async(self, profile, stream):
+        assert not self.shapes and stream == self.engine.gpu.stream
+        self.profile = profile
+        return True
+
+    def set_device_memory(self, address, size):
+        assert address % 256 == 0 and size >= self.engine.device_memory_size_v2
+        self.memory = address
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        return name in self.engine.inputs and (name != "tokens" or shape[0] in PROFILE_ROWS[self.profile])
+
+    def set_tensor_address(self, name, address):
+        assert address % 256 == 0
+        self.addresses[name] = address
+        return name in self.engine.bound
+
+    def execute_async_v3(self, stream):
+        engine, rows = self.engine, self.shapes["tokens"][0]
+        capacity = self.shapes["layers.0.attention.keys"][1]
+        assert set(self.addresses) == engine.bound
+        for name in engine.inputs:  # only an input with a size that varies must be given its shape
+            assert self.shapes.get(name, engine.dims[name]) == engine.shape(name, rows, capacity)
+        addresses = self.addresses | {name: self.memory + offset for name, offset in engine.offsets.items()}
+        for call, plugin, sizes in zip(engine.calls, self.plugins, engine.workspaces, strict=True):
+            sides, workspace = engine.sides(call), self.memory + engine.workspace
+            descriptions = [[described(engine.shape(name, rows, capacity)) for name in side] for side in sides]
+            pointers = [[addresses[name] for name in side] for side in sides]
+            if sizes[self.profile]:
+                engine.gpu.upload(workspace, engine.dirt[: sizes[self.profile]])
+            plugin.on_shape_change(*descriptions)
+            try:
+                plugin.enqueue(*descriptions, *pointers, workspace, stream)
+            except Exception:  # TensorRT prints it, and returns False
+                return False
+        return True
+
+
+def stand_in(monkeypatch, graph, max_context, current_gpu):
+    """From here on, any engine loads as `graph` on the GPU that `current_gpu` returns."""
+
+    class Runtime:
+        def __init__(self, logger):
+            assert isinstance(logger, trt.ILogger)
+
+        def deserialize_cuda_engine(self, data):
+            return Engine(graph, current_gpu(), max_context)
+
+    monkeypatch.setattr(trt, "Runtime", Runtime)
