@@ -10,7 +10,7 @@ set -euo pipefail
 fail() { echo "Error: $*" >&2; exit 1; }
 
 [ $# -eq 3 ] || fail "give three arguments: devices/make-kit.sh BUNDLE KIT JETPACK"
-bundle=$1 kit=${2%/} machine=${MACHINE:-aarch64}
+bundle=$1 kit=${2%/} machine=${MACHINE:-aarch64} extras=${EXTRAS:-jetson,cpu}
 source=$(cd "$(dirname "$0")/.." && pwd)
 case $3 in
   # JetPack 6's own packages, such as OpenCV, are built for NumPy 1.
@@ -22,23 +22,23 @@ esac
 [ ! -e "$kit" ] || fail "$kit exists. Remove it, or name another folder."
 
 mkdir -p "$(dirname "$kit")"
-work=$(mktemp -d "$kit.partial-XXXXXX")
+work=$(cd "$(mktemp -d "$kit.partial-XXXXXX")" && pwd)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$work/kit/wheels"
 python3 -m venv "$work/tools"
 pip() { "$work/tools/bin/pip" --quiet --disable-pip-version-check "$@"; }
 pip install uv build
-"$work/tools/bin/python" -m build --outdir "$work/dist" "$source" >/dev/null
+"$work/tools/bin/python" -m build --quiet --outdir "$work/dist" "$source" >/dev/null
 mv "$work"/dist/*.whl "$work/kit/wheels"
 
 echo "Resolving for Python $python on $machine." >&2
 # pip judges a dependency's conditions by the Python that runs it, so uv resolves for the board's.
-printf '%s\n' "dsa-edge[${EXTRAS:-jetson,cpu}]" "$numpy" >"$work/kit/requirements.txt"
-"$work/tools/bin/uv" pip compile "$work/kit/requirements.txt" --quiet --only-binary :all: \
-  --overrides <(echo "dsa-edge[${EXTRAS:-jetson,cpu}] @ $(cd "$work/kit/wheels" && echo "$PWD"/*.whl)") \
-  --python-version "$python" --python-platform "$machine-manylinux_2_$glibc" \
-  --no-emit-package dsa-edge --no-header --no-annotate >"$work/pinned.txt"
-cat "$work/pinned.txt" >>"$work/kit/requirements.txt"
+wheel=$(cd "$work/kit/wheels" && echo dsa_edge-*.whl)
+printf '%s\n' "dsa-edge[$extras] @ ./$wheel" "$numpy" |
+  "$work/tools/bin/uv" pip compile - --directory "$work/kit/wheels" --quiet --no-header --no-annotate \
+    --python "$work/tools/bin/python" --python-version "$python" --python-platform "$machine-manylinux_2_$glibc" \
+    --only-binary :all: --no-emit-package dsa-edge >"$work/pinned.txt"
+{ echo dsa-edge && cat "$work/pinned.txt"; } >"$work/kit/requirements.txt"
 
 platforms=(--platform "manylinux2014_$machine" --platform "manylinux2010_$machine")
 for minor in $(seq 17 "$glibc"); do platforms+=(--platform "manylinux_2_${minor}_$machine"); done

@@ -4,6 +4,7 @@ It drives the real plugins through TensorRT's own descriptor types, in its argum
 asserts the rules that NvInferRuntime.h (10.3) states for each call.
 """
 
+import ctypes
 import math
 
 import numpy as np
@@ -13,6 +14,12 @@ from dsa_edge.ops.launching import Workspace
 from dsa_edge.ops.registry import calls
 
 PROFILE_ROWS = [range(2, 513), range(1, 2)]
+
+
+def owned(plugin):
+    """TensorRT takes a reference to each plugin for good. 10.3 crashes if Python frees one."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(plugin))
+    return plugin
 
 
 def described(shape, kind=trt.PluginTensorDesc, field="dims"):
@@ -32,9 +39,9 @@ class Engine:
         self.bound = self.inputs | {value.name for value in declared.output}
         self.plugins, self.workspaces = [], []
         for call in self.calls:  # by way of the serialized fields, as when an engine is loaded
-            built = Plugin(call.operator, call.attributes)
+            built = owned(Plugin(call.operator, call.attributes))
             fields = built.get_fields_to_serialize()
-            self.plugins.append(CREATORS[built.plugin_name].create_plugin("", fields, trt.TensorRTPhase.RUNTIME))
+            self.plugins.append(owned(CREATORS[built.plugin_name].create_plugin("", fields, trt.TensorRTPhase.RUNTIME)))
             sizes = [self.largest(call, built, rows[-1], max_context) for rows in PROFILE_ROWS]
             self.workspaces.append(sizes)
         memory = Workspace()
@@ -69,7 +76,7 @@ class Engine:
 class Execution:
     def __init__(self, engine):
         self.engine, self.profile, self.shapes, self.addresses, self.memory = engine, 0, {}, {}, None
-        self.plugins = [plugin.attach_to_context(None) for plugin in engine.plugins]
+        self.plugins = [owned(plugin.attach_to_context(None)) for plugin in engine.plugins]
 
     def set_optimization_profile_async(self, profile, stream):
         assert not self.shapes and stream == self.engine.gpu.stream

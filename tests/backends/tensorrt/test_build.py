@@ -15,9 +15,10 @@ from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.doctor.report import examine
 from tests.support.emulated_gpu import EmulatedGpu, why_no_emulator
+from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import edit_json, export_tiny
 
-trt = pytest.importorskip("tensorrt_rtx", reason="the 'tensorrt' extra is not installed")
+trt = tensorrt_or_skip()
 
 from tests.support.stand_in_engine import stand_in  # noqa: E402
 
@@ -35,7 +36,7 @@ def test_the_real_builder_makes_an_engine_of_our_plugins_without_the_weights(com
     assert weights["layers.0.down.codes"][0].tobytes() not in engine
     record = json.loads((bundle_copy / "engine.json").read_text())
     assert record["status"] == report["status"] == "unverified" and "no usable GPU" in record["detail"]
-    assert (record["built_for"]["tensorrt"], record["built_for"]["gpu"]) == (f"tensorrt_rtx {trt.__version__}", None)
+    assert (record["built_for"]["tensorrt"], record["built_for"]["gpu"]) == (f"{trt.__name__} {trt.__version__}", None)
     BUNDLE.check_replaceable(bundle_copy)
 
 
@@ -50,6 +51,7 @@ def test_the_parsers_complaint_reaches_the_user(bundle):
 def test_jetpacks_tensorrt_comes_first_unless_too_old(tmp_path, monkeypatch, version, usable):
     (tmp_path / "tensorrt.py").write_text(f"__version__ = {version!r}")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
     try:
         if usable:
             assert library.version() == f"tensorrt {version}"
@@ -136,7 +138,7 @@ def test_an_engine_that_tensorrt_refuses_to_run_is_unverified_and_auto_passes_it
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("tensorrt", "built for older, and this is tensorrt_rtx"),
+        ("tensorrt", "built for older, and this is tensorrt"),
         ("gpu", "built for older, and here there is emulated GPU"),
         ("kernels", "kernels have changed"),
         ("graph", "another graph"),

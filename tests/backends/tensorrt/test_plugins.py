@@ -6,11 +6,12 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.bundle.manifest import Architecture, Sparsity
 from dsa_edge.evaluate.shapes import random_tensors
 from dsa_edge.ops.chain import build_graph
+from tests.support.tensorrt import tensorrt_or_skip
 
-pytest.importorskip("tensorrt_rtx", reason="the 'tensorrt' extra is not installed")
+tensorrt_or_skip()
 
-from dsa_edge.backends.tensorrt.backend import TensorrtBackend
-from tests.support import stand_in_engine
+from dsa_edge.backends.tensorrt.backend import TensorrtBackend  # noqa: E402
+from tests.support import stand_in_engine  # noqa: E402
 
 SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
 SHAPE = Architecture(**SIZES, max_context=80, norm_epsilon=1e-5, tied=True)
