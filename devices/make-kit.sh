@@ -27,8 +27,8 @@ trap 'rm -rf "$work"' EXIT
 mkdir -p "$work/kit/wheels"
 python3 -m venv "$work/tools"
 pip() { "$work/tools/bin/pip" --quiet --disable-pip-version-check "$@"; }
-pip install uv build
-"$work/tools/bin/python" -m build --quiet --outdir "$work/dist" "$source" >/dev/null
+pip install uv
+"$work/tools/bin/uv" build --quiet --python "$work/tools/bin/python" --out-dir "$work/dist" "$source"
 mv "$work"/dist/*.whl "$work/kit/wheels"
 
 echo "Resolving for Python $python on $machine." >&2
