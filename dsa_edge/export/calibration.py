@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_edge.bundle.layout import ceil_div
 from dsa_edge.bundle.manifest import Calibration
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import spread_windows, windows_in
@@ -19,8 +20,9 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 
 BUILT_IN = RECIPES / "calibration.txt"
 MIN_WINDOWS = 2  # one to fit to and one to hold out
-_SEED_SHARE = 8  # a sample starts from a passage of an eighth of a window
-_SAMPLE_BATCH = 32
+_SAMPLES = 2  # in a window: many short samples come faster than a few long ones
+_SEED_SHARE = 8  # each starts from a passage of an eighth of a window
+_SAMPLE_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class CalibrationSet:
             name=text.name,
             sha256=text.sha256,
             tokens=settings.windows * size,
-            sampled_tokens=self._missing * (size - size // _SEED_SHARE),
+            sampled_tokens=self._missing * (size - _SAMPLES * (size // _SEED_SHARE)),
             held_out_tokens=self.held_out.numel(),
         )
 
@@ -78,7 +80,8 @@ class CalibrationSet:
                 f"The calibration text fills {len(self._real)} windows; the model writes {self._missing} more."
             )
             for seeds in self._seeds().split(_SAMPLE_BATCH):
-                windows.append(_continue(network, seeds, self._size, random, progress))
+                samples = _continue(network, seeds, ceil_div(self._size, _SAMPLES), random, progress)
+                windows.append(samples.view(len(seeds) // _SAMPLES, -1)[:, : self._size])
         joined = torch.cat(windows)
         return joined[torch.randperm(len(joined), generator=random)]
 
@@ -86,7 +89,7 @@ class CalibrationSet:
         """Passages of the text. For a chat model, every third becomes a user's message."""
         tokenizer, length = self._tokenizer, self._size // _SEED_SHARE
         body = self._real[:, len(tokenizer.opening) :].flatten().tolist()
-        seeds = spread_windows(body, length, self._missing, tokenizer.opening)
+        seeds = spread_windows(body, length, self._missing * _SAMPLES, tokenizer.opening)
         if tokenizer.has_template:
             for seed in seeds[::3]:
                 for cut in range(length, 0, -1):  # the longest passage that fits beside the template

@@ -77,7 +77,7 @@ def test_the_manifest_reports_what_the_bundle_really_scores(bundle, recipe):
 def test_a_small_text_is_topped_up_by_the_model(checkpoint, recipe, tmp_path):
     (tmp_path / "small.txt").write_text(TEXT.read_text()[:400])
     manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe, tmp_path / "small.txt")
-    assert (manifest.calibration.tokens, manifest.calibration.sampled_tokens) == (24 * 64, 20 * 56)
+    assert (manifest.calibration.tokens, manifest.calibration.sampled_tokens) == (24 * 64, 20 * 48)
     assert manifest.ladder[0].kl < 0.1
 
 
