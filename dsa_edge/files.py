@@ -2,8 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import TypeVar
 
-from dsa_edge.errors import DsaEdgeError
+from pydantic import BaseModel, ValidationError
+
+from dsa_edge.errors import DsaEdgeError, explain
+
+Line = TypeVar("Line", bound=BaseModel)
 
 DATA = Path(__file__).parent / "data"
 KERNEL_SOURCES = DATA / "plugins"
@@ -31,3 +36,17 @@ def read_text(path: Path) -> str:
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsa-edge"
     return Path(os.environ.get("DSA_EDGE_CACHE") or default)
+
+
+def read_jsonl(path: Path, kind: type[Line], example: str) -> list[tuple[int, Line]]:
+    """Each line that is not blank, with its number."""
+    lines = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                lines.append((number, kind.model_validate_json(line)))
+        except ValidationError as error:
+            raise DsaEdgeError(f"{path}, line {number}: {explain(error)}. A line looks like {example}") from error
+    if not lines:
+        raise DsaEdgeError(f"{path} is empty. A line looks like {example}")
+    return lines

@@ -3,22 +3,25 @@
 
 seed: 0
 keep: 1.0             # share of the FFN neurons that static pruning keeps
+recovery_steps: 0     # Adam steps in which each pruned FFN learns from the source's
 
 calibration:
   window: 512         # tokens in a window
-  windows: 24         # windows that the weights are fitted to
+  windows: 20         # windows that the weights are fitted to
   held_out: 3         # further windows, on which each rung is measured
-  gradient_windows: 6 # of the fitted windows, those that rank projections and neurons
+  gradient_windows: 5 # of the fitted windows, those that rank projections and neurons
 
 # The activation rates that get a threshold, beside 1.0.
 ladder: [0.85, 0.74, 0.62, 0.5]
 
 router:
+  kind: projected     # a rank-16 sketch of each key; or pooled, the small one: the mean of four keys
   length: 2048        # tokens of the text that it is distilled on
   steps: 100          # Adam steps for each layer
 
-# A mode names a rung, and how many keys attention may read (null: all of them).
+# A mode names a rung, and how many keys attention may read (null: all of them). If that rung's
+# measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung.
 modes:
-  conservative: {rate: 0.85, attention_budget: 4096}
-  adaptive: {rate: 0.74, attention_budget: 2048}
-  aggressive: {rate: 0.62, attention_budget: 1024}
+  conservative: {rate: 0.85, attention_budget: 4096, max_added_kl: 0.03}
+  adaptive: {rate: 0.74, attention_budget: 2048, max_added_kl: 0.1}
+  aggressive: {rate: 0.62, attention_budget: 1024, max_added_kl: 0.3}

@@ -1,26 +1,38 @@
 // The router, for one decode step: score every key's sketch, and list the tiles to read.
-// The blocks of a KV head share the scoring, and the last to finish selects. Defines: GROUP_HEADS.
+// The blocks of a KV head share the scoring, and the last to finish selects.
+// Defines: HEAD_SIZE, GROUP_HEADS, POOLED.
 #include "common.cuh"
 
+constexpr int SPAN = POOLED ? POOL : 1;  // keys in a sketch
+constexpr int WIDTH = POOLED ? HEAD_SIZE : RANK;
+constexpr int PER_TILE = TILE / SPAN;
+
+// A sketch or a probe. A KV head's sketches start at a multiple of the bytes for one key.
+struct alignas(WIDTH / SPAN % 16 ? 4 : 16) Sketch {
+  int word[WIDTH / 4];
+};
+
 // Writes log2 of each head's unnormalised softmax mass on one tile.
-DEVICE void score_tile(const int4* sketches, int tile, int position, const int4* probes, const float* steps,
+DEVICE void score_tile(const Sketch* sketches, int tile, int position, const Sketch* probes, const float* steps,
                        float* masses, int stride) {
-  int4 keys[TILE];
+  const int whole = (position + 1) / SPAN;  // sketches so far
+  Sketch keys[PER_TILE];
 #pragma unroll
-  for (int i = 0; i < TILE; ++i) keys[i] = sketches[min(tile * TILE + i, position)];
+  for (int i = 0; i < PER_TILE; ++i) keys[i] = sketches[min(tile * PER_TILE + i, whole - 1)];
 #pragma unroll
   for (int head = 0; head < GROUP_HEADS; ++head) {
-    const int4 q = probes[head];
-    float scores[TILE], top = LOWEST, sum = 0;
+    const Sketch probe = probes[head];
+    float scores[PER_TILE], top = LOWEST, sum = 0;
 #pragma unroll
-    for (int i = 0; i < TILE; ++i) {
-      const int4 k = keys[i];
-      const int dot = __dp4a(k.x, q.x, __dp4a(k.y, q.y, __dp4a(k.z, q.z, __dp4a(k.w, q.w, 0))));
-      scores[i] = tile * TILE + i <= position ? dot * steps[head] : LOWEST;
+    for (int i = 0; i < PER_TILE; ++i) {
+      int dot = 0;
+#pragma unroll
+      for (int w = 0; w < WIDTH / 4; ++w) dot = __dp4a(keys[i].word[w], probe.word[w], dot);
+      scores[i] = tile * PER_TILE + i < whole ? dot * steps[head] : LOWEST;
       top = fmaxf(top, scores[i]);
     }
 #pragma unroll
-    for (int i = 0; i < TILE; ++i) sum += fast_exp2(scores[i] - top);
+    for (int i = 0; i < PER_TILE; ++i) sum += fast_exp2(scores[i] - top);
     masses[head * stride + tile] = top + __log2f(sum);
   }
 }
@@ -88,8 +100,8 @@ DEVICE void select_tiles(const u32* worth, int tiles, int count, int* chosen) {
 }
 
 extern "C" __global__ void __launch_bounds__(512)
-    route(const int4* __restrict__ probes, const float* __restrict__ probe_steps,
-          const Control* __restrict__ control, const int4* __restrict__ sketches, float* masses, int* chosen,
+    route(const Sketch* __restrict__ probes, const float* __restrict__ probe_steps,
+          const Control* __restrict__ control, const char* __restrict__ sketches, float* masses, int* chosen,
           int* tickets, int capacity) {
   const Control step = *control;
   const int tiles = step.tiles(), count = step.tiles_to_read();
@@ -97,9 +109,9 @@ extern "C" __global__ void __launch_bounds__(512)
 
   const int kv = blockIdx.y, stride = (capacity + TILE - 1) / TILE;
   masses += size_t(kv) * GROUP_HEADS * stride;
+  const Sketch* own = reinterpret_cast<const Sketch*>(sketches + size_t(kv) * capacity * (WIDTH / SPAN));
   for (int tile = blockIdx.x * blockDim.x + threadIdx.x; tile < tiles; tile += gridDim.x * blockDim.x)
-    score_tile(sketches + size_t(kv) * capacity, tile, step.position, probes + kv * GROUP_HEADS,
-               probe_steps + kv * GROUP_HEADS, masses, stride);
+    score_tile(own, tile, step.position, probes + kv * GROUP_HEADS, probe_steps + kv * GROUP_HEADS, masses, stride);
   if (!last_block_to_arrive(&tickets[2 * kv])) return;
 
   u32* worth = reinterpret_cast<u32*>(dynamic_shared());

@@ -17,9 +17,11 @@ from dsa_edge.ops.chain import HIDDEN, LOGITS, READS
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import Call
 from dsa_edge.ops.registry import calls
+from dsa_edge.ops.routing import is_pooled
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
+_COVERAGE = "coverage"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 logger = logging.getLogger(__name__)
@@ -54,9 +56,11 @@ class Session:
     def __init__(
         self, some: Sequence[Call], weights: Tensors, inputs: dict[str, int], outputs: dict[str, int], exact: bool
     ) -> None:
-        lowering = Lowering(weights, exact)
+        lowering = Lowering(weights, exact, _COVERAGE in outputs)
         for call in some:
             call.operator.lower(lowering, call.tensors, call.attributes)
+        if lowering.coverage:
+            lowering.define(_COVERAGE, lowering("Mean", *lowering.coverage))
         declared = [
             [helper.make_tensor_value_info(name, kind, None) for name, kind in tensors.items()]
             for tensors in (inputs, outputs)
@@ -84,8 +88,16 @@ class OrtBackend:
     name = "onnxruntime"
 
     def __init__(
-        self, graph: Graph, shape: Architecture, context: int, exact: bool = False, reserve: int = DEFAULT_RESERVE
+        self,
+        graph: Graph,
+        shape: Architecture,
+        context: int,
+        exact: bool = False,
+        reserve: int = DEFAULT_RESERVE,
+        measure_coverage: bool = False,
     ) -> None:
+        """With `measure_coverage`, `coverage` holds the share of each position's true attention that was read."""
+        self.coverage = np.ones(context)
         check_fit(partial(footprint, graph, shape), context, available_host_bytes(), reserve)
         self.context, self.footprint = context, footprint(graph, shape, context)
         self._layer_weights = shape.layer_weights
@@ -94,7 +106,8 @@ class OrtBackend:
         self._new_rows: dict[str, str] = {}  # the cache that each output extends
         for call in layers:
             for output, cache in call.operator.in_place.items():
-                width = RANK if cache == "sketches" else shape.head_size
+                sketch = 0 if is_pooled(graph.weights[call.tensors["router_query"]].shape) else RANK
+                width = sketch if cache == "sketches" else shape.head_size
                 self._caches[call.tensors[cache]] = np.full((context, shape.kv_heads, width), 0, np.float32)
                 self._new_rows[call.tensors[output]] = call.tensors[cache]
         real, whole = TensorProto.FLOAT, TensorProto.INT32
@@ -102,7 +115,7 @@ class OrtBackend:
             layers,
             graph.weights,
             {"tokens": whole, "control": whole, "threshold": real, **dict.fromkeys(self._caches, real)},
-            {HIDDEN: real, READS: real, **dict.fromkeys(self._new_rows, real)},
+            {HIDDEN: real, READS: real, **dict.fromkeys([*self._new_rows, *[_COVERAGE] * measure_coverage], real)},
             exact,
         )
         self._head = Session([head], graph.weights, {HIDDEN: real}, {LOGITS: real}, exact)
@@ -140,6 +153,7 @@ class OrtBackend:
             outputs = self._layers.run({"tokens": rows, "control": control, "threshold": threshold, **past})
             for output, name in self._new_rows.items():
                 self._caches[name][position : position + len(rows)] = outputs[output]
+            self.coverage[position : position + len(rows)] = outputs.get(_COVERAGE, 1)
             hidden.append(outputs[HIDDEN])
             reads.append(outputs[READS][:, 0])
         return np.concatenate(hidden), np.concatenate(reads) / self._layer_weights

@@ -12,6 +12,7 @@ GROUP = 32  # inputs that share one INT4 scale
 ZERO_POINT = 8  # a weight is (code - ZERO_POINT) * scale
 TILE = 8  # keys that the router takes or leaves together
 FORCED_TILES = 3  # the first tile and the last two are read on top of the budget
+POOL = 4  # keys that the small router averages into one sketch
 RANK = 16  # INT8 values in a key's sketch
 PROJECTIONS = ("qkv", "out", "gate_up", "down")
 

@@ -1,5 +1,6 @@
 """What manifest.json says about a bundle."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,7 @@ class Provenance(Record):
     calibration: Calibration
     stop_tokens: list[int]
     template_tokens: dict[str, str]  # bos_token and the like, for the chat template
+    ungated: list[str]  # projections that break when gated
     ladder: list[Rung]  # from rate 1 downwards
 
 
@@ -137,7 +139,7 @@ class Manifest(Provenance):
         return Sparsity(float(threshold), chosen.attention_budget)
 
 
-def choose_mode(modes: dict[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:
+def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:
     """Look a mode up and apply the user's overrides to it."""
     if name not in modes:
         raise DsaEdgeError(f"There is no mode {name!r}. Choose one of {', '.join(modes)}.")

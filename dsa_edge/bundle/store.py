@@ -14,7 +14,7 @@ ENGINE_FILE = "model.engine"
 ENGINE_RECORD_FILE = "engine.json"
 
 _PARTS = {
-    **dict.fromkeys(("qkv", "out", "rope"), "attention"),
+    **dict.fromkeys(("qkv", "out", "attention", "rope"), "attention"),
     **dict.fromkeys(("gate_up", "down"), "ffn"),
     **{name: name for name in ("router", "embedding", "head")},
 }

@@ -15,8 +15,11 @@ _options = together(
     click.argument("model"),
     click.option("-o", "--output", type=PATH, required=True, help="The folder to write."),
     click.option("--recipe", metavar="NAME|FILE", help="A shipped recipe or a YAML file.  [default: balanced]"),
-    click.option("--calibration", type=PATH, help="UTF-8 text like the model's future input.  [default: built in]"),
+    click.option(
+        "--calibration", type=PATH, help="Text, or .jsonl chats, like the model's input.  [default: built in]"
+    ),
     click.option("--keep", type=float, metavar="SHARE", help="The share of FFN neurons that pruning keeps."),
+    click.option("--max-kl", type=float, help="Fail if the adaptive mode is further than this from the source."),
     as_json,
 )
 _NEEDED = ("torch", "safetensors", "huggingface_hub")

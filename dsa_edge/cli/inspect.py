@@ -46,6 +46,7 @@ def inspect(bundle: Path, device: str | None, context: int | None, reserve: int,
             ("Attention", f"{shape.heads} heads of {shape.head_size}, {shape.kv_heads} KV heads"),
             ("Limits", f"{shape.vocabulary:,} tokens in the vocabulary, {shape.max_context:,} in the context"),
             ("Router", f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"),
+            ("Never gated", ", ".join(manifest.ungated) or "nothing"),
             ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in parts.items())),
             ("Files", f"{sum(opened.files.values()) / 1e6:.1f} MB, format {BUNDLE.version}, checksums verified"),
         ]

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
+from dsa_edge.cli.bench import bench
 from dsa_edge.cli.console import NoteHandler
 from dsa_edge.cli.device import build, doctor
+from dsa_edge.cli.evaluate import evaluate
 from dsa_edge.cli.export import export, quantize
 from dsa_edge.cli.generate import chat, run
 from dsa_edge.cli.inspect import inspect
-from dsa_edge.cli.measure import bench, evaluate
 from dsa_edge.errors import DsaEdgeError
 
 

@@ -13,6 +13,7 @@ from dsa_edge.bundle.manifest import Source, Sparsity
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
+from dsa_edge.evaluate.recall import DEPTHS, ask, attention_covered, make_quizzes
 from dsa_edge.evaluate.windows import spread_windows, windows_in
 from dsa_edge.files import read_text
 from dsa_edge.progress import SILENT, Progress
@@ -20,6 +21,15 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 
 DEFAULT_WINDOW, DEFAULT_WINDOWS = 512, 16
 _ROWS = 256  # whose logits are held at once
+
+
+@dataclass(frozen=True)
+class Recall:
+    recall: float
+    reference_recall: float
+    facts: int
+    recall_by_depth: dict[float, float]
+    attention_mass: float | None  # that the router covers, on the first window's questions
 
 
 @dataclass(frozen=True)
@@ -33,10 +43,13 @@ class Quality:
     window: int
     windows: int
     tokens: int  # that were scored
+    recall: Recall | None
 
 
-def text_windows(bundle: Bundle, path: Path, window: int | None = None, count: int | None = None) -> Array:
-    """Windows spread evenly over a file. By default there are 16, or as many as it fills."""
+def text_windows(
+    bundle: Bundle, path: Path, window: int | None = None, count: int | None = None, most: int = DEFAULT_WINDOWS
+) -> Array:
+    """Windows spread evenly over a file. By default there are `most`, or as many as it fills."""
     limit = bundle.manifest.architecture.max_context
     window = min(DEFAULT_WINDOW, limit) if window is None else window
     if not 3 <= window <= limit:
@@ -49,7 +62,7 @@ def text_windows(bundle: Bundle, path: Path, window: int | None = None, count: i
             f"{path} is too short: its {len(tokens):,} tokens fill {available} windows of {window}, not "
             f"{count or 1}. Give a longer text, or lower --window{' or --windows' if available else ''}."
         )
-    return spread_windows(tokens, window, count or min(available, DEFAULT_WINDOWS), tokenizer.opening)
+    return spread_windows(tokens, window, count or min(available, most), tokenizer.opening)
 
 
 def measure_quality(
@@ -60,10 +73,12 @@ def measure_quality(
     reference: str | None = None,
     progress: Progress = SILENT,
     reserve: int = DEFAULT_RESERVE,
+    recall: bool = False,
 ) -> Quality:
     """Every position from 1 on is gated and routed, just as decode would do it."""
     require("export", "eval --text", "torch", "transformers")
     check_backend(backend)
+    quizzes = make_quizzes(windows, Tokenizer(bundle.text, bundle.manifest.template_tokens)) if recall else []
     from dsa_edge.evaluate.reference import Reference
 
     shape = bundle.manifest.architecture
@@ -77,7 +92,19 @@ def measure_quality(
             for start in range(0, len(inputs), _ROWS):
                 rows = slice(start, start + _ROWS)
                 total.add(source.logits(expected[rows]), running.logits(hidden[rows]), targets[rows])
+        ours, theirs = [], []
+        for quiz in progress.track(quizzes, "Asking for facts") if recall else ():
+            ours.append(ask(running, quiz, sparsity))
+            theirs.append(
+                quiz.recalled(source.logits(source.hidden(quiz.tokens)[quiz.questions_from :]).argmax(axis=1))
+            )
+    found = None
+    if recall:
+        by_depth = dict(zip(DEPTHS, np.mean(ours, axis=0).tolist(), strict=True))
+        covered = attention_covered(bundle, quizzes[0], sparsity, reserve)
+        found = Recall(float(np.mean(ours)), float(np.mean(theirs)), int(np.size(ours)), by_depth, covered)
     return Quality(
+        recall=found,
         kl=total.kl,
         top1=total.top1,
         perplexity=total.perplexity,

@@ -24,7 +24,7 @@ _SALIENCY = {"qkv": 1.0, "out": 1.6, "gate_up": 1.0, "down": 3.0}
 def default_modes() -> dict[str, Mode]:
     """Random weights are timed at the default recipe's own rates and budgets."""
     modes = yaml.safe_load(read_text(RECIPES / f"{DEFAULT_RECIPE}.yaml"))["modes"]
-    return {"dense": DENSE, **{name: Mode.model_validate(mode) for name, mode in modes.items()}}
+    return {"dense": DENSE, **{name: Mode.model_validate(mode, extra="ignore") for name, mode in modes.items()}}
 
 
 def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:

@@ -14,8 +14,9 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import spread_windows, windows_in
 from dsa_edge.export.network import Cache, Network
 from dsa_edge.export.recipe import CalibrationSettings
-from dsa_edge.files import RECIPES, read_text
+from dsa_edge.files import RECIPES, read_jsonl, read_text
 from dsa_edge.progress import Progress
+from dsa_edge.runtime.template import CHAT_EXAMPLE, Chat, Messages
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 BUILT_IN = RECIPES / "calibration.txt"
@@ -29,13 +30,23 @@ _SAMPLE_BATCH = 64
 class CalibrationText:
     name: str
     text: str
+    chats: list[Messages] | None = None  # the conversations, if the text is JSONL
 
     @classmethod
     def read(cls, path: Path | None) -> "CalibrationText":
         text = read_text(path or BUILT_IN)
         if not text.strip():
             raise DsaEdgeError(f"The calibration text {path} is empty. Give real text, or omit --calibration.")
+        if path and path.suffix.lower() == ".jsonl":
+            return cls(path.name, text, [chat.as_messages() for _, chat in read_jsonl(path, Chat, CHAT_EXAMPLE)])
         return cls(path.name if path else "built-in", text)
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        if self.chats is None:
+            return tokenizer.encode_plain(self.text)
+        if not tokenizer.has_template:
+            raise DsaEdgeError(f"{self.name} holds chats, and this model has no chat template. Give plain text.")
+        return [token for chat in self.chats for token in tokenizer.encode_chat(chat, answer_follows=False)]
 
     @property
     def sha256(self) -> str:
@@ -50,7 +61,7 @@ class CalibrationSet:
     ) -> None:
         self._tokenizer = tokenizer
         self._size = size = min(settings.window, max_context)
-        tokens = tokenizer.encode_plain(text.text)
+        tokens = text.tokens(tokenizer)
         available = windows_in(tokens, size, tokenizer.opening)
         if available < MIN_WINDOWS:
             raise DsaEdgeError(
@@ -58,7 +69,7 @@ class CalibrationSet:
                 f"{MIN_WINDOWS * size:,} are needed. Give a longer text, or omit --calibration."
             )
         count = min(available, settings.windows + settings.held_out)
-        windows = torch.from_numpy(spread_windows(tokens, size, count, tokenizer.opening))
+        windows = torch.as_tensor(spread_windows(tokens, size, count, tokenizer.opening))
         held = max(1, count - settings.windows, min(settings.held_out, count // 3))
         is_held = torch.zeros(count, dtype=torch.bool)
         is_held[((torch.arange(held) + 0.5) * count / held).long()] = True
@@ -98,17 +109,18 @@ class CalibrationSet:
                     if len(turn) == length:
                         seed[:] = np.array(turn)
                         break
-        return torch.from_numpy(seeds)
+        return torch.as_tensor(seeds)
 
 
 def _continue(network: Network, seeds: Tensor, size: int, random: torch.Generator, progress: Progress) -> Tensor:
     """Sample from the model, at temperature 1, until each seed is `size` tokens long."""
     room = (len(seeds), network.shape.kv_heads, size, network.shape.head_size)
-    caches = [Cache(torch.empty(room), torch.empty(room)) for _ in network.layers]
+    layers = list(network.layers)  # the one stage that holds them all
+    caches = [Cache(torch.empty(room), torch.empty(room)) for _ in layers]
     pieces = [seeds]
     for _ in progress.track(range(seeds.shape[1], size), "Sampling calibration text"):
         hidden = network.embedding[pieces[-1]]
-        for layer, cache in zip(network.layers, caches, strict=True):
+        for layer, cache in zip(layers, caches, strict=True):
             hidden = layer(hidden, cache=cache)
         pieces.append(sample(network.logits(hidden[:, -1]), random))
     return torch.cat(pieces, dim=1)
@@ -116,6 +128,6 @@ def _continue(network: Network, seeds: Tensor, size: int, random: torch.Generato
 
 def sample(logits: Tensor, random: torch.Generator) -> Tensor:
     """One token for each row, as int64 [rows, 1]."""
-    cumulative = logits.softmax(dim=-1).cumsum(dim=-1)
+    cumulative = logits.softmax(dim=-1).cpu().cumsum(dim=-1).to(logits.device)  # on a GPU, cumsum does not repeat
     draws = torch.rand(len(logits), 1, generator=random) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, draws)

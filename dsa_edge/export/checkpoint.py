@@ -15,11 +15,12 @@ from dsa_edge.bundle.manifest import Architecture, Source
 from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TextAssets
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.evaluate.hub import SMALL_FILES, WEIGHT_FILES, fetch
-from dsa_edge.export.llama import LlamaConfig
+from dsa_edge.export import device
+from dsa_edge.export.families import FAMILIES
+from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.network import Network
 from dsa_edge.files import read_text
 
-FAMILIES = {"llama": LlamaConfig}  # by config.json's model_type
 _AGAIN = "Download or copy the checkpoint again."
 
 
@@ -32,32 +33,43 @@ class Checkpoint:
     template_tokens: dict[str, str]
     stop_tokens: list[int]
 
-    def load(self) -> Network:
-        """The model in FP32."""
+    def fingerprint(self) -> object:
+        """Changes when the checkpoint does."""
         folder, _ = fetch(self.source.model, WEIGHT_FILES, self.source.revision)
-        holders = _tensor_holders(folder)
+        files = sorted(set(_tensor_holders(folder).values()))
+        return self, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+    def load(self) -> Network:
+        """The model in FP32. Every tensor is checked now, but a layer is read again whenever it is used."""
+        folder, _ = fetch(self.source.model, WEIGHT_FILES, self.source.revision)
+        holders, seen = _tensor_holders(folder), set()
 
         def take(name: str, shape: tuple[int, ...]) -> Tensor:
             if name not in holders:
                 raise DsaEdgeError(f"The checkpoint lacks the tensor {name}. {_AGAIN}")
-            with safe_open(holders.pop(name), "pt") as file:
+            with safe_open(holders[name], "pt") as file:
                 tensor: Tensor = file.get_tensor(name)
             if tensor.shape != shape:
                 raise DsaEdgeError(f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}. {_AGAIN}")
             if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
                 raise DsaEdgeError(f"{name} is {tensor.dtype}. Use an FP32, FP16 or BF16 checkpoint.")
-            tensor = tensor.to(torch.float32, copy=True)
-            if not tensor.sum().isfinite():
+            tensor = tensor.to(device.current(), torch.float32, copy=True)
+            if name not in seen and not tensor.sum().isfinite():
                 raise DsaEdgeError(f"{name} holds NaN or infinite values. {_AGAIN}")
+            seen.add(name)
             return tensor
 
         network = self.config.network(take)
-        if "lm_head.weight" in holders and not take("lm_head.weight", network.head.shape).equal(network.head):
+        for _ in network.layers:
+            pass
+        if "lm_head.weight" in holders.keys() - seen and not take("lm_head.weight", network.head.shape).equal(
+            network.head
+        ):
             raise DsaEdgeError("lm_head.weight differs from the embedding. Set tie_word_embeddings to false.")
-        if unused := [name for name in holders if not name.endswith("rotary_emb.inv_freq")]:
+        if unused := [name for name in holders if name not in seen and not name.endswith("rotary_emb.inv_freq")]:
             raise DsaEdgeError(
                 f"The checkpoint has the tensor {unused[0]}, for which its config.json has no place. "
-                "Use a plain Llama checkpoint."
+                "Use a plain checkpoint."
             )
         return network
 
@@ -74,7 +86,7 @@ def open_checkpoint(model: str) -> Checkpoint:
     if family is None or not all(name.endswith("ForCausalLM") for name in classes):
         raise DsaEdgeError(
             f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
-            f"Use a causal language model of type {' or '.join(FAMILIES)}."
+            f"Use a causal language model of type {', '.join(FAMILIES)}."
         )
     try:
         config = family.model_validate(settings)

@@ -12,11 +12,14 @@ from torch.nn import functional
 from dsa_edge.bundle import layout
 from dsa_edge.bundle.layout import GROUP, PROJECTIONS, Tensors, prefixed
 from dsa_edge.bundle.manifest import Architecture
+from dsa_edge.export.device import to_numpy
 from dsa_edge.export.gptq import gptq
-from dsa_edge.export.network import RESIDUAL, Layer, Linear, Network
+from dsa_edge.export.journal import Journal
+from dsa_edge.export.network import RESIDUAL, Layer, Linear, Network, swiglu
+from dsa_edge.export.recover import distil_ffn
 from dsa_edge.export.refit import Moments, refit
-from dsa_edge.export.sensitivity import Sensitivity, saliency
-from dsa_edge.export.unpack import unpack_linear, unpack_table
+from dsa_edge.export.sensitivity import saliency
+from dsa_edge.export.unpack import unpack_layer, unpack_linear, unpack_table
 from dsa_edge.progress import Progress
 
 
@@ -36,65 +39,111 @@ class _Stream:
         if name in RESIDUAL:
             self.hidden = [hidden + y for hidden, y in zip(self.hidden, self.outputs, strict=True)]
 
+    def advance(self, layer: Layer, *names: str) -> None:
+        for name in names:
+            self.project(name, layer.projections[name], self.feed(layer, name))
+
 
 def compress(
-    network: Network, windows: Tensor, scores: list[Sensitivity], neurons: list[Tensor], progress: Progress
+    network: Network,
+    windows: Tensor,
+    scores: Tensors,
+    neurons: list[Tensor],
+    recovery_steps: int,
+    journal: Journal,
+    progress: Progress,
 ) -> tuple[Architecture, Tensors]:
     """Every tensor of a bundle but the router's, and the pruned model's sizes."""
     shape = network.shape.model_copy(update={"ffn": [len(kept) for kept in neurons]})
-    tensors = {"rope.frequencies": network.layers[0].frequencies.numpy(), **_table("embedding", network.embedding)}
+    tensors = {"rope.frequencies": to_numpy(network.layers[0].frequencies), **_table("embedding", network.embedding)}
     source = _Stream(network.embedding[windows])
     compressed = _Stream(unpack_table(tensors, "embedding")[windows])
     label = "Quantizing to INT4" if shape == network.shape else "Pruning and quantizing to INT4"
     for index in progress.track(range(shape.layers), label):
-        packed = _compress_layer(network.layers[index], scores[index], neurons[index], source, compressed)
-        tensors |= prefixed(f"layers.{index}", packed)
+        layer, stage = network.layers[index], f"layers.{index}"
+        if done := journal.recall(stage):
+            tensors |= done
+            source.advance(layer, *PROJECTIONS)
+            compressed.advance(unpack_layer(tensors, shape, index), *PROJECTIONS)
+        else:
+            gradients = {name: torch.tensor(scores[f"{index}.{name}"]) for name in PROJECTIONS}
+            packed = _LayerWork(layer, gradients, source, compressed).run(neurons[index], recovery_steps)
+            tensors |= journal.keep(stage, prefixed(stage, packed))
     if not shape.tied:
         tensors |= _table("head", network.head)
     for _ in progress.track(range(1), "Quantizing the head"):
         inputs = [network.head_inputs(hidden) for hidden in compressed.hidden]
         tensors |= prefixed("head", _head_scan(unpack_table(tensors, "embedding" if shape.tied else "head"), inputs))
-    return shape, {**tensors, "head.norm": network.norm.numpy()}
+    return shape, {**tensors, "head.norm": to_numpy(network.norm)}
 
 
-def _compress_layer(layer: Layer, score: Sensitivity, kept: Tensor, source: _Stream, compressed: _Stream) -> Tensors:
-    tensors: Tensors = {f"{name}.norm": norm.numpy() for name, norm in layer.norms.items()}
-    kept_rows = torch.stack([2 * kept, 2 * kept + 1], dim=1).flatten()
-    for name in PROJECTIONS:
-        weight, gradients = layer.projections[name].weight, score.inputs[name]
-        source.project(name, layer.projections[name], source.feed(layer, name))
-        inputs, targets = compressed.feed(layer, name), source.outputs
-        if name in RESIDUAL:
-            targets = [wanted - held for wanted, held in zip(source.hidden, compressed.hidden, strict=True)]
-        if name == "gate_up" and len(kept_rows) < len(weight):
-            weight, targets = weight[kept_rows], [y[..., kept_rows] for y in targets]
-        if name == "down":
-            weight, gradients = weight[:, kept], gradients[kept]
+class _LayerWork:
+    """Takes both streams through one layer, and packs it on the way."""
+
+    def __init__(self, layer: Layer, gradients: dict[str, Tensor], source: _Stream, compressed: _Stream) -> None:
+        self._layer, self._gradients, self._source, self._compressed = layer, gradients, source, compressed
+        self._tensors: Tensors = {f"{name}.norm": to_numpy(norm) for name, norm in layer.norms.items()}
+        if layer.head_norms is not None:
+            self._tensors["attention.head_norms"] = to_numpy(layer.head_norms)
+
+    def run(self, kept: Tensor, recovery_steps: int) -> Tensors:
+        layer, source = self._layer, self._source
+        weights = {name: linear.weight for name, linear in layer.projections.items()}
+        for name in ("qkv", "out"):
+            source.advance(layer, name)
+            self._round(name, *self._fit(name, weights[name], self._targets(name)))
+
+        source.advance(layer, "gate_up")
+        targets, pruned = source.outputs, len(kept) < weights["down"].shape[1]
+        if pruned:
+            rows = torch.stack([2 * kept, 2 * kept + 1], dim=1).flatten()
+            weights["gate_up"], targets = weights["gate_up"][rows], [y[..., rows] for y in targets]
+            weights["down"], self._gradients["down"] = weights["down"][:, kept], self._gradients["down"][kept]
+        gate_up, moments, inputs = self._fit("gate_up", weights["gate_up"], targets)
+        del targets
+        source.advance(layer, "down")
+        if pruned and recovery_steps:
+            neurons = [swiglu(gate_up(x)) for x in inputs]
+            down = refit(weights["down"], Moments.of(neurons), neurons, self._targets("down"))
+            gate_up, down = distil_ffn(gate_up, down, inputs, self._compressed.hidden, source.hidden, recovery_steps)
+            weights["down"] = down.weight
+        self._round("gate_up", gate_up, moments, inputs)
+        self._round("down", *self._fit("down", weights["down"], self._targets("down")))
+        return self._tensors
+
+    def _targets(self, name: str) -> list[Tensor]:
+        """A projection that joins the residual stream is also to mend the error already in it."""
+        if name not in RESIDUAL:
+            return self._source.outputs
+        return [wanted - held for wanted, held in zip(self._source.hidden, self._compressed.hidden, strict=True)]
+
+    def _fit(self, name: str, weight: Tensor, targets: list[Tensor]) -> tuple[Linear, Moments, list[Tensor]]:
+        inputs = self._compressed.feed(self._layer, name)
         moments = Moments.of(inputs)
-        weight, bias = refit(weight, moments, inputs, targets)
-        packed = _quantize(weight, moments, bias)
-        tensors |= prefixed(name, {**packed, "saliency": saliency(weight, gradients).numpy()})
-        compressed.project(name, unpack_linear(tensors, name), inputs)
-    return tensors
+        return refit(weight, moments, inputs, targets), moments, inputs
+
+    def _round(self, name: str, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
+        packed = {**_quantize(linear, moments), "saliency": to_numpy(saliency(linear.weight, self._gradients[name]))}
+        self._tensors |= prefixed(name, packed)
+        self._compressed.project(name, unpack_linear(self._tensors, name), inputs)
 
 
 def _head_scan(weight: Tensor, inputs: list[Tensor]) -> Tensors:
     """The INT4 copy of the head, padded with zero rows to whole groups."""
     weight = functional.pad(weight, (0, 0, 0, -len(weight) % GROUP))
-    moments = Moments.of(inputs)
-    return _quantize(weight, moments, weight @ moments.input_mean)
+    return _quantize(Linear(weight), Moments.of(inputs))
 
 
-def _quantize(weight: Tensor, moments: Moments, bias: Tensor) -> Tensors:
-    codes, scales = gptq(weight, moments.damped)
+def _quantize(linear: Linear, moments: Moments) -> Tensors:
+    codes, scales = gptq(linear.weight, moments.damped)
     return {
-        "codes": layout.pack_codes(codes.numpy()),
-        "scales": scales.numpy(),
-        "mean": moments.input_mean.numpy(),
-        "bias": bias.numpy(),
+        "codes": layout.pack_codes(to_numpy(codes)),
+        "scales": to_numpy(scales),
+        "mean": to_numpy(moments.input_mean),
+        "bias": to_numpy(linear(moments.input_mean)),
     }
 
 
 def _table(name: str, matrix: Tensor) -> Tensors:
-    rows, scales = layout.pack_table(matrix.numpy())
+    rows, scales = layout.pack_table(to_numpy(matrix))
     return prefixed(name, {"rows": rows, "row_scales": scales})

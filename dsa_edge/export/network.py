@@ -1,8 +1,8 @@
 """The model in torch, as export calibrates it. The operators' lowerings state it again for running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ RESIDUAL = ("out", "down")  # the projections whose output joins the residual st
 
 @dataclass
 class Linear:
-    """y = weight @ (x - mean) + bias. A checkpoint's own projections have only the weight."""
+    """y = weight @ (x - mean) + bias. A checkpoint's own projections have no mean."""
 
     weight: Tensor  # [outputs, inputs]
     mean: Tensor | None = None
@@ -48,6 +48,7 @@ class Layer:
     frequencies: Tensor
     norms: dict[str, Tensor]  # by the projection that they feed
     projections: dict[str, Linear]
+    head_norms: Tensor | None = None  # [2, head_size]: RMSNorm's weights for each query and each key
 
     def __call__(self, hidden: Tensor, tap: Tap | None = None, cache: Cache | None = None) -> Tensor:
         """[batch, rows, hidden] to the same."""
@@ -65,13 +66,17 @@ class Layer:
         if name == "out":
             return self._attend(previous, cache)
         if name == "down":
-            return functional.silu(previous[..., 0::2]) * previous[..., 1::2]
+            return swiglu(previous)
         return rms_norm(hidden, self.norms[name], self.shape.norm_epsilon)
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values before RoPE, each [batch, heads, rows, head_size]."""
         heads = qkv.unflatten(-1, (-1, self.shape.head_size)).transpose(1, 2)
-        return tuple(heads.split([self.shape.heads, self.shape.kv_heads, self.shape.kv_heads], dim=1))
+        queries, keys, values = heads.split([self.shape.heads, self.shape.kv_heads, self.shape.kv_heads], dim=1)
+        if self.head_norms is not None:
+            queries = rms_norm(queries, self.head_norms[0], self.shape.norm_epsilon)
+            keys = rms_norm(keys, self.head_norms[1], self.shape.norm_epsilon)
+        return queries, keys, values
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None] * self.frequencies
@@ -93,11 +98,24 @@ class Layer:
         return mixed.transpose(1, 2).flatten(2)
 
 
+class OnDemand(Sequence[Layer]):
+    """Layers that are read each time they are asked for, so that only one need be in memory."""
+
+    def __init__(self, count: int, read: Callable[[int], Layer]) -> None:
+        self._indices, self._read = range(count), read
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(self._indices[index])
+
+
 @dataclass
 class Network:
     shape: Architecture
     embedding: Tensor
-    layers: list[Layer]
+    layers: Sequence[Layer]
     norm: Tensor
     head: Tensor
 
@@ -110,3 +128,7 @@ class Network:
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + epsilon) * weight
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    return functional.silu(gate_up[..., 0::2]) * gate_up[..., 1::2]

@@ -6,31 +6,38 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from dsa_edge.bundle.atomic import staged_folder
+from dsa_edge.bundle.layout import Tensors
 from dsa_edge.bundle.manifest import Architecture, Manifest, Provenance
 from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import BUNDLE, write_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.calibration import CalibrationSet, CalibrationText
 from dsa_edge.export.checkpoint import open_checkpoint
+from dsa_edge.export.cliffs import NEVER_SKIPPED, find_cliffs
 from dsa_edge.export.compress import compress
-from dsa_edge.export.ladder import expected_outputs, fit_thresholds, measure_rungs
+from dsa_edge.export.device import computing, generator, to_numpy
+from dsa_edge.export.journal import Journal, discard_journal
+from dsa_edge.export.ladder import Quantiles, expected_outputs, fit_thresholds, measure_rungs
+from dsa_edge.export.modes import pick_modes
 from dsa_edge.export.prune import choose_neurons, groups_to_keep
 from dsa_edge.export.quantized import QUANTIZED, Quantized
+from dsa_edge.export.ranges import within_fp16
 from dsa_edge.export.recipe import Recipe, load_recipe
 from dsa_edge.export.router import distil_router
 from dsa_edge.export.sensitivity import measure_sensitivity
+from dsa_edge.export.simulation import Simulation
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_SETTLED_BY_QUANTIZE = ("seed", "keep", "calibration", "ladder")
+_SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "ladder")
 
 
-@torch.no_grad()
 def quantize(
     model: str,
     output: Path,
@@ -38,16 +45,17 @@ def quantize(
     calibration: Path | None = None,
     keep: float | None = None,
     progress: Progress = SILENT,
+    max_kl: float | None = None,
 ) -> Provenance:
     """Do the slow stages, and save what `export` needs to finish without the checkpoint."""
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
-    with _writing(output, QUANTIZED) as folder:
-        quantized = _quantize(model, settings, calibration, folder, progress)
+    with _writing(output, QUANTIZED, max_kl) as folder, computing(progress):
+        quantized = _quantize(model, settings, calibration, output, folder, progress)
+        pick_modes(settings, quantized.provenance.ladder, max_kl, progress)
         quantized.save(folder)
     return quantized.provenance
 
 
-@torch.no_grad()
 def export(
     model: str,
     output: Path,
@@ -55,43 +63,60 @@ def export(
     calibration: Path | None = None,
     keep: float | None = None,
     progress: Progress = SILENT,
+    max_kl: float | None = None,
 ) -> Manifest:
     """Make a bundle from a checkpoint, or from the folder that `quantize` wrote."""
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
-    with _writing(output, BUNDLE) as folder:
+    with _writing(output, BUNDLE, max_kl) as folder, computing(progress):
         if (Path(model) / QUANTIZED.index).exists():
             quantized = Quantized.load(Path(model))
             if recipe is None:
                 settings = Recipe.model_validate({**quantized.provenance.recipe, **({"keep": keep} if keep else {})})
             _check_settled(model, quantized.provenance, settings, calibration)
         else:
-            quantized = _quantize(model, settings, calibration, folder, progress)
-        shape, windows = quantized.provenance.architecture, torch.from_numpy(quantized.windows)
-        random = torch.Generator().manual_seed(settings.seed)
-        router, report = distil_router(quantized.tensors, shape, windows, settings.router, random, progress)
+            quantized = _quantize(model, settings, calibration, output, folder, progress)
+        modes = pick_modes(settings, quantized.provenance.ladder, max_kl, progress)
+        tensors, shape, windows = quantized.tensors, quantized.provenance.architecture, torch.tensor(quantized.windows)
+        router, report = distil_router(tensors, shape, windows, settings.router, generator(settings.seed), progress)
         facts: dict[str, Any] = {**dict(quantized.provenance), "recipe": settings.model_dump()}
-        manifest = Manifest(**facts, modes=settings.all_modes, router=report)
-        expected = expected_outputs(quantized.tensors, shape, windows[0], manifest.sparsity().threshold, progress)
+        manifest = Manifest(**facts, modes=modes, router=report)
+        expected = expected_outputs(Simulation(tensors, shape, progress), windows[0], manifest.sparsity().threshold)
         for _ in progress.track(range(1), "Writing the bundle"):
-            write_bundle(folder, manifest, build_graph(shape, quantized.tensors | router), quantized.text, expected)
+            write_bundle(folder, manifest, build_graph(shape, tensors | router), quantized.text, expected)
     return manifest
 
 
-def _quantize(model: str, recipe: Recipe, calibration: Path | None, folder: Path, progress: Progress) -> Quantized:
+def _quantize(
+    model: str, recipe: Recipe, calibration: Path | None, output: Path, folder: Path, progress: Progress
+) -> Quantized:
     text = CalibrationText.read(calibration)
     checkpoint = open_checkpoint(model)
     groups = groups_to_keep(checkpoint.architecture, recipe.keep)
     _check_room(folder, checkpoint.architecture, recipe.keep)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
+    network = within_fp16(checkpoint.load(), data.held_out[0])
+    settled = [getattr(recipe, key) for key in _SETTLED_BY_QUANTIZE]
+    journal = Journal(output, (checkpoint.fingerprint(), settled, text.sha256), progress)
 
-    network = checkpoint.load()
-    random = torch.Generator().manual_seed(recipe.seed)
-    windows = data.fitting_windows(network, random, progress)
-    scores = measure_sensitivity(network, windows[: recipe.calibration.gradient_windows], random, progress)
-    shape, tensors = compress(network, windows, scores, choose_neurons(scores, groups), progress)
-    rates = sorted(set(recipe.ladder), reverse=True)
-    thresholds = dict(zip(rates, fit_thresholds(tensors, shape, windows, rates, progress), strict=True))
+    def calibrate() -> Tensors:
+        random = generator(recipe.seed)
+        windows = data.fitting_windows(network, random, progress)
+        scores = measure_sensitivity(network, windows[: recipe.calibration.gradient_windows], random, progress)
+        return {"windows": to_numpy(windows), **scores}
+
+    scores = journal.once("calibration", calibrate)
+    windows, neurons = torch.tensor(scores["windows"]), choose_neurons(scores, network.shape.layers, groups)
+    shape, tensors = compress(network, windows, scores, neurons, recipe.recovery_steps, journal, progress)
+
+    simulation, rates = Simulation(tensors, shape, progress), sorted(set(recipe.ladder), reverse=True)
+    quantiles = Quantiles(simulation, windows)
+    # A cliff shows only at low rates, so the probe is at the lowest but one.
+    ungated = find_cliffs(simulation, windows, quantiles.thresholds(rates[-2:])[0])
+    for name in ungated:
+        progress.note(f"{name} breaks when it is gated, so it never will be.")
+        tensors[f"{name}.saliency"] = np.full_like(tensors[f"{name}.saliency"], NEVER_SKIPPED)
+    thresholds = dict(zip(rates, fit_thresholds(simulation, quantiles, rates, ungated), strict=True))
     provenance = Provenance(
         source=checkpoint.source,
         architecture=shape,
@@ -99,9 +124,10 @@ def _quantize(model: str, recipe: Recipe, calibration: Path | None, folder: Path
         calibration=data.record,
         stop_tokens=checkpoint.stop_tokens,
         template_tokens=checkpoint.template_tokens,
-        ladder=measure_rungs(tensors, shape, {1.0: 0.0, **thresholds}, data.held_out, network, progress),
+        ungated=ungated,
+        ladder=measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress),
     )
-    return Quantized(provenance, tensors, windows.numpy(), checkpoint.text)
+    return Quantized(provenance, tensors, scores["windows"], checkpoint.text)
 
 
 def _check_settled(model: str, done: Provenance, recipe: Recipe, calibration: Path | None) -> None:
@@ -130,7 +156,9 @@ def _check_room(folder: Path, shape: Architecture, keep: float) -> None:
 
 
 @contextmanager
-def _writing(output: Path, kind: FolderFormat[Any]) -> Iterator[Path]:
+def _writing(output: Path, kind: FolderFormat[Any], max_kl: float | None) -> Iterator[Path]:
+    if max_kl is not None and not max_kl >= 0:
+        raise DsaEdgeError(f"--max-kl {max_kl} is out of range. It must be 0 or more.")
     kind.check_replaceable(output)
     try:
         with staged_folder(output) as folder:
@@ -140,3 +168,4 @@ def _writing(output: Path, kind: FolderFormat[Any]) -> Iterator[Path]:
         raise DsaEdgeError(
             f"{output} was not written: {error}. Check the disk's free space and permissions, and run this again."
         ) from error
+    discard_journal(output)

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from dsa_edge.bundle.layout import GROUP
+from dsa_edge.bundle.layout import GROUP, Tensors
 from dsa_edge.bundle.manifest import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.export.sensitivity import Sensitivity
 
 
 def groups_to_keep(shape: Architecture, keep: float) -> int:
@@ -19,11 +18,11 @@ def groups_to_keep(shape: Architecture, keep: float) -> int:
     return groups
 
 
-def choose_neurons(scores: list[Sensitivity], groups: int) -> list[Tensor]:
+def choose_neurons(scores: Tensors, layers: int, groups: int) -> list[Tensor]:
     """The indices that each layer keeps, in order. Layers compete for the groups by Fisher score."""
-    ranked = [score.neurons.masked_fill(score.sinks, torch.inf).sort(descending=True, stable=True) for score in scores]
+    ranked = [torch.tensor(scores[f"{i}.neurons"]).sort(descending=True, stable=True) for i in range(layers)]
     worth = [layer.values.view(-1, GROUP).sum(dim=1)[1:] for layer in ranked]  # beyond each layer's first
     owners = torch.cat([torch.full_like(values, index, dtype=torch.long) for index, values in enumerate(worth)])
-    winners = torch.cat(worth).argsort(descending=True, stable=True)[: groups - len(scores)]
-    counts = 1 + owners[winners].bincount(minlength=len(scores))
+    winners = torch.cat(worth).argsort(descending=True, stable=True)[: groups - layers]
+    counts = 1 + owners[winners].bincount(minlength=layers)
     return [layer.indices[: GROUP * int(count)].sort().values for layer, count in zip(ranked, counts, strict=True)]

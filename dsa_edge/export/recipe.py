@@ -1,12 +1,12 @@
 """Recipes: the settings of an export, from export/ or from a user's YAML file."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Field, ValidationError, model_validator
 
-from dsa_edge.bundle.manifest import DENSE, MODES, Mode, Record, choose_mode
+from dsa_edge.bundle.manifest import MODES, Mode, Record, choose_mode
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_text
 
@@ -18,7 +18,12 @@ class CalibrationSettings(Record):
     gradient_windows: int = Field(ge=1, le=1024)
 
 
+class ModeSettings(Mode):
+    max_added_kl: float = Field(ge=0)
+
+
 class RouterSettings(Record):
+    kind: Literal["projected", "pooled"]
     length: int = Field(ge=32, le=32768)
     steps: int = Field(ge=1, le=10000)
 
@@ -27,10 +32,11 @@ class Recipe(Record):
     name: str
     seed: int = Field(ge=0, lt=1 << 32)
     keep: float = Field(gt=0, le=1)
+    recovery_steps: int = Field(ge=0, le=100000)
     calibration: CalibrationSettings
     ladder: list[Annotated[float, Field(ge=0.1, lt=1)]] = Field(min_length=1, max_length=32)
     router: RouterSettings
-    modes: dict[str, Mode]
+    modes: dict[str, ModeSettings]
 
     @model_validator(mode="after")
     def _modes_name_rungs(self) -> "Recipe":
@@ -41,10 +47,6 @@ class Recipe(Record):
                 raise ValueError(f"modes.{name} has the rate {mode.rate}, which is not on the ladder")
             choose_mode(self.modes, name, mode.rate, mode.attention_budget)
         return self
-
-    @property
-    def all_modes(self) -> dict[str, Mode]:
-        return {"dense": DENSE, **self.modes}
 
 
 def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe:

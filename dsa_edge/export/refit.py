@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsa_edge.export.network import Linear
+
 _DAMPING = 0.01  # of the mean variance, as in GPTQ
 
 
@@ -31,12 +33,14 @@ class Moments:
         return self.hessian + self.damping.diag()
 
 
-def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The weight and bias for centred inputs. The damping pulls towards `weight`, not towards zero."""
+def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> Linear:
+    """The damping pulls towards `weight`, not towards zero."""
     bias = _mean(targets)
     later, first = _products(inputs, moments.input_mean, targets, bias)
     wanted = later + first + moments.damping[:, None] * weight.T
-    return torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped)).T.float(), bias
+    return Linear(
+        torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped)).T.float(), moments.input_mean, bias
+    )
 
 
 def _mean(windows: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Distilling the attention router: low-rank queries and keys that imitate the frozen model's attention."""
+"""Distilling the attention router: cheap queries and keys that imitate the frozen model's attention."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsa_edge.bundle.layout import RANK, Tensors, prefixed
+from dsa_edge.bundle.layout import POOL, RANK, Tensors, prefixed
 from dsa_edge.bundle.manifest import Architecture, RouterReport
+from dsa_edge.export.device import to_numpy
 from dsa_edge.export.network import Layer
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.export.unpack import unpack_layer, unpack_table
@@ -15,7 +16,7 @@ from dsa_edge.progress import Progress
 
 _QUERIES = 64  # in one step
 _SAMPLES = 8  # draws for the statistics; half as many more give the reported KL
-_LEARNING_RATE = 0.04  # of the weights' spread
+_LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
 
 
@@ -42,7 +43,9 @@ class _Draw:
 class _Teacher:
     """One layer's queries and keys, replayed at any position that the model can meet."""
 
-    def __init__(self, layer: Layer, hidden: Tensor, random: torch.Generator) -> None:
+    def __init__(self, layer: Layer, hidden: Tensor, random: torch.Generator, span: int) -> None:
+        """A query comes last in a run of `span` positions, which the pooled router sees whole or not at all."""
+        self._span = span
         queries, keys, _ = layer.split_heads(layer.projections["qkv"](layer.feed("qkv", hidden, hidden)))
         self._queries = queries[0].unflatten(0, (layer.shape.kv_heads, -1)) * layer.shape.head_size**-0.5
         self._keys, self._layer, self._random = keys[0].contiguous(), layer, random
@@ -55,7 +58,7 @@ class _Teacher:
         index = torch.arange(length)
         positions = index + torch.where(index < torch.randint(length, (), generator=self._random), near, far)
         positions[0] = 0
-        rows = torch.randint(length // 4, length, (_QUERIES,), generator=self._random)
+        rows = torch.randint(length // 4, length, (_QUERIES,), generator=self._random) | (self._span - 1)
         return _Draw(
             self._layer.rotate(self._queries[:, :, rows], positions[rows]),
             self._layer.rotate(self._keys, positions),
@@ -71,15 +74,16 @@ def distil_router(
     random: torch.Generator,
     progress: Progress,
 ) -> tuple[Tensors, RouterReport]:
-    text = _with_repeats(windows.flatten(), min(settings.length, shape.max_context), random)
+    text = _with_repeats(windows.flatten(), min(settings.length, shape.max_context) // POOL * POOL, random)
     hidden = unpack_table(tensors, "embedding")[text][None]
     router: Tensors = {}
-    kls = torch.zeros(2)
+    kls, pooled = torch.zeros(2), settings.kind == "pooled"
     for index in progress.track(range(shape.layers), "Distilling the router"):
         layer = unpack_layer(tensors, shape, index)
-        weights, layer_kls = _distil_layer(_Teacher(layer, hidden, random), settings.steps)
-        router |= prefixed(f"layers.{index}.router", weights)
-        kls += layer_kls / shape.layers
+        teacher = _Teacher(layer, hidden, random, POOL if pooled else 1)
+        student = (_Pooled if pooled else _Projected)([teacher.draw() for _ in range(_SAMPLES)])
+        kls += _train(student, teacher, settings.steps) / shape.layers
+        router |= prefixed(f"layers.{index}.router", {name: to_numpy(w) for name, w in student.frozen().items()})
         hidden = layer(hidden)
     parameters = sum(tensor.size for tensor in router.values())
     return router, RouterReport(parameters=parameters, initial_kl=float(kls[0]), distilled_kl=float(kls[1]))
@@ -95,51 +99,90 @@ def _with_repeats(tokens: Tensor, length: int, random: torch.Generator) -> Tenso
     return text
 
 
-def _distil_layer(teacher: _Teacher, steps: int) -> tuple[Tensors, Tensor]:
-    """The frozen weights, and the KL before and after."""
-    draws = [teacher.draw() for _ in range(_SAMPLES)]
-    keys = torch.cat([draw.keys for draw in draws], dim=1)
-    centre = keys.mean(dim=1, keepdim=True)  # a softmax ignores what all keys share
-    query_root, query_whitener = _roots(torch.cat([draw.queries for draw in draws], dim=2))
-    key_root, key_whitener = _roots(keys - centre)
+class _Projected:
+    """Rank-16 queries and keys. Whitened axes suit Adam's equal steps, so it learns in those."""
 
-    # Between whitened queries and keys, the scores are the matrix `product`. Its best rank-16
-    # approximation is the starting point, and whitened axes suit Adam's equal steps.
-    product = query_root @ key_root[:, None]
-    _, strength, axes = torch.linalg.svd(product.flatten(1, 2), full_matrices=False)
-    basis, balance = axes[:, :RANK].mT, strength[:, None, :RANK].clamp_min(1e-12).sqrt()
-    left = (product @ (basis / balance)[:, None]).requires_grad_()
-    right = (basis * balance).requires_grad_()
+    def __init__(self, draws: list[_Draw]) -> None:
+        keys = torch.cat([draw.keys for draw in draws], dim=1)
+        self._centre = keys.mean(dim=1, keepdim=True)  # a softmax ignores what all keys share
+        self._keys = keys - self._centre
+        query_root, self._query_whitener = _roots(torch.cat([draw.queries for draw in draws], dim=2))
+        key_root, self._key_whitener = _roots(self._keys)
+        # Between whitened queries and keys, the scores are this matrix. Its best approximation is the start.
+        product = query_root @ key_root[:, None]
+        _, strength, axes = torch.linalg.svd(product.flatten(1, 2), full_matrices=False)
+        basis, balance = axes[:, :RANK].mT, strength[:, None, :RANK].clamp_min(1e-12).sqrt()
+        self.weights = [product @ (basis / balance)[:, None], basis * balance]
 
-    def guess(draw: _Draw) -> Tensor:
-        return draw.scores(draw.queries @ (query_whitener @ left), (draw.keys - centre) @ (key_whitener @ right))
+    def guess(self, draw: _Draw) -> Tensor:
+        query, key = self._matrices()
+        return draw.scores(draw.queries @ query, (draw.keys - self._centre) @ key)
 
+    def frozen(self) -> dict[str, Tensor]:
+        query, key = self._matrices()
+        step = _int8_step(self._keys @ key)
+        return {
+            "query": (query * step[:, None] * key.shape[1] ** -0.5).flatten(0, 1),
+            "key": key / step,
+            "bias": -(self._centre @ key / step)[:, 0],
+        }
+
+    def _matrices(self) -> tuple[Tensor, Tensor]:
+        return self._query_whitener @ self.weights[0], self._key_whitener @ self.weights[1]
+
+
+class _Pooled:
+    """The mean of four keys, and a weight for each channel of each query head."""
+
+    def __init__(self, draws: list[_Draw]) -> None:
+        pools = torch.cat([self._pools(draw) for draw in draws], dim=1)
+        self._centre = pools.mean(dim=1, keepdim=True)
+        self._step = _int8_step(pools - self._centre)
+        self.weights = [torch.ones_like(draws[0].queries[:, :, :1])]
+
+    def guess(self, draw: _Draw) -> Tensor:
+        keys = (self._pools(draw) - self._centre).repeat_interleave(POOL, dim=1)
+        return draw.scores(draw.queries * self.weights[0], keys)
+
+    def frozen(self) -> dict[str, Tensor]:
+        query = self.weights[0][:, :, 0] * self._step * self._step.shape[-1] ** -0.5
+        return {"query": query.flatten(0, 1), "key": 1 / self._step[:, 0], "bias": -(self._centre / self._step)[:, 0]}
+
+    @staticmethod
+    def _pools(draw: _Draw) -> Tensor:
+        return draw.keys.view(len(draw.keys), -1, POOL, draw.keys.shape[-1]).mean(dim=2)
+
+
+def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tensor:
+    """Returns the KL before and after, on draws that it did not learn from."""
     checks = [teacher.draw() for _ in range(_SAMPLES // 2)]
-    before = torch.stack([draw.kl(guess(draw)) for draw in checks]).mean()
+
+    def kl() -> Tensor:
+        return torch.stack([draw.kl(student.guess(draw)) for draw in checks]).mean()
+
+    before = kl()
+    sizes = [float(weight.square().mean().sqrt()) for weight in student.weights]
     optimizer = torch.optim.Adam(
-        [{"params": [w], "lr": _LEARNING_RATE * float(w.detach().std())} for w in (left, right)]
+        [
+            {"params": [w.requires_grad_()], "lr": _LEARNING_RATE * s}
+            for w, s in zip(student.weights, sizes, strict=True)
+        ]
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for _ in range(steps):
         optimizer.zero_grad()
         draw = teacher.draw()
         with torch.enable_grad():
-            scores = guess(draw)
+            scores = student.guess(draw)
         scores.backward(draw.kl_gradient(scores))
         optimizer.step()
         schedule.step()
-    after = torch.stack([draw.kl(guess(draw)) for draw in checks]).mean()
+    return torch.stack([before, kl()])
 
-    # Scale each axis so that the sketches fill INT8, and give the queries the inverse.
-    query, key = query_whitener @ left.detach(), key_whitener @ right.detach()
-    step_size = ((keys - centre) @ key).abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / 127
-    key = key / step_size
-    frozen = {
-        "query": (query * step_size[:, None] * keys.shape[-1] ** -0.5).flatten(0, 1),
-        "key": key,
-        "bias": -(centre @ key)[:, 0],
-    }
-    return {name: tensor.contiguous().numpy() for name, tensor in frozen.items()}, torch.stack([before, after])
+
+def _int8_step(sketches: Tensor) -> Tensor:
+    """Each axis is scaled so that the sketches fill INT8, and the queries get the inverse."""
+    return sketches.abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / 127
 
 
 def _roots(samples: Tensor) -> tuple[Tensor, Tensor]:

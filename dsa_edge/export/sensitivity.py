@@ -1,75 +1,65 @@
 """How much the model's predictions depend on each projection's inputs and on each FFN neuron."""
 
-from dataclasses import dataclass
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsa_edge.bundle.layout import PROJECTIONS
+from dsa_edge.bundle.layout import Tensors
 from dsa_edge.export.calibration import sample
-from dsa_edge.export.network import Network
+from dsa_edge.export.device import to_numpy
+from dsa_edge.export.network import Layer, Network
 from dsa_edge.progress import Progress
 
 _SINK_SHARE = 0.1
 
 
-@dataclass
-class Sensitivity:
-    """One layer's scores. Position 0 is left out of them, since it is never gated."""
+def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generator, progress: Progress) -> Tensors:
+    """Gradients of the log-probability of tokens that the model itself samples, one layer at a time.
 
-    inputs: dict[str, Tensor]  # by projection: the mean squared gradient at each input
-    neurons: Tensor  # the Fisher score: what replacing a neuron by its mean would cost
-    sinks: Tensor  # True for the few neurons that build position 0's attention sink
-
-
-def measure_sensitivity(
-    network: Network, windows: Tensor, random: torch.Generator, progress: Progress
-) -> list[Sensitivity]:
-    scores = [
-        Sensitivity(
-            {name: torch.zeros(inputs) for name, (inputs, _) in network.shape.projections(index).items()},
-            torch.zeros(width),
-            torch.zeros(width, dtype=torch.bool),
-        )
-        for index, width in enumerate(network.shape.ffn)
-    ]
-    for window in progress.track(windows.split(1), "Calibrating"):
-        seen = iter(_inputs_and_gradients(network, window, random))
-        for layer, score in zip(network.layers, scores, strict=True):
-            for name in PROJECTIONS:
-                x, gradient = next(seen)
-                score.inputs[name] += gradient[1:].square().mean(dim=0) / len(windows)
-                if name == "down":
-                    score.neurons += ((x[1:] - x[1:].mean(dim=0)) * gradient[1:]).square().mean(dim=0)
-                    # The sink's huge values saturate every later norm, so gradients do not see them.
-                    down = layer.projections[name]
-                    score.sinks |= x[0].abs() * down.weight.norm(dim=0) > _SINK_SHARE * _sink_size(x, down.weight)
-    return scores
+    `L.P` is the mean squared gradient at each input of projection P in layer L. `L.neurons` is the
+    Fisher score: what replacing a neuron by its mean would cost. It is infinite for the few that
+    build position 0's attention sink. That position is otherwise left out, being never gated.
+    """
+    states = [list(network.embedding[windows].split(1))]
+    for layer in progress.track(network.layers, "Calibrating"):
+        states.append([layer(hidden) for hidden in states[-1]])
+    gradients = [_head_gradient(network, hidden, random) for hidden in states.pop()]
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+    for index in progress.track(range(network.shape.layers)[::-1], "Ranking weights by gradient"):
+        layer = network.layers[index]
+        for window, hidden in enumerate(states.pop()):
+            gradients[window], scores = _backward(layer, hidden, gradients[window])
+            for name, score in scores.items():
+                sums[f"{index}.{name}"] = sums[f"{index}.{name}"] + score / len(windows)
+    return {name: to_numpy(total) for name, total in sums.items()}
 
 
-def _sink_size(x: Tensor, weight: Tensor) -> float:
-    """The norm of the block's output at position 0, or infinity unless that dwarfs the usual one."""
-    sizes = functional.linear(x[:32], weight).norm(dim=-1)
-    return float(sizes[0]) if sizes[0] > 5 * sizes[1:].median() else float("inf")
-
-
-def _inputs_and_gradients(network: Network, window: Tensor, random: torch.Generator) -> list[tuple[Tensor, Tensor]]:
-    """Every projection's inputs in order, with the gradient of the log-probability of sampled tokens."""
-    inputs = []
-
-    def record(_: str, x: Tensor) -> Tensor:
-        inputs.append(x)
-        return x
-
+def _head_gradient(network: Network, hidden: Tensor, random: torch.Generator) -> Tensor:
     with torch.enable_grad():
-        hidden = network.embedding[window].requires_grad_()
-        for layer in network.layers:
-            hidden = layer(hidden, record)
-        logits = network.logits(hidden[0])
+        logits = network.logits(hidden.requires_grad_()[0])
         loss = functional.cross_entropy(logits, sample(logits.detach(), random)[:, 0], reduction="sum")
-        gradients = torch.autograd.grad(loss, inputs)
-    return [(x.detach()[0], gradient[0]) for x, gradient in zip(inputs, gradients, strict=True)]
+        return torch.autograd.grad(loss, hidden)[0]
+
+
+def _backward(layer: Layer, hidden: Tensor, upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The gradient at the layer's input, and its scores on this window."""
+    inputs: dict[str, Tensor] = {}
+    with torch.enable_grad():
+        output = layer(hidden.requires_grad_(), inputs.setdefault)
+        onward, *gradients = torch.autograd.grad(output, [hidden, *inputs.values()], upstream)
+    scores = {name: gradient[0, 1:].square().mean(dim=0) for name, gradient in zip(inputs, gradients, strict=True)}
+    x = inputs["down"][0]
+    fisher = ((x[1:] - x[1:].mean(dim=0)) * gradients[-1][0, 1:]).square().mean(dim=0)
+    return onward, {**scores, "neurons": fisher.masked_fill(_sinks(x, layer.projections["down"].weight), torch.inf)}
+
+
+def _sinks(x: Tensor, weight: Tensor) -> Tensor:
+    """The neurons behind a huge output at position 0. It saturates later norms, so gradients miss them."""
+    sizes = functional.linear(x[:32], weight).norm(dim=-1)
+    sinks: Tensor = (x[0].abs() * weight.norm(dim=0) > _SINK_SHARE * sizes[0]) & (sizes[0] > 5 * sizes[1:].median())
+    return sinks
 
 
 def saliency(weight: Tensor, squared_gradients: Tensor) -> Tensor:

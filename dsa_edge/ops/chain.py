@@ -2,19 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from dsa_edge.bundle.graph import Graph, external_initializers
-from dsa_edge.bundle.layout import RANK, Tensors
+from dsa_edge.bundle.layout import POOL, RANK, Tensors
 from dsa_edge.bundle.manifest import Architecture
 from dsa_edge.ops.head import BUCKETS
 from dsa_edge.ops.operator import DOMAIN, OPSET
 from dsa_edge.ops.registry import OPERATORS
+from dsa_edge.ops.routing import is_pooled
 from dsa_edge.ops.sparse_linear import NORM, NORM_SWIGLU, RESIDUAL
 
 ROWS, CAPACITY = "rows", "capacity"  # the graph's two symbolic sizes
 HIDDEN, READS, LOGITS = "hidden", "reads", "logits"  # its outputs, beside the caches
+_NO_NORMS = "attention.no_head_norms"  # fills that input of a model without them
 _IR_VERSION, _ONNX_OPSET = 8, 17  # no stock operator is used, so these suit the oldest parser
 
 
@@ -54,11 +57,15 @@ class _Chain:
 
     def attention(self, layer: str, qkv: str) -> str:
         name, size = f"{layer}.attention", self.shape.head_size
-        for cache, width in {"keys": size, "values": size, "sketches": RANK // 4}.items():
+        sketch = size // POOL if is_pooled(self.shapes[f"{layer}.router.query"]) else RANK  # bytes for each key
+        for cache, width in {"keys": size, "values": size, "sketches": sketch // 4}.items():
             kind = OPERATORS["SparseAttention"].inputs[cache]
             self.declare(self.inputs, f"{name}.{cache}", kind, (self.shape.kv_heads, CAPACITY, width))
         router = {f"router_{part}": f"{layer}.router.{part}" for part in ("query", "key", "bias")}
-        return self.add("SparseAttention", name, {"qkv": qkv, "frequencies": "rope.frequencies", **router})["y"]
+        wiring = {"qkv": qkv, "frequencies": "rope.frequencies", **router}
+        if f"{name}.head_norms" in self.shapes:
+            return self.add("SparseAttention", name, wiring, epsilon=self.shape.norm_epsilon)["y"]
+        return self.add("SparseAttention", name, {**wiring, "head_norms": _NO_NORMS}, epsilon=0.0)["y"]
 
     def head(self, x: str) -> None:
         table = "embedding" if self.shape.tied else "head"
@@ -67,6 +74,7 @@ class _Chain:
 
 
 def build_graph(shape: Architecture, tensors: Tensors) -> Graph:
+    tensors = {**tensors, _NO_NORMS: np.ones((2, shape.head_size), np.float32)}
     chain = _Chain(shape, tensors)
     hidden = chain.add("Embed", "embedding", {})["y"]
     for index in range(shape.layers):

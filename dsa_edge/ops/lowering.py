@@ -21,9 +21,11 @@ POSITION, SPARSE_FROM, BUDGET = range(3)  # the entries of the graph's `control`
 class Lowering:
     """Collects nodes. Equal nodes are made once, so all layers share their masks and RoPE tables."""
 
-    def __init__(self, weights: Tensors, exact: bool) -> None:
+    def __init__(self, weights: Tensors, exact: bool, measures_coverage: bool = False) -> None:
         """Unless `exact`, the INT4 products round their inputs to INT8, which nearly halves a CPU's time."""
         self.accuracy_level = 0 if exact else 4
+        self.measures_coverage = measures_coverage
+        self.coverage: list[str] = []  # if so, a value from each SparseAttention
         self.weights = weights  # the bundle's
         self.constants: Tensors = {}  # those of the lowered graph, kept out of the protobuf
         self._literals: dict[tuple[Any, ...], TensorProto] = {}

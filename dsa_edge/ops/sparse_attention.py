@@ -4,16 +4,23 @@ Each key is cached with a sketch: clip(round(key @ router_key + router_bias)), 1
 position `sparse_from` on, each query head scores every sketch with query @ router_query, rounded to
 INT8. The softmax mass is summed by tile of 8 keys over the heads that share a KV head. Attention
 then reads the first tile, the last two, and the best budget / 8 of the rest.
+
+The small, pooled router has vectors in place of those matrices. Its sketch is of the mean of four
+keys, with a value for each channel, and is scored once all four exist.
+
+Unless `epsilon` is 0, each query and each key passes through RMSNorm first, with `head_norms`.
 """
 
 import numpy as np
 from onnx import TensorProto
+from onnx.defs import OpSchema
 
-from dsa_edge.bundle.layout import FORCED_TILES, RANK, TILE, ceil_div
+from dsa_edge.bundle.layout import TILE, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
-from dsa_edge.ops.lowering import BUDGET, POSITION, Lowering, control_entry, row_positions, sparse_rows
+from dsa_edge.ops.lowering import POSITION, Lowering, control_entry, row_positions, sparse_rows
 from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
+from dsa_edge.ops.routing import chosen_keys, head_scores, is_pooled, key_sketches, tile_limit
 
 CACHES = ("keys", "values", "sketches")
 _MAX_GROUP, _MAX_HEAD_SIZE = 8, 128  # the limits of attend.cu
@@ -22,50 +29,46 @@ _ROUTE_THREADS = 512
 
 
 def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
-    heads, size, _rank = t["router_query"]
+    heads, size = t["router_query"][:2]
     return {"y": (t["qkv"][0], heads * size), **{f"{name}_out": t[name] for name in CACHES}}
 
 
-def _lower(g: Lowering, t: Names, _: Attributes) -> None:
+def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     """Here a cache is FP32 [position, kv_heads, width], and its output holds only the new rows."""
-    (heads, size, _rank), kv_heads = g.weights[t["router_query"]].shape, len(g.weights[t["router_key"]])
-    group = heads // kv_heads
-    positions = row_positions(g, t["control"])
-
-    turning, values = g.several("Split", 2, g("Reshape", t["qkv"], [0, -1, size]), [heads + kv_heads, kv_heads], axis=1)
+    (heads, size), kv_heads = g.weights[t["router_query"]].shape[:2], len(g.weights[t["router_key"]])
+    positions, by_head = row_positions(g, t["control"]), g("Reshape", t["qkv"], [0, -1, size])
+    turning, values = g.several("Split", 2, by_head, [heads + kv_heads, kv_heads], axis=1)
+    if attributes["epsilon"]:
+        norms = g.weight(t["head_norms"], lambda pair: pair.repeat([heads, kv_heads], axis=0))
+        turning = g(
+            "Mul", g("RMSNormalization", turning, np.ones(size, np.float32), epsilon=attributes["epsilon"]), norms
+        )
     queries, keys = g.several("Split", 2, _rotate(g, turning, positions, t, size), [heads, kv_heads], axis=1)
-    sketches = g("Squeeze", g("MatMul", g("Unsqueeze", keys, [2]), g.weight(t["router_key"])), [2])
-    sketches = g("Clip", g("Round", g("Add", sketches, g.weight(t["router_bias"]))), -127.0, 127.0)
-    new = dict(zip(CACHES, (keys, values, sketches), strict=True))
+    new = dict(zip(CACHES, (keys, values, key_sketches(g, t, keys)), strict=True))
     for name, rows in new.items():
         g.define(t[f"{name}_out"], rows)
 
     def cached(name: str) -> str:  # [kv_heads, length, width]
         return g("Transpose", g("Concat", t[name], new[name], axis=0), perm=[1, 0, 2])
 
-    def scores(left: str, name: str, width: int) -> str:  # [heads, rows, width] -> [kv_heads, group, rows, length]
-        product = g("MatMul", g("Reshape", left, [kv_heads, -1, width]), g("Transpose", cached(name), perm=[0, 2, 1]))
-        return g("Reshape", product, g("Concat", [kv_heads, group, -1], g("Unsqueeze", length, [0]), axis=0))
-
-    queries = g("Transpose", queries, perm=[1, 0, 2])
+    queries, keys = g("Transpose", queries, perm=[1, 0, 2]), cached("keys")
     length = g("Add", control_entry(g, t["control"], POSITION), g("Size", "tokens"))
-    causal = g("Where", g("LessOrEqual", g("Range", 0, length, 1), positions), 0.0, -np.inf)
-
-    def routed() -> str:
-        probes = g("MatMul", queries, g.weight(t["router_query"]))
-        step = g("Div", g("Max", g("ReduceMax", g("Abs", probes), [2]), 1e-30), 127.0)
-        guesses = scores(g("Mul", g("Round", g("Div", probes, step)), step), "sketches", RANK)
-        mass = g("ReduceSum", g("Softmax", g("Add", guesses, causal)), [1])
-        return g("Where", _chosen_keys(g, mass, t["control"], length), causal, -np.inf)
-
-    unrouted = g("Unsqueeze", causal, [0, 1])
-    past_budget = g("Greater", length, g("Mul", _tile_limit(g, t["control"]), TILE))
+    causal = g("Unsqueeze", g("Where", g("LessOrEqual", g("Range", 0, length, 1), positions), 0.0, -np.inf), [0, 1])
+    past_budget = g("Greater", length, g("Mul", tile_limit(g, t["control"]), TILE))
     any_sparse = g("Reshape", g("Gather", sparse_rows(g, t["control"]), -1), np.zeros(0, np.int64))
-    mask = g.choose(g("And", past_budget, any_sparse), routed, lambda: unrouted)
-    weights = g("Softmax", g("Add", scores(g("Mul", queries, size**-0.5), "keys", size), mask))
-    weights = g("Reshape", weights, g("Concat", [kv_heads, -1], g("Unsqueeze", length, [0]), axis=0))
-    mixed = g("Reshape", g("MatMul", weights, cached("values")), [heads, -1, size])
+    mask = g.choose(
+        g("And", past_budget, any_sparse),
+        lambda: g("Where", chosen_keys(g, t, queries, keys, cached("sketches"), length), causal, -np.inf),
+        lambda: causal,
+    )
+    scores = head_scores(g, g("Mul", queries, size**-0.5), keys, kv_heads, heads // kv_heads)
+    weights = g("Softmax", g("Add", scores, mask))
+    stacked = g("Reshape", weights, g("Concat", [kv_heads, -1], g("Unsqueeze", length, [0]), axis=0))
+    mixed = g("Reshape", g("MatMul", stacked, cached("values")), [heads, -1, size])
     g.define(t["y"], g("Reshape", g("Transpose", mixed, perm=[1, 0, 2]), [0, -1]))
+    if g.measures_coverage:  # the share of each row's true attention that falls on the keys read
+        covered = g("ReduceSum", g("Mul", g("Softmax", g("Add", scores, causal)), g("Exp", mask)), [3], keepdims=0)
+        g.coverage.append(g("ReduceMean", covered, [0, 1], keepdims=0))
 
 
 def _rotate(g: Lowering, x: str, positions: str, t: Names, size: int) -> str:
@@ -77,27 +80,7 @@ def _rotate(g: Lowering, x: str, positions: str, t: Names, size: int) -> str:
     return g("Add", g("Mul", x, g("Concat", cos, cos, axis=2)), crossed)
 
 
-def _tile_limit(g: Lowering, control: str) -> str:
-    return g("Add", g("Div", control_entry(g, control, BUDGET), TILE), FORCED_TILES)
-
-
-def _chosen_keys(g: Lowering, mass: str, control: str, length: str) -> str:
-    """The router's mass, float [kv_heads, 1, rows, length], to the keys that are read, as bool."""
-    padding = g("Concat", [0], g("Unsqueeze", g("Mod", g("Neg", length), TILE), [0]), axis=0)
-    by_tile = g("Reshape", g("Pad", mass, padding, 0.0, [3]), [0, 0, 0, -1, TILE])
-    mass = g("ReduceSum", by_tile, [4], keepdims=0)
-    tiles = g("Range", 0, g("Div", g("Add", length, TILE - 1), TILE), 1)
-    behind = g("Sub", g("Div", row_positions(g, control), TILE), tiles)  # negative for a tile yet to come
-    forced = g("Or", g("Equal", tiles, 0), g("Less", behind, 2))
-    mass = g("Where", g("Less", behind, 0), -1.0, g("Where", forced, np.inf, mass))
-    best, indices = g.several("TopK", 2, mass, g("Unsqueeze", _tile_limit(g, control), [0]))
-    ones, zeros = g("Expand", 1.0, g("Shape", best)), g("Expand", 0.0, g("Shape", mass))
-    chosen = g("Greater", g("ScatterElements", zeros, indices, ones, axis=3), 0.0)
-    by_key = g("Gather", chosen, g("Div", g("Range", 0, length, 1), TILE), axis=3)
-    return g("Or", by_key, g("Not", sparse_rows(g, control)))
-
-
-def _launch(gpu: Launcher, t: Buffers, _: Attributes, workspace: Workspace) -> None:
+def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     """One row is a decode step. Several are prefill, which is dense. The caches change in place."""
     rows, heads = t["qkv"].shape[0], t["router_query"].shape[0]
     kv_heads, capacity, size = t["keys"].shape
@@ -107,15 +90,20 @@ def _launch(gpu: Launcher, t: Buffers, _: Attributes, workspace: Workspace) -> N
             f"The GPU kernels take up to {_MAX_GROUP} query heads per KV head, of size up to {_MAX_HEAD_SIZE}; "
             f"this model has {group} of size {size}. Use --backend onnxruntime."
         )
-    defines = (("HEAD_SIZE", size), ("GROUP_HEADS", group))
+    pooled = is_pooled(t["router_query"].shape)
+    defines = (("HEAD_SIZE", size), ("GROUP_HEADS", group), ("POOLED", int(pooled)))
     control, keys, values = t["control"], t["keys"], t["values"]
     queries = workspace.take(2 * rows * heads * size)
-    probes, probe_steps, tickets = workspace.take(heads * RANK), workspace.take(4 * heads), workspace.take(8 * kv_heads)
+    probes, probe_steps, tickets = workspace.take(heads * size), workspace.take(4 * heads), workspace.take(8 * kv_heads)
     append = (
-        *(t["qkv"], control, t["frequencies"], t["router_query"], t["router_key"], t["router_bias"]),
+        *(t["qkv"], control, t["frequencies"], t["head_norms"], attributes["epsilon"]),
+        *(t["router_query"], t["router_key"], t["router_bias"]),
         *(keys, values, t["sketches"], queries, probes, probe_steps, tickets, capacity),
     )
     gpu.launch(Launch(Kernel("append.cu", "append", defines), (rows, kv_heads), 256, append))
+    if pooled:
+        pool = (control, keys, t["router_key"], t["router_bias"], t["sketches"], capacity)
+        gpu.launch(Launch(Kernel("append.cu", "pool", defines), (rows, kv_heads), 128, pool))
     if rows > 1:
         kernel = Kernel("prefill_attention.cu", "prefill_attention", defines)
         shared = 2 * 2 * _PREFILL_KEYS * (size + 8) * 2  # two stages of padded FP16 keys and values
@@ -146,12 +134,13 @@ SPARSE_ATTENTION = Operator(
         "values": "float16",
         "sketches": "int32",
         "frequencies": "float",
+        "head_norms": "float",
         "router_query": "float",
         "router_key": "float",
         "router_bias": "float",
     },
     outputs={"y": "float", "keys_out": "float16", "values_out": "float16", "sketches_out": "int32"},
-    attributes={},
+    attributes={"epsilon": OpSchema.AttrType.FLOAT},
     output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,

@@ -22,7 +22,7 @@ class Model:
 
     def __init__(self, bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: Backend) -> None:
         self.manifest, self.backend, self.usage = bundle.manifest, backend, Usage()
-        self._prompts, self._sparsity = prompts, sparsity
+        self._prompts, self.sparsity = prompts, sparsity
         self._generator = Generator(backend, bundle.manifest.stop_tokens)
 
     def stream(
@@ -46,7 +46,7 @@ class Model:
             raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
         sampler, tokens = Sampler(temperature, top_k, top_p, seed), self._prompts.encode(prompt, raw)
         self.usage = Usage()
-        answer = self._generator.run(tokens, max_tokens, sampler, self._sparsity, self.usage, reuse_cache)
+        answer = self._generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache)
         return self._prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
 
     def generate(self, prompt: Prompt, **options: Any) -> str:

@@ -7,10 +7,28 @@ from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel, Field
 
 from dsa_edge.errors import DsaEdgeError
 
 Messages: TypeAlias = Sequence[Mapping[str, str]]
+
+
+CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}]}'
+
+
+class Message(BaseModel):
+    role: str
+    content: str
+
+
+class Chat(BaseModel):
+    """A conversation in a user's file."""
+
+    messages: list[Message] = Field(min_length=1)
+
+    def as_messages(self) -> Messages:
+        return [message.model_dump() for message in self.messages]
 
 
 class ChatTemplate:
@@ -28,10 +46,9 @@ class ChatTemplate:
                 "Correct it in the checkpoint."
             ) from error
 
-    def render(self, messages: Messages) -> str:
-        """The conversation as text, up to where the assistant's answer begins."""
+    def render(self, messages: Messages, answer_follows: bool) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None)
+            return self._template.render(messages=messages, add_generation_prompt=answer_follows, tools=None)
         except jinja2.TemplateError as error:
             raise DsaEdgeError(
                 f"The model's chat template refused these messages: {error}. Change them, or use --raw."

@@ -39,7 +39,7 @@ class Tokenizer:
         tokens = self._encode(text, special=True)
         return tokens if tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, answer_follows: bool = True) -> list[int]:
         """Tokens of a conversation. A special token spelled out in a message stays text."""
         if self._template is None:
             raise DsaEdgeError("This model has no chat template. Use `run --raw`, or raw=True in Python.")
@@ -48,7 +48,7 @@ class Tokenizer:
         marked = [
             {**m, "content": self._special_pattern.sub(lambda hit: marker.join(hit[0]), m["content"])} for m in messages
         ]
-        text = self._template.render(marked)
+        text = self._template.render(marked, answer_follows)
         if marker not in text:
             return self._encode(text, special=True)
         tokens = []

@@ -1,6 +1,7 @@
 import os
 import re
 
+import numpy as np
 import pytest
 
 from dsa_edge.backends import nvrtc
@@ -21,8 +22,11 @@ def test_ci_compiles_with_nvrtc_12_6():
 def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "ffn": [8192], "vocabulary": 64}
     shape = SHAPES["llama-3.2-1b"].model_copy(update=sizes)
-    plan = Plan(build_graph(shape, random_tensors(shape)), 4096)
-    launches = plan.launches(ORIN, 0, 1) + plan.launches(ORIN, 0, 2)
+    tensors = random_tensors(shape)
+    counts = {"query": heads, "key": kv_heads, "bias": kv_heads}
+    pooled = {f"layers.0.router.{name}": np.ones((count, head_size), "f") for name, count in counts.items()}
+    plans = [Plan(build_graph(shape, tensors | router), 4096) for router in ({}, pooled)]
+    launches = [launch for plan in plans for rows in (1, 2) for launch in plan.launches(ORIN, 0, rows)]
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)

@@ -7,10 +7,12 @@ import torch
 
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.bundle.manifest import Sparsity
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
 from tests.support.operators import assert_close
+from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import save_checkpoint
 
 LLAMA3 = {
@@ -21,7 +23,27 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+
+
+def beyond_fp16(layers):
+    """The same model, but its keys and values would overflow an FP16 cache, and its neurons FP16 inputs."""
+    attention, ffn = layers[0].self_attn, layers[1].mlp
+    attention.v_proj.weight *= 2**17
+    attention.o_proj.weight /= 2**17
+    attention.k_proj.weight *= 2**16
+    attention.q_proj.weight /= 2**16
+    layers[1].post_attention_layernorm.weight *= 2**8
+    ffn.gate_proj.weight /= 2**8
+    ffn.up_proj.weight *= 2**8
+    ffn.down_proj.weight /= 2**14
+
+
 VARIANTS = {
+    "qwen2, FP16": {"family": "qwen2", "dtype": torch.float16, "tie_word_embeddings": False},
+    "qwen3": {"family": "qwen3", "head_dim": 128, "num_attention_heads": 4},
+    "mistral": {"family": "mistral", "sliding_window": 300, "tie_word_embeddings": False},
+    "every bias": {"attention_bias": True, "mlp_bias": True},
+    "huge activations": {"edit": beyond_fp16},
     "tied": {},
     "untied, sharded, llama3 RoPE": {"tie_word_embeddings": False, "shard_size": "300KB", "rope_scaling": LLAMA3},
     "one KV head each, linear RoPE": {
@@ -70,3 +92,9 @@ def test_the_graph_is_valid_and_made_of_our_operators(exported):
     for name in graph.node[2].input[-3:]:
         assert ".router." in name
         np.testing.assert_array_equal(constants[name], exported[0].graph.weights[name])
+
+
+def test_each_family_builds_an_engine_of_plugins(exported):
+    tensorrt_or_skip()
+    _, layers = build_engine(exported[0].graph.model, 300)
+    assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "Head": 1}

@@ -12,11 +12,14 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.graph import Graph
+from dsa_edge.bundle.manifest import Rung, Sparsity
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate.quality import measure_quality
-from dsa_edge.export import pipeline
+from dsa_edge.export import compress, pipeline
 from dsa_edge.export.calibration import CalibrationSet, CalibrationText
+from dsa_edge.export.modes import pick_modes
 from dsa_edge.export.recipe import load_recipe
+from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.operators import assert_close
 from tests.support.tiny import TEXT
@@ -125,3 +128,79 @@ def test_a_folder_with_other_files_is_not_replaced(checkpoint, bundle_copy):
         with pytest.raises(DsaEdgeError, match=f"holds {name}"):
             pipeline.export(str(checkpoint), target)
     assert (bundle_copy / "notes.txt").read_text() == "mine"
+
+
+class Listening(Progress):
+    """Keeps the notes, and interrupts the export at the second layer of a stage."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at, self.notes = stop_at, []
+
+    def track(self, items, label):
+        for index, item in enumerate(items):
+            if (label, index) == (self.stop_at, 1):
+                raise KeyboardInterrupt
+            yield item
+
+    def note(self, message):
+        self.notes.append(message)
+
+
+def test_an_interrupted_export_resumes_to_the_same_bundle(checkpoint, recipe, bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("DSA_EDGE_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing to INT4"))
+    rounded, real = [], compress.gptq
+    monkeypatch.setattr(compress, "gptq", lambda *arguments: rounded.append(1) or real(*arguments))
+    monkeypatch.delattr(pipeline, "measure_sensitivity")
+    pipeline.export(str(checkpoint), tmp_path / "out", recipe)
+    assert len(rounded) == 4 + 1
+    assert (tmp_path / "out/manifest.json").read_text() == (bundle.path / "manifest.json").read_text()
+    assert not list((tmp_path / "cache/exports").iterdir())
+
+
+def test_other_settings_do_not_resume(checkpoint, recipe, pruned, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing to INT4"))
+    assert pipeline.export(str(checkpoint), tmp_path / "out", recipe, keep=0.75) == pruned.manifest
+
+
+def test_a_cliff_is_never_gated_and_the_rates_still_hold(checkpoint, recipe, bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "find_cliffs", lambda *_: ["layers.1.qkv"])
+    manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe)
+    assert manifest.ungated == ["layers.1.qkv"]
+    assert manifest.ladder[2].counted_rate == pytest.approx(bundle.manifest.ladder[2].counted_rate, abs=0.015)
+    _, rates = OrtBackend(open_bundle(tmp_path / "out").graph, manifest.architecture, 2).score([5, 6], 1, Sparsity(1e3))
+    assert rates[1] == pytest.approx(96 * 320 / manifest.architecture.layer_weights)
+
+
+def test_modes_come_from_the_measured_curve_and_a_large_loss_is_loud():
+    def pick(*kls, max_kl=None):
+        rates, progress = [1, 0.85, 0.74, 0.62, 0.5], Listening()
+        ladder = [
+            Rung(rate=r, threshold=1 - r, counted_rate=r, kl=kl, top1=0.8) for r, kl in zip(rates, kls, strict=True)
+        ]
+        modes = pick_modes(load_recipe(), ladder, max_kl, progress)
+        return [mode.rate for mode in modes.values()], "WARNING" in "".join(progress.notes)
+
+    assert pick(0.07, 0.08, 0.11, 0.22, 0.3) == ([1, 0.85, 0.74, 0.62], False)
+    assert pick(0.07, 0.12, 0.25, 0.6, 0.9) == ([1, 1, 0.85, 0.74], False)
+    assert pick(0.4, 0.41, 0.45, 0.6, 0.9) == ([1, 0.85, 0.74, 0.62], True)
+    with pytest.raises(DsaEdgeError, match=r"--max-kl 0\.1: the adaptive mode has a KL of 0\.110"):
+        pick(0.07, 0.08, 0.11, 0.22, 0.3, max_kl=0.1)
+
+
+def test_max_kl_writes_nothing(quantized, tmp_path):
+    with pytest.raises(DsaEdgeError, match="--max-kl"):
+        pipeline.export(str(quantized), tmp_path / "out", max_kl=1e-6)
+    assert not list(tmp_path.iterdir())
+
+
+def test_chats_calibrate_through_the_template(bundle, tmp_path):
+    tokenizer, path = Tokenizer(bundle.text, bundle.manifest.template_tokens), tmp_path / "chats.JSONL"
+    line = '{"id": 7, "messages": [{"role": "user", "content": "a\u2028b"}]}\n'
+    path.write_text(f"{line}\n{line}", "utf-8-sig", newline="\r\n")
+    assert CalibrationText.read(path).tokens(tokenizer) == [256, *tokenizer.encode_plain("user\na\u2028b"), 257] * 2
+    path.write_text(f'{line}{{"text": "plain"}}')
+    with pytest.raises(DsaEdgeError, match="line 2: messages: Field required"):
+        CalibrationText.read(path)

@@ -9,12 +9,17 @@ def test_the_default_recipe_prunes_nothing():
     assert (recipe.name, recipe.keep, recipe.modes["adaptive"].rate) == ("balanced", 1, 0.74)
 
 
+def test_the_pruning_recipes():
+    compact, smallest = load_recipe("compact"), load_recipe("keep40")
+    assert (compact.keep, compact.router.kind, smallest.keep, smallest.router.kind) == (0.9, "projected", 0.4, "pooled")
+
+
 def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("keep: 0.5\nmodes:\n  adaptive: {attention_budget: 64}\n", "utf-8-sig", newline="\r\n")
     recipe = load_recipe(str(path))
     assert (recipe.name, recipe.keep, recipe.router) == ("mine", 0.5, load_recipe().router)
-    assert dict(recipe.modes["adaptive"]) == {"rate": 0.74, "attention_budget": 64}
+    assert dict(recipe.modes["adaptive"]) == {"rate": 0.74, "attention_budget": 64, "max_added_kl": 0.1}
     assert load_recipe(str(path), keep=0.9).keep == 0.9
 
 
@@ -28,7 +33,7 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
         ("keep: 0.5\nkeep: 0.6", "keep is set twice.*line 2"),
         ("router: {steps: 0}", r"router\.steps"),
         ("ladder: [0.9]", "not on the ladder"),
-        ("modes: {turbo: {rate: 0.5, attention_budget: 8}}", r"modes\.turbo"),
+        ("modes: {turbo: {rate: 0.5, attention_budget: 8, max_added_kl: 1}}", r"modes\.turbo"),
         ("modes: {adaptive: {attention_budget: 100}}", "multiple of 8"),
         ("keep: [", "not valid YAML"),
         ("", "holds no settings"),

@@ -6,11 +6,17 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.layout import dequantize, pack_codes
 from dsa_edge.bundle.manifest import Sparsity
 from dsa_edge.evaluate.quality import text_windows
+from dsa_edge.export.cliffs import find_cliffs
 from dsa_edge.export.gptq import gptq
-from dsa_edge.export.ladder import fit_thresholds
+from dsa_edge.export.ladder import Quantiles, fit_thresholds
+from dsa_edge.export.network import Linear, swiglu
 from dsa_edge.export.prune import choose_neurons
+from dsa_edge.export.recipe import RouterSettings
+from dsa_edge.export.recover import distil_ffn
 from dsa_edge.export.refit import Moments, refit
-from dsa_edge.export.sensitivity import Sensitivity
+from dsa_edge.export.router import distil_router
+from dsa_edge.export.simulation import Simulation
+from dsa_edge.ops.chain import build_graph
 from dsa_edge.progress import SILENT
 from tests.support.tiny import TEXT
 
@@ -41,22 +47,36 @@ def test_the_refit_makes_up_for_dropped_inputs():
     x, weight = correlated(8192, 128), torch.randn(16, 128)
     kept, y = x[:, :96], x @ weight.T
     moments = Moments.of([kept[None]])
-    fitted, bias = refit(weight[:, :96], moments, [kept[None]], [y[None]])
-    errors = [((kept - moments.input_mean) @ w.T + bias - y).square().mean() for w in (fitted, weight[:, :96])]
-    assert errors[0] < 0.02 * errors[1]
+    fitted = refit(weight[:, :96], moments, [kept[None]], [y[None]])
+    unfitted = Linear(weight[:, :96], fitted.mean, fitted.bias)
+    assert (fitted(kept) - y).square().mean() < 0.02 * (unfitted(kept) - y).square().mean()
+
+
+def test_blockwise_distillation_brings_a_block_nearer_on_inputs_it_never_saw():
+    torch.manual_seed(0)
+    gate_up, down, windows = (
+        Linear(torch.randn(64, 32) / 6),
+        Linear(torch.randn(32, 32) / 6),
+        torch.randn(9, 1, 256, 32),
+    )
+    wanted = [x + down(swiglu(gate_up(x))) for x in windows]
+    start = Linear(gate_up.weight + torch.randn(64, 32) / 60), down
+    trained = distil_ffn(*start, list(windows[:8]), list(windows[:8]), wanted[:8], 200)
+    before, after = ((windows[8] + d(swiglu(g(windows[8]))) - wanted[8]).square().mean() for g, d in (start, trained))
+    assert after < before / 3
 
 
 def test_layers_compete_for_neurons_but_keep_one_group_and_their_sinks():
-    sinks = torch.arange(96) == 0
-    scores = [Sensitivity({}, torch.arange(96.0) * size, sinks) for size in (1e-3, 1, 1e3)]
-    kept = [indices.tolist() for indices in choose_neurons(scores, 6)]
+    scores = {f"{i}.neurons": np.r_[np.inf, np.arange(1, 96) * size] for i, size in enumerate((1e-3, 1, 1e3))}
+    kept = [indices.tolist() for indices in choose_neurons(scores, 3, 6)]
     assert kept == [[0, *range(65, 96)], [0, *range(33, 96)], list(range(96))]
 
 
 def test_a_fitted_threshold_counts_its_rate_in_the_bundle(bundle):
     shape, rates = bundle.manifest.architecture, [0.9, 0.7, 0.55, 0.4]
     windows = text_windows(bundle, TEXT, 128, 4)
-    thresholds = fit_thresholds(bundle.graph.weights, shape, torch.from_numpy(windows), rates, SILENT)
+    model = Simulation(bundle.graph.weights, shape, SILENT)
+    thresholds = fit_thresholds(model, Quantiles(model, torch.from_numpy(windows)), rates)
     backend = OrtBackend(bundle.graph, shape, 128)
     counted = [np.mean([backend.score(w, 1, Sparsity(t))[1][1:] for w in windows.tolist()]) for t in thresholds]
     assert counted == pytest.approx(rates, abs=0.01)
@@ -74,16 +94,28 @@ def test_distillation_improves_the_router(bundle):
     assert bundle.manifest.router.parameters == 2 * ((6 + 2) * 32 * 16 + 2 * 16)
 
 
-def test_the_frozen_router_chooses_better_than_a_blind_one(bundle):
+def test_a_projection_that_costs_far_more_than_predicted_is_found(bundle):
+    shape, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 4))
+    threshold, name = bundle.manifest.ladder[3].threshold, "layers.1.gate_up"
+    misjudged = bundle.graph.weights | {f"{name}.saliency": bundle.graph.weights[f"{name}.saliency"] / 10}
+    assert find_cliffs(Simulation(bundle.graph.weights, shape, SILENT), windows, threshold) == []
+    assert find_cliffs(Simulation(misjudged, shape, SILENT), windows, threshold) == [name]
+
+
+@pytest.mark.parametrize("kind", ["projected", "pooled"])
+def test_the_frozen_router_chooses_better_than_a_blind_one(bundle, kind):
+    shape, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 1))
+    settings = RouterSettings(kind=kind, length=128, steps=30)
+    with torch.no_grad():
+        router, report = distil_router(bundle.graph.weights, shape, windows, settings, torch.Generator(), SILENT)
+    assert report.parameters == {"projected": 8256, "pooled": 2 * (6 + 2 + 2) * 32}[kind]
     tokens = np.random.default_rng(0).integers(256, size=400).tolist()
-    blind = {
-        name: array * 0 if name.endswith("router.query") else array for name, array in bundle.graph.weights.items()
-    }
 
-    def hidden(weights, budget):
-        graph = type(bundle.graph)(bundle.graph.model, weights)
-        return OrtBackend(graph, bundle.manifest.architecture, 400, exact=True).score(tokens, 1, Sparsity(0, budget))[0]
+    def covered(router):
+        backend = OrtBackend(build_graph(shape, bundle.graph.weights | router), shape, 400, measure_coverage=True)
+        backend.score(tokens, 1, Sparsity(0, 128))
+        assert backend.coverage[:152] == pytest.approx(1, abs=1e-5)
+        return backend.coverage[152:].mean()
 
-    dense = hidden(blind, None)
-    routed, unguided = (np.square(hidden(weights, 128) - dense).mean() for weights in (bundle.graph.weights, blind))
-    assert 0 < routed < 0.8 * unguided
+    blind = {name: array * 0 if name.endswith("query") else array for name, array in router.items()}
+    assert covered(blind) + 0.01 < covered(router) < 0.9

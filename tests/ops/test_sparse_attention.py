@@ -5,7 +5,13 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.ops.sparse_attention import CACHES, SPARSE_ATTENTION
 from tests.support.operators import assert_close, launched, lowered, step
 
-SHAPES = [(9, 3, 64), (2, 2, 16), (8, 1, 128)]  # heads, KV heads, head size
+SHAPES = [  # heads, KV heads, head size, the epsilon of the heads' norms, whether the router is pooled
+    (9, 3, 64, 0.0, False),
+    (2, 2, 16, 0.0, False),
+    (8, 1, 128, 1e-6, False),
+    (9, 3, 64, 0.0, True),
+    (4, 2, 48, 1e-6, True),
+]
 
 
 def softmax(x):
@@ -16,7 +22,8 @@ def softmax(x):
 class Case:
     def __init__(self, shape, position, rows=1, seed=0):
         random = np.random.default_rng(seed)
-        self.heads, self.kv_heads, self.size = heads, kv_heads, size = shape
+        self.heads, self.kv_heads, self.size = heads, kv_heads, size = shape[:3]
+        self.epsilon, self.pooled = shape[3:]
         self.position, self.rows = position, rows
 
         def normal(*dims):
@@ -31,23 +38,51 @@ class Case:
         self.qkv = normal(rows, (heads + 2 * kv_heads) * size)
         self.past = {name: normal(position, kv_heads, size).astype("e").astype("f") for name in CACHES[:2]}
         self.past["sketches"] = np.rint(normal(position, kv_heads, 16) * 35).clip(-127, 127)
+        self.weights["head_norms"] = 1 + normal(2, size) / 5
+        if self.pooled:
+            self.weights["router_query"] = (1 + normal(heads, size) / 5) / np.float32(32 * size**0.5)
+            self.weights["router_key"] = np.rint(64 + 8 * normal(kv_heads, size))
+            self.weights["router_bias"] = normal(kv_heads, size) * 10
+            self.past["sketches"] = self.past["sketches"][..., :0]
+
+    def pools(self, keys, kv):
+        means = keys[: len(keys) // 4 * 4].reshape(-1, 4, self.size).mean(axis=1)
+        return np.rint(means * self.weights["router_key"][kv] + self.weights["router_bias"][kv]).clip(-127, 127)
+
+    def cached_sketches(self, keys, capacity):
+        """The GPU's cache of pooled sketches for these keys."""
+        cache = np.full((self.kv_heads, capacity * self.size // 4), 127, "b")
+        for kv, row in enumerate(cache):
+            pools = self.pools(keys[:, kv], kv).ravel()
+            row[: len(pools)] = pools
+        return cache.reshape(self.kv_heads, capacity, -1)
 
     def by_definition(self, row, budget):
         """One row's output, its unread keys, and how clear of a tie the choice was. In plain NumPy."""
         vectors, group = self.qkv.reshape(self.rows, -1, self.size).astype(float), self.heads // self.kv_heads
+        if self.epsilon:
+            turning, norms = (
+                vectors[:, : -self.kv_heads],
+                self.weights["head_norms"].repeat([self.heads, self.kv_heads], 0),
+            )
+            turning *= norms / np.sqrt((turning**2).mean(axis=-1, keepdims=True) + self.epsilon)
         angles = (np.arange(self.rows, dtype="f")[:, None] + self.position) * self.weights["frequencies"]
         turned = (vectors[..., : self.size // 2] + 1j * vectors[..., self.size // 2 :]) * np.exp(1j * angles)[:, None]
         turned, length = np.concatenate([turned.real, turned.imag], axis=-1), self.position + row + 1
         outputs, unread, margin = [], np.zeros((self.kv_heads, length), bool), np.inf
         for kv in range(self.kv_heads):
             new_keys, heads = turned[: row + 1, self.heads + kv], slice(kv * group, (kv + 1) * group)
-            new_sketches = np.rint(new_keys @ self.weights["router_key"][kv] + self.weights["router_bias"][kv])
-            new = new_keys, vectors[: row + 1, self.heads + self.kv_heads + kv], new_sketches.clip(-127, 127)
-            keys, values, sketches = (np.vstack([self.past[n][:, kv], x]) for n, x in zip(CACHES, new, strict=True))
-            probes = np.einsum("hd,hdr->hr", turned[row, heads], self.weights["router_query"][heads])
+            keys = np.vstack([self.past["keys"][:, kv], new_keys])
+            values = np.vstack([self.past["values"][:, kv], vectors[: row + 1, self.heads + self.kv_heads + kv]])
+            if self.pooled:
+                sketches, probes = self.pools(keys, kv), turned[row, heads] * self.weights["router_query"][heads]
+            else:
+                new_sketches = np.rint(new_keys @ self.weights["router_key"][kv] + self.weights["router_bias"][kv])
+                sketches = np.vstack([self.past["sketches"][:, kv], new_sketches.clip(-127, 127)])
+                probes = np.einsum("hd,hdr->hr", turned[row, heads], self.weights["router_query"][heads])
             steps = np.abs(probes).max(axis=1, keepdims=True) / 127
             mass = softmax(np.rint(probes / steps) * steps @ sketches.T).sum(axis=0)
-            free = np.add.reduceat(mass, np.arange(0, length, 8))[1:-2]
+            free = np.bincount(np.arange(len(mass)) // (2 if self.pooled else 8), mass, -(-length // 8))[1:-2]
             order = np.argsort(-free, kind="stable")
             unread[kv] = np.isin(np.arange(length) // 8, order[budget // 8 :] + 1)
             if len(free) > budget // 8:
@@ -57,7 +92,9 @@ class Case:
         return np.ravel(outputs), unread, margin
 
     def lowered(self, control):
-        return lowered(SPARSE_ATTENTION, self.weights, {"qkv": self.qkv, **self.past, **control}, self.rows)
+        return lowered(
+            SPARSE_ATTENTION, self.weights, {"qkv": self.qkv, **self.past, **control}, self.rows, epsilon=self.epsilon
+        )
 
     def check(self, gpu, control, unread=None):
         """The cache is NaN wherever the kernels have no business, so a stray load spoils the result."""
@@ -70,12 +107,17 @@ class Case:
             cache[:, : self.position] = rows.swapaxes(0, 1)
             if unread is not None and not sketches:
                 cache[:, :end][unread] = np.nan
+            if sketches and self.pooled:
+                cache = self.cached_sketches(self.past["keys"], end + 3)
             caches[name] = cache.view(np.int32) if sketches else cache
         tensors = {"qkv": self.qkv, **self.weights, **caches, **control}
-        got = launched(gpu, SPARSE_ATTENTION, tensors, {"y": (self.rows, self.heads * self.size)})
+        got = launched(gpu, SPARSE_ATTENTION, tensors, {"y": (self.rows, self.heads * self.size)}, epsilon=self.epsilon)
         expected = self.lowered(control)
         assert_close(got["y"], expected["y"], 3e-3)
-        for name in CACHES:
+        if self.pooled:
+            wanted = self.cached_sketches(np.concatenate([self.past["keys"], expected["keys_out"]]), end + 3)
+            assert np.abs(got["sketches_out"].view(np.int8) - wanted.astype(int)).max() <= 1
+        for name in CACHES[:2] if self.pooled else CACHES:
             written = got[f"{name}_out"][:, self.position : end].swapaxes(0, 1)
             if name == "sketches":  # a value on a rounding boundary may go either way
                 misses = np.abs(written.view(np.int8) - expected["sketches_out"])
@@ -129,4 +171,4 @@ def test_prefill_kernels_equal_the_lowering(gpu, shape, position, rows):
 
 def test_too_many_heads_for_the_kernels_is_refused(gpu):
     with pytest.raises(DsaEdgeError, match="this model has 9 of size 16"):
-        Case((9, 1, 16), 3).check(gpu, step(3, 1))
+        Case((9, 1, 16, 0.0, False), 3).check(gpu, step(3, 1))

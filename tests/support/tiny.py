@@ -18,6 +18,7 @@ TEMPLATE = (
 )
 RECIPE = """\
 calibration: {window: 64, windows: 24, held_out: 2, gradient_windows: 2}
+recovery_steps: 10
 router: {length: 128, steps: 30}
 """
 TEXT = RECIPES / "calibration.txt"
@@ -33,8 +34,8 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB", **changes):
-    """With `on_grid`, INT4 and INT8 hold every weight exactly. Returns the model."""
+def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB", family="llama", edit=None, **changes):
+    """With `on_grid`, INT4 and INT8 hold every weight exactly. `edit` may change the layers. Returns the model."""
     settings = {
         "hidden_size": 96,
         "intermediate_size": 256,
@@ -50,10 +51,14 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
         "eos_token_id": 257,
     }
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | changes)).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings | changes)
+    )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 1:
+            if name.endswith("bias"):
+                weight.normal_(0, 0.3)
+            elif weight.ndim == 1:
                 weight.uniform_(0.7, 1.3)
             elif on_grid and "proj" in name:
                 levels = torch.randint(-7, 8, (weight.numel() // 32, 32))
@@ -61,8 +66,9 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
                 scales = torch.randint(12, 28, (len(levels), 1)) * (2 * torch.randint(2, (len(levels), 1)) - 1)
                 weight.copy_((levels * scales / 1024).view_as(weight))
             elif on_grid:
-                scales = weight.abs().amax(dim=1, keepdim=True) / 127
-                weight.copy_((weight / scales).round() * scales)
+                weight.copy_((weight / weight.abs().amax(dim=1, keepdim=True) * 127).round() / 512)
+        if edit:
+            edit(model.model.layers)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|e|>", "chat_template": TEMPLATE}))

@@ -1,4 +1,4 @@
-"""`eval` and `bench`."""
+"""`bench`."""
 
 from contextlib import closing
 from dataclasses import asdict
@@ -11,55 +11,9 @@ from dsa_edge.bundle.manifest import Sparsity, choose_mode
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options
-from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.evaluate.shapes import SHAPES, default_modes, random_tensors
 from dsa_edge.evaluate.speed import Benchmark, prompt_length
 from dsa_edge.ops.chain import build_graph
-from dsa_edge.runtime.prompts import check_context
-
-
-@click.command("eval")
-@click.argument("bundle", type=PATH)
-@click.option("--text", type=PATH, required=True, help="A UTF-8 text file to score.")
-@click.option("--window", type=int, help="Tokens in a window.  [default: 512]")
-@click.option("--windows", type=POSITIVE, help="Windows, spread evenly.  [default: 16, or all that fit]")
-@click.option("--reference", metavar="MODEL", help="The source checkpoint, if it has moved since export.")
-@model_options
-@click.option("--context", type=int, help="A limit on --window; the cache is sized to the window.")
-@as_json
-def evaluate(
-    bundle: Path,
-    text: Path,
-    window: int | None,
-    windows: int | None,
-    reference: str | None,
-    reserve: int,
-    backend: str,
-    mode: str,
-    rate: float | None,
-    attention_budget: int | None,
-    context: int | None,
-    as_json: bool,
-) -> None:
-    """Compare BUNDLE's predictions on a text with those of its source checkpoint."""
-    opened = open_bundle(bundle)
-    sparsity = opened.manifest.sparsity(mode, rate, attention_budget)
-    tokens = text_windows(opened, text, window, windows)
-    if context is not None and tokens.shape[1] > check_context(context, opened.manifest.architecture.max_context):
-        raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
-    quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve)
-    if as_json:
-        print_json({**asdict(quality), "mode": mode, "attention_budget": sparsity.attention_budget})
-        return
-    print_table(
-        [
-            ("KL from the source", f"{quality.kl:.4f}"),
-            ("Same top token", f"{quality.top1:.1%}"),
-            ("Perplexity", f"{quality.perplexity:.2f} (the source: {quality.reference_perplexity:.2f})"),
-            ("Activation rate", f"{quality.activation_rate:.3f}"),
-            ("Scored", f"{quality.windows} windows of {quality.window} tokens, {mode}, on {quality.backend}"),
-        ]
-    )
 
 
 def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt
@@ -11,15 +11,14 @@ from torch import Tensor
 from dsa_edge.bundle.layout import GROUP
 from dsa_edge.bundle.manifest import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.export.network import Layer, Linear, Network
+from dsa_edge.export.network import Layer, Linear, Network, OnDemand
 
 Take: TypeAlias = Callable[[str, tuple[int, ...]], Tensor]  # a tensor of the checkpoint by name and shape
 
 # Settings that would change the arithmetic, each with the values that the operators implement.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
     "sliding_window": (),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
@@ -42,6 +41,8 @@ class _Rope(BaseModel):
 class LlamaConfig(BaseModel, extra="allow"):
     """config.json, with the defaults that transformers applies."""
 
+    head_norms: ClassVar[bool] = False  # an RMSNorm on each query and each key
+
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -52,15 +53,27 @@ class LlamaConfig(BaseModel, extra="allow"):
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    layer_types: list[str] | None = None
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None  # transformers 5 writes this in place of the two above
+
+    def max_context(self) -> int:
+        return self.max_position_embeddings
+
+    def biased(self) -> set[str]:
+        """The projections that have a bias."""
+        return {*(("qkv", "out") if self.attention_bias else ()), *(("gate_up", "down") if self.mlp_bias else ())}
 
     def architecture(self) -> Architecture:
         """The model's sizes, or an error that names what is not supported."""
         for key, allowed in _FIXED.items():
             if (value := (self.model_extra or {}).get(key)) not in (None, *allowed):
                 raise _unsupported(f"{key} = {value!r}")
+        if other := set(self.layer_types or ()) - {"full_attention"}:
+            raise _unsupported(f"layer_types with {min(other)!r}")
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
         head_size = self.head_dim or self.hidden_size // heads
         for what, size, unit in (
@@ -80,7 +93,7 @@ class LlamaConfig(BaseModel, extra="allow"):
             head_size=head_size,
             ffn=[self.intermediate_size] * self.num_hidden_layers,
             vocabulary=self.vocab_size,
-            max_context=self.max_position_embeddings,
+            max_context=self.max_context(),
             norm_epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
         )
@@ -93,7 +106,7 @@ class LlamaConfig(BaseModel, extra="allow"):
         return Network(
             shape,
             embedding,
-            [_layer(take, shape, index, frequencies) for index in range(shape.layers)],
+            OnDemand(shape.layers, lambda index: self._layer(take, shape, index, frequencies)),
             take("model.norm.weight", (shape.hidden,)),
             embedding if shape.tied else take("lm_head.weight", table),
         )
@@ -116,27 +129,36 @@ class LlamaConfig(BaseModel, extra="allow"):
             return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
         raise _unsupported(f"rope_scaling of type {kind!r}")
 
+    def _layer(self, take: Take, shape: Architecture, index: int, frequencies: Tensor) -> Layer:
+        def part(name: str, *size: int) -> Tensor:
+            return take(f"model.layers.{index}.{name}", size)
 
-def _layer(take: Take, shape: Architecture, index: int, frequencies: Tensor) -> Layer:
-    def weight(name: str, *size: int) -> Tensor:
-        return take(f"model.layers.{index}.{name}.weight", size)
+        def join(name: str, pieces: list[Tensor]) -> Tensor:
+            """In gate_up, a neuron's two rows are neighbours."""
+            return torch.stack(pieces, dim=1).flatten(0, 1) if name == "gate_up" else torch.cat(pieces)
 
-    hidden, ffn = shape.hidden, shape.ffn[index]
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    qkv = [weight(f"self_attn.{n}_proj", rows, hidden) for n, rows in (("q", queries), ("k", keys), ("v", keys))]
-    gate_up = [weight(f"mlp.{name}_proj", ffn, hidden) for name in ("gate", "up")]
-    matrices = {
-        "qkv": torch.cat(qkv),
-        "out": weight("self_attn.o_proj", hidden, queries),
-        "gate_up": torch.stack(gate_up, dim=1).flatten(0, 1),  # a neuron's two rows are neighbours
-        "down": weight("mlp.down_proj", hidden, ffn),
-    }
-    norms = {"qkv": weight("input_layernorm", hidden), "gate_up": weight("post_attention_layernorm", hidden)}
-    return Layer(shape, frequencies, norms, {name: Linear(matrix) for name, matrix in matrices.items()})
+        hidden, ffn, keys = shape.hidden, shape.ffn[index], shape.kv_heads * shape.head_size
+        sources = {
+            "qkv": {"self_attn.q": shape.heads * shape.head_size, "self_attn.k": keys, "self_attn.v": keys},
+            "out": {"self_attn.o": hidden},
+            "gate_up": {"mlp.gate": ffn, "mlp.up": ffn},
+            "down": {"mlp.down": hidden},
+        }
+        projections = {}
+        for name, (inputs, _) in shape.projections(index).items():
+            pieces = sources[name].items()
+            linear = projections[name] = Linear(join(name, [part(f"{n}_proj.weight", r, inputs) for n, r in pieces]))
+            if name in self.biased():
+                linear.bias = join(name, [part(f"{n}_proj.bias", rows) for n, rows in pieces])
+        before = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}
+        layer = Layer(shape, frequencies, {key: part(f"{n}.weight", hidden) for key, n in before.items()}, projections)
+        if self.head_norms:
+            layer.head_norms = torch.stack([part(f"self_attn.{n}_norm.weight", shape.head_size) for n in "qk"])
+        return layer
 
 
 def _unsupported(feature: str) -> DsaEdgeError:
     return DsaEdgeError(
         f"The checkpoint's config.json has {feature}, which dsa-edge does not support. "
-        "Use a plain, unquantized Llama checkpoint; docs/export.md lists what is supported."
+        "Use a plain, unquantized checkpoint; docs/export.md lists what is supported."
     )

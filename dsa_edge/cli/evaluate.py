@@ -1,0 +1,120 @@
+"""`eval`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.bundle.store import Bundle, open_bundle
+from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options
+from dsa_edge.evaluate.quality import Quality, measure_quality, text_windows
+from dsa_edge.evaluate.tasks import read_tasks, score_tasks
+from dsa_edge.runtime.model import start
+from dsa_edge.runtime.prompts import Prompts, check_context
+
+_RECALL_WINDOWS = 8
+
+
+@click.command("eval")
+@click.argument("bundle", type=PATH)
+@click.option("--text", type=PATH, help="A UTF-8 text to score against the source checkpoint.")
+@click.option("--tasks", type=PATH, help="A JSONL file of prompts and expected answers, to score in each mode.")
+@click.option("--window", type=int, help="Tokens in a window.  [default: 512; 4096 with --recall]")
+@click.option("--windows", type=POSITIVE, help="Windows, spread evenly.  [default: 16; 8 with --recall]")
+@click.option("--recall", is_flag=True, help="Also plant facts in each window, and ask for them at its end.")
+@click.option("--reference", metavar="MODEL", help="The source checkpoint, if it has moved since export.")
+@model_options
+@click.option("--context", type=int, help="Tokens that the cache holds. With --text, it is sized to the window.")
+@as_json
+def evaluate(
+    bundle: Path,
+    text: Path | None,
+    tasks: Path | None,
+    window: int | None,
+    windows: int | None,
+    recall: bool,
+    reference: str | None,
+    reserve: int,
+    backend: str,
+    mode: str,
+    rate: float | None,
+    attention_budget: int | None,
+    context: int | None,
+    as_json: bool,
+) -> None:
+    """Compare BUNDLE with its source checkpoint on a --text, or score it on your own --tasks."""
+    if (text is None) == (tasks is None):
+        raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
+    opened = open_bundle(bundle)
+    manifest, limit = opened.manifest, opened.manifest.architecture.max_context
+    sparsity = manifest.sparsity(mode, rate, attention_budget)
+    if tasks:
+        if recall or (window, windows, reference) != (None, None, None):
+            raise click.UsageError("--window, --windows, --recall and --reference are for --text. Drop them.")
+        every = rate is None and click.get_current_context().get_parameter_source("mode") == ParameterSource.DEFAULT
+        modes = {
+            name: manifest.sparsity(name, rate, attention_budget) for name in (manifest.modes if every else [mode])
+        }
+        _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json)
+    elif text:
+        if recall:
+            tokens = text_windows(opened, text, window or check_context(context, limit), windows, _RECALL_WINDOWS)
+        else:
+            tokens = text_windows(opened, text, window, windows)
+        if context is not None and tokens.shape[1] > check_context(context, limit):
+            raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
+        quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve, recall)
+        _print_quality(quality, {"mode": mode, "attention_budget": sparsity.attention_budget}, as_json)
+
+
+def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        report = asdict(quality)
+        recall = report.pop("recall") or {}
+        print_json({**report, **recall, **settings})
+        return
+    rows = [
+        ("KL from the source", f"{quality.kl:.4f}"),
+        ("Same top token", f"{quality.top1:.1%}"),
+        ("Perplexity", f"{quality.perplexity:.2f} (the source: {quality.reference_perplexity:.2f})"),
+        ("Activation rate", f"{quality.activation_rate:.3f}"),
+    ]
+    if found := quality.recall:
+        covered = (
+            "not measured without the 'cpu' extra" if found.attention_mass is None else f"{found.attention_mass:.1%}"
+        )
+        rows += [
+            ("Recall", f"{found.recall:.1%} of {found.facts} facts (the source: {found.reference_recall:.1%})"),
+            ("By depth", ", ".join(f"{share:.0%} at {depth}" for depth, share in found.recall_by_depth.items())),
+            ("Attention covered", covered),
+        ]
+    scored = f"{quality.windows} windows of {quality.window} tokens, {settings['mode']}, on {quality.backend}"
+    print_table([*rows, ("Scored", scored)])
+
+
+def _tasks(
+    bundle: Bundle, path: Path, modes: dict[str, Sparsity], prompts: Prompts, backend: str, reserve: int, as_json: bool
+) -> None:
+    tasks = read_tasks(path, prompts)
+    with start(bundle, prompts, Sparsity(), backend, reserve) as model:
+        scores = {name: score_tasks(model, tasks, mode, name, ConsoleProgress()) for name, mode in modes.items()}
+    if as_json:
+        print_json({"backend": model.backend.name, "modes": {name: asdict(score) for name, score in scores.items()}})
+        return
+    rows = [
+        (
+            name,
+            f"{s.correct} of {s.total}",
+            f"{s.accuracy:.1%}",
+            f"{s.activation_rate:.3f}" if s.activation_rate else "",
+        )
+        for name, s in scores.items()
+    ]
+    print_table(rows, ("Mode", "Correct", "Accuracy", "Activation rate"))
+    for name, score in scores.items():
+        for miss in score.misses:
+            click.echo(f"{name}, line {miss.line}: expected {miss.expected!r}, got {miss.answer!r}")

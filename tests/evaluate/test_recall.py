@@ -1,0 +1,51 @@
+import json
+
+import numpy as np
+import pytest
+
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.evaluate.quality import text_windows
+from dsa_edge.evaluate.recall import DEPTHS, ask, make_quizzes
+from dsa_edge.runtime.tokenizer import Tokenizer
+from tests.support.tiny import TEXT
+
+
+@pytest.fixture
+def tokenizer(bundle):
+    return Tokenizer(bundle.text, bundle.manifest.template_tokens)
+
+
+@pytest.fixture
+def quiz(tokenizer):
+    return make_quizzes(np.array([tokenizer.encode_plain("~" * 4000)]), tokenizer)[0]
+
+
+def test_each_answer_was_planted_at_its_depth(quiz, tokenizer):
+    context = "".join(tokenizer.decode_stream(quiz.tokens[: quiz.questions_from]))
+    assert len(quiz.tokens) == 4000
+    for depth, answer in zip(DEPTHS, quiz.answers, strict=True):
+        value = "".join(tokenizer.decode_stream(quiz.tokens[answer]))
+        assert len(value) == 5 and answer.start > quiz.questions_from
+        assert context.index(f" is{value}.") / len(context) == pytest.approx(depth, abs=0.02)
+
+
+def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
+    class Knowing:
+        def score(self, tokens, sparse_from, sparsity):
+            assert sparse_from == quiz.questions_from
+            following = np.roll(tokens, -1)
+            following[quiz.answers[3].stop - 2] += 1
+            return following, None
+
+        def logits(self, following):
+            return np.eye(259)[following]
+
+    assert ask(Knowing(), quiz, Sparsity()) == [True, True, True, False, True]
+
+
+def test_the_command_reports_recall_and_the_attention_covered(command, bundle):
+    words = ("eval", bundle.path, "--text", TEXT, "--recall", "--windows", 2, "--backend", "onnxruntime", "--json")
+    whole, routed = (json.loads(command(*words, "--attention-budget", budget).stdout) for budget in (640, 64))
+    assert (whole["facts"], whole["window"]) == (10, text_windows(bundle, TEXT, 640).shape[1])
+    assert whole["recall"] == whole["reference_recall"] == 0  # random weights copy nothing
+    assert 88 / 640 < routed["attention_mass"] < 0.6 and whole["attention_mass"] == pytest.approx(1)

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+import dsa_edge
+from dsa_edge.evaluate.tasks import Task, read_tasks
+from dsa_edge.runtime.prompts import Prompts
+
+
+@pytest.mark.parametrize(
+    ("expected", "match", "answer", "right"),
+    [
+        ("Rome", "contains", "It is ROME.", True),
+        ("Rome", "contains", "Ask Romeo.", False),
+        (["New  York", "NYC"], "contains", "in new\nyork", True),
+        (4, "contains", "2 + 2 = 4.", True),
+        (4, "contains", "42, -4, 4.5 or 1.4", False),
+        ("C++", "contains", "Use C++17", True),
+        ("罗马", "contains", "首都是罗马市", True),
+        ("yes", "exact", " Yes.\n", True),
+        ("yes", "exact", "yes and no", False),
+    ],
+)
+def test_matching(expected, match, answer, right):
+    assert Task(prompt="?", expected=expected, match=match).accepts(answer) == right
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ({"prompt": "Hi", "answer": "x"}, "answer: Extra inputs"),
+        ({"expected": "x"}, "either prompt or messages"),
+        ({"prompt": "Hi", "expected": " "}, "at least 1 character"),
+        ({"prompt": "", "expected": "x"}, "prompt is empty"),
+        ({"prompt": "x" * 700, "expected": "x"}, "context holds 640"),
+    ],
+)
+def test_a_bad_line_is_named(bundle, tmp_path, line, message):
+    (tmp_path / "tasks").write_text(f'{{"prompt": "Hi", "expected": "x"}}\n\n{json.dumps(line)}\n')
+    with pytest.raises(dsa_edge.DsaEdgeError, match=f"line 3: .*{message}"):
+        read_tasks(tmp_path / "tasks", Prompts(bundle))
+
+
+def test_each_mode_is_scored(command, bundle, tmp_path):
+    model = dsa_edge.load(bundle.path, backend="onnxruntime", mode="dense")
+    answer = model.generate("Name a river", max_tokens=12)
+    lines = [
+        {
+            "messages": [{"role": "user", "content": "Name a river"}],
+            "expected": answer,
+            "match": "exact",
+            "max_tokens": 12,
+        },
+        {"id": 9, "prompt": "Hi", "expected": "Constantinople", "max_tokens": 4},
+    ]
+    (tmp_path / "tasks").write_text("\n".join(map(json.dumps, lines)), "utf-8-sig", newline="\r\n")
+    words = ("eval", bundle.path, "--tasks", tmp_path / "tasks", "--backend", "onnxruntime")
+    modes = json.loads(command(*words, "--json").stdout)["modes"]
+    assert list(modes) == list(bundle.manifest.modes)
+    assert (modes["dense"]["accuracy"], [(m["line"], m["id"]) for m in modes["dense"]["misses"]]) == (0.5, [(2, "9")])
+    assert modes["aggressive"]["activation_rate"] < modes["conservative"]["activation_rate"] < 1
+    only = command(*words, "--mode", "dense").stdout
+    assert "1 of 2" in only and "adaptive" not in only
