@@ -30,7 +30,7 @@ class Prompts:
         self._limit = limit = bundle.manifest.architecture.max_context
         self.context = check_context(context, limit)
         self.tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-        self.max_characters = limit * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
+        self.max_characters = self.context * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """A string is one message from the user or, with `raw`, the text to continue."""

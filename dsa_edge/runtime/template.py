@@ -49,7 +49,7 @@ class ChatTemplate:
     def render(self, messages: Messages, answer_follows: bool) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=answer_follows, tools=None)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, OverflowError) as error:
             raise DsaEdgeError(
                 f"The model's chat template refused these messages: {error}. Change them, or use --raw."
             ) from error
