@@ -46,6 +46,7 @@ def main() -> None:
     logger = logging.getLogger("dsa_edge")
     logger.addHandler(NoteHandler())
     logger.setLevel(logging.INFO)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a service may have no locale
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs

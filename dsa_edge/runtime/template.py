@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -18,7 +18,7 @@ CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "as
 
 
 class Message(BaseModel):
-    role: str
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
 
 

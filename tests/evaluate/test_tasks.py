@@ -29,6 +29,7 @@ def test_matching(expected, match, answer, right):
     ("line", "message"),
     [
         ({"prompt": "Hi", "answer": "x"}, "answer: Extra inputs"),
+        ({"messages": [{"role": "User", "content": "Hi"}], "expected": "x"}, "role: Input should be 'system'"),
         ({"expected": "x"}, "either prompt or messages"),
         ({"prompt": "Hi", "expected": " "}, "at least 1 character"),
         ({"prompt": "", "expected": "x"}, "prompt is empty"),
