@@ -72,6 +72,8 @@ class DriverGpu:
         self.integrated = bool(_attribute(device, "INTEGRATED"))
         self._functions: dict[Kernel, Any] = {}
         with ExitStack() as self._owned:
+            # Runs last. A destroyed context left current would break the thread's next use of CUDA.
+            self._owned.callback(driver.cuCtxSetCurrent, driver.CUcontext(0))
             self._context = call(driver.cuDevicePrimaryCtxRetain, device)
             self._owned.callback(driver.cuDevicePrimaryCtxRelease, device)
             self._enter()

@@ -86,6 +86,13 @@ def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path):
     assert len(set(get(gpu, out, np.int32))) == gpu.sms <= 8
 
 
+def test_closing_leaves_no_dead_context_for_other_libraries(real_gpu):
+    from cuda.bindings import driver
+
+    real_gpu(min(8, real_gpu().sms)).close()
+    assert int(driver.cuCtxGetCurrent()[1]) == 0
+
+
 def test_too_many_sms_is_refused(real_gpu):
     with pytest.raises(dsa_edge.DsaEdgeError, match="--sms 9999 is out of range"):
         real_gpu(9999)
