@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsa_edge.bundle.layout import POOL, RANK, Tensors, prefixed
+from dsa_edge.bundle.layout import POOL, RANK, Tensors, ceil_div, prefixed
 from dsa_edge.bundle.manifest import Architecture, RouterReport
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.network import Layer
@@ -91,7 +91,7 @@ def distil_router(
 
 def _with_repeats(tokens: Tensor, length: int, random: torch.Generator) -> Tensor:
     """Text in which a quarter of the spans repeat earlier ones, so that the heads that copy have work."""
-    text = tokens.repeat(-(-length // len(tokens)))[:length].clone()
+    text = tokens.repeat(ceil_div(length, len(tokens)))[:length].clone()
     span = max(length // 64, 1)
     for start in range(4 * span, length - span + 1, 4 * span):
         origin = int(torch.randint(1, start - span, (), generator=random))

@@ -1,6 +1,5 @@
 """`build`: make a bundle's engine, prove it on this GPU where that is possible, and record which."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -17,6 +16,7 @@ from dsa_edge.backends.tensorrt.store import (
     Engine,
     EngineRecord,
     UnusableEngineError,
+    digest,
     find_engine,
     save_engine,
 )
@@ -53,8 +53,7 @@ def build(bundle: Bundle, open_gpu: OpenGpu, reserve: int) -> Engine:
     target = built_for(bundle, open_gpu)
     data, layers = build_engine(bundle.graph.model, target.max_context)
     status, detail = _verify(bundle, data, open_gpu, reserve)
-    sha256 = hashlib.sha256(data).hexdigest()
-    record = EngineRecord(built_for=target, sha256=sha256, layers=layers, status=status, detail=detail)
+    record = EngineRecord(built_for=target, sha256=digest(data), layers=layers, status=status, detail=detail)
     return save_engine(bundle, data, record)
 
 

@@ -31,8 +31,8 @@ class BuiltFor(Record):
         return cls(
             tensorrt=library.version(),
             gpu=f"{gpu.name} ({gpu.arch})" if gpu else None,
-            kernels=_digest(b"".join(path.read_bytes() for path in sorted(code, key=lambda path: path.name))),
-            graph=_digest((bundle.path / GRAPH_FILE).read_bytes()),
+            kernels=digest(b"".join(path.read_bytes() for path in sorted(code, key=lambda path: path.name))),
+            graph=digest((bundle.path / GRAPH_FILE).read_bytes()),
             max_context=bundle.manifest.architecture.max_context,
         )
 
@@ -96,7 +96,7 @@ def save_engine(bundle: Bundle, data: bytes, record: EngineRecord) -> Engine:
 
 
 def _folders(bundle: Bundle) -> tuple[Path, Path]:
-    return bundle.path, cache_folder() / "engines" / _digest((bundle.path / BUNDLE.index).read_bytes())[:16]
+    return bundle.path, cache_folder() / "engines" / digest((bundle.path / BUNDLE.index).read_bytes())[:16]
 
 
 def _open(folder: Path, wanted: BuiltFor) -> Engine:
@@ -105,7 +105,7 @@ def _open(folder: Path, wanted: BuiltFor) -> Engine:
         data, record = path.read_bytes(), EngineRecord.model_validate_json((folder / ENGINE_RECORD_FILE).read_bytes())
     except (OSError, ValidationError) as error:
         raise UnusableEngineError(f"{path} or its record {ENGINE_RECORD_FILE} is missing or unreadable") from error
-    if _digest(data) != record.sha256:
+    if digest(data) != record.sha256:
         raise UnusableEngineError(f"{path} is cut or altered")
     then, now = record.built_for, wanted
     changes = {
@@ -119,5 +119,5 @@ def _open(folder: Path, wanted: BuiltFor) -> Engine:
     return Engine(path, data, record)
 
 
-def _digest(data: bytes) -> str:
+def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
