@@ -1,5 +1,6 @@
 // SparseAttention's first step: RoPE, the cache write, and the router's projections.
-// One block for each row and KV head. Defines: HEAD_SIZE, GROUP_HEADS (query heads per KV head), POOLED.
+// One block for each row and KV head: a warp for each query, then one for the key and one for the value.
+// Defines: HEAD_SIZE, GROUP_HEADS (query heads per KV head), POOLED.
 #include "common.cuh"
 
 // Beyond FP16's range a value saturates, so the cache never holds an infinity.
@@ -18,82 +19,72 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
                                   const float* __restrict__ router_key, const float* __restrict__ router_bias,
                                   u32* keys, u32* values, signed char* sketches, u32* queries, signed char* probes,
                                   float* probe_steps, int* tickets, int capacity) {
-  constexpr int PAIRS = HEAD_SIZE / 2;
-  __shared__ float rotated[1 + GROUP_HEADS][HEAD_SIZE];  // the key, then the queries
-  const int kv = blockIdx.y, kv_heads = gridDim.y, heads = kv_heads * GROUP_HEADS, first_head = kv * GROUP_HEADS;
+  constexpr int PAIRS = HEAD_SIZE / 2, TURNS = (PAIRS + 31) / 32;
+  const int lane = threadIdx.x % 32, vector = threadIdx.x / 32, kv = blockIdx.y, kv_heads = gridDim.y;
+  const int heads = kv_heads * GROUP_HEADS, head = kv * GROUP_HEADS + vector;
+  const bool decoding = gridDim.x == 1, is_query = vector < GROUP_HEADS;
   const size_t row = blockIdx.x, position = control->position + row, cached = size_t(kv) * capacity + position;
-  qkv += row * (heads + 2 * kv_heads) * HEAD_SIZE;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  auto source_of = [&](int vector) { return qkv + (vector ? first_head + vector - 1 : heads + kv) * HEAD_SIZE; };
-
-  __shared__ float rms_scales[1 + GROUP_HEADS];
-  if (epsilon) {
-    for (int vector = warp; vector <= GROUP_HEADS; vector += warps) {
-      float squares = 0;
-      for (int i = lane; i < HEAD_SIZE; i += 32) squares += source_of(vector)[i] * source_of(vector)[i];
-      squares = lane_sum(squares);
-      if (lane == 0) rms_scales[vector] = rsqrtf(squares / HEAD_SIZE + epsilon);
-    }
-    __syncthreads();
+  qkv += (row * (heads + 2 * kv_heads) + (is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv)) * HEAD_SIZE;
+  if (vector > GROUP_HEADS) {
+    for (int pair = lane; pair < PAIRS; pair += 32)
+      values[cached * PAIRS + pair] = saturated_halves(qkv[2 * pair], qkv[2 * pair + 1]);
+    if (decoding && lane < 2) tickets[2 * kv + lane] = 0;  // for route.cu and attend.cu
+    return;
   }
 
-  for (int i = threadIdx.x; i < (2 + GROUP_HEADS) * PAIRS; i += blockDim.x) {
-    const int vector = i / PAIRS, pair = i % PAIRS;
-    if (vector > GROUP_HEADS) {
-      const float2 value = load<float2>(qkv + (heads + kv_heads + kv) * HEAD_SIZE + 2 * pair);
-      values[cached * PAIRS + pair] = saturated_halves(value.x, value.y);
-      continue;
-    }
-    const float* source = source_of(vector);
-    float low = source[pair], high = source[pair + PAIRS];
-    if (epsilon) {
-      const float* norm = head_norms + (vector ? 0 : HEAD_SIZE);
-      low *= rms_scales[vector] * norm[pair], high *= rms_scales[vector] * norm[pair + PAIRS];
-    }
-    float sine, cosine;
-    sincosf(position * frequencies[pair], &sine, &cosine);
-    rotated[vector][pair] = low * cosine - high * sine;
-    rotated[vector][pair + PAIRS] = high * cosine + low * sine;
-  }
-  __syncthreads();
-
-  for (int i = threadIdx.x; i < (1 + GROUP_HEADS) * PAIRS; i += blockDim.x) {
-    const int vector = i / PAIRS, pair = i % PAIRS;
-    const float scale = vector ? LOG2_E * rsqrtf(HEAD_SIZE) : 1.f;
-    u32* target = vector ? queries + (row * heads + first_head + vector - 1) * PAIRS : keys + cached * PAIRS;
-    target[pair] = saturated_halves(rotated[vector][2 * pair] * scale, rotated[vector][2 * pair + 1] * scale);
-  }
-
-  const bool decoding = gridDim.x == 1;
-#if POOLED
-  for (int head = first_head + warp; decoding && head < first_head + GROUP_HEADS; head += warps) {
-    auto probe = [&](int i) { return rotated[1 + head - first_head][i] * router_query[head * HEAD_SIZE + i]; };
-    float largest = 1e-30f;
-    for (int i = lane; i < HEAD_SIZE; i += 32) largest = fmaxf(largest, fabsf(probe(i)));
-    const float step = lane_max(largest) / 127;
-    for (int i = lane; i < HEAD_SIZE; i += 32) probes[head * HEAD_SIZE + i] = to_int8(probe(i) / step);
-    if (lane == 0) probe_steps[head] = step * LOG2_E;
-  }
-#else
-  // A warp projects one vector: each half of it sums alternate channels for the 16 axes.
-  for (int vector = warp; vector <= (decoding ? GROUP_HEADS : 0); vector += warps) {
-    const int head = first_head + vector - 1;
-    const float* matrix = vector ? router_query + head * HEAD_SIZE * RANK : router_key + kv * HEAD_SIZE * RANK;
-    float sum = 0;
+#if !POOLED
+  // Each half of the warp sums alternate channels for the 16 axes. These loads are waited for last.
+  const float* matrix = (is_query ? router_query : router_key) + (is_query ? head : kv) * HEAD_SIZE * RANK;
+  float projection[PAIRS];
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) sum += rotated[vector][2 * i + lane / RANK] * matrix[32 * i + lane];
-    sum += __shfl_xor_sync(ALL_LANES, sum, RANK);
-    const float step = fmaxf(lane_max<RANK>(fabsf(sum)), 1e-30f) / 127;
-    if (lane >= RANK) continue;
-    if (vector == 0) {
-      sketches[cached * RANK + lane] = to_int8(sum + router_bias[kv * RANK + lane]);
-    } else {
-      probes[head * RANK + lane] = to_int8(sum / step);
-      if (lane == 0) probe_steps[head] = step * LOG2_E;
-    }
-  }
+  for (int i = 0; i < PAIRS; ++i) projection[i] = decoding || !is_query ? matrix[32 * i + lane] : 0.f;
+  const float offset = router_bias[kv * RANK + lane % RANK];
 #endif
-  if (decoding && threadIdx.x < 2) tickets[2 * kv + threadIdx.x] = 0;  // for route.cu and attend.cu
+
+  float low[TURNS], high[TURNS], angle[TURNS], squares = 0;
+#pragma unroll
+  for (int i = 0; i < TURNS; ++i) {
+    const int pair = min(32 * i + lane, PAIRS - 1);
+    low[i] = qkv[pair], high[i] = qkv[pair + PAIRS], angle[i] = position * frequencies[pair];
+    if (32 * i + lane < PAIRS) squares += low[i] * low[i] + high[i] * high[i];
+  }
+  const float rms_scale = epsilon ? rsqrtf(lane_sum(squares) / HEAD_SIZE + epsilon) : 1.f;
+  __shared__ float vectors[GROUP_HEADS + 1][HEAD_SIZE];
+  float* rotated = vectors[vector];
+#pragma unroll
+  for (int i = 0, pair = lane; i < TURNS; ++i, pair += 32) {
+    if (pair >= PAIRS) break;
+    const float* norm = head_norms + (is_query ? 0 : HEAD_SIZE);
+    if (epsilon) low[i] *= rms_scale * norm[pair], high[i] *= rms_scale * norm[pair + PAIRS];
+    float sine, cosine;
+    sincosf(angle[i], &sine, &cosine);
+    rotated[pair] = low[i] * cosine - high[i] * sine;
+    rotated[pair + PAIRS] = high[i] * cosine + low[i] * sine;
+  }
+  __syncwarp();
+
+  const float scale = is_query ? LOG2_E * rsqrtf(HEAD_SIZE) : 1.f;
+  u32* target = is_query ? queries + (row * heads + head) * PAIRS : keys + cached * PAIRS;
+  for (int pair = lane; pair < PAIRS; pair += 32)
+    target[pair] = saturated_halves(rotated[2 * pair] * scale, rotated[2 * pair + 1] * scale);
+  if (is_query ? !decoding : POOLED) return;
+
+#if POOLED
+  auto probe = [&](int i) { return rotated[i] * router_query[head * HEAD_SIZE + i]; };
+  float largest = 1e-30f;
+  for (int i = lane; i < HEAD_SIZE; i += 32) largest = fmaxf(largest, fabsf(probe(i)));
+  const float step = lane_max(largest) / 127;
+  for (int i = lane; i < HEAD_SIZE; i += 32) probes[head * HEAD_SIZE + i] = to_int8(probe(i) / step);
+#else
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < PAIRS; ++i) sum += rotated[2 * i + lane / RANK] * projection[i];
+  sum += __shfl_xor_sync(ALL_LANES, sum, RANK);
+  const float step = fmaxf(lane_max<RANK>(fabsf(sum)), 1e-30f) / 127;
+  if (lane < RANK && is_query) probes[head * RANK + lane] = to_int8(sum / step);
+  if (lane < RANK && !is_query) sketches[cached * RANK + lane] = to_int8(sum + offset);
+#endif
+  if (lane == 0 && is_query) probe_steps[head] = step * LOG2_E;
 }
 
 // The pooled router's sketch, written by the last of its four keys. One thread for each channel.

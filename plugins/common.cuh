@@ -13,6 +13,8 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -1e30f;  // stands for minus infinity, but differences stay finite
 
+DEVICE int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
 // The graph's `control` input. It lives on the device, so one captured graph serves every step.
 struct Control {
   int position;     // of the first row
@@ -37,6 +39,9 @@ DEVICE void store(void* address, T value) {
 DEVICE float low_half(u32 pair) { return half_to_float(pair & 0xffff); }
 DEVICE float high_half(u32 pair) { return half_to_float(pair >> 16); }
 
+// Tells the compiler that every lane holds this value, so that branches on it need no reconvergence.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Reductions over aligned runs of LANES lanes. Each lane gets the result.
 template <int LANES = 32, typename T>
 DEVICE T lane_sum(T value) {
@@ -52,11 +57,28 @@ DEVICE float lane_max(float value) {
   return value;
 }
 
+// Within each aligned run of COUNT lanes, lane i gets the sum of the lanes' values[i].
+template <int COUNT>
+DEVICE float crossed_sum(float (&values)[COUNT]) {
+  if constexpr (COUNT == 1) {
+    return values[0];
+  } else {
+    const bool upper = threadIdx.x & COUNT / 2;
+    float halves[COUNT / 2];
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; ++i) {
+      const float low = values[i], high = values[i + COUNT / 2];
+      halves[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, COUNT / 2);
+    }
+    return crossed_sum(halves);
+  }
+}
+
 // The sum over this lane and all before it.
-DEVICE int lane_prefix_sum(int value) {
+DEVICE u32 lane_prefix_sum(u32 value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const int earlier = __shfl_up_sync(ALL_LANES, value, step);
+    const u32 earlier = __shfl_up_sync(ALL_LANES, value, step);
     if (threadIdx.x % 32 >= step) value += earlier;
   }
   return value;
@@ -76,16 +98,27 @@ DEVICE T across_warps(T value, T spare) {
 DEVICE float block_sum(float value) { return lane_sum(across_warps(lane_sum(value), 0.f)); }
 DEVICE float block_max(float value) { return lane_max(across_warps(lane_max(value), LOWEST)); }
 
-// True in the last of gridDim.x blocks to get here, which may then read what the others wrote
+struct Scan {
+  u32 before, total;  // the sums over the block's earlier threads, and over all of them
+};
+
+DEVICE Scan block_scan(u32 value) {
+  const u32 within = lane_prefix_sum(value), by_warp = across_warps(__shfl_sync(ALL_LANES, within, 31), 0u);
+  const u32 earlier = __reduce_add_sync(ALL_LANES, threadIdx.x % 32 < threadIdx.x / 32 ? by_warp : 0);
+  return {earlier + within - value, __reduce_add_sync(ALL_LANES, by_warp)};
+}
+
+// True in the last of `blocks` blocks to get here, which may then read what the others wrote
 // (through __ldcg). The ticket starts at zero.
-DEVICE bool last_block_to_arrive(int* ticket) {
-  __shared__ int arrivals;
-  __threadfence();
+DEVICE bool last_block_to_arrive(int* ticket, int blocks) {
   __syncthreads();
-  if (threadIdx.x == 0) arrivals = atomicAdd(ticket, 1) + 1;
-  __syncthreads();
-  __threadfence();
-  return arrivals == gridDim.x;
+  bool last = blocks == 1;
+  if (threadIdx.x == 0 && !last) {  // the barriers extend this thread's fences to its block
+    __threadfence();
+    last = atomicAdd(ticket, 1) + 1 == blocks;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
 }
 
 // 1 / RMS of a row, computed by the whole block.
@@ -96,17 +129,6 @@ DEVICE float inverse_rms(const float* x, int size, float epsilon) {
     squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
   }
   return rsqrtf(block_sum(squares) / size + epsilon);
-}
-
-// Inputs i to i + 3 of a projection: normalised if there is a norm, and then centred.
-DEVICE float4 centred_inputs(const float* x, const float* norm, float rms_scale, const float* mean, int i) {
-  float4 v = load<float4>(x + i);
-  const float4 m = load<float4>(mean + i);
-  if (norm) {
-    const float4 w = load<float4>(norm + i);
-    v = {v.x * rms_scale * w.x, v.y * rms_scale * w.y, v.z * rms_scale * w.z, v.w * rms_scale * w.w};
-  }
-  return {v.x - m.x, v.y - m.y, v.z - m.z, v.w - m.w};
 }
 
 // The factor that brings a run of activations into FP16's range, however large or small they are.

@@ -3,6 +3,17 @@
 // A row's result does not depend on the other rows, so a prompt gives the same bits however it is cut.
 #include "common.cuh"
 
+// Inputs i to i + 3 of a projection: normalised if there is a norm, and then centred.
+DEVICE float4 centred_inputs(const float* x, const float* norm, float rms_scale, const float* mean, int i) {
+  float4 v = load<float4>(x + i);
+  const float4 m = load<float4>(mean + i);
+  if (norm) {
+    const float4 w = load<float4>(norm + i);
+    v = {v.x * rms_scale * w.x, v.y * rms_scale * w.y, v.z * rms_scale * w.z, v.w * rms_scale * w.w};
+  }
+  return {v.x - m.x, v.y - m.y, v.z - m.z, v.w - m.w};
+}
+
 // One block for each row: normalise, centre, and scale into FP16. Prefill reads every weight.
 extern "C" __global__ void stage_rows(const float* x, const float* norm, float epsilon, const float* mean,
                                       const float* reads, float* reads_out, u16* halves, float* row_scales, int inputs,

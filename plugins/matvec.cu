@@ -1,148 +1,157 @@
-// The gated INT4 matrix-vector product of decode. Defines: COLUMNS, STAGES.
+// The gated INT4 matrix-vector product of decode. Defines: COLUMNS, RAGGED (the last tile is narrow).
 //
-// A warp takes 256 inputs (a chunk, of 8 scale groups), lists those that pass the gate, and streams
-// the listed rows alone through the tensor cores, 16 at a step. A skipped row costs neither a load
-// nor an instruction. A block's warps share COLUMNS outputs and sum their chunks at the end.
+// A block lists the inputs that pass the gate, by chunks of 256 (8 scale groups). A team of warps then
+// takes a tile of COLUMNS outputs and deals out the chunks. Each warp streams the listed rows alone
+// through the tensor cores, 16 at a step, so a skipped row costs neither a load nor an instruction.
 //
 // A step mixes rows of different groups, whose scales differ. The mma's 8 result columns keep them
 // apart: an input enters the column of its own group, and zero enters the other seven. So scales
 // are applied once for a chunk, not once for a weight.
 //
-// A code is never converted. Masked in place it is already an FP16 subnormal, code * 2^-24 (or 16
-// times that, one nibble up), and the tensor cores multiply subnormals exactly.
-#include "common.cuh"
+// A code is never converted. Masked in place it is already an FP16 subnormal, code * 2^-24, and the
+// tensor cores multiply subnormals exactly. A byte's upper code is not even masked out: the product
+// of the whole byte, less that of its lower code, is 16 times the upper one's.
+#include "gate.cuh"
 
-constexpr int CHUNK = 8 * GROUP;
-constexpr int STEP = 16;
 constexpr int PIECES = COLUMNS / 32;  // 16-byte pieces of a row: 32 codes each
+constexpr int STAGES = 4;             // of a warp's pipeline; a power of two
 constexpr int STAGE_BYTES = STEP * PIECES * 16;
-constexpr float SUBNORMAL = 1.f / (1 << 24);
-
-struct Chunk {
-  struct alignas(8) Pair {
-    u16 row[2];    // within the chunk
-    u16 value[2];  // FP16, times `factor`
-  } pairs[CHUNK / 2];
-  float zero_points[8];  // by group: -8 * (sum of the values), in the subnormals' unit
-  float factor;
-  int kept;
-  int padding[2];
-
-  DEVICE u16& row(int entry) { return pairs[entry / 2].row[entry % 2]; }
-  DEVICE u16& value(int entry) { return pairs[entry / 2].value[entry % 2]; }
-};
-static_assert(sizeof(Chunk) == 1072, "matvec.py sizes shared memory by this");
-
-// One warp gates a chunk and lists what is left, padded to whole steps. Each lane brings 8 inputs.
-DEVICE void list_inputs(Chunk& chunk, float (&x)[8], u32 keep) {
-  const int lane = threadIdx.x % 32;
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (!(keep >> i & 1)) x[i] = 0;
-    largest = fmaxf(largest, fabsf(x[i]));
-  }
-  const float factor = half_range_factor(lane_max(largest));
-  const int end = lane_prefix_sum(__popc(keep)), kept = __shfl_sync(ALL_LANES, end, 31);
-  int entry = end - __popc(keep);
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const u16 value = pack_halves(x[i] * factor, 0);
-    sum += half_to_float(value);
-    if (keep >> i & 1) {
-      chunk.row(entry) = 8 * lane + i;
-      chunk.value(entry++) = value;
-    }
-  }
-  sum = lane_sum<4>(sum);
-  if (lane % 4 == 0) chunk.zero_points[lane / 4] = -8 * SUBNORMAL * sum;
-  if (lane == 0) chunk.factor = factor, chunk.kept = kept;
-  __syncwarp();
-  if (lane < (-kept & (STEP - 1))) {  // padding repeats a row that is read anyway
-    chunk.row(kept + lane) = chunk.row(kept - 1);
-    chunk.value(kept + lane) = 0;
-  }
-  __syncwarp();
-}
 
 // Where a piece of a row lies in a stage. The XOR spreads 8 rows' pieces over all the banks.
 DEVICE int staged_offset(int row, int piece) { return 16 * (row * PIECES + (piece ^ (row * PIECES / 8 % PIECES))); }
 
-// Adds one chunk's share of COLUMNS outputs to `sums`. sums[p][j] is a quarter of output
-// 32p + 4g + j; the other quarters are in the three lanes beside this one.
-DEVICE void stream_chunk(float (&sums)[PIECES][4], Chunk& chunk, char* stages, const char* codes, const u16* scales,
-                         int groups, int first_column, int outputs) {
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int steps = (chunk.kept + STEP - 1) / STEP;
-  if (steps == 0) return;
+// A warp's work: every `team`th chunk from `member` on, of every `stride`th tile from `first_tile` on.
+struct Share {
+  int member, team, chunks, first_tile, stride, tiles, outputs;
 
   // A last, narrow tile reads its final piece again; those outputs are never stored.
-  const char* source = codes + min(first_column + 32 * (lane % PIECES), outputs - 32) / 2;
-  auto fetch = [&](int step, int stage) {
-    if (step < steps) {
+  DEVICE int column(int tile, int piece) const {
+    return RAGGED ? min(tile * COLUMNS + 32 * piece, outputs - 32) : tile * COLUMNS + 32 * piece;
+  }
+};
+
+// A warp's ring of stages. Its copies run STAGES - 1 steps ahead, across the ends of chunks and of tiles.
+class Stream {
+ public:
+  int run;  // steps that can be taken before `passed` must be told
+
+  DEVICE Stream(const Share& share, Chunk* chunks, const char* codes, char* ring)
+      : share(share), chunks(chunks), codes(codes), ring(ring), tile(share.first_tile), chunk(share.member) {
+    open_chunk();
 #pragma unroll
-      for (int i = 0; i < PIECES / 2; ++i) {
-        const int row = lane / PIECES + i * 32 / PIECES;
-        copy_async(stages + stage * STAGE_BYTES + staged_offset(row, lane % PIECES),
-                   source + chunk.row(step * STEP + row) * u32(outputs / 2));
-      }
+    for (int i = 0; i < STAGES - 1; ++i) fetch(listed_rows(), i * STAGE_BYTES), passed(1);
+  }
+
+  // Takes a step. Each word is four outputs' codes, for two rows. The previous step's stage is refilled.
+  DEVICE void step(u32 (&words)[PIECES / 2][4]) {
+    const int lane = threadIdx.x % 32, spent = stage;
+    const Rows ahead = listed_rows();
+    stage = (stage + STAGE_BYTES) & (STAGES * STAGE_BYTES - 1);
+    wait_for_copies<STAGES - 2>();
+    __syncwarp();
+#pragma unroll
+    for (int p = 0; p < PIECES; p += 2)
+      load_matrices_transposed(words[p / 2], ring + staged_offset(lane % 16, p + lane / 16) + stage);
+    fetch(ahead, spent);
+  }
+
+  DEVICE void passed(int steps) {
+    if (run -= steps) return;
+    chunk += share.team;
+    if (chunk >= share.chunks) chunk = share.member, tile += share.stride;
+    open_chunk();
+  }
+
+ private:
+  struct Rows {
+    u32 at[PIECES / 2];
+  };
+  const Share share;
+  Chunk* const chunks;
+  const char* const codes;
+  char* const ring;
+  int tile, chunk, stage = (STAGES - 1) * STAGE_BYTES;
+  u32 row_limit;    // no row is below it once the work has run out
+  const u16* rows;  // this lane's first of the step to fetch
+  const char* source;
+
+  DEVICE void open_chunk() {
+    const int lane = threadIdx.x % 32;
+    run = tile < share.tiles ? uniform(chunks[chunk].steps) : STAGES;
+    row_limit = tile < share.tiles ? NO_ROW : 0;
+    rows = &chunks[chunk].row(lane / PIECES);
+    source = codes + size_t(chunk * CHUNK) * u32(share.outputs / 2) + u32(share.column(tile, lane % PIECES)) / 2;
+  }
+
+  DEVICE Rows listed_rows() {
+    Rows listed;
+#pragma unroll
+    for (int i = 0; i < PIECES / 2; ++i) listed.at[i] = rows[2 * i * 32 / PIECES];
+    rows += 2 * STEP;
+    return listed;
+  }
+
+  // Lane t's operand is entries 4t to 4t + 3, which the mma wants at k = 2t, 2t + 1, 2t + 8 and 2t + 9.
+  // A padding entry's value is zero, so its row of the stage may hold anything.
+  DEVICE void fetch(Rows listed, int into) {
+#pragma unroll
+    for (int i = 0; i < PIECES / 2; ++i) {
+      const int entry = threadIdx.x % 32 / PIECES + i * 32 / PIECES, k = entry / 4 * 2 + entry % 2 + (entry & 2) * 4;
+      copy_async_if(listed.at[i] < row_limit, ring + staged_offset(k, threadIdx.x % PIECES) + into,
+                    source + size_t(listed.at[i]) * u32(share.outputs / 2));
     }
     commit_copies();
-  };
-#pragma unroll
-  for (int step = 0; step < STAGES - 1; ++step) fetch(step, step);
+  }
+};
 
+// Adds one chunk's share of a tile to `sums`. sums[p][j] is a quarter of output 32p + 4g + j, times 16
+// for an odd j; the other quarters are in the three lanes beside this one.
+DEVICE void add_chunk(float (&sums)[PIECES][4], Stream& stream, const Chunk& chunk, const u16* scales, int groups,
+                      const Share& share, int tile) {
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   uint2 scale[PIECES][2];  // of this lane's four outputs, in groups 2t and 2t + 1
   float c[PIECES][2][4];
   const float even = chunk.zero_points[2 * t], odd = chunk.zero_points[2 * t + 1];
 #pragma unroll
-  for (int p = 0; p < PIECES; ++p) {
+  for (int h = 0; h < 2; ++h) {
+    const u16* of_group = scales + u32(min(2 * t + h, groups - 1) * share.outputs + 4 * g + share.column(tile, 0));
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int column = min(first_column + 32 * p, outputs - 32) + 4 * g;
-      scale[p][h] = load<uint2>(scales + min(2 * t + h, groups - 1) * outputs + column);
-      c[p][h][0] = even, c[p][h][1] = odd, c[p][h][2] = 16 * even, c[p][h][3] = 16 * odd;
+    for (int p = 0; p < PIECES; ++p) {
+      scale[p][h] = load<uint2>(of_group + (share.column(tile, p) - share.column(tile, 0)));
+      c[p][h][0] = even, c[p][h][1] = odd, c[p][h][2] = 17 * even, c[p][h][3] = 17 * odd;
     }
   }
 
-  for (int first = 0; first < steps; first += STAGES) {
+  const Chunk::Four* entries = chunk.fours + t;
+  for (int left = uniform(chunk.steps); left;) {
+    const int run = min(left, stream.run);
+#pragma unroll 1
+    for (int step = run; step; --step, entries += STEP / 4) {
+      const uint4 four = load<uint4>(entries);
+      u32 words[PIECES / 2][4];
+      stream.step(words);
+      const u32 b0 = four.z & equal_halves(four.x & 0x00e000e0, g * 0x00200020);  // bits 5 to 7 of a row are its group
+      const u32 b1 = four.w & equal_halves(four.y & 0x00e000e0, g * 0x00200020);
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) {
-      const int step = first + stage;
-      if (step >= steps) break;
-      wait_for_copies<STAGES - 2>();
-      __syncwarp();
-      fetch(step + STAGES - 1, (stage + STAGES - 1) % STAGES);
-      u32 b[2];
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {  // bits 5 to 7 of a row are its group
-        const uint2 pair = load<uint2>(&chunk.pairs[step * STEP / 2 + 4 * h + t]);
-        b[h] = pair.y & equal_halves(pair.x & 0x00e000e0, g * 0x00200020);
-      }
-#pragma unroll
-      for (int p = 0; p < PIECES; p += 2) {
-        u32 m[4];  // each: four outputs' codes, for two rows
-        load_matrices_transposed(m, stages + stage * STAGE_BYTES + staged_offset(lane % 16, p + lane / 16));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const u32 early = m[i / 2 * 2] >> 8 * (i % 2), late = m[i / 2 * 2 + 1] >> 8 * (i % 2);
-          mma(c[p + i / 2][i % 2], early & 0x000f000f, early & 0x00f000f0, late & 0x000f000f, late & 0x00f000f0,
-              b[0], b[1]);
-        }
+      for (int i = 0; i < 2 * PIECES; ++i) {
+        const int p = i / 2, pick = i % 2 ? 0x4341 : 0x4240;  // one byte of each half
+        const u32 early = __byte_perm(words[p / 2][p % 2 * 2], 0, pick);
+        const u32 late = __byte_perm(words[p / 2][p % 2 * 2 + 1], 0, pick);
+        mma(c[p][i % 2], early & 0x000f000f, early, late & 0x000f000f, late, b0, b1);
       }
     }
+    left -= run;
+    stream.passed(run);
   }
-  __syncwarp();  // before the next chunk reuses the stages
 
-  const float unit = 1.f / (SUBNORMAL * chunk.factor);
 #pragma unroll
   for (int p = 0; p < PIECES; ++p) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const u32 s0 = h ? scale[p][0].y : scale[p][0].x, s1 = h ? scale[p][1].y : scale[p][1].x;
-      sums[p][2 * h] += unit * (c[p][h][0] * low_half(s0) + c[p][h][1] * low_half(s1));
-      sums[p][2 * h + 1] += unit / 16 * (c[p][h][2] * high_half(s0) + c[p][h][3] * high_half(s1));
+      const float(&sum)[4] = c[p][h];
+      sums[p][2 * h] += chunk.unit * (sum[0] * low_half(s0) + sum[1] * low_half(s1));
+      sums[p][2 * h + 1] += chunk.unit * ((sum[2] - sum[0]) * high_half(s0) + (sum[3] - sum[1]) * high_half(s1));
     }
   }
 }
@@ -153,64 +162,47 @@ extern "C" __global__ void __launch_bounds__(512)
            const float* __restrict__ mean, const float* __restrict__ saliency, const Control* __restrict__ control,
            const float* __restrict__ threshold, const float* reads, float* reads_out, const char* __restrict__ codes,
            const u16* __restrict__ scales, const float* __restrict__ bias, const float* __restrict__ residual,
-           float* __restrict__ y, int inputs, int outputs, int stored, int swiglu) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const int chunk_count = (inputs + CHUNK - 1) / CHUNK;
-  char* stages = dynamic_shared() + warp * STAGES * STAGE_BYTES;
+           float* __restrict__ y, int inputs, int outputs, int stored, int swiglu, int team) {
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, teams = warps / team;
+  const int first_tile = blockIdx.x * teams + warp / team, stride = gridDim.x * teams;
+  const Share share = {warp % team, team, ceil_div(inputs, CHUNK), first_tile, stride, ceil_div(outputs, COLUMNS), outputs};
   float* partial = reinterpret_cast<float*>(dynamic_shared() + warps * STAGES * STAGE_BYTES);
   Chunk* chunks = reinterpret_cast<Chunk*>(partial + warps * COLUMNS);
+  const bool counts = saliency && blockIdx.x == gridDim.x - 1 && warp == warps - 1;
+  const float reads_before = counts ? *reads : 0.f;
 
-  const float limit = saliency && control->sparse() ? *threshold : 0.f;
-  const float rms_scale = norm ? inverse_rms(x, inputs, epsilon) : 1.f;
-  for (int index = warp; index < chunk_count; index += warps) {
-    const int first = index * CHUNK + 8 * lane;
-    float values[8] = {};
-    u32 keep = 0;
-    if (first < inputs) {
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        const float4 v = centred_inputs(x, norm, rms_scale, mean, first + i);
-        const float4 s = saliency ? load<float4>(saliency + first + i) : float4{};
-        const float weights[4] = {s.x, s.y, s.z, s.w};
-        values[i] = v.x, values[i + 1] = v.y, values[i + 2] = v.z, values[i + 3] = v.w;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) keep |= u32(!(fabsf(values[i + j]) * weights[j] < limit)) << (i + j);
-      }
-    }
-    list_inputs(chunks[index], values, keep);
+  Gate{x, norm, mean, saliency, inputs}.list(chunks, epsilon, control, threshold);
+  Stream stream(share, chunks, codes, dynamic_shared() + warp * STAGES * STAGE_BYTES);
+  if (counts) {
+    int kept = 0;
+    for (int index = lane; index < share.chunks; index += 32) kept += chunks[index].kept;
+    kept = lane_sum(kept);
+    if (lane == 0) *reads_out = reads_before + float(kept) * outputs;
   }
 
-  for (int first_column = blockIdx.x * COLUMNS; first_column < outputs; first_column += gridDim.x * COLUMNS) {
-    float sums[PIECES][4] = {};
-    for (int index = warp; index < chunk_count; index += warps) {
-      const size_t first = index * CHUNK;
-      stream_chunk(sums, chunks[index], stages, codes + first * (outputs / 2), scales + first / GROUP * outputs,
-                   (inputs - first) / GROUP, first_column, outputs);
-    }
-    __syncthreads();  // the previous tile's partial sums have been read
+  for (int tile = share.first_tile; tile - warp / team < share.tiles; tile += share.stride) {
+    float sums[PIECES][4] = {}, biases[PIECES];
 #pragma unroll
-    for (int p = 0; p < PIECES; ++p) {  // lane t ends up with the whole of sums[p][t]
-      const bool upper = lane & 2, second = lane & 1;
-      float a = upper ? sums[p][2] : sums[p][0], b = upper ? sums[p][3] : sums[p][1];
-      a += __shfl_xor_sync(ALL_LANES, upper ? sums[p][0] : sums[p][2], 2);
-      b += __shfl_xor_sync(ALL_LANES, upper ? sums[p][1] : sums[p][3], 2);
-      partial[warp * COLUMNS + 32 * p + lane] = (second ? b : a) + __shfl_xor_sync(ALL_LANES, second ? a : b, 1);
+    for (int p = 0; p < PIECES; ++p) biases[p] = share.member ? 0.f : bias[share.column(tile, p) + lane];
+    for (int index = share.member; index < share.chunks && tile < share.tiles; index += team) {
+      const int group = index * (CHUNK / GROUP);
+      add_chunk(sums, stream, chunks[index], scales + size_t(group) * outputs, inputs / GROUP - group, share, tile);
     }
-    __syncthreads();
-    for (int i = threadIdx.x; i < COLUMNS && first_column + i < outputs; i += blockDim.x) {
-      const int column = first_column + i;
-      float total = bias[column] + (residual ? residual[column] : 0.f);
-      for (int w = 0; w < warps; ++w) total += partial[w * COLUMNS + i];
+    if (team > 1) __syncthreads();  // the previous tile's partial sums have been read
+#pragma unroll
+    for (int p = 0; p < PIECES; ++p)
+      partial[warp * COLUMNS + 32 * p + lane] = biases[p] + crossed_sum(sums[p]) * (lane % 2 ? 1.f / 16 : 1.f);
+    if (team > 1) __syncthreads();
+    for (int i = 32 * share.member + lane; i < COLUMNS && tile * COLUMNS + i < outputs; i += 32 * team) {
+      const int column = tile * COLUMNS + i;
+      const float held = residual ? residual[column] : 0.f;
+      float total = 0;
+#pragma unroll 4
+      for (int w = 0; w < team; ++w) total += partial[(warp - share.member + w) * COLUMNS + i];
+      total += held;
       const float neighbour = __shfl_xor_sync(ALL_LANES, total, 1);
-      if (swiglu && i % 2 == 0) y[column / 2] = swiglu_of(total, neighbour);
+      if (swiglu && lane % 2 == 0) y[column / 2] = swiglu_of(total, neighbour);
       if (!swiglu && column < stored) y[column] = total;
     }
-  }
-
-  if (saliency && blockIdx.x == 0 && warp == 0) {
-    int kept = 0;
-    for (int index = lane; index < chunk_count; index += 32) kept += chunks[index].kept;
-    kept = lane_sum(kept);
-    if (lane == 0) *reads_out = *reads + float(kept) * outputs;
   }
 }

@@ -4,6 +4,7 @@
 // CUDA header and compile wherever NVRTC itself is present.
 #pragma once
 
+typedef unsigned long long u64;
 typedef unsigned int u32;
 typedef unsigned short u16;
 
@@ -47,6 +48,12 @@ DEVICE float fast_exp2(float x) {
   return result;
 }
 
+DEVICE float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // c[16 x 8] += a[16 x 16] * b[16 x 8], across a warp. With g = lane / 4 and t = lane % 4:
 //   a0: row g, k = 2t and 2t + 1     a1: the same of row g + 8     a2, a3: the same at k + 8
 //   b0: column g, k = 2t and 2t + 1  b1: the same at k + 8
@@ -55,6 +62,13 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same in INT8, with four values in each word: k = 4t to 4t + 3, and a1 is row g + 8.
+DEVICE void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0), "r"(a1), "r"(b));
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -80,6 +94,16 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], const void* row) {
 DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+
+// The same, as one predicated instruction and no branch.
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared_address(to)),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
+}
+
+// Starts bringing a line of 128 bytes into the L2 cache.
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

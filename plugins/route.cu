@@ -1,120 +1,112 @@
 // The router, for one decode step: score every key's sketch, and list the tiles to read.
 // The blocks of a KV head share the scoring, and the last to finish selects.
 // Defines: HEAD_SIZE, GROUP_HEADS, POOLED.
-#include "common.cuh"
+#include "scoring.cuh"
+#include "select.cuh"
 
-constexpr int SPAN = POOLED ? POOL : 1;  // keys in a sketch
-constexpr int WIDTH = POOLED ? HEAD_SIZE : RANK;
-constexpr int PER_TILE = TILE / SPAN;
+constexpr int WARPS = 16, THREADS = 32 * WARPS;
 
-// A sketch or a probe. A KV head's sketches start at a multiple of the bytes for one key.
-struct alignas(WIDTH / SPAN % 16 ? 4 : 16) Sketch {
-  int word[WIDTH / 4];
-};
-
-// Writes log2 of each head's unnormalised softmax mass on one tile.
-DEVICE void score_tile(const Sketch* sketches, int tile, int position, const Sketch* probes, const float* steps,
-                       float* masses, int stride) {
-  const int whole = (position + 1) / SPAN;  // sketches so far
-  Sketch keys[PER_TILE];
-#pragma unroll
-  for (int i = 0; i < PER_TILE; ++i) keys[i] = sketches[min(tile * PER_TILE + i, whole - 1)];
-#pragma unroll
-  for (int head = 0; head < GROUP_HEADS; ++head) {
-    const Sketch probe = probes[head];
-    float scores[PER_TILE], top = LOWEST, sum = 0;
-#pragma unroll
-    for (int i = 0; i < PER_TILE; ++i) {
-      int dot = 0;
-#pragma unroll
-      for (int w = 0; w < WIDTH / 4; ++w) dot = __dp4a(keys[i].word[w], probe.word[w], dot);
-      scores[i] = tile * PER_TILE + i < whole ? dot * steps[head] : LOWEST;
-      top = fmaxf(top, scores[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < PER_TILE; ++i) sum += fast_exp2(scores[i] - top);
-    masses[head * stride + tile] = top + __log2f(sum);
-  }
+// The sum of up to 16 parts of one head's mass, by the 8 lanes that have that head.
+template <typename Parts>
+DEVICE Mass sum_parts(int count, Parts part_at) {
+  const int g = threadIdx.x % 32 / 4;
+  Mass sum = g < count ? part_at(g) : Mass{LOWEST, 0};
+  if (g + 8 < count) sum.add(part_at(g + 8));
+  return sum.over_tiles();
 }
 
-// Each tile's share of the group's attention, as bits, which order as non-negative floats do.
-DEVICE void sum_heads(u32* worth, const float* masses, int stride, int tiles) {
-  float top[GROUP_HEADS], total[GROUP_HEADS];
-#pragma unroll
-  for (int head = 0; head < GROUP_HEADS; ++head) top[head] = LOWEST, total[head] = 0;
-  for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
-#pragma unroll
-    for (int head = 0; head < GROUP_HEADS; ++head) {
-      const float mass = __ldcg(masses + head * stride + tile), higher = fmaxf(top[head], mass);
-      total[head] = total[head] * fast_exp2(top[head] - higher) + fast_exp2(mass - higher);
-      top[head] = higher;
-    }
-  }
-#pragma unroll
-  for (int head = 0; head < GROUP_HEADS; ++head) {
-    const float highest = block_max(top[head]);
-    top[head] = highest + __log2f(block_sum(total[head] * fast_exp2(top[head] - highest)));
-  }
-  for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
-    float share = 0;
+// Ranks each tile by its share of the group's attention. `by_block` has every block's sums.
+DEVICE void rank_tiles(u32* ranks, const float* masses, int stride, const Mass* by_block, int tiles) {
+  float4 next[GROUP_HEADS];
+  auto load_masses = [&](int first) {
 #pragma unroll
     for (int head = 0; head < GROUP_HEADS; ++head)
-      share += fast_exp2(__ldcg(masses + head * stride + tile) - top[head]);
-    worth[tile] = tile == 0 || tile >= tiles - 2 ? 0xffffffff : __float_as_uint(share);
+      if (first < tiles) next[head] = __ldcg(reinterpret_cast<const float4*>(masses + head * stride + first));
+  };
+  load_masses(4 * threadIdx.x);
+
+  float whole[4 * ROUNDS];
+#pragma unroll
+  for (int r = 0; r < ROUNDS; ++r) {
+    const Mass mass = sum_parts(gridDim.x, [=](int block) {
+      const Mass& part = by_block[(block * ROUNDS + r) * 4 + threadIdx.x % 4];
+      return Mass{__ldcg(&part.top), __ldcg(&part.total)};
+    });
+#pragma unroll
+    for (int t = 0; t < 4; ++t) whole[4 * r + t] = __shfl_sync(ALL_LANES, mass.top + fast_log2(mass.total), t);
+  }
+
+  for (int first = 4 * threadIdx.x; first < tiles; first += 4 * THREADS) {
+    float4 now[GROUP_HEADS];
+#pragma unroll
+    for (int head = 0; head < GROUP_HEADS; ++head) now[head] = next[head];
+    load_masses(first + 4 * THREADS);
+    float shares[4] = {};
+#pragma unroll
+    for (int head = 0; head < GROUP_HEADS; ++head) {
+      shares[0] += fast_exp2(now[head].x - whole[head]), shares[1] += fast_exp2(now[head].y - whole[head]);
+      shares[2] += fast_exp2(now[head].z - whole[head]), shares[3] += fast_exp2(now[head].w - whole[head]);
+    }
+    auto rank = [&](int i) {  // floats without a sign order as their bits do
+      return first + i == 0 || first + i >= tiles - 2 ? 0 : ~(__float_as_uint(shares[i]) << 1);
+    };
+    store(ranks + first, uint4{rank(0), rank(1), rank(2), rank(3)});
   }
 }
 
-// The sum over all earlier threads of the block.
-DEVICE int sum_before(int value) {
-  const int within = lane_prefix_sum(value);
-  const int by_warp = across_warps(__shfl_sync(ALL_LANES, within, 31), 0);
-  return lane_sum(threadIdx.x % 32 < threadIdx.x / 32 ? by_warp : 0) + within - value;
-}
-
-// Lists, in order, the `count` tiles of most worth; of equals, the earliest.
-DEVICE void select_tiles(const u32* worth, int tiles, int count, int* chosen) {
-  __shared__ int histogram[256], next_wanted;
-  __shared__ u32 next_cut;
-  // Radix selection finds the worth of the last tile to be taken, a byte at a time. In the end
-  // `wanted` is how many tiles of exactly that worth are taken.
-  u32 cut = 0;
-  int wanted = count;
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    if (threadIdx.x < 256) histogram[threadIdx.x] = 0;
-    __syncthreads();
-    for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x)
-      if ((worth[tile] ^ cut) >> shift < 256) atomicAdd(&histogram[worth[tile] >> shift & 255], 1);
-    __syncthreads();
-    const int digit = 255 - int(threadIdx.x), here = digit >= 0 ? histogram[digit] : 0, above = sum_before(here);
-    if (above < wanted && wanted <= above + here) next_cut = cut | u32(digit) << shift, next_wanted = wanted - above;
-    __syncthreads();
-    cut = next_cut, wanted = next_wanted;
+// Lists, in order, the `count` tiles of the lowest rank; of equals, the earliest.
+DEVICE void list_tiles(const u32* ranks, int tiles, int count, int* chosen) {
+  const u64 last = cut_after<THREADS>(count, tiles, [=](int tile) { return place_of(ranks[tile], tile); });
+  const int span = min(32, 4 * ceil_div(tiles, 4 * THREADS));  // tiles for a thread, as bits of `taken`
+  for (int start = 0; start < tiles; start += span * THREADS) {
+    const int first = start + threadIdx.x * span;
+    u32 taken = 0;
+    for (int tile = first; tile < min(first + span, tiles); tile += 4) {
+      const uint4 four = load<uint4>(ranks + tile);
+      auto bit = [=](u32 rank, int i) { return u32(tile + i < tiles && place_of(rank, tile + i) <= last) << i; };
+      taken |= (bit(four.x, 0) | bit(four.y, 1) | bit(four.z, 2) | bit(four.w, 3)) << (tile - first);
+    }
+    const Scan scan = block_scan(__popc(taken));
+    for (int* entry = chosen + scan.before; taken; taken &= taken - 1) *entry++ = first + __ffs(taken) - 1;
+    chosen += scan.total;
   }
-
-  const int span = (tiles + blockDim.x - 1) / blockDim.x, first = threadIdx.x * span, end = min(first + span, tiles);
-  int better = 0, equal = 0;
-  for (int tile = first; tile < end; ++tile) better += worth[tile] > cut, equal += worth[tile] == cut;
-  int equals_seen = sum_before(equal), entry = sum_before(better) + min(equals_seen, wanted);
-  for (int tile = first; tile < end; ++tile)
-    if (worth[tile] > cut || (worth[tile] == cut && equals_seen++ < wanted)) chosen[entry++] = tile;
 }
 
-extern "C" __global__ void __launch_bounds__(512)
-    route(const Sketch* __restrict__ probes, const float* __restrict__ probe_steps,
-          const Control* __restrict__ control, const char* __restrict__ sketches, float* masses, int* chosen,
-          int* tickets, int capacity) {
+// A KV head has at most 16 blocks. `stride` is the capacity in tiles, rounded up to whole batches.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    route(const u32* __restrict__ probes, const float* __restrict__ probe_steps, const Control* __restrict__ control,
+          const char* __restrict__ sketches, float* masses, Mass* by_block, int* chosen, int* tickets, int capacity,
+          int stride) {
   const Control step = *control;
   const int tiles = step.tiles(), count = step.tiles_to_read();
   if (count == tiles) return;  // the context is within the budget
 
-  const int kv = blockIdx.y, stride = (capacity + TILE - 1) / TILE;
-  masses += size_t(kv) * GROUP_HEADS * stride;
-  const Sketch* own = reinterpret_cast<const Sketch*>(sketches + size_t(kv) * capacity * (WIDTH / SPAN));
-  for (int tile = blockIdx.x * blockDim.x + threadIdx.x; tile < tiles; tile += gridDim.x * blockDim.x)
-    score_tile(own, tile, step.position, probes + kv * GROUP_HEADS, probe_steps + kv * GROUP_HEADS, masses, stride);
-  if (!last_block_to_arrive(&tickets[2 * kv])) return;
+  const int kv = blockIdx.y, lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
+  masses += size_t(kv) * GROUP_HEADS * stride, by_block += kv * gridDim.x * ROUNDS * 4;
+  Scorer scorer(sketches + size_t(kv) * capacity * (WIDTH / SPAN), (step.position + 1) / SPAN,
+                probes + kv * GROUP_HEADS * (WIDTH / 4), probe_steps + kv * GROUP_HEADS);
+  const int start = BATCH * (warp * gridDim.x + blockIdx.x), apart = BATCH * WARPS * gridDim.x;
+  scorer.load_batch(start);
+  scorer.prefetch_batch(start + apart);
+  for (int first = start; first < tiles; first += apart) {
+    scorer.prefetch_batch(first + 2 * apart);
+    scorer.multiply(first);
+    scorer.load_batch(first + apart);
+    scorer.weigh(masses + first, stride);
+  }
 
-  u32* worth = reinterpret_cast<u32*>(dynamic_shared());
-  sum_heads(worth, masses, stride, tiles);
-  select_tiles(worth, tiles, count, chosen + size_t(kv) * stride);
+  __shared__ Mass by_warp[ROUNDS][WARPS][4];
+#pragma unroll
+  for (int r = 0; r < ROUNDS; ++r)
+    if (const Mass mass = scorer.sums[r].over_tiles(); lane < 4) by_warp[r][warp][lane] = mass;
+  __syncthreads();
+  if (warp < ROUNDS) {
+    const Mass mass = sum_parts(WARPS, [&](int w) { return by_warp[warp][w][lane % 4]; });
+    if (lane < 4) by_block[(blockIdx.x * ROUNDS + warp) * 4 + lane] = mass;
+  }
+  if (!last_block_to_arrive(&tickets[2 * kv], gridDim.x)) return;
+
+  u32* ranks = reinterpret_cast<u32*>(dynamic_shared());
+  rank_tiles(ranks, masses, stride, by_block, tiles);
+  list_tiles(ranks, tiles, count, chosen + size_t(kv) * stride);
 }

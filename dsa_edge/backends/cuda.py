@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from dsa_edge.backends import timing
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
 from dsa_edge.backends.plan import STEP_INPUTS, Plan
@@ -15,6 +16,8 @@ from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import Architecture, Sparsity
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.chain import HIDDEN, LOGITS, READS
+from dsa_edge.ops.launching import Buffer, Launch
+from dsa_edge.ops.sample import DRAW, RESULT, Draw, read_result, sample_launch
 
 
 class CudaBackend:
@@ -41,11 +44,15 @@ class CudaBackend:
         self._threshold = threshold.view(np.float32)
         self._logits = gpu.pinned(4 * shape.vocabulary).view(np.float32)
         self._reads = gpu.pinned(4 * rows).view(np.float32)
+        self._draw, self._result = self._step[plan.draw :][: DRAW.size].data, gpu.pinned(RESULT.size)
 
-        # Both paths run once now, so that every kernel is compiled and loaded before the first prompt.
+        # Every path runs once now, so that every kernel is compiled and loaded before the first prompt.
         for count in (min(2, context), 1):
             self._run([0] * count, 0, context, Sparsity())
-        self._decode = gpu.capture(partial(self._queue, 1))
+        self._draw[:] = Draw().packed()
+        self._queue_sampled()
+        gpu.synchronize()
+        self._decode, self._decode_sampled = gpu.capture(partial(self._queue, 1)), gpu.capture(self._queue_sampled)
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         for first, end in _chunks(start, len(tokens), self._plan.rows):
@@ -57,6 +64,14 @@ class CudaBackend:
         self._decode()
         self._gpu.synchronize()
         return self._logits.copy(), float(self._reads[0]) / self._layer_weights
+
+    def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw) -> tuple[int, float]:
+        self._set_step([token], position, position, sparsity)
+        self._draw[:] = draw.packed()
+        self._decode_sampled()
+        self._gpu.synchronize()
+        drawn, reads = read_result(self._result)
+        return drawn, reads / self._layer_weights
 
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         hidden, reads = np.empty((len(tokens), self._width), np.float32), np.empty(len(tokens))
@@ -81,6 +96,25 @@ class CudaBackend:
             self._gpu.synchronize()
         return logits
 
+    def read_ceiling(self) -> float:
+        """The bytes per second at which these SMs can read the weights, doing nothing else."""
+        return timing.read_ceiling(self._gpu, self._base, self.footprint.weights, self._base + self._plan.result)
+
+    def step_seconds(self) -> float:
+        """The GPU's own time for the latest `next_token`, which is run again."""
+        return timing.busy_seconds(self._gpu, self._decode_sampled)
+
+    def step_breakdown(self) -> dict[str, float]:
+        """The same by kernel, and for the INT4 products by projection."""
+        launches = [*self._launches(1), self._sample_launch()]
+        matrices = {self._address(name): name.split(".")[-2] for name in self._plan.bound if name.endswith(".codes")}
+
+        def label(launch: Launch) -> str:
+            addresses = (argument.address for argument in launch.arguments if isinstance(argument, Buffer))
+            return next((matrices[address] for address in addresses if address in matrices), launch.kernel.name)
+
+        return timing.seconds_by_label(self._gpu, launches, [label(launch) for launch in launches])
+
     def close(self) -> None:
         self._gpu.close()
 
@@ -98,9 +132,23 @@ class CudaBackend:
         self._control[:3], self._threshold[:1] = control_inputs(position, sparse_from, sparsity)
         self._tokens[: len(tokens)] = tokens
 
-    def _queue(self, rows: int) -> None:
+    def _queue_step(self, rows: int) -> None:
         self._gpu.upload(self._base, self._step[: self._plan.offsets["tokens"] + 4 * rows])
         self._queue_graph(rows)
+
+    def _sample_launch(self) -> Launch:
+        logits, reads = Buffer(self._address(LOGITS), self._logits.shape), Buffer(self._address(READS))
+        return sample_launch(
+            logits, Buffer(self._base + self._plan.draw), reads, Buffer(self._base + self._plan.result)
+        )
+
+    def _queue_sampled(self) -> None:
+        self._queue_step(1)
+        self._gpu.launch(self._sample_launch())
+        self._gpu.download(self._result, self._base + self._plan.result)
+
+    def _queue(self, rows: int) -> None:
+        self._queue_step(rows)
         self._gpu.download(self._logits, self._address(LOGITS))
         self._gpu.download(self._reads[:rows], self._address(READS))
 

@@ -18,6 +18,7 @@ from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import Call
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.routing import is_pooled
+from dsa_edge.ops.sample import Draw, pick
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
@@ -131,6 +132,10 @@ class OrtBackend:
     def decode(self, token: int, position: int, sparsity: Sparsity) -> tuple[Array, float]:
         hidden, rates = self._run([token], position, position, sparsity)
         return self.logits(hidden)[0], float(rates[0])
+
+    def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw) -> tuple[int, float]:
+        logits, rate = self.decode(token, position, sparsity)
+        return pick(logits, draw), rate
 
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         return self._run(tokens, 0, sparse_from, sparsity)

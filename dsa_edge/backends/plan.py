@@ -11,8 +11,9 @@ from dsa_edge.bundle.layout import round_up
 from dsa_edge.ops.chain import CAPACITY, ROWS
 from dsa_edge.ops.launching import Buffer, Launch, Launcher, Workspace
 from dsa_edge.ops.registry import calls
+from dsa_edge.ops.sample import DRAW, RESULT
 
-STEP_INPUTS = ("control", "threshold", "tokens")  # laid side by side, so that one copy sets a step
+STEP_INPUTS = ("control", "threshold", "tokens")  # laid side by side after the draw, so that one copy sets a step
 PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the prompt
 _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
 
@@ -50,9 +51,11 @@ class Plan:
         outputs = [value.name for value in declared.output if value.name not in in_place]
 
         block = Workspace()
+        self.draw = block.take(DRAW.size).address  # for sampling, which follows the graph
         names = (*STEP_INPUTS, *graph.weights, *in_place.values(), *outputs)
         self.offsets = {name: block.take(self._size(name)).address for name in names}
         self.offsets |= {output: self.offsets[name] for output, name in in_place.items()}
+        self.result = block.take(RESULT.size).address
         self.bound = list(self.offsets)  # the tensors that an engine is given
         self.scratch = self._workspace = block.used = round_up(block.used, _SCRATCH_ALIGNMENT)
         if engine_scratch is None:

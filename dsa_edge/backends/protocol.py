@@ -8,6 +8,7 @@ import numpy as np
 from dsa_edge.backends.memory import Footprint
 from dsa_edge.bundle.layout import Array
 from dsa_edge.bundle.manifest import MAX_BUDGET, Sparsity
+from dsa_edge.ops.sample import Draw
 
 
 class Backend(Protocol):
@@ -23,6 +24,9 @@ class Backend(Protocol):
 
     def decode(self, token: int, position: int, sparsity: Sparsity) -> tuple[Array, float]:
         """Run one token sparse. Returns its logits and the activation rate that was counted."""
+
+    def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw) -> tuple[int, float]:
+        """The same, but the logits stay where they are, and the token drawn from them is returned."""
 
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         """Each token's final hidden state and activation rate, as if decoded from `sparse_from` on."""

@@ -3,17 +3,21 @@
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.memory import megabytes
 from dsa_edge.backends.select import check_backend, open_backend
 from dsa_edge.bundle.manifest import Sparsity, choose_mode
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, sampling_options
 from dsa_edge.evaluate.shapes import SHAPES, default_modes, random_tensors
-from dsa_edge.evaluate.speed import Benchmark, prompt_length
+from dsa_edge.evaluate.speed import Benchmark, GpuUse, Speed, gpu_use, prompt_length
 from dsa_edge.ops.chain import build_graph
+from dsa_edge.runtime.sampling import Sampler
 
 
 def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[int] | None:
@@ -30,6 +34,8 @@ def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[i
 @click.option("--sms", type=POSITIVE, help="Confine the work to this many of the GPU's SMs.")
 @click.option("--tokens", type=POSITIVE, default=64, help="Decode steps in a run.")
 @click.option("--repeats", type=POSITIVE, default=5, help="Runs, of which the median is reported.")
+@click.option("--breakdown", is_flag=True, help="Also time each kernel of a step, on the cuda back end.")
+@sampling_options
 @model_options
 @as_json
 def bench(
@@ -39,16 +45,21 @@ def bench(
     sms: int | None,
     tokens: int,
     repeats: int,
+    breakdown: bool,
     reserve: int,
     backend: str,
     mode: str,
     rate: float | None,
     attention_budget: int | None,
     as_json: bool,
+    **sampling: Any,
 ) -> None:
     """Time decoding with BUNDLE, or with random weights of a --shape."""
     if (bundle is None) == (shape is None):
         raise click.UsageError("Give either a BUNDLE or --shape NAME.")
+    if breakdown and backend not in ("auto", "cuda"):
+        raise click.UsageError("--breakdown times the kernels one by one, which needs --backend cuda.")
+    backend, sampler = "cuda" if breakdown else backend, Sampler(**sampling)
     opened = open_bundle(bundle) if bundle else None
     sizes = opened.manifest.architecture if opened else SHAPES[str(shape)]
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
@@ -57,21 +68,41 @@ def bench(
     check_backend(backend, sms)
     graph = opened.graph if opened else build_graph(sizes, random_tensors(sizes))
 
-    results = []
+    results: list[tuple[Speed, GpuUse | None]] = []
     running = open_backend(backend, graph, sizes, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve)
     with closing(running):
         for length in lengths:
-            benchmark = Benchmark(running, sizes.vocabulary, length)
+            benchmark = Benchmark(running, sizes.vocabulary, length, sampler)
             setting = sparsity or Sparsity(benchmark.fit_threshold(chosen.rate, tokens), chosen.attention_budget)
-            results.append(benchmark.measure(setting, tokens, repeats, ConsoleProgress()))
+            speed, use = benchmark.measure(setting, tokens, repeats, ConsoleProgress()), None
+            if isinstance(running, CudaBackend):
+                use = gpu_use(running, graph, sizes, speed, tokens, setting, breakdown)
+            results.append((speed, use))
     name = str(bundle or shape)
     if as_json:
         facts = {"model": name, "backend": running.name, "device": running.device, "mode": mode, **chosen.model_dump()}
-        print_json({**facts, "results": [asdict(result) for result in results]})
+        print_json({**facts, "results": [asdict(speed) | (asdict(use) if use else {}) for speed, use in results]})
         return
     click.echo(f"{name}{'' if opened else ' (random weights)'}, {mode}, {running.name} on {running.device}")
-    rows = [
-        (f"{r.context:,}", f"{r.tokens_per_s:,.1f}", f"{r.activation_rate:.3f}", f"{r.prefill_tokens_per_s:,.0f}")
-        for r in results
-    ]
-    print_table(rows, ("Context", "Decode tokens/s", "Activation rate", "Prefill tokens/s"))
+    columns = [_figures(speed, use) for speed, use in results]
+    print_table([(label, *(column[label] for column in columns)) for label in columns[0]])
+
+
+def _figures(speed: Speed, use: GpuUse | None) -> dict[str, str]:
+    figures = {
+        "Context": f"{speed.context:,}",
+        "Decode tokens/s": f"{speed.tokens_per_s:,.1f}",
+        "Activation rate": f"{speed.activation_rate:.3f}",
+        "Time to first token": f"{1e3 * speed.first_token_s:,.1f} ms",
+        "Prefill tokens/s": f"{speed.prefill_tokens_per_s:,.0f}",
+    }
+    if use is None:
+        return figures
+    parts = use.breakdown_s or {}
+    return figures | {
+        "Read for a token": megabytes(use.bytes_per_token),
+        "Bandwidth": f"{use.gb_per_s:,.0f} GB/s",
+        "Share of the read ceiling": f"{use.ceiling_share:.0%} of {use.ceiling_gb_per_s:,.0f} GB/s",
+        "Host time for a token": f"{1e6 * use.host_s:,.0f} us",
+        **{f"  {name}": f"{1e6 * s:,.0f} us, {s * speed.tokens_per_s:.1%}" for name, s in parts.items()},
+    }

@@ -11,7 +11,7 @@ import click
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_json
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, together
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, sampling_options, together
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.generation import Usage
 from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
@@ -21,10 +21,7 @@ from dsa_edge.runtime.sampling import Sampler
 _options = together(
     click.option("--system", help="A system message, in place of the chat template's own."),
     click.option("--max-tokens", type=POSITIVE, default=DEFAULT_MAX_TOKENS, help="The longest answer."),
-    click.option("--temperature", type=float, default=0.0, help="0 always takes the likeliest token."),
-    click.option("--top-k", type=int, default=0, help="Sample among this many tokens; 0 is no limit."),
-    click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that hold this probability."),
-    click.option("--seed", type=int, help="Makes sampling repeat."),
+    sampling_options,
     model_options,
     click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"),
 )

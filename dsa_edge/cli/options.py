@@ -36,6 +36,13 @@ reserve_memory = click.option(
     help="Memory to leave free for other programs.",
 )
 
+sampling_options = together(
+    click.option("--temperature", type=float, default=0.0, help="0 always takes the likeliest token."),
+    click.option("--top-k", type=int, default=0, help="Sample among this many tokens; 0 is no limit."),
+    click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that hold this probability."),
+    click.option("--seed", type=int, help="Makes sampling repeat."),
+)
+
 model_options = together(
     reserve_memory,
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph."),

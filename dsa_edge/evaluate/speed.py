@@ -5,14 +5,18 @@ from statistics import median
 
 import numpy as np
 
+from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.bundle.graph import Graph
+from dsa_edge.bundle.manifest import Architecture, Sparsity
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.traffic import cache_bytes, weight_bytes
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.generation import Generator, Usage
 from dsa_edge.runtime.sampling import Sampler
 
 _FIT_ROUNDS, _FIT_STEPS, _FIT_TOLERANCE = 12, 8, 0.003
+_PREFILLS, _PREFILL_S = 5, 2.0  # the prompt is timed this often, or until this much time has gone into it
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,37 @@ class Speed:
     activation_rate: float
     first_token_s: float
     prefill_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    """What a decode step asks of the GPU and of the host."""
+
+    bytes_per_token: int
+    gb_per_s: float
+    ceiling_gb_per_s: float
+    ceiling_share: float
+    host_s: float  # of a token's time, what the GPU does not work for
+    breakdown_s: dict[str, float] | None
+
+
+def gpu_use(
+    backend: CudaBackend,
+    graph: Graph,
+    shape: Architecture,
+    speed: Speed,
+    steps: int,
+    sparsity: Sparsity,
+    breakdown: bool,
+) -> GpuUse:
+    """Call it straight after `measure`, whose last step it runs again."""
+    positions = range(speed.context, speed.context + steps)
+    cache = np.mean([cache_bytes(graph, shape, position, sparsity.attention_budget) for position in positions])
+    read = round(weight_bytes(graph, shape, speed.activation_rate) + cache)
+    host_s = 1 / speed.tokens_per_s - backend.step_seconds()
+    parts = backend.step_breakdown() if breakdown else None
+    rate, ceiling = read * speed.tokens_per_s / 1e9, backend.read_ceiling() / 1e9
+    return GpuUse(read, rate, ceiling, rate / ceiling, host_s, parts)
 
 
 def prompt_length(context: int, steps: int, limit: int) -> int:
@@ -37,11 +72,14 @@ def prompt_length(context: int, steps: int, limit: int) -> int:
 class Benchmark:
     """Times a back end on a prompt of random tokens."""
 
-    def __init__(self, backend: Backend, vocabulary: int, length: int) -> None:
-        self._generator = Generator(backend)
+    def __init__(self, backend: Backend, vocabulary: int, length: int, sampler: Sampler | None = None) -> None:
+        self._generator, self._sampler = Generator(backend), sampler or Sampler()
         self._prompt = np.random.default_rng(0).integers(vocabulary, size=length).tolist()
         self._vocabulary = vocabulary
-        self._first_token_s = self._run(Sparsity(), 0, reuse=False).first_token_s
+        prefills: list[float] = []
+        while len(prefills) < _PREFILLS and sum(prefills) < _PREFILL_S:
+            prefills.append(self._run(Sparsity(), 0, reuse=False).first_token_s)
+        self._first_token_s = median(prefills)
 
     def fit_threshold(self, rate: float, steps: int) -> float:
         """The threshold at which the back end counts `rate`, for weights that come with no ladder."""
@@ -67,6 +105,6 @@ class Benchmark:
         """The prompt's last token differs from run to run, and so then does the answer."""
         usage = Usage()
         self._prompt[-1] = (self._prompt[-1] + 1) % self._vocabulary
-        for _ in self._generator.run(self._prompt, steps + 1, Sampler(), sparsity, usage, reuse):
+        for _ in self._generator.run(self._prompt, steps + 1, self._sampler, sparsity, usage, reuse):
             pass
         return usage

@@ -15,7 +15,7 @@ from dsa_edge.ops.matvec import launch_matvec
 from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
 
 BUCKETS = 1024
-_WARPS = 8  # buckets in a block of head.cu
+_WARPS = 16  # buckets in a block of head.cu
 
 
 def _output_shapes(t: Shapes, _: Attributes) -> Shapes:

@@ -1,5 +1,8 @@
 """The launch shape of plugins/matvec.cu, which SparseLinear and Head share."""
 
+from functools import cache
+from typing import NamedTuple
+
 from dsa_edge.bundle.layout import ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import NULL, WARP, Argument, Buffer, Kernel, Launch, Launcher
@@ -7,28 +10,56 @@ from dsa_edge.ops.operator import Buffers
 
 _CHUNK = 256  # inputs that one warp lists and streams at a time
 _CHUNK_BYTES = 1072  # sizeof(Chunk)
-_STEP = 16  # rows in one stage of a warp's pipeline
-_COLUMNS, _STAGES = 128, 4  # outputs that a block sums at a time, and the depth of the pipeline
-_WARP_BYTES = _STAGES * _STEP * _COLUMNS // 2 + 4 * _COLUMNS  # its pipeline and its partial sums
-_WARPS_PER_SM = 16  # as many as an SM has registers for
-_KERNEL = Kernel("matvec.cu", "matvec", (("COLUMNS", _COLUMNS), ("STAGES", _STAGES)))
+_STAGED_ROWS = 4 * 16  # in a warp's pipeline
+_STATIC_BYTES = 256
+_MAX_WARPS = 16  # as many as an SM has registers for
+
+# What tilings are compared by. The three were fitted to timings on 8, 16 and 132 SMs.
+_STEP_COST = {128: 1.0, 64: 0.7}  # by a tile's columns
+_TILE_COST = 0.25  # of summing a tile across its team, in chunks
+_LATENCY_WARPS = 8  # a step's waits are worth the instructions of this many warps
+
+
+class Tiling(NamedTuple):
+    columns: int  # outputs in a tile
+    team: int  # warps that share a tile
+    teams: int  # in a block
+    blocks: int  # one for each SM at most, since each lists all the inputs for itself
+
+    def shared_bytes(self, chunks: int) -> int:
+        by_warp = _STAGED_ROWS * self.columns // 2 + 4 * self.columns  # its pipeline and its partial sums
+        return chunks * _CHUNK_BYTES + self.team * self.teams * by_warp
+
+    def cost(self, chunks: int, outputs: int) -> float:
+        """The time of the busiest SM, in no particular unit."""
+        tiles = ceil_div(outputs, self.columns * self.teams * self.blocks)
+        turns = tiles * (ceil_div(chunks, self.team) + _TILE_COST)
+        return turns * _STEP_COST[self.columns] * (_LATENCY_WARPS + self.team * self.teams)
+
+
+@cache
+def choose_tiling(chunks: int, outputs: int, sms: int, max_shared_bytes: int) -> Tiling | None:
+    tilings = (
+        Tiling(columns, team, teams, min(sms, ceil_div(outputs, columns * teams)))
+        for columns in _STEP_COST
+        for team in range(1, min(chunks, _MAX_WARPS) + 1)
+        for teams in range(1, _MAX_WARPS // team + 1)
+    )
+    fitting = (tiling for tiling in tilings if tiling.shared_bytes(chunks) + _STATIC_BYTES <= max_shared_bytes)
+    return min(fitting, key=lambda tiling: tiling.cost(chunks, outputs), default=None)
 
 
 def launch_matvec(gpu: Launcher, t: Buffers, norm: Buffer, residual: Buffer, swiglu: bool, epsilon: float) -> None:
     """One row through an INT4 matrix. Without `saliency` in `t`, nothing is gated or counted."""
     inputs, outputs = t["codes"].shape[0], t["scales"].shape[1]
     chunks = ceil_div(inputs, _CHUNK)
-    most_warps = min(_WARPS_PER_SM, (gpu.max_shared_bytes - 256 - chunks * _CHUNK_BYTES) // _WARP_BYTES)
-    if most_warps < 1:
+    tiling = choose_tiling(chunks, outputs, gpu.sms, gpu.max_shared_bytes)
+    if tiling is None:
         raise DsaEdgeError(f"A projection of {inputs:,} inputs is too wide for this GPU. Use a smaller model.")
-    warps = ceil_div(chunks, ceil_div(chunks, most_warps))  # the fewest that take the same number of turns
-    shared = chunks * _CHUNK_BYTES + warps * _WARP_BYTES
-    # No more blocks than run at once: each builds its lists once, and then takes tile after tile.
-    tiles = ceil_div(outputs, _COLUMNS)
-    resident = gpu.sms * max(1, min(_WARPS_PER_SM // warps, gpu.max_shared_bytes // (shared + 1024)))
-    blocks = ceil_div(tiles, ceil_div(tiles, resident))
+    kernel = Kernel("matvec.cu", "matvec", (("COLUMNS", tiling.columns), ("RAGGED", int(outputs % tiling.columns > 0))))
     gate = [t.get(name, NULL) for name in ("saliency", "control", "threshold", "reads", "reads_out")]
     product = t["codes"], t["scales"], t["bias"], residual, t["y"]
-    sizes = inputs, outputs, t["y"].shape[-1], int(swiglu)
+    sizes = inputs, outputs, t["y"].shape[-1], int(swiglu), tiling.team
     arguments: tuple[Argument, ...] = (t["x"], norm, epsilon, t["mean"], *gate, *product, *sizes)
-    gpu.launch(Launch(_KERNEL, (blocks, 1), warps * WARP, arguments, shared))
+    threads = tiling.teams * tiling.team * WARP
+    gpu.launch(Launch(kernel, (tiling.blocks, 1), threads, arguments, tiling.shared_bytes(chunks)))

@@ -15,9 +15,9 @@ import numpy as np
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from dsa_edge.bundle.layout import TILE, ceil_div
+from dsa_edge.bundle.layout import TILE, ceil_div, round_up
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import WARP, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import POSITION, Lowering, control_entry, row_positions, sparse_rows
 from dsa_edge.ops.operator import Attributes, Buffers, Names, Operator, Shapes
 from dsa_edge.ops.routing import chosen_keys, head_scores, is_pooled, key_sketches, tile_limit
@@ -25,7 +25,8 @@ from dsa_edge.ops.routing import chosen_keys, head_scores, is_pooled, key_sketch
 CACHES = ("keys", "values", "sketches")
 _MAX_GROUP, _MAX_HEAD_SIZE = 8, 128  # the limits of attend.cu
 _PREFILL_ROWS, _PREFILL_KEYS = 128, 64  # one block of prefill_attention.cu
-_ROUTE_THREADS = 512
+_ROUTE_THREADS, _ROUTE_BYTES = 512, 10240  # route.cu's block, and its static shared memory
+_MAX_BLOCKS = 16  # that share a KV head in decode
 
 
 def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
@@ -100,7 +101,7 @@ def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Worksp
         *(t["router_query"], t["router_key"], t["router_bias"]),
         *(keys, values, t["sketches"], queries, probes, probe_steps, tickets, capacity),
     )
-    gpu.launch(Launch(Kernel("append.cu", "append", defines), (rows, kv_heads), 256, append))
+    gpu.launch(Launch(Kernel("append.cu", "append", defines), (rows, kv_heads), (group + 2) * WARP, append))
     if pooled:
         pool = (control, keys, t["router_key"], t["router_bias"], t["sketches"], capacity)
         gpu.launch(Launch(Kernel("append.cu", "pool", defines), (rows, kv_heads), 128, pool))
@@ -111,17 +112,21 @@ def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Worksp
         gpu.launch(Launch(kernel, (heads, ceil_div(rows, _PREFILL_ROWS)), 256, prefill, shared))
         return
 
-    tiles, blocks = ceil_div(capacity, TILE), ceil_div(2 * gpu.sms, kv_heads)  # two blocks for each SM
-    if 4 * tiles + 4096 > gpu.max_shared_bytes:
-        raise DsaEdgeError(f"This GPU routes up to {(gpu.max_shared_bytes - 4096) * 2:,} tokens. Lower --context.")
-    masses, chosen = workspace.take(4 * heads * tiles), workspace.take(4 * kv_heads * tiles)
-    route = (probes, probe_steps, control, t["sketches"], masses, chosen, tickets, capacity)
-    grid = min(blocks, ceil_div(tiles, _ROUTE_THREADS)), kv_heads
-    gpu.launch(Launch(Kernel("route.cu", "route", defines), grid, _ROUTE_THREADS, route, 4 * tiles))
-    splits = min(blocks, 16)
-    partials = workspace.take(4 * heads * splits * (size + 2))
-    attend = (queries, control, keys, values, chosen, partials, tickets, t["y"], capacity)
-    gpu.launch(Launch(Kernel("attend.cu", "attend", defines), (splits, kv_heads), 256, attend))
+    stride = round_up(ceil_div(capacity, TILE), WARP)
+    most = (gpu.max_shared_bytes - _ROUTE_BYTES) // (4 * WARP) * WARP
+    if stride > most:
+        raise DsaEdgeError(f"This GPU routes up to {most * TILE:,} tokens. Lower --context.")
+    blocks = min(max(gpu.sms // kv_heads, 1), _MAX_BLOCKS)  # for each KV head
+    masses, sums = workspace.take(4 * heads * stride), workspace.take(8 * _MAX_GROUP * kv_heads * blocks)
+    chosen, partials = workspace.take(4 * kv_heads * stride), workspace.take(4 * heads * blocks * (size + 2))
+    route = (probes, probe_steps, control, t["sketches"], masses, sums, chosen, tickets, capacity, stride)
+    grid = min(blocks, ceil_div(stride, _ROUTE_THREADS // 4)), kv_heads
+    gpu.launch(Launch(Kernel("route.cu", "route", defines), grid, _ROUTE_THREADS, route, 4 * stride))
+    # A block that has an SM to itself takes as many warps as there are registers for.
+    warps = 16 if size <= 64 and kv_heads <= gpu.sms else 8
+    attend = (queries, control, keys, values, chosen, partials, tickets, t["y"], capacity, stride)
+    kernel = Kernel("attend.cu", "attend", (*defines, ("WARPS", warps)))
+    gpu.launch(Launch(kernel, (blocks, kv_heads), warps * WARP, attend))
 
 
 SPARSE_ATTENTION = Operator(

@@ -68,8 +68,7 @@ class Generator:
             if self._current is not usage:
                 raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
             started = time.perf_counter()
-            logits, rate = self.backend.decode(token, position, sparsity)
-            token = sampler(logits)
+            token, rate = self.backend.next_token(token, position, sparsity, sampler.draw())
             usage.decode_s += time.perf_counter() - started
             usage.rates.append(rate)
             position += 1

@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""A request's sampling settings, and its random numbers."""
 
 import math
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from dsa_edge.bundle.layout import Array
 from dsa_edge.errors import DsaEdgeError
-
-_FIRST_CANDIDATES = 256
+from dsa_edge.ops.sample import Draw, pick
 
 
 class Sampler:
@@ -25,34 +24,9 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._random = np.random.default_rng(seed)
 
+    def draw(self) -> Draw:
+        """The settings for the next token, for a back end that samples by itself."""
+        return Draw(self._temperature, self._top_p, self._random.random() if self._temperature else 0.0, self._top_k)
+
     def __call__(self, logits: Array) -> int:
-        best = int(logits.argmax())  # a NaN, if there is one
-        if not math.isfinite(logits[best]):
-            raise DsaEdgeError("The model's logits are not finite. Export the bundle again, or try another back end.")
-        if self._temperature == 0:
-            return best
-        tokens = _highest(logits, self._top_k) if 0 < self._top_k < len(logits) else np.arange(len(logits))
-        weights = np.exp((logits[tokens] - logits[best]) / np.float32(max(self._temperature, 1e-20)))
-        if self._top_p < 1:
-            nucleus = _nucleus(weights, self._top_p)
-            tokens, weights = tokens[nucleus], weights[nucleus]
-        cumulative = weights.cumsum(dtype=np.float64)
-        return int(tokens[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
-
-
-def _highest(values: Array, count: int) -> Array:
-    """The indices of the `count` highest values, from the highest down."""
-    indices = np.sort(np.argpartition(values, -count)[-count:])
-    ordered: Array = indices[np.argsort(-values[indices], kind="stable")]
-    return ordered
-
-
-def _nucleus(weights: Array, share: float) -> Array:
-    """The fewest indices that hold `share` of the weight. It sorts no more of them than it must."""
-    wanted, count = share * weights.sum(dtype=np.float64), _FIRST_CANDIDATES
-    while True:
-        indices = _highest(weights, min(count, len(weights)))
-        enough = int(weights[indices].cumsum(dtype=np.float64).searchsorted(wanted)) + 1
-        if enough <= count or count >= len(weights):
-            return indices[:enough]
-        count *= 8
+        return pick(logits, self.draw())

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import dsa_edge
-from dsa_edge.backends import plan
+from dsa_edge.backends import plan, timing
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.manifest import Architecture, Sparsity
 from dsa_edge.evaluate.shapes import random_tensors
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
+from dsa_edge.ops.sample import Draw, pick
+from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, get
 
 SHAPE = Architecture(
@@ -73,6 +75,25 @@ def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
     steps = [backend.decode(7, 50, Sparsity(threshold, 8)) for threshold in (0.2, 0.6, 0.2)]
     assert steps[1][1] < steps[0][1] == steps[2][1] < 1
     np.testing.assert_array_equal(steps[0][0], steps[2][0])
+
+
+def test_a_token_drawn_on_the_gpu_is_the_one_that_the_host_draws_from_its_logits(backend):
+    backend.prefill(TOKENS[:50], 0)
+    logits, rate = backend.decode(7, 50, Sparsity(0.2, 8))
+    draws = [Draw(), Draw(1, 1, 0.99), Draw(2, 0.9, 0.95, top_k=20)]
+    drawn = [backend.next_token(7, 50, Sparsity(0.2, 8), draw) for draw in draws]
+    assert drawn == [(pick(logits, draw), rate) for draw in draws] and len(set(drawn)) == 3
+
+
+def test_a_breakdown_charges_each_launch_to_its_kernel_or_projection(monkeypatch):
+    gpu, clock = EmulatedGpu(), []
+    monkeypatch.setattr(gpu, "launch", lambda launch: clock.append(launch.kernel.name))
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(clock))  # a launch takes a second
+    backend = CudaBackend(GRAPH, SHAPE, 64, gpu)
+    in_layers = dict.fromkeys(["qkv", "append", "route", "attend", "out", "gate_up", "down"], 2)
+    assert backend.step_breakdown() == {"embed": 1, **in_layers, "head": 1, "rescore": 1, "sample": 1}
+    assert backend.step_seconds() == 18
+    assert backend.read_ceiling() == backend.footprint.weights // 16 * 16
 
 
 def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path):

@@ -4,7 +4,9 @@ import re
 import pytest
 
 import dsa_edge
+from dsa_edge.backends import select, timing
 from dsa_edge.evaluate import shapes
+from dsa_edge.evaluate.traffic import weight_bytes
 from tests.support.tiny import TEXT
 
 CPU = ("--backend", "onnxruntime")
@@ -76,6 +78,20 @@ def test_bench_counts_the_rate_of_a_bundle_and_of_a_shape(command, bundle, monke
     assert max(rates(bundle.path, "--rate", 0.5)) < min(rates(bundle.path)) < 1
 
 
+def test_bench_on_a_gpu_reports_bytes_and_bandwidth(command, bundle, gpu, monkeypatch):
+    monkeypatch.setattr(select, "why_no_cuda", lambda: None)
+    monkeypatch.setattr(select, "open_gpu", lambda _: gpu)
+    monkeypatch.setattr(timing, "_seconds", lambda gpu, queues: [queue() for queue in queues[-1:]] and 8e-3)
+    report = command("bench", bundle.path, "--context", 4, "--tokens", 2, "--repeats", 1, "--breakdown", "--json")
+    (row,), shape = json.loads(report.stdout)["results"], bundle.manifest.architecture
+    cache = 5.5 * shape.layers * shape.kv_heads * shape.head_size * 4
+    assert row["bytes_per_token"] == round(weight_bytes(bundle.graph, shape, row["activation_rate"]) + cache)
+    assert row["gb_per_s"] == pytest.approx(row["bytes_per_token"] * row["tokens_per_s"] / 1e9)
+    assert row["ceiling_share"] == pytest.approx(row["gb_per_s"] / row["ceiling_gb_per_s"])
+    assert row["host_s"] == pytest.approx(1 / row["tokens_per_s"] - 1e-3)
+    assert {"qkv", "route", "head", "sample"} < set(row["breakdown_s"])
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -120,6 +136,8 @@ def test_bench_counts_the_rate_of_a_bundle_and_of_a_shape(command, bundle, monke
         ("build {here}", "is not a bundle"),
         ("bench", "either a BUNDLE or --shape"),
         ("bench {bundle} --context 5,x", "not a list of whole numbers"),
+        ("bench {bundle} --breakdown --backend onnxruntime", "needs --backend cuda"),
+        ("bench {bundle} --top-p 2", "top-p 2.0 is out of range"),
         ("bench {bundle} --context 641", "--context 641"),
         ("bench {bundle} --sms 8 --backend onnxruntime", "--sms"),
     ],

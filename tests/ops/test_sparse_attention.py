@@ -152,6 +152,13 @@ def test_decode_kernels_load_only_the_chosen_tiles(gpu, shape, position, budget)
     case.check(gpu, step(position, 1, budget), unread)
 
 
+@pytest.mark.parametrize(("position", "budget"), [(1700, 1 << 20), (17_000, 2048), (140_000, 8)])
+def test_blocks_share_a_long_context(gpu, position, budget):
+    cases = (Case((2, 1, 16, 0.0, False), position, seed=seed) for seed in range(50))
+    case = next(case for case in cases if case.by_definition(0, budget)[2] > 1e-3)
+    case.check(gpu, step(position, 1, budget), case.by_definition(0, budget)[1])
+
+
 def test_of_equal_tiles_the_earliest_are_chosen(gpu):
     case = Case(SHAPES[0], 203)
     case.past["sketches"][:] = 3

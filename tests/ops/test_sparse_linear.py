@@ -4,9 +4,11 @@ import mmap
 import numpy as np
 import pytest
 
-from dsa_edge.bundle.layout import dequantize
+from dsa_edge.bundle.layout import ceil_div, dequantize, round_up
 from dsa_edge.evaluate.shapes import random_projection
+from dsa_edge.ops import matvec
 from dsa_edge.ops.launching import Buffer
+from dsa_edge.ops.matvec import Tiling
 from dsa_edge.ops.sparse_linear import NORM, NORM_SWIGLU, RESIDUAL, SPARSE_LINEAR
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, launched, lowered, put, step
@@ -77,6 +79,30 @@ def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, fusion, share):
     case = Case(inputs, outputs, fusion)
     got = case.check(gpu, step(7, 7, threshold=case.clear_threshold(share) if share < 1 else 0))
     assert (got["reads_out"].item() - 64) / (inputs * outputs) == pytest.approx(share, abs=5 / inputs)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tiling"),
+    [
+        (640, Tiling(128, team=1, teams=2, blocks=2)),
+        (352, Tiling(128, team=3, teams=2, blocks=1)),
+        (320, Tiling(64, team=2, teams=3, blocks=1)),
+        (224, Tiling(64, team=4, teams=1, blocks=3)),
+    ],
+)
+def test_any_tiling_streams_across_long_short_and_empty_lists(gpu, monkeypatch, outputs, tiling):
+    monkeypatch.setattr(matvec, "choose_tiling", lambda *_: tiling)
+    case = Case(5 * 256, outputs, NORM_SWIGLU)
+    case.weights["saliency"][256 + 17 : 3 * 256 + 250] = 0
+    case.check(gpu, step(7, 7, threshold=1e-9))
+
+
+@pytest.mark.parametrize("sms", [4, 8, 14, 16, 20])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2048, 2048), (2048, 16384), (8192, 2048), (2048, 128256)])
+def test_a_tiling_spreads_the_outputs_over_any_boards_sms(sms, inputs, outputs):
+    tiling = matvec.choose_tiling(inputs // 256, outputs, sms, 163 * 1024)
+    busiest = round_up(ceil_div(outputs, tiling.blocks), tiling.columns * tiling.teams)
+    assert tiling.blocks <= sms and busiest <= 1.3 * round_up(ceil_div(outputs, sms), 128)
 
 
 def test_a_closed_gate_leaves_the_bias(gpu):

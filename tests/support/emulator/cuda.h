@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
+struct alignas(8) int2 { int x, y; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
@@ -135,16 +137,34 @@ template <typename T> T __shfl_up_sync(unsigned mask, T value, unsigned step) {
   return __shfl_sync(mask, value, lane >= step ? lane - step : lane);
 }
 template <typename T> T __ldcg(const T* address) { return *address; }
-inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
-inline int min(int a, int b) { return a < b ? a : b; }
-inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-#define __log2f log2f
-inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline int __dp4a(int a, int b, int sum) {
-  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
-  return sum;
+template <typename T> T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }
+template <typename A, typename B> auto min(A a, B b) { return a < b ? a : b; }
+template <typename A, typename B> auto max(A a, B b) { return a < b ? b : a; }
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const unsigned* lanes = emulator::exchange(value);
+  return std::accumulate(lanes, lanes + 32, 0u);
 }
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* lanes = emulator::exchange(value);
+  return *std::max_element(lanes, lanes + 32);
+}
+inline bool __syncthreads_or(bool vote) {
+  static bool votes[1024];
+  votes[threadIdx.x] = vote;
+  __syncthreads();
+  const bool any = std::memchr(votes, true, blockDim.x);
+  __syncthreads();
+  return any;
+}
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __fmul_rn(float a, float b) {
+  const volatile float product = a * b;  // never fused
+  return product;
+}
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define __ffs __builtin_ffs
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
   const uint64_t bytes = uint64_t(high) << 32 | low;
   unsigned result = 0;

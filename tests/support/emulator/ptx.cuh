@@ -2,6 +2,7 @@
 #pragma once
 #include "cuda.h"
 
+typedef unsigned long long u64;
 typedef unsigned int u32;
 typedef unsigned short u16;
 
@@ -20,6 +21,7 @@ inline u32 equal_halves(u32 a, u32 b) {
 }
 inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 
 inline void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
@@ -29,6 +31,15 @@ inline void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     for (int k = 0; k < 16; ++k)
       c[i] += half_at(lanes[4 * g + k % 8 / 2].a[i / 2 + k / 8 * 2], k % 2) *
               half_at(lanes[4 * (2 * t + i % 2) + k % 8 / 2].b[k / 8], k % 2);
+}
+
+inline void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
+  struct Operands { u32 a[2], b; };
+  const Operands* lanes = emulator::exchange(Operands{{a0, a1}, b});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k)
+      c[i] += int8_t(lanes[4 * g + k / 4].a[i / 2] >> k % 4 * 8) * int8_t(lanes[4 * (2 * t + i % 2) + k / 4].b >> k % 4 * 8);
 }
 
 inline void load_any_matrices(u32 (&m)[4], const void* row, bool transposed) {
@@ -48,6 +59,10 @@ inline void copy_async(void* to, const void* from) {
   std::memset(to, 0xff, 16);
   emulator::self().copies.push_back({to, from, emulator::self().commits});
 }
+inline void copy_async_if(bool wanted, void* to, const void* from) {
+  if (wanted) copy_async(to, from);
+}
+inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
 inline void commit_copies() { ++emulator::self().commits; }
 template <int PENDING>
 void wait_for_copies() {

@@ -1,0 +1,101 @@
+"""A PyTorch INT4 decoder to measure ours against, with random weights.
+
+It has tinygemm at group 128 for every projection and the head, flash attention, compiled code in
+between, and greedy sampling, all in one CUDA graph. The graph is replayed at one position with no
+host work between steps, which flatters it.
+"""
+
+from statistics import median
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dsa_edge.bundle.manifest import Architecture
+
+GROUP, INNER_TILES = 128, 8
+STEPS, RUNS = 32, 5
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+class Int4Linear:
+    def __init__(self, inputs: int, outputs: int) -> None:
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device="cuda")
+        self.codes = torch.ops.aten._convert_weight_to_int4pack(codes, INNER_TILES)
+        self.scales_and_zeros = normal(inputs // GROUP, outputs, 2) / (5 * inputs**0.5)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten._weight_int4pack_mm(x, self.codes, GROUP, self.scales_and_zeros)
+
+
+@torch.compile(dynamic=False)
+def add_and_norm(hidden: torch.Tensor, update: torch.Tensor, norm: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden = hidden + update
+    wide = hidden.float()
+    return hidden, (wide * torch.rsqrt(wide.square().mean() + 1e-5)).bfloat16() * norm
+
+
+@torch.compile(dynamic=False)
+def rotate_and_cache(qkv: torch.Tensor, turn: torch.Tensor, cache_row: torch.Tensor) -> torch.Tensor:
+    """`cache_row` is [2, KV heads, size]: this position's keys and values. Returns the queries."""
+    kv_heads, size = cache_row.shape[1:]
+    vectors = qkv.view(-1, size)
+    rotated = vectors * turn[0] + vectors.roll(size // 2, 1) * turn[1]
+    is_value = torch.arange(2 * kv_heads, device=qkv.device)[:, None] >= kv_heads
+    cache_row.copy_(torch.where(is_value, vectors[-2 * kv_heads :], rotated[-2 * kv_heads :]).view_as(cache_row))
+    return rotated[: -2 * kv_heads].clone()
+
+
+@torch.compile(dynamic=False)
+def swiglu(both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, dim=1)
+    return functional.silu(gate) * up
+
+
+class TorchPeer:
+    def __init__(self, shape: Architecture) -> None:
+        self.shape = shape
+        self.layers = [
+            {name: Int4Linear(*sizes) for name, sizes in shape.projections(index).items()}
+            for index in range(shape.layers)
+        ]
+        self.embedding, self.head = normal(shape.vocabulary, shape.hidden), Int4Linear(shape.hidden, shape.vocabulary)
+        self.norm, self.zero = 1 + normal(shape.hidden) / 10, 0 * normal(1, shape.hidden)
+        self.turn = normal(2, shape.head_size).clamp(-1, 1)  # stands for one position's cosines and signed sines
+        self.token = torch.zeros(1, dtype=torch.long, device="cuda")
+
+    def step(self, caches: list[torch.Tensor]) -> None:
+        hidden, update = self.embedding[self.token], self.zero
+        for layer, cache in zip(self.layers, caches, strict=True):
+            hidden, x = add_and_norm(hidden, update, self.norm)
+            queries = rotate_and_cache(layer["qkv"](x), self.turn, cache[-1])
+            keys, values = cache.permute(1, 2, 0, 3)[:, None]
+            mixed = functional.scaled_dot_product_attention(queries[None, :, None], keys, values, enable_gqa=True)
+            hidden, x = add_and_norm(hidden, layer["out"](mixed.reshape(1, -1)), self.norm)
+            update = layer["down"](swiglu(layer["gate_up"](x)))
+        self.token.copy_(self.head(add_and_norm(hidden, update, self.norm)[1]).argmax(dim=1))
+
+    def tokens_per_s(self, context: int, stream_handle: int) -> float:
+        """On a stream of the caller's, which may belong to a green context."""
+        caches = [normal(context + 1, 2, self.shape.kv_heads, self.shape.head_size) for _ in self.layers]
+        stream, graph = torch.cuda.ExternalStream(stream_handle), torch.cuda.CUDAGraph()
+        with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            self.step(caches)  # compiles
+            with torch.cuda.graph(graph, stream=stream):
+                self.step(caches)
+
+        def run() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            for _ in range(STEPS):
+                graph.replay()
+            end.record()
+            end.synchronize()
+            return 1000 * STEPS / start.elapsed_time(end)
+
+        with torch.cuda.stream(stream):
+            run()
+            return median(run() for _ in range(RUNS))

@@ -1,0 +1,124 @@
+// The router's scores: each head's softmax mass on each tile, guessed from the INT8 sketches.
+// Defines: HEAD_SIZE, GROUP_HEADS, POOLED.
+//
+// An mma's rows g and g + 8 are the two halves of tile g, and lane t loads a quarter of each. Its
+// columns are a head's probe, masked to one sketch of the half. They are dealt so that lane (g, t)
+// ends up with all of tile g's scores for head t, and sums them with no shuffle.
+#pragma once
+#include "common.cuh"
+
+constexpr int SPAN = POOLED ? POOL : 1;             // keys in a sketch
+constexpr int WIDTH = POOLED ? HEAD_SIZE : RANK;    // its bytes
+constexpr int PER_TILE = TILE / SPAN, PER_HALF = PER_TILE / 2;
+constexpr int WORDS = PER_HALF * WIDTH / 16;        // in a quarter of a half
+constexpr int PRODUCTS = (PER_HALF + 1) / 2;        // a lane has two columns of each
+constexpr int ROUNDS = (GROUP_HEADS + 3) / 4;       // of four heads
+constexpr int BATCH = 32;                           // tiles that a warp takes at a time
+
+// A KV head's sketches start at a multiple of the bytes for one key.
+struct alignas(WIDTH / SPAN % 16 ? 4 : 16) Quarter {
+  u32 word[WORDS];
+};
+
+// A sum of powers of two, as total * 2^top.
+struct alignas(8) Mass {
+  float top, total;
+
+  DEVICE void add(Mass other) {
+    const float higher = fmaxf(top, other.top);
+    total = total * fast_exp2(top - higher) + other.total * fast_exp2(other.top - higher), top = higher;
+  }
+
+  // The sum over the 8 lanes that have this lane's head.
+  DEVICE Mass over_tiles() const {
+    Mass sum = *this;
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2)
+      sum.add({__shfl_xor_sync(ALL_LANES, sum.top, step), __shfl_xor_sync(ALL_LANES, sum.total, step)});
+    return sum;
+  }
+};
+
+class Scorer {
+ public:
+  Mass sums[ROUNDS];  // over this lane's tiles so far, for head 4 * round + t
+
+  // `whole` is how many sketches exist.
+  DEVICE Scorer(const char* sketches, int whole, const u32* probes, const float* probe_steps)
+      : quarters(reinterpret_cast<const Quarter*>(sketches)), whole(whole) {
+#pragma unroll
+    for (int r = 0; r < ROUNDS; ++r) {
+      const u32* probe = probes + min(4 * r + g / 2, GROUP_HEADS - 1) * (WIDTH / 4) + (POOLED ? t * WORDS : 0);
+#pragma unroll
+      for (int i = 0; i < PRODUCTS * WORDS; ++i)
+        columns[r][i / WORDS][i % WORDS] = POOLED || t == i / WORDS * 2 + g % 2 ? probe[i % WORDS] : 0;
+      steps[r] = probe_steps[min(4 * r + t, GROUP_HEADS - 1)], sums[r] = {LOWEST, 0};
+    }
+  }
+
+  DEVICE void prefetch_batch(int first_tile) const {
+    if (const int tile = first_tile + threadIdx.x % 32; tile * PER_TILE < whole) prefetch(quarters + 8 * tile);
+  }
+
+  DEVICE void load_batch(int first_tile) {
+    const int first = 8 * (first_tile + g) + t, end = whole * (8 / PER_TILE);
+#pragma unroll
+    for (int i = 0; i < BATCH / 4; ++i)
+      if (const int ahead = i / 2 * 64 + i % 2 * 4; first + ahead < end) loaded[i / 2][i % 2] = quarters[first + ahead];
+  }
+
+  // After this the next batch may be loaded.
+  DEVICE void multiply(int first_tile) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS * BATCH / 8 * PRODUCTS; ++i) {
+      const int n = i % PRODUCTS, eighth = i / PRODUCTS % (BATCH / 8), r = i / PRODUCTS / (BATCH / 8);
+      u32 c[4] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
+#pragma unroll
+      for (int w = 0; w < WORDS; ++w) mma_int8(c, loaded[eighth][0].word[w], loaded[eighth][1].word[w], columns[r][n][w]);
+#pragma unroll
+      for (int j = 0; j < 4; j += POOLED ? 2 : 1) dots[r][eighth][j / 2 * PER_HALF + 2 * n + j % 2] = c[j];
+    }
+    if ((first_tile + BATCH) * PER_TILE <= whole) return;
+#pragma unroll
+    for (int i = 0; i < ROUNDS * BATCH / 8 * PER_TILE; ++i) {  // a sketch that is yet to come scores far below any other
+      const int sketch = i % PER_TILE, eighth = i / PER_TILE % (BATCH / 8), r = i / PER_TILE / (BATCH / 8);
+      if ((first_tile + 8 * eighth + g) * PER_TILE + sketch >= whole) dots[r][eighth][sketch] = 0;
+    }
+  }
+
+  // Writes log2 of each head's unnormalised mass on each of the batch's tiles, and adds them to `sums`.
+  DEVICE void weigh(float* masses, int stride) {
+#pragma unroll
+    for (int r = 0; r < ROUNDS; ++r) {
+      float logs[BATCH / 8];
+      Mass batch = {LOWEST, 0};
+#pragma unroll
+      for (int eighth = 0; eighth < BATCH / 8; ++eighth) {  // each by its own top, so equal tiles get equal bits
+        u32 highest = 0;
+#pragma unroll
+        for (const u32 dot : dots[r][eighth]) highest = max(highest, dot);
+        const float offset = __fmul_rn(__uint_as_float(highest), steps[r]);
+        float mass = 0;
+#pragma unroll
+        for (const u32 dot : dots[r][eighth]) mass += fast_exp2(fmaf(__uint_as_float(dot), steps[r], -offset));
+        logs[eighth] = fmaf(-__uint_as_float(MAGIC_BITS), steps[r], offset) + fast_log2(mass);
+        if (4 * r + t < GROUP_HEADS) masses[(4 * r + t) * stride + 8 * eighth + g] = logs[eighth];
+        batch.top = fmaxf(batch.top, logs[eighth]);
+      }
+#pragma unroll
+      for (const float log : logs) batch.total += fast_exp2(log - batch.top);
+      sums[r].add(batch);
+    }
+  }
+
+ private:
+  // The bits of 1.5 * 2^23. A dot product that starts from them is that float plus itself, with no conversion.
+  static constexpr u32 MAGIC_BITS = 0x4b400000;
+
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const Quarter* const quarters;
+  const int whole;
+  u32 columns[ROUNDS][PRODUCTS][WORDS], dots[ROUNDS][BATCH / 8][PER_TILE];
+  float steps[ROUNDS];
+  Quarter loaded[BATCH / 8][2] = {};
+};

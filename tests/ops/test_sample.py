@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from dsa_edge import DsaEdgeError
+from dsa_edge.ops.sample import RESULT, Draw, pick, read_result, sample_launch
+from tests.support.operators import get, put
+
+
+def on_gpu(gpu, logits, draw):
+    result, settings = put(gpu, np.zeros(RESULT.size, np.uint8)), put(gpu, np.frombuffer(draw.packed(), np.uint8))
+    gpu.launch(sample_launch(put(gpu, logits.astype("f")), settings, put(gpu, np.array([96], "f")), result))
+    token, reads = read_result(get(gpu, result, np.uint8))
+    assert reads == 96
+    return token
+
+
+@pytest.mark.parametrize("vocabulary", [3, 1001, 40002])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [
+        *[(0, 0, 1), (1e-30, 0, 1), (1, 0, 1)],
+        *[(0.7, 40, 1), (1, 0, 0.9), (1, 200, 0.6), (1, 1, 1), (2, 10**12, 1e-9)],  # on the kernel's shortlist
+        *[(3, 0, 0.9), (3, 5000, 0.9)],  # past it
+    ],
+)
+def test_the_kernel_draws_the_token_that_the_host_does(gpu, vocabulary, temperature, top_k, top_p):
+    random = np.random.default_rng(vocabulary)
+    for uniform in (0.11, 0.52, 0.93):
+        logits, draw = 4 * random.standard_normal(vocabulary, "f") - 20, Draw(temperature, top_p, uniform, top_k)
+        assert on_gpu(gpu, logits, draw) == pick(logits, draw)
+
+
+def test_of_equal_logits_the_lowest_tokens_come_first(gpu):
+    logits = np.full(5000, -np.inf)
+    logits[1000:3000] = 7
+    draws = [Draw(), Draw(1, 1, 0), Draw(1, 1, 1), Draw(1, 1, 1, top_k=10), Draw(1, 0.2502, 1), Draw(1, 0.4999, 0.2505)]
+    assert [on_gpu(gpu, logits, draw) for draw in draws] == [1000, 1000, 2999, 1009, 1500, 1250]
+
+
+@pytest.mark.parametrize("logits", [[1, np.nan, 2, 0, 9], [1, 2, 3, 4, np.inf], [-np.inf] * 5])
+def test_logits_that_are_not_finite_are_an_error(gpu, logits):
+    with pytest.raises(DsaEdgeError, match="not finite"):
+        on_gpu(gpu, np.array(logits), Draw(1))
