@@ -24,7 +24,8 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   const int heads = kv_heads * GROUP_HEADS, head = kv * GROUP_HEADS + vector;
   const bool decoding = gridDim.x == 1, is_query = vector < GROUP_HEADS;
   const size_t row = blockIdx.x, position = control->position + row, cached = size_t(kv) * capacity + position;
-  qkv += (row * (heads + 2 * kv_heads) + (is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv)) * HEAD_SIZE;
+  const int in_row = is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv;
+  qkv += (row * (heads + 2 * kv_heads) + in_row) * HEAD_SIZE;
   if (vector > GROUP_HEADS) {
     for (int pair = lane; pair < PAIRS; pair += 32)
       values[cached * PAIRS + pair] = saturated_halves(qkv[2 * pair], qkv[2 * pair + 1]);

@@ -79,7 +79,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
   OnlineSoftmax softmax;
   float c[HEAD_SIZE / 8][4] = {};  // column n of c[j] is channel n * HEAD_SIZE / 8 + j
-  auto tiles_at = [&](int entry) { return routed && entry < count ? load<int2>(chosen + entry) : int2{entry, entry + 1}; };
+  auto tiles_at = [&](int entry) {
+    return routed && entry < count ? load<int2>(chosen + entry) : int2{entry, entry + 1};
+  };
   const int first_entry = 2 * (warp * blocks + blockIdx.x), entries_apart = 2 * blocks * WARPS;
   auto prefetch_pair = [&](int entry) {  // each 8 lanes take a tile's keys or values
     entry += lane / 16;

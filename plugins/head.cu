@@ -27,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   if (blockIdx.x * WARPS + warp >= buckets) return;
 
   best = candidates[warp][lane];
-  const int token = -lane_max(best.logit == lane_max(best.logit) ? -float(best.token) : LOWEST);  // of equals, the lowest
+  // Of equals, the lowest.
+  const int token = -lane_max(best.logit == lane_max(best.logit) ? -float(best.token) : LOWEST);
   const float row_scale = row_scales[token];
   float sum = 0;
 #pragma unroll 16

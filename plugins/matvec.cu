@@ -165,7 +165,8 @@ extern "C" __global__ void __launch_bounds__(512)
            float* __restrict__ y, int inputs, int outputs, int stored, int swiglu, int team) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, teams = warps / team;
   const int first_tile = blockIdx.x * teams + warp / team, stride = gridDim.x * teams;
-  const Share share = {warp % team, team, ceil_div(inputs, CHUNK), first_tile, stride, ceil_div(outputs, COLUMNS), outputs};
+  const Share share = {warp % team, team, ceil_div(inputs, CHUNK), first_tile, stride,
+                       ceil_div(outputs, COLUMNS), outputs};
   float* partial = reinterpret_cast<float*>(dynamic_shared() + warps * STAGES * STAGE_BYTES);
   Chunk* chunks = reinterpret_cast<Chunk*>(partial + warps * COLUMNS);
   const bool counts = saliency && blockIdx.x == gridDim.x - 1 && warp == warps - 1;

@@ -97,7 +97,8 @@ DEVICE void copy_async(void* to, const void* from) {
 
 // The same, as one predicated instruction and no branch.
 DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared_address(to)),
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
+               ::"r"(shared_address(to)),
                "l"(from), "r"(u32(wanted))
                : "memory");
 }

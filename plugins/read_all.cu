@@ -3,7 +3,8 @@
 
 constexpr int THREADS = 512, LOADS = 8;  // that each thread has in flight
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) read_all(const uint4* __restrict__ memory, int pieces, u32* sink) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    read_all(const uint4* __restrict__ memory, int pieces, u32* sink) {
   u32 bits = 0;
   for (int first = blockIdx.x * THREADS * LOADS + threadIdx.x; first < pieces; first += gridDim.x * THREADS * LOADS) {
     uint4 loaded[LOADS];

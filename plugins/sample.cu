@@ -1,4 +1,4 @@
-// From logits to a token, by one block, as sampling.py's `pick` does it on the host.
+// From logits to a token, by one block, as ops/sample.py's `pick` does it on the host.
 //
 // Chances are held as integers, in units of 2^-31, so their sums do not depend on the order.
 #include "select.cuh"
@@ -98,7 +98,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto place_at = [&](int i) { return place_of(__float_as_uint(top - logits[token_at(i)]) << 1, token_at(i)); };
   const u64 last = has_top_k ? cut_after<THREADS>(draw.top_k, count, place_at) : ~u64(0);
   const float unit = CERTAIN / sum;
-  auto item = [&](int i) { return Item{place_at(i), place_at(i) <= last ? u32(weight(token_at(i)) * unit + 0.5f) : 0}; };
+  auto item = [&](int i) {
+    return Item{place_at(i), place_at(i) <= last ? u32(weight(token_at(i)) * unit + 0.5f) : 0};
+  };
 
   u32 nucleus = ~0u;
   auto top_p_of = [=](u32 all) { return min(all, share_of(has_top_k ? all : CERTAIN, draw.top_p)); };

@@ -74,13 +74,14 @@ class Scorer {
       const int n = i % PRODUCTS, eighth = i / PRODUCTS % (BATCH / 8), r = i / PRODUCTS / (BATCH / 8);
       u32 c[4] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
 #pragma unroll
-      for (int w = 0; w < WORDS; ++w) mma_int8(c, loaded[eighth][0].word[w], loaded[eighth][1].word[w], columns[r][n][w]);
+      for (int w = 0; w < WORDS; ++w)
+        mma_int8(c, loaded[eighth][0].word[w], loaded[eighth][1].word[w], columns[r][n][w]);
 #pragma unroll
       for (int j = 0; j < 4; j += POOLED ? 2 : 1) dots[r][eighth][j / 2 * PER_HALF + 2 * n + j % 2] = c[j];
     }
     if ((first_tile + BATCH) * PER_TILE <= whole) return;
 #pragma unroll
-    for (int i = 0; i < ROUNDS * BATCH / 8 * PER_TILE; ++i) {  // a sketch that is yet to come scores far below any other
+    for (int i = 0; i < ROUNDS * BATCH / 8 * PER_TILE; ++i) {  // a sketch yet to come scores far below any other
       const int sketch = i % PER_TILE, eighth = i / PER_TILE % (BATCH / 8), r = i / PER_TILE / (BATCH / 8);
       if ((first_tile + 8 * eighth + g) * PER_TILE + sketch >= whole) dots[r][eighth][sketch] = 0;
     }

@@ -39,7 +39,8 @@ inline void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 16; ++k)
-      c[i] += int8_t(lanes[4 * g + k / 4].a[i / 2] >> k % 4 * 8) * int8_t(lanes[4 * (2 * t + i % 2) + k / 4].b >> k % 4 * 8);
+      c[i] += int8_t(lanes[4 * g + k / 4].a[i / 2] >> k % 4 * 8) *
+              int8_t(lanes[4 * (2 * t + i % 2) + k / 4].b >> k % 4 * 8);
 }
 
 inline void load_any_matrices(u32 (&m)[4], const void* row, bool transposed) {
