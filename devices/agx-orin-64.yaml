@@ -12,6 +12,10 @@ clocks:
 rails:
   total: [VDD_GPU_SOC, VDD_CPU_CV, VIN_SYS_5V0]
   included: [VDDQ_VDD2_1V8AO]
+draw:
+  idle_watts: 11.2
+  gain: 1.08
+  bus_bits: 256
 unverified:
   - available_mb
   - clocks.bandwidth_gb_s

@@ -17,6 +17,10 @@ super_clocks:
 rails:
   total: [VDD_IN]
   included: [VDD_CPU_GPU_CV, VDD_SOC]
+draw:
+  idle_watts: 4.55
+  gain: 0.97
+  bus_bits: 128
 unverified:
   - available_mb
   - clocks.bandwidth_gb_s

@@ -17,7 +17,12 @@ super_clocks:
 rails:
   total: [VDD_IN]
   included: [VDD_CPU_GPU_CV, VDD_SOC]
+draw:
+  idle_watts: 4.55  # the Nano's
+  gain: 1.17
+  bus_bits: 128
 unverified:
+  - draw.idle_watts
   - available_mb
   - clocks.bandwidth_gb_s
   - clocks.gpu_steps_mhz

@@ -7,6 +7,7 @@ from dsa_edge.backends.select import why_no_cuda
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.main import cli
 from tests.support.emulated_gpu import EmulatedGpu, why_no_emulator
+from tests.support.jetson import SimulatedBoard
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,6 +15,18 @@ def _private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DSA_EDGE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_real_board(tmp_path, monkeypatch):
+    """Even on a Jetson, no test may reach its clocks."""
+    monkeypatch.setenv("DSA_EDGE_ROOT", str(tmp_path / "board"))
+
+
+@pytest.fixture
+def board(request, tmp_path):
+    """An AGX Orin in MAXN, unless the test is parametrized with another kind."""
+    return SimulatedBoard(tmp_path / "board", getattr(request, "param", "agx"))
 
 
 @pytest.fixture

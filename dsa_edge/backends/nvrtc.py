@@ -6,8 +6,7 @@ from contextlib import suppress
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
-from dsa_edge.bundle.atomic import write_file
-from dsa_edge.files import KERNEL_SOURCES, cache_folder
+from dsa_edge.files import KERNEL_SOURCES, cache_folder, write_file
 from dsa_edge.ops.launching import Kernel
 
 _DIGEST_BYTES = 32

@@ -1,29 +1,19 @@
-"""Writes that appear whole or not at all, even when the power fails."""
+"""Folders that appear whole or not at all, even when the power fails."""
 
 import ctypes
 import fcntl
-import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.files import PARTIAL, sync, write_file
 
-PARTIAL = ".partial-"  # begins the name of what a power cut may leave of `write_file`
+__all__ = ["PARTIAL", "staged_folder", "write_file"]
+
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-
-
-def write_file(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=PARTIAL) as scratch:
-        staged = Path(scratch) / path.name
-        staged.write_bytes(data)
-        _sync(staged)
-        staged.replace(path)
-    _sync(path.parent)
 
 
 @contextmanager
@@ -45,13 +35,13 @@ def staged_folder(target: Path) -> Iterator[Path]:
             staged.mkdir()
             yield staged
             for path in (*staged.iterdir(), staged):
-                _sync(path)
+                sync(path)
             if not target.exists():
                 staged.rename(target)
             elif not _exchange(staged, target):
                 target.rename(previous)
                 staged.rename(target)
-            _sync(target.parent)
+            sync(target.parent)
         finally:
             _restore(previous, target)
             shutil.rmtree(scratch, ignore_errors=True)
@@ -79,11 +69,3 @@ def _restore(previous: Path, target: Path) -> None:
     """Undo a swap by two renames that stopped between them."""
     if previous.exists() and not target.exists():
         previous.rename(target)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

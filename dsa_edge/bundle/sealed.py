@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from dsa_edge.bundle.atomic import PARTIAL
 from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.files import PARTIAL
 
 Content = TypeVar("Content", bound=BaseModel)
 

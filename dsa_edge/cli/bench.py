@@ -1,6 +1,6 @@
 """`bench`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,16 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.backends.select import check_backend, open_backend
 from dsa_edge.bundle.manifest import Sparsity, choose_mode
-from dsa_edge.bundle.store import open_bundle
+from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, sampling_options
-from dsa_edge.evaluate.shapes import SHAPES, default_modes, random_tensors
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, power_options, sampling_options
+from dsa_edge.evaluate.shapes import SHAPES, default_ladder, default_modes, random_tensors
 from dsa_edge.evaluate.speed import Benchmark, GpuUse, Speed, gpu_use, prompt_length
 from dsa_edge.ops.chain import build_graph
+from dsa_edge.power.governor import PowerSettings
+from dsa_edge.power.jetson import open_jetson
 from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.steering import Steering
 
 
 def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[int] | None:
@@ -37,6 +40,7 @@ def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[i
 @click.option("--breakdown", is_flag=True, help="Also time each kernel of a step, on the cuda back end.")
 @sampling_options
 @model_options
+@power_options
 @as_json
 def bench(
     bundle: Path | None,
@@ -51,6 +55,9 @@ def bench(
     mode: str,
     rate: float | None,
     attention_budget: int | None,
+    power: str | None,
+    power_log: Path | None,
+    allow_mode_switch: bool,
     as_json: bool,
     **sampling: Any,
 ) -> None:
@@ -60,12 +67,15 @@ def bench(
     if breakdown and backend not in ("auto", "cuda"):
         raise click.UsageError("--breakdown times the kernels one by one, which needs --backend cuda.")
     backend, sampler = "cuda" if breakdown else backend, Sampler(**sampling)
+    settings = PowerSettings.of(power, power_log, allow_mode_switch)
     opened = open_bundle(bundle) if bundle else None
     sizes = opened.manifest.architecture if opened else SHAPES[str(shape)]
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
     sparsity = opened.manifest.sparsity(mode, rate, attention_budget) if opened else None
     lengths = [prompt_length(n, tokens, sizes.max_context) for n in contexts or [min(512, sizes.max_context)]]
     check_backend(backend, sms)
+    if settings:
+        open_jetson()  # so that a missing board is refused before the slow start
     graph = opened.graph if opened else build_graph(sizes, random_tensors(sizes))
 
     results: list[tuple[Speed, GpuUse | None]] = []
@@ -74,9 +84,14 @@ def bench(
         for length in lengths:
             benchmark = Benchmark(running, sizes.vocabulary, length, sampler)
             setting = sparsity or Sparsity(benchmark.fit_threshold(chosen.rate, tokens), chosen.attention_budget)
-            speed, use = benchmark.measure(setting, tokens, repeats, ConsoleProgress()), None
-            if isinstance(running, CudaBackend):
-                use = gpu_use(running, graph, sizes, speed, tokens, setting, breakdown)
+            with ExitStack() as stack:
+                steering = None
+                if settings:
+                    steering = _steering(settings, opened, benchmark, setting, tokens)
+                    stack.callback(steering.close)
+                speed, use = benchmark.measure(setting, tokens, repeats, ConsoleProgress(), steering), None
+                if isinstance(running, CudaBackend):
+                    use = gpu_use(running, graph, sizes, speed, tokens, setting, breakdown)
             results.append((speed, use))
     name = str(bundle or shape)
     if as_json:
@@ -85,7 +100,16 @@ def bench(
         return
     click.echo(f"{name}{'' if opened else ' (random weights)'}, {mode}, {running.name} on {running.device}")
     columns = [_figures(speed, use) for speed, use in results]
-    print_table([(label, *(column[label] for column in columns)) for label in columns[0]])
+    print_table([(label, *(column.get(label, "") for column in columns)) for label in columns[0]])
+
+
+def _steering(
+    settings: PowerSettings, bundle: Bundle | None, benchmark: Benchmark, sparsity: Sparsity, steps: int
+) -> Steering:
+    if bundle:
+        return Steering.of_bundle(settings, bundle.manifest, sparsity)
+    ladder = {rate: benchmark.fit_threshold(rate, steps) for rate in default_ladder()}
+    return Steering(settings, ladder, default_modes(), sparsity)
 
 
 def _figures(speed: Speed, use: GpuUse | None) -> dict[str, str]:
@@ -96,6 +120,8 @@ def _figures(speed: Speed, use: GpuUse | None) -> dict[str, str]:
         "Time to first token": f"{1e3 * speed.first_token_s:,.1f} ms",
         "Prefill tokens/s": f"{speed.prefill_tokens_per_s:,.0f}",
     }
+    if speed.joules_per_token is not None:
+        figures["Joules for a token"] = f"{speed.joules_per_token:.3f}"
     if use is None:
         return figures
     parts = use.breakdown_s or {}

@@ -11,8 +11,9 @@ import click
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_json
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, sampling_options, together
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, power_options, sampling_options, together
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.governor import PowerSettings
 from dsa_edge.runtime.generation import Usage
 from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
 from dsa_edge.runtime.prompts import Prompts
@@ -23,6 +24,7 @@ _options = together(
     click.option("--max-tokens", type=POSITIVE, default=DEFAULT_MAX_TOKENS, help="The longest answer."),
     sampling_options,
     model_options,
+    power_options,
     click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"),
 )
 _CUT_SHORT = {
@@ -45,9 +47,13 @@ class _Setup:
         rate: float | None,
         attention_budget: int | None,
         context: int | None,
+        power: str | None,
+        power_log: Path | None,
+        allow_mode_switch: bool,
         **sampling: Any,
     ) -> None:
         Sampler(**sampling)
+        self._power = PowerSettings.of(power, power_log, allow_mode_switch)
         self._bundle, self._backend, self._reserve = open_bundle(bundle), backend, reserve
         self._sparsity = self._bundle.manifest.sparsity(mode, rate, attention_budget)
         self.prompts = Prompts(self._bundle, context)
@@ -55,7 +61,7 @@ class _Setup:
         self.generation = {"max_tokens": max_tokens, **sampling}
 
     def start(self) -> Model:
-        return start(self._bundle, self.prompts, self._sparsity, self._backend, self._reserve)
+        return start(self._bundle, self.prompts, self._sparsity, self._backend, self._reserve, self._power)
 
 
 @click.command()
@@ -90,6 +96,8 @@ def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
                 "completion_tokens": len(usage.tokens),
                 "first_token_s": usage.first_token_s,
                 "finish_reason": usage.finish_reason,
+                "joules": usage.joules,
+                "joules_per_token": usage.joules_per_token,
             }
         )
 
@@ -153,6 +161,7 @@ def _show(pieces: Iterator[str], usage: Usage, shown: list[str]) -> None:
     finally:
         click.echo()
     speed = f", {usage.tokens_per_s:.1f} tokens/s, activation rate {usage.activation_rate:.3f}" if usage.rates else ""
+    speed += f", {usage.joules_per_token:.2f} J a token" if usage.joules_per_token is not None else ""
     note(f"[{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {len(usage.tokens)} out{speed}]")
     if usage.finish_reason in _CUT_SHORT:
         note(_CUT_SHORT[usage.finish_reason])

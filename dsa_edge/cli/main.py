@@ -15,6 +15,7 @@ from dsa_edge.cli.evaluate import evaluate
 from dsa_edge.cli.export import export, quantize
 from dsa_edge.cli.generate import chat, run
 from dsa_edge.cli.inspect import inspect
+from dsa_edge.cli.power import power
 from dsa_edge.errors import DsaEdgeError
 
 
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[quantize, export, build, run, chat, inspect, evaluate, bench, doctor],
+    commands=[quantize, export, build, run, chat, inspect, evaluate, bench, doctor, power],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dsa-edge")
@@ -49,5 +50,7 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a service may have no locale
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    for kind in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(kind) != signal.SIG_IGN:  # as under nohup
+            signal.signal(kind, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     cli(prog_name="dsa-edge")

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,14 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
 POSITIVE = click.IntRange(min=1)
+
+
+class FiniteRange(click.FloatRange):
+    """click's own lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not a number.", param, ctx)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -49,4 +58,10 @@ model_options = together(
     click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="An activation rate and a budget."),
     click.option("--rate", type=float, help="The activation rate, in place of the mode's."),
     click.option("--attention-budget", type=int, help="Keys that attention reads, in place of the mode's."),
+)
+
+power_options = together(
+    click.option("--power", metavar="POLICY", help="Govern the board: a policy's name or file, as in cap:watts=15."),
+    click.option("--power-log", type=PATH, help="Append the board's power and each decision to this CSV file."),
+    click.option("--allow-mode-switch", is_flag=True, help="Let the policy switch the nvpmodel mode."),
 )

@@ -1,12 +1,12 @@
 """Random weights in the shapes of real models, for timing without a checkpoint."""
 
 import numpy as np
-import yaml
 
 from dsa_edge.bundle.layout import GROUP, RANK, Array, Tensors, prefixed, round_up
 from dsa_edge.bundle.manifest import DENSE, Architecture, Mode
-from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_text
+from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 
+_RECIPE = RECIPES / f"{DEFAULT_RECIPE}.yaml"
 _COMMON = {"hidden": 2048, "heads": 32, "head_size": 64, "max_context": 131072, "norm_epsilon": 1e-5, "tied": True}
 SHAPES = {
     "llama-3.2-1b": Architecture.model_validate({**_COMMON, "ffn": [8192] * 16, "kv_heads": 8, "vocabulary": 128256}),
@@ -23,8 +23,12 @@ _SALIENCY = {"qkv": 1.0, "out": 1.6, "gate_up": 1.0, "down": 3.0}
 
 def default_modes() -> dict[str, Mode]:
     """Random weights are timed at the default recipe's own rates and budgets."""
-    modes = yaml.safe_load(read_text(RECIPES / f"{DEFAULT_RECIPE}.yaml"))["modes"]
+    modes = read_yaml(_RECIPE)["modes"]
     return {"dense": DENSE, **{name: Mode.model_validate(mode, extra="ignore") for name, mode in modes.items()}}
+
+
+def default_ladder() -> list[float]:
+    return [1.0, *read_yaml(_RECIPE)["ladder"]]
 
 
 def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:

@@ -1,7 +1,7 @@
 """`bench`: decode speed, timed through the generation loop that `run` uses, sampling included."""
 
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dsa_edge.evaluate.traffic import cache_bytes, weight_bytes
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.generation import Generator, Usage
 from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.steering import Steering
 
 _FIT_ROUNDS, _FIT_STEPS, _FIT_TOLERANCE = 12, 8, 0.003
 _PREFILLS, _PREFILL_S = 5, 2.0  # the prompt is timed this often, or until this much time has gone into it
@@ -27,6 +28,7 @@ class Speed:
     activation_rate: float
     first_token_s: float
     prefill_tokens_per_s: float
+    joules_per_token: float | None = None
 
 
 @dataclass(frozen=True)
@@ -93,18 +95,28 @@ class Benchmark:
             threshold = guess if low < guess < high else (low + high) / 2
         return threshold
 
-    def measure(self, sparsity: Sparsity, steps: int, repeats: int, progress: Progress = SILENT) -> Speed:
+    def measure(
+        self,
+        sparsity: Sparsity,
+        steps: int,
+        repeats: int,
+        progress: Progress = SILENT,
+        steering: Steering | None = None,
+    ) -> Speed:
         length = len(self._prompt)
-        self._run(sparsity, min(steps, _FIT_STEPS))
-        usages = [self._run(sparsity, steps) for _ in progress.track(range(repeats), f"Context {length:,}")]
+        self._run(sparsity, min(steps, _FIT_STEPS), steering=steering)
+        rounds = progress.track(range(repeats), f"Context {length:,}")
+        usages = [self._run(sparsity, steps, steering=steering) for _ in rounds]
         runs = [steps / usage.decode_s for usage in usages]
         rate = float(np.mean([usage.rates for usage in usages]))
-        return Speed(length, median(runs), runs, rate, self._first_token_s, length / self._first_token_s)
+        joules = [usage.joules_per_token for usage in usages if usage.joules_per_token is not None]
+        prefill = self._first_token_s, length / self._first_token_s
+        return Speed(length, median(runs), runs, rate, *prefill, mean(joules) if joules else None)
 
-    def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True) -> Usage:
+    def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True, steering: Steering | None = None) -> Usage:
         """The prompt's last token differs from run to run, and so then does the answer."""
         usage = Usage()
         self._prompt[-1] = (self._prompt[-1] + 1) % self._vocabulary
-        for _ in self._generator.run(self._prompt, steps + 1, self._sampler, sparsity, usage, reuse):
+        for _ in self._generator.run(self._prompt, steps + 1, self._sampler, sparsity, usage, reuse, steering):
             pass
         return usage

@@ -8,9 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from dsa_edge.bundle.atomic import write_file
 from dsa_edge.bundle.layout import Tensors
-from dsa_edge.files import cache_folder
+from dsa_edge.files import cache_folder, write_file
 from dsa_edge.progress import Progress
 
 

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import Field, ValidationError, model_validator
 
 from dsa_edge.bundle.manifest import MODES, Mode, Record, choose_mode
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_text
+from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 
 
 class CalibrationSettings(Record):
@@ -64,22 +63,8 @@ def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe
         raise DsaEdgeError(f"The recipe {path} is invalid: {explain(error)}. See docs/export.md.") from error
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys; here they are an error."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.load(read_text(path), _Loader)
-    except yaml.YAMLError as error:
-        raise DsaEdgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise DsaEdgeError(f"The recipe {path} holds no settings. Write lines such as `keep: 0.75`.")
     return values

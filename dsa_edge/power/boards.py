@@ -27,6 +27,14 @@ class Rails(_Strict):
     included: list[str]  # already counted in the total
 
 
+class Draw(_Strict):
+    """A board's own part of the model in model.py."""
+
+    idle_watts: float
+    gain: float  # on the watts that work adds
+    bus_bits: int  # of the memory
+
+
 class Board(_Strict):
     name: str
     title: str
@@ -38,6 +46,7 @@ class Board(_Strict):
     clocks: Clocks
     super_clocks: Clocks | None = None  # when flashed with a Super configuration
     rails: Rails
+    draw: Draw | None = None  # None where no power was measured
     unverified: list[str]  # keys whose values are recalled, inferred or thinly sourced
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ from dsa_edge.backends.protocol import Backend
 from dsa_edge.bundle.manifest import Sparsity
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.steering import Steering
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Usage:
     first_token_s: float = 0.0
     decode_s: float = 0.0
     rates: list[float] = field(default_factory=list)  # one for each decode step
+    joules: float | None = None  # the whole board's, prefill included; None without a governor or a sensor
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -30,6 +32,10 @@ class Usage:
     @property
     def activation_rate(self) -> float | None:
         return sum(self.rates) / len(self.rates) if self.rates else None
+
+    @property
+    def joules_per_token(self) -> float | None:
+        return self.joules / len(self.tokens) if self.joules is not None and self.tokens else None
 
 
 class Generator:
@@ -46,13 +52,39 @@ class Generator:
         self._closed = False
 
     def run(
-        self, prompt: Sequence[int], max_tokens: int, sampler: Sampler, sparsity: Sparsity, usage: Usage, reuse: bool
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampler: Sampler,
+        sparsity: Sparsity,
+        usage: Usage,
+        reuse: bool,
+        steering: Steering | None = None,
     ) -> Iterator[int]:
+        """With `steering`, a governor follows the work, and may lower the rate from one token to the next."""
         if self._closed:
             raise DsaEdgeError("The model is closed. Load it again.")
-        started, self._current = time.perf_counter(), usage
+        self._current = usage
         shared = _shared_length(self._prefilled, prompt[:-1]) if reuse else 0
         usage.prompt_tokens, usage.cached_tokens = len(prompt), shared
+        if steering:
+            steering.begin(len(prompt) - shared, sparsity)
+        try:
+            yield from self._answer(prompt, max_tokens, sampler, sparsity, usage, steering)
+        finally:
+            if steering and self._current is usage:
+                usage.joules = steering.end()
+
+    def _answer(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampler: Sampler,
+        sparsity: Sparsity,
+        usage: Usage,
+        steering: Steering | None,
+    ) -> Iterator[int]:
+        started, shared = time.perf_counter(), usage.cached_tokens
         del self._prefilled[shared:]  # true of the cache even if prefill is interrupted
         token = sampler(self.backend.prefill(prompt, shared))
         self._prefilled = list(prompt)
@@ -68,9 +100,13 @@ class Generator:
             if self._current is not usage:
                 raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
             started = time.perf_counter()
-            token, rate = self.backend.next_token(token, position, sparsity, sampler.draw())
-            usage.decode_s += time.perf_counter() - started
+            steered = steering.sparsity() if steering else sparsity
+            token, rate = self.backend.next_token(token, position, steered, sampler.draw())
+            seconds = time.perf_counter() - started
+            usage.decode_s += seconds
             usage.rates.append(rate)
+            if steering:
+                steering.count(rate, seconds)
             position += 1
         usage.finish_reason = "stop"
 

@@ -1,6 +1,7 @@
 """The Python API: `load` a bundle, then `generate` or `stream`."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.manifest import DEFAULT_MODE, Sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.governor import PowerSettings
 from dsa_edge.runtime.generation import Generator, Usage
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.steering import Steering
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -20,9 +23,11 @@ DEFAULT_MAX_TOKENS = 256
 class Model:
     """A bundle on a back end. It writes one answer at a time, and `usage` describes the latest."""
 
-    def __init__(self, bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: Backend) -> None:
+    def __init__(
+        self, bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: Backend, steering: Steering | None = None
+    ) -> None:
         self.manifest, self.backend, self.usage = bundle.manifest, backend, Usage()
-        self._prompts, self.sparsity = prompts, sparsity
+        self._prompts, self.sparsity, self.steering = prompts, sparsity, steering
         self._generator = Generator(backend, bundle.manifest.stop_tokens)
 
     def stream(
@@ -46,7 +51,7 @@ class Model:
             raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
         sampler, tokens = Sampler(temperature, top_k, top_p, seed), self._prompts.encode(prompt, raw)
         self.usage = Usage()
-        answer = self._generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache)
+        answer = self._generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache, self.steering)
         return self._prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
@@ -54,8 +59,12 @@ class Model:
         return "".join(self.stream(prompt, **options))
 
     def close(self) -> None:
-        """Release the back end's memory."""
-        self._generator.close()
+        """Release the back end's memory, and leave the board as it was found."""
+        try:
+            self._generator.close()
+        finally:
+            if self.steering:
+                self.steering.close()
 
     def __enter__(self) -> "Model":
         return self
@@ -73,16 +82,29 @@ def load(
     attention_budget: int | None = None,
     context: int | None = None,
     reserve_memory: int = DEFAULT_RESERVE,
+    power: str | None = None,
+    power_log: str | Path | None = None,
+    allow_mode_switch: bool = False,
 ) -> Model:
     """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode.
 
-    It refuses a model that would leave less than `reserve_memory` bytes free.
+    It refuses a model that would leave less than `reserve_memory` bytes free. `power` names a
+    policy, which governs the board until the model is closed.
     """
     opened = open_bundle(bundle)
     sparsity, prompts = opened.manifest.sparsity(mode, rate, attention_budget), Prompts(opened, context)
-    return start(opened, prompts, sparsity, backend, reserve_memory)
+    settings = PowerSettings.of(power, power_log, allow_mode_switch)
+    return start(opened, prompts, sparsity, backend, reserve_memory, settings)
 
 
-def start(bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: str, reserve: int) -> Model:
+def start(
+    bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: str, reserve: int, power: PowerSettings | None = None
+) -> Model:
     """The slow half of `load`, for callers that check a prompt in between."""
-    return Model(bundle, prompts, sparsity, open_on_bundle(backend, bundle, prompts.context, reserve))
+    with ExitStack() as stack:
+        steering = Steering.of_bundle(power, bundle.manifest, sparsity) if power else None
+        if steering:
+            stack.callback(steering.close)
+        model = Model(bundle, prompts, sparsity, open_on_bundle(backend, bundle, prompts.context, reserve), steering)
+        stack.pop_all()
+    return model

@@ -1,0 +1,69 @@
+"""Fit dsa_edge/power/model.py to board_points.csv, and print the constants and the errors. It needs SciPy."""
+
+import csv
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from dsa_edge.cli.console import print_table
+from dsa_edge.power.boards import load_boards
+from dsa_edge.power.model import BoardModel, Program, Silicon
+
+_LINES = (Path(__file__).parent / "board_points.csv").read_text().splitlines()
+POINTS = list(csv.DictReader(line for line in _LINES if not line.startswith("#")))
+BOARDS = load_boards()
+_PULL = 0.01  # towards the first guess, which settles what the points leave open
+
+
+class Constants(NamedTuple):
+    silicon: Silicon
+    programs: dict[str, Program]
+    gains: dict[str, float]
+
+
+def errors(constants: Constants, point: dict[str, str]) -> dict[str, float]:
+    """The model's ms and watts against a point's, as shares."""
+    draw, mhz = BOARDS[point["board"]].draw, float(point["gpu_mhz"])
+    model = BoardModel(
+        draw.model_copy(update={"gain": constants.gains[point["board"]]}),
+        *(int(point["sms"]), float(point["memory_mhz"]), float(point["gb"])),
+        *(constants.programs[point["program"]], constants.silicon),
+    )
+    idle = float(point["idle_watts"] or draw.idle_watts)
+    modelled = {"ms": 1e3 * model.token_s(mhz), "watts": idle + model.decode_watts(mhz)}
+    return {name: value / float(point[name]) - 1 for name, value in modelled.items() if point[name]}
+
+
+def fit() -> Constants:
+    programs, boards = (sorted({point[key] for point in POINTS}) for key in ("program", "board"))
+    guess = np.log([0.9, 1, 0.7, 2, 0.15, *[0.1, 2, 4] * len(programs), *[1] * len(boards)])
+
+    def unpack(logs: np.ndarray) -> Constants:
+        values = iter(np.exp(logs).tolist())
+        silicon = Silicon(*(next(values) for _ in Silicon._fields))
+        by_program = {name: Program(*(next(values) for _ in Program._fields)) for name in programs}
+        return Constants(silicon, by_program, dict(zip(boards, values, strict=True)))
+
+    def residuals(logs: np.ndarray) -> list[float]:
+        constants = unpack(logs)
+        fitted = [error for point in POINTS if not point["held_out"] for error in errors(constants, point).values()]
+        return [*fitted, *_PULL * (logs - guess)]
+
+    return unpack(least_squares(residuals, guess).x)
+
+
+def main() -> None:
+    constants, rows = fit(), []
+    for held_out in ("", "yes"):
+        for name in ("ms", "watts"):
+            found = [abs(errors(constants, p)[name]) for p in POINTS if p["held_out"] == held_out and p[name]]
+            kind = "held out" if held_out else "fitted"
+            rows.append((kind, name, str(len(found)), f"{np.mean(found):.1%}", f"{max(found):.1%}"))
+    print(*constants, sep="\n")
+    print_table(rows, ("Points", "Figure", "Count", "Mean error", "Worst"))
+
+
+if __name__ == "__main__":
+    main()

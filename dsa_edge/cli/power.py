@@ -1,0 +1,152 @@
+"""`power`, and those of its commands that need a board."""
+
+import math
+from contextlib import closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from dsa_edge.backends.memory import parse_size
+from dsa_edge.backends.select import BACKENDS, open_on_bundle
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.console import note, print_json, print_table
+from dsa_edge.cli.options import PATH, FiniteRange, as_json, reserve_memory
+from dsa_edge.cli.power_analysis import report, simulate
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.policies import CONTEXT, check_policies
+from dsa_edge.power.custody import Custody, has_journal, may_write
+from dsa_edge.power.jetson import open_jetson
+from dsa_edge.power.log import DEFAULT_MAX_BYTES
+from dsa_edge.power.rails import total_watts
+from dsa_edge.power.recorder import DEFAULT_INTERVAL_S, Recorder
+from dsa_edge.power.series import LONGEST_STEP_S
+
+
+@click.group(commands=[report, simulate])
+def power() -> None:
+    """Watch and set a Jetson's power, read power logs, and try policies."""
+
+
+@power.command()
+@as_json
+def status(as_json: bool) -> None:
+    """Show the modes, the GPU's clock, the rails and the thermal zones. It needs no root."""
+    jetson = open_jetson(wait_s=0)
+    current, limits, mhz = jetson.nvpmodel.current(), jetson.clock.limits(), jetson.clock.mhz()
+    watts, temperatures = jetson.sensors.watts(), jetson.sensors.temperatures()
+    total = total_watts(watts, jetson.total_rails)
+    modes = [
+        {
+            "id": mode.id,
+            "name": mode.name,
+            "gpu_cap_mhz": mode.gpu_mhz if math.isfinite(mode.gpu_mhz) else None,
+            "needs_reboot": mode.needs_reboot(current),
+        }
+        for mode in jetson.nvpmodel.modes
+    ]
+    if as_json:
+        facts = {"board": jetson.title, "mode": current.name if current else None, "modes": modes}
+        clock = {"gpu_mhz": mhz, "min_mhz": limits.low, "max_mhz": limits.high, "steps_mhz": jetson.clock.steps}
+        readings = {"rail_watts": watts, "total_watts": total, "total_of": jetson.total_rails}
+        custody = {"may_govern": may_write(jetson), "changed": has_journal(jetson)}
+        print_json({**facts, **clock, **readings, "temperatures_c": temperatures, **custody})
+        return
+    rows = [("Board", jetson.title), ("Mode", current.name if current else "none is set")]
+    for mode in modes:
+        cap = f"GPU up to {mode['gpu_cap_mhz']:g} MHz" if mode["gpu_cap_mhz"] else "GPU not capped"
+        rows.append((f"  {mode['name']}", cap + (", needs a reboot" if mode["needs_reboot"] else "")))
+    rows += [
+        ("GPU clock", f"{_figure(mhz, 'g')} MHz, held from {limits.low:g} to {limits.high:g}"),
+        ("  Steps", " ".join(f"{step:g}" for step in jetson.clock.steps)),
+        ("Power", f"{total:.2f} W: {' + '.join(jetson.total_rails)}" if total else "no reading"),
+        *((f"  {name}", f"{value:.2f} W") for name, value in watts.items()),
+        *((name, f"{c:.1f} C, trips at {jetson.sensors.zones[name].trip_c:g}") for name, c in temperatures.items()),
+        ("This user", "may run the governor" if may_write(jetson) else "may not change the clock"),
+    ]
+    if has_journal(jetson):
+        rows.append(("Changed", "by a governor. If none is running, use `dsa-edge power restore`"))
+    print_table(rows)
+
+
+@power.command()
+@click.argument("name")
+@as_json
+def mode(name: str, as_json: bool) -> None:
+    """Switch to the nvpmodel mode NAME, if that needs no reboot."""
+    jetson = open_jetson()
+    wanted = jetson.nvpmodel.named(name)
+    with closing(Custody(jetson)) as custody:
+        custody.restore()
+        try:
+            jetson.nvpmodel.switch(wanted)
+        finally:
+            limits = jetson.clock.limits()
+            note(f"The GPU is held from {limits.low:g} to {limits.high:g} MHz.")
+    if as_json:
+        print_json({"mode": wanted.name, "min_mhz": limits.low, "max_mhz": limits.high})
+    else:
+        click.echo(f"The mode is {wanted.name}.")
+
+
+@power.command()
+@as_json
+def restore(as_json: bool) -> None:
+    """Put back the mode and the clocks that a killed governor left changed."""
+    jetson, restored = open_jetson(), None
+    if has_journal(jetson):
+        with closing(Custody(jetson)) as custody:
+            restored = custody.restore()
+    if as_json:
+        print_json({"restored": restored})
+    else:
+        click.echo(f"Restored {restored}." if restored else "There is nothing to restore.")
+
+
+@power.command()
+@click.option("-o", "--output", type=PATH, default="power.csv", help="The CSV file to append to.")
+@click.option("--interval", type=FiniteRange(0.05, LONGEST_STEP_S / 2), default=DEFAULT_INTERVAL_S, help="Seconds.")
+@click.option("--duration", type=FiniteRange(0, 1e9), help="Seconds to log for.  [default: until Ctrl-C]")
+@click.option(
+    "--max-size", metavar="SIZE", default=f"{DEFAULT_MAX_BYTES // 10**6}M", help="Of FILE and FILE.1 together."
+)
+def log(output: Path, interval: float, duration: float | None, max_size: str) -> None:
+    """Log the board's power, from jtop's service or else from sysfs. It changes nothing."""
+    if (max_bytes := parse_size(max_size)) < 10_000:
+        raise DsaEdgeError(f"--max-size {max_size} is too small. Give 0.01M or more.")
+    with closing(Recorder(open_jetson(), output, interval, max_bytes)) as recorder, suppress(KeyboardInterrupt):
+        note(f"Logging to {output}.")
+        if not recorder.wait(duration):
+            click.get_current_context().exit(1)
+    note(f"Took {recorder.samples:,} samples.")
+
+
+@power.command()
+@click.argument("bundle", type=PATH)
+@click.option("--seconds", type=FiniteRange(1, 3600), default=20.0, help="For each of the six trials.")
+@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
+@reserve_memory
+@as_json
+def check(bundle: Path, seconds: float, backend: str, reserve: int, as_json: bool) -> None:
+    """Run BUNDLE under each kind of policy, and check what the board did. A miss exits 1."""
+    jetson, opened, trials = open_jetson(), open_bundle(bundle), []
+    with closing(open_on_bundle(backend, opened, CONTEXT, reserve)) as running:
+        for trial in check_policies(jetson, opened.manifest, running, seconds):
+            trials.append(trial)
+            note(f"Tried {trial.policy}, {trial.mode}.")
+    if as_json:
+        print_json({"board": jetson.title, "ok": all(t.ok for t in trials), "trials": list(map(asdict, trials))})
+    else:
+        rows = [
+            (
+                *(t.policy, t.mode, _figure(t.mhz, "g"), _figure(t.watts, ".1f"), f"{t.tokens_per_s:.1f}"),
+                *(_figure(t.watts and t.watts / t.tokens_per_s, ".3f"), t.expected, "" if t.ok else "MISSED"),
+            )
+            for t in trials
+        ]
+        print_table(rows, ("Policy", "Mode", "MHz", "Watts", "Tokens/s", "J a token", "Expected", ""))
+    click.get_current_context().exit(0 if all(trial.ok for trial in trials) else 1)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "?" if value is None else format(value, form)

@@ -1,0 +1,80 @@
+"""`power check`: each kind of policy on the real board, against what it promises."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import mode
+
+from dsa_edge.backends.protocol import Backend
+from dsa_edge.bundle.manifest import Manifest
+from dsa_edge.evaluate.speed import Benchmark
+from dsa_edge.power.custody import Custody
+from dsa_edge.power.devfreq import Limits, snap_down
+from dsa_edge.power.governor import PowerSettings
+from dsa_edge.power.jetson import Jetson
+from dsa_edge.power.policy import Activation, load_policy
+from dsa_edge.runtime.steering import Steering
+
+_PROMPT, _STEPS = 32, 32
+CONTEXT = _PROMPT + _STEPS
+_SETTLING = 0.3  # of a trial, left out of its figures
+_LOWERED = 0.8  # of the ungoverned watts and speed: the cap, and the target
+_SENSOR_SLACK = 1.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    policy: str
+    mode: str
+    limits: Limits  # that the board had most often
+    mhz: float | None
+    watts: float | None
+    tokens_per_s: float
+    expected: str = ""
+    ok: bool = True
+
+
+def check_policies(jetson: Jetson, manifest: Manifest, backend: Backend, seconds: float) -> Iterator[Trial]:
+    """It changes clocks, but never the mode."""
+    with closing(Custody(jetson)) as custody:
+        custody.restore()
+    benchmark, found = Benchmark(backend, manifest.architecture.vocabulary, _PROMPT), jetson.clock.limits()
+
+    def trial(policy: str | None, mode_name: str = "adaptive") -> Trial:
+        sparsity, settings = manifest.sparsity(mode_name), PowerSettings(load_policy(policy) if policy else None)
+        with closing(Steering.of_bundle(settings, manifest, sparsity)) as steering:
+
+            def work(share: float) -> list[tuple[float, Limits, float | None]]:
+                until, seen = time.monotonic() + share * seconds, list[tuple[float, Limits, float | None]]()
+                while not seen or time.monotonic() < until:
+                    speed = benchmark.measure(sparsity, _STEPS, 1, steering=steering).tokens_per_s
+                    seen.append((speed, jetson.clock.limits(), jetson.clock.mhz()))
+                return seen
+
+            work(_SETTLING)
+            mark = steering.governor.energy()
+            speeds, limits, clocks = zip(*work(1 - _SETTLING), strict=True)
+            end = steering.governor.energy()
+        joules, speed = end.since(mark), len(speeds) / sum(1 / speed for speed in speeds)
+        watts = None if joules is None else joules / (end.time - mark.time)
+        return Trial(policy or "none", mode_name, mode(limits), mode(clocks), watts, speed)
+
+    yield (free := trial(None))
+    activation = load_policy("activation")
+    assert isinstance(activation, Activation)
+    for mode_name, asked in (("aggressive", activation.low_mhz), ("dense", activation.high_mhz)):
+        mhz, ran = snap_down(min(asked, found.high), jetson.clock.steps), trial("activation", mode_name)
+        yield replace(ran, expected=f"{mhz:g} MHz", ok=ran.mhz == mhz)
+    if free.watts:
+        cap = round(_LOWERED * free.watts, 1)
+        ran = trial(f"cap:watts={cap},rate_floor=dense")
+        held = ran.watts is not None and 0.85 * cap <= ran.watts <= _SENSOR_SLACK * cap
+        yield replace(ran, expected=f"just under {cap} W", ok=held)
+    else:
+        yield replace(free, policy="cap", expected="a power sensor", ok=False)
+    target = round(_LOWERED * free.tokens_per_s, 1)
+    ran = trial(f"efficient:target_tokens_per_s={target}")
+    yield replace(ran, expected=f"{target} tokens/s", ok=ran.tokens_per_s >= 0.95 * target)
+    ran = trial("shared")
+    yield replace(ran, expected="the limits as they were found", ok=ran.limits == jetson.clock.limits() == found)

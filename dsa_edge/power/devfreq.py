@@ -1,0 +1,56 @@
+"""The GPU's clock, through devfreq. Only a Jetson's own GPU has these nodes, so no other card is ever written to."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dsa_edge.power.sysfs import read_number, read_word
+
+_NODES = ("*.gpu", "*.ga10b", "gpu-gpc-*")  # Orin, Orin on JetPack 5, Thor. The folder also holds video engines
+
+
+class Limits(NamedTuple):
+    """In MHz."""
+
+    low: float
+    high: float
+
+
+def snap_down(mhz: float, steps: Sequence[float]) -> float:
+    """The driver would round up, past what was asked."""
+    return max((step for step in steps if step <= mhz), default=min(steps))
+
+
+@dataclass(frozen=True)
+class GpuClock:
+    folder: Path
+    steps: tuple[float, ...]  # rising, in MHz; those above the mode's cap are listed too
+
+    @classmethod
+    def find(cls, root: Path) -> "GpuClock | None":
+        for folder in (path for name in _NODES for path in sorted((root / "sys/class/devfreq").glob(name))):
+            words = (read_word(folder / "available_frequencies") or "").split()
+            if steps := sorted({int(word) / 1e6 for word in words if word.isdecimal()}):
+                return cls(folder, tuple(steps))
+        return None
+
+    @property
+    def writable(self) -> bool:
+        return all(os.access(self.folder / name, os.W_OK) for name in ("min_freq", "max_freq"))
+
+    def mhz(self) -> float | None:
+        return self._read("cur_freq")
+
+    def limits(self) -> Limits:
+        return Limits(self._read("min_freq") or self.steps[0], self._read("max_freq") or self.steps[-1])
+
+    def set_limits(self, limits: Limits) -> None:
+        """In an order in which the two never cross, whatever they were."""
+        for name, mhz in (("min_freq", self.steps[0]), ("max_freq", limits.high), ("min_freq", limits.low)):
+            (self.folder / name).write_text(f"{round(mhz * 1e6)}\n")
+
+    def _read(self, name: str) -> float | None:
+        hertz = read_number(self.folder / name)
+        return hertz / 1e6 if hertz else None

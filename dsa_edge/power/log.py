@@ -1,0 +1,101 @@
+"""The power log's file: CSV that is appended to, bounded in size, and whole after a full disk."""
+
+import csv
+import fcntl
+import io
+import logging
+import os
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dsa_edge.errors import DsaEdgeError
+
+DEFAULT_MAX_BYTES = 32_000_000
+RAIL_SUFFIX = "_w"
+START = "start"  # the decision that opens each run. Nothing is integrated across it
+
+logger = logging.getLogger(__name__)
+
+
+def columns(rails: Iterable[str]) -> list[str]:
+    by_rail = [name + RAIL_SUFFIX for name in rails]
+    work = ["gpu_mhz", "mode", "temperature_c", "activation_rate", "tokens"]
+    return ["time_s", "utc", *by_rail, "total_w", *work, "source", "decision", "reason"]
+
+
+def _line(cells: Iterable[str | float | None]) -> bytes:
+    """A spreadsheet would run text that starts like a formula."""
+
+    def cell(value: str | float | None) -> str | float | None:
+        if not isinstance(value, str):
+            return None if value is None else round(value, 3)
+        text = " ".join(value.split())
+        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(map(cell, cells))
+    return text.getvalue().encode()
+
+
+class LogFile:
+    """At half of `max_bytes`, the file becomes NAME.1 and a new one begins."""
+
+    def __init__(self, path: Path, names: Sequence[str], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self._path, self._names, self._header, self._max_bytes = path, names, _line(names), max_bytes
+        self._dropped = 0
+        try:
+            self._descriptor = self._open()
+        except OSError as error:
+            raise DsaEdgeError(f"Cannot write the power log {path}: {error.strerror}. Check the path.") from error
+
+    def write(self, row: Mapping[str, str | float | None]) -> None:
+        """A row that does not fit on the disk is dropped whole, and the next is tried again."""
+        line = _line(map(row.get, self._names))
+        if self._dropped:
+            notice = {"time_s": row["time_s"], "decision": START, "reason": f"{self._dropped} rows were lost"}
+            line = _line(map(notice.get, self._names)) + line
+        try:
+            self._append(line)
+            self._dropped = 0
+        except OSError as error:
+            if not self._dropped:
+                logger.warning("The power log %s is losing rows: %s.", self._path, error.strerror)
+            self._dropped += 1
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _open(self) -> int:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise DsaEdgeError(f"The power log {self._path} is not a regular file. Name one.")
+            if not self._header.startswith(os.pread(descriptor, len(self._header), 0)):
+                raise DsaEdgeError(f"{self._path} exists, and is not a power log of this board. Name another file.")
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                raise DsaEdgeError(f"Another process is logging to {self._path}. Name another file.") from error
+            raise
+        return descriptor
+
+    def _append(self, line: bytes) -> None:
+        size = os.fstat(self._descriptor).st_size
+        if size > len(self._header) and size + len(line) > self._max_bytes // 2:
+            with suppress(FileNotFoundError):  # moved already, by a turn whose new file could not be made
+                self._path.resolve().replace(f"{self._path.resolve()}.1")
+            full, self._descriptor, size = self._descriptor, self._open(), 0
+            os.close(full)
+        if size < len(self._header):
+            line = self._header[size:] + line
+        elif os.pread(self._descriptor, 1, size - 1) != b"\n":  # the power failed in mid-line
+            line = b"\n" + line
+        try:
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError:
+            os.ftruncate(self._descriptor, size)
+            raise

@@ -1,0 +1,83 @@
+"""A power log as read from any format, and its sums."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from statistics import fmean, median_low
+from typing import NamedTuple
+
+_GAP_STEPS, LONGEST_STEP_S = 3, 120.0
+
+
+class Point(NamedTuple):
+    time: float
+    watts: float
+    rails: dict[str, float]
+    mhz: float | None = None
+    temperature_c: float | None = None
+    rate: float | None = None
+    tokens: float = 0  # since the point before
+    fresh: bool = False  # the log says that something is missing before it
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str
+    samples: int
+    seconds: float  # that were integrated
+    gaps: int
+    mean_watts: float
+    peak_watts: float
+    joules: float
+    tokens: int | None
+    joules_per_token: float | None
+    total_of: list[str]
+    rail_watts: dict[str, float]
+    warnings: list[str]
+
+
+@dataclass
+class Series:
+    format: str
+    points: list[Point] = field(default_factory=list)
+    total_of: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def stretches(self) -> list[list[Point]]:
+        """The points, cut wherever time runs backwards or a step is far longer than is usual in its run."""
+        runs: list[list[Point]] = []
+        for point in self.points:
+            if point.fresh or not runs:
+                runs.append([])
+            runs[-1].append(point)
+        stretches = []
+        for run in runs:
+            usual = median_low([b.time - a.time for a, b in pairwise(run) if b.time > a.time] or [0])
+            stretches.append([run[0]])
+            for before, point in pairwise(run):
+                if not 0 <= point.time - before.time <= min(_GAP_STEPS * usual, LONGEST_STEP_S):
+                    stretches.append([])
+                stretches[-1].append(point)
+        return stretches
+
+    def summary(self) -> Summary:
+        steps = [pair for stretch in self.stretches for pair in pairwise(stretch)]
+        seconds = sum(b.time - a.time for a, b in steps)
+        joules = sum((b.time - a.time) * (a.watts + b.watts) / 2 for a, b in steps)
+        tokens = round(sum(b.tokens for _, b in steps))
+        names = dict.fromkeys(name for point in self.points for name in point.rails)
+        return Summary(
+            format=self.format,
+            samples=len(self.points),
+            seconds=seconds,
+            gaps=len(self.stretches) - 1,
+            mean_watts=joules / seconds if seconds else fmean(point.watts for point in self.points),
+            peak_watts=max(point.watts for point in self.points),
+            joules=joules,
+            tokens=tokens or None,
+            joules_per_token=joules / tokens if tokens else None,
+            total_of=self.total_of,
+            rail_watts={name: fmean(p.rails[name] for p in self.points if name in p.rails) for name in names},
+            warnings=self.warnings,
+        )

@@ -1,0 +1,121 @@
+"""Power logs in CSV: our own, and jtop_logger's."""
+
+import csv
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.log import RAIL_SUFFIX, START
+from dsa_edge.power.rails import choose_total, total_rails, total_watts
+from dsa_edge.power.sensors import COLDEST_C
+from dsa_edge.power.series import Point, Series
+
+_JTOP_TOTALS = ("Power TOT", "power cur")  # since its version 4, and before
+
+
+class _Row:
+    def __init__(self, number: int, cells: dict[str, str]) -> None:
+        self._number, self.cells = number, cells
+
+    def number(self, column: str) -> float | None:
+        if (text := self.cells.get(column, "")) in ("", "OFF"):
+            return None
+        try:
+            if math.isfinite(value := float(text)):
+                return value
+        except ValueError:
+            pass
+        raise self.error(column, "a number such as 12.5")
+
+    def numbers(self, columns: dict[str, str], scale: float = 1) -> dict[str, float]:
+        found = {name: self.number(column) for name, column in columns.items()}
+        return {name: value * scale for name, value in found.items() if value is not None}
+
+    def error(self, column: str, wanted: str) -> DsaEdgeError:
+        found = self.cells[column][:40]
+        return DsaEdgeError(
+            f"line {self._number} has {found!r} for {column}, not {wanted}. Use the log as it was written"
+        )
+
+
+def read_table(lines: Sequence[str], rails: Sequence[str]) -> Series | None:
+    """None if the lines have no header of either kind."""
+    for index, line in enumerate(lines[:20]):
+        if "total_w" not in line and not any(name in line for name in (*_JTOP_TOTALS, "uptime")):
+            continue
+        for delimiter in ",;\t":
+            header = _cells(line, delimiter)
+            if {"time_s", "total_w"} <= set(header) or {"time", "uptime"} <= set(header):
+                series = Series("dsa-edge" if "total_w" in header else "jtop")
+                read = _read_ours if "total_w" in header else _read_jtop
+                read(series, header, _rows(series, header, lines, index + 1, delimiter), rails)
+                return series
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    except csv.Error:
+        return [line]
+
+
+def _rows(series: Series, header: list[str], lines: Sequence[str], start: int, delimiter: str) -> Iterator[_Row]:
+    """Line by line, so that a cut quotation cannot swallow the rows after it."""
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise DsaEdgeError(f"it has two columns named {twice[0]}. Remove one")
+    skipped, width = [], len(header)
+    for number, line in enumerate(lines[start:], start + 1):
+        cells = _cells(line, delimiter)
+        if not any(cells) or cells == header:
+            continue
+        if len(cells) < width or any(cells[width:]):
+            skipped.append(number)
+        else:
+            yield _Row(number, dict(zip(header, cells, strict=False)))
+    if skipped:
+        series.warnings.append(f"Skipped {len(skipped):,} of its lines, which are cut; the first is line {skipped[0]}.")
+
+
+def _read_ours(series: Series, header: list[str], rows: Iterator[_Row], rails: Sequence[str]) -> None:
+    columns = {name.removesuffix(RAIL_SUFFIX): name for name in header if name.endswith(RAIL_SUFFIX)}
+    del columns["total"]
+    series.total_of, fresh = choose_total(columns, rails) if rails else list(total_rails(columns)), False
+    for row in rows:
+        if decision := row.cells.get("decision"):
+            fresh = fresh or decision == START
+            continue
+        watts, time = row.numbers(columns), row.number("time_s")
+        total = total_watts(watts, rails) if rails else row.number("total_w")
+        if total is not None and time is not None:
+            mhz, temperature, rate = map(row.number, ("gpu_mhz", "temperature_c", "activation_rate"))
+            series.points.append(Point(time, total, watts, mhz, temperature, rate, row.number("tokens") or 0, fresh))
+        fresh = total is None or time is None
+
+
+def _read_jtop(series: Series, header: list[str], rows: Iterator[_Row], rails: Sequence[str]) -> None:
+    """Its total is the input rail where there is one. On AGX Orin it is a sum that counts a rail twice."""
+    columns = {name.removeprefix("Power "): name for name in header if name.startswith("Power ")}
+    columns |= {"TOT": name for name in _JTOP_TOTALS if name in header}
+    zones = {name: name for name in header if name.startswith("Temp ") and name != "Temp PMIC"}
+    series.total_of = (
+        ["TOT"] if "TOT" in columns and not (rails or total_rails(columns)) else choose_total(columns, rails)
+    )
+    for row in rows:
+        watts = row.numbers(columns, 1e-3)
+        if (total := total_watts(watts, series.total_of)) is not None:
+            hottest = max((c for c in row.numbers(zones).values() if c > COLDEST_C), default=None)
+            watts.pop("TOT", None)
+            series.points.append(Point(_jtop_time(row), total, watts, temperature_c=hottest))
+
+
+def _jtop_time(row: _Row) -> float:
+    """Local time with no zone, so a change of the clocks shows as a gap."""
+    text = row.cells["time"]
+    try:
+        if text.count(":") >= 2:  # a spreadsheet drops the seconds
+            return datetime.fromisoformat(text.removesuffix("Z")).replace(tzinfo=timezone.utc).timestamp()
+    except ValueError:
+        pass
+    raise row.error("time", "a time such as 2026-01-31 14:05:09.250000")
