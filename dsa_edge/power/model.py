@@ -4,7 +4,7 @@ They come from other runtimes on Orin boards. Nothing was measured of how the ac
 prefill changes either cost, so those parts are assumed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dsa_edge.power.boards import Board, Draw
@@ -46,8 +46,8 @@ class BoardModel:
     sms: int
     memory_mhz: float
     gb: float = DENSE_GB
-    program: Program = Program()
-    silicon: Silicon = Silicon()
+    program: Program = field(default_factory=Program)
+    silicon: Silicon = field(default_factory=Silicon)
 
     @classmethod
     def of(cls, board: Board | None, gb: float = DENSE_GB) -> "BoardModel":

@@ -58,7 +58,7 @@ class Plan:
         if isinstance(policy, Activation):
             yield from self._activation_notes(policy)
         elif not isinstance(policy, Efficient) and len(self.rates_under(self.rates.asked)) == 1:
-            yield f"no rung lies between the rate {self.rates.asked:g} and the floor {self.rate_floor:g}, so the rate stays"
+            yield f"no rung lies between {self.rates.asked:g} and the floor {self.rate_floor:g}, so the rate stays"
         if isinstance(policy, Cap) and not policy.rails:
             least, most = (self.model.draw.idle_watts + self.model.decode_watts(s) for s in (self.steps[0], top))
             if least > policy.watts:
@@ -69,7 +69,7 @@ class Plan:
     def _activation_notes(self, policy: Activation) -> Iterator[str]:
         (low, high), lowest, top = self.thresholds, min(self.rates.rungs), self.steps[-1]
         if lowest >= low:
-            yield f"no rung lies under its low rate of {low:g} (the lowest is {lowest:g}), so work never runs at the low clock"
+            yield f"no rung lies under its low rate of {low:g} (the lowest is {lowest:g}), so the clock stays high"
         elif low <= self.rates.asked <= high:
             yield f"the rate {self.rates.asked:g} lies between {low:g} and {high:g}, where the clock stays high"
         if top < snap_down(policy.high_mhz, self.board_steps):

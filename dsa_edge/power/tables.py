@@ -11,7 +11,7 @@ from dsa_edge.power.rails import choose_total, total_rails, total_watts
 from dsa_edge.power.sensors import COLDEST_C
 from dsa_edge.power.series import Point, Series
 
-_JTOP_TOTALS = ("Power TOT", "power cur")  # since its version 4, and before
+_OLD_JTOP_TOTAL = "power cur"  # before its version 4
 
 
 class _Row:
@@ -42,7 +42,7 @@ class _Row:
 def read_table(lines: Sequence[str], rails: Sequence[str]) -> Series | None:
     """None if the lines have no header of either kind."""
     for index, line in enumerate(lines[:20]):
-        if "total_w" not in line and not any(name in line for name in (*_JTOP_TOTALS, "uptime")):
+        if "total_w" not in line and "uptime" not in line:
             continue
         for delimiter in ",;\t":
             header = _cells(line, delimiter)
@@ -97,7 +97,8 @@ def _read_ours(series: Series, header: list[str], rows: Iterator[_Row], rails: S
 def _read_jtop(series: Series, header: list[str], rows: Iterator[_Row], rails: Sequence[str]) -> None:
     """Its total is the input rail where there is one. On AGX Orin it is a sum that counts a rail twice."""
     columns = {name.removeprefix("Power "): name for name in header if name.startswith("Power ")}
-    columns |= {"TOT": name for name in _JTOP_TOTALS if name in header}
+    if _OLD_JTOP_TOTAL in header:
+        columns["TOT"] = _OLD_JTOP_TOTAL
     zones = {name: name for name in header if name.startswith("Temp ") and name != "Temp PMIC"}
     series.total_of = (
         ["TOT"] if "TOT" in columns and not (rails or total_rails(columns)) else choose_total(columns, rails)

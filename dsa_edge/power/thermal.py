@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 _PERIOD_S, _URGENT_S, _UP_S = 3.0, 1.0, 9.0  # heat moves slowly
 _HYSTERESIS_C = 3.0
+_CLIMB_C = 0.3  # since the last look, which brings the next one forward
 _DEAD_S, _STUCK_BUSY_S = 3.0, 120.0
 
 
@@ -30,7 +31,8 @@ class Heat:
         frozen_s = (self.frozen_s + seconds * (step is not None)) * (headroom_c == self.headroom_c)
         cool_s = (self.cool_s + seconds) * (headroom_c > margin_c + _HYSTERESIS_C)
         ceiling, waited_s, looked_c = self.ceiling, self.waited_s + seconds, self.looked_c
-        if waited_s >= (_URGENT_S if headroom_c < margin_c / 2 else _PERIOD_S):
+        urgent = headroom_c < margin_c / 2 or (looked_c is not None and looked_c - headroom_c > _CLIMB_C)
+        if waited_s >= (_URGENT_S if urgent else _PERIOD_S):
             if headroom_c < margin_c and (looked_c is None or headroom_c <= looked_c):  # hot, and not cooling
                 ceiling = max(0, min(top if step is None else step, top if ceiling is None else ceiling) - 1)
             waited_s, looked_c = 0, headroom_c

@@ -17,6 +17,7 @@ from dsa_edge.power.simulation import World, fixed, governed, run
 
 MODES = {"dense": 1, "conservative": 0.85, "adaptive": 0.74, "aggressive": 0.62}
 CAPS = [("agx-orin-64", 20), ("agx-orin-64", 25), ("agx-orin-64", 30), ("orin-nano-8", 11), ("orin-nano-8", 13)]
+# At 20 W and a fifth over the model, even the lowest clock draws too much.
 CASES = [(*cap, error) for cap, error in itertools.product(CAPS, (-0.2, 0, 0.2)) if (cap[1], error) != (20, 0.2)]
 
 
@@ -114,7 +115,7 @@ def test_the_clock_drops_to_its_floor_when_idle(policy):
 @pytest.mark.parametrize("gb", [0.3, 1.08, 3])
 def test_efficient_learns_the_lowest_clock_that_holds_the_target(gb):
     """The truth is far more memory-bound than the controller's model."""
-    plan, world = setup("efficient")
+    world = setup("efficient")[1]
     world = replace(world, model=replace(world.model, gb=gb, memory_mhz=1200))
     target = 0.97 * run(world, fixed(714), 0.74).tokens_per_s
     found = trace(setup(f"efficient:target_tokens_per_s={target}")[0], world)

@@ -1,0 +1,84 @@
+"""The governor's figures in docs/power.md, all on a simulated board: `python -m benchmarks.governor`."""
+
+import itertools
+import math
+import os
+import time
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.cli.console import print_table
+from dsa_edge.evaluate.shapes import default_ladder, default_modes
+from dsa_edge.power.boards import find_board
+from dsa_edge.power.comparison import compare
+from dsa_edge.power.governor import PowerSettings
+from dsa_edge.power.model import BoardModel
+from dsa_edge.power.plan import Plan, Rates
+from dsa_edge.power.policy import load_policy
+from dsa_edge.power.simulation import World
+from dsa_edge.runtime.steering import Steering
+from tests.support.jetson import SimulatedBoard
+
+CAPS = {"agx-orin-64": (22, 25, 28, 31), "orin-nano-8": (10.5, 11.5, 12.5, 13.5)}
+ERRORS, LAGS_S = (-0.2, 0, 0.2), (0.1, 0.28, 0.45)
+COST_S, TOKEN_S = 30, 0.02
+
+
+def cap_figures(workload: str) -> list[str]:
+    modes = {name: mode.rate for name, mode in default_modes().items()}
+    rates, means, held, free, changes = Rates(default_ladder(), modes, modes["adaptive"]), [], [], [], []
+    for name, caps in CAPS.items():
+        board = find_board(name)
+        steps, model = (board.super_clocks or board.clocks).gpu_steps_mhz, BoardModel.of(board)
+        for seed, (cap, error, lag_s) in enumerate(itertools.product(caps, ERRORS, LAGS_S)):
+            plan = Plan(load_policy(f"cap:watts={cap},target_share=1"), rates, model, steps, math.inf)
+            world = World(model, steps[-1], workload, power_error=error, lag_s=lag_s, seed=seed)
+            *ours, (top, _), (best, _) = compare(plan, world)
+            if top.worst_watts <= cap:
+                continue  # the cap does not bind
+            for found, trace in ours:
+                means += list((trace.window_means() if workload == "steady" else trace.burst_means()) / cap)
+                changes.append(found.clock_changes_per_s)
+            free.append(ours[0][0].tokens_per_s / best.tokens_per_s)
+            held.append(ours[1][0].tokens_per_s / best.tokens_per_s)
+    spans = (f"{min(values):.1%} to {max(values):.1%}, mean {np.mean(values):.1%}" for values in (means, held, free))
+    return [workload, str(len(held)), *spans, f"{max(changes):.2f}"]
+
+
+def cost(name: str, settings: PowerSettings, board: SimulatedBoard) -> list[str]:
+    """A sleep stands for the GPU, and answers are 75 tokens. The CPU time is that of every thread but this one."""
+    ladder, waits = {rate: 1 - rate for rate in default_ladder()}, []
+    with closing(Steering(settings, ladder, default_modes(), Sparsity(0.26))) as steering:
+        began, others_s = time.monotonic(), time.process_time() - time.thread_time()
+        for token in range(round(COST_S / TOKEN_S)):
+            if token % 75 == 0:
+                steering.end()
+                steering.begin(50, Sparsity(0.26))
+            if token % 10 == 0:
+                board.set_watts("VDD_GPU_SOC", 18 + token % 70 / 100)
+            started = time.perf_counter()
+            steering.sparsity()
+            steering.count(0.74, TOKEN_S)
+            waits.append(time.perf_counter() - started)
+            time.sleep(TOKEN_S)
+        share = (time.process_time() - time.thread_time() - others_s) / (time.monotonic() - began)
+    return [name, f"{share:.2%}", f"{1e6 * np.median(waits):.0f}", f"{1e6 * np.quantile(waits, 0.99):.0f}"]
+
+
+def main() -> None:
+    with TemporaryDirectory() as folder:
+        board, policy = SimulatedBoard(Path(folder)), load_policy("cap")
+        os.environ["DSA_EDGE_ROOT"] = folder
+        runs = {"cap": PowerSettings(policy), "cap, with a log": PowerSettings(policy, Path(folder, "power.csv"))}
+        rows = [cost(name, settings, board) for name, settings in runs.items()]
+    print_table(rows, ("Policy", "Of one core", "Median us a token", "99th percentile"))
+    headers = "Load", "Cases", "Of the cap", "Speed, rate held", "Speed, rate free", "Most changes/s"
+    print_table(map(cap_figures, ("steady", "bursts", "back-to-back")), headers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.report import MAX_LOG_BYTES, read_log
+
+AGX = "VDD_GPU_SOC 6000mW/1mW VDD_CPU_CV 1000mW/1mW VIN_SYS_5V0 3000mW/1mW VDDQ_VDD2_1V8AO 700mW/1mW NC 0mW/0mW"
+THOR = "VDD_GPU 3000mW/1mW VDD_CPU_SOC_MSS 2000mW/1mW VIN_SYS_5V0 1000mW/1mW VIN 10000mW/5000mW"
+NANO = "VDD_IN 10000mW/9000mW VDD_CPU_GPU_CV 4000mW/1mW VDD_SOC 2000mW/1mW"
+JTOP = "time,uptime,CPU1,Temp cv0,Temp gpu,Power VDD_GPU_SOC,Power VDD_CPU_CV,Power VIN_SYS_5V0,Power VDDQ_VDD2_1V8AO"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reading(text, **options):
+        (tmp_path / "log").write_bytes(text.encode())
+        return read_log(tmp_path / "log", **options)
+
+    return reading
+
+
+def tegrastats(fields, seconds=(0, 1, 2)):
+    return "".join(f"01-31-2026 10:00:{s:02d} RAM 900/7607MB (lfb 9x4MB) CPU [3%@729,off] {fields}\n" for s in seconds)
+
+
+@pytest.mark.parametrize(
+    ("fields", "mhz", "celsius"),
+    [
+        # github.com/DataDog/datadog-agent/issues/17678
+        (f"GR3D_FREQ 5%@611 GR3D2_FREQ 0%@0 CV0@-256C GPU@45.5C {NANO}", 611, 45.5),
+        # github.com/DataDog/datadog-agent/pull/34840 and github.com/rbonghi/jetson_stats/pull/894
+        (f"GR3D_FREQ 0%@[1300,0] APE 174 gpu@40.25C {AGX}", 1300, 40.25),
+        (f"GR3D_FREQ @[1574,1574,1574] gpu@41C {THOR}", 1574, 41),
+        # github.com/DataDog/datadog-agent/issues/52046 and github.com/wendylabsinc/WendyOS/pull/1316
+        (f"GR3D_FREQ @[0,0,0] gpu@53.5C/60.5C {THOR}", None, 53.5),
+        (THOR, None, None),
+        ("GR3D_FREQ 7% VDD_IN 10000mW/1mW/12000mW", None, None),
+        ("VDD_IN 10000mW", None, None),
+        ("GR3D_FREQ 0%@76 PMIC@100C GPU@30C POM_5V_IN 10000/1 POM_5V_GPU 2000/1", 76, 30),
+    ],
+)
+def test_tegrastats_of_every_jetpack(read, fields, mhz, celsius):
+    series = read(tegrastats(fields))
+    assert {(point.watts, point.mhz, point.temperature_c) for point in series.points} == {(10, mhz, celsius)}
+    assert (series.summary().joules, series.warnings) == (20, [])
+
+
+def test_lines_within_one_second_are_spread_over_it(read):
+    assert read(tegrastats(NANO, [0] * 2 + [1] * 5 + [2] * 5 + [3])).summary().seconds == pytest.approx(2.4)
+
+
+@pytest.mark.parametrize("seconds", [(0, 1, 2, 30, 31), (10, 11, 12, 3, 4)])
+def test_nothing_is_integrated_across_a_gap(read, seconds):
+    found = read(tegrastats(NANO, seconds)).summary()
+    assert (found.gaps, found.seconds, found.joules) == (1, 3, 30)
+
+
+def test_lines_without_times_take_the_interval(read):
+    text = f"RAM 1/2MB {NANO}\n" * 3
+    assert "--interval" in read(text).warnings[0]
+    assert read(text, interval_s=0.25).summary().joules == 5
+
+
+def test_a_last_line_without_an_end_is_skipped(read):
+    series = read(tegrastats("VDD_IN 10000mW")[:-5])
+    assert [point.watts for point in series.points] == [10, 10] and "counts as cut" in series.warnings[0]
+
+
+def test_a_log_from_windows_reads_the_same(read):
+    assert read("\ufeff" + tegrastats(AGX).replace("\n", "\r\n")).summary() == read(tegrastats(AGX)).summary()
+
+
+def test_jtop_s_own_total_is_not_trusted_on_agx_orin(read):
+    rows = [f'2026-01-31 10:00:0{s}.5,"1 day, 0:01:00",OFF,-256,41.5,6000,1000,3000,700,10700\n' for s in range(3)]
+    series = read(f"{JTOP},Power TOT\n" + "".join(rows))
+    assert (series.summary().joules, series.points[0].temperature_c) == (20, 41.5)
+
+
+@pytest.mark.parametrize("header", ["Power VDD_SOC,Power TOT", "power avg,power cur"])
+def test_jtop_s_total_is_the_input_rail_elsewhere(read, header):
+    rows = [f"2026-01-31 10:00:0{s},0:01:00,2000,10000\n" for s in range(3)]
+    assert read(f"time,uptime,{header}\n" + "".join(rows)).summary().joules == 20
+
+
+def test_report_prints_joules_per_token_and_plots(command, tmp_path):
+    rows = "time_s,VDD_IN_w,VDD_SOC_w,total_w,tokens\n0,10,1,10,0\n1,20,1,20,6\n2,10,1,10,4\n"
+    (tmp_path / "$a$.csv").write_text(rows)
+    found = json.loads(command("power", "report", tmp_path / "$a$.csv", "--json").stdout)
+    expected = {"samples": 3, "mean_watts": 15, "peak_watts": 20, "joules": 30, "joules_per_token": 3}
+    assert expected.items() <= found.items()
+    assert "3.000 J" in command("power", "report", tmp_path / "$a$.csv", "--plot", tmp_path / "p.svg").stdout
+    assert "VDD_SOC" in (tmp_path / "p.svg").read_text()
+    assert "1.00 W: VDD_SOC" in command("power", "report", tmp_path / "$a$.csv", "--rails", "VDD_SOC").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no power readings"),
+        (tegrastats("GR3D_FREQ 0%"), "no power readings"),
+        (tegrastats("VDD_A 5mW/5mW VDD_B 5mW/5mW"), "--rails"),
+        ("time_s,total_w\n1,ten\n", "line 2 has 'ten' for total_w"),
+        ("time,uptime,Power TOT\n1/31/2026 10:00,1,5000\n", "line 2 has .* for time"),
+    ],
+)
+def test_a_file_that_gives_no_power_is_refused(read, text, cause):
+    with pytest.raises(DsaEdgeError, match=cause):
+        read(text)
+
+
+def test_a_file_past_the_limit_is_refused(read):
+    with pytest.raises(DsaEdgeError, match="limit of 64 MiB"):
+        read("\n" * (MAX_LOG_BYTES + 1))
