@@ -38,8 +38,8 @@ def cap_figures(workload: str) -> list[str]:
             plan = Plan(load_policy(f"cap:watts={cap},target_share=1"), rates, model, steps, math.inf)
             world = World(model, steps[-1], workload, power_error=error, lag_s=lag_s, seed=seed)
             *ours, (top, _), (best, _) = compare(plan, world)
-            if top.worst_watts <= cap:
-                continue  # the cap does not bind
+            if not best.worst_watts <= cap < top.worst_watts:
+                continue  # every clock holds the cap, or none does
             for found, trace in ours:
                 means += list((trace.window_means() if workload == "steady" else trace.burst_means()) / cap)
                 changes.append(found.clock_changes_per_s)

@@ -21,6 +21,8 @@ def read_log(path: Path, rails: Sequence[str] = (), interval_s: float | None = N
         series = read_table(lines, rails) or read_tegrastats(lines, rails, interval_s)
     except DsaEdgeError as error:
         raise DsaEdgeError(f"{path}: {error}.") from error
+    if "\0" in text:
+        series.warnings.append("It holds NUL bytes, as a power cut leaves them. Lines that they end were skipped.")
     if unended.strip():
         series.warnings.append("Its last line has no line end, so it counts as cut and was skipped.")
     if not series.points:

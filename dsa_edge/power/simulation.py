@@ -95,14 +95,15 @@ class Trace:
     @property
     def clock_changes(self) -> NDArray[np.float64]:
         """Their times."""
-        return self.column("start")[1:][np.diff(self.column("mhz")) != 0]
+        return self.column("start")[np.flatnonzero(np.diff(self.column("mhz"))) + 1]
 
     def window_means(self) -> NDArray[np.float64]:
         """The true watts over every ten seconds after the first three."""
         edges = np.append(0, self.column("start") + self.column("seconds"))
         joules = np.append(0, np.cumsum(self.column("watts") * self.column("seconds")))
         starts = np.arange(SETTLE_S, edges[-1] - WINDOW_S, 0.05)
-        return (np.interp(starts + WINDOW_S, edges, joules) - np.interp(starts, edges, joules)) / WINDOW_S
+        before, after = (np.interp(times, edges, joules) for times in (starts, starts + WINDOW_S))
+        return np.asarray((after - before) / WINDOW_S)
 
     def burst_means(self) -> NDArray[np.float64]:
         """The true watts over each whole request after the first few."""

@@ -13,7 +13,7 @@ from dsa_edge.power.series import Point, Series
 
 DEFAULT_INTERVAL_S = 1.0  # tegrastats' own
 
-_STAMP = re.compile(r"\b(\d\d)-(\d\d)-(\d{4})\s+(\d\d):(\d\d):(\d\d)\s")
+_STAMP = re.compile(r"(?<!\d)(\d\d)-(\d\d)-(\d{4})\s+(\d\d):(\d\d):(\d\d)\s")
 _RAIL = re.compile(r"(?<!\S)([A-Z]\w*)\s+(\d{1,9})(mW)?((?:/\d+(?:mW)?){0,2})(?!\S)")
 _CLOCK = re.compile(r"GR3D_FREQ\s+(?:\d+%)?@\[?([\d,]+)")
 _ZONE = re.compile(r"(?<!\S)(\w+)@(-?\d+(?:\.\d+)?)C")

@@ -67,6 +67,11 @@ def test_a_last_line_without_an_end_is_skipped(read):
     assert [point.watts for point in series.points] == [10, 10] and "counts as cut" in series.warnings[0]
 
 
+def test_a_line_that_a_power_cut_ended_is_skipped(read):
+    series = read(tegrastats("VDD_IN 10000mW", [0])[:-5] + "\0" * 9 + tegrastats(NANO, [20, 21]))
+    assert [point.watts for point in series.points] == [10, 10] and "NUL bytes" in series.warnings[0]
+
+
 def test_a_log_from_windows_reads_the_same(read):
     assert read("\ufeff" + tegrastats(AGX).replace("\n", "\r\n")).summary() == read(tegrastats(AGX)).summary()
 
