@@ -184,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(512)
   for (int tile = share.first_tile; tile - warp / team < share.tiles; tile += share.stride) {
     float sums[PIECES][4] = {}, biases[PIECES];
 #pragma unroll
-    for (int p = 0; p < PIECES; ++p) biases[p] = share.member ? 0.f : bias[share.column(tile, p) + lane];
+    for (int p = 0; p < PIECES; ++p)
+      biases[p] = share.member || tile >= share.tiles ? 0.f : bias[share.column(tile, p) + lane];
     for (int index = share.member; index < share.chunks && tile < share.tiles; index += team) {
       const int group = index * (CHUNK / GROUP);
       add_chunk(sums, stream, chunks[index], scales + size_t(group) * outputs, inputs / GROUP - group, share, tile);
