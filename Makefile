@@ -44,5 +44,5 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,tensorrt,plot,dev]"
+	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,tensorrt,plot,serve,dev]"
 	touch $@

@@ -4,13 +4,13 @@
 #
 #   devices/make-kit.sh BUNDLE KIT JETPACK     JETPACK is 6 or 7
 #
-# MACHINE (aarch64) and EXTRAS (jetson,cpu) may be set, to make a kit for another kind of computer.
+# MACHINE (aarch64) and EXTRAS (jetson,cpu,serve) may be set, to make a kit for another kind of computer.
 set -euo pipefail
 
 fail() { echo "Error: $*" >&2; exit 1; }
 
 [ $# -eq 3 ] || fail "give three arguments: devices/make-kit.sh BUNDLE KIT JETPACK"
-bundle=$1 kit=${2%/} machine=${MACHINE:-aarch64} extras=${EXTRAS:-jetson,cpu}
+bundle=$1 kit=${2%/} machine=${MACHINE:-aarch64} extras=${EXTRAS:-jetson,cpu,serve}
 source=$(cd "$(dirname "$0")/.." && pwd)
 case $3 in
   # JetPack 6's own packages, such as OpenCV, are built for NumPy 1.

@@ -18,7 +18,8 @@ MAY_IMPORT = {
     "evaluate": {"runtime", "backends", "ops", "bundle", "power"},
     "doctor": {"evaluate", "runtime", "backends", "ops", "bundle", "power"},
     "export": {"evaluate", "runtime", "backends", "ops", "bundle"},
-    "cli": {"doctor", "power", "export", "evaluate", "runtime", "backends", "ops", "bundle"},
+    "serve": {"runtime", "backends", "ops", "bundle", "power"},
+    "cli": {"serve", "doctor", "power", "export", "evaluate", "runtime", "backends", "ops", "bundle"},
 }
 
 

@@ -33,6 +33,7 @@ class CudaBackend:
         check_fit(lambda length: self._make_plan(graph, length).footprint, context, gpu.free_bytes(), reserve)
         self._plan = plan = self._make_plan(graph, context)
         self.footprint, rows = plan.footprint, plan.rows
+        self.prefill_rows = rows
         self._base = _allocate(gpu, graph, plan.footprint)
         self._launches = lru_cache(maxsize=8)(partial(plan.launches, gpu, self._base))
         for name, offset, piece in graph.pieces(evict=gpu.integrated):

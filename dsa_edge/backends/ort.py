@@ -87,6 +87,7 @@ class Session:
 
 class OrtBackend:
     name = "onnxruntime"
+    prefill_rows = 64
 
     def __init__(
         self,
@@ -125,7 +126,10 @@ class OrtBackend:
             logger.warning("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU.")
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
-        hidden, _ = self._run(tokens[start:], start, len(tokens), Sparsity())
+        """A row's last bits depend on the rows that run with it, so blocks always begin at the same places."""
+        rows = self.prefill_rows
+        for first in range(start // rows * rows, len(tokens), rows):
+            hidden, _ = self._run(tokens[first : first + rows], first, len(tokens), Sparsity())
         logits: Array = self.logits(hidden[-1:])[0]
         return logits
 

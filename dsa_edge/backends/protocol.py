@@ -17,10 +17,14 @@ class Backend(Protocol):
     name: str
     device: str
     context: int
+    prefill_rows: int  # that it runs at a time, so a caller loses nothing by stopping at each multiple
     footprint: Footprint
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
-        """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits."""
+        """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits.
+
+        The result has the same bits wherever it starts, for which a few rows before `start` may run again.
+        """
 
     def decode(self, token: int, position: int, sparsity: Sparsity) -> tuple[Array, float]:
         """Run one token sparse. Returns its logits and the activation rate that was counted."""

@@ -32,13 +32,18 @@ class Draw(NamedTuple):
         return DRAW.pack(min(self.temperature, _LARGEST_FLOAT), self.top_p, self.uniform, min(self.top_k, _LARGEST_INT))
 
 
-def pick(logits: Array, draw: Draw) -> int:
+def likeliest(logits: Array) -> int:
     best = int(logits.argmax())  # a NaN, if there is one
     if not math.isfinite(logits[best]):
         raise DsaEdgeError(_NOT_FINITE)
+    return best
+
+
+def pick(logits: Array, draw: Draw) -> int:
+    best = likeliest(logits)
     if draw.temperature == 0:
         return best
-    tokens = _highest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else np.arange(len(logits))
+    tokens = highest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else np.arange(len(logits))
     weights = np.exp((logits[tokens] - logits[best]) / np.float32(max(draw.temperature, 1e-20)))
     if draw.top_p < 1:
         nucleus = _nucleus(weights, draw.top_p)
@@ -58,7 +63,7 @@ def read_result(result: Array) -> tuple[int, float]:
     return token, reads
 
 
-def _highest(values: Array, count: int) -> Array:
+def highest(values: Array, count: int) -> Array:
     """The indices of the `count` highest values, from the highest down."""
     indices = np.sort(np.argpartition(values, -count)[-count:])
     ordered: Array = indices[np.argsort(-values[indices], kind="stable")]
@@ -69,7 +74,7 @@ def _nucleus(weights: Array, share: float) -> Array:
     """The fewest indices that hold `share` of the weight. It sorts no more of them than it must."""
     wanted, count = share * weights.sum(dtype=np.float64), _FIRST_CANDIDATES
     while True:
-        indices = _highest(weights, min(count, len(weights)))
+        indices = highest(weights, min(count, len(weights)))
         enough = int(weights[indices].cumsum(dtype=np.float64).searchsorted(wanted)) + 1
         if enough <= count or count >= len(weights):
             return indices[:enough]

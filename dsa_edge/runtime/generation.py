@@ -1,11 +1,13 @@
 """The generation loop, on tokens: prefill, then sparse decode steps, and what they measured."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dsa_edge.backends.protocol import Backend
+from dsa_edge.bundle.layout import Array, round_up
 from dsa_edge.bundle.manifest import Sparsity
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.sampling import Sampler
@@ -60,8 +62,12 @@ class Generator:
         usage: Usage,
         reuse: bool,
         steering: Steering | None = None,
-    ) -> Iterator[int]:
-        """With `steering`, a governor follows the work, and may lower the rate from one token to the next."""
+        between_chunks: Callable[[], None] | None = None,
+    ) -> abc.Generator[int, None, None]:
+        """With `steering`, a governor follows the work, and may lower the rate from one token to the next.
+
+        `between_chunks` is called during a long prefill, and may raise to end it.
+        """
         if self._closed:
             raise DsaEdgeError("The model is closed. Load it again.")
         self._current = usage
@@ -70,27 +76,29 @@ class Generator:
         if steering:
             steering.begin(len(prompt) - shared, sparsity)
         try:
-            yield from self._answer(prompt, max_tokens, sampler, sparsity, usage, steering)
+            started = time.perf_counter()
+            first = sampler(self._prefill(prompt, shared, between_chunks))
+            usage.first_token_s = time.perf_counter() - started
+            yield from self._answer(first, max_tokens, sampler, sparsity, usage, steering)
         finally:
             if steering and self._current is usage:
                 usage.joules = steering.end()
 
-    def _answer(
-        self,
-        prompt: Sequence[int],
-        max_tokens: int,
-        sampler: Sampler,
-        sparsity: Sparsity,
-        usage: Usage,
-        steering: Steering | None,
-    ) -> Iterator[int]:
-        started, shared = time.perf_counter(), usage.cached_tokens
-        del self._prefilled[shared:]  # true of the cache even if prefill is interrupted
-        token = sampler(self.backend.prefill(prompt, shared))
+    def _prefill(self, prompt: Sequence[int], start: int, between_chunks: Callable[[], None] | None) -> Array:
+        del self._prefilled[start:]  # true of the cache even if prefill is interrupted
+        rows = self.backend.prefill_rows
+        while between_chunks and (stop := round_up(start + 1, rows)) < len(prompt):
+            self.backend.prefill(prompt[:stop], start)
+            self._prefilled, start = list(prompt[:stop]), stop
+            between_chunks()
+        logits = self.backend.prefill(prompt, start)
         self._prefilled = list(prompt)
-        usage.first_token_s = time.perf_counter() - started
+        return logits
 
-        position = len(prompt)
+    def _answer(
+        self, token: int, max_tokens: int, sampler: Sampler, sparsity: Sparsity, usage: Usage, steering: Steering | None
+    ) -> Iterator[int]:
+        position = usage.prompt_tokens
         while token not in self._stop_tokens:
             usage.tokens.append(token)
             yield token
@@ -101,7 +109,11 @@ class Generator:
                 raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
             started = time.perf_counter()
             steered = steering.sparsity() if steering else sparsity
-            token, rate = self.backend.next_token(token, position, steered, sampler.draw())
+            if sampler.needs_logits:
+                logits, rate = self.backend.decode(token, position, steered)
+                token = sampler(logits)
+            else:
+                token, rate = self.backend.next_token(token, position, steered, sampler.draw())
             seconds = time.perf_counter() - started
             usage.decode_s += seconds
             usage.rates.append(rate)

@@ -28,7 +28,7 @@ class Model:
     ) -> None:
         self.manifest, self.backend, self.usage = bundle.manifest, backend, Usage()
         self._prompts, self.sparsity, self.steering = prompts, sparsity, steering
-        self._generator = Generator(backend, bundle.manifest.stop_tokens)
+        self.generator = Generator(backend, bundle.manifest.stop_tokens)
 
     def stream(
         self,
@@ -51,7 +51,7 @@ class Model:
             raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
         sampler, tokens = Sampler(temperature, top_k, top_p, seed), self._prompts.encode(prompt, raw)
         self.usage = Usage()
-        answer = self._generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache, self.steering)
+        answer = self.generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache, self.steering)
         return self._prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
@@ -61,7 +61,7 @@ class Model:
     def close(self) -> None:
         """Release the back end's memory, and leave the board as it was found."""
         try:
-            self._generator.close()
+            self.generator.close()
         finally:
             if self.steering:
                 self.steering.close()

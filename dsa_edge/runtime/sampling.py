@@ -24,6 +24,11 @@ class Sampler:
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._random = np.random.default_rng(seed)
 
+    @property
+    def needs_logits(self) -> bool:
+        """Whether the next token must be chosen on the host."""
+        return False
+
     def draw(self) -> Draw:
         """The settings for the next token, for a back end that samples by itself."""
         return Draw(self._temperature, self._top_p, self._random.random() if self._temperature else 0.0, self._top_k)

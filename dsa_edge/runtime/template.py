@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from dsa_edge.errors import DsaEdgeError
 
-Messages: TypeAlias = Sequence[Mapping[str, str]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}]}'
@@ -46,12 +46,14 @@ class ChatTemplate:
                 "Correct it in the checkpoint."
             ) from error
 
-    def render(self, messages: Messages, answer_follows: bool) -> str:
+    def render(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None = None) -> str:
+        """`variables` are the template's other inputs, such as `tools`."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=answer_follows, tools=None)
-        except (jinja2.TemplateError, TypeError, OverflowError) as error:
+            fixed = {"messages": messages, "add_generation_prompt": answer_follows}
+            return self._template.render({"tools": None, **(variables or {}), **fixed})
+        except Exception as error:  # a template is a program, and may raise anything
             raise DsaEdgeError(
-                f"The model's chat template refused these messages: {error}. Change them, or use --raw."
+                f"The model's chat template refused these messages: {error}. Change them, or send a raw prompt."
             ) from error
 
 

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -39,16 +40,25 @@ class Tokenizer:
         tokens = self._encode(text, special=True)
         return tokens if tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
-    def encode_chat(self, messages: Messages, answer_follows: bool = True) -> list[int]:
-        """Tokens of a conversation. A special token spelled out in a message stays text."""
+    def render_chat(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None = None) -> str:
         if self._template is None:
             raise DsaEdgeError("This model has no chat template. Use `run --raw`, or raw=True in Python.")
-        # A marker inside each such spelling tells it apart from the template's own.
-        marker = secrets.token_hex(8)
-        marked = [
-            {**m, "content": self._special_pattern.sub(lambda hit: marker.join(hit[0]), m["content"])} for m in messages
-        ]
-        text = self._template.render(marked, answer_follows)
+        return self._template.render(messages, answer_follows, variables)
+
+    def encode_chat(
+        self, messages: Messages, answer_follows: bool = True, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Tokens of a conversation. A special token spelled out in a message or a variable stays text."""
+        marker = secrets.token_hex(8)  # inside each such spelling, it tells it apart from the template's own
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._special_pattern.sub(lambda hit: marker.join(hit[0]), value)
+            if isinstance(value, Mapping):
+                return {marked(key): marked(item) for key, item in value.items()}
+            return list(map(marked, value)) if isinstance(value, Sequence) else value
+
+        text = self.render_chat(marked(messages), answer_follows, marked(variables))
         if marker not in text:
             return self._encode(text, special=True)
         tokens = []
@@ -57,12 +67,18 @@ class Tokenizer:
             tokens += [self._special[piece]] if special else self.encode_plain(piece.replace(marker, ""))
         return tokens
 
-    def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Yield text as soon as it is whole. `after` is what the text continues, for its spacing."""
+    def without_special(self, text: str) -> str:
+        """The text as it would be decoded."""
+        return self._special_pattern.sub("", text)
+
+    def decoder(self, after: Sequence[int] = ()) -> Callable[[int], str]:
+        """Gives each token's text, or nothing until that is whole. `after` is what it continues, for its spacing."""
         stream = DecodeStream(ids=list(after), skip_special_tokens=True)
-        for token in tokens:
-            if piece := stream.step(self._inner, token):
-                yield piece
+        return lambda token: stream.step(self._inner, token) or ""
+
+    def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Yield text as soon as it is whole."""
+        yield from filter(None, map(self.decoder(after), tokens))
 
     def _encode(self, text: str, special: bool) -> list[int]:
         try:

@@ -1,0 +1,35 @@
+"""`serve`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.options import PATH, FiniteRange, model_options, power_options
+from dsa_edge.errors import require
+from dsa_edge.power.governor import PowerSettings
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.option("--host", default="127.0.0.1", help="Any but loopback needs --api-key or --no-api-key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option("--api-key", envvar="DSA_EDGE_API_KEY", show_envvar=True, help="That clients must send.")
+@click.option("--no-api-key", is_flag=True, help="Serve the network without a key.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Another name that clients without a key may use.")
+@click.option("--name", help="The model's name in the API.  [default: the checkpoint's]")
+@click.option("--queue", type=click.IntRange(0, 1024), default=16, help="Requests that may wait.")
+@click.option("--drain", "drain_s", type=FiniteRange(0, 3600), default=20.0, help="Seconds to finish in, on SIGTERM.")
+@click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]")
+@model_options
+@power_options
+def serve(bundle: Path, power: str | None, power_log: Path | None, allow_mode_switch: bool, **options: Any) -> None:
+    """Serve BUNDLE with OpenAI's API, until SIGTERM or Ctrl-C."""
+    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
+    from dsa_edge.serve.daemon import Daemon, Settings
+
+    settings = Settings(**options, power=PowerSettings.of(power, power_log, allow_mode_switch))
+    daemon = Daemon(open_bundle(bundle), settings)
+    daemon.take_signals()
+    daemon.run()

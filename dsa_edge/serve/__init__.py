@@ -1,0 +1,1 @@
+"""The on-device daemon: OpenAI's API over one model."""

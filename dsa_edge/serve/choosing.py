@@ -1,0 +1,67 @@
+"""Sampling for the requests that need the logits themselves: penalties, biases, a grammar or logprobs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dsa_edge.bundle.layout import Array
+from dsa_edge.ops.sample import highest, likeliest
+from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.serve.errors import ApiError
+from dsa_edge.serve.grammar import Constraint
+from dsa_edge.serve.schema import Generation
+
+
+class Logprob(NamedTuple):
+    """The model's own, before anything that the request does to the logits."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Chooser(Sampler):
+    """While it has nothing to add, tokens are drawn on the GPU as a plain sampler's are."""
+
+    def __init__(self, request: Generation, prompt: Sequence[int], vocabulary: int, top_logprobs: int | None) -> None:
+        seed = None if request.seed is None else request.seed % 2**64
+        super().__init__(request.temperature, max(request.top_k, 0), max(request.top_p, 1e-9), seed)
+        self._request, self._top_logprobs = request, top_logprobs
+        self._biased = np.array(list(map(int, request.logit_bias)), np.int64)
+        self._biases = np.array(list(request.logit_bias.values()), np.float32)
+        if (self._biased >= vocabulary).any():
+            raise ApiError(f"logit_bias names a token past the last, {vocabulary - 1}.", "logit_bias")
+        self._counts: dict[int, int] = {}  # of the answer's tokens
+        self._in_prompt = np.unique(prompt)
+        self.constraint: Constraint | None = None
+        self.latest: Logprob | None = None
+
+    @property
+    def needs_logits(self) -> bool:
+        request = self._request
+        penalized = request.frequency_penalty or request.presence_penalty or request.repetition_penalty != 1
+        return bool(penalized or request.logit_bias or self.constraint or self._top_logprobs is not None)
+
+    def __call__(self, logits: Array) -> int:
+        peak = logits[likeliest(logits)]  # so that a mask cannot hide a fault
+        shaped = self._shaped(logits.copy())
+        token = super().__call__(np.where(self.constraint.allowed(), shaped, -np.inf) if self.constraint else shaped)
+        self._counts[token] = self._counts.get(token, 0) + 1
+        if self.constraint:
+            self.constraint.take(token)
+        if self._top_logprobs is not None:
+            logprobs = logits - peak - np.log(np.exp(logits - peak).sum())
+            top = highest(logprobs, self._top_logprobs).tolist() if self._top_logprobs else []
+            self.latest = Logprob(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
+        return token
+
+    def _shaped(self, logits: Array) -> Array:
+        request, written = self._request, np.fromiter(self._counts, np.int64)
+        if (penalty := request.repetition_penalty) != 1:
+            seen = np.union1d(self._in_prompt, written)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+        counts = np.fromiter(self._counts.values(), np.float32)
+        logits[written] -= request.frequency_penalty * counts + request.presence_penalty
+        logits[self._biased] += self._biases
+        return logits

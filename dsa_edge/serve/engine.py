@@ -1,0 +1,135 @@
+"""The one thread that touches the model, and the queue before it."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from dsa_edge.runtime.model import Model
+from dsa_edge.serve.errors import ApiError
+from dsa_edge.serve.job import Job, Piece
+
+_IDLE_BEAT_S = 0.5
+
+
+class _CancelledError(Exception):
+    pass
+
+
+def _unavailable(why: str) -> ApiError:
+    return ApiError(f"The server {why}. Try again shortly.", code="unavailable", status=503, retry_s=5)
+
+
+class Engine:
+    """Jobs run in order of arrival. After an error in the model nothing about it is trusted, so the thread ends."""
+
+    def __init__(self, open_model: Callable[[], Model], queue_limit: int, observe: Callable[[Job], None]) -> None:
+        self._open_model, self._queue_limit, self._observe = open_model, queue_limit, observe
+        self._queue, self._changed = deque[Job](), threading.Condition()
+        self._preparing, self._stopping, self._job_s = 0, False, 1.0
+        self.model: Model | None = None
+        self.current: Job | None = None
+        self.fault: Exception | None = None
+        self.beats = 0  # tokens, chunks of prefill and moments of rest: what the watchdog is fed by
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    @property
+    def ready(self) -> bool:
+        return self.model is not None and not self._stopping
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    @contextmanager
+    def admission(self) -> Iterator[None]:
+        """Holds a place while a job is made, so that an overload is refused before it costs anything."""
+        with self._changed:
+            if not self.ready:
+                raise _unavailable("is stopping" if self._stopping else "is still loading the model")
+            if self._preparing + self.waiting + (self.current is not None) > self._queue_limit:
+                message = f"The queue is full, at {self._queue_limit} requests. Try again shortly."
+                raise ApiError(message, code="queue_full", status=429, retry_s=math.ceil(self._job_s))
+            self._preparing += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._preparing -= 1
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._stopping:
+                raise _unavailable("is stopping")
+            self._queue.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        with self._changed:
+            job.cancelled = True
+            if job in self._queue:
+                self._queue.remove(job)
+
+    def stop(self) -> None:
+        """Whatever has not finished fails."""
+        with self._changed:
+            self._stopping, waiting = True, list(self._queue)
+            self._queue.clear()
+            self._changed.notify()
+        for job in waiting:
+            job.error, job.done = _unavailable("is stopping"), True
+            job.wake()
+
+    def _run(self) -> None:
+        try:
+            with self._open_model() as self.model:
+                while job := self._next():
+                    self._serve(self.model, job)
+        except Exception as error:
+            self.fault = self.fault or error  # closing a faulted GPU fails too
+        finally:
+            self.stop()
+
+    def _next(self) -> Job | None:
+        with self._changed:
+            while not (self._queue or self._stopping):
+                self.beats += 1
+                self._changed.wait(_IDLE_BEAT_S)
+            self.current = None if self._stopping else self._queue.popleft()
+            return self.current
+
+    def _serve(self, model: Model, job: Job) -> None:
+        started = time.monotonic()
+        job.waited_s = started - job.arrived
+        try:
+            self._generate(model, job)
+        except _CancelledError:
+            job.error = _unavailable("is stopping")  # a client that left does not see it
+        except ApiError as error:
+            job.error = error.with_traceback(None)
+        except Exception as error:
+            self.fault, self._stopping = error, True
+            job.error = ApiError(f"The model failed, and the server is stopping: {error}", code="fault", status=500)
+        self._job_s += 0.2 * (time.monotonic() - started - self._job_s)
+        self._observe(job)
+        self.current, job.done = None, True
+        job.wake()
+
+    def _generate(self, model: Model, job: Job) -> None:
+        def progress() -> None:
+            self.beats += 1
+            if job.cancelled or self._stopping:
+                raise _CancelledError
+
+        request = job.prompt, job.max_tokens, job.chooser, job.sparsity, job.usage
+        with closing(model.generator.run(*request, True, model.steering, progress)) as tokens:
+            for token in tokens:
+                job.pieces.append(Piece(job.reader.read(token), job.chooser.latest))
+                job.wake()
+                if job.reader.stopped:
+                    break
+                progress()
+        self.beats += 1
+        job.pieces.append(Piece(job.reader.finish()))

@@ -1,0 +1,42 @@
+"""A refusal, in the shape that OpenAI's clients expect."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from dsa_edge.errors import DsaEdgeError
+
+_BRANCH = re.compile(r"\[|^(constrained-)?str$")  # how pydantic names one side of a union
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(DsaEdgeError):
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400, retry_s: int = 0
+    ) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status, self.retry_s = param, code, status, retry_s
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {"Retry-After": str(self.retry_s)} if self.retry_s else {}
+        return JSONResponse(self.body(), self.status, {"WWW-Authenticate": "Bearer"} if self.status == 401 else headers)
+
+
+def unsupported(param: str, fix: str) -> ApiError:
+    return ApiError(f"{param} is not supported: {fix}.", param, "unsupported_parameter")
+
+
+def of_validation(findings: Sequence[Mapping[str, Any]]) -> ApiError:
+    """The finding that got furthest into the body. It never repeats a value, which might be a prompt."""
+    finding = max(findings, key=lambda found: (found["loc"][:2] == findings[0]["loc"][:2], len(found["loc"])))
+    steps = [step for step in finding["loc"][1:] if isinstance(step, int) or not _BRANCH.search(step)]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps).lstrip(".")
+    if finding["type"] == "extra_forbidden":
+        return unsupported(param or "A key", "leave it out")
+    return ApiError(f"{param or 'The body'}: {finding['msg'].removeprefix('Value error, ')}.", param or None)

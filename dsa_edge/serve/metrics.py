@@ -1,0 +1,85 @@
+"""What the daemon reports of itself: to Prometheus, and to its own page."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from dsa_edge.power.rails import total_watts
+from dsa_edge.serve.engine import Engine
+from dsa_edge.serve.job import Job
+
+_RECENT_TOKENS = 16
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_OF_AN_ANSWER = {
+    "tokens_per_s": ("tokens_per_second", "Decode speed of the latest answer"),
+    "activation_rate": ("activation_rate", "Counted over the latest answer"),
+    "joules_per_token": ("joules_per_token", "The whole board's, over the latest answer"),
+}
+_LIVE = {
+    "queue": ("queue_requests", "Requests that wait for the model"),
+    "busy": ("busy", "1 while the model works"),
+    "gpu_mhz": ("gpu_clock_mhz", "The GPU's clock"),
+    "watts": ("power_watts", "The board's total"),
+    "temperature_c": ("temperature_celsius", "The hottest zone"),
+}
+
+Readings = Mapping[str, float | None]
+
+
+def live_readings(engine: Engine) -> Readings:
+    """None for what there is no sensor for, or while nothing is decoded. It reads sysfs, so it may block."""
+    job, steering = engine.current, engine.model.steering if engine.model else None
+    rates = job.usage.rates[-_RECENT_TOKENS:] if job else []
+    readings = {
+        **dict.fromkeys(_LIVE),
+        "queue": engine.waiting,
+        "busy": int(job is not None),
+        "activation_rate": fmean(rates) if rates else None,
+        "tokens_per_s": job.usage.tokens_per_s if job else None,
+    }
+    if steering:
+        jetson = steering.governor.jetson
+        readings["gpu_mhz"] = jetson.clock.mhz()
+        readings["watts"] = total_watts(jetson.sensors.watts(jetson.total_rails), jetson.total_rails)
+        readings["temperature_c"] = max(jetson.sensors.temperatures().values(), default=None)
+    return readings
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("dsa_edge_requests", "POST requests, by status", ["status"], registry=registry)
+        self._tokens = Counter("dsa_edge_tokens", "Prompt, cached and completion", ["kind"], registry=registry)
+        self._joules = Counter("dsa_edge_joules", "The whole board's, while it answered", registry=registry)
+        self._first_token = Histogram(
+            "dsa_edge_time_to_first_token_seconds", "The queue included", buckets=_SECONDS, registry=registry
+        )
+        self._gauges = {key: Gauge(f"dsa_edge_{name}", text, registry=registry) for key, (name, text) in _LIVE.items()}
+        for key, (name, text) in _OF_AN_ANSWER.items():
+            self._gauges[key] = Gauge(f"dsa_edge_{name}", text, registry=registry)
+        self._set(dict.fromkeys(self._gauges))
+
+    def count(self, status: int) -> None:
+        self._requests.labels(status).inc()
+
+    def observe(self, job: Job) -> None:
+        usage = job.usage
+        counts = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "completion": len(usage.tokens)}
+        for kind, count in counts.items():
+            self._tokens.labels(kind).inc(count)
+        self._joules.inc(usage.joules or 0)
+        if usage.first_token_s:
+            self._first_token.observe(job.waited_s + usage.first_token_s)
+        if usage.rates:
+            self._set({key: getattr(usage, key) for key in _OF_AN_ANSWER})
+
+    def text(self, readings: Readings) -> bytes:
+        self._set({key: readings[key] for key in _LIVE})
+        return generate_latest(self._registry)
+
+    def _set(self, values: Readings) -> None:
+        """Missing is not zero."""
+        for key, value in values.items():
+            self._gauges[key].set(float("nan") if value is None else value)
