@@ -71,7 +71,7 @@ class Generator:
         if self._closed:
             raise DsaEdgeError("The model is closed. Load it again.")
         self._current = usage
-        shared = _shared_length(self._prefilled, prompt[:-1]) if reuse else 0
+        shared = shared_length(self._prefilled, prompt[:-1]) if reuse else 0
         usage.prompt_tokens, usage.cached_tokens = len(prompt), shared
         if steering:
             steering.begin(len(prompt) - shared, sparsity)
@@ -127,6 +127,6 @@ class Generator:
         self.backend.close()
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

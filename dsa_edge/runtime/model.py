@@ -27,7 +27,7 @@ class Model:
         self, bundle: Bundle, prompts: Prompts, sparsity: Sparsity, backend: Backend, steering: Steering | None = None
     ) -> None:
         self.manifest, self.backend, self.usage = bundle.manifest, backend, Usage()
-        self._prompts, self.sparsity, self.steering = prompts, sparsity, steering
+        self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
         self.generator = Generator(backend, bundle.manifest.stop_tokens)
 
     def stream(
@@ -49,10 +49,10 @@ class Model:
         """
         if max_tokens < 1:
             raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
-        sampler, tokens = Sampler(temperature, top_k, top_p, seed), self._prompts.encode(prompt, raw)
+        sampler, tokens = Sampler(temperature, top_k, top_p, seed), self.prompts.encode(prompt, raw)
         self.usage = Usage()
         answer = self.generator.run(tokens, max_tokens, sampler, self.sparsity, self.usage, reuse_cache, self.steering)
-        return self._prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
+        return self.prompts.tokenizer.decode_stream(answer, after=tokens if raw else ())
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """The whole answer. It takes the options of `stream`."""

@@ -26,7 +26,7 @@ from dsa_edge.serve.engine import Engine
 from dsa_edge.serve.intake import Intake
 from dsa_edge.serve.metrics import Metrics
 from dsa_edge.serve.schema import SparsityWish
-from dsa_edge.serve.systemd import notify
+from dsa_edge.serve.systemd import Systemd
 
 _TICK_S, _LAST_WORDS_S = 0.1, 3
 
@@ -109,7 +109,7 @@ class Daemon:
             supervisor.cancel()
 
     async def _supervise(self) -> None:
-        engine, announced, beats, deadline = self.engine, False, 0, None
+        engine, notify, announced, beats, deadline = self.engine, Systemd().notify, False, 0, None
         while True:
             await asyncio.sleep(_TICK_S)
             if engine.ready and self._server.started and not announced:

@@ -57,6 +57,8 @@ class Intake:
         if calls and request.tool_choice != "auto":
             chooser.constraint, stops = self._constraint("calls", calls.rules(self.vocabulary, False), "tools"), []
         elif calls and answer:
+            if self._format.tag is None:
+                raise unsupported("response_format", "this model's calls are bare JSON too, so set tool_choice")
             rules = f"{answer}\n{calls.rules(self.vocabulary, False)}"
             chooser.constraint = self._constraint("calls | answer", rules, "tools or response_format")
         elif calls:
@@ -93,6 +95,7 @@ class Intake:
         return tokens[-8:] if [decode(token) for token in tokens[-8:]][-1] else []
 
     def _chooser(self, request: Generation, tokens: list[int], top_logprobs: int | None) -> Chooser:
+        """Logprobs spell tokens out, so the vocabulary is made now, and not on the event loop."""
         size = self._bundle.manifest.architecture.vocabulary if top_logprobs is None else self.vocabulary.size
         return Chooser(request, tokens, size, top_logprobs)
 

@@ -1,7 +1,6 @@
 """How a model is told of tools and how it writes a call, learned by rendering its chat template."""
 
 import json
-import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.generation import shared_length
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.errors import ApiError
 from dsa_edge.serve.grammar import Vocabulary, json_rule
@@ -23,7 +23,7 @@ _NAME, _ARGUMENTS = "probe_function", {"probe_key": "probe_value"}
 _PROBE = {"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": {"properties": {}}}}
 _INSTRUCTIONS = """You can call the functions below.
 <tools>{tools}</tools>
-To call one, answer with <tool_call>[{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}]</tool_call>."""
+To call one, answer with <tool_call>[{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}]</tool_call>."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def find_format(tokenizer: Tokenizer) -> CallFormat:
     def around_calls(count: int) -> list[str]:
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
         plain, called = render(content="\1"), render(content="", tool_calls=[call] * count)
-        start = len(os.path.commonprefix([plain, called]))
-        stop = len(called) - len(os.path.commonprefix([plain[::-1], called[::-1]]))
+        start = shared_length(plain, called)
+        stop = len(called) - shared_length(plain[::-1], called[::-1])
         parts = re.split(f"{_NAME}|{re.escape(json.dumps(_ARGUMENTS))}", called[start:stop])
         return parts if _NAME in plain and len(parts) == 2 * count + 1 and parts[0].strip() else []
 

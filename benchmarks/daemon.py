@@ -1,0 +1,182 @@
+"""The daemon's figures in docs/serve.md. Each command starts `dsa-edge serve` as a process of its own."""
+
+import http.client
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+import jsonschema
+import openai
+import psutil
+
+import dsa_edge
+from dsa_edge.cli.console import print_table
+from dsa_edge.cli.options import PATH
+from dsa_edge.files import RECIPES, read_text
+
+STORY, STEPS, RUNS = "Write a long story about a robot that repairs a lighthouse.", 200, 7
+MOVE = {
+    "type": "object",
+    "properties": {
+        "place": {"type": "string", "maxLength": 30},
+        "speed": {"type": "number", "minimum": 0, "maximum": 2},
+        "carry": {"type": "array", "items": {"enum": ["box", "tool", "sample"]}, "maxItems": 3},
+    },
+    "required": ["place", "speed", "carry"],
+    "additionalProperties": False,
+}
+SHAPED = {"type": "json_schema", "json_schema": {"name": "move", "schema": MOVE}}
+TOOLS = [{"type": "function", "function": {"name": "move", "description": "Drive somewhere.", "parameters": MOVE}}]
+
+
+@contextmanager
+def started(bundle: Path, *options: str) -> Iterator[tuple[str, psutil.Process]]:
+    words = [sys.executable, "-m", "dsa_edge", "serve", bundle, "--port", "0", *options]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("Serving on"))
+            yield line.strip().rpartition("/")[2], psutil.Process(process.pid)
+        finally:
+            process.terminate()
+            click.echo(process.stderr.read(), err=True, nl=False)
+
+
+def user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+def speed_of(times: list[float], steps: int) -> float:
+    return steps / (times[-1] - times[0])
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+def real(bundle: Path, backend: str) -> None:
+    """With the official client and a real model: every kind of request, and the timings."""
+    with started(bundle, "--backend", backend) as (address, _), dsa_edge.load(bundle, backend=backend) as model:
+        client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
+
+        def chat(messages: list[Any], **options: Any) -> Any:
+            return client.chat.completions.create(model="m", messages=messages, **{"temperature": 0} | options)
+
+        def first_token_s(prefix: str, question: str) -> float:
+            began = time.perf_counter()
+            usage = chat([{"role": "system", "content": prefix}, *user(question)], max_tokens=1).usage
+            counts.append(f"{usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens}")
+            return time.perf_counter() - began
+
+        order = user("Take the box to the loading dock, slowly.")
+        call = chat(order, tools=TOOLS, tool_choice="required", max_tokens=200).choices[0].message
+        result = {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": "The box is at the dock."}
+        rows += [
+            ("Chat", chat(user("What is the capital of Italy?")).choices[0].message.content),
+            ("Completion", client.completions.create(model="m", prompt="Paris is", temperature=0).choices[0].text),
+            ("Call", "; ".join(f"{one.function.name} {one.function.arguments}" for one in call.tool_calls)),
+            (
+                "After it",
+                chat([*order, call, result], tools=TOOLS, max_tokens=40).choices[0].message.content or "a call",
+            ),
+        ]
+
+        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(200)]
+        finished = [a.choices[0].message.content for a in answers if a.choices[0].finish_reason == "stop"]
+        valid = sum(jsonschema.Draft202012Validator(MOVE).is_valid(json.loads(text)) for text in finished)
+        speed = median(answer.dsa_edge["tokens_per_s"] for answer in answers)
+        rows.append(("Schema answers", f"{valid} valid of {len(finished)} finished of 200, at {speed:.0f} tokens/s"))
+
+        with ThreadPoolExecutor(8) as pool:
+            prompts = [user(f"{STORY} Name it Unit {number}.") for number in range(8)]
+            runs = [list(run(lambda p: chat(p, max_tokens=48).choices, prompts)) for run in (map, pool.map)]
+            rows.append(("Eight at once, as alone", f"{sum(a == b for a, b in zip(*runs, strict=True))} of 8"))
+
+            tokenizer = model.prompts.tokenizer
+            text = "".join(
+                tokenizer.decode_stream(tokenizer.encode_plain(read_text(RECIPES / "calibration.txt"))[:2000])
+            )
+            cold, warm, counts, waits = [], [], list[str](), []
+            for run in range(3):
+                cold.append(first_token_s(f"{run}. {text}", "What is this about?"))
+                warm.append(first_token_s(f"{run}. {text}", "Who wrote it?"))
+            prefill = pool.submit(first_token_s, f"Twice. {text}{text}", "Why?")
+            while not prefill.done():
+                began = time.perf_counter()
+                assert fetch(address, "GET", "/health") == 200
+                waits.append(time.perf_counter() - began)
+                time.sleep(0.002)
+        rows += [
+            (
+                "First token, cold; shared",
+                f"{1e3 * median(cold):.1f} ms; {1e3 * median(warm):.1f} ms, {counts[1]} cached",
+            ),
+            ("/health during a prefill", f"at most {1e3 * max(waits):.1f} ms in {len(waits)} tries"),
+        ]
+
+        direct, served = [], []
+        for _ in range(RUNS):
+            times = [time.perf_counter() for _ in model.stream(STORY, max_tokens=STEPS)]
+            direct.append(speed_of(times, len(model.usage.rates)))
+            stream = chat(user(STORY), max_tokens=STEPS, stream=True)
+            served.append(speed_of([time.perf_counter() for _ in stream][1:], len(model.usage.rates)))
+        rows.append(("Tokens/s, Python; HTTP", f"{median(direct):.1f}; {median(served):.1f} on {model.backend.device}"))
+    print_table(rows)
+
+
+def fetch(address: str, method: str, path: str, body: str | None = None, leave: bool = False) -> int | str:
+    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
+        connection.request(method, path, body, {"Content-Type": "application/json"})
+        if leave:
+            time.sleep(random.uniform(0, 0.03))
+            return "left"
+        response = connection.getresponse()
+        return 500 if b'"server_error"' in response.read() else response.status
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--requests", default=5000)
+def soak(bundle: Path, requests: int) -> None:
+    """Twelve clients on a queue of six, after a tenth as many requests to warm up. A hang is a timeout."""
+
+    def one(seed: int) -> int | str:
+        draw = random.Random(seed)
+        schema = {"type": "json_schema", "json_schema": {"schema": {**MOVE, "title": str(seed)}}}
+        kinds = [{}, {}, {"response_format": schema}, {"logprobs": True, "top_logprobs": 5}, {"stop": "e"}]
+        kinds += [{"tools": [{"type": "function", "function": {"name": f"f{seed}"}}], "tool_choice": "required"}]
+        kinds += [{"n": 3}, {"messages": user("x" * 5000)}, {"rate": draw.uniform(0.3, 1)}]
+        request = {"messages": user("Hi. " * draw.randint(1, 60)), "max_tokens": draw.randint(1, 40)}
+        body = json.dumps(request | {"stream": draw.random() < 0.5} | draw.choice(kinds))
+        body = body[: draw.randrange(len(body))] if draw.random() < 0.1 else body
+        if draw.random() < 0.05:
+            return fetch(address, "GET", draw.choice(["/metrics", "/status", "/health", "/", "/absent"]))
+        status = fetch(address, "POST", "/v1/chat/completions", body, leave=draw.random() < 0.15)
+        time.sleep(0.1 * (status == 429))
+        return status
+
+    with started(bundle, "--queue", "6") as (address, process), ThreadPoolExecutor(12) as pool:
+        outcomes, sizes, part = Counter[int | str](), [], requests // 10
+        for first in range(-part, requests, part):
+            found = list(pool.map(one, range(first, first + part)))
+            outcomes.update(found if first >= 0 else [])
+            sizes.append(process.memory_info().rss / 1e6)
+        assert fetch(address, "GET", "/health") == 200
+    print_table([("Outcomes", str(dict(outcomes))), ("Resident MB", " ".join(f"{size:.1f}" for size in sizes))])
+
+
+if __name__ == "__main__":
+    main()

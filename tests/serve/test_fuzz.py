@@ -1,0 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_schemathesis_gets_no_server_error(served, tmp_path):
+    words = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", "--seed", "0"]
+    words += ["--checks", "not_a_server_error", "--max-examples", "15", "--phases", "fuzzing"]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert served.engine.ready

@@ -1,0 +1,178 @@
+"""Schemas and tools. The model is random, so only the grammar can make its answers valid."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from dsa_edge.bundle.store import TextAssets
+from dsa_edge.runtime.tokenizer import Tokenizer
+from dsa_edge.serve.tools import CallFormat, find_format
+from tests.support.serving import hello, serving
+
+
+def strict(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+SPEED = {"type": "integer", "minimum": -5, "maximum": 40}
+SCHEMAS = [
+    strict(speed=SPEED, side={"enum": ["left", "right"]}),
+    {"type": "array", "items": {"type": "string", "maxLength": 4}, "minItems": 1, "maxItems": 3},
+    strict(part={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}, ok={"type": ["boolean", "null"]}),
+    {"$defs": {"s": SPEED}, "anyOf": [strict(to={"$ref": "#/$defs/s"}), {"const": "é\n"}]},
+]
+TOOLS = [
+    {"type": "function", "function": {"name": "drive", "parameters": SCHEMAS[0]}},
+    {"type": "function", "function": {"name": "drive_home", "description": "It takes nothing."}},
+]
+
+# Three ways in which real templates write calls.
+_TURNS = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|s|>{{ m.role }}\n"
+_END = "<|e|>{% endfor %}{% if add_generation_prompt %}<|s|>assistant\n{{ opening }}{% endif %}"
+TEMPLATES = {
+    "tagged": (
+        "{{ m.content }}{% for c in m.tool_calls %}{{ '' if loop.first else '\n' }}<call>\n"
+        '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</call>{% endfor %}',
+        CallFormat('<call>\n{"name": "', '", "arguments": ', '}\n</call>\n<call>\n{"name": "', "}\n</call>"),
+    ),
+    "bare": (
+        "{% if m.tool_calls | length > 1 %}{{ raise_exception('One only') }}{% endif %}{{ m.content }}"
+        '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": '
+        "{{ c.function.arguments | tojson }}}{% endfor %}",
+        CallFormat('{"name": "', '", "parameters": ', None, "}"),
+    ),
+    "special": (
+        "{% if m.tool_calls %}<|s|>{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+        "{% else %}{{ m.content }}{% endif %}",
+        CallFormat('<|s|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]"),
+    ),
+}
+
+
+def shaped(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.fixture(scope="module", params=[*TEMPLATES, "unaware"])
+def tooled(request, bundle):
+    longer = bundle.manifest.architecture.model_copy(update={"max_context": 2048})
+    bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"architecture": longer}))
+    if request.param in TEMPLATES:
+        turn, form = TEMPLATES[request.param]
+        bundle = replace(bundle, text=TextAssets(bundle.text.tokenizer, _TURNS + turn + _END))
+        assert find_format(Tokenizer(bundle.text, {})) == form
+    with serving(bundle) as running:
+        running.kind, running.form = request.param, find_format(Tokenizer(bundle.text, {}))
+        yield running
+
+
+def write(served, text, monkeypatch):
+    """Makes the model want to write `text`, and then to stop."""
+    wanted, backend = (
+        iter(served.http.post("/tokenize", json={"prompt": text}).json()["tokens"]),
+        served.engine.model.backend,
+    )
+    real = backend.logits
+
+    def logits(hidden):
+        found = real(hidden)
+        found[:, next(wanted, 257)] = 99
+        return found
+
+    monkeypatch.setattr(backend, "prefill_rows", 1024, raising=False)
+    monkeypatch.setattr(backend, "logits", logits, raising=False)
+
+
+def calls_of(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or []]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_fifty_sampled_answers_follow_the_schema(served, schema):
+    answers = set()
+    for seed in range(50):
+        [choice] = served.chat(response_format=shaped(schema), temperature=1.5, seed=seed, max_tokens=200).choices
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), schema)
+        answers.add(choice.message.content)
+    assert len(answers) > 5
+
+
+def test_an_answer_that_is_cut_says_so(served):
+    [choice] = served.chat(response_format={"type": "json_object"}, max_tokens=1).choices
+    assert (choice.message.content, choice.finish_reason) == ("{", "length")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"$ref": "other.json"}, "cannot be enforced"),
+        ({"$ref": "#"}, "cannot be enforced"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced"),
+        ({"enum": list(range(10_000))}, "limit is 32,000"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(served, schema, cause):
+    response = served.post(response_format=shaped(schema))
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_a_required_or_named_call_is_valid(tooled):
+    for seed in range(6):
+        options = {"tools": TOOLS, "temperature": 1.5, "seed": seed, "max_tokens": 200}
+        [named] = tooled.chat(**options, tool_choice={"type": "function", "function": {"name": "drive"}}).choices
+        [(name, arguments)] = calls_of(named.message)
+        assert (name, named.message.content, named.finish_reason) == ("drive", None, "tool_calls")
+        jsonschema.validate(arguments, SCHEMAS[0])
+        [required] = tooled.chat(**options, tool_choice="required", parallel_tool_calls=False).choices
+        [(name, arguments)] = calls_of(required.message)
+        jsonschema.validate(arguments, SCHEMAS[0] if name == "drive" else strict())
+
+
+def test_calls_that_the_model_chooses_are_parsed_and_streamed(tooled, monkeypatch):
+    form, expected = tooled.form, [("drive", {"speed": 3, "side": "left"})]
+    text = f'{form.opening}drive{form.middle}{{"speed": 3, "side": "left"}}'
+    if form.joint:
+        text, expected = f"{text}{form.joint}drive_home{form.middle}{{}}", [*expected, ("drive_home", {})]
+    words = "On <it>." if tooled.kind in ("tagged", "unaware") else ""
+    write(tooled, words + text + form.closing, monkeypatch)
+    with tooled.openai.chat.completions.stream(**hello(tools=TOOLS, max_tokens=200)) as stream:
+        [choice] = stream.get_final_completion().choices
+    assert (choice.message.content or "", calls_of(choice.message)) == (words, expected)
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_a_chosen_call_is_held_to_its_schema_too(tooled, monkeypatch):
+    write(tooled, f"{tooled.form.opening}drive{tooled.form.middle}[nonsense]", monkeypatch)
+    [choice] = tooled.chat(tools=TOOLS, max_tokens=200, parallel_tool_calls=False).choices
+    jsonschema.validate(calls_of(choice.message)[0][1], SCHEMAS[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"response_format": shaped(strict(n={"const": 1}))}])
+def test_an_answer_may_do_without_its_tools(tooled, monkeypatch, options):
+    if options and tooled.kind == "bare":
+        assert "bare JSON" in tooled.post(tools=TOOLS, **options).json()["error"]["message"]
+        return
+    write(tooled, '{"n": 1}', monkeypatch)
+    [choice] = tooled.chat(tools=TOOLS, **options).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == ('{"n": 1}', None, "stop")
+
+
+def test_tools_calls_results_and_variables_reach_the_prompt(tooled, bundle):
+    call = {"id": "1", "type": "function", "function": {"name": "drive", "arguments": '{"speed":7}'}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Arrived"}]
+    body = {"messages": hello()["messages"] + turns, "tools": TOOLS, "chat_template_kwargs": {"opening": "Well,"}}
+    tokens = tooled.http.post("/tokenize", json=body).json()["tokens"]
+    prompt = "".join(Tokenizer(bundle.text, {}).decode_stream(tokens))
+    assert all(part in prompt for part in ("It takes nothing.", '{"speed": 7}', "Arrived"))
+    assert prompt.endswith("Well,") == (tooled.kind != "unaware")
+
+
+def test_a_template_cannot_leave_its_sandbox(bundle):
+    template = "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    with serving(replace(bundle, text=TextAssets(bundle.text.tokenizer, template))) as served:
+        assert "unsafe" in served.post().json()["error"]["message"]

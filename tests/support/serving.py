@@ -1,0 +1,71 @@
+"""The daemon on a free loopback port, in a thread of the test's own process."""
+
+import http.client
+import json
+import threading
+from contextlib import contextmanager, suppress
+
+import httpx
+import openai
+
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.serve.daemon import Daemon, Settings
+from tests.support.jetson import eventually
+
+CHAT = "/v1/chat/completions"
+
+
+def hello(text="Hello", **changes):
+    return {"model": "m", "messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 12} | changes
+
+
+class Served:
+    def __init__(self, daemon):
+        self.daemon, self.engine, self.url = daemon, daemon.engine, daemon.url
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        client = openai.DefaultHttpxClient(trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=client)
+
+    def chat(self, *text, **changes):
+        return self.openai.chat.completions.create(**hello(*text, **changes))
+
+    def post(self, *text, headers=None, **changes):
+        return self.http.post(CHAT, json=hello(*text, **changes), headers=headers)
+
+    def send(self, body):
+        """A request whose answer nobody reads. Closing what is returned hangs up."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", CHAT, json.dumps(body), {"Content-Type": "application/json"})
+        return connection
+
+    @contextmanager
+    def stepping(self, method):
+        """Each call of that method of the back end waits for a `release()` of the semaphore that is given."""
+        backend, steps, calls = self.engine.model.backend, threading.Semaphore(0), []
+        real = getattr(backend, method)
+        setattr(backend, method, lambda *arguments: (calls.append(arguments), steps.acquire(), real(*arguments))[-1])
+        try:
+            yield steps, calls
+        finally:
+            delattr(backend, method)
+            steps.release(10_000)
+
+
+@contextmanager
+def serving(bundle, ready=True, **settings):
+    daemon = Daemon(bundle, Settings(**{"port": 0, "backend": "onnxruntime", "drain_s": 0} | settings))
+
+    def run():
+        with suppress(DsaEdgeError):  # the engine keeps it
+            daemon.run()
+
+    thread, served = threading.Thread(target=run, daemon=True), Served(daemon)
+    thread.start()
+    try:
+        eventually(lambda: daemon.engine.ready or daemon.engine.fault or not ready)
+        yield served
+    finally:
+        served.http.close()
+        served.openai.close()
+        daemon.drain()
+        thread.join(60)
