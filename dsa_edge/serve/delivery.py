@@ -47,6 +47,7 @@ class Delivery(Response):
         finally:
             self._engine.cancel(self._job)
             self._job.wake = lambda: None  # or the two would keep each other, and a grammar, alive
+            self._news.set()  # before Python 3.12, wait_for can swallow the cancellation
             sending.cancel()
             leaving.cancel()
 
@@ -65,7 +66,7 @@ class Delivery(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await events(reply.opening())
-        while True:
+        while not job.cancelled:
             self._news.clear()
             self._hungry = True
             if not (job.pieces or job.done):
@@ -73,6 +74,5 @@ class Delivery(Response):
             self._hungry, done = False, job.done
             await events(reply.chunks([job.pieces.popleft() for _ in range(len(job.pieces))]))
             if done:
-                break
+                return await events([job.error.body()] if job.error else reply.closing(), "data: [DONE]\n\n")
             await asyncio.sleep(0 if job.done else _GATHER_S)
-        await events([job.error.body()] if job.error else reply.closing(), "data: [DONE]\n\n")
