@@ -51,13 +51,13 @@ def cap_figures(workload: str) -> list[str]:
 
 def cost(name: str, settings: PowerSettings, board: SimulatedBoard) -> list[str]:
     """A sleep stands for the GPU, and answers are 75 tokens. The CPU time is that of every thread but this one."""
-    ladder, waits = {rate: 1 - rate for rate in default_ladder()}, []
-    with closing(Steering(settings, ladder, default_modes(), Sparsity(0.26))) as steering:
+    ladder, waits = [Sparsity(rate=rate) for rate in default_ladder()], []
+    with closing(Steering(settings, ladder, default_modes(), ladder[2])) as steering:
         began, others_s = time.monotonic(), time.process_time() - time.thread_time()
         for token in range(round(COST_S / TOKEN_S)):
             if token % 75 == 0:
                 steering.end()
-                steering.begin(50, Sparsity(0.26))
+                steering.begin(50, ladder[2])
             if token % 10 == 0:
                 board.set_watts("VDD_GPU_SOC", 18 + token % 70 / 100)
             started = time.perf_counter()

@@ -19,6 +19,13 @@ router:
   length: 2048        # tokens of the text that it is distilled on
   steps: 100          # Adam steps for each layer
 
+# Small learned gates that replace a whole FFN block by its mean output, token by token.
+bypass:
+  use: never          # or winning: on the rungs where it beats the channel gate alone; or always
+  shares: [0.02]      # of the blocks, to try on each rung. The best is kept
+  keep: []            # blocks, from 0, that are never skipped
+  skip: []            # and those skipped on every rung but 1.0
+
 # A mode names a rung, and how many keys attention may read (null: all of them). If that rung's
 # measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung.
 modes:

@@ -9,6 +9,7 @@ constexpr int TILE = 8;    // keys that the router takes or leaves together
 constexpr int FORCED_TILES = 3;
 constexpr int RANK = 16;  // INT8 values in a key's sketch
 constexpr int POOL = 4;   // keys that the pooled router averages into one sketch
+constexpr float ALWAYS = 1e38f;  // the threshold of a bypassed block
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -1e30f;  // stands for minus infinity, but differences stay finite

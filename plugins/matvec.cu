@@ -1,4 +1,5 @@
-// The gated INT4 matrix-vector product of decode. Defines: COLUMNS, RAGGED (the last tile is narrow).
+// The gated INT4 matrix-vector product of decode. Defines: COLUMNS, RAGGED (the last tile is narrow), and
+// BYPASSABLE (the threshold comes from bypass.cu).
 //
 // A block lists the inputs that pass the gate, by chunks of 256 (8 scale groups). A team of warps then
 // takes a tile of COLUMNS outputs and deals out the chunks. Each warp streams the listed rows alone
@@ -163,6 +164,15 @@ extern "C" __global__ void __launch_bounds__(512)
            const float* __restrict__ threshold, const float* reads, float* reads_out, const char* __restrict__ codes,
            const u16* __restrict__ scales, const float* __restrict__ bias, const float* __restrict__ residual,
            float* __restrict__ y, int inputs, int outputs, int stored, int swiglu, int team) {
+  if (BYPASSABLE && *threshold >= ALWAYS) {  // no input passes, so neither codes nor scales are read
+    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1) *reads_out = *reads;
+    for (int i = 4 * (blockIdx.x * blockDim.x + threadIdx.x); i < outputs; i += 4 * gridDim.x * blockDim.x) {
+      const float4 b = load<float4>(bias + i), r = residual ? load<float4>(residual + i) : float4{};
+      if (swiglu) y[i / 2] = swiglu_of(b.x, b.y), y[i / 2 + 1] = swiglu_of(b.z, b.w);
+      if (!swiglu) store(y + i, float4{b.x + r.x, b.y + r.y, b.z + r.z, b.w + r.w});
+    }
+    return;
+  }
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, teams = warps / team;
   const int first_tile = blockIdx.x * teams + warp / team, stride = gridDim.x * teams;
   const Share share = {warp % team, team, ceil_div(inputs, CHUNK), first_tile, stride,

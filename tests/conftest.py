@@ -78,6 +78,18 @@ def bundle(tmp_path_factory, checkpoint, recipe):
     return open_bundle(folder)
 
 
+@pytest.fixture(scope="session")
+def bypassing(tmp_path_factory, checkpoint):
+    """The same model, with bypass gates in use on every rung."""
+    from dsa_edge.export.pipeline import export
+    from tests.support.tiny import RECIPE
+
+    folder = tmp_path_factory.mktemp("bypassing")
+    (folder / "recipe.yaml").write_text(RECIPE + "bypass: {use: always, shares: [0.15]}\n")
+    export(str(checkpoint), folder / "tiny", str(folder / "recipe.yaml"))
+    return open_bundle(folder / "tiny")
+
+
 @pytest.fixture
 def bundle_copy(bundle, tmp_path):
     return shutil.copytree(bundle.path, tmp_path / "bundle")

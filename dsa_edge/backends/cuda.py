@@ -10,12 +10,12 @@ from dsa_edge.backends import timing
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
 from dsa_edge.backends.plan import STEP_INPUTS, Plan
-from dsa_edge.backends.protocol import control_inputs
+from dsa_edge.backends.protocol import control_inputs, cutoffs_input
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import Array
-from dsa_edge.bundle.manifest import Architecture, Sparsity
+from dsa_edge.bundle.manifest import Architecture, Profile, Sparsity
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.chain import HIDDEN, LOGITS, READS
+from dsa_edge.ops.chain import CUTOFFS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.launching import Buffer, Launch
 from dsa_edge.ops.sample import DRAW, RESULT, Draw, read_result, sample_launch
 
@@ -43,6 +43,12 @@ class CudaBackend:
         self._step = gpu.pinned(plan.offsets["tokens"] + 4 * rows)
         self._control, threshold, self._tokens = (self._step[plan.offsets[n] :].view(np.int32) for n in STEP_INPUTS)
         self._threshold = threshold.view(np.float32)
+        self._cutoffs = None
+        if CUTOFFS in plan.offsets:
+            self._cutoffs = self._step[plan.offsets[CUTOFFS] :][: 4 * shape.layers].view(np.float32)
+        self._weights = graph.weights
+        self._profile: Profile | None = None  # whose means and biases are on the GPU
+        self.state = gpu.pinned(4 * shape.hidden).view(np.float32)
         self._logits = gpu.pinned(4 * shape.vocabulary).view(np.float32)
         self._reads = gpu.pinned(4 * rows).view(np.float32)
         self._draw, self._result = self._step[plan.draw :][: DRAW.size].data, gpu.pinned(RESULT.size)
@@ -132,10 +138,23 @@ class CudaBackend:
     def _set_step(self, tokens: Sequence[int], position: int, sparse_from: int, sparsity: Sparsity) -> None:
         self._control[:3], self._threshold[:1] = control_inputs(position, sparse_from, sparsity)
         self._tokens[: len(tokens)] = tokens
+        if self._cutoffs is not None:
+            self._cutoffs[:] = cutoffs_input(sparsity, len(self._cutoffs))
+        if sparsity.profile is not self._profile:
+            self._load_profile(sparsity.profile)
+
+    def _load_profile(self, profile: Profile | None) -> None:
+        """Into the weights' own places, so that a captured graph and an engine stay valid."""
+        tensors = profile.tensors if profile else {}
+        for name in {*tensors, *(self._profile.tensors if self._profile else ())}:
+            self._gpu.upload(self._address(name), tensors.get(name, self._weights[name]))
+        self._gpu.synchronize()
+        self._profile = profile
 
     def _queue_step(self, rows: int) -> None:
         self._gpu.upload(self._base, self._step[: self._plan.offsets["tokens"] + 4 * rows])
         self._queue_graph(rows)
+        self._gpu.download(self.state, self._address(HIDDEN))
 
     def _sample_launch(self) -> Launch:
         logits, reads = Buffer(self._address(LOGITS), self._logits.shape), Buffer(self._address(READS))

@@ -1,7 +1,7 @@
 """The `onnxruntime` back end: every operator lowered to stock ones. With `exact`, it is the reference."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,11 +9,11 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
-from dsa_edge.backends.protocol import control_inputs
+from dsa_edge.backends.protocol import control_inputs, cutoffs_input
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import RANK, Array, Tensors
 from dsa_edge.bundle.manifest import Architecture, Sparsity
-from dsa_edge.ops.chain import HIDDEN, LOGITS, READS
+from dsa_edge.ops.chain import CUTOFFS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import Call
 from dsa_edge.ops.registry import calls
@@ -52,20 +52,33 @@ def footprint(graph: Graph, shape: Architecture, context: int) -> Footprint:
 
 
 class Session:
-    """Some calls, lowered. `inputs` and `outputs` give each tensor's ONNX element type."""
+    """Some calls, lowered. `inputs` and `outputs` give each tensor's ONNX element type.
+
+    A run may be given other values for the `replaceable` weights. An output named after a mean is the
+    input that it was taken from, centred.
+    """
 
     def __init__(
-        self, some: Sequence[Call], weights: Tensors, inputs: dict[str, int], outputs: dict[str, int], exact: bool
+        self,
+        some: Sequence[Call],
+        weights: Tensors,
+        inputs: dict[str, int],
+        outputs: dict[str, int],
+        exact: bool,
+        replaceable: Sequence[str] = (),
     ) -> None:
         lowering = Lowering(weights, exact, _COVERAGE in outputs)
         for call in some:
             call.operator.lower(lowering, call.tensors, call.attributes)
         if lowering.coverage:
             lowering.define(_COVERAGE, lowering("Mean", *lowering.coverage))
+        self._names = [lowering.centred.get(name, name) for name in outputs]
+        declare = helper.make_tensor_value_info
         declared = [
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in tensors.items()]
-            for tensors in (inputs, outputs)
+            [declare(name, kind, None) for name, kind in tensors]
+            for tensors in (inputs.items(), zip(self._names, outputs.values(), strict=True))
         ]
+        declared[0] += [declare(name, TensorProto.FLOAT, weights[name].shape) for name in replaceable]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # the cache's shape is new at every step
@@ -79,7 +92,7 @@ class Session:
         self._outputs = list(outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        return dict(zip(self._outputs, self._session.run(self._names, inputs), strict=True))
 
     def close(self) -> None:
         self._session, self._constants = None, []
@@ -97,9 +110,13 @@ class OrtBackend:
         exact: bool = False,
         reserve: int = DEFAULT_RESERVE,
         measure_coverage: bool = False,
+        observe: Callable[[int, Tensors], None] | None = None,
     ) -> None:
-        """With `measure_coverage`, `coverage` holds the share of each position's true attention that was read."""
-        self.coverage = np.ones(context)
+        """With `measure_coverage`, `coverage` holds the share of each position's true attention that was read.
+
+        `observe` gets each run's first position, and its projections' centred inputs by the names of their means.
+        """
+        self.coverage, self.state, self._observe = np.ones(context), np.zeros(shape.hidden, np.float32), observe
         check_fit(partial(footprint, graph, shape), context, available_host_bytes(), reserve)
         self.context, self.footprint = context, footprint(graph, shape, context)
         self._layer_weights = shape.layer_weights
@@ -113,12 +130,17 @@ class OrtBackend:
                 self._caches[call.tensors[cache]] = np.full((context, shape.kv_heads, width), 0, np.float32)
                 self._new_rows[call.tensors[output]] = call.tensors[cache]
         real, whole = TensorProto.FLOAT, TensorProto.INT32
+        self._gated_blocks = shape.layers * any(CUTOFFS in call.tensors for call in layers)
+        means, biases = ([c.tensors[key] for c in layers if "saliency" in c.tensors] for key in ("mean", "bias"))
+        self._observed = means if observe else []
+        fed = ["threshold", *self._caches, *[CUTOFFS] * bool(self._gated_blocks)]
         self._layers = Session(
             layers,
             graph.weights,
-            {"tokens": whole, "control": whole, "threshold": real, **dict.fromkeys(self._caches, real)},
-            {HIDDEN: real, READS: real, **dict.fromkeys([*self._new_rows, *[_COVERAGE] * measure_coverage], real)},
+            {"tokens": whole, "control": whole, **dict.fromkeys(fed, real)},
+            dict.fromkeys([HIDDEN, READS, *self._new_rows, *[_COVERAGE] * measure_coverage, *self._observed], real),
             exact,
+            [*means, *biases],
         )
         self._head = Session([head], graph.weights, {HIDDEN: real}, {LOGITS: real}, exact)
         self.device = "GPU (CUDA provider)" if self._layers.on_gpu else "CPU"
@@ -135,6 +157,7 @@ class OrtBackend:
 
     def decode(self, token: int, position: int, sparsity: Sparsity) -> tuple[Array, float]:
         hidden, rates = self._run([token], position, position, sparsity)
+        self.state = hidden[0]
         return self.logits(hidden)[0], float(rates[0])
 
     def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw) -> tuple[int, float]:
@@ -155,11 +178,16 @@ class OrtBackend:
 
     def _run(self, tokens: Sequence[int], start: int, sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         hidden, reads = [], []
+        tuning = dict(sparsity.profile.tensors) if sparsity.profile else {}
+        if self._gated_blocks:
+            tuning[CUTOFFS] = cutoffs_input(sparsity, self._gated_blocks)
         for done in range(0, len(tokens), _ROWS):
             rows, position = np.array(tokens[done : done + _ROWS], np.int32), start + done
             control, threshold = control_inputs(position, sparse_from, sparsity)
             past = {name: cache[:position] for name, cache in self._caches.items()}
-            outputs = self._layers.run({"tokens": rows, "control": control, "threshold": threshold, **past})
+            outputs = self._layers.run({"tokens": rows, "control": control, "threshold": threshold, **past, **tuning})
+            if self._observe:
+                self._observe(position, {name: outputs[name] for name in self._observed})
             for output, name in self._new_rows.items():
                 self._caches[name][position : position + len(rows)] = outputs[output]
             self.coverage[position : position + len(rows)] = outputs.get(_COVERAGE, 1)

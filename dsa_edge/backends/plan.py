@@ -8,7 +8,7 @@ from onnx import helper
 from dsa_edge.backends.memory import Footprint
 from dsa_edge.bundle.graph import Graph
 from dsa_edge.bundle.layout import round_up
-from dsa_edge.ops.chain import CAPACITY, ROWS
+from dsa_edge.ops.chain import CAPACITY, CUTOFFS, ROWS
 from dsa_edge.ops.launching import Buffer, Launch, Launcher, Workspace
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.sample import DRAW, RESULT
@@ -52,7 +52,7 @@ class Plan:
 
         block = Workspace()
         self.draw = block.take(DRAW.size).address  # for sampling, which follows the graph
-        names = (*STEP_INPUTS, *graph.weights, *in_place.values(), *outputs)
+        names = (*[CUTOFFS] * (CUTOFFS in self._types), *STEP_INPUTS, *graph.weights, *in_place.values(), *outputs)
         self.offsets = {name: block.take(self._size(name)).address for name in names}
         self.offsets |= {output: self.offsets[name] for output, name in in_place.items()}
         self.result = block.take(RESULT.size).address

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from dsa_edge.backends.memory import Footprint
-from dsa_edge.bundle.layout import Array
+from dsa_edge.bundle.layout import NEVER, Array
 from dsa_edge.bundle.manifest import MAX_BUDGET, Sparsity
 from dsa_edge.ops.sample import Draw
 
@@ -19,6 +19,7 @@ class Backend(Protocol):
     context: int
     prefill_rows: int  # that it runs at a time, so a caller loses nothing by stopping at each multiple
     footprint: Footprint
+    state: Array  # the final hidden state of the latest `decode` or `next_token`
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits.
@@ -45,3 +46,7 @@ def control_inputs(position: int, sparse_from: int, sparsity: Sparsity) -> tuple
     """The graph's `control` and `threshold`. Position 0 is the attention sink, and is never gated."""
     control = [position, max(sparse_from, 1), sparsity.attention_budget or MAX_BUDGET]
     return np.array(control, np.int32), np.array([sparsity.threshold], np.float32)
+
+
+def cutoffs_input(sparsity: Sparsity, layers: int) -> Array:
+    return np.array(sparsity.cutoffs or [NEVER] * layers, np.float32)

@@ -14,6 +14,7 @@ TILE = 8  # keys that the router takes or leaves together
 FORCED_TILES = 3  # the first tile and the last two are read on top of the budget
 POOL = 4  # keys that the small router averages into one sketch
 RANK = 16  # INT8 values in a key's sketch
+ALWAYS, NEVER = 1e38, -1e38  # as a cutoff, when a block is bypassed. A threshold of ALWAYS drops every input
 PROJECTIONS = ("qkv", "out", "gate_up", "down")
 
 

@@ -1,13 +1,13 @@
 """What manifest.json says about a bundle."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from dsa_edge.bundle.layout import TILE
+from dsa_edge.bundle.layout import ALWAYS, NEVER, TILE, Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 
 MODES = ("dense", "conservative", "adaptive", "aggressive")
@@ -74,6 +74,25 @@ class Rung(Record):
     top1: float
 
 
+class BypassRung(Rung):
+    """The same rate, reached by skipping whole FFN blocks and by a lower threshold for the rest."""
+
+    cutoff: float  # a block whose predicted cost is under it is skipped
+    share: float  # of the blocks, as counted
+    plain_kl: float  # of the channel gate alone, at equal bytes
+    used: bool
+
+
+class Bypass(Record):
+    parameters: int  # of one block's gate
+    keep: list[int]  # blocks that are never skipped
+    skip: list[int]  # and those that always are
+    ladder: list[BypassRung]
+
+    def cutoffs(self, cutoff: float, layers: int) -> tuple[float, ...]:
+        return tuple(NEVER if i in self.keep else ALWAYS if i in self.skip else cutoff for i in range(layers))
+
+
 class Mode(Record):
     rate: float
     attention_budget: int | None  # None reads every key
@@ -82,12 +101,29 @@ class Mode(Record):
 DENSE = Mode(rate=1, attention_budget=None)
 
 
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """The gate, recalibrated for one kind of text."""
+
+    name: str
+    thresholds: dict[float, float]  # by rate
+    tensors: Tensors  # the means and biases that replace the bundle's
+    state_mean: Array  # of the head's input, in place of `head.mean`. Drift is measured from it
+
+
 @dataclass(frozen=True)
 class Sparsity:
     """What the kernels are told for one token. The default skips nothing."""
 
     threshold: float = 0.0
     attention_budget: int | None = None
+    cutoffs: tuple[float, ...] = ()  # for each FFN block, in a graph that can bypass them
+    profile: Profile | None = None
+    rate: float = field(default=1.0, compare=False)  # that these were calibrated to give
+
+    def forcing(self, keep: Collection[int], skip: Collection[int], layers: int) -> "Sparsity":
+        usual = enumerate(self.cutoffs or [NEVER] * layers)
+        return replace(self, cutoffs=tuple(NEVER if i in keep else ALWAYS if i in skip else c for i, c in usual))
 
 
 class Provenance(Record):
@@ -101,6 +137,18 @@ class Provenance(Record):
     template_tokens: dict[str, str]  # bos_token and the like, for the chat template
     ungated: list[str]  # projections that break when gated
     ladder: list[Rung]  # from rate 1 downwards
+    bypass: Bypass | None = Field(None, exclude_if=lambda bypass: bypass is None)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can hold it."""
+        return 2 if self.bypass else 1
+
+    @property
+    def rungs(self) -> list[Rung]:
+        """The ladder as it runs: with bypass where that is used."""
+        used = {rung.rate: rung for rung in self.bypass.ladder if rung.used} if self.bypass else {}
+        return [used.get(rung.rate, rung) for rung in self.ladder]
 
 
 class RouterReport(Record):
@@ -126,17 +174,39 @@ class Manifest(Provenance):
     router: RouterReport
 
     def sparsity(
-        self, mode: str = DEFAULT_MODE, rate: float | None = None, attention_budget: int | None = None
+        self,
+        mode: str = DEFAULT_MODE,
+        rate: float | None = None,
+        attention_budget: int | None = None,
+        profile: Profile | None = None,
     ) -> Sparsity:
-        """A mode's settings, with its rate or its budget overridden where one is given."""
+        """A mode's settings, with its rate or its budget overridden where one is given.
+
+        Bypass was calibrated on the bundle's own text, so a profile goes without it.
+        """
         chosen = choose_mode(self.modes, mode, rate, attention_budget)
         rungs = self.ladder[::-1]
         if chosen.rate < rungs[0].rate:
             raise DsaEdgeError(
                 f"The rate {chosen.rate} is below this bundle's lowest rung. Choose one from {rungs[0].rate} to 1."
             )
-        threshold = np.interp(chosen.rate, [r.rate for r in rungs], [r.threshold for r in rungs])
-        return Sparsity(float(threshold), chosen.attention_budget)
+        rate, budget = chosen.rate, chosen.attention_budget
+        if profile and rate < 1:
+            thresholds = [profile.thresholds[r.rate] for r in rungs]
+            return Sparsity(float(np.interp(rate, [r.rate for r in rungs], thresholds)), budget, (), profile, rate)
+        below = next(r for r in self.rungs if r.rate <= rate)
+        above = next(r for r in reversed(self.rungs) if r.rate >= rate)
+        if self.bypass and isinstance(below, BypassRung) and isinstance(above, BypassRung):
+            cutoff = float(np.interp(rate, [below.rate, above.rate], [below.cutoff, above.cutoff]))
+            rungs, cutoffs = [below, above], self.bypass.cutoffs(cutoff, self.architecture.layers)
+        else:
+            cutoffs = ()
+        threshold = np.interp(rate, [r.rate for r in rungs], [r.threshold for r in rungs])
+        return Sparsity(float(threshold), budget, cutoffs, None, rate)
+
+    def ladder_under(self, floor: float = 0, profile: Profile | None = None) -> list[Sparsity]:
+        """Each rung down to `floor`, for a governor to choose among."""
+        return [self.sparsity(rate=rung.rate, profile=profile) for rung in self.ladder if rung.rate >= floor]
 
 
 def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:

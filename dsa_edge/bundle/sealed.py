@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import PARTIAL
 
-Content = TypeVar("Content", bound=BaseModel)
+Content = TypeVar("Content", bound=Provenance)
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class FolderFormat(Generic[Content]):
     noun: str
     command: str  # the command that writes such a folder
     index: str
-    version: int
+    version: int  # the newest
     content: type[Content]
     members: frozenset[str]  # every name that may appear in the index
     derived: frozenset[str] = frozenset()  # files added later, which can be made again
@@ -29,7 +30,7 @@ class FolderFormat(Generic[Content]):
         files = {
             path.name: {"bytes": path.stat().st_size, "sha256": _file_digest(path)} for path in sorted(folder.iterdir())
         }
-        index = {"format_version": self.version, **content.model_dump(mode="json"), "files": files}
+        index = {"format_version": content.format_version, **content.model_dump(mode="json"), "files": files}
         text = json.dumps({**index, "checksum": _index_digest(index)}, indent=2)
         (folder / self.index).write_text(text + "\n", encoding="utf-8")
 

@@ -15,7 +15,7 @@ ENGINE_RECORD_FILE = "engine.json"
 
 _PARTS = {
     **dict.fromkeys(("qkv", "out", "attention", "rope"), "attention"),
-    **dict.fromkeys(("gate_up", "down"), "ffn"),
+    **dict.fromkeys(("gate_up", "down", "bypass"), "ffn"),
     **{name: name for name in ("router", "embedding", "head")},
 }
 
@@ -23,7 +23,7 @@ BUNDLE = FolderFormat(
     noun="bundle",
     command="export",
     index="manifest.json",
-    version=1,
+    version=2,
     content=Manifest,
     members=frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TEMPLATE_FILE, EXPECTED_FILE}),
     derived=frozenset({ENGINE_FILE, ENGINE_RECORD_FILE}),

@@ -1,7 +1,7 @@
 """`bench`."""
 
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.backends.select import check_backend, open_backend
 from dsa_edge.bundle.manifest import Sparsity, choose_mode
+from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, power_options, sampling_options
@@ -55,6 +56,7 @@ def bench(
     mode: str,
     rate: float | None,
     attention_budget: int | None,
+    profile: str | None,
     power: str | None,
     power_log: Path | None,
     allow_mode_switch: bool,
@@ -64,6 +66,8 @@ def bench(
     """Time decoding with BUNDLE, or with random weights of a --shape."""
     if (bundle is None) == (shape is None):
         raise click.UsageError("Give either a BUNDLE or --shape NAME.")
+    if shape and profile:
+        raise click.UsageError("--profile belongs to a bundle. Drop it, or give a BUNDLE.")
     if breakdown and backend not in ("auto", "cuda"):
         raise click.UsageError("--breakdown times the kernels one by one, which needs --backend cuda.")
     backend, sampler = "cuda" if breakdown else backend, Sampler(**sampling)
@@ -71,7 +75,7 @@ def bench(
     opened = open_bundle(bundle) if bundle else None
     sizes = opened.manifest.architecture if opened else SHAPES[str(shape)]
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
-    sparsity = opened.manifest.sparsity(mode, rate, attention_budget) if opened else None
+    sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile) if opened else None
     lengths = [prompt_length(n, tokens, sizes.max_context) for n in contexts or [min(512, sizes.max_context)]]
     check_backend(backend, sms)
     if settings:
@@ -83,7 +87,9 @@ def bench(
     with closing(running):
         for length in lengths:
             benchmark = Benchmark(running, sizes.vocabulary, length, sampler)
-            setting = sparsity or Sparsity(benchmark.fit_threshold(chosen.rate, tokens), chosen.attention_budget)
+            setting = sparsity or replace(
+                _fitted(benchmark, chosen.rate, tokens), attention_budget=chosen.attention_budget
+            )
             with ExitStack() as stack:
                 steering = None
                 if settings:
@@ -108,8 +114,11 @@ def _steering(
 ) -> Steering:
     if bundle:
         return Steering.of_bundle(settings, bundle.manifest, sparsity)
-    ladder = {rate: benchmark.fit_threshold(rate, steps) for rate in default_ladder()}
-    return Steering(settings, ladder, default_modes(), sparsity)
+    return Steering(settings, [_fitted(benchmark, rate, steps) for rate in default_ladder()], default_modes(), sparsity)
+
+
+def _fitted(benchmark: Benchmark, rate: float, steps: int) -> Sparsity:
+    return Sparsity(benchmark.fit_threshold(rate, steps), rate=rate)
 
 
 def _figures(speed: Speed, use: GpuUse | None) -> dict[str, str]:

@@ -8,6 +8,7 @@ import click
 from click.core import ParameterSource
 
 from dsa_edge.bundle.manifest import Sparsity
+from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options
@@ -43,6 +44,7 @@ def evaluate(
     mode: str,
     rate: float | None,
     attention_budget: int | None,
+    profile: str | None,
     context: int | None,
     as_json: bool,
 ) -> None:
@@ -51,13 +53,14 @@ def evaluate(
         raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
     opened = open_bundle(bundle)
     manifest, limit = opened.manifest, opened.manifest.architecture.max_context
-    sparsity = manifest.sparsity(mode, rate, attention_budget)
+    sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
     if tasks:
         if recall or (window, windows, reference) != (None, None, None):
             raise click.UsageError("--window, --windows, --recall and --reference are for --text. Drop them.")
         every = rate is None and click.get_current_context().get_parameter_source("mode") == ParameterSource.DEFAULT
         modes = {
-            name: manifest.sparsity(name, rate, attention_budget) for name in (manifest.modes if every else [mode])
+            name: choose_sparsity(opened, name, rate, attention_budget, profile)
+            for name in (manifest.modes if every else [mode])
         }
         _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json)
     elif text:

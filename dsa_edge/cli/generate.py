@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 import click
 
+from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_json
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, power_options, sampling_options, together
@@ -46,6 +47,7 @@ class _Setup:
         mode: str,
         rate: float | None,
         attention_budget: int | None,
+        profile: str | None,
         context: int | None,
         power: str | None,
         power_log: Path | None,
@@ -55,7 +57,7 @@ class _Setup:
         Sampler(**sampling)
         self._power = PowerSettings.of(power, power_log, allow_mode_switch)
         self._bundle, self._backend, self._reserve = open_bundle(bundle), backend, reserve
-        self._sparsity = self._bundle.manifest.sparsity(mode, rate, attention_budget)
+        self._sparsity = choose_sparsity(self._bundle, mode, rate, attention_budget, profile)
         self.prompts = Prompts(self._bundle, context)
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = {"max_tokens": max_tokens, **sampling}

@@ -7,7 +7,8 @@ import click
 
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import Provenance
-from dsa_edge.bundle.store import BUNDLE, open_bundle
+from dsa_edge.bundle.profiles import profile_names
+from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_json, print_table
 from dsa_edge.cli.options import PATH, as_json, reserve_memory
 from dsa_edge.evaluate.fit import fit_on
@@ -28,9 +29,10 @@ def inspect(bundle: Path, device: str | None, context: int | None, reserve: int,
     board, opened = None if device is None else find_board(device), open_bundle(bundle)
     manifest, parts = opened.manifest, opened.weight_bytes()
     fit = board and fit_on(board, opened, check_context(context, manifest.architecture.max_context), reserve)
+    profiles, size = profile_names(opened.path), sum(opened.files.values())
     if as_json:
         sizes = {"files": opened.files, "weight_bytes": parts, "fit": fit and asdict(fit)}
-        print_json({"format_version": BUNDLE.version, **manifest.model_dump(), **sizes})
+        print_json({"format_version": manifest.format_version, **manifest.model_dump(), **sizes, "profiles": profiles})
         return
     shape, calibration, router = manifest.architecture, manifest.calibration, manifest.router
     neurons = " to ".join(f"{width:,}" for width in sorted({min(shape.ffn), max(shape.ffn)}))
@@ -48,7 +50,8 @@ def inspect(bundle: Path, device: str | None, context: int | None, reserve: int,
             ("Router", f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"),
             ("Never gated", ", ".join(manifest.ungated) or "nothing"),
             ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in parts.items())),
-            ("Files", f"{sum(opened.files.values()) / 1e6:.1f} MB, format {BUNDLE.version}, checksums verified"),
+            ("Profiles", ", ".join(profiles) or "none"),
+            ("Files", f"{size / 1e6:.1f} MB, format {manifest.format_version}, checksums verified"),
         ]
     )
     click.echo()
@@ -66,4 +69,10 @@ def inspect(bundle: Path, device: str | None, context: int | None, reserve: int,
 def print_ladder(model: Provenance) -> None:
     rows = [(f"{r.rate:.2f}", f"{r.counted_rate:.3f}", f"{r.kl:.3f}", f"{r.top1:.1%}") for r in model.ladder]
     print_table(rows, ("Rung", "Counted rate", "KL from the source", "Same top token"))
+    if model.bypass:
+        bypassed = [
+            (f"{r.rate:.2f}", f"{r.share:.1%}", f"{r.kl:.3f}", f"{r.plain_kl:.3f}", "yes" if r.used else "no")
+            for r in model.bypass.ladder
+        ]
+        print_table(bypassed, ("With bypass", "Blocks skipped", "KL", "Without, at equal bytes", "Used"))
     click.echo(f"Measured on {model.calibration.held_out_tokens:,} held-out tokens of the calibration text.")

@@ -15,7 +15,9 @@ from dsa_edge.cli.evaluate import evaluate
 from dsa_edge.cli.export import export, quantize
 from dsa_edge.cli.generate import chat, run
 from dsa_edge.cli.inspect import inspect
+from dsa_edge.cli.policy import policy
 from dsa_edge.cli.power import power
+from dsa_edge.cli.profile import profile
 from dsa_edge.cli.serve import serve
 from dsa_edge.errors import DsaEdgeError
 
@@ -36,7 +38,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[quantize, export, build, run, chat, serve, inspect, evaluate, bench, doctor, power],
+    commands=[quantize, export, build, run, chat, serve, inspect, evaluate, bench, doctor, power, profile, policy],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="dsa-edge")

@@ -58,6 +58,7 @@ model_options = together(
     click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="An activation rate and a budget."),
     click.option("--rate", type=float, help="The activation rate, in place of the mode's."),
     click.option("--attention-budget", type=int, help="Keys that attention reads, in place of the mode's."),
+    click.option("--profile", metavar="NAME", help="One of the bundle's domain profiles."),
 )
 
 power_options = together(

@@ -22,11 +22,13 @@ from dsa_edge.power.governor import PowerSettings
 @click.option("--queue", type=click.IntRange(0, 1024), default=16, help="Requests that may wait.")
 @click.option("--drain", "drain_s", type=FiniteRange(0, 3600), default=20.0, help="Seconds to finish in, on SIGTERM.")
 @click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]")
+@click.option("--policy", metavar="NAME|FILE", help="Rules that set each request's sparsity. SIGHUP reloads them.")
+@click.option("--on-drift", type=click.Choice(["step", "warn"]), default="step", help="Step up a rung, or only warn.")
 @model_options
 @power_options
 def serve(bundle: Path, power: str | None, power_log: Path | None, allow_mode_switch: bool, **options: Any) -> None:
     """Serve BUNDLE with OpenAI's API, until SIGTERM or Ctrl-C."""
-    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
+    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance", "re2")
     from dsa_edge.serve.daemon import Daemon, Settings
 
     settings = Settings(**options, power=PowerSettings.of(power, power_log, allow_mode_switch))

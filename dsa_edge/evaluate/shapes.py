@@ -5,6 +5,7 @@ import numpy as np
 from dsa_edge.bundle.layout import GROUP, RANK, Array, Tensors, prefixed, round_up
 from dsa_edge.bundle.manifest import DENSE, Architecture, Mode
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
+from dsa_edge.ops.bypass import gate_units
 
 _RECIPE = RECIPES / f"{DEFAULT_RECIPE}.yaml"
 _COMMON = {"hidden": 2048, "heads": 32, "head_size": 64, "max_context": 131072, "norm_epsilon": 1e-5, "tied": True}
@@ -47,6 +48,17 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
             saliency = _SALIENCY[name] * random.uniform(0.8, 1.25, inputs).astype(np.float32)
             layer |= prefixed(name, {**random_projection(random, inputs, outputs, _GAINS[name]), "saliency": saliency})
         tensors |= prefixed(f"layers.{index}", layer)
+    return tensors
+
+
+def random_bypass_gates(shape: Architecture) -> Tensors:
+    random, units, tensors = np.random.default_rng(0), gate_units(shape.hidden), {}
+    for index in range(shape.layers):
+        first = (random.standard_normal((units, shape.hidden)) / shape.hidden**0.5).astype(np.float16)
+        rest = {
+            name: random.standard_normal(units + (name == "second"), np.float32) for name in ("first_bias", "second")
+        }
+        tensors |= prefixed(f"layers.{index}.bypass", {"first": first, **rest})
     return tensors
 
 

@@ -8,7 +8,10 @@ from dsa_edge.ops.routing import is_pooled
 
 
 def weight_bytes(graph: Graph, shape: Architecture, rate: float) -> float:
-    """The layers' codes at a counted rate, the table rows that are looked up, and every other weight whole."""
+    """The layers' codes at a counted rate, the table rows that are looked up, and every other weight whole.
+
+    A bypassed block's scales are counted too, though they are not read.
+    """
     looked_up = (1 + min(BUCKETS, shape.vocabulary)) * (shape.hidden + 4)
     whole = sum(array.nbytes for name, array in graph.weights.items() if not name.endswith((".rows", ".row_scales")))
     return looked_up + whole - (1 - rate) * shape.layer_weights / 2

@@ -56,7 +56,14 @@ def measure_rungs(
     model: Simulation, thresholds: dict[float, float], windows: Tensor, source: Network, progress: Progress
 ) -> list[Rung]:
     """Score each rate's threshold against the source model, on windows that nothing was fitted to."""
-    gates = [Gate(threshold) for threshold in thresholds.values()]
+    gates = [(rate, Gate(threshold)) for rate, threshold in thresholds.items()]
+    return measure_gates(model, gates, windows, source, progress)
+
+
+def measure_gates(
+    model: Simulation, by_rate: Sequence[tuple[float, Gate]], windows: Tensor, source: Network, progress: Progress
+) -> list[Rung]:
+    gates = [gate for _, gate in by_rate]
     model.run(windows, gates, "Running the rungs")
     states = list(source.embedding[windows].split(1))
     for layer in source.layers:
@@ -68,7 +75,7 @@ def measure_rungs(
             total.add(reference, to_numpy(model.logits(gate.hidden[index][0, :-1])), targets)
     return [
         Rung(rate=rate, threshold=gate.threshold, counted_rate=gate.rate, kl=max(total.kl, 0), top1=total.top1)
-        for rate, gate, total in zip(thresholds, gates, sums, strict=True)
+        for (rate, gate), total in zip(by_rate, sums, strict=True)
     ]
 
 

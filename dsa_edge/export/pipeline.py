@@ -15,6 +15,8 @@ from dsa_edge.bundle.manifest import Architecture, Manifest, Provenance
 from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import BUNDLE, write_bundle
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.export.block_gates import distil_gates
+from dsa_edge.export.bypass import Trial, check_blocks
 from dsa_edge.export.calibration import CalibrationSet, CalibrationText
 from dsa_edge.export.checkpoint import open_checkpoint
 from dsa_edge.export.cliffs import NEVER_SKIPPED, find_cliffs
@@ -51,7 +53,7 @@ def quantize(
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
     with _writing(output, QUANTIZED, max_kl) as folder, computing(progress):
         quantized = _quantize(model, settings, calibration, output, folder, progress)
-        pick_modes(settings, quantized.provenance.ladder, max_kl, progress)
+        pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
         quantized.save(folder)
     return quantized.provenance
 
@@ -75,7 +77,7 @@ def export(
             _check_settled(model, quantized.provenance, settings, calibration)
         else:
             quantized = _quantize(model, settings, calibration, output, folder, progress)
-        modes = pick_modes(settings, quantized.provenance.ladder, max_kl, progress)
+        modes = pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
         tensors, shape, windows = quantized.tensors, quantized.provenance.architecture, torch.tensor(quantized.windows)
         router, report = distil_router(tensors, shape, windows, settings.router, generator(settings.seed), progress)
         facts: dict[str, Any] = {**dict(quantized.provenance), "recipe": settings.model_dump()}
@@ -92,6 +94,7 @@ def _quantize(
     text = CalibrationText.read(calibration)
     checkpoint = open_checkpoint(model)
     groups = groups_to_keep(checkpoint.architecture, recipe.keep)
+    check_blocks(recipe.bypass, checkpoint.architecture, max(recipe.ladder))
     _check_room(folder, checkpoint.architecture, recipe.keep)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
@@ -117,6 +120,13 @@ def _quantize(
         progress.note(f"{name} breaks when it is gated, so it never will be.")
         tensors[f"{name}.saliency"] = np.full_like(tensors[f"{name}.saliency"], NEVER_SKIPPED)
     thresholds = dict(zip(rates, fit_thresholds(simulation, quantiles, rates, ungated), strict=True))
+    ladder = measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress)
+    bypass = None
+    if recipe.bypass.use != "never":
+        gates, costs = distil_gates(network, tensors, windows, generator(recipe.seed), progress)
+        trial = Trial(Simulation(tensors | gates, shape, progress), quantiles, ungated, ladder, costs)
+        bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
+        tensors |= gates if bypass else {}
     provenance = Provenance(
         source=checkpoint.source,
         architecture=shape,
@@ -125,15 +135,16 @@ def _quantize(
         stop_tokens=checkpoint.stop_tokens,
         template_tokens=checkpoint.template_tokens,
         ungated=ungated,
-        ladder=measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress),
+        ladder=ladder,
+        bypass=bypass,
     )
     return Quantized(provenance, tensors, scores["windows"], checkpoint.text)
 
 
 def _check_settled(model: str, done: Provenance, recipe: Recipe, calibration: Path | None) -> None:
     """An option that comes too late to take effect is refused, unless it repeats what was done."""
-    asked = recipe.model_dump()
-    conflicts = [f"{key} {done.recipe[key]}" for key in _SETTLED_BY_QUANTIZE if asked[key] != done.recipe[key]]
+    asked, then = recipe.model_dump(), Recipe.model_validate(done.recipe).model_dump()
+    conflicts = [f"{key} {then[key]}" for key in (*_SETTLED_BY_QUANTIZE, "bypass") if asked[key] != then[key]]
     if calibration and CalibrationText.read(calibration).sha256 != done.calibration.sha256:
         conflicts.append(f"the calibration text {done.calibration.name}")
     if conflicts:

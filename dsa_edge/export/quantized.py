@@ -17,7 +17,7 @@ QUANTIZED = FolderFormat(
     noun="quantized model",
     command="quantize",
     index="quantized.json",
-    version=1,
+    version=2,
     content=Provenance,
     members=frozenset({_TENSORS_FILE, TOKENIZER_FILE, TEMPLATE_FILE}),
 )

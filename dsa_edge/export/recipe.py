@@ -27,6 +27,23 @@ class RouterSettings(Record):
     steps: int = Field(ge=1, le=10000)
 
 
+class BypassSettings(Record):
+    """The defaults are for a `quantize` folder whose recipe has no such section."""
+
+    use: Literal["never", "winning", "always"] = "never"
+    shares: list[Annotated[float, Field(ge=0, le=0.5)]] = Field([0.02], min_length=1, max_length=8)
+    keep: list[Annotated[int, Field(ge=0)]] = Field([])
+    skip: list[Annotated[int, Field(ge=0)]] = Field([])
+
+    @model_validator(mode="after")
+    def _can_be_followed(self) -> "BypassSettings":
+        if both := set(self.keep) & set(self.skip):
+            raise ValueError(f"block {min(both)} is both kept and skipped")
+        if self.skip and self.use != "always":
+            raise ValueError("skip needs `use: always`")
+        return self
+
+
 class Recipe(Record):
     name: str
     seed: int = Field(ge=0, lt=1 << 32)
@@ -36,6 +53,7 @@ class Recipe(Record):
     ladder: list[Annotated[float, Field(ge=0.1, lt=1)]] = Field(min_length=1, max_length=32)
     router: RouterSettings
     modes: dict[str, ModeSettings]
+    bypass: BypassSettings = BypassSettings()
 
     @model_validator(mode="after")
     def _modes_name_rungs(self) -> "Recipe":

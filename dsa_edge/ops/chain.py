@@ -17,6 +17,7 @@ from dsa_edge.ops.sparse_linear import NORM, NORM_SWIGLU, RESIDUAL
 
 ROWS, CAPACITY = "rows", "capacity"  # the graph's two symbolic sizes
 HIDDEN, READS, LOGITS = "hidden", "reads", "logits"  # its outputs, beside the caches
+CUTOFFS = "cutoffs"  # an input of a graph that can bypass blocks
 _NO_NORMS = "attention.no_head_norms"  # fills that input of a model without them
 _IR_VERSION, _ONNX_OPSET = 8, 17  # no stock operator is used, so these suit the oldest parser
 
@@ -48,8 +49,25 @@ class _Chain:
         self.nodes.append(operator.node(name, names, attributes))
         return names
 
-    def linear(self, name: str, fusion: int, x: str, residual: str | None = None, last: bool = False) -> str:
-        wiring = {"x": x, "operand": residual or f"{name}.norm", "reads": self.reads}
+    def bypass(self, index: int, x: str) -> str:
+        """The threshold of a layer's FFN: the graph's own, unless that block has a gate."""
+        name = f"layers.{index}.bypass"
+        if f"{name}.first" not in self.shapes:
+            return "threshold"
+        self.declare(self.inputs, CUTOFFS, "float", (self.shape.layers,))
+        wiring = {"x": x, "norm": f"layers.{index}.gate_up.norm"}
+        return self.add("Bypass", name, wiring, layer=index, epsilon=self.shape.norm_epsilon)["threshold_out"]
+
+    def linear(
+        self,
+        name: str,
+        fusion: int,
+        x: str,
+        residual: str | None = None,
+        threshold: str = "threshold",
+        last: bool = False,
+    ) -> str:
+        wiring = {"x": x, "operand": residual or f"{name}.norm", "threshold": threshold, "reads": self.reads}
         wiring |= {"y": HIDDEN, "reads_out": READS} if last else {}
         names = self.add("SparseLinear", name, wiring, fusion=fusion, epsilon=self.shape.norm_epsilon)
         self.reads = names["reads_out"]
@@ -81,8 +99,9 @@ def build_graph(shape: Architecture, tensors: Tensors) -> Graph:
         layer = f"layers.{index}"
         mixed = chain.attention(layer, chain.linear(f"{layer}.qkv", NORM, hidden))
         hidden = chain.linear(f"{layer}.out", RESIDUAL, mixed, hidden)
-        neurons = chain.linear(f"{layer}.gate_up", NORM_SWIGLU, hidden)
-        hidden = chain.linear(f"{layer}.down", RESIDUAL, neurons, hidden, last=index == shape.layers - 1)
+        threshold = chain.bypass(index, hidden)
+        neurons = chain.linear(f"{layer}.gate_up", NORM_SWIGLU, hidden, threshold=threshold)
+        hidden = chain.linear(f"{layer}.down", RESIDUAL, neurons, hidden, threshold, last=index == shape.layers - 1)
     chain.head(hidden)
 
     weights = {name: tensors[name] for node in chain.nodes for name in node.input if name in tensors}

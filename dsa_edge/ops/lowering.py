@@ -26,6 +26,7 @@ class Lowering:
         self.accuracy_level = 0 if exact else 4
         self.measures_coverage = measures_coverage
         self.coverage: list[str] = []  # if so, a value from each SparseAttention
+        self.centred: dict[str, str] = {}  # each SparseLinear's centred input, by the name of its mean
         self.weights = weights  # the bundle's
         self.constants: Tensors = {}  # those of the lowered graph, kept out of the protobuf
         self._literals: dict[tuple[Any, ...], TensorProto] = {}

@@ -56,7 +56,9 @@ def launch_matvec(gpu: Launcher, t: Buffers, norm: Buffer, residual: Buffer, swi
     tiling = choose_tiling(chunks, outputs, gpu.sms, gpu.max_shared_bytes)
     if tiling is None:
         raise DsaEdgeError(f"A projection of {inputs:,} inputs is too wide for this GPU. Use a smaller model.")
-    kernel = Kernel("matvec.cu", "matvec", (("COLUMNS", tiling.columns), ("RAGGED", int(outputs % tiling.columns > 0))))
+    ragged, bypassable = outputs % tiling.columns > 0, len(t.get("threshold", NULL).shape) == 2
+    defines = ("COLUMNS", tiling.columns), ("RAGGED", int(ragged)), ("BYPASSABLE", int(bypassable))
+    kernel = Kernel("matvec.cu", "matvec", defines)
     gate = [t.get(name, NULL) for name in ("saliency", "control", "threshold", "reads", "reads_out")]
     product = t["codes"], t["scales"], t["bias"], residual, t["y"]
     sizes = inputs, outputs, t["y"].shape[-1], int(swiglu), tiling.team

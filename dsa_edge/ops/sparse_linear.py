@@ -1,8 +1,8 @@
 """SparseLinear: y = (x - mean) @ W + bias in INT4, without the inputs that the gate drops.
 
 From position `sparse_from` on, input i is dropped when |x[i] - mean[i]| * saliency[i] < threshold.
-`reads_out` is `reads` plus the weights that each row used. `fusion` says what `operand` is and
-what else happens:
+`threshold` is one number, or Bypass's one for each row. `reads_out` is `reads` plus the weights that
+each row used. `fusion` says what `operand` is and what else happens:
 
     0  NORM         x passes through RMSNorm first, with the weights `operand`
     1  NORM_SWIGLU  the same, and each pair of outputs (gate, up) becomes silu(gate) * up
@@ -32,7 +32,7 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     x, fusion = t["x"], attributes["fusion"]
     if fusion != RESIDUAL:
         x = g("RMSNormalization", x, g.weight(t["operand"]), epsilon=attributes["epsilon"])
-    centred = g("Sub", x, g.weight(t["mean"]))
+    centred = g.centred[t["mean"]] = g("Sub", x, g.weight(t["mean"]))
     thresholds = g("Where", sparse_rows(g, t["control"]), t["threshold"], 0.0)
     scores = g("Mul", g("Abs", centred), g.weight(t["saliency"]))
     keep = g("Cast", g("GreaterOrEqual", scores, thresholds), to=TensorProto.FLOAT)

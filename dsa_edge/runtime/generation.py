@@ -52,6 +52,7 @@ class Generator:
         self._prefilled: list[int] = []
         self._current: Usage | None = None
         self._closed = False
+        self.latest = Sparsity()  # that the latest decode step ran with
 
     def run(
         self,
@@ -108,7 +109,7 @@ class Generator:
             if self._current is not usage:
                 raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
             started = time.perf_counter()
-            steered = steering.sparsity() if steering else sparsity
+            self.latest = steered = steering.sparsity() if steering else sparsity
             if sampler.needs_logits:
                 logits, rate = self.backend.decode(token, position, steered)
                 token = sampler(logits)

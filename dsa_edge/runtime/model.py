@@ -9,6 +9,7 @@ from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.manifest import DEFAULT_MODE, Sparsity
+from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.governor import PowerSettings
@@ -85,6 +86,7 @@ def load(
     power: str | None = None,
     power_log: str | Path | None = None,
     allow_mode_switch: bool = False,
+    profile: str | None = None,
 ) -> Model:
     """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode.
 
@@ -92,7 +94,7 @@ def load(
     policy, which governs the board until the model is closed.
     """
     opened = open_bundle(bundle)
-    sparsity, prompts = opened.manifest.sparsity(mode, rate, attention_budget), Prompts(opened, context)
+    sparsity, prompts = choose_sparsity(opened, mode, rate, attention_budget, profile), Prompts(opened, context)
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     return start(opened, prompts, sparsity, backend, reserve_memory, settings)
 

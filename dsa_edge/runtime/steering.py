@@ -1,9 +1,7 @@
 """The tie between generation and the power governor, which speaks of rates and knows no thresholds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from dsa_edge.bundle.manifest import Manifest, Mode, Sparsity
 from dsa_edge.power.governor import Governor, PowerSettings
@@ -11,30 +9,32 @@ from dsa_edge.power.plan import Rates
 
 
 class Steering:
-    """Starts a governor. Nothing that a token calls here waits for it."""
+    """Starts a governor. Nothing that a token calls here waits for it.
+
+    `rungs` are those that the governor may lower a rate to. Between answers they may be replaced by fewer.
+    """
 
     def __init__(
-        self, settings: PowerSettings, ladder: Mapping[float, float], modes: Mapping[str, Mode], usual: Sparsity
+        self, settings: PowerSettings, rungs: Sequence[Sparsity], modes: Mapping[str, Mode], usual: Sparsity
     ) -> None:
-        """`ladder` has the threshold of each rung's rate."""
-        self._ladder, self._asked = dict(sorted(ladder.items(), reverse=True)), usual
-        rates = Rates(list(ladder), {name: mode.rate for name, mode in modes.items()}, self._rate_of(usual))
+        self.rungs, self._asked = rungs, usual
+        rates = Rates([rung.rate for rung in rungs], {name: mode.rate for name, mode in modes.items()}, usual.rate)
         self.governor = Governor(settings, rates)
         self._mark = self.governor.energy()
 
     @classmethod
     def of_bundle(cls, settings: PowerSettings, manifest: Manifest, usual: Sparsity) -> "Steering":
-        return cls(settings, {rung.rate: rung.threshold for rung in manifest.ladder}, manifest.modes, usual)
+        return cls(settings, manifest.ladder_under(profile=usual.profile), manifest.modes, usual)
 
     def begin(self, prompt_tokens: int, sparsity: Sparsity) -> None:
         self._asked, self._mark = sparsity, self.governor.energy()
-        self.governor.prefilling(prompt_tokens, self._rate_of(sparsity))
+        self.governor.prefilling(prompt_tokens, sparsity.rate, min(rung.rate for rung in self.rungs))
 
     def sparsity(self) -> Sparsity:
         """For the next token: what was asked for, or the rung that the governor has lowered it to."""
-        rate = self.governor.decoding()
-        threshold = 0.0 if rate is None else self._ladder[rate]
-        return replace(self._asked, threshold=threshold) if threshold > self._asked.threshold else self._asked
+        asked, wanted = self._asked, self.governor.decoding() or 1
+        lower = min((r for r in self.rungs if wanted <= r.rate < asked.rate), key=lambda r: r.rate, default=None)
+        return replace(lower, attention_budget=asked.attention_budget) if lower else asked
 
     def count(self, rate: float, seconds: float) -> None:
         self.governor.count(rate, seconds)
@@ -46,6 +46,3 @@ class Steering:
 
     def close(self) -> None:
         self.governor.close()
-
-    def _rate_of(self, sparsity: Sparsity) -> float:
-        return round(float(np.interp(sparsity.threshold, list(self._ladder.values()), list(self._ladder))), 6)

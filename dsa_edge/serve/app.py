@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -15,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.serve.allowance import Allowances
 from dsa_edge.serve.delivery import Delivery
 from dsa_edge.serve.engine import Engine
 from dsa_edge.serve.errors import ApiError, of_validation
@@ -40,8 +40,10 @@ async def _wish_in_headers(
     x_dsa_mode: Annotated[str | None, Header()] = None,
     x_dsa_rate: Annotated[float | None, Header(allow_inf_nan=False)] = None,
     x_dsa_attention_budget: Annotated[int | None, Header()] = None,
+    x_dsa_profile: Annotated[str | None, Header()] = None,
 ) -> SparsityWish:
-    return SparsityWish(mode=x_dsa_mode, rate=x_dsa_rate, attention_budget=x_dsa_attention_budget)
+    budget = x_dsa_attention_budget
+    return SparsityWish(mode=x_dsa_mode, rate=x_dsa_rate, attention_budget=budget, profile=x_dsa_profile)
 
 
 InHeaders = Annotated[SparsityWish, Depends(_wish_in_headers)]
@@ -52,7 +54,7 @@ def make_app(
 ) -> Guard:
     app = FastAPI(title="dsa-edge", version=version("dsa-edge"), docs_url=None, redoc_url=None)
     _add_api(app, name, intake, engine)
-    _add_operations(app, name, engine, metrics)
+    _add_operations(app, name, engine, metrics, intake.allowances)
     for kind in (DsaEdgeError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     return Guard(app, api_key, hosts, metrics.count)
@@ -68,12 +70,11 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 
 def _add_api(app: FastAPI, name: str, intake: Intake, engine: Engine) -> None:
-    worker = ThreadPoolExecutor(1, "intake")  # a tokenizer is not for two threads at once
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dsa-edge"}
     card["max_model_len"] = intake.prompts.context
 
     async def beside(work: Callable[[Any], Any], request: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(worker, work, request)
+        return await asyncio.get_running_loop().run_in_executor(intake.worker, work, request)
 
     async def answer(request: Body, wish: SparsityWish, make: Callable[[Body], Job], kind: type[Reply]) -> Response:
         fallbacks = {key: value for key, value in wish if getattr(request, key) is None}
@@ -110,7 +111,7 @@ def _add_api(app: FastAPI, name: str, intake: Intake, engine: Engine) -> None:
         return card
 
 
-def _add_operations(app: FastAPI, name: str, engine: Engine, metrics: Metrics) -> None:
+def _add_operations(app: FastAPI, name: str, engine: Engine, metrics: Metrics, allowances: Allowances) -> None:
     @app.get("/health")
     async def health() -> Response:
         """200 once it takes requests, and 503 before and after."""
@@ -122,7 +123,7 @@ def _add_operations(app: FastAPI, name: str, engine: Engine, metrics: Metrics) -
 
     @app.get("/metrics")
     def prometheus() -> Response:
-        return Response(metrics.text(live_readings(engine)), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(live_readings(engine), allowances.drifts), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status")
     def status() -> Json:

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from dsa_edge.power.governor import PowerSettings
 from dsa_edge.power.jetson import open_jetson
 from dsa_edge.runtime.model import start
 from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.serve.allowance import Allowances
 from dsa_edge.serve.app import make_app
 from dsa_edge.serve.engine import Engine
 from dsa_edge.serve.intake import Intake
@@ -47,6 +49,9 @@ class Settings:
     mode: str = DEFAULT_MODE
     rate: float | None = None
     attention_budget: int | None = None
+    profile: str | None = None
+    policy: str | None = None
+    on_drift: str = "step"
     context: int | None = None
     reserve: int = DEFAULT_RESERVE
     power: PowerSettings | None = None
@@ -57,8 +62,9 @@ class Daemon:
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._settings, prompts, metrics = settings, Prompts(bundle, settings.context), Metrics()
-        sparsity = bundle.manifest.sparsity(settings.mode, settings.rate, settings.attention_budget)
-        usual = SparsityWish(mode=settings.mode, rate=settings.rate, attention_budget=settings.attention_budget)
+        usual = SparsityWish(**{key: getattr(settings, key) for key in SparsityWish.model_fields})
+        allowances = Allowances(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
+        self._intake, sparsity = Intake(bundle, prompts, allowances), allowances.usual
         power, name = settings.power or _watching(), settings.name or Path(bundle.manifest.source.model).name
         self.engine = Engine(
             lambda: start(bundle, prompts, sparsity, settings.backend, settings.reserve, power),
@@ -66,7 +72,7 @@ class Daemon:
             metrics.observe,
         )
         hosts = [settings.host, *settings.allow_host]
-        app = make_app(name, Intake(bundle, prompts, usual), self.engine, metrics, settings.api_key, hosts)
+        app = make_app(name, self._intake, self.engine, metrics, settings.api_key, hosts)
         self._server = uvicorn.Server(
             uvicorn.Config(
                 app,
@@ -78,12 +84,15 @@ class Daemon:
                 timeout_graceful_shutdown=round(settings.drain_s) + _LAST_WORDS_S,
             )
         )
-        self._socket = _listen(settings)
+        self._socket, self._hangups = _listen(settings), list[bool]()
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def drain(self) -> None:
         self._server.should_exit = True
+
+    def reload(self) -> "Future[bool]":
+        return self._intake.worker.submit(self._intake.allowances.reload)
 
     def run(self) -> None:
         """Until it has drained. If the model has failed it raises, so that the process is started again."""
@@ -97,9 +106,10 @@ class Daemon:
             raise fault if isinstance(fault, DsaEdgeError | MemoryError) else DsaEdgeError(f"The model failed: {fault}")
 
     def take_signals(self) -> None:
-        """uvicorn takes the two over while it runs, and raises them again afterwards."""
+        """uvicorn takes SIGTERM and SIGINT over while it runs, and raises them again afterwards."""
         for kind in (signal.SIGTERM, signal.SIGINT):
             signal.signal(kind, lambda *_: self.drain())
+        signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(True))  # a handler must take no lock
 
     async def _serve(self) -> None:
         supervisor = asyncio.ensure_future(self._supervise())
@@ -119,6 +129,9 @@ class Daemon:
             if engine.beats != beats:
                 beats = engine.beats
                 notify("WATCHDOG=1")
+            if self._hangups:
+                self._hangups.clear()
+                self.reload()
             if engine.fault:
                 self.drain()
             if self._server.should_exit and deadline is None:

@@ -123,11 +123,16 @@ class Engine:
             if job.cancelled or self._stopping:
                 raise _CancelledError
 
-        request = job.prompt, job.max_tokens, job.chooser, job.sparsity, job.usage
+        drift, rates = job.allowance.drift, job.usage.rates
+        request = job.prompt, job.max_tokens, job.chooser, job.allowance.sparsity, job.usage
+        if model.steering:
+            model.steering.rungs = job.allowance.rungs
         with closing(model.generator.run(*request, True, model.steering, progress)) as tokens:
             for token in tokens:
                 job.pieces.append(Piece(job.reader.read(token), job.chooser.latest))
                 job.wake()
+                if drift and rates:
+                    drift.observe(model.backend.state, rates[-1], model.generator.latest.rate)
                 if job.reader.stopped:
                     break
                 progress()

@@ -1,17 +1,20 @@
 """From a request to a job: its tokens, its sampling and its grammar. One thread does this, beside the engine's."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.serve.allowance import Allowances
 from dsa_edge.serve.choosing import Chooser
 from dsa_edge.serve.errors import ApiError, unsupported
 from dsa_edge.serve.grammar import Constraint, Vocabulary, check_size, json_rule
 from dsa_edge.serve.job import Job
+from dsa_edge.serve.policy import Asked, turns_of
 from dsa_edge.serve.reading import Reader
-from dsa_edge.serve.schema import ChatRequest, CompletionRequest, Conversation, Generation, NamedTool, SparsityWish
+from dsa_edge.serve.schema import ChatRequest, CompletionRequest, Conversation, Generation, NamedTool
 from dsa_edge.serve.tools import Calls, find_format, template_inputs
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -19,8 +22,9 @@ _TEMPLATE_S_OWN = {"messages", "tools", "add_generation_prompt", "raise_exceptio
 
 
 class Intake:
-    def __init__(self, bundle: Bundle, prompts: Prompts, usual: SparsityWish) -> None:
-        self.prompts, self._bundle, self._usual = prompts, bundle, usual
+    def __init__(self, bundle: Bundle, prompts: Prompts, allowances: Allowances) -> None:
+        self.prompts, self._bundle, self.allowances = prompts, bundle, allowances
+        self.worker = ThreadPoolExecutor(1, "intake")  # a tokenizer is not for two threads at once
         self._tokenizer, self._format = prompts.tokenizer, find_format(prompts.tokenizer)
 
     @cached_property
@@ -67,7 +71,8 @@ class Intake:
             chooser.constraint = self._constraint("answer", answer, "response_format")
         reader = Reader(self._tokenizer.decoder(), chooser, stops, calls, after_trigger)
         most = request.max_completion_tokens or request.max_tokens or self.prompts.context
-        return self._job(request, tokens, most, chooser, reader)
+        asked = Asked(turns_of([(m.role, m.text) for m in request.messages]), len(tokens), request.temperature)
+        return Job(tokens, most, chooser, reader, self.allowances.allow(request, asked))
 
     def completion(self, request: CompletionRequest) -> Job:
         prompt, size = request.prompt, self._bundle.manifest.architecture.vocabulary
@@ -80,14 +85,9 @@ class Intake:
         if answer := self._answer_rule(request):
             chooser.constraint = self._constraint("answer", answer, "response_format")
         reader = Reader(self._tokenizer.decoder(self._whole_end(tokens)), chooser, _stops(request))
-        return self._job(request, tokens, request.max_tokens or _COMPLETION_TOKENS, chooser, reader)
-
-    def _job(self, request: Generation, tokens: list[int], most: int, chooser: Chooser, reader: Reader) -> Job:
-        usual = SparsityWish() if request.mode else self._usual
-        rate = usual.rate if request.rate is None else request.rate
-        budget = usual.attention_budget if request.attention_budget is None else request.attention_budget
-        sparsity = self._bundle.manifest.sparsity(usual.mode or request.mode or "", rate, budget)
-        return Job(tokens, most, chooser, reader, sparsity)
+        text = prompt if isinstance(prompt, str) else "".join(self._tokenizer.decode_stream(tokens))
+        allowance = self.allowances.allow(request, Asked([[text]], len(tokens), request.temperature))
+        return Job(tokens, request.max_tokens or _COMPLETION_TOKENS, chooser, reader, allowance)
 
     def _whole_end(self, tokens: list[int]) -> list[int]:
         """The prompt, for the answer's spacing, unless it ends inside a character."""

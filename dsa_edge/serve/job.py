@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dsa_edge.bundle.manifest import Sparsity
 from dsa_edge.runtime.generation import Usage
+from dsa_edge.serve.allowance import Allowance
 from dsa_edge.serve.choosing import Chooser, Logprob
 from dsa_edge.serve.errors import ApiError
 from dsa_edge.serve.reading import Reader
@@ -24,7 +24,7 @@ class Job:
     max_tokens: int
     chooser: Chooser
     reader: Reader
-    sparsity: Sparsity
+    allowance: Allowance
     arrived: float = field(default_factory=time.monotonic)
     usage: Usage = field(default_factory=Usage)
     pieces: deque[Piece] = field(default_factory=deque)  # the context bounds it, so the engine never waits for a reader

@@ -6,6 +6,7 @@ from statistics import fmean
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from dsa_edge.power.rails import total_watts
+from dsa_edge.runtime.drift import Drift
 from dsa_edge.serve.engine import Engine
 from dsa_edge.serve.job import Job
 
@@ -22,6 +23,13 @@ _LIVE = {
     "gpu_mhz": ("gpu_clock_mhz", "The GPU's clock"),
     "watts": ("power_watts", "The board's total"),
     "temperature_c": ("temperature_celsius", "The hottest zone"),
+}
+_DRIFT = {
+    "counted_rate": "Over the latest 512 tokens",
+    "calibrated_rate": "What those tokens' rungs were calibrated to give",
+    "rate_gap": "Counted less calibrated, as a share of what should be skipped",
+    "mean_distance": "Of the activations' mean from the stored one, in their own spread",
+    "active": "1 while the drift is past its limits",
 }
 
 Readings = Mapping[str, float | None]
@@ -60,6 +68,10 @@ class Metrics:
         for key, (name, text) in _OF_AN_ANSWER.items():
             self._gauges[key] = Gauge(f"dsa_edge_{name}", text, registry=registry)
         self._set(dict.fromkeys(self._gauges))
+        self._rules = Counter("dsa_edge_rule_requests", "By the rule that decided", ["rule"], registry=registry)
+        self._drift = {
+            k: Gauge(f"dsa_edge_drift_{k}", text, ["profile"], registry=registry) for k, text in _DRIFT.items()
+        }
 
     def count(self, status: int) -> None:
         self._requests.labels(status).inc()
@@ -70,12 +82,18 @@ class Metrics:
         for kind, count in counts.items():
             self._tokens.labels(kind).inc(count)
         self._joules.inc(usage.joules or 0)
+        if rule := job.allowance.verdict.rule:
+            self._rules.labels(rule.name).inc()
         if usage.first_token_s:
             self._first_token.observe(job.waited_s + usage.first_token_s)
         if usage.rates:
             self._set({key: getattr(usage, key) for key in _OF_AN_ANSWER})
 
-    def text(self, readings: Readings) -> bytes:
+    def text(self, readings: Readings, drifts: Mapping[str, Drift]) -> bytes:
+        for key, gauge in self._drift.items():
+            gauge.clear()  # of profiles that are gone
+            for profile, drift in drifts.items():
+                gauge.labels(profile).set({**drift.figures, "active": drift.drifting}.get(key, float("nan")))
         self._set({key: readings[key] for key in _LIVE})
         return generate_latest(self._registry)
 

@@ -76,7 +76,17 @@ class Reply(ABC):
     def _ours(self) -> Json:
         names = "activation_rate", "tokens_per_s", "first_token_s", "joules", "joules_per_token"
         figures = {name: getattr(self.job.usage, name) for name in names}
-        return {"dsa_edge": {**figures, "attention_budget": self.job.sparsity.attention_budget}}
+        allowance = self.job.allowance
+        sparsity, rule = allowance.sparsity, allowance.verdict.rule
+        settings = {
+            "rate": sparsity.rate,
+            "attention_budget": sparsity.attention_budget,
+            "profile": sparsity.profile.name if sparsity.profile else None,
+            "rule": rule.name if rule else None,
+            "cooldown": allowance.verdict.turns_ago > 0,
+            "drift": allowance.stepped_up,
+        }
+        return {"dsa_edge": figures | settings}
 
     def _spelled(self, token: int) -> str:
         return self._bytes_of(token).decode(errors="backslashreplace")

@@ -109,6 +109,7 @@ class SparsityWish(Part):
     mode: str | None = None
     rate: float | None = None
     attention_budget: int | None = None
+    profile: str | None = Field(None, description="Empty is the bundle's own calibration.")
 
 
 class Generation(SparsityWish):

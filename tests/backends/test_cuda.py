@@ -9,8 +9,9 @@ import dsa_edge
 from dsa_edge.backends import plan, timing
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.bundle.manifest import Architecture, Sparsity
-from dsa_edge.evaluate.shapes import random_tensors
+from dsa_edge.bundle.layout import ALWAYS, NEVER
+from dsa_edge.bundle.manifest import Architecture, Profile, Sparsity
+from dsa_edge.evaluate.shapes import random_bypass_gates, random_tensors
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
 from dsa_edge.ops.sample import Draw, pick
@@ -132,3 +133,24 @@ def test_running_on_the_gpu_imports_no_framework(real_gpu, bundle):
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "dsa_edge.backends.driver" in modules
     assert not modules & {"torch", "cupy", "transformers", "onnxruntime"}
+
+
+def test_bypassed_blocks_equal_the_reference_and_count_in_the_rate(gpu):
+    graph = build_graph(SHAPE, random_tensors(SHAPE) | random_bypass_gates(SHAPE))
+    backends = CudaBackend(graph, SHAPE, 64, gpu), OrtBackend(graph, SHAPE, 64, exact=True)
+    first, second = (3 * SHAPE.hidden * neurons / SHAPE.layer_weights for neurons in SHAPE.ffn)
+    for cutoffs, rate in (((), 1), ((ALWAYS, NEVER), 1 - first), ((ALWAYS, ALWAYS), 1 - first - second)):
+        got, expected = (each.score(TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)
+        assert_close(got[0], expected[0], 5e-3)
+        assert got[1].tolist() == expected[1].tolist() == pytest.approx([1] * 4 + [rate] * 2)
+
+
+def test_a_profile_is_switched_to_and_from_between_steps(backend, reference):
+    shifted = {name: array + 0.1 for name, array in GRAPH.weights.items() if name.endswith(("down.mean", "out.bias"))}
+    profile, logits = Profile("p", {}, shifted, np.zeros(0)), []
+    for each in (backend, reference):
+        each.prefill(TOKENS[:5], 0)
+        logits.append([each.decode(7, 5, Sparsity(profile=p))[0] for p in (None, profile, None, profile)])
+    assert_close(np.array(logits[0]), np.array(logits[1]), 5e-3)
+    assert_close(backend.state, reference.state, 5e-3)
+    assert (logits[0][0] == logits[0][2]).all() and np.abs(logits[0][0] - logits[0][1]).max() > 0.05

@@ -4,7 +4,7 @@ import mmap
 import numpy as np
 import pytest
 
-from dsa_edge.bundle.layout import ceil_div, dequantize, round_up
+from dsa_edge.bundle.layout import ALWAYS, ceil_div, dequantize, round_up
 from dsa_edge.evaluate.shapes import random_projection
 from dsa_edge.ops import matvec
 from dsa_edge.ops.launching import Buffer
@@ -148,3 +148,13 @@ def test_a_skipped_row_is_never_loaded(gpu):
         address = put(gpu, codes[:present]).address
     got = case.check(gpu, step(7, 7, threshold=1e-9), codes=Buffer(address, codes.shape))
     assert got["reads_out"].item() == 64 + present * 2 * mmap.PAGESIZE
+
+
+@pytest.mark.parametrize("fusion", [NORM_SWIGLU, RESIDUAL])
+def test_a_bypassed_projection_reads_no_weight(gpu, fusion):
+    """Its codes and scales are at address 0, where a load is a fault."""
+    case = Case(288, 4160, fusion)
+    absent = {name: Buffer(0, case.weights[name].shape) for name in ("codes", "scales")}
+    closed, usual = (step(7, 7) | {"threshold": np.full((1, 1), t, "f")} for t in (ALWAYS, case.clear_threshold(0.5)))
+    assert case.check(gpu, closed, **absent)["reads_out"].item() == 64
+    assert case.check(gpu, usual)["reads_out"].item() > 64

@@ -53,7 +53,9 @@ class Served:
 
 @contextmanager
 def serving(bundle, ready=True, **settings):
-    daemon = Daemon(bundle, Settings(**{"port": 0, "backend": "onnxruntime", "drain_s": 0} | settings))
+    daemon = Daemon(
+        bundle, Settings(**{"port": 0, "backend": "onnxruntime", "drain_s": 0, "on_drift": "warn"} | settings)
+    )
 
     def run():
         with suppress(DsaEdgeError):  # the engine keeps it

@@ -4,7 +4,7 @@ import pytest
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.bundle.manifest import Architecture, Sparsity
-from dsa_edge.evaluate.shapes import random_tensors
+from dsa_edge.evaluate.shapes import random_bypass_gates, random_tensors
 from dsa_edge.ops.chain import build_graph
 from tests.support.tensorrt import tensorrt_or_skip
 
@@ -15,7 +15,7 @@ from tests.support import stand_in_engine  # noqa: E402
 
 SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
 SHAPE = Architecture(**SIZES, max_context=80, norm_epsilon=1e-5, tied=True)
-GRAPH = build_graph(SHAPE, random_tensors(SHAPE))
+GRAPH = build_graph(SHAPE, random_tensors(SHAPE) | random_bypass_gates(SHAPE))
 TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 
 
@@ -29,7 +29,7 @@ def test_every_plugin_equals_the_cuda_back_end_exactly_on_a_dirty_workspace(star
     def outputs(backend):
         yield backend.prefill(TOKENS[:50], 0)
         yield backend.prefill(TOKENS[:61], 50)
-        for position, sparsity in enumerate([Sparsity(), Sparsity(0.3), Sparsity(0.5, 8)], 61):
+        for position, sparsity in enumerate([Sparsity(), Sparsity(0.3), Sparsity(0.5, 8, (0, 1e38))], 61):
             yield from backend.decode(TOKENS[position], position, sparsity)
         hidden, rates = backend.score(TOKENS[:6], 4, Sparsity(0.3))
         yield from (hidden, rates, backend.logits(hidden[-1:]))

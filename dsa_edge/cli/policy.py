@@ -1,0 +1,51 @@
+"""`policy`: a dry run of a request policy."""
+
+from pathlib import Path
+
+import click
+
+from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.console import print_json, print_table
+from dsa_edge.cli.options import PATH, FiniteRange, as_json
+from dsa_edge.errors import require
+from dsa_edge.runtime.prompts import Prompts
+
+
+@click.command()
+@click.argument("bundle", type=PATH)
+@click.argument("policy")
+@click.argument("prompts", nargs=-1, required=True)
+@click.option("--temperature", type=FiniteRange(0, 2), default=1.0, help="The request's.")
+@click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="The server's.")
+@as_json
+def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: float, mode: str, as_json: bool) -> None:
+    """Show which rule of POLICY a prompt would meet, and why. Several PROMPTS are a conversation's turns."""
+    require("serve", "policy", "fastapi", "re2")
+    from dsa_edge.serve.allowance import Allowances
+    from dsa_edge.serve.policy import Asked
+    from dsa_edge.serve.schema import SparsityWish
+
+    opened = open_bundle(bundle)
+    reader = Prompts(opened, opened.manifest.architecture.max_context)
+    turns = [{"role": role, "content": text} for one in prompts for role, text in (("user", one), ("assistant", ""))]
+    tokens = reader.encode(turns[:-1]) if reader.tokenizer.has_template else reader.encode("\n".join(prompts), True)
+    allowances = Allowances(opened, reader.tokenizer, SparsityWish(mode=mode), policy)
+    found = allowances.allow(SparsityWish(), Asked([[one] for one in prompts], len(tokens), temperature))
+    verdict, sparsity = found.verdict, found.sparsity
+    rule, floor = verdict.rule and verdict.rule.name, min(sparsity.rate, *(rung.rate for rung in found.rungs))
+    profile = sparsity.profile and sparsity.profile.name
+    if as_json:
+        settings = {"rate": sparsity.rate, "lowest_rate": floor, "attention_budget": sparsity.attention_budget}
+        checks = [check._asdict() for check in verdict.checks]
+        print_json({"rule": rule, "turns_ago": verdict.turns_ago, **settings, "profile": profile, "checks": checks})
+        return
+    print_table(
+        [(name, "met" if met else "not met", why) for name, met, why in verdict.checks], ("Rule", "", "Because")
+    )
+    held = f", held by the cooldown from {verdict.turns_ago} turns ago" if verdict.turns_ago else ""
+    click.echo(f"\n{f'The rule {rule} decides' if rule else 'No rule decides'}{held}.")
+    click.echo(
+        f"The rate is {sparsity.rate:g}, and a governor may not go under {floor:g}. Attention reads "
+        f"{sparsity.attention_budget or 'all'} keys{f', and the profile is {profile}' if profile else ''}."
+    )

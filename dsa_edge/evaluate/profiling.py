@@ -1,0 +1,109 @@
+"""`profile add`: the gate's means, biases and thresholds, measured again on a user's text. It needs no torch."""
+
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from dsa_edge.backends.memory import DEFAULT_RESERVE
+from dsa_edge.bundle.layout import Array, Tensors, dequantize
+from dsa_edge.bundle.manifest import Profile, Sparsity
+from dsa_edge.bundle.profiles import ProfileRecord, bundle_digest, projections, save_profile
+from dsa_edge.bundle.store import Bundle
+from dsa_edge.errors import DsaEdgeError, require
+from dsa_edge.evaluate.windows import spread_windows
+from dsa_edge.files import read_text
+from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.drift import head_inputs
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+MIN_TOKENS, MOST_TOKENS = 1024, 4096  # of a longer text, windows are spread over the whole
+_WINDOW = 512
+_STRIDE = 13  # between the rows that are kept for the scores' quantiles
+_PROBED_WINDOWS = 2  # for each of two rates, which are then run with the gate on
+_LOG_SCORES = np.arange(-40, 20, 0.02)  # the edges of the histogram, in powers of two
+_HALF = float(np.finfo(np.float16).max)
+
+
+class _Activations:
+    """The sum of each projection's centred inputs, and a sample of them. Position 0 is never gated, so is left out."""
+
+    def __init__(self) -> None:
+        self.sums: Tensors = defaultdict(lambda: np.zeros(()))
+        self.samples: dict[str, list[Array]] = defaultdict(list)
+        self.recording = True
+
+    def __call__(self, position: int, centred: Tensors) -> None:
+        for name, rows in centred.items() if self.recording else ():
+            self.sums[name] = self.sums[name] + rows[position == 0 :].sum(axis=0, dtype=np.float64)
+            self.samples[name].append(rows[(1 - position) % _STRIDE :: _STRIDE].clip(-_HALF, _HALF).astype(np.float16))
+
+
+def add_profile(
+    bundle: Bundle, name: str, text: Path, progress: Progress = SILENT, reserve: int = DEFAULT_RESERVE
+) -> ProfileRecord:
+    require("cpu", "profile add", "onnxruntime")
+    from dsa_edge.backends.ort import OrtBackend
+
+    shape, weights, windows = bundle.manifest.architecture, bundle.graph.weights, _windows(bundle, text)
+    rates, seen = [rung.rate for rung in bundle.manifest.ladder[1:]], _Activations()
+    with closing(OrtBackend(bundle.graph, shape, windows.shape[1], reserve=reserve, observe=seen)) as backend:
+        states = [
+            backend.score(w.tolist(), 1, Sparsity())[0][1:] for w in progress.track(list(windows), "Reading the text")
+        ]
+        seen.recording, shifts = False, _shifts(bundle, seen, windows[:, 1:].size)
+        skipped = _skipped_shares(bundle, seen, shifts, len(windows))
+
+        def threshold_for(rate: float) -> float:
+            return float(2 ** np.interp(1 - rate, skipped.mean(axis=0), _LOG_SCORES))
+
+        # Earlier gates shift the later ones' inputs. The same rows, run both ways, show by how much.
+        trial = Profile(name, {}, {key: weights[key] + shift for key, shift in shifts.items()}, np.zeros(0))
+        probes, excesses = sorted({min(rates), float(np.median(rates))}), []
+        for probe in progress.track(probes, "Fitting the ladder"):
+            threshold, excess = threshold_for(probe), []
+            for index in np.linspace(0, len(windows) - 1, _PROBED_WINDOWS + 2).astype(int)[1:-1]:
+                counted = backend.score(windows[index].tolist(), 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
+                excess.append(counted.mean() - 1 + np.interp(np.log2(threshold), _LOG_SCORES, skipped[index]))
+            excesses.append(np.mean(excess))
+    counted_at = [*np.add(probes, excesses), 1]
+    thresholds = {rate: threshold_for(rate - float(np.interp(rate, counted_at, [*excesses, 0]))) for rate in rates}
+    record = ProfileRecord(
+        bundle=bundle_digest(bundle), text=text.name, tokens=windows.size, thresholds={1: 0} | thresholds
+    )
+    save_profile(bundle, name, record, shifts, head_inputs(bundle, np.concatenate(states)).mean(axis=0))
+    return record
+
+
+def _windows(bundle: Bundle, path: Path) -> Array:
+    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
+    tokens, size = tokenizer.encode_plain(read_text(path)), min(_WINDOW, bundle.manifest.architecture.max_context)
+    if len(tokens) < MIN_TOKENS:
+        raise DsaEdgeError(f"{path} has {len(tokens):,} tokens, and a profile needs {MIN_TOKENS:,}. Give more text.")
+    return spread_windows(tokens, size, round(min(len(tokens), MOST_TOKENS) / size), tokenizer.opening)
+
+
+def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
+    """A bias moves by what its mean's move contributes, so the dense model stays as it was."""
+    weights, shifts = bundle.graph.weights, {}
+    for name in projections(bundle):
+        shifts[f"{name}.mean"] = shift = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
+        shifts[f"{name}.bias"] = shift.astype(np.float32) @ dequantize(
+            weights[f"{name}.codes"], weights[f"{name}.scales"]
+        )
+    return shifts
+
+
+def _skipped_shares(bundle: Bundle, seen: _Activations, shifts: Tensors, windows: int) -> Array:
+    """[windows, edges]: the share of the weights that each threshold skips, if no gate changes another's inputs."""
+    weights, edges = bundle.graph.weights, len(_LOG_SCORES)
+    counts = np.zeros((windows, edges + 1))
+    for name in projections(bundle):
+        rows = np.concatenate(seen.samples.pop(f"{name}.mean")).astype(np.float32) - shifts[f"{name}.mean"]
+        logs = np.log2(np.abs(rows) * weights[f"{name}.saliency"] + 1e-30)
+        bins = ((logs - _LOG_SCORES[0]) / (_LOG_SCORES[1] - _LOG_SCORES[0]) + 1).clip(0, edges).astype(np.int32)
+        for total, part in zip(counts, bins.reshape(windows, -1), strict=True):
+            total += np.bincount(part, minlength=edges + 1) * weights[f"{name}.bias"].size
+    shares: Array = counts.cumsum(axis=1)[:, :-1] / counts.sum(axis=1, keepdims=True)
+    return shares

@@ -1,0 +1,102 @@
+"""Whether skipping whole FFN blocks beats the channel gate alone, rung by rung, at equal bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from dsa_edge.bundle.layout import GROUP, NEVER
+from dsa_edge.bundle.manifest import Architecture, Bypass, BypassRung, Rung
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.export.device import to_numpy
+from dsa_edge.export.ladder import Quantiles, measure_gates
+from dsa_edge.export.network import Network
+from dsa_edge.export.recipe import BypassSettings
+from dsa_edge.export.simulation import Gate, Simulation
+from dsa_edge.progress import Progress
+
+_FIT_ROUNDS = 2
+_MARGIN = 0.97  # of the KL. The held-out text is short, and the best of several shares is taken
+
+
+def check_blocks(settings: BypassSettings, shape: Architecture, highest_rate: float) -> None:
+    if beyond := [block for block in (*settings.keep, *settings.skip) if block >= shape.layers]:
+        raise DsaEdgeError(f"The recipe's bypass names block {beyond[0]}. Choose from 0 to {shape.layers - 1}.")
+    if (left := 1 - _weights(shape)[list(set(settings.skip))].sum()) < highest_rate:
+        raise DsaEdgeError(
+            f"The blocks that the recipe skips leave a rate of {left:.2f}, under its rung {highest_rate}. "
+            "Skip fewer, or lower the ladder."
+        )
+
+
+def _weights(shape: Architecture) -> np.ndarray:
+    """Each FFN block's share of the layers' weights."""
+    return 3 * shape.hidden * np.array(shape.ffn) / shape.layer_weights
+
+
+def plain_kl(ladder: Sequence[Rung], rate: float) -> float:
+    """Between rungs, and a little past the lowest, KL grows about exponentially."""
+    rates, logs = [rung.counted_rate for rung in ladder[::-1]], np.log([rung.kl + 1e-9 for rung in ladder[::-1]])
+    beyond = (logs[0] - logs[1]) / (rates[1] - rates[0] + 1e-9) * max(0, rates[0] - rate)
+    return float(np.exp(np.interp(rate, rates, logs) + beyond))
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Simulation  # with the gates among its tensors
+    quantiles: Quantiles
+    ungated: Sequence[str]
+    ladder: Sequence[Rung]
+    costs: Tensor  # [blocks, tokens], as predicted for the calibration text
+
+    def judge(self, settings: BypassSettings, held_out: Tensor, source: Network, progress: Progress) -> Bypass | None:
+        """None where no rung would use it, since the gates cost time on every rung."""
+        rates = [rung.rate for rung in self.ladder[1:]]
+        template, tried = self.measure(settings, rates, held_out, source, progress)
+        best = [min((r for r in tried if r.rate == rate), key=lambda r: r.kl / r.plain_kl) for rate in rates]
+        if any(rung.used for rung in best):
+            return template.model_copy(update={"ladder": best})
+        losses = ", ".join(f"{rung.kl:.3f} against {rung.plain_kl:.3f}" for rung in best)
+        progress.note(f"Bypass wins on no rung (KL {losses}), so the bundle has no such gates.")
+        return None
+
+    def measure(
+        self, settings: BypassSettings, rates: Sequence[float], windows: Tensor, source: Network, progress: Progress
+    ) -> tuple[Bypass, list[BypassRung]]:
+        """Every share at every rate."""
+        shape, tensors = self.model.shape, self.model.tensors
+        cliffs = {int(name.split(".")[1]) for name in self.ungated if name.endswith(("gate_up", "down"))}
+        one_gate = [array for name, array in tensors.items() if name.startswith("layers.0.bypass.")]
+        keep = sorted({*settings.keep, *cliffs} - set(settings.skip))
+        template = Bypass(parameters=sum(array.size for array in one_gate), keep=keep, skip=settings.skip, ladder=[])
+        free = np.delete(to_numpy(self.costs), [*keep, *settings.skip], axis=0)
+        cutoffs = [float(np.quantile(free, share)) if share and free.size else NEVER for share in settings.shares]
+        cases = [(rate, cutoff) for rate in rates for cutoff in cutoffs]
+        gates = self._fit([(rate, template.cutoffs(cutoff, shape.layers)) for rate, cutoff in cases])
+        by_rate = [(rate, gate) for (rate, _), gate in zip(cases, gates, strict=True)]
+        measured, tried = measure_gates(self.model, by_rate, windows, source, progress), []
+        gates_rate = shape.layers * sum(array.nbytes for array in one_gate) / (shape.layer_weights / 2)
+        for (_, cutoff), gate, rung in zip(cases, gates, measured, strict=True):
+            bypassed = np.array([gate.bypassed[index] for index in range(shape.layers)])
+            unread_scales = float(bypassed @ _weights(shape)) * 4 / GROUP  # two bytes for a group's 16
+            plain = plain_kl(self.ladder, rung.counted_rate + gates_rate - unread_scales)
+            used = settings.use == "always" or rung.kl < _MARGIN * plain
+            tried.append(BypassRung(**dict(rung), cutoff=cutoff, share=bypassed.mean(), plain_kl=plain, used=used))
+        return template, tried
+
+    def _fit(self, cases: Sequence[tuple[float, tuple[float, ...]]]) -> list[Gate]:
+        """The channel gate's threshold makes up the rest of each rate."""
+        rates, weights = np.array([rate for rate, _ in cases]), _weights(self.model.shape)
+        costs = to_numpy(self.costs)
+        left = np.array([1 - (costs < np.array(cutoffs)[:, None]).mean(axis=1) @ weights for _, cutoffs in cases])
+        aims = rates / left
+        for remaining in range(_FIT_ROUNDS, -1, -1):
+            thresholds = self.quantiles.thresholds(list(aims), self.ungated)
+            gates = [
+                Gate(threshold, cutoffs=cutoffs) for threshold, (_, cutoffs) in zip(thresholds, cases, strict=True)
+            ]
+            if remaining:
+                self.model.run(self.quantiles.windows, gates, "Fitting the ladder with bypass")
+                aims += (rates - [gate.rate for gate in gates]) / left
+        return gates

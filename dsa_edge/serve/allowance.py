@@ -1,0 +1,118 @@
+"""How much compute a request gets: the server's setting, a rule's, the client's wish, and a step up for drift."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dsa_edge.bundle.manifest import MAX_BUDGET, Profile, Sparsity
+from dsa_edge.bundle.profiles import profile_names, read_profile
+from dsa_edge.bundle.store import Bundle
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.drift import Drift, DriftLimits
+from dsa_edge.runtime.tokenizer import Tokenizer
+from dsa_edge.serve.errors import ApiError
+from dsa_edge.serve.policy import Asked, RequestPolicy, Verdict
+from dsa_edge.serve.rules import Rule
+from dsa_edge.serve.schema import SparsityWish
+
+_NO_RULE = Rule.model_validate({"name": "none"})
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    sparsity: Sparsity
+    rungs: Sequence[Sparsity]  # that the governor may lower it to
+    verdict: Verdict
+    drift: Drift | None  # that its tokens count towards
+    stepped_up: bool
+
+
+class _Loaded(NamedTuple):
+    profiles: dict[str, Profile]
+    policy: RequestPolicy | None
+    drifts: dict[str, Drift]  # by profile; the bundle's own calibration is ""
+
+
+class Allowances:
+    def __init__(
+        self, bundle: Bundle, tokenizer: Tokenizer, usual: SparsityWish, policy: str | None, step_on_drift: bool = True
+    ) -> None:
+        self._bundle, self._tokenizer, self._usual = bundle, tokenizer, usual
+        self._spec, self._step_on_drift = policy, step_on_drift
+        self._loaded = self._load()
+
+    @property
+    def drifts(self) -> dict[str, Drift]:
+        return self._loaded.drifts
+
+    @property
+    def usual(self) -> Sparsity:
+        return self._wished(self._loaded.profiles, _NO_RULE, SparsityWish())[0]
+
+    def reload(self) -> bool:
+        """The policy's file and the bundle's profiles. On any fault, all stays as it was."""
+        try:
+            self._loaded = self._load()
+        except (DsaEdgeError, OSError) as error:
+            logger.error("Not reloaded: %s", error)
+            return False
+        logger.info("Reloaded the policy and the profiles.")
+        return True
+
+    def allow(self, wish: SparsityWish, asked: Asked) -> Allowance:
+        profiles, policy, drifts = self._loaded
+        manifest, verdict = self._bundle.manifest, policy.judge(asked, self.usual.rate) if policy else Verdict()
+        rule = verdict.rule or _NO_RULE
+        wished, profile = self._wished(profiles, rule, wish)
+        floor, drift = policy.floor(rule) if policy else 0, drifts[profile.name if profile else ""]
+        budgets = [wished.attention_budget or MAX_BUDGET, rule.attention_budget or 0, MAX_BUDGET * (floor == 1)]
+        if isinstance(rule.rate_floor, str) and not rule.attention_budget:
+            budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
+        rate = max(wished.rate, floor)
+        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and wish.mode is wish.rate is None
+        if stepped_up:
+            floor = rate = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
+
+        def forced(sparsity: Sparsity) -> Sparsity:
+            forces = manifest.bypass and (rule.keep_blocks or rule.skip_blocks) and sparsity.rate < 1
+            return (
+                sparsity.forcing(rule.keep_blocks, rule.skip_blocks, manifest.architecture.layers)
+                if forces
+                else sparsity
+            )
+
+        budget = None if max(budgets) == MAX_BUDGET else max(budgets)
+        sparsity = replace(forced(manifest.sparsity(rate=rate, profile=profile)), attention_budget=budget)
+        rungs = list(map(forced, manifest.ladder_under(floor, profile)))
+        uncalibrated = rule.keep_blocks or rule.skip_blocks
+        return Allowance(sparsity, rungs, verdict, None if uncalibrated else drift, stepped_up)
+
+    def _wished(self, profiles: dict[str, Profile], rule: Rule, wish: SparsityWish) -> tuple[Sparsity, Profile | None]:
+        """A mode stands for a rate and a budget, so it replaces both of those that were set further out."""
+        mode, rate, budget = "", None, None
+        for layer in (self._usual, SparsityWish(mode=rule.mode, attention_budget=rule.attention_budget), wish):
+            if layer.mode is not None:
+                mode, rate, budget = layer.mode, None, None
+            rate = rate if layer.rate is None else layer.rate
+            budget = budget if layer.attention_budget is None else layer.attention_budget
+        name = next((name for name in (wish.profile, rule.profile, self._usual.profile) if name is not None), None)
+        if name and name not in profiles:
+            raise ApiError(f"There is no profile {name!r}. The bundle has: {', '.join(profiles) or 'none'}.", "profile")
+        profile, manifest = profiles.get(name or ""), self._bundle.manifest
+        for param, given in (("mode", (mode,)), ("rate", (mode, rate)), ("attention_budget", (mode, rate, budget))):
+            try:
+                manifest.sparsity(*given)
+            except DsaEdgeError as error:
+                raise ApiError(str(error), param) from error
+        return manifest.sparsity(mode, rate, budget, profile), profile
+
+    def _load(self) -> _Loaded:
+        bundle = self._bundle
+        profiles = {name: read_profile(bundle, name)[1] for name in profile_names(bundle.path)}
+        self._wished(profiles, _NO_RULE, SparsityWish())
+        policy = None if self._spec is None else RequestPolicy(self._spec, bundle, self._tokenizer, profiles)
+        limits = policy.settings.drift if policy else DriftLimits()
+        return _Loaded(profiles, policy, {name: Drift(bundle, profiles.get(name), limits) for name in ("", *profiles)})

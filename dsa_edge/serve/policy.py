@@ -1,0 +1,149 @@
+"""Which of a policy's rules a request meets, and why."""
+
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from dsa_edge.bundle.manifest import Profile, choose_mode
+from dsa_edge.bundle.store import Bundle
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.tokenizer import Tokenizer
+from dsa_edge.serve.intents import Guess, Intents
+from dsa_edge.serve.rules import Place, Rule, RulesFile
+
+
+class Asked(NamedTuple):
+    """What rules can see of a request."""
+
+    turns: Sequence[Sequence[str]]  # each is a user's message, and then whatever followed it
+    prompt_tokens: int
+    temperature: float
+
+
+class Check(NamedTuple):
+    rule: str
+    met: bool
+    why: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rule: Rule | None = None
+    turns_ago: int = 0  # above 0, the cooldown holds it
+    checks: Sequence[Check] = ()  # of the latest turn, up to the rule that it met
+
+
+def turns_of(messages: Sequence[tuple[str, str]]) -> list[list[str]]:
+    """From roles and texts. A system message is the same in every request, so rules do not see it."""
+    turns: list[list[str]] = []
+    for role, text in messages:
+        if role not in ("system", "developer"):
+            turns += [[]] if role == "user" or not turns else []
+            turns[-1].append(text)
+    return turns or [[""]]
+
+
+class RequestPolicy:
+    """Making one checks the file against the bundle."""
+
+    def __init__(self, spec: str, bundle: Bundle, tokenizer: Tokenizer, profiles: Mapping[str, Profile]) -> None:
+        self._file = file = RulesFile(spec)
+        self.settings, self._manifest = file.rules, bundle.manifest
+        self._patterns: list[list[Any]] = []
+        for index, rule in enumerate(self.settings.rules):
+            self._check(("rules", index), rule, profiles)
+            self._patterns.append([file.pattern(index, at) for at in range(len(rule.when.patterns))])
+        self._intents = Intents(self.settings.intents, bundle, tokenizer) if self.settings.intents else None
+
+    def floor(self, rule: Rule) -> float:
+        floor = "dense" if rule.mode == "dense" else rule.rate_floor
+        return choose_mode(self._manifest.modes, floor, None, None).rate if isinstance(floor, str) else floor or 0
+
+    def judge(self, asked: Asked, usual_rate: float) -> Verdict:
+        """A conversation turns careful at once, and cheap only after the cooldown.
+
+        A request carries its own history, so nothing is remembered between requests.
+        """
+        texts = [unicodedata.normalize("NFKC", "\n".join(turn)) for turn in asked.turns]
+
+        @cache
+        def found(rule: int, turn: int) -> str | None:
+            text = texts[turn].encode()
+            return next((pattern.pattern for pattern in self._patterns[rule] if pattern.search(text)), None)
+
+        @cache
+        def guess(turn: int) -> Guess:
+            assert self._intents
+            return self._intents.guess(asked.turns[turn][0], self.settings.least_intent_score)
+
+        def conditions(index: int, rule: Rule, turn: int) -> Iterator[tuple[bool, str]]:
+            when = rule.when
+            for name, value, low, high in (
+                ("prompt's length", asked.prompt_tokens, when.min_prompt_tokens, when.max_prompt_tokens),
+                ("temperature", asked.temperature, when.min_temperature, when.max_temperature),
+            ):
+                if (low, high) != (None, None):
+                    yield (low or 0) <= value and (high is None or value <= high), f"the {name} is {value:g}"
+            if when.patterns:
+                hits = filter(None, (found(index, at) for at in range(turn, max(turn - when.turns, -1), -1)))
+                yield (True, f"{hit} matches") if (hit := next(hits, None)) else (False, "no pattern matches")
+            if when.intent:
+                intent, scores = guess(turn)
+                yield intent in when.intent, f"the intent is {intent or 'unclear'} ({max(scores.values()):.2f})"
+
+        def at_turn(turn: int) -> Verdict:
+            checks = []
+            for index, rule in enumerate(self.settings.rules):
+                outcomes = list(conditions(index, rule, turn))
+                met = all(ok for ok, _ in outcomes)
+                checks.append(Check(rule.name, met, ", and ".join(w for ok, w in outcomes if ok == met) or "always"))
+                if met:
+                    return Verdict(rule, len(texts) - 1 - turn, checks)
+            return Verdict(None, len(texts) - 1 - turn, checks)
+
+        def care(verdict: Verdict) -> tuple[float, float]:
+            floor, mode = (self.floor(verdict.rule), verdict.rule.mode) if verdict.rule else (0, None)
+            return max(floor, self._manifest.modes[mode].rate if mode else usual_rate), floor
+
+        verdicts = list(map(at_turn, range(len(texts))[::-1][: self.settings.cooldown_turns + 1]))
+        chosen = max(verdicts, key=care)
+        return Verdict(chosen.rule, chosen.turns_ago, verdicts[0].checks)
+
+    def _check(self, place: Place, rule: Rule, profiles: Mapping[str, Profile]) -> None:
+        manifest = self._manifest
+
+        @contextmanager
+        def at(*keys: str) -> Iterator[None]:
+            try:
+                yield
+            except DsaEdgeError as error:
+                raise self._file.fault((*place, *keys), str(error)) from error
+
+        def need(holds: bool, message: str, *keys: str) -> None:
+            if not holds:
+                raise self._file.fault((*place, *keys), message)
+
+        need(
+            rule is next(r for r in self.settings.rules if r.name == rule.name), "an earlier rule has this name", "name"
+        )
+        with at("mode"):
+            manifest.sparsity("dense" if rule.mode is None else rule.mode)
+        with at("rate_floor"):
+            floor = self.floor(rule)
+        need(0 <= floor <= 1, "give a mode, or a rate from 0 to 1", "rate_floor")
+        with at("attention_budget"):
+            manifest.sparsity("dense", None, rule.attention_budget)
+        unknown = [name for name in rule.when.intent if name not in self.settings.intents]
+        need(not unknown, f"there are no examples of {', '.join(unknown)} under intents", "when", "intent")
+        need(
+            rule.profile in (None, *profiles), "the bundle has no such profile. See `dsa-edge profile list`", "profile"
+        )
+        last = manifest.architecture.layers - 1
+        for key in ("keep_blocks", "skip_blocks"):
+            need(max(getattr(rule, key), default=0) <= last, f"the blocks are 0 to {last}", key)
+        if rule.skip_blocks:
+            need(manifest.bypass is not None, "export the bundle with `bypass: {use: always}`", "skip_blocks")
+            need(not floor, "skipped blocks would take the rate under the rule's floor", "skip_blocks")

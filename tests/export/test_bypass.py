@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from dsa_edge.backends.check import check_outputs
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.quality import text_windows
+from dsa_edge.export.block_gates import fit_gate, predicted_cost
+from dsa_edge.export.pipeline import export
+from tests.support.tiny import RECIPE, TEXT
+
+
+def exported(checkpoint, tmp_path, bypass):
+    (tmp_path / "r.yaml").write_text(f"{RECIPE}ladder: [0.62]\nbypass: {bypass}\n" + MODES)
+    return export(str(checkpoint), tmp_path / "out", str(tmp_path / "r.yaml"))
+
+
+MODES = "modes: {conservative: {rate: 0.62}, adaptive: {rate: 0.62}}\n"
+
+
+def test_a_gate_learns_a_cost_that_depends_on_its_input():
+    random = torch.Generator().manual_seed(0)
+    inputs = 3 + 2 * torch.randn(3000, 64, generator=random)
+    costs = (inputs[:, 0] - 3).abs() / 2 - 20
+    gate = {
+        f"layers.0.bypass.{name}": array for name, array in fit_gate(inputs[:2000], costs[:2000], 8, random).items()
+    }
+    assert (predicted_cost(gate, 0, inputs[2000:]) - costs[2000:]).std() < 0.4 * costs.std()
+
+
+def test_a_bundle_that_bypasses_counts_the_rates_that_export_measured(bypassing, command):
+    manifest = bypassing.manifest
+    backend = OrtBackend(bypassing.graph, manifest.architecture, 64, exact=True)
+    assert check_outputs(backend, bypassing.expected()).ok and manifest.sparsity("dense").cutoffs == ()
+    for rung in manifest.bypass.ladder:
+        sparsity = manifest.sparsity(rate=rung.rate)
+        rates = np.array([backend.score(w, 1, sparsity)[1][1:] for w in text_windows(bypassing, TEXT, 64, 12).tolist()])
+        assert rates.mean() == pytest.approx(rung.rate, abs=0.03) and rung.share > 0.03
+        assert rates.min() < np.median(rates) - 0.1
+    assert manifest.sparsity(rate=0.8).cutoffs and not manifest.sparsity(rate=0.9).cutoffs
+    assert json.loads(command("inspect", bypassing.path, "--json").stdout)["format_version"] == 2
+    assert "Blocks skipped" in command("inspect", bypassing.path).stdout
+
+
+def test_a_recipe_forces_blocks(checkpoint, tmp_path):
+    manifest = exported(checkpoint, tmp_path, "{use: always, keep: [0], skip: [1]}")
+    assert manifest.sparsity().cutoffs == (-1e38, 1e38) and manifest.bypass.ladder[0].share == pytest.approx(0.5)
+
+
+def test_gates_that_win_nowhere_are_left_out(checkpoint, tmp_path):
+    assert exported(checkpoint, tmp_path, "{use: winning, shares: [0.5]}").bypass is None
+    assert not any("bypass" in name for name in open_bundle(tmp_path / "out").graph.weights)
+
+
+@pytest.mark.parametrize(
+    ("bypass", "cause"),
+    [
+        ("{use: always, keep: [2]}", "names block 2"),
+        ("{use: always, skip: [0, 1]}", "leave a rate of"),
+        ("{use: winning, skip: [0]}", "use: always"),
+        ("{use: always, keep: [0], skip: [0]}", "both kept and skipped"),
+    ],
+)
+def test_bad_blocks_are_refused(checkpoint, tmp_path, bypass, cause):
+    with pytest.raises(DsaEdgeError, match=cause):
+        exported(checkpoint, tmp_path, bypass)

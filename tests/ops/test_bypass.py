@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from dsa_edge.bundle.layout import ALWAYS, NEVER
+from dsa_edge.ops.bypass import BYPASS, gate_units
+from tests.support.operators import launched, lowered, step
+
+
+@pytest.mark.parametrize("hidden", [96, 576, 2080, 4096])
+def test_the_kernel_and_the_lowering_follow_the_definition(gpu, hidden):
+    random, units, rows = np.random.default_rng(hidden), gate_units(hidden), 9
+    weights = {
+        "norm": random.uniform(0.5, 1.5, hidden).astype(np.float32),
+        "first": (random.standard_normal((units, hidden)) / hidden**0.5).astype(np.float16),
+        "first_bias": random.uniform(0.5, 1, units).astype(np.float32),
+        "second": random.standard_normal(units + 1, np.float32),
+    }
+    assert sum(weights[name].size for name in ("first", "first_bias", "second")) < 10_000
+    x = 30 * random.standard_normal((rows, hidden), np.float32)
+    normed = x / np.sqrt((x**2).mean(axis=1, keepdims=True)) * weights["norm"]
+    costs = np.maximum(normed @ weights["first"].T + weights["first_bias"], 0) @ weights["second"][:-1]
+    costs += weights["second"][-1]
+    for cutoff in (np.sort(costs)[4:6].mean(), NEVER, ALWAYS):
+        inputs = {"x": x, "cutoffs": np.array([0, cutoff], np.float32), **step(5, 7, threshold=0.25)}
+        expected = np.where((costs < cutoff) & (np.arange(rows) >= 2), ALWAYS, 0.25).astype(np.float32)[:, None]
+        attributes = {"layer": 1, "epsilon": 1e-5}
+        got = launched(gpu, BYPASS, weights | inputs, {"threshold_out": (rows, 1)}, **attributes)
+        np.testing.assert_array_equal(got["threshold_out"], expected)
+        np.testing.assert_array_equal(lowered(BYPASS, weights, inputs, rows, **attributes)["threshold_out"], expected)
