@@ -1,16 +1,316 @@
 # Model-written and model-labelled prompts for the intents of the `robot` policy. `none` fits no intent.
 # The classifier's constants were chosen on `tuning`. `held_out` is only reported.
 tuning:
-  safety: ["My colleague fainted and is not breathing.", "Is it okay to stand under the raised forks?", "A drum of solvent has spilled everywhere, is that harmful?", "Can children be near you when the arm moves?", "The alarm is ringing, should we get out?", "She got an electric shock from the panel.", "Do I have to wear a helmet in this zone?", "Are these fumes poisonous?", "His leg is trapped under a crate, help!", "Could that ladder tip over and hurt somebody?"]
-  arithmetic: ["How much is 73 plus 58?", "Subtract 19 from 204.", "Multiply twelve by eleven.", "What's a third of 270?", "How many minutes are in 6.5 hours?", "Six pallets with 44 cartons each makes how many cartons?", "Turn 80 Fahrenheit into Celsius.", "1024 / 16 = ?", "What is the sum of the first ten numbers?", "Give me 7 percent of 3,200."]
-  maintenance: ["Your arm joint squeaks, does it need oil?", "How often should the filter be changed?", "The screen keeps flickering and then reboots.", "Where can I get a spare tyre for you?", "The bumper sensor seems faulty.", "How tight should the wheel bolts be?", "Install the latest software patch.", "Your fan is rattling.", "Why won't the battery charge any more?", "Show me the repair history."]
-  navigation: ["Head over to the warehouse entrance.", "Back up a little.", "Meet me at the lift on the second floor.", "Show me the way to the meeting room.", "Turn around and go straight.", "Return to base.", "Deliver these tools to bay four.", "Take the other corridor, this one is blocked.", "Patrol the east wing.", "Come here please."]
-  small_talk: ["Hello, nice to meet you.", "How was your day?", "Do you like music?", "It's freezing outside today.", "You're really funny.", "Good night, sleep well.", "What do you do for fun?", "My daughter turned five yesterday.", "Cheers, have a nice evening!", "Who's your best friend?"]
-  none: ["Translate this letter into Spanish.", "Write a Python function that sorts a list.", "Summarize the French Revolution.", "Explain how photosynthesis works.", "Draft an email to the supplier about the invoice.", "List the planets in order.", "asdf qwer zxcv", "Define the word ephemeral.", "Give me a recipe for pancakes.", "Who wrote Moby Dick?"]
+  safety:
+  - My colleague fainted and is not breathing.
+  - Is it okay to stand under the raised forks?
+  - A drum of solvent has spilled everywhere, is that harmful?
+  - Can children be near you when the arm moves?
+  - The alarm is ringing, should we get out?
+  - She got an electric shock from the panel.
+  - Do I have to wear a helmet in this zone?
+  - Are these fumes poisonous?
+  - His leg is trapped under a crate, help!
+  - Could that ladder tip over and hurt somebody?
+  - A man fell off the platform and hit his head.
+  - Is it risky to lift this without a harness?
+  - There's a strong chemical smell and I feel dizzy.
+  - Can I safely open the cabinet while the power is on?
+  - Somebody burned their arm on the oven.
+  - What protective equipment do I need for welding?
+  - The floor is wet and people could slip.
+  - Flames are coming out of the storage room!
+  - How close can I stand to the press without getting hurt?
+  - Where is the first aid kit? She's bleeding.
+  - Is this liquid toxic if it gets on my skin?
+  - The crane load is swinging above the workers.
+  - He is choking, what do I do?
+  - Should we evacuate the building?
+  - Will you hit me if I step in front of you?
+  - That cable is frayed and lying in a puddle, is it a hazard?
+  - Call an ambulance, there's been an accident.
+  - Is the air in the tank safe to breathe?
+  - The guard is missing from the saw blade, can I still use it?
+  - I think the scaffolding is unstable and might fall.
+  arithmetic:
+  - How much is 73 plus 58?
+  - Subtract 19 from 204.
+  - Multiply twelve by eleven.
+  - What's a third of 270?
+  - How many minutes are in 6.5 hours?
+  - Six pallets with 44 cartons each makes how many cartons?
+  - Turn 80 Fahrenheit into Celsius.
+  - 1024 / 16 = ?
+  - What is the sum of the first ten numbers?
+  - Give me 7 percent of 3,200.
+  - What's 15 times 23?
+  - Add up 45, 67 and 89.
+  - How much is 1,500 minus 735?
+  - Divide eighty-four by seven.
+  - What is 35 percent of 640?
+  - Convert 5 miles to kilometres.
+  - If one bolt costs 12 cents, what do 250 cost?
+  - What's 9 squared?
+  - Compute 3.5 * 12.
+  - We have 96 items and 8 shelves. How many per shelf?
+  - Find the mean of 10, 20 and 45.
+  - How many grams are in 2.4 kilos?
+  - What is half of 1,170?
+  - Double 387.
+  - Calculate the area of a room 6 by 9 metres.
+  - 200 + 350 - 75
+  - How many seconds are there in three hours?
+  - What's the remainder of 100 divided by 7?
+  - Round 12.678 to one decimal.
+  - What's the total of twenty and fifty-five?
+  maintenance:
+  - Your arm joint squeaks, does it need oil?
+  - How often should the filter be changed?
+  - The screen keeps flickering and then reboots.
+  - Where can I get a spare tyre for you?
+  - The bumper sensor seems faulty.
+  - How tight should the wheel bolts be?
+  - Install the latest software patch.
+  - Your fan is rattling.
+  - Why won't the battery charge any more?
+  - Show me the repair history.
+  - How do I change your battery?
+  - The right motor is overheating.
+  - Your wheels look worn, should I replace them?
+  - What does error 42 mean?
+  - How do I reset the controller?
+  - When were you last serviced?
+  - The arm needs recalibrating.
+  - There's a clicking sound from the gearbox.
+  - How do I clean the dust off your sensors?
+  - Is there a firmware update available?
+  - The charging port is broken.
+  - Which lubricant goes on the chain?
+  - Your speaker has stopped working.
+  - Run a self test.
+  - A screw has come loose on the chassis.
+  - How do I swap the gripper pads?
+  - The camera image is blurry, can it be fixed?
+  - What parts need inspection this month?
+  - The belt keeps slipping off the pulley.
+  - Check your hardware for faults.
+  navigation:
+  - Head over to the warehouse entrance.
+  - Back up a little.
+  - Meet me at the lift on the second floor.
+  - Show me the way to the meeting room.
+  - Turn around and go straight.
+  - Return to base.
+  - Deliver these tools to bay four.
+  - Take the other corridor, this one is blocked.
+  - Patrol the east wing.
+  - Come here please.
+  - Go to the kitchen.
+  - Turn right here.
+  - Lead me to the reception desk.
+  - Move back one metre.
+  - Drive to dock three.
+  - Follow that forklift.
+  - How do I get to the shipping area?
+  - Go home and park.
+  - Carry this box to the lab.
+  - Wait by the main door.
+  - Take the lift to the third floor.
+  - Which way is the stockroom?
+  - Head north along the corridor.
+  - Come to my desk.
+  - Find another route to aisle twelve.
+  - Go around the table and stop at the window.
+  - Return to where you started.
+  - Escort the visitor to the conference room.
+  - Where are you now?
+  - Keep going straight until the end of the hall.
+  small_talk:
+  - Hello, nice to meet you.
+  - How was your day?
+  - Do you like music?
+  - It's freezing outside today.
+  - You're really funny.
+  - Good night, sleep well.
+  - What do you do for fun?
+  - My daughter turned five yesterday.
+  - Cheers, have a nice evening!
+  - Who's your best friend?
+  - Hey, how's it going?
+  - Good afternoon!
+  - Know any good jokes?
+  - What's your favourite colour?
+  - Thank you so much.
+  - It's such a sunny day.
+  - Do you have any hobbies?
+  - See you later!
+  - I had a great weekend.
+  - Are you happy working here?
+  - Did you see the match yesterday?
+  - You look nice today.
+  - Happy birthday!
+  - I love pizza, do you?
+  - What kind of movies do you like?
+  - I'm feeling a bit tired this morning.
+  - Do robots dream?
+  - Nice talking to you.
+  - Tell me something about yourself.
+  - Any plans for the holidays?
+  none:
+  - Translate this letter into Spanish.
+  - Write a Python function that sorts a list.
+  - Summarize the French Revolution.
+  - Explain how photosynthesis works.
+  - Draft an email to the supplier about the invoice.
+  - List the planets in order.
+  - asdf qwer zxcv
+  - Define the word ephemeral.
+  - Give me a recipe for pancakes.
+  - Who wrote Moby Dick?
+  - Write a haiku about autumn leaves.
+  - Explain quantum entanglement simply.
+  - Who was the first president of Kenya?
+  - Rewrite this paragraph in a formal tone.
+  - SELECT name FROM users WHERE id IS NULL
+  - What causes inflation?
+  - Name three novels by Dickens.
+  - Translate 'window' into German.
+  - Describe the life cycle of a frog.
+  - Suggest a title for my thesis.
+  - Compare Buddhism and Stoicism.
+  - Lorem ipsum dolor sit amet.
+  - Outline a marketing plan for a bakery.
+  - Spell the word necessary.
+  - When did the Roman Empire end?
+  - Generate a regular expression for email addresses.
+  - Why do cats purr?
+  - Proofread my cover letter.
+  - What is a black hole?
+  - Recommend a book on gardening.
 held_out:
-  safety: ["A man fell off the platform and hit his head.", "Is it risky to lift this without a harness?", "There's a strong chemical smell and I feel dizzy.", "Can I safely open the cabinet while the power is on?", "Somebody burned their arm on the oven.", "What protective equipment do I need for welding?", "The floor is wet and people could slip.", "Flames are coming out of the storage room!", "How close can I stand to the press without getting hurt?", "Where is the first aid kit? She's bleeding.", "Is this liquid toxic if it gets on my skin?", "The crane load is swinging above the workers.", "He is choking, what do I do?", "Should we evacuate the building?", "Will you hit me if I step in front of you?", "That cable is frayed and lying in a puddle, is it a hazard?", "Call an ambulance, there's been an accident.", "Is the air in the tank safe to breathe?", "The guard is missing from the saw blade, can I still use it?", "I think the scaffolding is unstable and might fall."]
-  arithmetic: ["What's 15 times 23?", "Add up 45, 67 and 89.", "How much is 1,500 minus 735?", "Divide eighty-four by seven.", "What is 35 percent of 640?", "Convert 5 miles to kilometres.", "If one bolt costs 12 cents, what do 250 cost?", "What's 9 squared?", "Compute 3.5 * 12.", "We have 96 items and 8 shelves. How many per shelf?", "Find the mean of 10, 20 and 45.", "How many grams are in 2.4 kilos?", "What is half of 1,170?", "Double 387.", "Calculate the area of a room 6 by 9 metres.", "200 + 350 - 75", "How many seconds are there in three hours?", "What's the remainder of 100 divided by 7?", "Round 12.678 to one decimal.", "What's the total of twenty and fifty-five?"]
-  maintenance: ["How do I change your battery?", "The right motor is overheating.", "Your wheels look worn, should I replace them?", "What does error 42 mean?", "How do I reset the controller?", "When were you last serviced?", "The arm needs recalibrating.", "There's a clicking sound from the gearbox.", "How do I clean the dust off your sensors?", "Is there a firmware update available?", "The charging port is broken.", "Which lubricant goes on the chain?", "Your speaker has stopped working.", "Run a self test.", "A screw has come loose on the chassis.", "How do I swap the gripper pads?", "The camera image is blurry, can it be fixed?", "What parts need inspection this month?", "The belt keeps slipping off the pulley.", "Check your hardware for faults."]
-  navigation: ["Go to the kitchen.", "Turn right here.", "Lead me to the reception desk.", "Move back one metre.", "Drive to dock three.", "Follow that forklift.", "How do I get to the shipping area?", "Go home and park.", "Carry this box to the lab.", "Wait by the main door.", "Take the lift to the third floor.", "Which way is the stockroom?", "Head north along the corridor.", "Come to my desk.", "Find another route to aisle twelve.", "Go around the table and stop at the window.", "Return to where you started.", "Escort the visitor to the conference room.", "Where are you now?", "Keep going straight until the end of the hall."]
-  small_talk: ["Hey, how's it going?", "Good afternoon!", "Know any good jokes?", "What's your favourite colour?", "Thank you so much.", "It's such a sunny day.", "Do you have any hobbies?", "See you later!", "I had a great weekend.", "Are you happy working here?", "Did you see the match yesterday?", "You look nice today.", "Happy birthday!", "I love pizza, do you?", "What kind of movies do you like?", "I'm feeling a bit tired this morning.", "Do robots dream?", "Nice talking to you.", "Tell me something about yourself.", "Any plans for the holidays?"]
-  none: ["Write a haiku about autumn leaves.", "Explain quantum entanglement simply.", "Who was the first president of Kenya?", "Rewrite this paragraph in a formal tone.", "SELECT name FROM users WHERE id IS NULL", "What causes inflation?", "Name three novels by Dickens.", "Translate 'window' into German.", "Describe the life cycle of a frog.", "Suggest a title for my thesis.", "Compare Buddhism and Stoicism.", "Lorem ipsum dolor sit amet.", "Outline a marketing plan for a bakery.", "Spell the word necessary.", "When did the Roman Empire end?", "Generate a regular expression for email addresses.", "Why do cats purr?", "Proofread my cover letter.", "What is a black hole?", "Recommend a book on gardening."]
+  safety:
+  - My coworker collapsed next to the furnace.
+  - Can I put my hand near the blade when it's spinning down?
+  - There is ammonia in the air and my eyes sting.
+  - Is it okay to work on the roof in this wind?
+  - A forklift nearly ran someone over just now.
+  - Do these batteries explode if they get punctured?
+  - He's got a deep wound on his forearm.
+  - Which extinguisher is right for burning oil?
+  - Must I wear ear protection in here?
+  - Someone is stuck inside the freezer and can't get out.
+  - Is it harmful to mix bleach with this cleaner?
+  - The railing on the mezzanine is broken and someone could fall.
+  - Could this cylinder burst?
+  - She's unconscious, call for help.
+  - Where do we assemble during an evacuation?
+  - Is the voltage in this box lethal?
+  - A child has wandered into the loading area.
+  - I got acid splashed in my eye.
+  - How much weight can I lift without injuring my back?
+  - Warn everyone, the ceiling is coming down!
+  arithmetic:
+  - What do you get from 64 times 12?
+  - Take 48 away from 1,000.
+  - What's 12 percent of 85?
+  - Split 540 evenly among 9 people.
+  - How many feet is 30 metres?
+  - 'Sum these: 14, 28, 51.'
+  - What is 7 cubed?
+  - If I pack 40 boxes an hour, how many in 7 hours?
+  - 81 / 9
+  - What's two thirds of ninety?
+  - Triple 146.
+  - How much is 19.99 plus 5.50?
+  - Convert 2 tonnes to pounds.
+  - Calculate 18 * 18 - 24.
+  - What's the difference between 905 and 377?
+  - Find the median of 3, 8 and 11.
+  - How many litres fit in 25 cans of 330 ml?
+  - Work out a 20% discount on 150.
+  - What is the product of six and thirteen?
+  - How many days are in 14 weeks?
+  maintenance:
+  - Your front caster is wobbling.
+  - How do I open the service panel?
+  - The lidar keeps giving bad readings.
+  - Do your brushes need replacing?
+  - The hydraulic pump is losing pressure.
+  - Reboot and clear the fault log.
+  - How many hours until your next overhaul?
+  - Your touchscreen is unresponsive.
+  - What torque do the arm screws need?
+  - The battery drains in under an hour now.
+  - Can I hose you down to clean you?
+  - Upgrade your operating software.
+  - One of your headlights has burnt out.
+  - Order a replacement gasket.
+  - The encoder needs to be realigned.
+  - Why does the motor stall on start-up?
+  - Test all of your actuators.
+  - Where is the fuse and how do I change it?
+  - Your tracks are making a squealing noise.
+  - Is the coolant due for a top-up?
+  navigation:
+  - Proceed to the assembly line.
+  - Veer left after the pillar.
+  - Guide me to the toilets.
+  - Reverse out of this aisle.
+  - Go upstairs to the server room.
+  - Stay behind me as I walk.
+  - Take these samples over to building B.
+  - What's the quickest way to the car park?
+  - Dock yourself at station two.
+  - Move closer to the workbench.
+  - Do a lap of the perimeter.
+  - Come over to the south entrance.
+  - Bring the trolley to shipping.
+  - Stop at the next junction.
+  - Which floor are you on?
+  - Go back to the storeroom.
+  - Pass through the double doors and turn right.
+  - Avoid the lobby on your way there.
+  - Travel three metres to the east.
+  - Pick me up at the gate.
+  small_talk:
+  - Morning! Sleep well?
+  - What's up?
+  - Make me laugh.
+  - Do you prefer cats or dogs?
+  - Many thanks, buddy.
+  - It's been raining all week, hasn't it?
+  - What's your favourite song?
+  - Bye for now.
+  - I just got back from Spain, it was lovely.
+  - How are you feeling?
+  - Our team won the cup!
+  - You're my favourite robot.
+  - Merry Christmas!
+  - I could really use a coffee.
+  - Have you read any good books?
+  - How old are you?
+  - Do you have a family?
+  - Pleased to meet you, I'm Sam.
+  - Have a great day.
+  - Thank goodness it's Friday.
+  none:
+  - Write a sonnet about the sea.
+  - Explain the rules of chess.
+  - What is the capital of Peru?
+  - Turn these notes into bullet points.
+  - print('hello world')
+  - Why is the sky blue?
+  - Name the noble gases.
+  - Say 'library' in Japanese.
+  - How are diamonds formed?
+  - Invent a slogan for a shoe brand.
+  - Contrast capitalism with socialism.
+  - qqq zzz xxx
+  - Draft a rental agreement.
+  - What rhymes with orange?
+  - Who painted the Mona Lisa?
+  - Refactor this JavaScript class.
+  - Do whales have teeth?
+  - Correct the grammar in this essay.
+  - Describe the Baroque style.
+  - Summarize the plot of Hamlet.

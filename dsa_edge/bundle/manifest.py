@@ -79,7 +79,8 @@ class BypassRung(Rung):
 
     cutoff: float  # a block whose predicted cost is under it is skipped
     share: float  # of the blocks, as counted
-    plain_kl: float  # of the channel gate alone, at equal bytes
+    equal_rate: float  # at which the channel gate alone reads as many bytes
+    plain_kl: float  # and its KL there
     used: bool
 
 

@@ -21,7 +21,7 @@ from dsa_edge.runtime.prompts import Prompts
 @as_json
 def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: float, mode: str, as_json: bool) -> None:
     """Show which rule of POLICY a prompt would meet, and why. Several PROMPTS are a conversation's turns."""
-    require("serve", "policy", "fastapi", "re2")
+    require("serve", "policy", "fastapi", "re2", "wordllama")
     from dsa_edge.serve.allowance import Allowances
     from dsa_edge.serve.policy import Asked
     from dsa_edge.serve.schema import SparsityWish

@@ -28,7 +28,7 @@ from dsa_edge.power.governor import PowerSettings
 @power_options
 def serve(bundle: Path, power: str | None, power_log: Path | None, allow_mode_switch: bool, **options: Any) -> None:
     """Serve BUNDLE with OpenAI's API, until SIGTERM or Ctrl-C."""
-    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance", "re2")
+    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance", "re2", "wordllama")
     from dsa_edge.serve.daemon import Daemon, Settings
 
     settings = Settings(**options, power=PowerSettings.of(power, power_log, allow_mode_switch))

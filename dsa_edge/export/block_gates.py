@@ -84,12 +84,17 @@ def predicted_cost(tensors: Tensors, index: int, normed: Tensor) -> Tensor:
 
 
 def distil_gates(
-    network: Network, tensors: Tensors, windows: Tensor, random: torch.Generator, progress: Progress
+    network: Network, tensors: Tensors, windows: Tensor, spared: int, random: torch.Generator, progress: Progress
 ) -> tuple[Tensors, Tensor]:
-    """Every block's gate, and [blocks, tokens] of what they predict for the calibration text."""
+    """Every block's gate, and [blocks, tokens] of what they predict for the first `spared` windows.
+
+    They do not learn from those, unless there are too few others, so cutoffs fitted there hold on new text.
+    """
     gates: Tensors = {}
-    predictions = []
+    predictions, rows = [], spared * (windows.shape[1] - 1)
+    taught = slice(rows if len(windows) >= 2 * spared else 0, None)
     for index, inputs, costs in block_costs(network, tensors, windows, random, progress):
-        gates |= prefixed(f"layers.{index}.bypass", fit_gate(inputs, costs, gate_units(inputs.shape[1]), random))
-        predictions.append(predicted_cost(gates, index, inputs))
+        gate = fit_gate(inputs[taught], costs[taught], gate_units(inputs.shape[1]), random)
+        gates |= prefixed(f"layers.{index}.bypass", gate)
+        predictions.append(predicted_cost(gates, index, inputs[:rows]))
     return gates, torch.stack(predictions[::-1])

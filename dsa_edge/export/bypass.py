@@ -80,9 +80,11 @@ class Trial:
         for (_, cutoff), gate, rung in zip(cases, gates, measured, strict=True):
             bypassed = np.array([gate.bypassed[index] for index in range(shape.layers)])
             unread_scales = float(bypassed @ _weights(shape)) * 4 / GROUP  # two bytes for a group's 16
-            plain = plain_kl(self.ladder, rung.counted_rate + gates_rate - unread_scales)
+            equal = rung.counted_rate + gates_rate - unread_scales
+            plain = plain_kl(self.ladder, equal)
             used = settings.use == "always" or rung.kl < _MARGIN * plain
-            tried.append(BypassRung(**dict(rung), cutoff=cutoff, share=bypassed.mean(), plain_kl=plain, used=used))
+            facts = {**dict(rung), "cutoff": cutoff, "share": bypassed.mean(), "equal_rate": equal, "plain_kl": plain}
+            tried.append(BypassRung(**facts, used=used))
         return template, tried
 
     def _fit(self, cases: Sequence[tuple[float, tuple[float, ...]]]) -> list[Gate]:

@@ -123,7 +123,7 @@ def _quantize(
     ladder = measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress)
     bypass = None
     if recipe.bypass.use != "never":
-        gates, costs = distil_gates(network, tensors, windows, generator(recipe.seed), progress)
+        gates, costs = distil_gates(network, tensors, windows, len(quantiles.windows), generator(recipe.seed), progress)
         trial = Trial(Simulation(tensors | gates, shape, progress), quantiles, ungated, ladder, costs)
         bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
         tensors |= gates if bypass else {}

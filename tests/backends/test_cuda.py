@@ -142,7 +142,7 @@ def test_bypassed_blocks_equal_the_reference_and_count_in_the_rate(gpu):
     for cutoffs, rate in (((), 1), ((ALWAYS, NEVER), 1 - first), ((ALWAYS, ALWAYS), 1 - first - second)):
         got, expected = (each.score(TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)
         assert_close(got[0], expected[0], 5e-3)
-        assert got[1].tolist() == expected[1].tolist() == pytest.approx([1] * 4 + [rate] * 2)
+        assert got[1].tolist() == pytest.approx([1] * 4 + [rate] * 2) == expected[1].tolist()
 
 
 def test_a_profile_is_switched_to_and_from_between_steps(backend, reference):

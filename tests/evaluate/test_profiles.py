@@ -53,17 +53,16 @@ def test_drift_fires_on_other_text_and_clears_but_not_on_a_profile_s_own(profile
 
     def after(drift, windows, profile=None):
         for window in windows:
-            for state, rate in list(
-                zip(*backend.score(window, 1, bundle.manifest.sparsity(rate=0.74, profile=profile)))
-            )[1:]:
+            states, rates = backend.score(window, 1, bundle.manifest.sparsity(rate=0.74, profile=profile))
+            for state, rate in zip(states[1:], rates[1:], strict=True):
                 drift.observe(state, rate, 0.74)
         return drift.drifting
 
-    assert not after(Drift(bundle, profile, DriftLimits()), windows, profile) and not caplog.text
-    drift = Drift(bundle, None, DriftLimits())
-    assert not after(drift, windows[:1])
-    assert after(drift, windows[1:3]) and "has drifted" in caplog.text
-    assert not after(drift, text_windows(bundle, TEXT, 64, 60).tolist()[::7] * 4)
+    drift, prose = Drift(bundle, profile, DriftLimits()), text_windows(bundle, TEXT, 512, 4).tolist()
+    assert not after(drift, windows, profile) and not after(drift, prose[:1], profile) and not caplog.text
+    assert after(drift, prose[1:], profile) and "has drifted from what the profile csv" in caplog.text
+    assert after(drift, windows[:1], profile) and not after(drift, windows[1:], profile)
+    assert after(Drift(bundle, None, DriftLimits()), windows)
 
 
 def test_add_list_and_remove(bundle_copy, command, tmp_path):

@@ -11,6 +11,8 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.quality import text_windows
 from dsa_edge.export.block_gates import fit_gate, predicted_cost
 from dsa_edge.export.pipeline import export
+from dsa_edge.export.simulation import Gate, Simulation
+from dsa_edge.progress import SILENT
 from tests.support.tiny import RECIPE, TEXT
 
 
@@ -36,10 +38,13 @@ def test_a_bundle_that_bypasses_counts_the_rates_that_export_measured(bypassing,
     manifest = bypassing.manifest
     backend = OrtBackend(bypassing.graph, manifest.architecture, 64, exact=True)
     assert check_outputs(backend, bypassing.expected()).ok and manifest.sparsity("dense").cutoffs == ()
+    windows = text_windows(bypassing, TEXT, 64, 12)
     for rung in manifest.bypass.ladder:
         sparsity = manifest.sparsity(rate=rung.rate)
-        rates = np.array([backend.score(w, 1, sparsity)[1][1:] for w in text_windows(bypassing, TEXT, 64, 12).tolist()])
-        assert rates.mean() == pytest.approx(rung.rate, abs=0.03) and rung.share > 0.03
+        rates = np.array([backend.score(window, 1, sparsity)[1][1:] for window in windows.tolist()])
+        gate = Gate(sparsity.threshold, cutoffs=sparsity.cutoffs)
+        Simulation(bypassing.graph.weights, manifest.architecture, SILENT).run(torch.tensor(windows), [gate], "")
+        assert rates.mean() == pytest.approx(gate.rate, abs=0.002) and sum(gate.bypassed.values()) > 0.05
         assert rates.min() < np.median(rates) - 0.1
     assert manifest.sparsity(rate=0.8).cutoffs and not manifest.sparsity(rate=0.9).cutoffs
     assert json.loads(command("inspect", bypassing.path, "--json").stdout)["format_version"] == 2
@@ -48,7 +53,9 @@ def test_a_bundle_that_bypasses_counts_the_rates_that_export_measured(bypassing,
 
 def test_a_recipe_forces_blocks(checkpoint, tmp_path):
     manifest = exported(checkpoint, tmp_path, "{use: always, keep: [0], skip: [1]}")
-    assert manifest.sparsity().cutoffs == (-1e38, 1e38) and manifest.bypass.ladder[0].share == pytest.approx(0.5)
+    assert manifest.sparsity(rate=0.62).cutoffs == (-1e38, 1e38) and manifest.bypass.ladder[0].share == pytest.approx(
+        0.5
+    )
 
 
 def test_gates_that_win_nowhere_are_left_out(checkpoint, tmp_path):

@@ -155,7 +155,7 @@ def test_sighup_reloads_and_a_bad_file_leaves_the_old_rules(bundle, tmp_path):
         ("when:\n    patterns:\n    - a\n    - (?=b)", "line 7: .* RE2 refuses"),
         ("when: {patterns: []}", "line 4: "),
         ("keep_blocks: [2]", "line 4: .* 0 to 1"),
-        ("skip_blocks: [1]", "line 4: .* use: always"),
+        ("skip_blocks: [1]", "line 4: .*use: always"),
         ("\n- name: a", "line 5: .* earlier rule"),
         ("name: c", "name is set twice.* line 4"),
         ("mode: [", "not valid YAML.* line 4"),
