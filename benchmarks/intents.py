@@ -11,16 +11,21 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.files import read_yaml
 from dsa_edge.runtime.prompts import Prompts
-from dsa_edge.serve.intents import Intents
+from dsa_edge.serve.intents import Encoder, Intents
 from dsa_edge.serve.rules import RulesFile
 
 
 @click.command(help=__doc__)
 @click.argument("bundle", type=PATH)
 @click.option("--part", type=click.Choice(["held_out", "tuning"]), default="held_out")
-def main(bundle: Path, part: str) -> None:
+@click.option("--encoder", type=PATH)
+def main(bundle: Path, part: str, encoder: Path | None) -> None:
     opened, rules = open_bundle(bundle), RulesFile("robot").rules
-    intents, rows, seconds = Intents(rules.intents, opened, Prompts(opened).tokenizer), [], []
+    intents, rows, seconds = (
+        Intents(rules.intents, opened, Prompts(opened).tokenizer, encoder and Encoder(encoder)),
+        [],
+        [],
+    )
     for label, prompts in read_yaml(Path(__file__).with_name("intent_prompts.yaml"))[part].items():
         guesses = []
         for prompt in prompts:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -52,7 +51,7 @@ InHeaders = Annotated[SparsityWish, Depends(_wish_in_headers)]
 def make_app(
     name: str, intake: Intake, engine: Engine, metrics: Metrics, api_key: str | None, hosts: Collection[str]
 ) -> Guard:
-    app = FastAPI(title="dsa-edge", version=version("dsa-edge"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="dsa-edge", version="v1", docs_url=None, redoc_url=None)
     _add_api(app, name, intake, engine)
     _add_operations(app, name, engine, metrics, intake.allowances)
     for kind in (DsaEdgeError, HTTPException, RequestValidationError):

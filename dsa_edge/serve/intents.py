@@ -1,12 +1,14 @@
 """Picks one of a user's intents for a sentence, or none, from a few examples of each.
 
-A sentence is the mean of its tokens' embeddings, in two tables: the bundle's own, and WordLlama's, which was
-trained on the similarity of sentences. They err on different sentences. Ridge regression on both scores the intents.
+A sentence has two embeddings, which err on different sentences: the mean of the bundle's own for its tokens, and
+one from a model of sentences. That is WordLlama's table, or an encoder that the policy names. Ridge regression on
+both scores the intents.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +17,12 @@ from safetensors.numpy import load_file
 
 from dsa_edge.bundle.layout import Array, unpack_table
 from dsa_edge.bundle.store import Bundle
+from dsa_edge.errors import DsaEdgeError, require
+from dsa_edge.files import read_text
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 400  # of a longer message, the start and the end are read
+_ENCODED_TOKENS = 48  # which bounds an encoder's time
 _RIDGE = 0.5
 _COMMON_TOKENS = 300  # a tokenizer numbers its tokens by frequency, and those under about this say little
 _AXES, _AXES_SAMPLE = 4, 4096  # directions that all of a model's embeddings share are removed
@@ -57,15 +62,52 @@ class _SentenceTable:
 
     def __call__(self, sentence: str) -> Array:
         return _unit(
-            self._rows[self._tokenizer.encode(sentence, add_special_tokens=False).ids].sum(axis=0, dtype=float)
+            self._rows[self._tokenizer.encode(_plain(sentence), add_special_tokens=False).ids].sum(axis=0, dtype=float)
         )
+
+
+class Encoder:
+    """A sentence transformer as ONNX, whose tokens' states are averaged."""
+
+    def __init__(self, folder: Path) -> None:
+        require("cpu", "An encoder", "onnxruntime")
+        import onnxruntime
+
+        models, options = sorted(folder.rglob("*.onnx")), onnxruntime.SessionOptions()
+        if len(models) != 1:
+            raise DsaEdgeError(f"{folder} holds {len(models)} .onnx files. It needs one, and tokenizer.json")
+        options.intra_op_num_threads = 1
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+            self._tokenizer.no_padding()
+            self._tokenizer.enable_truncation(_ENCODED_TOKENS)
+            self._session = onnxruntime.InferenceSession(models[0], options, ["CPUExecutionProvider"])
+            self("A trial.")
+        except Exception as error:  # neither library has one class for its errors
+            raise DsaEdgeError(f"{folder} is no sentence encoder: {' '.join(str(error).split())}") from error
+
+    def __call__(self, sentence: str) -> Array:
+        ids = np.array([self._tokenizer.encode(sentence).ids], np.int64)
+        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        states = self._session.run(None, {value.name: known[value.name] for value in self._session.get_inputs()})[0]
+        return _unit(states.reshape(-1, states.shape[-1]).sum(axis=0))
 
 
 class Intents:
     """An intent's name counts as one more example of it."""
 
-    def __init__(self, examples: Mapping[str, Sequence[str]], bundle: Bundle, tokenizer: Tokenizer) -> None:
-        self._names, self._tables = list(examples), (_BundleTable(bundle, tokenizer), _SentenceTable())
+    def __init__(
+        self,
+        examples: Mapping[str, Sequence[str]],
+        bundle: Bundle,
+        tokenizer: Tokenizer,
+        encoder: Encoder | None = None,
+    ) -> None:
+        self._names, self._table, self._sentences = (
+            list(examples),
+            _BundleTable(bundle, tokenizer),
+            encoder or _SentenceTable(),
+        )
         groups = [[name.replace("_", " "), *sentences] for name, sentences in examples.items()]
         features = np.array([self._features(sentence) for group in groups for sentence in group])
         labels = np.eye(len(groups)).repeat(list(map(len, groups)), axis=0)
@@ -79,8 +121,12 @@ class Intents:
     def _features(self, text: str) -> Array:
         half = MAX_CHARACTERS // 2
         text = text if len(text) <= MAX_CHARACTERS else f"{text[:half]} {text[-half:]}"
-        plain = re.sub(r"\d+", "0", " ".join(text.casefold().split()))  # one number is as good as another
-        return _unit(np.concatenate([table(plain) for table in self._tables]))
+        return _unit(np.concatenate([self._table(_plain(text)), self._sentences(text)]))
+
+
+def _plain(text: str) -> str:
+    """To a table, one number is as good as another."""
+    return re.sub(r"\d+", "0", " ".join(text.casefold().split()))
 
 
 def _unit(vectors: Array) -> Array:

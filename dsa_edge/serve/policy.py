@@ -11,7 +11,7 @@ from dsa_edge.bundle.manifest import Profile, choose_mode
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.tokenizer import Tokenizer
-from dsa_edge.serve.intents import Guess, Intents
+from dsa_edge.serve.intents import Encoder, Guess, Intents
 from dsa_edge.serve.rules import Place, Rule, RulesFile
 
 
@@ -56,7 +56,11 @@ class RequestPolicy:
         for index, rule in enumerate(self.settings.rules):
             self._check(("rules", index), rule, profiles)
             self._patterns.append([file.pattern(index, at) for at in range(len(rule.when.patterns))])
-        self._intents = Intents(self.settings.intents, bundle, tokenizer) if self.settings.intents else None
+        try:
+            encoder = None if self.settings.encoder is None else Encoder(file.path.parent / self.settings.encoder)
+        except DsaEdgeError as error:
+            raise file.fault(("encoder",), str(error)) from error
+        self._intents = Intents(self.settings.intents, bundle, tokenizer, encoder) if self.settings.intents else None
 
     def floor(self, rule: Rule) -> float:
         floor = "dense" if rule.mode == "dense" else rule.rate_floor

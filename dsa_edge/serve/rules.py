@@ -57,6 +57,7 @@ class Rules(Record):
     rules: list[Rule] = Field([], max_length=256)
     cooldown_turns: int = Field(2, ge=0, le=16)
     intents: dict[str, Annotated[list[Text], Field(min_length=2)]] = Field({}, max_length=64)
+    encoder: str | None = None  # a folder, from the policy's own
     least_intent_score: float = Field(0.2, ge=0, le=1)
     drift: DriftLimits = DriftLimits()
 

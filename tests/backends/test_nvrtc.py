@@ -7,7 +7,7 @@ import pytest
 from dsa_edge.backends import nvrtc
 from dsa_edge.backends.plan import Plan, Recorder
 from dsa_edge.backends.timing import read_all_launch
-from dsa_edge.evaluate.shapes import SHAPES, random_tensors
+from dsa_edge.evaluate.shapes import SHAPES, random_bypass_gates, random_tensors
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.ops.launching import NULL, Buffer, Kernel
 from dsa_edge.ops.sample import sample_launch
@@ -27,7 +27,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     tensors = random_tensors(shape)
     counts = {"query": heads, "key": kv_heads, "bias": kv_heads}
     pooled = {f"layers.0.router.{name}": np.ones((count, head_size), "f") for name, count in counts.items()}
-    plans = [Plan(build_graph(shape, tensors | router), 4096) for router in ({}, pooled)]
+    plans = [Plan(build_graph(shape, tensors | router), 4096) for router in ({}, pooled | random_bypass_gates(shape))]
     launches = [launch for plan in plans for rows in (1, 2) for launch in plan.launches(ORIN, 0, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     kernels = {launch.kernel for launch in launches}
