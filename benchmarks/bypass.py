@@ -22,7 +22,7 @@ from dsa_edge.ops.bypass import gate_units
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-SHARES = [0.005, 0.02, 0.05]
+SHARES = [0.01, 0.03, 0.08]
 SPARED = 4
 
 
@@ -43,7 +43,7 @@ def curves(model: str, calibration: Path, text: Path, windows: int, recipe: str 
     import torch
 
     from dsa_edge.export.block_gates import distil_gates
-    from dsa_edge.export.bypass import Trial
+    from dsa_edge.export.bypass import Trial, level_gates
     from dsa_edge.export.checkpoint import open_checkpoint
     from dsa_edge.export.device import computing, generator
     from dsa_edge.export.ladder import Quantiles, measure_rungs
@@ -68,7 +68,9 @@ def curves(model: str, calibration: Path, text: Path, windows: int, recipe: str 
         gates, costs = distil_gates(source, packed.tensors, fitted, SPARED, generator(0), progress)
         simulation = Simulation(packed.tensors | gates, facts.architecture, progress)
         plain = measure_rungs(simulation, {r.rate: r.threshold for r in facts.ladder}, scored, source, progress)
-        trial = Trial(simulation, Quantiles(simulation, fitted), facts.ungated, plain, costs)
+        trial = Trial(
+            simulation, Quantiles(simulation, fitted), facts.ungated, plain, level_gates(simulation, fitted, costs)
+        )
         settings, rates = BypassSettings(use="winning", shares=SHARES), [rung.rate for rung in plain[1:]]
         report, tried = trial.measure(settings, rates, scored, source, progress)
         result = {"model": Path(model).name, "parameters": report.parameters}

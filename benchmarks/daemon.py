@@ -73,7 +73,7 @@ def real(bundle: Path, backend: str) -> None:
         client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
 
         def chat(messages: list[Any], **options: Any) -> Any:
-            usual = {"temperature": 0, "max_tokens": 24}
+            usual = {"temperature": 0, "max_tokens": 24, "extra_body": {"mode": "adaptive"}}  # which drift leaves alone
             return client.chat.completions.create(model="m", messages=messages, **usual | options)
 
         def first_token_s(prefix: str, question: str) -> float:

@@ -20,11 +20,10 @@ _RIDGE = 0.05  # a gate has about as many parameters as there are calibration to
 def block_costs(
     network: Network, tensors: Tensors, windows: Tensor, random: torch.Generator, progress: Progress
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """From the last block to the first: its normed inputs, and the logarithm of the KL for each weight saved.
+    """From the last block to the first: its normed inputs, and the logarithm of each token's cost, less a constant.
 
-    To second order that KL is (gradient . change)^2 / 2, for the log-probability of tokens that the model samples.
-    One sample of it is mostly noise. So tokens are ranked by the sum of its terms' squares, and only the block's
-    mean is taken from the real thing. Position 0 is left out.
+    To second order the KL is (gradient . change)^2 / 2, for the log-probability of tokens that the model samples.
+    One sample of that is mostly noise, so tokens are ranked by the sum of its terms' squares. Position 0 is left out.
     """
     states = [list(network.embedding[windows].split(1))]
     for layer in progress.track(network.layers, "Preparing the bypass gates"):
@@ -41,15 +40,11 @@ def block_costs(
             terms.append(((layer.projections["down"](seen["down"]) - mean) * gradients[window])[0, 1:])
             inputs.append(seen["gate_up"][0, 1:].detach())
             gradients[window] = onward
-        products = torch.cat(terms)
-        smooth = products.square().sum(dim=1) + 1e-30
-        weights = tensors[f"layers.{index}.down.codes"].size * 8 * 3
-        scale = products.sum(dim=1).square().mean() / smooth.mean() / 2 / weights
-        yield index, torch.cat(inputs), smooth.log() + (scale + 1e-30).log()
+        yield index, torch.cat(inputs), (torch.cat(terms).square().sum(dim=1) + 1e-30).log()
 
 
 def fit_gate(inputs: Tensor, costs: Tensor, units: int, random: torch.Generator) -> Tensors:
-    """Least squares on the logarithm, then shifted so that it predicts the mean cost and not the typical one."""
+    """Least squares on the logarithm."""
     centre, spread = inputs.mean(dim=0), inputs.std(dim=0) + 1e-3
     x, wanted = (inputs - centre) / spread, costs - costs.mean()
     first = 0.3 * torch.randn(units, x.shape[1], generator=random) / x.shape[1] ** 0.5
@@ -69,7 +64,7 @@ def fit_gate(inputs: Tensor, costs: Tensor, units: int, random: torch.Generator)
             loss.backward()
             optimizer.step()
             schedule.step()
-    last = last + costs.mean() + (wanted - predict()).exp().mean().log()
+    last = last + costs.mean()
     folded = (first / spread).half()
     parts = {"first": folded, "first_bias": first_bias - folded.float() @ centre, "second": torch.cat([second, last])}
     return {name: to_numpy(tensor) for name, tensor in parts.items()}

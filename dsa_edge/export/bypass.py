@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dsa_edge.bundle.layout import GROUP, NEVER
-from dsa_edge.bundle.manifest import Architecture, Bypass, BypassRung, Rung
+from dsa_edge.bundle.manifest import Architecture, Bypass, BypassRung, Rung, Sparsity
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.export.cliffs import divergences
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.ladder import Quantiles, measure_gates
 from dsa_edge.export.network import Network
@@ -17,6 +19,7 @@ from dsa_edge.export.simulation import Gate, Simulation
 from dsa_edge.progress import Progress
 
 _FIT_ROUNDS = 2
+_PROBED_WINDOWS, _PROBED_TOKENS = 4, 128
 _MARGIN = 0.97  # of the KL. The held-out text is short, and the best of several shares is taken
 
 
@@ -33,6 +36,22 @@ def check_blocks(settings: BypassSettings, shape: Architecture, highest_rate: fl
 def _weights(shape: Architecture) -> np.ndarray:
     """Each FFN block's share of the layers' weights."""
     return 3 * shape.hidden * np.array(shape.ffn) / shape.layer_weights
+
+
+def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
+    """Shifts each of the model's gates, and `costs`, to predict on average its block's true KL for each weight saved.
+
+    Gradients rank the tokens of one block, but not the blocks: so large a change is far from linear. Each block
+    is therefore skipped for real.
+    """
+    layers, dense = model.shape.layers, Gate(0.0)
+    probes = [Gate(0.0, cutoffs=Sparsity().forcing((), [index], layers).cutoffs) for index in range(layers)]
+    model.run(windows[:_PROBED_WINDOWS, :_PROBED_TOKENS], [dense, *probes], "Skipping each block")
+    true = np.log(divergences(model, dense, probes).clip(1e-9) / _weights(model.shape))
+    shifts = torch.tensor(true, dtype=torch.float32) - (costs.logsumexp(dim=1) - np.log(costs.shape[1]))
+    for index, shift in enumerate(shifts.tolist()):
+        model.tensors[f"layers.{index}.bypass.second"][-1] += shift
+    return costs + shifts[:, None]
 
 
 def plain_kl(ladder: Sequence[Rung], rate: float) -> float:

@@ -4,6 +4,8 @@ Saliency predicts the KL that a gate will cost, from gradients, which cannot see
 of projections are gated for real, and any group that costs far more than predicted is halved.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,7 +38,7 @@ def find_cliffs(model: Simulation, windows: Tensor, threshold: float) -> list[st
     while groups:
         probes = [_Probe(threshold, group) for group in groups]
         model.run(windows, probes if dense.hidden else [dense, *probes], f"Probing {len(probes)} groups for cliffs")
-        costs = _divergences(model, dense, probes)
+        costs = divergences(model, dense, probes)
         excess = costs - [_TOLERATED_RATIO * probe.predicted / len(windows) + _TOLERATED_KL for probe in probes]
         suspects = [(groups[i], excess[i]) for i in np.argsort(-excess)[:_MOST] if excess[i] > 0]
         found |= {group[0]: harm for group, harm in suspects if len(group) == 1}
@@ -50,7 +52,7 @@ def _split(names: list[str], parts: int) -> list[list[str]]:
     return [names[start : start + size] for start in range(0, len(names), size)]
 
 
-def _divergences(model: Simulation, dense: Gate, probes: list[_Probe]) -> np.typing.NDArray[np.float64]:
+def divergences(model: Simulation, dense: Gate, probes: Sequence[Gate]) -> np.typing.NDArray[np.float64]:
     costs = np.zeros(len(probes))
     for index, hidden in enumerate(dense.hidden):
         truth = torch.log_softmax(model.fine_logits(hidden[0]), dim=-1)

@@ -16,7 +16,7 @@ from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import BUNDLE, write_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.block_gates import distil_gates
-from dsa_edge.export.bypass import Trial, check_blocks
+from dsa_edge.export.bypass import Trial, check_blocks, level_gates
 from dsa_edge.export.calibration import CalibrationSet, CalibrationText
 from dsa_edge.export.checkpoint import open_checkpoint
 from dsa_edge.export.cliffs import NEVER_SKIPPED, find_cliffs
@@ -124,7 +124,8 @@ def _quantize(
     bypass = None
     if recipe.bypass.use != "never":
         gates, costs = distil_gates(network, tensors, windows, len(quantiles.windows), generator(recipe.seed), progress)
-        trial = Trial(Simulation(tensors | gates, shape, progress), quantiles, ungated, ladder, costs)
+        gated = Simulation(tensors | gates, shape, progress)
+        trial = Trial(gated, quantiles, ungated, ladder, level_gates(gated, windows, costs))
         bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
         tensors |= gates if bypass else {}
     provenance = Provenance(

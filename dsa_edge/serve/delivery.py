@@ -75,4 +75,6 @@ class Delivery(Response):
             await events(reply.chunks([job.pieces.popleft() for _ in range(len(job.pieces))]))
             if done:
                 return await events([job.error.body()] if job.error else reply.closing(), "data: [DONE]\n\n")
-            await asyncio.sleep(0 if job.done else _GATHER_S)
+            self._news.clear()
+            with suppress(asyncio.TimeoutError):  # only the job's end wakes it sooner
+                await asyncio.wait_for(self._news.wait(), 0 if job.done else _GATHER_S)

@@ -94,7 +94,7 @@ def _message(message: Message, index: int, form: CallFormat) -> Json:
         extra = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
         return {"role": role, "content": text, **{key: value for key, value in extra.items() if value}}
     if role == "tool":
-        return {"role": "user", "content": f"<tool_response>{text}</tool_response>"}
+        return {"role": "user", "content": f"The function returned: {text}"}
     if calls:
         text += f"<tool_call>{json.dumps([call['function'] for call in calls], ensure_ascii=False)}</tool_call>"
     return {"role": role, "content": text}
