@@ -22,7 +22,7 @@ from dsa_edge.ops.bypass import gate_units
 from dsa_edge.ops.chain import build_graph
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-SHARES = [0.01, 0.03, 0.08]
+SHARES = [0.01, 0.04]
 SPARED = 4
 
 
@@ -35,10 +35,13 @@ def main() -> None:
 @click.argument("model")
 @click.option("--calibration", type=PATH, required=True)
 @click.option("--text", type=PATH, required=True)
-@click.option("--windows", default=8)
+@click.option("--windows", default=4)
 @click.option("--recipe")
+@click.option("--inputs", is_flag=True, help="Also compare what a gate could be shown.")
 @click.option("-o", "--output", type=PATH, required=True)
-def curves(model: str, calibration: Path, text: Path, windows: int, recipe: str | None, output: Path) -> None:
+def curves(
+    model: str, calibration: Path, text: Path, windows: int, recipe: str | None, inputs: bool, output: Path
+) -> None:
     """Quantize MODEL, and score each rung with and without bypass, by export's own simulation."""
     import torch
 
@@ -65,7 +68,7 @@ def curves(model: str, calibration: Path, text: Path, windows: int, recipe: str 
         scored = torch.tensor(
             spread_windows(tokenizer.encode_plain(read_text(text)), fitted.shape[1], windows, tokenizer.opening)
         )
-        gates, costs = distil_gates(source, packed.tensors, fitted, SPARED, generator(0), progress)
+        gates, costs = distil_gates(packed.tensors, facts.architecture, fitted, SPARED, generator(0), progress)
         simulation = Simulation(packed.tensors | gates, facts.architecture, progress)
         plain = measure_rungs(simulation, {r.rate: r.threshold for r in facts.ladder}, scored, source, progress)
         trial = Trial(
@@ -80,13 +83,13 @@ def curves(model: str, calibration: Path, text: Path, windows: int, recipe: str 
             (f"{r.rate}", f"{r.counted_rate:.3f}", f"{r.share:.1%}", f"{r.kl:.4f}", f"{r.plain_kl:.4f}") for r in tried
         ]
         print_table(rows, ("Rung", "Counted", "Blocks skipped", "KL", "Without, at equal bytes"))
-        explained = compare_inputs(source, simulation, fitted, facts.ladder[2].threshold)
+        explained = compare_inputs(simulation, fitted, facts.ladder[2].threshold) if inputs else {}
     print_table(
         [(name, f"{share:.1%}") for name, share in explained.items()], ("A gate's inputs", "Variance explained")
     )
 
 
-def compare_inputs(source: Any, simulation: Any, windows: Any, threshold: float) -> dict[str, float]:
+def compare_inputs(simulation: Any, windows: Any, threshold: float) -> dict[str, float]:
     """Of the logarithm of a block's cost, on windows that the gate did not learn from, over every third block."""
     import torch
 
@@ -106,7 +109,7 @@ def compare_inputs(source: Any, simulation: Any, windows: Any, threshold: float)
     entropy = torch.cat([-(each.exp() * each).sum(dim=-1) for each in logs])  # of the choice of each token
     recent = torch.stack([entropy, torch.stack([entropy.roll(back) for back in range(8)]).mean(dim=0)], dim=1)
     spared, explained = SPARED * (windows.shape[1] - 1), {}
-    for index, state, costs in block_costs(source, simulation.tensors, windows, generator(0), SILENT):
+    for index, state, costs in block_costs(simulation.tensors, simulation.shape, windows, SILENT):
         if index % 3:
             continue
         earlier = [torch.cat(rows) for rows in list(reads.values())[: 4 * index + 2]]

@@ -25,6 +25,7 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.files import RECIPES, read_text
 
 STORY, STEPS, RUNS = "Write a long story about a robot that repairs a lighthouse.", 200, 7
+ANSWERS = 210  # a few meet max_tokens
 MOVE = {
     "type": "object",
     "properties": {
@@ -95,11 +96,13 @@ def real(bundle: Path, backend: str) -> None:
             ),
         ]
 
-        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(200)]
+        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(ANSWERS)]
         finished = [a.choices[0].message.content for a in answers if a.choices[0].finish_reason == "stop"]
         valid = sum(jsonschema.Draft202012Validator(MOVE).is_valid(json.loads(text)) for text in finished)
         speed = median(answer.dsa_edge["tokens_per_s"] for answer in answers)
-        rows.append(("Schema answers", f"{valid} valid of {len(finished)} finished of 200, at {speed:.0f} tokens/s"))
+        rows.append(
+            ("Schema answers", f"{valid} valid of {len(finished)} finished of {ANSWERS}, at {speed:.0f} tokens/s")
+        )
 
         with ThreadPoolExecutor(8) as pool:
             prompts = [user(f"{STORY} Name it Unit {number}.") for number in range(8)]

@@ -7,40 +7,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.bundle.layout import Tensors, prefixed
+from dsa_edge.bundle.manifest import Architecture
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.network import Network
-from dsa_edge.export.sensitivity import head_gradient
+from dsa_edge.export.unpack import unpack_layer, unpack_table
 from dsa_edge.ops.bypass import gate_units
 from dsa_edge.progress import Progress
 
-_STEPS, _LEARNING_RATE = 300, 0.01
+_STEPS, _LEARNING_RATE = 200, 0.01
 _RIDGE = 0.05  # a gate has about as many parameters as there are calibration tokens
 
 
 def block_costs(
-    network: Network, tensors: Tensors, windows: Tensor, random: torch.Generator, progress: Progress
+    tensors: Tensors, shape: Architecture, windows: Tensor, progress: Progress
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """From the last block to the first: its normed inputs, and the logarithm of each token's cost, less a constant.
+    """For each block: its normed inputs, and the logarithm of how far its output is from its mean, beside the state.
 
-    To second order the KL is (gradient . change)^2 / 2, for the log-probability of tokens that the model samples.
-    One sample of that is mostly noise, so tokens are ranked by the sum of its terms' squares. Position 0 is left out.
+    Gradients would not do. They vanish for a token that the model is sure of, in every block at once, and
+    skipping them all ruins it. Position 0 is left out.
     """
-    states = [list(network.embedding[windows].split(1))]
-    for layer in progress.track(network.layers, "Preparing the bypass gates"):
-        states.append([layer(hidden) for hidden in states[-1]])
-    gradients = [head_gradient(network, hidden, random) for hidden in states.pop()]
-    for index in progress.track(range(network.shape.layers)[::-1], "Distilling the bypass gates"):
-        layer, mean, inputs, terms = network.layers[index], torch.tensor(tensors[f"layers.{index}.down.bias"]), [], []
-        for window, hidden in enumerate(states.pop()):
-            seen: dict[str, Tensor] = {}
-            with torch.enable_grad():
-                [onward] = torch.autograd.grad(
-                    layer(hidden.requires_grad_(), seen.setdefault), hidden, gradients[window]
-                )
-            terms.append(((layer.projections["down"](seen["down"]) - mean) * gradients[window])[0, 1:])
-            inputs.append(seen["gate_up"][0, 1:].detach())
-            gradients[window] = onward
-        yield index, torch.cat(inputs), (torch.cat(terms).square().sum(dim=1) + 1e-30).log()
+    states = list(unpack_table(tensors, "embedding")[windows].split(1))
+    for index in progress.track(range(shape.layers), "Distilling the bypass gates"):
+        layer, inputs, costs = unpack_layer(tensors, shape, index), [], []
+        for window, hidden in enumerate(states):
+            centred: dict[str, Tensor] = {}
+            states[window] = layer(hidden, centred.setdefault)
+            change = functional.linear(centred["down"], layer.projections["down"].weight)
+            costs.append((change.square().sum(dim=-1) / states[window].square().sum(dim=-1) + 1e-30).log()[0, 1:])
+            inputs.append(centred["gate_up"][0, 1:] + torch.tensor(tensors[f"layers.{index}.gate_up.mean"]))
+        yield index, torch.cat(inputs), torch.cat(costs)
 
 
 def fit_gate(inputs: Tensor, costs: Tensor, units: int, random: torch.Generator) -> Tensors:
@@ -79,7 +73,7 @@ def predicted_cost(tensors: Tensors, index: int, normed: Tensor) -> Tensor:
 
 
 def distil_gates(
-    network: Network, tensors: Tensors, windows: Tensor, spared: int, random: torch.Generator, progress: Progress
+    tensors: Tensors, shape: Architecture, windows: Tensor, spared: int, random: torch.Generator, progress: Progress
 ) -> tuple[Tensors, Tensor]:
     """Every block's gate, and [blocks, tokens] of what they predict for the first `spared` windows.
 
@@ -88,8 +82,8 @@ def distil_gates(
     gates: Tensors = {}
     predictions, rows = [], spared * (windows.shape[1] - 1)
     taught = slice(rows if len(windows) >= 2 * spared else 0, None)
-    for index, inputs, costs in block_costs(network, tensors, windows, random, progress):
+    for index, inputs, costs in block_costs(tensors, shape, windows, progress):
         gate = fit_gate(inputs[taught], costs[taught], gate_units(inputs.shape[1]), random)
         gates |= prefixed(f"layers.{index}.bypass", gate)
         predictions.append(predicted_cost(gates, index, inputs[:rows]))
-    return gates, torch.stack(predictions[::-1])
+    return gates, torch.stack(predictions)

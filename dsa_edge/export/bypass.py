@@ -41,8 +41,7 @@ def _weights(shape: Architecture) -> np.ndarray:
 def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
     """Shifts each of the model's gates, and `costs`, to predict on average its block's true KL for each weight saved.
 
-    Gradients rank the tokens of one block, but not the blocks: so large a change is far from linear. Each block
-    is therefore skipped for real.
+    The size of a change ranks the tokens of one block, but not the blocks. So each is skipped for real.
     """
     layers, dense = model.shape.layers, Gate(0.0)
     probes = [Gate(0.0, cutoffs=Sparsity().forcing((), [index], layers).cutoffs) for index in range(layers)]

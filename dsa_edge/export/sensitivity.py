@@ -25,7 +25,7 @@ def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generat
     states = [list(network.embedding[windows].split(1))]
     for layer in progress.track(network.layers, "Calibrating"):
         states.append([layer(hidden) for hidden in states[-1]])
-    gradients = [head_gradient(network, hidden, random) for hidden in states.pop()]
+    gradients = [_head_gradient(network, hidden, random) for hidden in states.pop()]
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
     for index in progress.track(range(network.shape.layers)[::-1], "Ranking weights by gradient"):
         layer = network.layers[index]
@@ -36,7 +36,7 @@ def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generat
     return {name: to_numpy(total) for name, total in sums.items()}
 
 
-def head_gradient(network: Network, hidden: Tensor, random: torch.Generator) -> Tensor:
+def _head_gradient(network: Network, hidden: Tensor, random: torch.Generator) -> Tensor:
     with torch.enable_grad():
         logits = network.logits(hidden.requires_grad_()[0])
         loss = functional.cross_entropy(logits, sample(logits.detach(), random)[:, 0], reduction="sum")
