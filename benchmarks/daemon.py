@@ -25,7 +25,6 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.files import RECIPES, read_text
 
 STORY, STEPS, RUNS = "Write a long story about a robot that repairs a lighthouse.", 200, 7
-ANSWERS = 210  # a few meet max_tokens
 MOVE = {
     "type": "object",
     "properties": {
@@ -68,7 +67,8 @@ def main() -> None:
 @main.command()
 @click.argument("bundle", type=PATH)
 @click.option("--backend", default="auto")
-def real(bundle: Path, backend: str) -> None:
+@click.option("--answers", "count", default=200, help="To a schema.")
+def real(bundle: Path, backend: str, count: int) -> None:
     """With the official client and a real model: every kind of request, and the timings."""
     with started(bundle, "--backend", backend) as (address, _), dsa_edge.load(bundle, backend=backend) as model:
         client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
@@ -96,12 +96,12 @@ def real(bundle: Path, backend: str) -> None:
             ),
         ]
 
-        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(ANSWERS)]
+        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(count)]
         finished = [a.choices[0].message.content for a in answers if a.choices[0].finish_reason == "stop"]
         valid = sum(jsonschema.Draft202012Validator(MOVE).is_valid(json.loads(text)) for text in finished)
         speed = median(answer.dsa_edge["tokens_per_s"] for answer in answers)
         rows.append(
-            ("Schema answers", f"{valid} valid of {len(finished)} finished of {ANSWERS}, at {speed:.0f} tokens/s")
+            ("Schema answers", f"{valid} valid of {len(finished)} finished of {count}, at {speed:.0f} tokens/s")
         )
 
         with ThreadPoolExecutor(8) as pool:

@@ -42,6 +42,11 @@ def test_the_wheel_carries_the_four_folders(wheel):
     assert shipped == {f"{folder}/{path.name}" for folder in folders for path in (ROOT / folder).iterdir()}
 
 
+def test_the_wheel_carries_the_page_and_the_request_policies(wheel):
+    wanted = {str(path.relative_to(ROOT)) for path in ROOT.glob("dsa_edge/serve/p*/*.*")}
+    assert wanted and wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
 def test_the_wheel_exports_and_runs_outside_the_checkout(wheel, checkpoint, recipe, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
 

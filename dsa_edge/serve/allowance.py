@@ -68,7 +68,7 @@ class Allowances:
         rule = verdict.rule or _NO_RULE
         wished, profile = self._wished(profiles, rule, wish)
         floor, drift = policy.floor(rule) if policy else 0, drifts[profile.name if profile else ""]
-        budgets = [wished.attention_budget or MAX_BUDGET, rule.attention_budget or 0, MAX_BUDGET * (floor == 1)]
+        budgets = [wished.attention_budget or MAX_BUDGET, verdict.least_budget, MAX_BUDGET * (floor == 1)]
         if isinstance(rule.rate_floor, str) and not rule.attention_budget:
             budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
         rate = max(wished.rate, floor)

@@ -34,6 +34,7 @@ class Verdict:
     rule: Rule | None = None
     turns_ago: int = 0  # above 0, the cooldown holds it
     checks: Sequence[Check] = ()  # of the latest turn, up to the rule that it met
+    least_budget: int = 0  # of this rule, and of the latest turn's
 
 
 def turns_of(messages: Sequence[tuple[str, str]]) -> list[list[str]]:
@@ -109,12 +110,18 @@ class RequestPolicy:
             return Verdict(None, len(texts) - 1 - turn, checks)
 
         def care(verdict: Verdict) -> tuple[float, float]:
+            """The floor comes first, so that an earlier turn never lifts the latest one's."""
             floor, mode = (self.floor(verdict.rule), verdict.rule.mode) if verdict.rule else (0, None)
-            return max(floor, self._manifest.modes[mode].rate if mode else usual_rate), floor
+            return floor, max(floor, self._manifest.modes[mode].rate if mode else usual_rate)
 
         verdicts = list(map(at_turn, range(len(texts))[::-1][: self.settings.cooldown_turns + 1]))
         chosen = max(verdicts, key=care)
-        return Verdict(chosen.rule, chosen.turns_ago, verdicts[0].checks)
+        return Verdict(
+            chosen.rule,
+            chosen.turns_ago,
+            verdicts[0].checks,
+            max(v.rule.attention_budget or 0 if v.rule else 0 for v in (chosen, verdicts[0])),
+        )
 
     def _check(self, place: Place, rule: Rule, profiles: Mapping[str, Profile]) -> None:
         manifest = self._manifest

@@ -74,6 +74,16 @@ def test_the_cooldown_holds_a_careful_rule_and_never_a_cheap_one(ruled):
     assert decided(ruled, hi, "?!")[0] is None
 
 
+def test_an_earlier_turn_never_lifts_the_latest_turn_s_floors(bundle, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        "rules:\n- {name: a, when: {patterns: a, turns: 1}, mode: conservative}\n"
+        "- {name: b, when: {patterns: b, turns: 1}, rate_floor: 0.7}\n- {name: c, attention_budget: 64}"
+    )
+    with serving(bundle, policy=str(tmp_path / "r.yaml")) as served:
+        assert decided(served, "a", "b", rate=0.5)[:2] == ("b", 0.7)
+        assert decided(served, "b", "c", rate=0.5, attention_budget=8) == ("b", 0.7, 64)
+
+
 def test_a_pattern_that_would_backtrack_for_ever_does_not(ruled):
     assert decided(ruled, "a" * 200)[0] != "part"
 

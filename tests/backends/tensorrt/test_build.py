@@ -40,6 +40,11 @@ def test_the_real_builder_makes_an_engine_of_our_plugins_without_the_weights(com
     BUNDLE.check_replaceable(bundle_copy)
 
 
+def test_the_real_builder_takes_bypass_gates(bypassing):
+    engine, layers = build_engine(bypassing.graph.model, 64)
+    assert layers["Bypass"] == 2 and b"cutoffs" in engine
+
+
 def test_the_parsers_complaint_reaches_the_user(bundle):
     model = type(bundle.graph.model).FromString(bundle.graph.model.SerializeToString())
     model.graph.node[0].op_type = "Unheard"
