@@ -138,7 +138,7 @@ class Provenance(Record):
     template_tokens: dict[str, str]  # bos_token and the like, for the chat template
     ungated: list[str]  # projections that break when gated
     ladder: list[Rung]  # from rate 1 downwards
-    bypass: Bypass | None = Field(None, exclude_if=lambda bypass: bypass is None)
+    bypass: Bypass | None = Field(default=None, exclude_if=lambda bypass: bypass is None)
 
     @property
     def format_version(self) -> int:

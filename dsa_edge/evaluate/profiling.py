@@ -86,7 +86,7 @@ def _windows(bundle: Bundle, path: Path) -> Array:
 
 def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
     """A bias moves by what its mean's move contributes, so the dense model stays as it was."""
-    weights, shifts = bundle.graph.weights, {}
+    weights, shifts = bundle.graph.weights, dict[str, Array]()
     for name in projections(bundle):
         shifts[f"{name}.mean"] = shift = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
         shifts[f"{name}.bias"] = shift.astype(np.float32) @ dequantize(

@@ -1,5 +1,6 @@
 """Whether skipping whole FFN blocks beats the channel gate alone, rung by rung, at equal bytes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_edge.bundle.layout import GROUP, NEVER
+from dsa_edge.bundle.layout import GROUP, NEVER, Array
 from dsa_edge.bundle.manifest import Architecture, Bypass, BypassRung, Rung, Sparsity
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.cliffs import divergences
@@ -33,9 +34,9 @@ def check_blocks(settings: BypassSettings, shape: Architecture, highest_rate: fl
         )
 
 
-def _weights(shape: Architecture) -> np.ndarray:
+def _weights(shape: Architecture) -> Array:
     """Each FFN block's share of the layers' weights."""
-    return 3 * shape.hidden * np.array(shape.ffn) / shape.layer_weights
+    return np.array([3 * shape.hidden * neurons / shape.layer_weights for neurons in shape.ffn])
 
 
 def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
     probes = [Gate(0.0, cutoffs=Sparsity().forcing((), [index], layers).cutoffs) for index in range(layers)]
     model.run(windows[:_PROBED_WINDOWS, :_PROBED_TOKENS], [dense, *probes], "Skipping each block")
     true = np.log(divergences(model, dense, probes).clip(1e-9) / _weights(model.shape))
-    shifts = torch.tensor(true, dtype=torch.float32) - (costs.logsumexp(dim=1) - np.log(costs.shape[1]))
+    shifts = torch.tensor(true, dtype=torch.float32) - (costs.logsumexp(dim=1) - math.log(costs.shape[1]))
     for index, shift in enumerate(shifts.tolist()):
         model.tensors[f"layers.{index}.bypass.second"][-1] += shift
     return costs + shifts[:, None]

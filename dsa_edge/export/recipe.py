@@ -31,9 +31,9 @@ class BypassSettings(Record):
     """The defaults are for a `quantize` folder whose recipe has no such section."""
 
     use: Literal["never", "winning", "always"] = "never"
-    shares: list[Annotated[float, Field(ge=0, le=0.5)]] = Field([0.02], min_length=1, max_length=8)
-    keep: list[Annotated[int, Field(ge=0)]] = Field([])
-    skip: list[Annotated[int, Field(ge=0)]] = Field([])
+    shares: list[Annotated[float, Field(ge=0, le=0.5)]] = Field(default=[0.01, 0.04], min_length=1, max_length=8)
+    keep: list[Annotated[int, Field(ge=0)]] = Field(default=[])
+    skip: list[Annotated[int, Field(ge=0)]] = Field(default=[])
 
     @model_validator(mode="after")
     def _can_be_followed(self) -> "BypassSettings":

@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 class DriftLimits(Record):
-    rate_gap: float = Field(0.06, gt=0)  # counted less calibrated rate, as a share of what should be skipped
-    mean_distance: float = Field(0.75, gt=0)  # from the stored mean, in the states' own spread
-    patience: int = Field(512, ge=0)  # tokens past a limit before it counts, and under both before it clears
+    rate_gap: float = Field(default=0.06, gt=0)  # counted less calibrated rate, as a share of what should be skipped
+    mean_distance: float = Field(default=0.75, gt=0)  # from the stored mean, in the states' own spread
+    patience: int = Field(default=512, ge=0)  # tokens past a limit before it counts, and under both before it clears
 
 
 class _Sums(NamedTuple):

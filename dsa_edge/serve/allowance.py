@@ -72,7 +72,7 @@ class Allowances:
         if isinstance(rule.rate_floor, str) and not rule.attention_budget:
             budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
         rate = max(wished.rate, floor)
-        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and wish.mode is wish.rate is None
+        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and wish.mode is None and wish.rate is None
         if stepped_up:
             floor = rate = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
 

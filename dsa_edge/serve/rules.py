@@ -27,13 +27,13 @@ def _listed(value: Any) -> Any:
 class When(Record):
     """All that is given must hold. Of a list, any one will do."""
 
-    patterns: Annotated[list[Text], BeforeValidator(_listed)] = Field([], min_length=1, max_length=64)
-    turns: int = Field(2, ge=1, le=64)  # that the patterns are looked for in
-    intent: Annotated[list[str], BeforeValidator(_listed)] = Field([], min_length=1)
-    min_prompt_tokens: int | None = Field(None, ge=0)
-    max_prompt_tokens: int | None = Field(None, ge=0)
-    min_temperature: float | None = Field(None, ge=0)
-    max_temperature: float | None = Field(None, ge=0)
+    patterns: Annotated[list[Text], BeforeValidator(_listed)] = Field(default=[], min_length=1, max_length=64)
+    turns: int = Field(default=2, ge=1, le=64)  # that the patterns are looked for in
+    intent: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[], min_length=1)
+    min_prompt_tokens: int | None = Field(default=None, ge=0)
+    max_prompt_tokens: int | None = Field(default=None, ge=0)
+    min_temperature: float | None = Field(default=None, ge=0)
+    max_temperature: float | None = Field(default=None, ge=0)
 
 
 class Rule(Record):
@@ -54,11 +54,11 @@ class Rule(Record):
 
 
 class Rules(Record):
-    rules: list[Rule] = Field([], max_length=256)
-    cooldown_turns: int = Field(2, ge=0, le=16)
-    intents: dict[str, Annotated[list[Text], Field(min_length=2)]] = Field({}, max_length=64)
+    rules: list[Rule] = Field(default=[], max_length=256)
+    cooldown_turns: int = Field(default=2, ge=0, le=16)
+    intents: dict[str, Annotated[list[Text], Field(min_length=2)]] = Field(default={}, max_length=64)
     encoder: str | None = None  # a folder, from the policy's own
-    least_intent_score: float = Field(0.2, ge=0, le=1)
+    least_intent_score: float = Field(default=0.2, ge=0, le=1)
     drift: DriftLimits = DriftLimits()
 
 

@@ -49,7 +49,7 @@ class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: list[ToolCall] = Field(default=[], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -63,7 +63,7 @@ class Function(Part):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
-    strict: bool | None = Field(None, exclude=True, description="Arguments always follow the schema.")
+    strict: bool | None = Field(default=None, exclude=True, description="Arguments always follow the schema.")
 
 
 class Tool(Part):
@@ -83,7 +83,7 @@ class NamedTool(Part):
 class JsonSchema(Part):
     name: Ignored = None
     description: Ignored = None
-    strict: bool | None = Field(None, description="The schema is always enforced.")
+    strict: bool | None = Field(default=None, description="The schema is always enforced.")
     schema_: dict[str, Any] = Field(alias="schema")
 
 
@@ -109,19 +109,19 @@ class SparsityWish(Part):
     mode: str | None = None
     rate: float | None = None
     attention_budget: int | None = None
-    profile: str | None = Field(None, description="Empty is the bundle's own calibration.")
+    profile: str | None = Field(default=None, description="Empty is the bundle's own calibration.")
 
 
 class Generation(SparsityWish):
     model: str = Field("", description="Any name means the model that is served.")
-    max_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, description="0 or -1 is no limit.")
+    max_tokens: int | None = Field(default=None, ge=1)
+    temperature: float = Field(default=1, ge=0, le=2)
+    top_p: float = Field(default=1, ge=0, le=1)
+    top_k: int = Field(default=0, ge=-1, description="0 or -1 is no limit.")
     seed: int | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
-    repetition_penalty: float = Field(1, ge=0.1, le=10)
+    repetition_penalty: float = Field(default=1, ge=0.1, le=10)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=1024
     )
@@ -135,7 +135,7 @@ class Generation(SparsityWish):
 
 class Conversation(Part):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
     chat_template_kwargs: dict[str, Any] = {}
 
     @field_validator("tools")
@@ -147,9 +147,9 @@ class Conversation(Part):
 
 
 class ChatRequest(Generation, Conversation):
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(default=0, ge=0, le=20)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
@@ -165,7 +165,7 @@ class ChatRequest(Generation, Conversation):
 
 class CompletionRequest(Generation):
     prompt: str | Annotated[list[int], Field(fail_fast=True)]
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(default=None, ge=0, le=20)
     echo: bool = False
     best_of: Literal[1] = 1
 

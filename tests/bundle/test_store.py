@@ -35,7 +35,7 @@ def test_an_edited_manifest_is_refused(bundle_copy):
 
 def test_a_newer_format_asks_for_an_upgrade(bundle_copy):
     edit_json(bundle_copy / "manifest.json", format_version=3, new_key=1)
-    with pytest.raises(DsaEdgeError, match=r"format version 2.*Upgrade dsa-edge"):
+    with pytest.raises(DsaEdgeError, match=r"format version 3.*Upgrade dsa-edge"):
         open_bundle(bundle_copy)
 
 
