@@ -23,7 +23,7 @@ from dsa_edge.ops.chain import build_graph
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 SHARES = [0.01, 0.04]
-SPARED = 4
+SPARED, STEPS = 4, 200
 
 
 @click.group(help=__doc__)
@@ -68,7 +68,7 @@ def curves(
         scored = torch.tensor(
             spread_windows(tokenizer.encode_plain(read_text(text)), fitted.shape[1], windows, tokenizer.opening)
         )
-        gates, costs = distil_gates(packed.tensors, facts.architecture, fitted, SPARED, generator(0), progress)
+        gates, costs = distil_gates(packed.tensors, facts.architecture, fitted, SPARED, STEPS, generator(0), progress)
         simulation = Simulation(packed.tensors | gates, facts.architecture, progress)
         plain = measure_rungs(simulation, {r.rate: r.threshold for r in facts.ladder}, scored, source, progress)
         trial = Trial(
@@ -117,7 +117,7 @@ def compare_inputs(simulation: Any, windows: Any, threshold: float) -> dict[str,
         choices = {"entropy": [recent], "activity": [activity], "state": [state], "all": [state, recent, activity]}
         for name, parts in choices.items():
             inputs = torch.cat(parts, dim=1)
-            gate = fit_gate(inputs[spared:], costs[spared:], gate_units(state.shape[1]), generator(0))
+            gate = fit_gate(inputs[spared:], costs[spared:], gate_units(state.shape[1]), STEPS, generator(0))
             errors = predicted_cost(prefixed("layers.0.bypass", gate), 0, inputs[:spared]) - costs[:spared]
             explained.setdefault(name, []).append(1 - float(errors.var() / costs[:spared].var()))
     return {name: float(np.mean(shares)) for name, shares in explained.items()}

@@ -32,9 +32,8 @@ def projections(bundle: Bundle) -> list[str]:
 
 
 def bundle_digest(bundle: Bundle) -> str:
-    return hashlib.sha256(
-        b"".join(_joined(bundle, bundle.graph.weights, part) for part in ("mean", "bias"))
-    ).hexdigest()
+    parts = (_joined(bundle, bundle.graph.weights, part).tobytes() for part in ("mean", "bias"))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def profile_path(folder: Path, name: str) -> Path:
@@ -49,8 +48,9 @@ def profile_names(folder: Path) -> list[str]:
 
 def save_profile(bundle: Bundle, name: str, record: ProfileRecord, shifts: Tensors, state_mean: Array) -> None:
     """`shifts` has what is added to each mean, in FP16, and to each bias."""
-    data, arrays = io.BytesIO(), {part: _joined(bundle, shifts, part) for part in ("mean", "bias")}
-    np.savez(data, record=np.frombuffer(record.model_dump_json().encode(), np.uint8), state=state_mean, **arrays)
+    data, text = io.BytesIO(), np.frombuffer(record.model_dump_json().encode(), np.uint8)
+    mean, bias = (_joined(bundle, shifts, part) for part in ("mean", "bias"))
+    np.savez(data, record=text, state=state_mean, mean=mean, bias=bias)
     write_file(profile_path(bundle.path, name), data.getvalue())
 
 
@@ -59,7 +59,7 @@ def read_profile(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
     again = f"Make it again with `dsa-edge profile add --replace`, or delete {path}."
     try:
         with np.load(path, allow_pickle=False) as stored:  # a zip file, which checks its members' CRCs
-            record, tensors = ProfileRecord.model_validate_json(stored["record"].tobytes()), {}
+            record, tensors = ProfileRecord.model_validate_json(stored["record"].tobytes()), dict[str, Array]()
             if record.version > VERSION:
                 raise DsaEdgeError(f"The profile {name} has format version {record.version}. Upgrade dsa-edge.")
             if record.bundle != bundle_digest(bundle):

@@ -52,7 +52,7 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
 
 
 def random_bypass_gates(shape: Architecture) -> Tensors:
-    random, units, tensors = np.random.default_rng(0), gate_units(shape.hidden), {}
+    random, units, tensors = np.random.default_rng(0), gate_units(shape.hidden), dict[str, Array]()
     for index in range(shape.layers):
         first = (random.standard_normal((units, shape.hidden)) / shape.hidden**0.5).astype(np.float16)
         rest = {

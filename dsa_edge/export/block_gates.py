@@ -13,7 +13,7 @@ from dsa_edge.export.unpack import unpack_layer, unpack_table
 from dsa_edge.ops.bypass import gate_units
 from dsa_edge.progress import Progress
 
-_STEPS, _LEARNING_RATE = 200, 0.01
+_LEARNING_RATE = 0.01
 _RIDGE = 0.05  # a gate has about as many parameters as there are calibration tokens
 
 
@@ -37,7 +37,7 @@ def block_costs(
         yield index, torch.cat(inputs), torch.cat(costs)
 
 
-def fit_gate(inputs: Tensor, costs: Tensor, units: int, random: torch.Generator) -> Tensors:
+def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torch.Generator) -> Tensors:
     """Least squares on the logarithm."""
     centre, spread = inputs.mean(dim=0), inputs.std(dim=0) + 1e-3
     x, wanted = (inputs - centre) / spread, costs - costs.mean()
@@ -51,8 +51,8 @@ def fit_gate(inputs: Tensor, costs: Tensor, units: int, random: torch.Generator)
         groups = [{"params": [first.requires_grad_()], "lr": 3 * _LEARNING_RATE / x.shape[1] ** 0.5}]
         groups += [{"params": [tensor.requires_grad_() for tensor in (first_bias, second, last)], "lr": _LEARNING_RATE}]
         optimizer = torch.optim.Adam(groups)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
-        for _ in range(_STEPS):
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
             optimizer.zero_grad()
             loss = (predict() - wanted).square().mean() + _RIDGE * (first.square().sum() + 0.1 * second.square().sum())
             loss.backward()
@@ -73,7 +73,13 @@ def predicted_cost(tensors: Tensors, index: int, normed: Tensor) -> Tensor:
 
 
 def distil_gates(
-    tensors: Tensors, shape: Architecture, windows: Tensor, spared: int, random: torch.Generator, progress: Progress
+    tensors: Tensors,
+    shape: Architecture,
+    windows: Tensor,
+    spared: int,
+    steps: int,
+    random: torch.Generator,
+    progress: Progress,
 ) -> tuple[Tensors, Tensor]:
     """Every block's gate, and [blocks, tokens] of what they predict for the first `spared` windows.
 
@@ -83,7 +89,7 @@ def distil_gates(
     predictions, rows = [], spared * (windows.shape[1] - 1)
     taught = slice(rows if len(windows) >= 2 * spared else 0, None)
     for index, inputs, costs in block_costs(tensors, shape, windows, progress):
-        gate = fit_gate(inputs[taught], costs[taught], gate_units(inputs.shape[1]), random)
+        gate = fit_gate(inputs[taught], costs[taught], gate_units(inputs.shape[1]), steps, random)
         gates |= prefixed(f"layers.{index}.bypass", gate)
         predictions.append(predicted_cost(gates, index, inputs[:rows]))
     return gates, torch.stack(predictions)

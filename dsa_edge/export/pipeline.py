@@ -123,7 +123,9 @@ def _quantize(
     ladder = measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress)
     bypass = None
     if recipe.bypass.use != "never":
-        gates, costs = distil_gates(tensors, shape, windows, len(quantiles.windows), generator(recipe.seed), progress)
+        gates, costs = distil_gates(
+            tensors, shape, windows, len(quantiles.windows), recipe.bypass.steps, generator(recipe.seed), progress
+        )
         gated = Simulation(tensors | gates, shape, progress)
         trial = Trial(gated, quantiles, ungated, ladder, level_gates(gated, windows, costs))
         bypass = trial.judge(recipe.bypass, data.held_out, network, progress)

@@ -31,6 +31,7 @@ class BypassSettings(Record):
     """The defaults are for a `quantize` folder whose recipe has no such section."""
 
     use: Literal["never", "winning", "always"] = "never"
+    steps: int = Field(default=200, ge=1, le=10000)
     shares: list[Annotated[float, Field(ge=0, le=0.5)]] = Field(default=[0.01, 0.04], min_length=1, max_length=8)
     keep: list[Annotated[int, Field(ge=0)]] = Field(default=[])
     skip: list[Annotated[int, Field(ge=0)]] = Field(default=[])

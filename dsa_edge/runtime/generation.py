@@ -49,6 +49,7 @@ class Generator:
 
     def __init__(self, backend: Backend, stop_tokens: Collection[int] = ()) -> None:
         self.backend, self._stop_tokens = backend, stop_tokens
+        self._backend_samples = hasattr(backend, "next_token")  # a program's own back end may have only `decode`
         self._prefilled: list[int] = []
         self._current: Usage | None = None
         self._closed = False
@@ -87,8 +88,7 @@ class Generator:
 
     def _prefill(self, prompt: Sequence[int], start: int, between_chunks: Callable[[], None] | None) -> Array:
         del self._prefilled[start:]  # true of the cache even if prefill is interrupted
-        rows = self.backend.prefill_rows
-        while between_chunks and (stop := round_up(start + 1, rows)) < len(prompt):
+        while between_chunks and (stop := round_up(start + 1, self.backend.prefill_rows)) < len(prompt):
             self.backend.prefill(prompt[:stop], start)
             self._prefilled, start = list(prompt[:stop]), stop
             between_chunks()
@@ -110,7 +110,7 @@ class Generator:
                 raise DsaEdgeError("The model was closed or began another answer. Finish one stream at a time.")
             started = time.perf_counter()
             self.latest = steered = steering.sparsity() if steering else sparsity
-            if sampler.needs_logits:
+            if sampler.needs_logits or not self._backend_samples:
                 logits, rate = self.backend.decode(token, position, steered)
                 token = sampler(logits)
             else:

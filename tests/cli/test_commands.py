@@ -22,8 +22,11 @@ def test_quantize_then_export_show_every_stage(command, checkpoint, recipe, tmp_
 
 def test_run_prints_the_answer_of_the_python_api(command, bundle):
     model = dsa_edge.load(bundle.path, backend="onnxruntime")
-    expected = model.generate("Grüße\n", max_tokens=20, temperature=1, seed=5)
-    words = (*CPU, "--max-tokens", 20, "--temperature", 1, "--seed", 5)
+    for seed in range(20):  # which draws meet the stop token depends on the processor that made the bundle
+        expected = model.generate("Grüße\n", max_tokens=20, temperature=1, seed=seed)
+        if model.usage.finish_reason == "length":
+            break
+    words = (*CPU, "--max-tokens", 20, "--temperature", 1, "--seed", seed)
     report = json.loads(command("run", bundle.path, "-", *words, "--json", stdin="\ufeffGrüße\r\n".encode()).stdout)
     assert (report["text"], report["backend"], report["completion_tokens"]) == (expected, "onnxruntime", 20)
     assert report["activation_rate"] == model.usage.activation_rate and report["tokens_per_s"] > 0

@@ -29,7 +29,8 @@ def test_a_gate_learns_a_cost_that_depends_on_its_input():
     inputs = 3 + 2 * torch.randn(3000, 64, generator=random)
     costs = (inputs[:, 0] - 3).abs() / 2 - 20
     gate = {
-        f"layers.0.bypass.{name}": array for name, array in fit_gate(inputs[:2000], costs[:2000], 8, random).items()
+        f"layers.0.bypass.{name}": array
+        for name, array in fit_gate(inputs[:2000], costs[:2000], 8, 300, random).items()
     }
     assert (predicted_cost(gate, 0, inputs[2000:]) - costs[2000:]).std() < 0.4 * costs.std()
 

@@ -31,13 +31,13 @@ def text(answer):
 def test_chat_equals_the_python_api(served, model):
     answer = served.chat(temperature=0.9, top_p=0.9, seed=3, max_tokens=40, extra_body={"top_k": 20})
     assert text(answer) == model.generate("Hello", max_tokens=40, temperature=0.9, top_p=0.9, top_k=20, seed=3)
-    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (model.usage.prompt_tokens, 40)
-    assert answer.dsa_edge["activation_rate"] == model.usage.activation_rate
-    assert (answer.object, answer.choices[0].finish_reason, answer.dsa_edge["joules"]) == (
-        "chat.completion",
-        "length",
-        None,
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
+        model.usage.prompt_tokens,
+        len(model.usage.tokens),
     )
+    assert answer.dsa_edge["activation_rate"] == model.usage.activation_rate
+    assert (answer.object, answer.dsa_edge["joules"]) == ("chat.completion", None)
+    assert answer.choices[0].finish_reason == model.usage.finish_reason
 
 
 def test_a_stream_adds_up_to_the_whole_and_ends_with_its_usage(served):

@@ -186,7 +186,7 @@ def test_under_a_cap_the_clock_and_the_rate_move_and_idle_drops_the_clock(bundle
 def test_metrics_count_what_was_served(bundle, board):
     with serving(bundle) as served:
         assert math.isnan(metrics(served)["tokens_per_second",])
-        answer, _ = served.post().json(), served.post(n=2)
+        answer, _ = served.post(logit_bias={"257": -100}).json(), served.post(n=2)
         found = metrics(served)
     assert found["requests_total", "200"] == found["requests_total", "400"] == 1
     assert (found["tokens_total", "completion"], found["time_to_first_token_seconds_count",]) == (12, 1)
