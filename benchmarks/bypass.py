@@ -135,7 +135,7 @@ def plot(results: tuple[Any, ...], output: Path) -> None:
         lines = {"the channel gate alone": result["plain"]}
         lines |= {f"bypassing {s:.1%} of the blocks": result["bypass"][i :: len(SHARES)] for i, s in enumerate(SHARES)}
         for label, rungs in lines.items():
-            axes.semilogy(
+            axes.plot(
                 [r.get("equal_rate", r["counted_rate"]) for r in rungs], [r["kl"] for r in rungs], "o-", label=label
             )
         axes.set(

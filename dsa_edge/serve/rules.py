@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import re2
 import yaml
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from dsa_edge.bundle.manifest import Record
 from dsa_edge.errors import DsaEdgeError
@@ -24,7 +24,18 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class When(Record):
+class _Filled(Record):
+    """A `mode:` left empty would quietly drop a floor."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _has_a_value(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("it is empty. Give a value, or remove the line")
+        return value
+
+
+class When(_Filled):
     """All that is given must hold. Of a list, any one will do."""
 
     patterns: Annotated[list[Text], BeforeValidator(_listed)] = Field(default=[], min_length=1, max_length=64)
@@ -36,7 +47,7 @@ class When(Record):
     max_temperature: float | None = Field(default=None, ge=0)
 
 
-class Rule(Record):
+class Rule(_Filled):
     name: str = Field(pattern=r"^[\w .-]{1,64}$")
     when: When = When()
     mode: str | None = None

@@ -157,6 +157,7 @@ def test_sighup_reloads_and_a_bad_file_leaves_the_old_rules(bundle, tmp_path):
     ("line", "cause"),
     [
         ("moed: dense", "line 4: rules.1.moed"),
+        ("mode:", "line 4: .* empty"),
         ("rate_floor: 7", "line 4: .* from 0 to 1"),
         ("rate_floor: careful", "line 4: .* no mode 'careful'"),
         ("attention_budget: 5", "line 4: .* multiple of 8"),
