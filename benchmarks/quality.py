@@ -123,11 +123,13 @@ def plot(results: tuple[Any, ...], output: Path) -> None:
     for axes, result in zip(figure.subplots(1, len(results), squeeze=False)[0], map(json.load, results), strict=True):
         for by, style in ((OURS, "o-"), (THEIRS, "s")):
             points = {row["name"]: (row["bytes"] / 1e6, row["kl"]) for row in result["rows"] if row["by"] == by}
-            axes.plot(*zip(*points.values(), strict=True), style, label=by)
+            axes.plot(*zip(*points.values(), strict=True), style, label=f"{by}, by counted rate" if by == OURS else by)
             for name, point in points.items():
-                axes.annotate(name, point, (6, 2), textcoords="offset points", fontsize=8)
+                low = name.endswith("imatrix")  # under its twin, which may lie close
+                offset = (7, -6) if low else (5, 4)
+                axes.annotate(name.removeprefix("rate "), point, offset, textcoords="offset points", fontsize=8)
         axes.set(title=result["model"], xlabel="MB of weights read for a token", ylabel="KL from the source, nats")
-        axes.margins(x=0.22)
+        axes.margins(x=0.3)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
         axes.legend()
