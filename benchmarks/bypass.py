@@ -83,10 +83,10 @@ def curves(
             (f"{r.rate}", f"{r.counted_rate:.3f}", f"{r.share:.1%}", f"{r.kl:.4f}", f"{r.plain_kl:.4f}") for r in tried
         ]
         print_table(rows, ("Rung", "Counted", "Blocks skipped", "KL", "Without, at equal bytes"))
-        explained = compare_inputs(simulation, fitted, facts.ladder[2].threshold) if inputs else {}
-    print_table(
-        [(name, f"{share:.1%}") for name, share in explained.items()], ("A gate's inputs", "Variance explained")
-    )
+        if inputs:
+            explained = compare_inputs(simulation, fitted, facts.ladder[2].threshold)
+            rows = [(name, f"{share:.1%}") for name, share in explained.items()]
+            print_table(rows, ("A gate's inputs", "Variance explained"))
 
 
 def compare_inputs(simulation: Any, windows: Any, threshold: float) -> dict[str, float]:
