@@ -18,6 +18,8 @@ from dsa_edge.power.jetson import open_jetson
 from dsa_edge.power.plan import Rates
 from dsa_edge.power.sensors import Sensors
 from dsa_edge.power.signals import Decision
+from dsa_edge.runtime.generation import Usage
+from dsa_edge.runtime.sampling import Sampler
 from tests.support.doomed_governor import MODES
 from tests.support.jetson import eventually
 
@@ -65,10 +67,12 @@ def test_a_cap_lowers_the_clock_and_then_the_rate(board, bundle):
 
 def test_a_change_of_rate_takes_effect_at_the_next_token(board, bundle):
     with dsa_edge.load(bundle.path, mode="dense", power_log=board.root / "log.csv") as model:
-        for _ in model.stream("Hi", max_tokens=12):
-            if len(model.usage.rates) == 3:
+        usage, prompt = Usage(), model.prompts.encode("Hi", raw=False)
+        # Not `stream`, which joins the tokens of one character and so may step over the third.
+        for _ in model.generator.run(prompt, 12, Sampler(), model.sparsity, usage, False, model.steering):
+            if len(usage.rates) == 3:
                 model.steering.governor.decision = Decision(rate=0.5)
-    assert model.usage.rates[:3] == [1, 1, 1] and max(model.usage.rates[3:]) < 0.7
+    assert usage.rates[:3] == [1, 1, 1] and max(usage.rates[3:]) < 0.7
 
 
 def test_no_token_waits_for_a_governor_that_hangs(board, bundle, monkeypatch):
