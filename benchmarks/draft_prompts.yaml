@@ -16,6 +16,49 @@ open:
   - How can I sleep better?
   - Describe how a PID controller works.
   - Suggest names for a delivery robot, with a reason for each.
+  - Why does bread rise?
+  - Write a bash script that deletes log files older than a week.
+  - What are the rules of badminton, in brief?
+  - My laptop will not connect to wifi. What can I try?
+  - Compare lithium and lead-acid batteries for a small boat.
+  - A train covers 180 km in two and a half hours. What is its mean speed?
+  - Write a cover letter for a job as a warehouse supervisor.
+  - Who was Ada Lovelace?
+  - Explain inflation to a child of ten.
+  - How do I repot an orchid?
+  - Write a JavaScript function that removes duplicates from an array.
+  - What is the difference between a virus and a bacterium?
+  - Invent a bedtime story about a snail who wants to fly.
+  - Make a weekly exercise plan for a beginner.
+  - How do satellites stay in orbit?
+  - What are the pros and cons of working from home?
+  - Describe a JSON object for a weather station's reading.
+  - Summarize the plot of Hamlet.
+  - What should a robot do when it loses its position on the map?
+  - Write a product description for a steel water bottle.
+  - Solve 3x + 7 = 25, and show each step.
+  - What does a Kalman filter do?
+  - I feel nervous about a talk tomorrow. Have you any advice?
+  - How is glass made?
+  - Write a C function that reverses a string in place.
+  - Which animals live in the Arctic, and how do they keep warm?
+  - Draft a complaint about a parcel that arrived broken.
+  - What is a git rebase, and when should I avoid one?
+  - Give me five questions for a pub quiz about geography.
+  - How do I change a bicycle's tyre?
+  - Why is the sea salty?
+  - Write a dialogue between a driver and a mechanic.
+  - What is the role of a central bank?
+  - Recommend three classic novels, and say what each is about.
+spanish:
+  - ¿Por qué el cielo es azul? Responde en español.
+  - Escribe una receta de tortilla de patatas.
+  - Explica en español cómo funciona un motor eléctrico.
+  - Escribe un cuento corto sobre un perro y un robot.
+  - ¿Qué debo visitar en Sevilla? Responde en español.
+  - Escribe un correo para pedir un día libre.
+  - Dame consejos en español para aprender a nadar.
+  - ¿Quién fue Cervantes? Responde en español.
 # Each of `edits` is asked of each of these texts.
 texts:
   - >-

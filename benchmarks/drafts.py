@@ -3,28 +3,34 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 import click
+import numpy as np
 import yaml
 
+from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.backends.protocol import Backend
 from dsa_edge.backends.select import open_backend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH, together
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
 from dsa_edge.evaluate.speed import Benchmark
+from dsa_edge.ops.builder import remake_graph
 from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.sample import Draw
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import MOST_GUESSES, DraftStep, Row, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 
 PROMPTS = yaml.safe_load(Path(__file__).with_name("draft_prompts.yaml").read_text())
-SETS = {"open": PROMPTS["open"], "edits": [f"{ask}\n\n{text}" for text in PROMPTS["texts"] for ask in PROMPTS["edits"]]}
-CASES = [(name, mode, 0.0) for name in SETS for mode in ("dense", "adaptive")] + [("open", "adaptive", 1.5)]
+SETS = {name: PROMPTS[name] for name in ("open", "spanish")}
+SETS["edits"] = [f"{ask}\n\n{text}" for text in PROMPTS["texts"] for ask in PROMPTS["edits"]]
 CONTEXT, TOKENS = 512, 128
 
 machine = together(
@@ -37,63 +43,100 @@ def main() -> None:
     pass
 
 
+def run_step(backend: Backend, rows: list[Row], guesses: int = 0) -> None:
+    """As generation does."""
+    then = DraftStep(rows[0].position, guesses) if guesses else None
+    sampled = backend.next_tokens(rows, [Draw()] * len(rows), then)
+    tokens = list(map(sampled.token, range(len(rows))))
+    if then and not sampled.guess:
+        backend.guess(tokens[:2], then)
+
+
 @main.command()
 @click.argument("model")
 @machine
-@click.option("--position", default=256)
-@click.option("--rate", default=0.65, help="Of the gated lone row that a batch is compared with.")
-@click.option("--runs", default=40)
+@click.option("--position", default=128)
+@click.option("--rate", default=0.61, help="Of the gated lone row.")
+@click.option("--runs", default=15)
 def costs(model: str, backend: str, position: int, rate: float, runs: int, **where: bool) -> None:
-    """Steps of 1 to 8 rows take turns, as checks and as batches. MODEL is a bundle, or a shape of `bench`."""
+    """Steps of 1 to 8 rows take turns. MODEL is a tuned bundle, or a shape of `bench`."""
     bundle = None if model in SHAPES else open_bundle(Path(model))
-    shape = bundle.manifest.architecture if bundle else as_exported(model, None)
+    shape = bundle.manifest.architecture if bundle else as_exported(model).with_draft(8192)
     graph, context = bundle.graph if bundle else random_graph(shape), position + 4 * FEW_ROWS
-    with closing(open_backend(backend, graph, shape, context, bundle=bundle, slots=FEW_ROWS, **where)) as running:
-        running.warm_up(FEW_ROWS)
+    with closing(open_backend(backend, graph, shape, context, bundle=bundle, **where)) as running:
         benchmark = Benchmark(running, shape.vocabulary, position)
         gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
-        for slot in range(FEW_ROWS):
-            running.prefill(list(range(position)), 0, slot)
-        steps = {("check", n): [Row(at + 9, position + at) for at in range(n)] for n in range(1, FEW_ROWS + 1)}
-        steps |= {("batch", n): [Row(at + 9, position, gated, at) for at in range(n)] for n in (1, 2, 4, 8)}
-        seconds: dict[tuple[str, int], list[float]] = {key: [] for key in steps}
-        for key, rows in list(steps.items()) * runs:
+        running.prefill(list(range(position)), 0, following=0)
+        checks = {count: [Row(at + 9, position + at) for at in range(count)] for count in range(1, FEW_ROWS + 1)}
+        steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in checks.items()}
+        steps["1 gated"] = partial(run_step, running, [Row(9, position, gated)])
+        steps |= {f"4 dense, {count} guesses": partial(run_step, running, checks[4], count) for count in (1, 4)}
+        seconds: dict[str, list[float]] = {name: [] for name in steps}
+        for name, step in list(steps.items()) * runs:
             began = time.perf_counter()
-            if len(rows) == 1:
-                running.next_token(9, position, rows[0].sparsity, Draw())
-            else:
-                list(map(running.next_tokens(rows, [Draw()] * len(rows)).token, range(len(rows))))
-            seconds[key].append(time.perf_counter() - began)
-    ms = {key: 1e3 * median(values) for key, values in seconds.items()}
-    rows = [(kind, str(n), f"{one:.2f}", f"{one / ms[kind, 1]:.2f}") for (kind, n), one in ms.items()]
-    print_table(rows, ("Step", "Rows", "ms", "In lone rows"))
+            step()
+            seconds[name].append(time.perf_counter() - began)
+    ms = {name: 1e3 * median(values) for name, values in seconds.items()}
+    rows = [(name, f"{one:.2f}", f"{one / ms['1 dense']:.3f}") for name, one in ms.items()]
+    print_table(rows, ("Rows", "ms", "In lone dense rows"))
 
 
 @main.command()
 @click.argument("path", type=PATH)
+@click.argument("cases", nargs=-1, required=True)
 @machine
-def speed(path: Path, backend: str, **where: bool) -> None:
-    """Each prompt is answered without drafts and then with them."""
-    bundle, rows = open_bundle(path), []
+@click.option("--every", default=1, help="Without drafts, answer only each so many prompts: that speed hardly varies.")
+def speed(path: Path, cases: tuple[str, ...], backend: str, every: int, **where: bool) -> None:
+    """Each of CASES is a set of prompts, a temperature and some ways to answer, which take turns at each prompt.
+
+    An example is "open 0 dense/off dense/auto adaptive/auto". Speeds and answers are compared with the first way's.
+    """
+    bundle = open_bundle(path)
     prompts, shape = Prompts(bundle, CONTEXT), bundle.manifest.architecture
+    click.echo(
+        "Prompts, temperature, way: tokens a step, MB a token, tokens/s, speed, same answers, tokens it can guess"
+    )
     with closing(open_backend(backend, bundle.graph, shape, CONTEXT, bundle=bundle, **where)) as running:
-        running.warm_up(FEW_ROWS)
-        models = [Model(bundle, prompts, Sparsity(), running, speculate=way) for way in ("off", "lookup")]
-        for name, mode, temperature in CASES:
-            options = {"mode": mode, "temperature": temperature, "seed": 0, "max_tokens": TOKENS}
-            pairs = [[model.generate(prompt, **options).usage for model in models] for prompt in SETS[name]]
-            plain, drafted = (_total(usages) for usages in zip(*pairs, strict=True))
-            same = sum(one.tokens == other.tokens for one, other in pairs)
-            figures = drafted.tokens_per_step, drafted.bytes_per_token / plain.bytes_per_token
-            figures += (drafted.tokens_per_s / plain.tokens_per_s,)
-            rows.append((name, mode, f"{temperature:g}", *(f"{one:.2f}" for one in figures), f"{same} of {len(pairs)}"))
-            click.echo(" ".join(rows[-1]), err=True)
-    print_table(rows, ("Prompts", "Mode", "Temperature", "Tokens a step", "Bytes", "Speed", "Same answers"))
+        for count, guesses in product(range(1, FEW_ROWS + 1), range(1 + MOST_GUESSES * bool(shape.draft))):
+            run_step(running, [Row(0, at) for at in range(count)], guesses)
+        model = cache(lambda speculate: Model(bundle, prompts, Sparsity(), running, speculate=speculate))
+        for name, temperature, *ways in map(str.split, cases):
+            answers: dict[str, dict[int, Usage]] = {way: {} for way in ways}
+            for (number, prompt), way in product(enumerate(SETS[name]), ways):
+                mode, speculate = way.split("/")
+                if speculate != "off" or number % every == 0:
+                    options = {"mode": mode, "temperature": float(temperature), "seed": number, "max_tokens": TOKENS}
+                    answers[way][number] = model(speculate).generate(prompt, top_p=1.0, **options).usage
+            for way, usages in answers.items():
+                figures = _figures(usages, answers[ways[0]], bundle.graph.weights.get("draft.head.choices", []))
+                click.echo(f"{len(usages)} {name}, {temperature}, {way}: {figures}")
 
 
-def _total(usages: tuple[Usage, ...]) -> Usage:
-    sums = {name: sum(getattr(usage, name) for usage in usages) for name in ("decode_s", "steps", "bytes_read")}
-    return replace(Usage(rates=[rate for usage in usages for rate in usage.rates]), **sums)
+@main.command()
+@click.argument("path", type=PATH)
+@click.option("--context", default=4096)
+def memory(path: Path, context: int) -> None:
+    """What the draft layer adds to the block that a GPU allocates."""
+    bundle = open_bundle(path)
+    graphs = remake_graph(bundle.manifest.architecture.with_draft(0), bundle.graph), bundle.graph
+    without, whole = (MemoryPlan(graph, context).footprint for graph in graphs)
+    click.echo(f"Without it: {without}\nWith it: {whole}\nThat is {whole.total / without.total - 1:.1%} more.")
+
+
+def _figures(usages: dict[int, Usage], first: dict[int, Usage], choices: list[int]) -> str:
+    ours, theirs, both = _total(usages), _total(first), usages.keys() & first.keys()
+    same = sum(usages[number].tokens == first[number].tokens for number in both)
+    ratio, listed = ours.tokens_per_s / theirs.tokens_per_s, np.isin(ours.tokens, choices).mean()
+    return (
+        f"{ours.tokens_per_step:.2f}, {ours.bytes_per_token / 1e6:.0f}, {ours.tokens_per_s:.1f}, "
+        f"{ratio:.2f}x, {same} of {len(both)}, {listed:.1%}"
+    )
+
+
+def _total(usages: dict[int, Usage]) -> Usage:
+    sums = {name: sum(getattr(one, name) for one in usages.values()) for name in ("decode_s", "steps", "bytes_read")}
+    lists = {name: [item for one in usages.values() for item in getattr(one, name)] for name in ("rates", "tokens")}
+    return replace(Usage(), **sums, **lists)
 
 
 if __name__ == "__main__":

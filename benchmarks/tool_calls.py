@@ -35,7 +35,7 @@ class SourceBackend:
         self._torch, self._cache = torch, transformers.DynamicCache()
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             source.model, revision=source.revision, dtype=torch.float32
-        )
+        ).to("cuda" if torch.cuda.is_available() else "cpu")
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
         return self._run(tokens[start:], start)
@@ -47,8 +47,10 @@ class SourceBackend:
         if stale := self._cache.get_seq_length() - start:
             self._cache.crop(-stale)
         with self._torch.no_grad():
-            output = self._model(self._torch.tensor([tokens]), cache=self._cache, logits_to_keep=1)
-        return output.logits[0, -1].numpy()
+            output = self._model(
+                self._torch.tensor([tokens], device=self._model.device), past_key_values=self._cache, logits_to_keep=1
+            )
+        return output.logits[0, -1].numpy(force=True)
 
     def close(self) -> None:
         del self._model
@@ -90,10 +92,10 @@ def main(path: Path, backend: str, only: tuple[str, ...]) -> None:
     bundle, tasks, rows = open_bundle(path), read_requests(), []
     prompts = Prompts(bundle, CONTEXT)
     if "source" in only or not only:
-        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle))) as model:
+        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle)), speculate="off") as model:
             rows.append(row_of("source", score_tasks(model, tasks, NO_SPARSITY, "source"), tasks))
     if modes := [mode for mode in MODES if mode in only or not only]:
-        with start(bundle, prompts, NO_SPARSITY, backend, DEFAULT_RESERVE) as model:
+        with start(bundle, prompts, NO_SPARSITY, backend, DEFAULT_RESERVE, speculate="off") as model:
             for mode in modes:
                 rows.append(row_of(mode, score_tasks(model, tasks, bundle.manifest.sparsity(mode), mode), tasks))
     print_table(rows, ["model", "right", "wrong call", "no call", "unwanted call", "counted rate"])

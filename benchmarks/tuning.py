@@ -38,6 +38,7 @@ from dsa_edge.export.model.network import Network, OnDemand
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.tuning.corpus import Corpus
+from dsa_edge.export.tuning.draft import DraftTrainer
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Trainer
 from dsa_edge.export.tuning.writer import Continuation, write
@@ -85,10 +86,12 @@ def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Fi
     return {"bundle": path.name, "text": text.name, "setting": setting, **counted, **measured, **ran}
 
 
-def count_recalled(path: Path, text: Path, cache_name: str, window: int, budget: int, rate: float | None) -> Figures:
+def count_recalled(
+    path: Path, text: Path, cache_name: str, window: int, windows: int, budget: int, rate: float | None
+) -> Figures:
     bundle = open_bundle(path, cache_name)
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    quizzes = make_quizzes(text_windows(bundle, text, window, 8), tokenizer)
+    quizzes = make_quizzes(text_windows(bundle, text, window, windows), tokenizer)
     sparsity = bundle.manifest.sparsity(rate=rate, attention_budget=budget)
     with closing(open_on_bundle("auto", bundle, window)) as backend:
         found = [hit for quiz in quizzes for hit in ask(backend, quiz, sparsity)]
@@ -98,7 +101,7 @@ def count_recalled(path: Path, text: Path, cache_name: str, window: int, budget:
 def score_modes(bundle: Bundle, modes: Iterable[str]) -> Iterator[Figures]:
     prompts = Prompts(bundle, None)
     tasks = read_tasks(TASKS, prompts)
-    with start(bundle, prompts, Sparsity(), "auto", DEFAULT_RESERVE) as model:
+    with start(bundle, prompts, Sparsity(), "auto", DEFAULT_RESERVE, speculate="off") as model:
         for mode in modes:
             score = score_tasks(model, tasks, bundle.manifest.sparsity(mode), mode)
             counts = {"correct": score.correct, "tasks": score.total, "rate": score.activation_rate}
@@ -168,12 +171,13 @@ def quality(bundles: Sequence[Path], texts: Sequence[Path], settings: Sequence[s
 @click.argument("bundle", type=PATH)
 @click.option("--text", type=PATH, required=True)
 @click.option("--window", default=8192)
+@click.option("--windows", default=8, help="Each holds five facts.")
 @click.option("--budget", default=512)
 @click.option("--rate", type=float, help="In place of the mode's. 1, with the window as the budget, is dense.")
-def recall(bundle: Path, text: Path, window: int, budget: int, rate: float | None) -> None:
+def recall(bundle: Path, text: Path, window: int, windows: int, budget: int, rate: float | None) -> None:
     """Planted facts that `adaptive` recalls, with each type of cache."""
     for cache_name in ("int8", "fp16"):
-        report(count_recalled(bundle, text, cache_name, window, budget, rate))
+        report(count_recalled(bundle, text, cache_name, window, windows, budget, rate))
 
 
 @main.command()
@@ -186,22 +190,26 @@ def tasks(bundle: Path, modes: Sequence[str]) -> None:
 
 
 @main.command()
-@click.option("--limit-gb", default=22.0, help="For torch. A card of 24 GB also holds the CUDA context.")
+@click.option("--limit-gb", default=22.0, help="That it leaves free. A card of 24 GB also holds the CUDA context.")
 def memory(limit_gb: float) -> None:
-    """Writing, and a few steps of tuning, on random weights in the shape of Llama 3.2 3B."""
-    if DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(limit_gb * 1e9 / torch.cuda.mem_get_info()[1])
-    shape = as_exported("llama-3.2-1b", "fp16").model_copy(update=LLAMA_3B)
+    """Writing, and a few steps of tuning and of the draft layer, on random weights in the shape of Llama 3.2 3B."""
+    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - int(limit_gb * 1e9), 0), dtype=torch.uint8, device=DEVICE)
+    shape = as_exported("llama-3.2-1b", "fp16").model_copy(update=LLAMA_3B).with_draft(8192)
     tensors = random_tensors(shape)
     with computing(SILENT):
         teacher = as_teacher(_unpacked(PackedNetwork(tensors, shape)))
     with computing(SILENT, by_default=False), TemporaryDirectory() as folder:
         samples = [Continuation(lambda: [1], ()) for _ in range(384)]
         windows = write(teacher, samples, 256, 0, SILENT).view(-1, 512).repeat(6, 1).numpy()
-        trainer = Trainer(Student(tensors, shape, teacher, DEVICE == "cuda"), windows, [1, 0.61], [0, 0.5])
+        trainer = Trainer(student := Student(tensors, shape, teacher, compiled=True), windows, [1, 0.61], [0, 0.5])
         trainer.steps = 3
         trainer.train(Journal(Path(folder), None, SILENT), SILENT)
-    report({"windows_in_a_step": trainer.batch, **peak_memory()})
+        batch = trainer.batch
+        del trainer
+        draft = DraftTrainer(student, shape, tensors, tensors["draft.head.choices"], batch, 0)
+        draft.train(windows[:448], SILENT)
+        draft.tensors(windows)
+    report({"windows_in_a_step": batch, **{name: gb - ballast.nbytes / 1e9 for name, gb in peak_memory().items()}})
 
 
 def _unpacked(packed: PackedNetwork) -> Network:

@@ -46,8 +46,9 @@ modes:
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:
   tokens: null        # to train on, unless --tokens is given; null chooses by the model's size
-  ladder: [0.85, 0.74, 0.65, 0.5]
+  draft_vocabulary: 8192  # the commonest tokens, among which the draft layer guesses; 0 trains no such layer
+  ladder: [0.85, 0.74, 0.65, 0.61, 0.5]
   modes:
     conservative: {rate: 0.74, max_added_kl: 0.04}
-    adaptive: {rate: 0.65, max_added_kl: 0.11}  # at 0.61, chats are worse than in the untuned default
+    adaptive: {rate: 0.61, max_added_kl: 0.11}  # or the first rung at which chats are no worse than before
     aggressive: {rate: 0.5, max_added_kl: 0.3}

@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       route_row(step, sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4), probe_steps + head, scratch,
                 chosen, 0, 1);
     __syncthreads();  // the list is whole, and the previous row's results have been merged
-    attend_row(step, queries + head * PAIRS, HeadCache(keys, values, cache_scales, start, capacity), chosen, nullptr,
-               nullptr, y + head * HEAD_SIZE, 0, 1);
+    const HeadCache cache(keys, values, cache_scales, start, capacity);
+    attend_run({step, 1, kv_heads}, queries + head * PAIRS, cache, chosen, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);
   }
 }

@@ -1,8 +1,8 @@
-// This is exact attention for one row and KV head, over the tiles that the router listed. No other tile is loaded.
-// Defines: those of cache.cuh, and WARPS.
+// This is exact attention for one KV head, over the tiles that the router listed. No other tile is loaded.
+// Defines: those of cache.cuh, WARPS, and RUN_ROWS, the most rows that share one read of the cache.
 //
-// A warp takes two tiles at a time. The rows of its mma are the query heads that share the KV head. The warps'
-// results are merged in shared memory, and the last block to finish merges the blocks' results.
+// A warp takes two tiles at a time. The rows of its mma are the query heads that share the KV head, for each row of a
+// run. The warps' results are merged in shared memory, and the last block to finish merges the blocks' results.
 //
 // A warp serves up to 8 heads. A larger group takes a team of two warps, which read the same tiles at the same time.
 #pragma once
@@ -18,6 +18,26 @@ constexpr int SLICES = HEAD_SIZE / 8;  // of 8 channels, each of which is the co
 // rows of its results, which are otherwise idle, sum the later slices.
 constexpr bool LARGE_HEAD = HEAD_SIZE > 128;
 constexpr int RESULTS = LARGE_HEAD ? SLICES / 2 : SLICES;
+
+// This is one row, or several that follow each other in a slot and are not routed. Its heads are numbered row by row.
+struct Run {
+  Control last;
+  int count, kv_heads;
+
+  DEVICE int rows() const { return RUN_ROWS > 1 ? count : 1; }
+  DEVICE int heads() const { return rows() * GROUP_HEADS; }
+  DEVICE int row_of(int head) const { return RUN_ROWS > 1 ? min(head / GROUP_HEADS, count - 1) : 0; }
+  DEVICE int position(int row) const { return last.position - (rows() - 1 - row); }
+  DEVICE int oldest(int row) const { return WINDOW ? max(position(row) - WINDOW + 1, 0) : 0; }
+  DEVICE int tiles_to_read() const { return last.tiles_to_read() + last.oldest() / TILE - oldest(0) / TILE; }
+
+  // Returns how far a head lies from the run's first, among all the heads of the step.
+  DEVICE int place(int head) const { return head + row_of(head) * (kv_heads - 1) * GROUP_HEADS; }
+
+  DEVICE bool takes(Control next) const {
+    return next.slot == last.slot && next.position == last.position + 1 && !last.routed() && !next.routed();
+  }
+};
 
 // This is one head's attention over some of the keys.
 struct Partial {
@@ -55,14 +75,16 @@ struct HeadCache {
 };
 
 // One of `blocks` blocks takes its share of the tiles, and each team leaves a partial result for every head.
-DEVICE void attend_tiles(Control step, const u32* queries, HeadCache cache, const int* chosen, Partial* results,
-                         int block, int blocks) {
+DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* results, int block,
+                         int blocks) {
+  const Control step = run.last;
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), g = lane / 4, t = lane % 4;
   const int team = TEAM_WARPS > 1 ? warp / TEAM_WARPS : warp, head = TEAM_WARPS > 1 ? warp % TEAM_WARPS * 8 + g : g;
-  const int count = step.tiles_to_read(), oldest = step.oldest();
+  const int count = run.tiles_to_read(), oldest = run.oldest(0);
+  const int own_position = run.position(run.row_of(head)), own_oldest = run.oldest(run.row_of(head));
   const bool routed = step.routed();
   u32 q[PAIRS / 4] = {};
-  if (head < GROUP_HEADS) load_query(q, queries + head * PAIRS);
+  if (head < run.heads()) load_query(q, queries + run.place(head) * PAIRS);
   float key_offset = 0;  // what the bytes' offset adds to a dot product, negated
   if (INT8_CACHE) {
 #pragma unroll
@@ -116,7 +138,7 @@ DEVICE void attend_tiles(Control step, const u32* queries, HeadCache cache, cons
 #pragma unroll
       for (int i = 2 * h; i < 2 * h + 2; ++i) {
         const float score = INT8_CACHE ? dots[i % 2] / SUBNORMAL * low_half(scales[i]) : dots[i % 2];
-        scores[i] = own_key(i) <= step.position && (!WINDOW || own_key(i) >= oldest) ? score : LOWEST;
+        scores[i] = own_key(i) <= own_position && (!WINDOW || own_key(i) >= own_oldest) ? score : LOWEST;
       }
     }
 #pragma unroll
@@ -143,8 +165,8 @@ DEVICE void attend_tiles(Control step, const u32* queries, HeadCache cache, cons
   }
 
   const float total = lane_sum<4>(softmax.total), unit = 1 / (SUBNORMAL * VALUE_GAIN);
-  if (head >= GROUP_HEADS) return;
-  Partial& mine = results[team * GROUP_HEADS + head];
+  if (head >= run.heads()) return;
+  Partial& mine = results[team * run.heads() + head];
   if (t == 0) mine.top = softmax.top, mine.total = total;
 #pragma unroll
   for (int i = 0; i < HEAD_SIZE / 4; ++i) {
@@ -154,35 +176,37 @@ DEVICE void attend_tiles(Control step, const u32* queries, HeadCache cache, cons
 }
 
 // Writes the outputs of the KV head's query heads to `y`. A lone block needs neither `by_block` nor `ticket`.
-DEVICE void attend_row(Control step, const u32* queries, HeadCache cache, const int* chosen, Partial* by_block,
-                       int* ticket, float* y, int block, int blocks) {
-  __shared__ Partial by_team[TEAMS * GROUP_HEADS];
-  attend_tiles(step, queries, cache, chosen, by_team, block, blocks);
+DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* by_block, int* ticket,
+                       float* y, int block, int blocks) {
+  __shared__ Partial by_team[TEAMS * RUN_ROWS * GROUP_HEADS];
+  const int heads = run.heads();
+  auto output = [&](int i) -> float& { return y[run.place(i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE]; };
+  attend_tiles(run, queries, cache, chosen, by_team, block, blocks);
   __syncthreads();
 
-  for (int i = threadIdx.x; i < GROUP_HEADS * HEAD_SIZE; i += blockDim.x) {
+  for (int i = threadIdx.x; i < heads * HEAD_SIZE; i += blockDim.x) {
     const int head = i / HEAD_SIZE, channel = i % HEAD_SIZE;
     Merged merged;
     merged.merge<TEAMS>(TEAMS, [&](int team) {
-      const Partial& other = by_team[team * GROUP_HEADS + head];
+      const Partial& other = by_team[team * heads + head];
       return Merged{other.top, other.total, other.mixed[channel]};
     });
     if (blocks == 1) {
-      y[i] = merged.mixed / merged.total;
+      output(i) = merged.mixed / merged.total;
       continue;
     }
-    Partial& mine = by_block[block * GROUP_HEADS + head];
+    Partial& mine = by_block[block * heads + head];
     mine.mixed[channel] = merged.mixed;
     if (channel == 0) mine.top = merged.top, mine.total = merged.total;
   }
   if (blocks == 1 || !last_block_to_arrive(ticket, blocks)) return;
 
-  for (int i = threadIdx.x; i < GROUP_HEADS * HEAD_SIZE; i += blockDim.x) {
+  for (int i = threadIdx.x; i < heads * HEAD_SIZE; i += blockDim.x) {
     Merged merged;
     merged.merge<MAX_BLOCKS>(blocks, [&](int other_block) {
-      const Partial& other = by_block[other_block * GROUP_HEADS + i / HEAD_SIZE];
+      const Partial& other = by_block[other_block * heads + i / HEAD_SIZE];
       return Merged{__ldcg(&other.top), __ldcg(&other.total), __ldcg(&other.mixed[i % HEAD_SIZE])};
     });
-    y[i] = merged.mixed / merged.total;
+    output(i) = merged.mixed / merged.total;
   }
 }

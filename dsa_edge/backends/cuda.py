@@ -7,12 +7,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from dsa_edge.backends import timing
+from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.entries import as_entries
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
-from dsa_edge.backends.plan import MAX_LOGIT_ROWS, MemoryPlan
+from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS, MemoryPlan
 from dsa_edge.backends.staging import InputStaging
-from dsa_edge.backends.step_costs import ON_A_GPU
+from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU
 from dsa_edge.backends.stepping import SteppingBackend
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, prefixed
@@ -20,16 +21,17 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS, for_context
 from dsa_edge.ops.copy_prefix import copy_prefix_launch
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch
+from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch, is_memory_bound
 from dsa_edge.ops.sample import RESULT, Draw, read_result, sample_launch
-from dsa_edge.ops.step import Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.step import DraftStep, Guess, Row, SampledStep, Sparsity, StepResult
+
+_FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
 
 
 class CudaBackend(SteppingBackend):
     """All memory is allocated, and a prompt and a lone row have run once, by the time the constructor returns."""
 
     name = "cuda"
-    step_costs = ON_A_GPU
 
     def __init__(
         self, graph: Graph, shape: Architecture, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1
@@ -38,8 +40,10 @@ class CudaBackend(SteppingBackend):
         self._gpu, self.device = gpu, f"{gpu.name}, {gpu.sms} SMs"
         check_fit(lambda length: self._make_plan(graph, length).footprint, context, gpu.free_bytes(), reserve)
         self._plan = plan = self._make_plan(graph, context)
-        self.footprint, self.prefill_rows = plan.footprint, min(plan.rows, self._rings.margin or plan.rows)
+        chunk = plan.rows if gpu.sms > _FEW_SMS else min(plan.rows, PREFILL_ROWS // 2)
+        self.footprint, self.prefill_rows = plan.footprint, min(chunk, self._rings.margin or chunk)
         self._base = self._allocate(graph)
+        self.step_costs = BOUND_BY_MEMORY if is_memory_bound(gpu) else ON_A_GPU
         self._launches = lru_cache(maxsize=16)(partial(plan.launches, gpu, self._base))
         for name, offset, piece in for_context(graph, shape, context).pieces(evict=gpu.integrated):
             gpu.upload(self._address(name) + offset, piece)
@@ -52,27 +56,36 @@ class CudaBackend(SteppingBackend):
         self._head_reads[:] = self._head_weights  # all of them, unless the head is gated
         self._reads = gpu.pinned(4 * plan.rows).view(np.float32)
         self._results = gpu.pinned(FEW_ROWS * RESULT.size).reshape(FEW_ROWS, -1)
-        self._captured: dict[tuple[int, bool], Callable[[], None]] = {}  # by the rows, and whether they are sampled
+        self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
+        if shape.draft:
+            self._draft = CudaDraft(gpu, self._base, plan)
 
         # Every path runs once now, so that every kernel is compiled and loaded before the first prompt.
-        self.prefill([0], 0)
+        self.prefill([0], 0, following=0 if shape.draft else None)
         self._inputs.write([Row(0, 0)], [0], profiled=True, draws=[Draw()])
         self._queue_sampled()
         gpu.synchronize()
         self._decode, self._decode_sampled = gpu.capture(self._queue_decode), gpu.capture(self._queue_sampled)
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0) -> Array:
+    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
         """The kernels for many rows give a row the same bits whatever runs with it, and those for few rows round
         differently. So a short run is padded with copies of its last row, which write the same values again."""
-        self._check_prompt(tokens, start, slot)
+        self._check_prompt(tokens, start, slot, following)
         with self._rings.prefilling(slot, start, len(tokens)) as start:
             for first in range(start, len(tokens), self.prefill_rows):
                 count = max(min(len(tokens) - first, self.prefill_rows), FEW_ROWS + 1)
-                self._inputs.write_prompt(tokens, np.arange(first, first + count).clip(max=len(tokens) - 1), slot)
+                positions = np.arange(first, first + count).clip(max=len(tokens) - 1)
+                self._inputs.write_prompt(tokens, positions, slot)
                 self._inputs.queue_upload(count)
                 self._queue_graph(count, 1, profiled=False)
                 self._download_head(self._logits)
+                if following is not None:
+                    entries = positions.tolist()
+                    after = [tokens[at + 1] if at + 1 < len(tokens) else following for at in entries]
+                    self._draft.write(after, range(count), entries, slot, 0)
+                    self._draft.queue_entries(count)
                 self._gpu.synchronize()
+                self._latest = range(count - 1, count)
         logits: Array = self._logits[0].copy()
         return logits
 
@@ -85,16 +98,20 @@ class CudaBackend(SteppingBackend):
         self.state, (drawn, reads) = self._states[0], read_result(self._results[0])
         return drawn, reads / self._layer_weights
 
-    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw]) -> SampledStep:
+    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw], then: DraftStep | None = None) -> SampledStep:
         count = len(rows)
         if count > FEW_ROWS or self._shape.vocabulary % 4 or len(list(self._runs(rows))) > 1:
             return super().next_tokens(rows, draws)
         self._admit(rows)
         self._inputs.write(rows, list(range(count)), profiled=True, draws=draws)
-        self._replay(count, sampled=True)
+        if then:
+            self._check_draft(then, count)
+            self._draft.write([0] * count, range(count), range(then.entry, then.entry + count), rows[0].slot, 0)
+        self._replay(self._queue_sampled, count, then.guesses if then else 0)
         self._gpu.synchronize()
         tokens, reads = zip(*map(read_result, self._results[:count]), strict=True)
-        return SampledStep(tokens.__getitem__, self._states[:count], [read / self._layer_weights for read in reads])
+        rates, guess = [read / self._layer_weights for read in reads], self._draft.read(then.guesses) if then else None
+        return SampledStep(tokens.__getitem__, self._states[:count], rates, guess)
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
         logits, rows = np.empty((len(hidden), self._shape.vocabulary), np.float32), self._plan.rows
@@ -141,6 +158,15 @@ class CudaBackend(SteppingBackend):
         for name, spec in self._plan.caches.items():
             self._gpu.launch(copy_prefix_launch(self._address(name), spec, source, target, length))
 
+    def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess:
+        """It runs all the step's rows, as `next_tokens` must, so that both give the same bits."""
+        count = len(self._latest)
+        tokens, entries = [*following, *[0] * (count - len(following))], range(step.entry, step.entry + count)
+        self._draft.write(tokens, self._latest, entries, slot, len(following) - 1)
+        self._replay(self._draft.queue_guesses, count, step.guesses)
+        self._gpu.synchronize()
+        return self._draft.read(step.guesses)
+
     def _extends(self, run: Sequence[Row], row: Row) -> bool:
         return len(run) < self._plan.rows
 
@@ -159,7 +185,7 @@ class CudaBackend(SteppingBackend):
             logits[:], states[:] = self._logits, self._states[0]
         else:
             if count <= FEW_ROWS:
-                self._replay(count, sampled=False)
+                self._replay(self._queue_few_rows, count)
             else:
                 self._inputs.queue_upload(count)
                 self._queue_graph(count, len(first), profiled)
@@ -211,15 +237,14 @@ class CudaBackend(SteppingBackend):
         draw, state_out = Buffer(self._base + self._plan.draw), Buffer(self._states.ctypes.data)
         return sample_launch(logits, draw, reads, result, state, state_out)
 
-    def _replay(self, rows: int, sampled: bool) -> None:
-        """A step of this size is captured after its first run, which has loaded its kernels."""
-        if replay := self._captured.get((rows, sampled)):
+    def _replay(self, queue: Callable[..., None], *sizes: int) -> None:
+        """Work of these sizes is captured after its first run, which has loaded its kernels."""
+        if replay := self._captured.get((queue, *sizes)):
             replay()
             return
-        queue = partial(self._queue_sampled if sampled else self._queue_few_rows, rows)
-        queue()
+        queue(*sizes)
         self._gpu.synchronize()
-        self._captured[rows, sampled] = self._gpu.capture(queue)
+        self._captured[(queue, *sizes)] = self._gpu.capture(partial(queue, *sizes))
 
     def _queue_few_rows(self, rows: int) -> None:
         """A captured graph's addresses are fixed, so it always reads the means and biases in the profile's place."""
@@ -232,9 +257,11 @@ class CudaBackend(SteppingBackend):
         self._download_head(self._logits)
         self._gpu.download(self._reads[:1], self._address(READS))
 
-    def _queue_sampled(self, rows: int = 1) -> None:
+    def _queue_sampled(self, rows: int = 1, guesses: int = 0) -> None:
         self._queue_few_rows(rows)
         self._gpu.launch(self._sample_launch(rows))
+        if guesses:
+            self._draft.queue_guesses(rows, guesses, self._results)
 
 
 def _allocate(gpu: Gpu, graph: Graph, footprint: Footprint) -> int:

@@ -9,17 +9,19 @@ import numpy as np
 from onnx import TensorProto
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
+from dsa_edge.backends.ort_draft import OrtDraft
 from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.backends.stepping import SteppingBackend
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, total_bytes
 from dsa_edge.ops.attention.lowering import lowered_caches
 from dsa_edge.ops.builder import CUTOFFS, HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, for_context
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.sparse_attention import attention_spec
-from dsa_edge.ops.step import CONTROL_WIDTH, Row, StepInputs, StepResult, cutoffs_of, embeddings_of
+from dsa_edge.ops.step import CONTROL_WIDTH, DraftStep, Guess, Row, StepInputs, StepResult, cutoffs_of, embeddings_of
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
@@ -33,8 +35,9 @@ def _caches(graph: Graph, margin: int, slots: int, context: int) -> tuple[Tensor
     They follow the graph, since a description from an earlier release does not name its router.
     """
     specs, spans = {}, {}
-    for call in (call for call in calls(graph.model) if call.in_place):
-        layout = replace(attention_spec(call.attributes).cache, margin=margin)
+    for call in (call for draft in (False, True) for call in calls(graph.model, draft) if call.in_place):
+        layout = attention_spec(call.attributes).cache
+        layout = replace(layout, margin=context if of_draft(call.tensors["keys"]) else margin)
         for key, (span, width) in lowered_caches(layout).items():
             name = call.tensors[key]
             specs[name], spans[name] = floats(slots, 1 + layout.capacity(context) // span, layout.kv_heads, width), span
@@ -99,17 +102,20 @@ class OrtBackend(SteppingBackend):
         specs, self._spans = _caches(graph, shape.window_margin, slots, context)
         self._caches = _allocate(specs)
         self._appended = {out: name for call in layers for out, name in call.in_place.items() if name in specs}
+        self._draft = OrtDraft(graph, shape, self._caches, exact) if shape.draft else None
+        self._taps = dict.fromkeys(self._draft.taps if self._draft else (), np.zeros(0))  # of the latest run
         real, whole = TensorProto.FLOAT, TensorProto.INT32
         self._bypasses = any(CUTOFFS in call.tensors for call in layers)
         means, biases = ([c.tensors[key] for c in layers if "saliency" in c.tensors] for key in ("mean", "bias"))
         self._observed = means if observe else []
         measure_coverage &= len(shape.windows) < shape.layers  # a model whose layers all slide has no router
-        fed = ["threshold", "embeddings", *self._caches, *[CUTOFFS] * self._bypasses]
+        fed = ["threshold", "embeddings", *self._appended.values(), *[CUTOFFS] * self._bypasses]
+        wanted = [HIDDEN, READS, *self._appended, *[COVERAGE] * measure_coverage, *self._observed, *self._taps]
         self._layers = Session(
             layers,
             for_context(graph, shape, context).weights,
             {"tokens": whole, "control": whole, **dict.fromkeys(fed, real)},
-            dict.fromkeys([HIDDEN, READS, *self._appended, *[COVERAGE] * measure_coverage, *self._observed], real),
+            dict.fromkeys(wanted, real),
             exact,
             [*means, *biases],
         )
@@ -121,27 +127,32 @@ class OrtBackend(SteppingBackend):
         if has_cuda_provider() and not (exact or self._layers.on_gpu):
             logger.warning("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU.")
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0) -> Array:
+    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
         """A row's last bits depend on the rows that run with it, so blocks always begin at the same places."""
         size = self.prefill_rows
-        self._check_prompt(tokens, start, slot)
+        self._check_prompt(tokens, start, slot, following)
         with self._rings.prefilling(slot, start // size * size, len(tokens)) as start:
             rows = [Row(tokens[at], at, slot=slot, logits=at == len(tokens) - 1) for at in range(start, len(tokens))]
-            logits: Array = [self._run(rows[at : at + size]) for at in range(0, len(rows), size)][-1].logits[0]
+            for block in (rows[at : at + size] for at in range(0, len(rows), size)):
+                result, first, self._latest = self._run(block), block[0].position, range(len(block))
+                if following is not None:
+                    self._guess([*tokens[first + 1 : first + 1 + size], following][:size], DraftStep(first, 1), slot)
+        self._latest = self._latest[-1:]
+        logits: Array = result.logits[0]
         return logits
 
     def can_resume(self, position: int, slot: int = 0) -> bool:
         return super().can_resume(position // self.prefill_rows * self.prefill_rows, slot)
 
     def cache_entries(self, slot: int = 0) -> Tensors:
-        return {name: cache[slot, 1:].copy() for name, cache in self._caches.items()}
+        return {name: self._caches[name][slot, 1:].copy() for name in self._appended.values()}
 
     def load_cache(self, entries: Tensors, length: int, slot: int = 0) -> None:
         """Takes the first `length` positions from the `cache_entries` of any back end that has the same context."""
         with self._rings.prefilling(slot, 0, length):
-            for name, cache in self._caches.items():
+            for name in self._appended.values():
                 written = entries[name][: length // self._spans[name]]
-                cache[slot, 1 : 1 + len(written)] = written
+                self._caches[name][slot, 1 : 1 + len(written)] = written
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
         """Every step's logits come from here, by `hidden` alone, so that a subclass may override it in that form."""
@@ -159,11 +170,17 @@ class OrtBackend(SteppingBackend):
         self._caches.clear()
         self._layers.close()
         self._head.close()
+        if self._draft:
+            self._draft.close()
 
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
         for name, cache in self._caches.items():
             entries = 1 + length // self._spans[name]
             cache[target, :entries] = cache[source, :entries]
+
+    def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess:
+        assert self._draft
+        return self._draft.guess(self._taps, self._latest, following, step, slot)
 
     def _extends(self, run: Sequence[Row], row: Row) -> bool:
         return len(run) < _ROWS and row.slot == run[0].slot
@@ -177,9 +194,10 @@ class OrtBackend(SteppingBackend):
             "embeddings": embeddings_of(rows, self._shape.hidden),
             **({CUTOFFS: cutoffs_of(rows, self._shape.layers)} if self._bypasses else {}),
             **(sparsity.profile.tensors if sparsity.profile else {}),
-            **{name: cache[slot, : 1 + position // self._spans[name]] for name, cache in self._caches.items()},
+            **{name: self._caches[name][slot, : 1 + position // self._spans[name]] for name in self._appended.values()},
         }
         outputs = self._layers.run(inputs)
+        self._taps = {name: outputs[name] for name in self._taps}
         if self._observe:
             self._observe(position, {name: outputs[name] for name in self._observed})
         for output, name in self._appended.items():

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from onnx import helper
 
 from dsa_edge.backends.memory import Footprint
+from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import TensorSpec, round_up
 from dsa_edge.ops.builder import HEAD_THRESHOLD, LOGIT_ROWS, ROWS, SLOTS, capacities
+from dsa_edge.ops.draft_io import DRAFT_ROWS
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch, Launcher, Workspace, is_memory_bound
+from dsa_edge.ops.operator import Call
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.sample import DRAW
 
@@ -42,13 +45,16 @@ class MemoryPlan:
     """Offsets of the graph's inputs, weights and outputs, followed by scratch memory. It reads no weight's value.
 
     The scratch holds the activations, each reused after its last reader, and the launchers'
-    workspace. An engine arranges those itself, in the `engine_scratch` bytes that it asks for.
+    workspace. An engine arranges those itself, in the `engine_scratch` bytes that it asks for. It does not hold the
+    draft layer, whose scratch therefore lies in the same bytes.
 
     The means and biases have a second place, for a profile's, so that the bundle's own are never unloaded.
     """
 
     def __init__(self, graph: Graph, context: int, engine_scratch: int | None = None, slots: int = 1) -> None:
         declared, self._calls = graph.model.graph, calls(graph.model)
+        self.draft_calls = calls(graph.model, draft=True)
+        every = [*self._calls, *self.draft_calls]
         self._fixed_sizes = {SLOTS: slots, **capacities(graph.model, context)}
         self.rows = min(PREFILL_ROWS, context * slots + FEW_ROWS)
         self._tensors = {tensor.name: (tensor.data_type, tuple(tensor.dims)) for tensor in declared.initializer}
@@ -56,7 +62,7 @@ class MemoryPlan:
         for value in (*declared.input, *declared.output, *declared.value_info):
             kind = value.type.tensor_type
             self._tensors[value.name] = kind.elem_type, tuple(d.dim_param or d.dim_value for d in kind.shape.dim)
-        in_place = {output: name for call in self._calls for output, name in call.in_place.items()}
+        in_place = {output: name for call in every for output, name in call.in_place.items()}
         own_place = [value.name for value in (*declared.input, *declared.output) if value.name not in in_place]
 
         block = Workspace()
@@ -70,19 +76,18 @@ class MemoryPlan:
         self.profile_offsets = {name: block.take(self._size(name)).address for name in gated}
         self.large = [*(name for name in weights if name.endswith(_MATRICES)), *in_place.values()]
         self.caches = {name: self._spec(name) for name in in_place.values()}
-        self.bound = list(self.offsets)  # the tensors that an engine is given
+        self.bound = [name for name in self.offsets if not of_draft(name)]  # the tensors that an engine is given
         self.scratch = self._workspace = block.used = round_up(block.used, _SCRATCH_ALIGNMENT)
-        if engine_scratch is None:
-            self._place_activations(block)
-            self._workspace = block.used
-            block.take(max(self._record(roomiest_gpu(), 0, rows, 0, FEW_ROWS, False) for rows in (FEW_ROWS, self.rows)))
-        else:
-            block.take(engine_scratch)
+        launched = every if engine_scratch is None else self.draft_calls
+        self._place_activations(block, launched)
+        self._workspace, sizes = block.used, (FEW_ROWS, self.rows)
+        block.take(max(self._record(roomiest_gpu(), 0, rows, launched, FEW_ROWS, False) for rows in sizes))
+        block.take(max(self.scratch + (engine_scratch or 0) - block.used, 0))
         weight_bytes, cache_bytes = (sum(map(self._size, some)) for some in (weights, in_place))
         self.footprint = Footprint(weight_bytes, cache_bytes, block.used - weight_bytes - cache_bytes)
 
     def shape(self, name: str, rows: int, logit_rows: int = 1) -> tuple[int, ...]:
-        sizes = {ROWS: rows, LOGIT_ROWS: logit_rows, **self._fixed_sizes}
+        sizes = {ROWS: rows, DRAFT_ROWS: rows, LOGIT_ROWS: logit_rows, **self._fixed_sizes}
         return tuple(sizes.get(size, size) for size in self._tensors[name][1])
 
     def move_to(self, names: Sequence[str], take: Callable[[int], int]) -> tuple[int, int]:
@@ -101,7 +106,14 @@ class MemoryPlan:
     ) -> list[Launch]:
         """One run of the graph, in the block at address `base`."""
         recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=is_memory_bound(gpu))
-        self._record(recorder, base, rows, -1 if head_only else 0, logit_rows, profiled)
+        self._record(recorder, base, rows, self._calls[-1:] if head_only else self._calls, logit_rows, profiled)
+        return recorder.launches
+
+    def draft_launches(self, gpu: Launcher, base: int, rows: int, cache_only: bool = False) -> list[Launch]:
+        """The same for the draft layer. With `cache_only`, they end once its cache is written."""
+        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=is_memory_bound(gpu))
+        end = next(at + 1 for at, call in enumerate(self.draft_calls) if call.in_place) if cache_only else None
+        self._record(recorder, base, rows, self.draft_calls[:end], 1, False)
         return recorder.launches
 
     def _size(self, name: str) -> int:
@@ -111,10 +123,10 @@ class MemoryPlan:
         dtype = helper.tensor_dtype_to_np_dtype(self._tensors[name][0]).name
         return TensorSpec(dtype, self.shape(name, self.rows, MAX_LOGIT_ROWS))
 
-    def _record(self, gpu: Launcher, base: int, rows: int, first: int, logit_rows: int, profiled: bool) -> int:
-        """Launch the calls from `first` on. Returns the most workspace that one took."""
+    def _record(self, gpu: Launcher, base: int, rows: int, some: list[Call], logit_rows: int, profiled: bool) -> int:
+        """Launch these calls. Returns the most workspace that one took."""
         needed = 0
-        for call in self._calls[first:]:
+        for call in some:
             buffers = {
                 key: Buffer(base + self.offset(name, profiled), self.shape(name, rows, logit_rows))
                 for key, name in call.tensors.items()
@@ -124,11 +136,11 @@ class MemoryPlan:
             needed = max(needed, workspace.used)
         return needed
 
-    def _place_activations(self, block: Workspace) -> None:
-        last_use = {name: call for call in self._calls for name in call.tensors.values()}
+    def _place_activations(self, block: Workspace, some: list[Call]) -> None:
+        last_use = {name: call for call in some for name in call.tensors.values()}
         free: list[tuple[int, int]] = []  # slots, as (size, offset)
         held: dict[str, tuple[int, int]] = {}
-        for call in self._calls:
+        for call in some:
             for name in (call.tensors[key] for key in call.operator.outputs_with(call.attributes)):
                 if name not in self.offsets:
                     size = self._size(name)

@@ -7,7 +7,7 @@ from dsa_edge.backends.memory import Footprint
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.ops.sample import Draw
-from dsa_edge.ops.step import Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.step import DraftStep, Guess, Row, SampledStep, Sparsity, StepResult
 
 
 class Backend(Protocol):
@@ -31,11 +31,13 @@ class Backend(Protocol):
         A sliding layer forgets, so a step that goes back further than its margin is refused. `prefill` never is.
         """
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0) -> Array:
+    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
         """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits.
 
         The result has the same bits wherever it starts, for which a few rows before `start` may run again. Where
         a sliding layer no longer holds what `start` needs, all of them do.
+
+        Given the token `following` the last, it also fills the draft layer's cache, one entry for each position.
         """
 
     def decode(self, token: int, position: int, sparsity: Sparsity, slot: int = 0) -> tuple[Array, float]:
@@ -44,8 +46,17 @@ class Backend(Protocol):
     def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw, slot: int = 0) -> tuple[int, float]:
         """The same, but the logits stay where they are, and the token drawn from them is returned."""
 
-    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw]) -> SampledStep:
-        """The same for a step of a few rows, each with its own draw. The result holds until the next step."""
+    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw], then: DraftStep | None = None) -> SampledStep:
+        """The same for a step of a few rows, each with its own draw. The result holds until the next step.
+
+        With `then`, it may go on to `guess` from the rows that ran on the token drawn before them.
+        """
+
+    def guess(self, following: Sequence[int], step: DraftStep, slot: int = 0) -> Guess:
+        """Gives the draft layer the first rows of the latest step, each with the token that followed it.
+
+        That step had a few rows of one slot. After a prefill, its last row stands for one.
+        """
 
     def warm_up(self, rows: int) -> None:
         """Makes steps of up to so many rows as quick the first time as later. It overwrites the cache."""

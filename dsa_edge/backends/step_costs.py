@@ -2,19 +2,29 @@
 
 from typing import NamedTuple
 
+from dsa_edge.description.tensors import ceil_div
+
 
 class StepCosts(NamedTuple):
     """In units of a lone dense row."""
 
     skippable: float  # the part of a lone row's cost that falls with its activation rate
     checks: tuple[float, ...]  # of a dense step of 2, 3 or more rows
+    guess: float = 0.0  # of one run of the draft layer, were it as large as the model
 
     def of_one_row(self, rate: float) -> float:
         return 1 - self.skippable * (1 - rate)
 
+    def in_context(self, cache: float, run: int, draft: float) -> "StepCosts":
+        """For one model at one position, where the cache and the draft layer are these shares of a lone row's bytes.
 
-# These are assumed, not measured. Each is the worse case for a draft: a lone row costs only its bytes, and a check
-# costs its instructions.
-ON_A_GPU = StepCosts(0.9, (1.3, 1.35, 1.4, 1.8, 1.85, 1.9, 1.95))
-# These are assumed too. `benchmarks/drafts.py costs` times the steps that both stand for.
-ON_A_CPU = StepCosts(0.0, (1.3, 1.5, 1.7, 1.9, 2.1, 2.3, 2.5))
+        Each `run` rows share one read of the cache.
+        """
+        checks = ((1 - cache) * cost + cache * ceil_div(rows, run) for rows, cost in enumerate(self.checks, 2))
+        return StepCosts((1 - cache) * self.skippable, tuple(checks), draft * self.guess)
+
+
+# `benchmarks/drafts.py costs` times the steps, and docs/drafts.md has its results.
+ON_A_GPU = StepCosts(0.55, (1.3, 1.35, 1.4, 1.8, 1.85, 1.9, 1.95), 1.2)
+BOUND_BY_MEMORY = StepCosts(0.9, (1.06, 1.08, 1.1, 1.2, 1.22, 1.24, 1.26), 1.1)
+ON_A_CPU = StepCosts(0.0, (1.3, 1.5, 1.7, 1.9, 2.1, 2.3, 2.5), 1.5)

@@ -10,8 +10,19 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.sample import Draw, pick
-from dsa_edge.ops.step import MAX_BUDGET, NO_SPARSITY, Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.step import (
+    MAX_BUDGET,
+    MOST_GUESSES,
+    NO_SPARSITY,
+    DraftStep,
+    Guess,
+    Row,
+    SampledStep,
+    Sparsity,
+    StepResult,
+)
 
 MAX_SLOTS = 64
 _MAX_ROPE_POSITION = 1 << 24  # FP32 holds every whole number up to it
@@ -27,6 +38,7 @@ class SteppingBackend(ABC):
         self._head_weights = shape.hidden * shape.head.outputs
         self.state = np.zeros(shape.hidden, np.float32)
         self._rings = Rings(shape, context, slots)
+        self._latest = range(0)  # the rows of the latest run that the draft layer can be given
 
     def step(self, rows: Sequence[Row]) -> StepResult:
         self._admit(rows)
@@ -42,14 +54,22 @@ class SteppingBackend(ABC):
         logits, rate = self.decode(token, position, sparsity, slot) if slot else self.decode(token, position, sparsity)
         return pick(logits, draw), rate
 
-    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw]) -> SampledStep:
+    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw], then: DraftStep | None = None) -> SampledStep:
         logits, states, rates, _ = self.step([row._replace(logits=True, state=True) for row in rows])
         return SampledStep(lambda index: pick(logits[index], draws[index]), states, rates.tolist())
+
+    def guess(self, following: Sequence[int], step: DraftStep, slot: int = 0) -> Guess:
+        self._check_draft(step, len(self._latest))
+        if not 1 <= len(following) <= len(self._latest):
+            raise DsaEdgeError(f"The draft layer was given {len(following)} tokens for {len(self._latest)} rows.")
+        self._check([Row(token, step.entry + at, slot=slot) for at, token in enumerate(following)])
+        return self._guess(following, step, slot)
 
     def warm_up(self, rows: int) -> None:
         for count in range(2, min(rows, self.context * self.slots) + 1):
             step = [Row(0, at % self.context, slot=at // self.context) for at in range(count)]
-            self.next_tokens(step, [Draw()] * count)
+            then = DraftStep(0, 2) if self._shape.draft and count < self.context else None
+            self.next_tokens(step, [Draw()] * count, then)
 
     def score(self, tokens: Sequence[int], sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
         rows = [Row(t, at, sparsity if at >= sparse_from else NO_SPARSITY, state=True) for at, t in enumerate(tokens)]
@@ -67,6 +87,9 @@ class SteppingBackend(ABC):
 
     @abstractmethod
     def _copy_prefix(self, source: int, target: int, length: int) -> None: ...
+
+    @abstractmethod
+    def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess: ...
 
     @abstractmethod
     def _run(self, rows: Sequence[Row]) -> StepResult: ...
@@ -89,6 +112,7 @@ class SteppingBackend(ABC):
     def _admit(self, rows: Sequence[Row]) -> None:
         """Checks a step that is about to run, and notes what it will overwrite."""
         self._check(rows)
+        self._latest = range(len(rows) if len(rows) <= FEW_ROWS and rows[0].slot == rows[-1].slot else 0)
         if self._rings.margin is None:
             return
         firsts, lasts = ({row.slot: row.position for row in order} for order in (rows[::-1], rows))
@@ -101,12 +125,24 @@ class SteppingBackend(ABC):
         for slot, position in firsts.items():
             self._rings.write(slot, position, lasts[slot])
 
-    def _check_prompt(self, tokens: Sequence[int], start: int, slot: int) -> None:
+    def _check_draft(self, step: DraftStep, rows: int) -> None:
+        if not self._shape.draft:
+            raise DsaEdgeError("This model has no draft layer. `dsa-edge tune` makes one.")
+        if not (1 <= step.guesses <= MOST_GUESSES and 0 <= step.entry <= self.context + 1 - rows - step.guesses):
+            raise DsaEdgeError(
+                f"The draft layer cannot make {step.guesses} guesses after {rows} rows at position {step.entry}. "
+                f"It makes 1 to {MOST_GUESSES}, within a context of {self.context}."
+            )
+
+    def _check_prompt(self, tokens: Sequence[int], start: int, slot: int, following: int | None = None) -> None:
         """Its extremes stand for all its rows."""
         if not 0 <= start < len(tokens):
             raise DsaEdgeError(f"Prefill from position {start} of {len(tokens)} tokens has no rows. Give at least one.")
         for token in (min(tokens[start:]), max(tokens[start:])):
             self._check([Row(token, len(tokens) - 1, slot=slot)])
+        if following is not None:
+            self._check_draft(DraftStep(len(tokens) - 1, 1), 1)
+            self._check([Row(following, 0)])
 
     def _check(self, rows: Sequence[Row]) -> None:
         """A kernel trusts its inputs, so a row that is out of range would reach into other memory."""

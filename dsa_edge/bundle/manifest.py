@@ -67,6 +67,8 @@ class Tuning(Record):
     share_kept: float  # of the change to the dense model; less than 1 if the whole change harmed it
     held_out_tokens: int  # on which the ladder was measured
     comparisons: list[Comparison]
+    default_rate: float | None = None  # the lowest that the default mode may take, judged by chats
+    draft_acceptance: float | None = None  # how often the draft layer's first guess was the likeliest token
 
 
 class Rung(Record):

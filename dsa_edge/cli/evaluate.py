@@ -105,7 +105,7 @@ def _tasks(
     bundle: Bundle, path: Path, modes: dict[str, Sparsity], prompts: Prompts, backend: str, reserve: int, as_json: bool
 ) -> None:
     tasks = read_tasks(path, prompts)
-    with start(bundle, prompts, Sparsity(), backend, reserve) as model:
+    with start(bundle, prompts, Sparsity(), backend, reserve, speculate="off") as model:  # checked rows are dense
         scores = {name: score_tasks(model, tasks, mode, name, ConsoleProgress()) for name, mode in modes.items()}
     if as_json:
         print_json({"backend": model.backend.name, "modes": {name: asdict(score) for name, score in scores.items()}})

@@ -81,6 +81,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
                 f"{calibration.name}: {calibration.tokens:,} tokens, {calibration.sampled_tokens:,} sampled",
             ),
             ("Tuned", _tuned_on(manifest.tuning)),
+            ("Draft layer", _draft_layer(manifest)),
             ("Layers", f"{shape.layers}, hidden size {shape.hidden:,}, {neurons} FFN neurons"),
             ("Attention", f"{shape.heads} heads of {shape.head_size}, {shape.kv_heads} KV heads"),
             ("Types", f"{shape.weight_format.scale_type} scales, {shape.cache_type} cache"),
@@ -104,6 +105,13 @@ def _tuned_on(tuning: Tuning | None) -> str:
     if tuning is None:
         return "no"
     return f"yes, on {tuning.tokens:,} tokens of its own text" + (f" and {tuning.text}" if tuning.text else "")
+
+
+def _draft_layer(model: Provenance) -> str:
+    if not (draft := model.architecture.draft):
+        return "none"
+    acceptance = model.tuning and model.tuning.draft_acceptance
+    return f"guesses among {draft.vocabulary:,} tokens" + (f", {acceptance:.0%} of them right" if acceptance else "")
 
 
 def print_ladder(model: Provenance) -> None:

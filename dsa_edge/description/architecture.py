@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
+from dsa_edge.description.draft import DRAFT, Draft
 from dsa_edge.description.layers import (
     BUCKETS,
     FREQUENCIES,
@@ -57,6 +58,7 @@ class Architecture(Record):
     head_buckets: PositiveInt = BUCKETS
     weight_format: WeightFormat = WeightFormat()
     cache_type: CacheType = "float16"
+    draft: Draft | None = _stored_if_not(None)
 
     def layer(self, index: int) -> LayerSpec:
         """The one statement of what a layer computes."""
@@ -86,6 +88,30 @@ class Architecture(Record):
         table, buckets = "embedding" if self.tied else "head", min(self.head_buckets, self.vocabulary)
         return HeadSpec(self.hidden, self.vocabulary, self.weight_format, table, buckets, self.gated_head)
 
+    @property
+    def draft_model(self) -> "Architecture":
+        """The draft layer as a model of its own. Its cache never wraps, so it can resume wherever this model can."""
+        assert self.draft
+        shared = {"hidden", "heads", "kv_heads", "head_size", "max_context", "norm_epsilon", "weight_format"}
+        return Architecture(
+            **self.model_dump(include=shared | {"cache_type"}),
+            ffn=[self.draft.ffn],
+            vocabulary=self.draft.vocabulary,
+            tied=False,
+            windows={0: self.draft.window},
+            window_margin=max(self.max_context, MARGIN),
+        )
+
+    def with_draft(self, tokens: int) -> "Architecture":
+        """With the draft layer that suits it, which chooses among at most so many tokens. 0 is no such layer."""
+        return self.model_copy(update={"draft": Draft.for_model(self.ffn, min(tokens, self.vocabulary))})
+
+    def draft_tensors(self) -> TensorSpecs:
+        if not self.draft:
+            return {}
+        layer = {FREQUENCIES: floats(self.head_size // 2), **self.draft_model.layer(0).tensors()}
+        return prefixed(DRAFT, layer | self.draft.outer_tensors(self.hidden, self.weight_format))
+
     def frequencies_for(self, context: int) -> dict[str, list[float]]:
         """The RoPE tables that a context of this length replaces, by name."""
         long = self.long_rope
@@ -106,4 +132,4 @@ class Architecture(Record):
         specs = prefixed("embedding", table)
         for layer in self.layer_specs:
             specs |= {layer.attention.frequencies: floats(self.head_size // 2), **layer.tensors()}
-        return specs | self.head.tensors() | prefixed(self.head.table, table)
+        return specs | self.head.tensors() | prefixed(self.head.table, table) | self.draft_tensors()

@@ -1,6 +1,7 @@
 """The bytes that the GPU kernels read for one token. On a Jetson, these set the speed."""
 
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.draft import DRAFT, of_draft
 from dsa_edge.description.tensors import total_bytes
 from dsa_edge.description.weights import table_tensors
 
@@ -10,10 +11,20 @@ def weight_bytes_read(shape: Architecture, rate: float, head_rate: float = 1.0) 
 
     A bypassed block's scales are counted too, though they are not read.
     """
-    specs = {name: spec for name, spec in shape.tensors().items() if not name.endswith((".rows", ".row_scales"))}
+    unread = ".rows", ".row_scales"
+    specs = {name: spec for name, spec in shape.tensors().items() if not (name.endswith(unread) or of_draft(name))}
     codes = sum(spec.nbytes for name, spec in specs.items() if name.startswith("layers.") and name.endswith(".codes"))
     skipped = (1 - rate) * codes + (1 - head_rate) * specs["head.codes"].nbytes
     return total_bytes(table_tensors(1 + shape.head.buckets, shape.hidden)) + total_bytes(specs) - skipped
+
+
+def draft_bytes_read(shape: Architecture, guesses: int, position: int) -> float:
+    """Every guess but the first has zeros for the taps, and so skips half the codes of the fusion."""
+    specs = shape.draft_tensors()
+    if not (specs and guesses):
+        return 0.0
+    each = total_bytes(specs) + cache_bytes_read(shape.draft_model, position, None)
+    return guesses * each - (guesses - 1) * specs[f"{DRAFT}.fusion.codes"].nbytes / 2
 
 
 def cache_bytes_read(shape: Architecture, position: int, budget: int | None) -> int:

@@ -5,6 +5,7 @@ import numpy as np
 from dsa_edge.bundle.manifest import DENSE, HeadSettings, Mode
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import cache_type
+from dsa_edge.description.draft import DRAFT, PARTS
 from dsa_edge.description.layers import AttentionSpec
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, prefixed
 from dsa_edge.description.weights import GROUP, WeightFormat
@@ -85,6 +86,26 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
     tensors |= prefixed(head.name, random_projection(random, head.hidden, head.outputs, 2.0, head.format))
     if head.gated:
         tensors[f"{head.name}.saliency"] = np.ones(head.hidden, np.float32)
+    tensors |= _random_layers(random, shape, tensors)
+    return tensors | (random_bypass_gates(shape) if shape.bypass else {}) | random_draft(shape)
+
+
+def random_draft(shape: Architecture) -> Tensors:
+    """The tensors of its draft layer, if it has one."""
+    if not (draft := shape.draft):
+        return {}
+    random, hidden, form = np.random.default_rng(1), shape.hidden, shape.weight_format
+    ones = {name: np.ones(spec.shape, spec.dtype) for name, spec in shape.draft_tensors().items()}
+    tensors = _random_layers(random, shape.draft_model, {})
+    tensors |= prefixed("fusion", random_projection(random, PARTS * hidden, hidden, 1.0, form))
+    tensors |= prefixed("head", random_projection(random, hidden, draft.vocabulary, 2.0, form))
+    tensors["fusion.mean"][:] = 0
+    tensors["head.choices"] = random.permutation(shape.vocabulary)[: draft.vocabulary].astype(np.int32)
+    return ones | prefixed(DRAFT, tensors)
+
+
+def _random_layers(random: np.random.Generator, shape: Architecture, tensors: Tensors) -> Tensors:
+    """`tensors` has any norms that follow a projection, and gains all but the other norms."""
     for layer in shape.layer_specs:
         exponents = np.arange(0, shape.head_size, 2, dtype=np.float32) / shape.head_size
         tensors[layer.attention.frequencies] = np.float32(500000) ** -exponents
@@ -95,7 +116,7 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
             tensors |= prefixed(f"{layer.name}.{name}", {**matrix, "saliency": saliency})
             if spec.post_norm:  # so that a block adds about as much to the stream as it does without one
                 tensors[f"{layer.name}.{name}.post_norm"] *= _GAINS[name] / _SALIENCY[name]
-    return tensors | (random_bypass_gates(shape) if shape.bypass else {})
+    return tensors
 
 
 def random_bypass_gates(shape: Architecture) -> Tensors:

@@ -29,9 +29,9 @@ from dsa_edge.progress import Progress
 
 def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float | None, progress: Progress) -> Manifest:
     """Picks the modes, distils the router on the weights as they will ship, and fills the folder."""
-    modes = pick_modes(
-        recipe.once_tuned() if model.provenance.tuning else recipe, model.provenance.rungs, max_kl, progress
-    )
+    tuning = model.provenance.tuning
+    aims = recipe.once_tuned(tuning.default_rate) if tuning else recipe
+    modes = pick_modes(aims, model.provenance.rungs, max_kl, progress)
     tensors, windows = model.tensors, torch.tensor(model.windows)
     shape = with_router(model.provenance.architecture, recipe)
     router, report = distil_router(tensors, shape, windows, recipe.router, generator(recipe.seed), progress)

@@ -64,6 +64,7 @@ def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: st
         "bypass": recipe.bypass.use != "never",
     }
     shape = with_groups(source, groups_to_keep(source, recipe.keep)).model_copy(update=formats)
+    shape = shape.with_draft(recipe.tuning.draft_vocabulary * tuned)
     basis = f"the model's config and the rates of the recipe {recipe.name}" + ", once tuned" * tuned
     recipe = recipe.once_tuned() if tuned else recipe
     modes = {name: Mode(rate=mode.rate, attention_budget=mode.attention_budget) for name, mode in recipe.modes.items()}

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
-from dsa_edge.bundle.manifest import MODES, HeadSettings, Mode, choose_mode
-from dsa_edge.description.weights import ScaleType
+from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES, HeadSettings, Mode, choose_mode
+from dsa_edge.description.weights import GROUP, ScaleType
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 from dsa_edge.records import Record
@@ -60,6 +60,7 @@ class TuningSettings(Record):
     tokens: int | None = Field(ge=1, le=MAX_TUNING_TOKENS)
     ladder: Ladder
     modes: dict[str, TunedMode]
+    draft_vocabulary: int = Field(default=8192, ge=0, multiple_of=GROUP)
 
     @model_validator(mode="after")
     def _modes_name_rungs(self) -> "TuningSettings":
@@ -100,9 +101,11 @@ class Recipe(Record):
             choose_mode(self.modes, name, mode.rate, mode.attention_budget)
         return self
 
-    def once_tuned(self) -> "Recipe":
+    def once_tuned(self, default_rate: float | None = None) -> "Recipe":
         """With the ladder and the modes of a tuned model. Each mode keeps its attention budget."""
         modes = {name: mode.model_copy(update=dict(self.tuning.modes[name])) for name, mode in self.modes.items()}
+        if default_rate:
+            modes[DEFAULT_MODE] = modes[DEFAULT_MODE].model_copy(update={"rate": default_rate})
         return self.model_copy(update={"ladder": self.tuning.ladder, "modes": modes})
 
 

@@ -1,5 +1,6 @@
 """A model's graph: one operator for each stage of its description, and one more for a norm after a projection."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,14 @@ from onnx import helper
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import UP_TO
+from dsa_edge.description.draft import DRAFT, Draft, of_draft
 from dsa_edge.description.layers import AttentionSpec, BypassSpec, LayerSpec, ProjectionSpec
 from dsa_edge.description.tensors import Tensors, TensorSpec, TensorSpecs, floats, prefixed
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.draft_io import CHANCE, DRAFT_HIDDEN, GUESS, draft_tensors
 from dsa_edge.ops.graph import Graph, declare_weights, onnx_type
 from dsa_edge.ops.head import head_attributes
+from dsa_edge.ops.int4 import format_attributes
 from dsa_edge.ops.operator import DOMAIN, OPSET, Attributes, Names
 from dsa_edge.ops.registry import OPERATORS
 from dsa_edge.ops.sparse_attention import attention_attributes
@@ -75,7 +79,20 @@ def make_model(shape: Architecture) -> onnx.ModelProto:
     builder = _Builder(shape)
     for layer in shape.layer_specs:
         builder.layer(layer)
+    builder.head()
+    if shape.draft:
+        builder.draft(shape.draft)
     return builder.finish()
+
+
+def without_draft(source: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that has none of the draft layer's nodes and tensors. Its taps are still outputs."""
+    model = copy.deepcopy(source)
+    graph = model.graph
+    for entries in (graph.node, graph.input, graph.output, graph.value_info, graph.initializer):
+        for index in reversed([index for index, entry in enumerate(entries) if of_draft(entry.name)]):
+            del entries[index]
+    return model
 
 
 class _Builder:
@@ -83,7 +100,9 @@ class _Builder:
         self.shape, self.weights, self.inputs = shape, shape.tensors(), step_tensors(shape)
         self.nodes: list[onnx.NodeProto] = []
         self.values: TensorSpecs = {}  # every node's outputs
-        self.cache_outputs: list[str] = []
+        self.outputs = [LOGITS, HIDDEN, READS, *[HEAD_READS] * shape.gated_head]
+        self.prefix = ""  # of the layer that is being built
+        self.streams: list[str] = []  # the output of each layer
         first = self.add("Embed", "embedding", {}, {})
         self.x = self.stream = first["y"]  # the latest stage's output, and the residual stream
         self.reads, self.bypassed = first["reads_out"], ""  # the latter is the threshold of bypassable projections
@@ -92,7 +111,8 @@ class _Builder:
         """A node. A tensor that `wiring` leaves out is the graph's input, or is named after the node."""
         operator, known = OPERATORS[op], (self.weights, self.inputs, self.values)
         inputs, outputs = operator.inputs_with(attributes), operator.outputs_with(attributes)
-        names = {key: wiring.get(key) or (key if key in self.inputs else f"{name}.{key}") for key in inputs | outputs}
+        given_names = {key: self.prefix + key for key in inputs if self.prefix + key in self.inputs}
+        names = {key: wiring.get(key) or given_names.get(key, f"{name}.{key}") for key in inputs | outputs}
         given = {key: next(specs[names[key]] for specs in known if names[key] in specs).shape for key in inputs}
         shapes = operator.output_shapes(given, attributes)
         for key, kind in outputs.items():
@@ -108,16 +128,33 @@ class _Builder:
                 self._attend(layer, stage)
             else:
                 self._gate_block(layer, stage)
+        self.streams.append(self.stream)
 
-    def finish(self) -> onnx.ModelProto:
+    def head(self) -> None:
         head = self.shape.head
         wiring = {"x": self.x, "rows": f"{head.table}.rows", "row_scales": f"{head.table}.row_scales", "y": LOGITS}
         wiring |= {"threshold": HEAD_THRESHOLD, "reads_out": HEAD_READS}
         self.add("Head", head.name, wiring, head_attributes(head, self.shape.norm_epsilon))
-        outputs = {
-            name: self.values.pop(name)
-            for name in (LOGITS, HIDDEN, READS, *[HEAD_READS] * head.gated, *self.cache_outputs)
-        }
+
+    def draft(self, draft: Draft) -> None:
+        """Its nodes follow the head's, and run only when guesses are wanted."""
+        shape, taps = self.shape, [self.streams[index] for index in draft.taps]
+        epsilon, fusion = shape.norm_epsilon, draft.fusion(shape.hidden, shape.weight_format)
+        self.prefix, self.inputs = f"{DRAFT}.", self.inputs | draft_tensors(shape.hidden)
+        self.outputs += [*dict.fromkeys(taps), DRAFT_HIDDEN, GUESS, CHANCE]
+        wiring = {"rows": "embedding.rows", "row_scales": "embedding.row_scales", "state": HIDDEN}
+        wiring |= {"early": taps[0], "middle": taps[1]}
+        names = self.add("DraftInput", f"{DRAFT}.input", wiring, {"epsilon": epsilon})
+        wiring = {"x": names["y"], "reads": names["reads_out"]}
+        names = self.add("SparseLinear", f"{DRAFT}.{fusion.name}", wiring, projection_attributes(fusion, epsilon))
+        self.x, self.stream, self.reads = names["y"], names["y"], names["reads_out"]
+        self.shape = shape.draft_model
+        self.layer(self.shape.layer(0))
+        attributes = {"epsilon": epsilon, **format_attributes(shape.weight_format)}
+        self.add("DraftHead", f"{DRAFT}.head", {"x": self.x, "guess": GUESS, "chance": CHANCE}, attributes)
+
+    def finish(self) -> onnx.ModelProto:
+        outputs = {name: self.values.pop(name) for name in self.outputs}
         inputs, results, between = map(_declared, (self.inputs, outputs, self.values))
         graph = helper.make_graph(
             self.nodes, DOMAIN, inputs, results, declare_weights(self.weights), value_info=between
@@ -126,10 +163,13 @@ class _Builder:
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="dsa-edge")
 
     def _project(self, layer: LayerSpec, spec: ProjectionSpec) -> None:
-        name, epsilon = f"{layer.name}.{spec.name}", self.shape.norm_epsilon
+        name, epsilon = f"{self.prefix}{layer.name}.{spec.name}", self.shape.norm_epsilon
         is_last = layer.index == self.shape.layers - 1 and spec is layer.stages[-1]
-        joining = {"residual": self.stream, **({"y": HIDDEN} if is_last else {})}  # of the node that adds to the stream
-        wiring = {"x": self.x, "reads": self.reads, **({"reads_out": READS} if is_last else {})}
+        joining = {
+            "residual": self.stream,
+            **({"y": self.prefix + HIDDEN} if is_last else {}),
+        }  # where the stream grows
+        wiring = {"x": self.x, "reads": self.reads, **({"reads_out": self.prefix + READS} if is_last else {})}
         if spec.bypassable:
             wiring["threshold"] = self.bypassed
         attributes = projection_attributes(spec, epsilon)
@@ -142,12 +182,12 @@ class _Builder:
             self.stream = self.x
 
     def _attend(self, layer: LayerSpec, spec: AttentionSpec) -> None:
-        name = f"{layer.name}.{spec.name}"
+        name = f"{self.prefix}{layer.name}.{spec.name}"
         caches = prefixed(name, spec.cache.tensors(SLOTS, CAPACITY))
         self.inputs |= caches
-        self.cache_outputs += [f"{cache}_out" for cache in caches]
+        self.outputs += [f"{cache}_out" for cache in caches]
         router = {f"router_{part}": f"{layer.name}.router.{part}" for part in spec.router_tensors()}
-        wiring = {"qkv": self.x, "frequencies": spec.frequencies, **router}
+        wiring = {"qkv": self.x, "frequencies": self.prefix + spec.frequencies, **router}
         self.x = self.add("SparseAttention", name, wiring, attention_attributes(spec, self.shape.norm_epsilon))["y"]
 
     def _gate_block(self, layer: LayerSpec, spec: BypassSpec) -> None:

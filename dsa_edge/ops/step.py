@@ -13,6 +13,7 @@ import numpy as np
 from dsa_edge.description.tensors import Array, Tensors
 
 MAX_BUDGET = 1 << 24
+MOST_GUESSES = 5  # that the draft layer makes after one step
 NO_TOKEN = -1  # in the graph's `tokens`, for a row that has an embedding
 CONTROL_WIDTH = 4
 SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of its `control`
@@ -65,10 +66,24 @@ class StepResult(NamedTuple):
     head_rates: Array  # [rows that want logits]: the share of the head's scan that was read
 
 
+class DraftStep(NamedTuple):
+    """What the draft layer does after a step. It counts its own positions, so it need not be given every row."""
+
+    entry: int  # its position for the first row of the step
+    guesses: int
+
+
+class Guess(NamedTuple):
+    rows: int  # of the step, that it followed
+    tokens: list[int]
+    chances: list[float]  # the draft layer's own, of each token
+
+
 class SampledStep(NamedTuple):
     token: Callable[[int], int]  # of a row, by its index. It may be drawn only when it is asked for
     states: Array  # [rows, hidden]
     rates: list[float]
+    guess: Guess | None = None  # the draft layer's, if it was asked for and the back end made it in the same run
 
 
 class StepInputs(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.runtime.engine.request_state import TokenOutput, Usage
-from dsa_edge.runtime.engine.turns import State
+from dsa_edge.runtime.engine.request_state import State, TokenOutput, Usage
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.sampling import Logprob
 

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
-from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, Usage
+from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, State, Usage
 from dsa_edge.runtime.engine.scheduler import Turn, schedule
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
-from dsa_edge.runtime.engine.turns import State, TurnRunner, flush
+from dsa_edge.runtime.engine.turns import TurnRunner, flush
 from dsa_edge.runtime.errors import AbortedError, RequestError, blaming_the_request
 from dsa_edge.runtime.sampling import Sampler
 from dsa_edge.runtime.steering import EnergyShares, Steering
@@ -29,7 +30,7 @@ class Generator:
         parallel: int = 1,
         steering: Steering | None = None,
         meter: TrafficMeter | None = None,
-        drafts: bool = False,
+        drafts: Sources | None = None,
     ) -> None:
         """With `steering`, a governor follows the work, and may lower the rate from one token to the next.
 
@@ -37,6 +38,7 @@ class Generator:
         """
         self.backend, self.parallel, self._slots = backend, parallel, getattr(backend, "slots", 1)
         self._runner, self._cache = TurnRunner(backend, stop_tokens, meter, drafts), PrefixCache(self._slots)
+        self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
         self._steering, self._energy = steering, EnergyShares()
         self.requests: list[State] = []  # in order of arrival. It is replaced and never changed, so any thread may read
         self.served: list[State] = []  # by the latest turn
@@ -183,6 +185,7 @@ class Generator:
                 return False
         busy = [other.slot for other in self.requests if other.slot is not None]
         slot, source, shared = self._cache.place(state.prompt, busy, state.reuse)
+        shared = max(shared - self._rerun, 0)
         # A program's own back end may not have the method, and then forgets nothing.
         if shared and hasattr(self.backend, "can_resume") and not self.backend.can_resume(shared, source):
             shared = 0

@@ -16,7 +16,7 @@ from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Schema, Stream
-from dsa_edge.runtime.engine.drafting import wants_drafts
+from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
@@ -45,7 +45,7 @@ class Model:
     ) -> None:
         self.manifest, self.backend, self._bundle = bundle.manifest, backend, bundle
         self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
-        meter, drafts = TrafficMeter(bundle.manifest), wants_drafts(speculate)
+        meter, drafts = TrafficMeter(bundle.manifest), _sources(bundle, speculate)
         self.generator = Generator(backend, bundle.manifest.stop_tokens, parallel, steering, meter, drafts)
         self.usage = Usage()  # of the latest answer that any thread began
 
@@ -155,7 +155,7 @@ def load(
     It refuses a model that would leave less than `reserve_memory` bytes free. `power` names a
     policy, which governs the board until the model is closed. `cache` is "fp16" or "int8", in place of the
     bundle's own type. `parallel` answers are written at once, and `conversations` prompts stay cached, by default as
-    many. With `speculate="lookup"`, a step checks several guessed tokens where the text repeats itself.
+    many. `speculate` says where a step gets the guessed tokens that it checks: "auto", "off", "lookup" or "draft".
     """
     opened = open_bundle(bundle, cache)
     sparsity, prompts = choose_sparsity(opened, mode, rate, attention_budget, profile), Prompts(opened, context)
@@ -176,7 +176,7 @@ def start(
     speculate: str | None = None,
 ) -> Model:
     """The slow half of `load`, for callers that check a prompt in between. None is 2 conversations if they fit."""
-    rows = FEW_ROWS if wants_drafts(speculate) else parallel
+    rows = FEW_ROWS if any(_sources(bundle, speculate)) else parallel
     with ExitStack() as stack:
         steering = Steering.of_bundle(power, bundle.manifest, sparsity) if power else None
         if steering:
@@ -188,3 +188,7 @@ def start(
         model = Model(bundle, prompts, sparsity, running, steering, parallel, speculate)
         stack.pop_all()
     return model
+
+
+def _sources(bundle: Bundle, speculate: str | None) -> Sources:
+    return Sources.of(speculate, bundle.manifest.architecture.draft is not None)

@@ -39,6 +39,10 @@ class Sampler:
         self._uniforms = deque[float]()  # that `upcoming` has shown, and no token has used yet
 
     @property
+    def temperature(self) -> float:
+        return self._temperature
+
+    @property
     def needs_logits(self) -> bool:
         """Whether the next token must be chosen on the host."""
         return False

@@ -1,10 +1,14 @@
 import os
 import re
 import struct
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from dsa_edge.backends import nvrtc
+from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
 from dsa_edge.description.tensors import TensorSpec, round_up
@@ -43,6 +47,11 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches = [launch for plan in plans for rows in (1, 4, 8, 9) for launch in plan.launches(ORIN, 0, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_prefix_launch(0, TensorSpec("float16", (2, 1, 8, 4)), 0, 1, 5))
+    drafting = MemoryPlan(Graph(make_model(shape.model_copy(update=others).with_draft(64)), {}), 4096)
+    gpu = SimpleNamespace(
+        **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0
+    )
+    CudaDraft(gpu, 0, drafting).queue_guesses(4, 2, np.zeros(8))
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)

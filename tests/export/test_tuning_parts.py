@@ -8,7 +8,7 @@ from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.source.calibration import CalibrationText
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from dsa_edge.export.tuning.corpus import TRAINING, USERS, Corpus
+from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, Corpus
 from dsa_edge.export.tuning.optimizer import Adam
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Schedule, Trainer
@@ -48,7 +48,8 @@ def test_a_question_that_never_ends_is_ended(tokenizer):
 
 def test_a_quarter_of_the_text_is_the_users_and_nothing_held_out_is_trained_on(tokenizer, teacher):
     text = CalibrationText("numbers", " ".join(map(str, range(1000, 1400))))
-    texts = Corpus(tokenizer, [257], text, 32, 0).windows(teacher, 40, SILENT)
+    texts = Corpus(tokenizer, [257], text, 32, 0).windows(teacher, 40, SILENT, more=3)
+    assert ["".join(tokenizer.decode_stream(chat[1:5].tolist())) for chat in texts.pop(DRAFTING)] == ["user"] * 3
     training = ["".join(tokenizer.decode_stream(window.tolist())) for window in texts.pop(TRAINING)]
     assert len(training) == 40 and sum(set(window) <= set("0123456789 ") for window in training) == 10
     assert {kind: held.shape for kind, held in texts.items()} == dict.fromkeys(

@@ -88,6 +88,12 @@ def test_few_or_many_rows_of_several_slots_each_keep_their_own_control(gpu, spec
     check_kernels(gpu, prompt, Case(spec, 0, rope_shift=9), draft, Case(spec, 210, seed=1))
 
 
+@each_spec
+@pytest.mark.parametrize(("position", "rows"), [(5, 8), (61, 5), (1000, 4)])
+def test_a_drafts_rows_share_a_read_of_the_cache_and_each_sees_only_its_own_keys(gpu, spec, position, rows):
+    check_kernels(gpu, Case(spec, position, rows))
+
+
 def test_an_int8_cache_keeps_small_and_large_values(gpu):
     for size in (1e-2, 3e3):
         case = Case(SPECS["int8"], 100)

@@ -56,7 +56,8 @@ def test_a_request_whose_matches_mislead_stops_drafting_and_starts_again_when_th
 
 
 def test_a_cheaper_lone_row_needs_a_likelier_draft():
-    lengths = [len(Drafter(TEXT, 9, ON_A_GPU).draft(TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
+    costs = StepCosts(0.9, (1.3, 1.35, 1.4))
+    lengths = [len(Drafter(TEXT, 9, costs).draft(TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
     assert lengths[0] > lengths[1] == 0
 
 

@@ -95,8 +95,8 @@ def test_sampling_cannot_be_told_from_that_without_drafts_though_a_bias_can(bund
     assert p_value(plain, endings("lookup", range(500, 1000))) > 0.01
     real, draw = turns.TurnRunner._together, random.Random(0)
 
-    def biased(self, states, rows):
-        first, *rest = real(self, states, rows)
+    def biased(self, states, rows, then):
+        first, *rest = real(self, states, rows, then)
         return [first._replace(choose=lambda: rows[1].token) if draw.random() < 0.3 else first, *rest]
 
     monkeypatch.setattr(turns.TurnRunner, "_together", biased)
@@ -200,7 +200,9 @@ def test_run_drafts_with_a_released_bundle_and_only_when_asked(command):
     assert drafted["bytes_per_token"] < plain["bytes_per_token"]
 
 
-@pytest.mark.parametrize(("word", "advice"), [("draft", "Use --speculate lookup"), ("yes", "auto, off, lookup")])
+@pytest.mark.parametrize(
+    ("word", "advice"), [("draft", "`dsa-edge tune BUNDLE -o OUT` makes one"), ("yes", "auto, off, lookup")]
+)
 def test_a_way_to_draft_that_cannot_be_had_is_refused(bundle, word, advice):
     with pytest.raises(dsa_edge.DsaEdgeError, match=advice):
         dsa_edge.load(bundle.path, speculate=word)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
-from dsa_edge.ops.builder import capacities
+from dsa_edge.ops.builder import capacities, without_draft
 from dsa_edge.ops.launching import Workspace
 from dsa_edge.ops.registry import calls
 
@@ -32,12 +32,12 @@ def described(shape, kind=trt.PluginTensorDesc, field="dims"):
 
 class Engine:
     def __init__(self, graph, gpu, max_context):
-        declared = graph.model.graph
+        declared = without_draft(graph.model).graph
         self.gpu, self.calls = gpu, calls(graph.model)
-        self.dims = {name: array.shape for name, array in graph.weights.items()}
+        self.dims = {tensor.name: tuple(tensor.dims) for tensor in declared.initializer}
         for value in (*declared.input, *declared.output, *declared.value_info):
             self.dims[value.name] = [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        self.inputs = {*graph.weights, *(value.name for value in declared.input)}
+        self.inputs = {value.name for value in (*declared.initializer, *declared.input)}
         self.bound = self.inputs | {value.name for value in declared.output}
         self.plugins, self.workspaces = [], []
         caches = {name: range(2, most + 1) for name, most in capacities(graph.model, max_context).items()}

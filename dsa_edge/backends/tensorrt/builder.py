@@ -1,6 +1,5 @@
 """Parsing model.onnx and building an engine."""
 
-import copy
 import json
 import os
 import sys
@@ -18,7 +17,7 @@ from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.process import run_child
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.builder import LOGIT_ROWS, ROWS, SLOTS, capacities
+from dsa_edge.ops.builder import LOGIT_ROWS, ROWS, SLOTS, capacities, without_draft
 from dsa_edge.ops.operator import DOMAIN, OPSET
 
 PREFILL, DECODE = 0, 1  # the engine's optimization profiles
@@ -72,8 +71,11 @@ def child() -> None:
 
 
 def _engine_graph(source: onnx.ModelProto) -> onnx.ModelProto:
-    """The graph with its weights turned into inputs, so that neither builder nor engine holds them."""
-    model = copy.deepcopy(source)
+    """The graph with its weights turned into inputs, so that neither builder nor engine holds them.
+
+    An engine runs all its nodes at every call, so the draft layer stays outside it.
+    """
+    model = without_draft(source)
     graph = model.graph
     graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
     del graph.initializer[:]

@@ -152,13 +152,13 @@ class _LayerWork:
         return refit(weight, moments, inputs, targets), moments, inputs
 
     def _round(self, stage: ProjectionSpec, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
-        name, packed = stage.name, _quantize(linear, moments, stage.format)
+        name, packed = stage.name, quantize_linear(linear, moments, stage.format)
         packed["saliency"] = to_numpy(saliency(linear.weight, self._gradients[name]))
         self._tensors |= prefixed(name, packed)
         self._compressed.project(self._layer, name, unpack_linear(self._tensors, name, stage.format), inputs)
 
 
-def _quantize(linear: Linear, moments: Moments, form: WeightFormat) -> Tensors:
+def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Tensors:
     codes, scales = gptq(linear.weight, moments.damped, form)
     return {
         "codes": pack_codes(to_numpy(codes)),
@@ -174,7 +174,7 @@ def _quantize_scan(tensors: Tensors, head: HeadSpec, moments: Moments, runs: lis
     for tokens in runs:
         rows = unpack_table(tensors, head.table, tokens)
         rows = functional.pad(rows, (0, 0, 0, -len(rows) % GROUP))
-        pieces.append(_quantize(Linear(rows), moments, head.format))
+        pieces.append(quantize_linear(Linear(rows), moments, head.format))
     joined = {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in pieces[0]}
     return joined | {"mean": pieces[0]["mean"]}
 

@@ -16,11 +16,10 @@ from dsa_edge.files import RECIPES, read_text
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-TRAINING, USERS, CHATS = "training", "your text", "chats"
+TRAINING, DRAFTING, USERS, CHATS = "training", "drafting", "your text", "chats"
 OPENINGS = RECIPES / "openings.json"
 SHARES = {CHATS: 0.4, "prose": 0.5, "code": 0.1}  # of what the model writes
 USERS_SHARE, USERS_PASSES = 0.25, 4  # the user's text fills at most this share, and is read at most so many times
-PASSES = 2  # over what the model wrote
 _SAMPLES = 2  # in a window: many short samples come faster than a few long ones
 _PASSAGE_SHARE = 8  # of a window, for a passage that the model continues
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 200, 32  # windows of each kind
@@ -44,8 +43,11 @@ class Corpus:
                 "are needed. Give a longer text, or none."
             )
 
-    def windows(self, teacher: Network, count: int, progress: Progress) -> Tensors:
-        """`count` windows under TRAINING, in random order, and by the name of each kind of text those held out."""
+    def windows(self, teacher: Network, count: int, progress: Progress, more: int = 0) -> Tensors:
+        """`count` windows under TRAINING, in random order, and by the name of each kind of text those held out.
+
+        DRAFTING has `more` windows for the draft layer alone. They are chats, if the model can write those.
+        """
         held = int(np.clip(count * _HELD_OUT_SHARE, 1, _MOST_HELD_OUT))
         result, training, rest = Tensors(), [], self._tokens
         if self._has_text:
@@ -60,15 +62,21 @@ class Corpus:
             "code": partial(self._continuation, partial(self._opening, "code")),
         }
         total = sum(SHARES[kind] for kind in makers)
-        sizes = {kind: held + int(np.ceil(count / PASSES * SHARES[kind] / total)) for kind in makers}
+        sizes = {kind: held + int(np.ceil(count * SHARES[kind] / total)) for kind in makers} | {DRAFTING: more}
+        makers[DRAFTING] = makers.get(CHATS, makers["prose"])
         samples = [make() for kind, make in makers.items() for _ in range(_SAMPLES * sizes[kind])]
         tokens = write(teacher, samples, ceil_div(self._window, _SAMPLES), self._seed, progress).numpy()
         written = tokens.reshape(sum(sizes.values()), -1)[:, : self._window]
         kinds = dict(zip(sizes, np.split(written, np.cumsum(list(sizes.values()))[:-1]), strict=True))
+        result[DRAFTING] = kinds.pop(DRAFTING).copy()
         own = self._random.permutation(np.concatenate([windows[held:] for windows in kinds.values()]))
-        training.append(np.resize(own, (count, self._window)))
+        training.append(own[:count])
         result |= {kind: windows[:held].copy() for kind, windows in kinds.items()}
         return result | {TRAINING: self._random.permutation(np.concatenate(training))}
+
+    @property
+    def users_tokens(self) -> Array:
+        return self._tokens if self._has_text else self._tokens[:0]
 
     def conversation(self) -> Conversation:
         if self._frame is None:

@@ -1,7 +1,7 @@
 """The stages of tuning, in order: from a quantized model to a tuned one with a new ladder."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from dsa_edge.bundle.manifest import DEFAULT_MODE, Comparison, HeadSettings, Provenance, Tuning
+from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import computing
@@ -24,7 +25,8 @@ from dsa_edge.export.source.calibration import CalibrationText
 from dsa_edge.export.source.checkpoint import Checkpoint, open_checkpoint
 from dsa_edge.export.sparsity.formats import head_threshold
 from dsa_edge.export.sparsity.ladder import measure_rungs
-from dsa_edge.export.tuning.corpus import TRAINING, Corpus
+from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus
+from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
 from dsa_edge.export.tuning.verdict import Verdict
@@ -58,8 +60,9 @@ def discard_tuning(output: Path) -> None:
 
 
 def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progress: Progress) -> Quantized:
-    """The result has tuned tensors, a new ladder, and windows of the text that it was tuned on."""
-    facts, shape = model.provenance, model.provenance.architecture
+    """The result has tuned tensors, a new ladder, a new draft layer, and windows of the text that it was tuned on."""
+    facts, shape = model.provenance, model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
+    model = replace(model, tensors={name: array for name, array in model.tensors.items() if not of_draft(name)})
     if shape.bypass:
         raise DsaEdgeError(NO_BYPASS)
     text = CalibrationText.read(request.text) if request.text else None
@@ -76,9 +79,17 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     inputs = checkpoint.fingerprint(), _digest(model.tensors), recipe, text and text.sha256, count
     journal = Journal(request.output / "tuning", inputs, progress)
     with computing(SILENT, by_default=False):
-        texts = journal.once("text", partial(corpus.windows, teacher, count, progress))
-        trained = _train(model, teacher, texts, recipe, journal, progress)
-    del teacher
+        texts = journal.once("text", partial(corpus.windows, teacher, count, progress, count * bool(shape.draft)))
+        more = texts.pop(DRAFTING)
+        trained, student, batch = _train(model, teacher, texts, recipe, journal, progress)
+        draft, acceptance = Tensors(), None
+        if shape.draft:
+            own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
+            choices = commonest(own, corpus.users_tokens, shape.vocabulary, shape.draft.vocabulary)
+            trainer = DraftTrainer(student, shape, trained.tensors, choices, batch, recipe.seed)
+            draft, acceptance = _train_draft(trainer, own, texts.get(CHATS, texts["prose"]), progress)
+            del trainer
+    del teacher, student
     windows = texts.pop(TRAINING)[:_FITTING_WINDOWS]
     scored = np.concatenate([texts[kind][:_LADDER_WINDOWS] for kind in sorted(texts)])
     with computing(SILENT):
@@ -91,9 +102,11 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         share_kept=trained.share_kept,
         held_out_tokens=scored.size,
         comparisons=trained.comparisons,
+        default_rate=trained.default_rate,
+        draft_acceptance=acceptance,
     )
-    changes = {"ladder": ladder, "tuning": record, "source": checkpoint.source}
-    return Quantized(facts.model_copy(update=changes), trained.tensors, windows, model.text)
+    changes = {"ladder": ladder, "tuning": record, "source": checkpoint.source, "architecture": shape}
+    return Quantized(facts.model_copy(update=changes), trained.tensors | draft, windows, model.text)
 
 
 class _Trained(NamedTuple):
@@ -101,13 +114,16 @@ class _Trained(NamedTuple):
     thresholds: dict[float, float]  # by rate, from 1 downwards
     share_kept: float
     comparisons: list[Comparison]
+    default_rate: float
 
 
 def _train(
     model: Quantized, teacher: Network, texts: Tensors, recipe: Recipe, journal: Journal, progress: Progress
-) -> _Trained:
+) -> tuple[_Trained, Student, int]:
+    """Returns the tuned model too, with the number of windows that it takes at once."""
     facts, shape, windows = model.provenance, model.provenance.architecture, texts[TRAINING]
-    untuned_rate, recipe = recipe.modes[DEFAULT_MODE].rate, recipe.once_tuned()
+    untuned_rate = (facts.tuning and facts.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
+    recipe = recipe.once_tuned()
     # Compiling takes about a minute for each size of layer, and pays only in a long run on a GPU.
     compiled = teacher.head.is_cuda and len(set(shape.ffn)) == 1 and windows.size >= _WORTH_COMPILING
     rates = [1.0 if mode == "dense" else recipe.modes[mode].rate for mode in TURNS]
@@ -119,8 +135,15 @@ def _train(
     share_kept = verdict.protect_dense()
     ladder = progress.track(sorted({1.0, *recipe.ladder}, reverse=True), "Fitting the ladder")
     thresholds = {rate: trainer.threshold_for(rate) for rate in ladder}
-    comparisons = verdict.compare(thresholds)
-    return _Trained(student.network.tensors(), thresholds, share_kept, comparisons)
+    verdicts = verdict.compare(thresholds), verdict.default_rate(thresholds)
+    return _Trained(student.network.tensors(), thresholds, share_kept, *verdicts), student, trainer.batch
+
+
+def _train_draft(trainer: DraftTrainer, windows: Array, held_out: Array, progress: Progress) -> tuple[Tensors, float]:
+    trainer.train(windows, progress)
+    acceptance = trainer.acceptance(held_out)
+    progress.note(f"On held-out text, the draft layer guesses the likeliest next token {acceptance:.0%} of the time.")
+    return trainer.tensors(windows), acceptance
 
 
 def _head_thresholds(

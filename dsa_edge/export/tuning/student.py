@@ -1,7 +1,7 @@
 """The packed model beside its source: each window's KL and rate, and their gradients, in bounded memory."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, cast
 
@@ -61,6 +61,11 @@ class Student:
     def rates(self, windows: Tensor, thresholds: Tensor) -> Tensor:
         """[batch, rows] tokens, each window gated at its own of the [batch] thresholds."""
         return self._forward(windows, thresholds)[1]
+
+    def dense_states(self, windows: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        """The outputs of these layers."""
+        outputs = self._forward(windows, torch.zeros(len(windows), device=self.device))[0][1:]
+        return [outputs[index].detach() for index in layers]
 
     def score(self, windows: Tensor, thresholds: Tensor) -> Scores:
         states, rates = self._forward(windows, thresholds)

@@ -75,7 +75,7 @@ class Trainer:
         saved_at = time.monotonic()
         for _ in progress.track(range(self._done, self.steps), "Tuning"):
             self.step()
-            if time.monotonic() - saved_at >= SAVE_INTERVAL_S:
+            if time.monotonic() - saved_at >= SAVE_INTERVAL_S or self._done == self.steps:
                 state: Tensors = {name: to_numpy(tensor) for name, tensor in self._state().items()}
                 journal.keep("training", state | {"done": np.array([self._done])})
                 saved_at = time.monotonic()

@@ -60,12 +60,21 @@ class Verdict:
                 f"Warning: on held-out text ({worse.text}), tuning raised the KL at the rate {worse.rate} "
                 f"from {worse.before:.3f} to {worse.after:.3f}."
             )
-        if CHATS in self._held_out and after[rate][CHATS] > (usual := self._before[self._untuned_rate][CHATS]):
-            self._progress.note(
-                f"Warning: on held-out chats, the KL at the rate {rate} is {after[rate][CHATS]:.3f}, and the untuned "
-                f"default's was {usual:.3f}. Where quality matters more than speed, use --mode conservative."
-            )
         return comparisons
+
+    def default_rate(self, ladder: dict[float, float]) -> float:
+        """The lowest rung, from the tuned rate up, at which held-out chats are no worse than in the old default."""
+        if CHATS not in self._held_out:
+            return self._tuned_rate
+        chats, usual = self._held_out[CHATS], self._before[self._untuned_rate][CHATS]
+        rungs = sorted(rate for rate in ladder if rate >= self._tuned_rate)
+        enough = (r for r in rungs if r >= self._untuned_rate or self._trainer.kl(chats, ladder[r]) <= usual)
+        if (rate := next(enough)) > self._tuned_rate:
+            self._progress.note(
+                f"The default mode gets the rate {rate}: at {self._tuned_rate}, held-out chats are further from the "
+                f"source than they were at {self._untuned_rate}. --rate {self._tuned_rate} takes that trade."
+            )
+        return rate
 
     def _kls_by_rate(self, ladder: dict[float, float]) -> dict[float, dict[str, float]]:
         """`ladder` has the thresholds that are known already."""

@@ -15,7 +15,8 @@ from dsa_edge.export.model.network import Network
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_GPU_BYTES, _CPU_BYTES, _MOST_SAMPLES = 12e9, 1e9, 4096  # for the caches and logits of the samples written at once
+_GPU_SHARE, _CPU_BYTES = 0.7, 1e9  # of the free memory, for the caches and logits of the samples written at once
+_MOST_SAMPLES = 4096
 _LONGEST_QUESTION = 96  # tokens
 _MARK = "CONTENTOFATURN"
 
@@ -91,7 +92,7 @@ def write(network: Network, samples: Sequence[Continuation], length: int, seed: 
     """int64 [samples, length], on the CPU. The network's layers must be in memory."""
     shape, device, dtype = network.shape, network.head.device, network.head.dtype
     each = 2 * shape.layers * shape.kv_heads * length * shape.head_size * dtype.itemsize + 12 * shape.vocabulary
-    room = min(_GPU_BYTES, 0.7 * torch.cuda.mem_get_info()[0]) if device.type == "cuda" else _CPU_BYTES
+    room = _GPU_SHARE * torch.cuda.mem_get_info()[0] if device.type == "cuda" else _CPU_BYTES
     batches = ceil_div(len(samples), max(1, min(int(room / each), _MOST_SAMPLES)))
     random, written = torch.Generator(device).manual_seed(seed), list[Tensor]()
     for batch in progress.track(range(batches), "Writing text"):

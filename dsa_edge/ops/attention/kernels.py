@@ -29,6 +29,11 @@ def launch_attention(gpu: Launcher, t: Buffers, spec: AttentionSpec, epsilon: fl
         attention.attend_many_rows()
 
 
+def rows_in_a_run(spec: AttentionSpec) -> int:
+    """How many rows of a short step share one read of a slot's cache, unless they are routed."""
+    return max(_WARP_HEADS // (spec.heads // spec.cache.kv_heads), 1)
+
+
 class _Attention:
     def __init__(self, gpu: Launcher, t: Buffers, spec: AttentionSpec, workspace: Workspace) -> None:
         self.gpu, self.t, self.spec, self.take = gpu, t, spec, workspace.take
@@ -61,11 +66,10 @@ class _Attention:
             self._launch("append.cu", "pool", grid, max(4, ceil_div(self.size, WARP)), pool, **norms)
 
     def attend_few_rows(self) -> None:
-        """Each KV head of each row is a task, which several blocks may share."""
+        """Each KV head of each row, or of each run of rows, is a task. Several blocks may share one."""
         gpu, stride, size, control = self.gpu, self.stride, self.size, self.t["control"]
         tasks, queries = self.rows * self.kv_heads, self.rows * self.spec.heads
-        blocks, sizes = min(max(gpu.sms // tasks, 1), _MAX_BLOCKS), (self.capacity, stride)
-        chosen, partials = self.take(4 * tasks * stride), self.take(4 * queries * blocks * (size + 2))
+        blocks, sizes, chosen = self._blocks(tasks), (self.capacity, stride), self.take(4 * tasks * stride)
         if self.spec.cache.router != "none":
             most = (gpu.max_shared_bytes - _ROUTE_BYTES) // (4 * WARP) * WARP
             if stride > most:
@@ -75,10 +79,13 @@ class _Attention:
             warps = 16 if self.group <= _WARP_HEADS and self.spec.cache.sketch_width <= _LARGE_HEAD else 8
             grid = min(blocks, ceil_div(stride, warps * WARP // 4)), tasks
             self._launch("route.cu", "route", grid, warps, route, 4 * stride, WARPS=warps, KV_HEADS=self.kv_heads)
+        run = rows_in_a_run(self.spec) if self.rows > 1 else 1
+        tasks = ceil_div(self.rows, run) * self.kv_heads
+        grid, partials = (self._blocks(tasks), tasks), self.take(4 * queries * self._blocks(tasks) * (size + 2))
         # A block that has an SM to itself takes as many warps as there are registers for.
-        warps = self._attending_warps(16 if size <= 64 and self.kv_heads <= gpu.sms else 8)
-        attend = (self.queries, control, *self.cache, chosen, partials, self.tickets, self.t["y"], *sizes)
-        self._launch("attend.cu", "attend", (blocks, tasks), warps, attend, WARPS=warps, KV_HEADS=self.kv_heads)
+        warps = self._attending_warps(16 if size <= 64 and self.kv_heads <= gpu.sms else 8, run)
+        attend = (self.queries, control, *self.cache, chosen, partials, self.tickets, self.t["y"], *sizes, self.rows)
+        self._launch("attend.cu", "attend", grid, warps, attend, WARPS=warps, KV_HEADS=self.kv_heads, RUN_ROWS=run)
 
     def attend_many_rows(self) -> None:
         """Rows that can share a pass over the cache do so, and the second kernel serves the others one by one."""
@@ -91,18 +98,21 @@ class _Attention:
         grid = heads, ceil_div(rows, _FLASH_ROWS)
         self._launch("flash_attention.cu", "flash_attention", grid, 8, flash, shared, KEYS=keys)
 
-        blocks = min(max(self.gpu.sms // self.kv_heads, 1), _MAX_BLOCKS)
+        blocks = self._blocks(self.kv_heads)
         masses, sums = self.take(4 * blocks * heads * stride), self.take(self.sums_bytes * blocks * self.kv_heads)
         ranks, chosen = (self.take(4 * blocks * self.kv_heads * stride) for _ in range(2))
         inputs = self.queries, *self.probes, control, *self.cache, self.sketches
         others = (*inputs, masses, sums, ranks, chosen, y, rows, self.capacity, stride)
         warps = self._attending_warps(8)
-        self._launch("attend_rows.cu", "attend_rows", (blocks, self.kv_heads), warps, others, WARPS=warps)
+        self._launch("attend_rows.cu", "attend_rows", (blocks, self.kv_heads), warps, others, WARPS=warps, RUN_ROWS=1)
 
-    def _attending_warps(self, most: int) -> int:
-        """Each team of warps keeps a partial result for every head of the group."""
+    def _blocks(self, tasks: int) -> int:
+        return min(max(self.gpu.sms // tasks, 1), _MAX_BLOCKS)
+
+    def _attending_warps(self, most: int, run: int = 1) -> int:
+        """Each team of warps keeps a partial result for every head of the run."""
         teams = most // ceil_div(self.group, _WARP_HEADS)
-        return most if teams * self.group * 4 * (self.size + 2) <= _PARTIALS_BYTES else most // 2
+        return most if teams * run * self.group * 4 * (self.size + 2) <= _PARTIALS_BYTES else most // 2
 
     def _launch(
         self,

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.drift import Drift
@@ -64,6 +64,7 @@ class DecodeStep(NamedTuple):
     sparsity: Sparsity
     draft: Sequence[int] = ()  # the tokens that were checked behind it
     accepted: int = 0  # how many of those
+    guessed: bool = False  # whether the draft layer was given the step
 
 
 class Compute(Protocol):
@@ -123,6 +124,7 @@ class GenerationState(Generic[Given]):
     overtaken_s: float = field(default=0.0, init=False)  # spent waiting behind more urgent requests
     steps: list[DecodeStep] = field(default_factory=list, init=False)  # one for each row of the answer
     drafter: Drafter | None = field(default=None, init=False)
+    draft_entry: int = field(default=0, init=False)  # that the draft layer's cache is filled up to
 
     @property
     def prefilled(self) -> bool:
@@ -142,3 +144,6 @@ class GenerationState(Generic[Given]):
     @property
     def tool_calls(self) -> list[Json]:
         return self.reader.tool_calls if self.reader else []
+
+
+State = GenerationState[Any]

@@ -5,18 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.description.tensors import Array, round_up
-from dsa_edge.ops.step import Row, Sparsity
-from dsa_edge.runtime.engine.drafting import Drafter
-from dsa_edge.runtime.engine.request_state import DecodeStep, GenerationState, TokenOutput
+from dsa_edge.ops.step import DraftStep, Guess, Row, Sparsity
+from dsa_edge.runtime.engine.drafting import Sources
+from dsa_edge.runtime.engine.request_state import DecodeStep, State, TokenOutput
+from dsa_edge.runtime.engine.speculation import Speculator
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
 from dsa_edge.runtime.steering import Steering
-
-State = GenerationState[Any]
 
 
 class _Outcome(NamedTuple):
@@ -26,15 +25,21 @@ class _Outcome(NamedTuple):
     rate: float
     hidden: Array | None
     drawn: bool = False  # the back end chose the token, and the logits are gone
+    guess: Guess | None = None  # that the back end made after the step
 
 
 class TurnRunner:
     """A request that it finishes gets a finish reason, or an error if the fault is the request's own."""
 
     def __init__(
-        self, backend: Backend, stop_tokens: Collection[int], meter: TrafficMeter | None = None, drafts: bool = False
+        self,
+        backend: Backend,
+        stop_tokens: Collection[int],
+        meter: TrafficMeter | None = None,
+        drafts: Sources | None = None,
     ) -> None:
-        self.backend, self._stop_tokens, self._meter, self._drafts = backend, stop_tokens, meter, drafts
+        self.backend, self._stop_tokens, self._meter = backend, stop_tokens, meter
+        self._speculator = Speculator(backend, drafts or Sources(), meter)
         self._backend_samples = hasattr(backend, "next_token")  # a program's own back end may have only `decode`
 
     def chunk_end(self, state: State) -> int:
@@ -43,12 +48,19 @@ class TurnRunner:
         return min(stop, len(state.prompt))
 
     def prefill(self, state: State) -> None:
-        stop = self.chunk_end(state)
-        logits = self.backend.prefill(state.prompt[:stop], state.position, *_in_slot(state))
+        stop, has_layer = self.chunk_end(state), self._speculator.sources.layer
+        more = (state.slot or 0, state.prompt[min(stop, len(state.prompt) - 1)]) if has_layer else _in_slot(state)
+        logits = self.backend.prefill(state.prompt[:stop], state.position, *more)
         state.position = stop
         if state.prefilled and not state.usage.tokens:
             self._advance(state, partial(state.chooser, logits))
             state.usage.first_token_s = time.monotonic() - (state.started or 0)
+        if state.prefilled and has_layer:
+            started = time.perf_counter()
+            guesses = self._speculator.after_prefill(state)
+            if not state.steps and not state.usage.finish_reason:  # they count towards the first decode step
+                state.usage.decode_s += time.perf_counter() - started
+                state.usage.bytes_read += self._meter.draft_bytes(guesses, stop) if self._meter else 0.0
 
     def decode(self, states: Sequence[State], steering: Steering | None) -> None:
         """A request that lost its slot first runs its earlier steps again, each as it ran before."""
@@ -58,45 +70,65 @@ class TurnRunner:
             outcomes = self._together(states, rows)
             for state, row, outcome in zip(states, rows, outcomes, strict=True):
                 self._take(state, row, outcome)
-        elif draft := self._draft(states[0], rows[0]):
-            rows = _checking(rows[0], draft)
-            outcomes = self._check(states[0], rows, draft)
+            rate, guesses = outcomes[0].rate, 0
         else:
-            outcomes = [self._alone(states[0], rows[0])]
-            self._take(states[0], rows[0], outcomes[0])
+            rows, rate, guesses = self._round(states[0], rows[0])
         given = {state: len(state.steps) - earlier for state, earlier in zip(states, before, strict=True)}
-        self._count(given, rows, outcomes[0].rate, time.perf_counter() - started, steering)
+        self._count(given, rows, rate, guesses, time.perf_counter() - started, steering)
+
+    def _round(self, state: State, row: Row) -> tuple[list[Row], float, int]:
+        """A step that one request has to itself. Returns its rows, their rate, and the draft layer's guesses."""
+        draft = self._draft(state, row)
+        rows = _checking(row, draft) if draft else [row]
+        then = self._speculator.plan(state, rows)
+        if draft:
+            first = self._check(state, rows, draft, then)[0]
+        else:
+            first = (
+                self._together([state], rows, then)[0] if then and _drawable([state], rows) else self._alone(state, row)
+            )
+            self._take(state, row, first)
+        if not then or state.error:
+            return rows, first.rate, 0
+        step = row.position - len(state.prompt)
+        state.steps[step] = state.steps[step]._replace(guessed=True)
+        return rows, first.rate, self._speculator.after_step(state, then, row, first.guess)
 
     def _count(
-        self, given: dict[State, int], rows: Sequence[Row], rate: float, seconds: float, steering: Steering | None
+        self,
+        given: dict[State, int],
+        rows: Sequence[Row],
+        rate: float,
+        guesses: int,
+        seconds: float,
+        steering: Steering | None,
     ) -> None:
         """`given` is the tokens that the step gave each request. The governor is told what one of them cost."""
-        read, tokens = self._meter.step_bytes(rows, rate) if self._meter else 0.0, sum(given.values())
+        meter, tokens = self._meter, sum(given.values())
+        read = meter.step_bytes(rows, rate) + meter.draft_bytes(guesses, rows[0].position) if meter else 0.0
         for usage in (state.usage for state, count in given.items() if count):
             usage.steps += 1
             usage.decode_s += seconds
             usage.bytes_read += read / len(given)
         if steering and tokens:
-            if len(rows) > 1:
-                rate = self._meter.rate_of(read / tokens, rows[0]) if self._meter else 1 / tokens
+            if len(rows) > 1 or guesses:
+                rate = meter.rate_of(read / tokens, rows[0]) if meter else 1 / tokens
             for _ in range(tokens):
                 steering.count(rate, seconds / tokens)
 
     def _draft(self, state: State, row: Row) -> Sequence[int]:
         if not row.logits:
             return state.steps[row.position - len(state.prompt)].draft
-        if not self._drafts:
+        if not any(self._speculator.sources):
             return ()
-        answer, context, forced = state.usage.tokens, self.backend.context, list[int]()
-        state.drafter = state.drafter or Drafter(state.prompt, context - len(state.prompt) + 1, self.backend.step_costs)
+        forced = list[int]()
         _for_itself(state, lambda: forced.extend(state.chooser.certain_tokens()))
-        most = min(state.max_tokens - len(answer), context - row.position) - 1
-        return state.drafter.draft(answer, forced, most, row.sparsity.rate)
+        return self._speculator.draft(state, row, forced)
 
-    def _check(self, state: State, rows: Sequence[Row], draft: Sequence[int]) -> list[_Outcome]:
+    def _check(self, state: State, rows: Sequence[Row], draft: Sequence[int], then: DraftStep | None) -> list[_Outcome]:
         """Each row's token is chosen as it would be alone. The next row counts only if it was run on that token,
         and if the token began nothing, such as a call, that needs the row to run in another way."""
-        outcomes = self._together([state] * len(rows), rows)
+        outcomes = self._together([state] * len(rows), rows, then)
         step, usage, own = state.position - len(state.prompt), state.usage, _of_segment(state)
         if not rows[0].logits:
             state.position += 1 + state.steps[step].accepted
@@ -143,13 +175,13 @@ class TurnRunner:
             choose = partial(state.chooser, logits)
         return _Outcome(choose, rate, self.backend.state if row.state else None)
 
-    def _together(self, states: Sequence[State], rows: Sequence[Row]) -> list[_Outcome]:
+    def _together(self, states: Sequence[State], rows: Sequence[Row], then: DraftStep | None = None) -> list[_Outcome]:
         """`states` are the rows' owners."""
-        if all(row.logits and not state.chooser.needs_logits for state, row in zip(states, rows, strict=True)):
+        if _drawable(states, rows):
             draws = [draw for state, count in Counter(states).items() for draw in state.chooser.upcoming(count)]
-            token, final, rates = self.backend.next_tokens(rows, draws)
+            token, final, rates, guess = self.backend.next_tokens(rows, draws, then)
             return [
-                _Outcome(partial(_use_draw, state, token, index), rates[index], final[index], drawn=True)
+                _Outcome(partial(_use_draw, state, token, index), rates[index], final[index], True, guess)
                 for index, state in enumerate(states)
             ]
         result = self.backend.step(rows)
@@ -196,6 +228,11 @@ def _checking(first: Row, draft: Sequence[int]) -> list[Row]:
     dense = Sparsity(attention_budget=first.sparsity.attention_budget, profile=first.sparsity.profile)
     tokens = enumerate([first.token, *draft], first.position)
     return [first._replace(token=token, position=position, sparsity=dense) for position, token in tokens]
+
+
+def _drawable(states: Sequence[State], rows: Sequence[Row]) -> bool:
+    """Whether the back end can choose all their tokens."""
+    return all(row.logits and not state.chooser.needs_logits for state, row in zip(states, rows, strict=True))
 
 
 def _use_draw(state: State, token: Callable[[int], int], index: int) -> int:

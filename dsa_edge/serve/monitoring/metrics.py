@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 
 from dsa_edge.power.hardware.rails import total_watts
 from dsa_edge.runtime.drift import Drift
+from dsa_edge.runtime.engine.request_state import State
 from dsa_edge.runtime.engine.slots import MAX_PARALLEL
-from dsa_edge.runtime.engine.turns import State
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.scheduling.request_state import RequestState
 from dsa_edge.serve.scheduling.scheduler import Scheduler

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from dsa_edge.runtime.engine.turns import State
+from dsa_edge.runtime.engine.request_state import State
 from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.model import Model
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, unavailable

@@ -1,0 +1,164 @@
+"""The draft layer on every back end, and in a request."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import dsa_edge
+from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.description.traffic import draft_bytes_read
+from dsa_edge.evaluate.shapes import random_draft
+from dsa_edge.export.model.draft import DraftNetwork
+from dsa_edge.export.model.linear import PackedLinear
+from dsa_edge.export.model.packed import PackedNetwork
+from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.sample import Draw
+from dsa_edge.ops.step import NO_SPARSITY, DraftStep, Guess, Row
+from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
+from dsa_edge.runtime.model import Model
+from dsa_edge.runtime.prompts import Prompts
+from tests.support.sharing import LONG, SAMPLED, queued, spy
+
+TOKENS = np.random.default_rng(0).integers(256, size=30).tolist()
+
+
+@pytest.fixture(scope="module")
+def drafting(bundle):
+    """The tiny bundle with a random draft layer, whose window is shorter than the tests' prompts."""
+    shape = bundle.manifest.architecture.with_draft(96).model_copy(update={"cache_type": "float16"})
+    shape = shape.model_copy(update={"draft": shape.draft.model_copy(update={"window": 11})})
+    graph = make_graph(shape, bundle.graph.weights | random_draft(shape))
+    return replace(bundle, manifest=bundle.manifest.model_copy(update={"architecture": shape}), graph=graph)
+
+
+def by_torch(bundle, tokens, count):
+    """The guesses after the last token, by the module that `tune` trains, and their chances."""
+    shape, weights = bundle.manifest.architecture, bundle.graph.weights
+    stored = {name: f"draft.layers.0.{name}" for name in shape.layer(0).projections}
+    stored |= {name: f"draft.{name}" for name in ("input", "fusion", "head")}
+    norms = {name: torch.tensor(weights[f"{at}.norm"]) for name, at in stored.items() if f"{at}.norm" in weights}
+    linears = {name: PackedLinear(weights, at, shape.weight_format) for name, at in stored.items() if name != "input"}
+    network = DraftNetwork(shape, torch.tensor(weights["draft.rope.frequencies"]), norms, linears, linears["head"])
+    model, guess = PackedNetwork(weights, shape), Guess(0, [], [])
+    for depth in range(1, count + 1):
+        outputs = [embedded := model.embedding[torch.tensor([tokens + guess.tokens])]]
+        for layer in model.layers:
+            outputs.append(layer(outputs[-1]))
+        states = [outputs[1:][index] for index in (*shape.draft.taps, -1)]
+        chances = list(network.guesses(embedded, states, depth))[-1][0, -1].softmax(dim=0)
+        guess.tokens.append(int(weights["draft.head.choices"][chances.argmax()]))
+        guess.chances.append(float(chances.max()))
+    return guess
+
+
+def assert_same(guess, expected):
+    assert guess.tokens == expected.tokens
+    assert guess.chances == pytest.approx(expected.chances, rel=0.03)
+
+
+def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backend):
+    backend = start_backend(drafting.graph, drafting.manifest.architecture, 40, slots=2)
+    backend.prefill(TOKENS[:13], 0, 0, following=TOKENS[13])
+    backend.copy_prefix(0, 1, 12)
+    backend.prefill(TOKENS[:15], 12, 1, following=0)
+    assert_same(backend.guess(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
+    backend.step([Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
+    assert_same(backend.guess(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
+
+
+def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(drafting, gpu, monkeypatch):
+    """The vocabulary is padded, since the GPU samples several rows only at a multiple of 4."""
+    shape, weights = drafting.manifest.architecture.model_copy(update={"vocabulary": 260}), drafting.graph.weights
+    longer = {name: np.concatenate([w, w[-1:]]) for name, w in weights.items() if name.startswith("embedding.")}
+    backend = CudaBackend(make_graph(shape, weights | longer), shape, 40, gpu)
+    tokens = TOKENS[:13]
+    backend.prefill(tokens[:12], 0, following=tokens[12])
+    for at in range(12, 15):
+        tokens = [*tokens, backend.next_token(tokens[-1], at, NO_SPARSITY, Draw())[0]]
+    rows = [Row(token, at) for at, token in enumerate([*tokens[12:15], tokens[15] ^ 1], 12)]
+    first = backend.next_tokens(rows, [Draw()] * 4, DraftStep(12, 3)).guess
+    assert first.rows == 3
+    assert_same(first, by_torch(drafting, tokens, 3))
+    backend.step(rows)
+    assert backend.guess(tokens[13:], DraftStep(12, 3)) == first
+
+    events, wait, captured = [], gpu.synchronize, backend._captured
+    monkeypatch.setattr(gpu, "synchronize", lambda: events.append("wait") or wait())
+    captured.update({key: lambda run=run: events.append("graph") or run() for key, run in captured.items()})
+    assert backend.next_tokens(rows, [Draw()] * 4, DraftStep(12, 3)).guess == first
+    assert events == ["graph", "wait"]
+
+
+def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
+    backend = OrtBackend(drafting.graph, drafting.manifest.architecture, 16)
+    backend.prefill(TOKENS[:14], 0, following=0)
+    assert len(backend.guess([1], DraftStep(13, 3)).tokens) == 3
+    for following, step, cause in (
+        ([1], DraftStep(13, 4), "within a context of 16"),
+        ([1], DraftStep(0, 6), "It makes 1 to 5"),
+        ([1, 2], DraftStep(13, 1), "2 tokens for 1 rows"),
+        ([259], DraftStep(13, 1), "neither a token"),
+    ):
+        with pytest.raises(dsa_edge.DsaEdgeError, match=cause):
+            backend.guess(following, step)
+    with pytest.raises(dsa_edge.DsaEdgeError, match="has no draft layer"):
+        OrtBackend(bundle.graph, bundle.manifest.architecture, 16).prefill([1], 0, following=1)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Checks all that the layer guesses, however poor. Each guess is kept, with the length of the answer before it."""
+    guesses = []
+    monkeypatch.setattr(Drafter, "offer", lambda self, answer, guess: guesses.append((len(answer), guess)))
+    monkeypatch.setattr(Drafter, "guesses_wanted", lambda self: 3)
+    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: guesses[-1][1].tokens[:most])
+    return guesses
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLED | {"top_k": 3}, {"logprobs": 0}])
+def test_an_answer_to_the_end_of_the_context_is_the_one_without_drafts(drafting, start_backend, eager, options):
+    backend, options = start_backend(drafting.graph, drafting.manifest.architecture, 20), options | {"max_tokens": 99}
+    plain, usual = (Model(drafting, Prompts(drafting, 20), NO_SPARSITY, backend, speculate=s) for s in ("off", None))
+    tokens = plain.generate("Hello, robot.", raw=True, **options).usage.tokens
+    assert not eager
+    assert usual.generate("Hello, robot.", raw=True, **options).usage.tokens == tokens
+    prompt = Prompts(drafting).tokenizer.encode_raw("Hello, robot.")
+    for length, guess in eager[:3]:
+        assert_same(guess, by_torch(drafting, prompt + tokens[:length], len(guess.tokens)))
+
+
+def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting, eager):
+    backend, urgent = OrtBackend(drafting.graph, drafting.manifest.architecture, 640), []
+    model = Model(drafting, Prompts(drafting), drafting.manifest.sparsity(), backend, speculate="draft")
+
+    def guesses(prompt=LONG, **options):
+        eager.clear()
+        model.generate(prompt, raw=True, logprobs=0, **SAMPLED, **options)
+        return list(eager)
+
+    alone = guesses()
+    guesses(LONG[:128] + "?")
+    assert guesses(reuse_cache=True) == alone and model.usage.cached_tokens == 127
+
+    def interrupt(calls):
+        if len(calls) == 5:
+            urgent.append(queued(model, 2, lambda: model.generate("Stop!", priority=-1, max_tokens=1)))
+
+    spy(model, "step", interrupt)
+    assert guesses() == alone and len(urgent) == 1
+
+
+def test_the_layers_bytes_are_counted(drafting, eager):
+    shape = drafting.manifest.architecture
+    model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, shape, 640))
+    usage = model.generate("Hi", raw=True, max_tokens=2).usage
+    each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
+    each += 2 * shape.kv_heads * shape.head_size * 2
+    assert draft_bytes_read(shape, 3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
+    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Row(0, 2)], 1) + draft_bytes_read(
+        shape, 3, 0
+    )
