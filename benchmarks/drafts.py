@@ -85,11 +85,11 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
 @click.argument("path", type=PATH)
 @click.argument("cases", nargs=-1, required=True)
 @machine
-@click.option("--every", default=1, help="Without drafts, answer only each so many prompts: that speed hardly varies.")
-def speed(path: Path, cases: tuple[str, ...], backend: str, every: int, **where: bool) -> None:
+def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> None:
     """Each of CASES is a set of prompts, a temperature and some ways to answer, which take turns at each prompt.
 
-    An example is "open 0 dense/off dense/auto adaptive/auto". Speeds and answers are compared with the first way's.
+    An example is "open 0 dense/off dense/auto adaptive/auto/5", whose last way answers every fifth prompt. Speeds and
+    answers are compared with the first way's.
     """
     bundle = open_bundle(path)
     prompts, shape = Prompts(bundle, CONTEXT), bundle.manifest.architecture
@@ -103,8 +103,8 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, every: int, **where:
         for name, temperature, *ways in map(str.split, cases):
             answers: dict[str, dict[int, Usage]] = {way: {} for way in ways}
             for (number, prompt), way in product(enumerate(SETS[name]), ways):
-                mode, speculate = way.split("/")
-                if speculate != "off" or number % every == 0:
+                mode, speculate, every, *_ = *way.split("/"), "1"
+                if number % int(every) == 0:
                     options = {"mode": mode, "temperature": float(temperature), "seed": number, "max_tokens": TOKENS}
                     answers[way][number] = model(speculate).generate(prompt, top_p=1.0, **options).usage
             for way, usages in answers.items():

@@ -1,5 +1,6 @@
 """The share of right tool calls in each mode of a bundle, and in its source. It is the table in docs/quality.md."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -46,10 +47,11 @@ class SourceBackend:
     def _run(self, tokens: Sequence[int], start: int) -> Array:
         if stale := self._cache.get_seq_length() - start:
             self._cache.crop(-stale)
+        # The cache's keyword depends on transformers' version.
+        keyword = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
         with self._torch.no_grad():
-            output = self._model(
-                self._torch.tensor([tokens], device=self._model.device), past_key_values=self._cache, logits_to_keep=1
-            )
+            given = self._torch.tensor([tokens], device=self._model.device)
+            output = self._model(given, logits_to_keep=1, **{keyword: self._cache})
         return output.logits[0, -1].numpy(force=True)
 
     def close(self) -> None:

@@ -190,10 +190,12 @@ def tasks(bundle: Path, modes: Sequence[str]) -> None:
 
 
 @main.command()
-@click.option("--limit-gb", default=22.0, help="That it leaves free. A card of 24 GB also holds the CUDA context.")
+@click.option("--limit-gb", default=22.0, help="For torch. A card of 24 GB also holds the CUDA context.")
 def memory(limit_gb: float) -> None:
     """Writing, and a few steps of tuning and of the draft layer, on random weights in the shape of Llama 3.2 3B."""
-    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - int(limit_gb * 1e9), 0), dtype=torch.uint8, device=DEVICE)
+    limit = int(limit_gb * 1e9)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    torch.cuda.mem_get_info = lambda: (limit - torch.cuda.memory_reserved(), limit)  # tuning sizes its batches by this
     shape = as_exported("llama-3.2-1b", "fp16").model_copy(update=LLAMA_3B).with_draft(8192)
     tensors = random_tensors(shape)
     with computing(SILENT):
@@ -205,11 +207,12 @@ def memory(limit_gb: float) -> None:
         trainer.steps = 3
         trainer.train(Journal(Path(folder), None, SILENT), SILENT)
         batch = trainer.batch
-        del trainer
+        student.drop_teacher()
+        del trainer, teacher
         draft = DraftTrainer(student, shape, tensors, tensors["draft.head.choices"], batch, 0)
-        draft.train(windows[:448], SILENT)
+        draft.train(windows[:224], SILENT)
         draft.tensors(windows)
-    report({"windows_in_a_step": batch, **{name: gb - ballast.nbytes / 1e9 for name, gb in peak_memory().items()}})
+    report({"windows_in_a_step": batch, **peak_memory()})
 
 
 def _unpacked(packed: PackedNetwork) -> Network:

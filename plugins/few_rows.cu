@@ -25,7 +25,7 @@ struct Stage {
 // XOR spreads those over all the banks of shared memory.
 DEVICE int slot(int row, int piece) {
   const int eight = row / 8 % 4;
-  return (row * PIECES + piece) ^ (PIECES == 4 ? eight : eight + (eight & 2));
+  return (row * PIECES + piece) ^ (PIECES == 8 ? 2 * eight + row % 2 : PIECES == 4 ? eight : eight + (eight & 2));
 }
 
 // A warp's copies run STAGES - 1 passes ahead of its products, and carry on across the ends of tiles.
@@ -47,10 +47,13 @@ struct Stream {
         copy_async(&stage.codes[slot(row, lane % PIECES)], row_at(source, input, outputs / 2));
       }
       constexpr int IN_PIECE = 16 / sizeof(Scale);
-      const int group = min(pass * PASS_GROUPS + lane / SCALE_PIECES, inputs / GROUP - 1);
-      const int column = min(tile * COLUMNS + IN_PIECE * (lane % SCALE_PIECES), outputs - IN_PIECE);
-      if (lane < PASS_GROUPS * SCALE_PIECES)
-        copy_async(&stage.scales[lane], row_at(scales + column, group, outputs * sizeof(Scale)));
+#pragma unroll
+      for (int first = 0; first < PASS_GROUPS * SCALE_PIECES; first += 32) {
+        const int piece = first + lane, group = min(pass * PASS_GROUPS + piece / SCALE_PIECES, inputs / GROUP - 1);
+        const int column = min(tile * COLUMNS + IN_PIECE * (piece % SCALE_PIECES), outputs - IN_PIECE);
+        if (piece < PASS_GROUPS * SCALE_PIECES)
+          copy_async(&stage.scales[piece], row_at(scales + column, group, outputs * sizeof(Scale)));
+      }
       pass += team;
       if (pass * PASS >= inputs) pass = member, tile += stride;
     }
@@ -112,7 +115,7 @@ DEVICE void add_pass(float (&sums)[PIECES][2][4], const Stage& stage, uint4 x, u
 }
 
 // `residual` is null where the operator has none. A row of y has `stored` values. No team has more warps than passes.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(COLUMNS == 256 ? 256 : 512)
     few_rows(const u16* __restrict__ halves, const float* __restrict__ row_scales, const char* __restrict__ codes,
              const Scale* __restrict__ scales, const float* __restrict__ scale_units, const float* __restrict__ bias,
              const float* __restrict__ residual, float* __restrict__ y, int rows, int inputs, int outputs, int stored,

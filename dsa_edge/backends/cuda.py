@@ -82,8 +82,7 @@ class CudaBackend(SteppingBackend):
                 if following is not None:
                     entries = positions.tolist()
                     after = [tokens[at + 1] if at + 1 < len(tokens) else following for at in entries]
-                    self._draft.write(after, range(count), entries, slot, 0)
-                    self._draft.queue_entries(count)
+                    self._draft.fill_cache(after, entries, slot)
                 self._gpu.synchronize()
                 self._latest = range(count - 1, count)
         logits: Array = self._logits[0].copy()

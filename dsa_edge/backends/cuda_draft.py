@@ -1,4 +1,4 @@
-"""The draft layer on a GPU. It only queues work, so that a back end can capture it together with a step."""
+"""The draft layer on a GPU. Its guesses are only queued, so that a back end can capture them together with a step."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from dsa_edge.backends.gpu import Gpu
-from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.backends.plan import MAX_DRAFT_ROWS, MemoryPlan
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.draft_io import CHANCE, CONTROL, DRAFT_HIDDEN, GUESS, LAST, PREVIOUS, SOURCES, TOKENS, draft_inputs
 from dsa_edge.ops.launching import WARP, Buffer, Kernel, Launch
@@ -33,10 +33,15 @@ class CudaDraft:
             start = self._plan.offsets[name] - self._plan.offsets[LAST]
             self._pinned[start : start + values.nbytes] = values.ravel().view(np.uint8)
 
-    def queue_entries(self, rows: int) -> None:
-        """Fills the layer's cache, and guesses nothing."""
-        self._gpu.upload(self._buffer(LAST).address, self._pinned)
-        self._queue(self._launches(rows, cache_only=True))
+    def fill_cache(self, tokens: Sequence[int], entries: Sequence[int], slot: int) -> None:
+        """From a run of prefill. The last piece overlaps the one before it, so that each gets the same kernels."""
+        rows = min(len(tokens), MAX_DRAFT_ROWS)
+        for start in range(0, len(tokens), rows):
+            first = min(start, len(tokens) - rows)
+            self.write(tokens[first : first + rows], range(first, first + rows), entries[first : first + rows], slot, 0)
+            self._gpu.upload(self._buffer(LAST).address, self._pinned)
+            self._queue(self._launches(rows, cache_only=True))
+            self._gpu.synchronize()
 
     def queue_guesses(self, rows: int, guesses: int, results: Array | None = None) -> None:
         """With the `results` of sampling, the tokens and the last row are taken from those."""

@@ -18,6 +18,7 @@ from dsa_edge.ops.sample import DRAW
 
 STEP_INPUTS = ("logit_rows", "tokens", "threshold", "control")  # side by side after the draw, so one copy sets them
 PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the prompt
+MAX_DRAFT_ROWS = 128  # in one run of the draft layer, whose input is four times as wide
 MAX_LOGIT_ROWS = FEW_ROWS  # in one run of the head
 _MATRICES = (".codes", ".scales", ".rows")  # with the cache, nearly all that a token reads
 _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
@@ -87,7 +88,7 @@ class MemoryPlan:
         self.footprint = Footprint(weight_bytes, cache_bytes, block.used - weight_bytes - cache_bytes)
 
     def shape(self, name: str, rows: int, logit_rows: int = 1) -> tuple[int, ...]:
-        sizes = {ROWS: rows, DRAFT_ROWS: rows, LOGIT_ROWS: logit_rows, **self._fixed_sizes}
+        sizes = {ROWS: rows, DRAFT_ROWS: min(rows, MAX_DRAFT_ROWS), LOGIT_ROWS: logit_rows, **self._fixed_sizes}
         return tuple(sizes.get(size, size) for size in self._tensors[name][1])
 
     def move_to(self, names: Sequence[str], take: Callable[[int], int]) -> tuple[int, int]:

@@ -25,6 +25,6 @@ class StepCosts(NamedTuple):
 
 
 # `benchmarks/drafts.py costs` times the steps, and docs/drafts.md has its results.
-ON_A_GPU = StepCosts(0.55, (1.3, 1.35, 1.4, 1.8, 1.85, 1.9, 1.95), 1.2)
-BOUND_BY_MEMORY = StepCosts(0.9, (1.06, 1.08, 1.1, 1.2, 1.22, 1.24, 1.26), 1.1)
-ON_A_CPU = StepCosts(0.0, (1.3, 1.5, 1.7, 1.9, 2.1, 2.3, 2.5), 1.5)
+ON_A_GPU = StepCosts(0.6, (1.25, 1.29, 1.33, 1.5, 1.54, 1.57, 1.6), 1.2)
+BOUND_BY_MEMORY = StepCosts(0.9, (1.04, 1.05, 1.06, 1.09, 1.1, 1.11, 1.12), 1.0)
+ON_A_CPU = StepCosts(0.0, (1.28, 1.6, 1.9, 2.2, 2.45, 2.7, 2.85), 1.0)

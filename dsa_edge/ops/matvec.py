@@ -1,6 +1,6 @@
 """The launch shape of plugins/matvec.cu, which SparseLinear and Head share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -39,10 +39,13 @@ class Tiling(NamedTuple):
         return turns * _STEP_COST[self.columns] * (_LATENCY_WARPS + self.team * self.teams)
 
 
-def tilings(widths: Iterable[int], chunks: int, outputs: int, sms: int) -> Iterator[Tiling]:
+def tilings(chunks: int, outputs: int, sms: int, memory_bound: bool) -> Iterator[Tiling]:
+    """Wide tiles waste less bandwidth and take a little more time otherwise, so only `memory_bound` gets them."""
+    wide = memory_bound and outputs >= _WIDE_TILES * _WIDE * sms
     return (
         Tiling(columns, team, teams, min(sms, ceil_div(outputs, columns * teams)))
-        for columns in widths
+        for columns in _STEP_COST
+        if (columns == _WIDE) == wide
         for team in range(1, min(chunks, _MAX_WARPS[columns]) + 1)
         for teams in range(1, _MAX_WARPS[columns] // team + 1)
     )
@@ -52,9 +55,7 @@ def tilings(widths: Iterable[int], chunks: int, outputs: int, sms: int) -> Itera
 def choose_tiling(
     chunks: int, outputs: int, sms: int, max_shared_bytes: int, memory_bound: bool = False
 ) -> Tiling | None:
-    """Wide tiles waste less bandwidth and take a little more time otherwise, so only `memory_bound` gets them."""
-    wide = memory_bound and outputs >= _WIDE_TILES * _WIDE * sms
-    every = tilings([columns for columns in _STEP_COST if (columns == _WIDE) == wide], chunks, outputs, sms)
+    every = tilings(chunks, outputs, sms, memory_bound)
     fitting = (tiling for tiling in every if tiling.shared_bytes(chunks) + _STATIC_BYTES <= max_shared_bytes)
     return min(fitting, key=lambda tiling: tiling.cost(chunks, outputs), default=None)
 

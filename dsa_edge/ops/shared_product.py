@@ -4,12 +4,23 @@ from functools import cache
 
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.description.weights import GROUP
-from dsa_edge.ops.launching import FEW_ROWS, NULL, WARP, Argument, Buffer, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import (
+    FEW_ROWS,
+    NULL,
+    WARP,
+    Argument,
+    Buffer,
+    Kernel,
+    Launch,
+    Launcher,
+    Workspace,
+    is_memory_bound,
+)
 from dsa_edge.ops.matvec import Tiling, tilings
 from dsa_edge.ops.operator import Buffers
 
 _BLOCK = 128  # the rows and the columns of one block of matmul.cu
-_STAGES, _COLUMNS = 3, (128, 64)  # of few_rows.cu
+_STAGES = 3  # of few_rows.cu
 _CHUNK = 256  # the inputs that a tiling's cost counts by
 
 
@@ -20,9 +31,13 @@ def _shared_bytes(tiling: Tiling, rows: int) -> int:
 
 
 @cache
-def choose_shared_tiling(rows: int, inputs: int, outputs: int, sms: int, max_shared_bytes: int) -> Tiling:
+def choose_shared_tiling(
+    rows: int, inputs: int, outputs: int, sms: int, max_shared_bytes: int, memory_bound: bool
+) -> Tiling:
     chunks = ceil_div(inputs, _CHUNK)
-    fitting = (one for one in tilings(_COLUMNS, chunks, outputs, sms) if _shared_bytes(one, rows) <= max_shared_bytes)
+    fitting = (
+        one for one in tilings(chunks, outputs, sms, memory_bound) if _shared_bytes(one, rows) <= max_shared_bytes
+    )
     return min(fitting, key=lambda tiling: tiling.cost(chunks, outputs))
 
 
@@ -51,7 +66,7 @@ def launch_shared_product(
         gpu.launch(Launch(Kernel("matmul.cu", "matmul", defines), grid, 128, (*product, int(glu))))
         return
     room = FEW_ROWS // 2 if rows <= FEW_ROWS // 2 else FEW_ROWS
-    tiling = choose_shared_tiling(room, inputs, outputs, gpu.sms, gpu.max_shared_bytes)
+    tiling = choose_shared_tiling(room, inputs, outputs, gpu.sms, gpu.max_shared_bytes, is_memory_bound(gpu))
     kernel = Kernel("few_rows.cu", "few_rows", (*defines, ("COLUMNS", tiling.columns), ("ROWS", room)))
     threads, arguments = tiling.teams * tiling.team * WARP, (*product, stored, int(glu), tiling.team)
     gpu.launch(Launch(kernel, (tiling.blocks, 1), threads, arguments, _shared_bytes(tiling, room)))

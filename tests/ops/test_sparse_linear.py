@@ -148,11 +148,18 @@ def test_a_lone_warp_and_a_team_both_add_the_residual(gpu, monkeypatch, team):
         (352, Tiling(128, team=3, teams=2, blocks=1)),
         (320, Tiling(64, team=2, teams=3, blocks=1)),
         (224, Tiling(64, team=4, teams=1, blocks=3)),
+        (672, Tiling(256, team=2, teams=1, blocks=2)),
     ],
 )
 def test_a_few_rows_stream_across_tiles_with_any_tiling_and_an_odd_group(gpu, monkeypatch, outputs, tiling, rows):
     monkeypatch.setattr(shared_product, "choose_shared_tiling", lambda *_: tiling)
     case = Case(11 * 32, outputs, NORM | RESIDUAL, rows, "int8")
+    case.check(gpu, case.mixed_thresholds())
+
+
+def test_a_few_rows_take_wide_tiles_with_fp16_scales_too(gpu, monkeypatch):
+    monkeypatch.setattr(shared_product, "choose_shared_tiling", lambda *_: Tiling(256, team=1, teams=2, blocks=1))
+    case = Case(160, 576, NORM_SWIGLU, 4)
     case.check(gpu, case.mixed_thresholds())
 
 

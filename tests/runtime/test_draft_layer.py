@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dsa_edge
+from dsa_edge.backends import cuda_draft, plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.description.traffic import draft_bytes_read
@@ -68,6 +69,14 @@ def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backe
     assert_same(backend.guess(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
     backend.step([Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
     assert_same(backend.guess(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
+
+
+def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
+    for module in (plan, cuda_draft):
+        monkeypatch.setattr(module, "MAX_DRAFT_ROWS", 9)
+    backend = CudaBackend(drafting.graph, drafting.manifest.architecture, 40, gpu)
+    backend.prefill(TOKENS[:20], 0, following=0)
+    assert_same(backend.guess(TOKENS[20:21], DraftStep(19, 1)), by_torch(drafting, TOKENS[:21], 1))
 
 
 def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(drafting, gpu, monkeypatch):

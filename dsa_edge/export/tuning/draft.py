@@ -22,12 +22,12 @@ from dsa_edge.export.model.layer import Tap, rms_norm
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.tuning.optimizer import Muon
 from dsa_edge.export.tuning.student import Student
+from dsa_edge.export.tuning.trainer import FULL_BATCH, Schedule
 from dsa_edge.progress import SILENT, Progress
 
 DEPTHS, DEPTH_WEIGHT = 3, 0.8  # the guesses in a row that it trains on, and what each counts beside the one before
 TEMPERATURE = 0.7  # of the model's distribution as a target. A guess holds only if it is the very token drawn
-PASSES, BATCH = 3, 16
-MATRIX_RATE, VECTOR_RATE = 0.008, 0.003
+MATRIX_RATE, VECTOR_RATE = 0.025, 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
 _WARM_UP, _ROPE_BASE, _FITTING_WINDOWS = 0.02, 10_000.0, 16
 _GPU_SHARE, _CPU_BYTES = 0.35, 1e9  # of the free memory, for the states that are held at once
@@ -46,7 +46,7 @@ def commonest(own: Array, users: Array, vocabulary: int, count: int) -> Array:
 
 
 class DraftTrainer:
-    """The model's states cost more than the layer's own step, so each is used `PASSES` times while it is held."""
+    """The model's states cost more than the layer's own step, so each is used several times while it is held."""
 
     def __init__(
         self, student: Student, shape: Architecture, scan: Tensors, choices: Array, batch: int, seed: int
@@ -81,10 +81,10 @@ class DraftTrainer:
 
     def train(self, windows: Array, progress: Progress) -> None:
         self._even_out(self.states(windows[:_FITTING_WINDOWS]))
-        size = min(BATCH, self._batch * 2)
-        steps = PASSES * ceil_div(len(windows), size)
+        size, passes = min(FULL_BATCH, self._batch * 2), Schedule.of(self._shape).draft_passes
+        steps = passes * ceil_div(len(windows), size)
         matrices = Muon([linear.weight for linear in self.network.projections.values()])
-        vectors, batches = torch.optim.Adam(self._vectors, betas=(0.9, 0.99)), self._batches(windows, size)
+        vectors, batches = torch.optim.Adam(self._vectors, betas=(0.9, 0.99)), self._batches(windows, size, passes)
         for step in progress.track(range(steps), "Training the draft layer"):
             batch = next(batches)
             with torch.enable_grad(), half_precision(self._student.device):
@@ -140,7 +140,7 @@ class DraftTrainer:
                 held[start : start + self._batch] = found[: len(tokens) - start]
         return Batch(tokens, states)
 
-    def _batches(self, windows: Array, size: int) -> Iterator[Batch]:
+    def _batches(self, windows: Array, size: int, passes: int) -> Iterator[Batch]:
         device, each = self._student.device, (PARTS - 1) * windows.shape[1] * self._exact_head[0].nbytes
         room = _CPU_BYTES
         if device.type == "cuda":
@@ -150,7 +150,7 @@ class DraftTrainer:
         held = size * ceil_div(len(windows), pieces * size)
         for start in range(0, len(windows), held):
             tokens, states = self.states(windows[start : start + held])
-            for _ in range(PASSES):
+            for _ in range(passes):
                 for some in torch.randperm(len(tokens), generator=self._random).to(device).split(size):
                     yield Batch(tokens[some], states[:, some])
             del states

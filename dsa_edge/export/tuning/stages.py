@@ -71,6 +71,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     schedule = Schedule.of(shape)
     count = ceil_div(request.tokens or recipe.tuning.tokens or schedule.tokens, window)
     count -= count % schedule.batch_for(count)
+    for_draft = round(count * schedule.draft_text) if shape.draft else 0
     if not torch.cuda.is_available() and count * window > _SLOW_ON_A_CPU:
         progress.note(f"Without a GPU, {count * window:,} tokens take hours or days. Consider a smaller --tokens.")
     with computing(progress):
@@ -79,9 +80,11 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     inputs = checkpoint.fingerprint(), _digest(model.tensors), recipe, text and text.sha256, count
     journal = Journal(request.output / "tuning", inputs, progress)
     with computing(SILENT, by_default=False):
-        texts = journal.once("text", partial(corpus.windows, teacher, count, progress, count * bool(shape.draft)))
+        texts = journal.once("text", partial(corpus.windows, teacher, count, progress, for_draft))
         more = texts.pop(DRAFTING)
         trained, student, batch = _train(model, teacher, texts, recipe, journal, progress)
+        student.drop_teacher()
+        del teacher
         draft, acceptance = Tensors(), None
         if shape.draft:
             own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
@@ -89,7 +92,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
             trainer = DraftTrainer(student, shape, trained.tensors, choices, batch, recipe.seed)
             draft, acceptance = _train_draft(trainer, own, texts.get(CHATS, texts["prose"]), progress)
             del trainer
-    del teacher, student
+    del student
     windows = texts.pop(TRAINING)[:_FITTING_WINDOWS]
     scored = np.concatenate([texts[kind][:_LADDER_WINDOWS] for kind in sorted(texts)])
     with computing(SILENT):

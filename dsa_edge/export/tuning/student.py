@@ -62,6 +62,10 @@ class Student:
         """[batch, rows] tokens, each window gated at its own of the [batch] thresholds."""
         return self._forward(windows, thresholds)[1]
 
+    def drop_teacher(self) -> None:
+        """Frees the source's memory. Only `rates` and `dense_states` work afterwards."""
+        del self._teacher, self._source_layers
+
     def dense_states(self, windows: Tensor, layers: Sequence[int]) -> list[Tensor]:
         """The outputs of these layers."""
         outputs = self._forward(windows, torch.zeros(len(windows), device=self.device))[0][1:]

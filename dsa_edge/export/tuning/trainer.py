@@ -32,11 +32,14 @@ class Schedule(NamedTuple):
     tokens: int  # unless the user or the recipe says how many
     batch: int  # windows in a step; a power of two
     dense_weight: float  # of the loss at the rate 1, beside 1 for each other rate
+    draft_text: float = 1.0  # written for the draft layer alone, as a multiple of `tokens`
+    draft_passes: int = 3  # of that layer over all the text
 
     @classmethod
     def of(cls, shape: Architecture) -> "Schedule":
         """Half a batch keeps a 3B model within 24 GB. A large model's `dense` starts closer, and is harmed sooner."""
-        return cls(2_500_000, FULL_BATCH // 2, 2.5) if shape.layer_weights > _LARGE else cls(4_000_000, FULL_BATCH, 2.0)
+        large = shape.layer_weights > _LARGE
+        return cls(2_000_000, FULL_BATCH // 2, 2.5, 1.5, 4) if large else cls(4_000_000, FULL_BATCH, 2.0)
 
     def batch_for(self, windows: int) -> int:
         """A short run takes smaller batches, so that it still has steps enough."""
