@@ -26,6 +26,7 @@ from dsa_edge.ops.sample import Draw
 from dsa_edge.ops.step import MOST_GUESSES, DraftStep, Row, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.model import Model
+from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.prompts import Prompts
 
 PROMPTS = yaml.safe_load(Path(__file__).with_name("draft_prompts.yaml").read_text())
@@ -110,6 +111,13 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
             for way, usages in answers.items():
                 figures = _figures(usages, answers[ways[0]], bundle.graph.weights.get("draft.head.choices", []))
                 click.echo(f"{len(usages)} {name}, {temperature}, {way}: {figures}")
+            if temperature == "0" and all(way.startswith("dense/") for way in ways[:2]) and len(ways) > 1:
+                first, second = (answers[way] for way in ways[:2])
+                asked = [prompts.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in SETS[name]]
+                gaps = [
+                    _gap(running, asked[n], first[n].tokens, second[n].tokens) for n in first.keys() & second.keys()
+                ]
+                click.echo(f"Where those two part, their tokens' logits differ by at most {max(gaps):.3f}.")
 
 
 @main.command()
@@ -121,6 +129,13 @@ def memory(path: Path, context: int) -> None:
     graphs = remake_graph(bundle.manifest.architecture.with_draft(0), bundle.graph), bundle.graph
     without, whole = (MemoryPlan(graph, context).footprint for graph in graphs)
     click.echo(f"Without it: {without}\nWith it: {whole}\nThat is {whole.total / without.total - 1:.1%} more.")
+
+
+def _gap(backend: Backend, prompt: list[int], one: list[int], other: list[int]) -> float:
+    if (same := shared_length(one, other)) == min(len(one), len(other)):
+        return 0.0
+    logits = backend.prefill(prompt + one[:same], 0)
+    return abs(float(logits[one[same]] - logits[other[same]]))
 
 
 def _figures(usages: dict[int, Usage], first: dict[int, Usage], choices: list[int]) -> str:

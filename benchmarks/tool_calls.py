@@ -18,6 +18,7 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.tasks import Task, TaskScore, score_tasks
 from dsa_edge.ops.step import NO_SPARSITY, Sparsity
 from dsa_edge.runtime.model import Model, start
+from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.prompts import Prompts
 
 REQUESTS, CONTEXT = Path(__file__).with_name("tool_requests.yaml"), 1024
@@ -33,12 +34,14 @@ class SourceBackend:
         import transformers
 
         source = bundle.manifest.source
-        self._torch, self._cache = torch, transformers.DynamicCache()
+        self._torch, self._cache, self._prompt = torch, transformers.DynamicCache(), list[int]()
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             source.model, revision=source.revision, dtype=torch.float32
         ).to("cuda" if torch.cuda.is_available() else "cpu")
 
     def prefill(self, tokens: Sequence[int], start: int) -> Array:
+        """The tools are the same in every prompt, so their rows are kept."""
+        start, self._prompt = shared_length(self._prompt, tokens[:-1]), list(tokens)
         return self._run(tokens[start:], start)
 
     def decode(self, token: int, position: int, _: Sparsity) -> tuple[Array, float]:

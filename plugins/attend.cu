@@ -8,8 +8,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
            const u32* __restrict__ values, const u32* __restrict__ cache_scales, const int* __restrict__ chosen,
            Partial* by_block, int* tickets, float* __restrict__ y, int capacity, int stride, int rows) {
   const int kv = blockIdx.y % KV_HEADS, first = blockIdx.y / KV_HEADS * RUN_ROWS;
-  const int end = RUN_ROWS > 1 ? min(first + RUN_ROWS, rows) : first + 1;
-  for (int row = first; row < end;) {
+  const int end = min(first + RUN_ROWS, rows);
+  for (int row = first; RUN_ROWS == 1 || row < end;) {
     Run run = {control[row], 1, KV_HEADS};
     while (RUN_ROWS > 1 && row + run.count < end && run.takes(control[row + run.count]))
       run.last = control[row + run.count++];
@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     if (blockIdx.x < blocks)
       attend_run(run, queries + task * GROUP_HEADS * PAIRS, cache, chosen + size_t(task) * stride, partials,
                  tickets + 2 * task + 1, y + task * GROUP_HEADS * HEAD_SIZE, blockIdx.x, blocks);
+    if (RUN_ROWS == 1) return;  // so that a lone row pays nothing for the loop
     row += run.rows();
   }
 }

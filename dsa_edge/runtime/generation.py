@@ -184,7 +184,7 @@ class Generator:
                 state.error = error
                 return False
         busy = [other.slot for other in self.requests if other.slot is not None]
-        slot, source, shared = self._cache.place(state.prompt, busy, state.reuse)
+        slot, source, shared = self._cache.place(state.prompt, busy, state.reuse, state.priority)
         shared = max(shared - self._rerun, 0)
         # A program's own back end may not have the method, and then forgets nothing.
         if shared and hasattr(self.backend, "can_resume") and not self.backend.can_resume(shared, source):

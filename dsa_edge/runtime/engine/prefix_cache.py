@@ -13,12 +13,14 @@ from dsa_edge.runtime.prefix import shared_length
 
 _REMEMBERED = 16  # prompts that were overwritten
 _PROVEN_WORTH = 4  # of a token of a conversation that has come back before, against a stranger's
+_URGENT_WORTH = 32  # of a token of a more urgent request than the one that needs a slot
 
 
 @dataclass
 class _Slot:
     tokens: list[int] = field(default_factory=list)
     proven: bool = False
+    priority: int = 0
     regret: int = 0  # the tokens that others had to compute again since this slot was last of use
 
 
@@ -38,7 +40,9 @@ class PrefixCache:
     def __init__(self, slots: int) -> None:
         self._slots, self._overwritten = [_Slot() for _ in range(slots)], deque[list[int]](maxlen=_REMEMBERED)
 
-    def place(self, prompt: Sequence[int], busy: Collection[int] = (), reuse: bool = True) -> Placement:
+    def place(
+        self, prompt: Sequence[int], busy: Collection[int] = (), reuse: bool = True, priority: int = 0
+    ) -> Placement:
         """The last token always runs, since its logits are wanted."""
         slots, start = self._slots, prompt[:-1]
         shared = [shared_length(slot.tokens, start) for slot in slots]
@@ -51,6 +55,7 @@ class PrefixCache:
 
         def cost(index: int) -> tuple[int, int]:
             worth = lost(index) * (_PROVEN_WORTH if slots[index].proven else 1)
+            worth *= _URGENT_WORTH if slots[index].priority < priority else 1
             return max(worth - slots[index].regret, min(worth, 1)), -shared[index]
 
         free = [index for index in range(len(slots)) if index not in busy]
@@ -64,7 +69,7 @@ class PrefixCache:
         continues = 2 * most > len(slots[source].tokens) and (most > 0.9 * len(slots[source].tokens) or missed > 0)
         slots[source].regret *= not continues
         kept = most if reuse else 0
-        slots[index] = _Slot(list(prompt[:kept]), continues or missed > most)
+        slots[index] = _Slot(list(prompt[:kept]), continues or missed > most, priority)
         return Placement(index, source, kept)
 
     def fill(self, slot: int, tokens: Sequence[int]) -> None:
