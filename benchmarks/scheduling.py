@@ -74,9 +74,10 @@ def urgent(name: str, sms: int, runs: int) -> None:
 @main.command()
 @shape_option
 @click.option("--sms", default=16)
-def batch(name: str, sms: int) -> None:
-    """The total tokens/s of 1 to 8 answers at once on a starved card, in a tuned bundle's `adaptive`."""
-    shape, rate = as_exported(name), default_modes(tuned=True)["adaptive"].rate
+@click.option("--rate", default=default_modes(tuned=True)["adaptive"].rate)
+def batch(name: str, sms: int, rate: float) -> None:
+    """The total tokens/s of 1 to 8 answers at once on a starved card."""
+    shape = as_exported(name)
     backend = open_backend("cuda", random_graph(shape), shape, PROMPT + 4 * STEPS, sms=sms, slots=8, starved=True)
     with closing(backend):
         backend.warm_up(8)

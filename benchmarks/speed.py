@@ -31,13 +31,9 @@ from dsa_edge.runtime.sampling import Sampler
 
 STEPS, RUNS, PREFILL = 64, 5, 4096
 RECORDED = yaml.safe_load((Path(__file__).parent / "recorded_peers.yaml").read_text())
-RATES = {"dense": 1.0, "adaptive": 0.61}
+RATES = {"dense": 1.0, "adaptive": default_modes(tuned=True)["adaptive"].rate}
 PEERED = ["llama-3.2-1b", "smollm2-1.7b"]  # the shapes whose layers the PyTorch peer computes
 Row = dict[str, Any]
-
-
-def exported(name: str) -> Architecture:
-    return as_exported(name, cache="int8")
 
 
 def sampler() -> Sampler:
@@ -95,8 +91,9 @@ def cells(row: Row) -> list[str]:
 
 
 @click.group(help=__doc__)
-def main() -> None:
-    pass
+@click.option("--rate", type=float, default=RATES["adaptive"], help="Of `adaptive`. The default is a tuned bundle's.")
+def main(rate: float) -> None:
+    RATES["adaptive"] = rate
 
 
 @main.command()
@@ -123,7 +120,7 @@ def table(
         raise click.UsageError("--llama-bench and --gguf go together.")
     rows = []
     for name in shapes:
-        shape = exported(name)
+        shape = as_exported(name)
         graph, peer = random_graph(shape), TorchPeer(shape)
         for count in sms or (0,):
             note(f"{name} on {count or 'all'} SMs")
@@ -150,7 +147,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
     from torch_peer import STEPS as PEER_STEPS
     from torch_peer import TorchPeer
 
-    shape, rows = exported(name), []
+    shape, rows = as_exported(name), []
     graph, peer, gpu = random_graph(shape), TorchPeer(shape, starved=True), open_gpu(sms)
     with closing(StarvedBackend(graph, shape, max(contexts) + PEER_STEPS, gpu)) as backend:
         for context in contexts:
@@ -182,7 +179,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
 @click.option("--sms", default=8)
 def wait(sms: int) -> None:
     """What a blocking wait for each token costs in speed and saves in CPU time, against a spinning one."""
-    shape, rows = exported("llama-3.2-1b"), []
+    shape, rows = as_exported("llama-3.2-1b"), []
     graph = random_graph(shape)
     for blocking in (False, True):
         with closing(CudaBackend(graph, shape, 32 + STEPS, DriverGpu(sms, blocking))) as backend:
@@ -229,7 +226,7 @@ def step(name: str, context: int, sms: int | None) -> None:
     """One adaptive step between the profiler's start and stop, for Nsight Compute to count."""
     from cuda.bindings import driver
 
-    shape = exported(name)
+    shape = as_exported(name)
     graph = random_graph(shape)
     with closing(CudaBackend(graph, shape, context + STEPS, open_gpu(sms))) as backend:
         sparsity = sparsity_of("adaptive", Benchmark(backend, shape.vocabulary, context, sampler()))

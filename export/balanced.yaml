@@ -5,7 +5,7 @@ seed: 0
 keep: 1.0             # share of the FFN neurons that static pruning keeps
 recovery_steps: 0     # Adam steps in which each pruned FFN learns from the source's
 scales: int8          # the type of each INT4 group's scale; float16 takes twice the bytes
-cache: fp16           # the type of the KV cache, unless a command's --cache says otherwise; or int8
+cache: int8           # the type of the KV cache, unless a command's --cache says otherwise; or fp16
 max_cache_kl: 0.005   # with `cache: int8`, a model that it moves by more than this keeps FP16
 
 # The head scans the vocabulary in INT4, and scores the best token of each bucket again in INT8.
@@ -47,8 +47,8 @@ modes:
 tuning:
   tokens: null        # to train on, unless --tokens is given; null chooses by the model's size
   draft_vocabulary: 8192  # the commonest tokens, among which the draft layer guesses; 0 trains no such layer
-  ladder: [0.85, 0.74, 0.65, 0.61, 0.5]
+  ladder: [0.85, 0.74, 0.65, 0.5]
   modes:
     conservative: {rate: 0.74, max_added_kl: 0.04}
-    adaptive: {rate: 0.61, max_added_kl: 0.11}  # or the first rung at which chats are no worse than before
+    adaptive: {rate: 0.65, max_added_kl: 0.11}  # at 0.61, chats are worse than in the untuned default
     aggressive: {rate: 0.5, max_added_kl: 0.3}

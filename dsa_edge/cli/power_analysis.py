@@ -91,6 +91,7 @@ class _DeviceOption(click.Option):
 @click.option(
     "--mb-per-token", type=FiniteRange(10, 20_000), help=f"That a dense token reads.  [default: {1e3 * DENSE_GB:g}]"
 )
+@click.option("--tokens-per-step", type=FiniteRange(1, 8), default=1.0, help="With --model: what drafts give.")
 @click.option("--power-error", type=FiniteRange(-0.5, 0.5), default=0.0, help="How far the truth is off the model.")
 @click.option("--ambient", type=FiniteRange(-40, 90), default=25.0, help="Degrees Celsius.")
 @_plot
@@ -107,19 +108,22 @@ def simulate(
     plot: Path | None,
     as_json: bool,
     model: str | None = None,
+    tokens_per_step: float = 1.0,
     **of_model: Any,
 ) -> None:
     if policy and Path(policy).is_dir() and policy not in policy_names():
         raise click.UsageError(f"{policy} is a folder, not a policy. Give a model or a bundle as --model {policy}.")
     if model and mb_per_token:
         raise click.UsageError("--model settles what a token reads. Drop --mb-per-token.")
+    if tokens_per_step > 1 and not model:
+        raise click.UsageError("--tokens-per-step needs --model.")
     board = find_board(device)
     chosen = default_policy(board) if policy is None else load_policy(policy)
     rates = _rates(model, board, mode, **of_model)
     plan, world, power_mode = set_up(
         chosen, board, rates, mb_per_token / 1e3 if mb_per_token else DENSE_GB, power_error
     )
-    world = replace(world, workload=workload, seconds=seconds, ambient_c=ambient)
+    world = replace(world, workload=workload, seconds=seconds, ambient_c=ambient, tokens_per_step=tokens_per_step)
     note(plan.describe(board.rails.total, caps_memory=chosen.memory_mhz is not None))
     for remark in plan.notes():
         note(f"Policy {chosen.name}: {remark}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.tuning import optimizer, stages, trainer
 from dsa_edge.export.tuning.trainer import Trainer
+from dsa_edge.export.tuning.verdict import Verdict
 from tests.support.tiny import TEXT, Listening, edit_json, save_checkpoint
 
 TOKENS = 40 * 64
@@ -42,7 +44,7 @@ def test_a_tuned_bundle_is_closer_at_its_new_rates_and_keeps_its_codes(tuned, bu
     assert [(m.rate, m.attention_budget) for m in manifest.modes.values()] == [
         (1, None),
         (0.74, 4096),
-        (0.65, 2048),
+        (manifest.tuning.default_rate, 2048),
         (0.5, 1024),
     ]
     assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.74, 0.65, 0.5]
@@ -65,6 +67,34 @@ def test_its_expected_outputs_are_its_own_and_it_takes_a_profile(tuned, tmp_path
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])
     add_profile(copy, "mine", tmp_path / "text")
     assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.5, 0.65, 0.74, 0.85, 1]
+
+
+def test_the_default_mode_is_never_worse_on_held_out_chats_than_it_was(tuned):
+    """So short a run gains too little for the lower rate."""
+    chats = {found.rate: found for found in tuned.manifest.tuning.comparisons if found.text == "chats"}
+    assert chats[0.65].after > chats[0.74].before and tuned.manifest.sparsity().rate == 0.74
+
+
+def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
+    shape, weights = tuned.manifest.architecture, tuned.graph.weights
+    choices = weights["draft.head.choices"]
+    assert len(set(choices)) == 256 and tuned.manifest.tuning.draft_acceptance > 10 / 256
+    heads = [shape.weight_format.matrix(weights, name) for name in ("head", "draft.head")]
+    np.testing.assert_allclose(heads[0][:, choices], heads[1], rtol=1e-6)
+    onnx.checker.check_model(tuned.path / "model.onnx")
+    words = "run", tuned.path, "Hello", "--backend", "onnxruntime", "--json", "--mode", "dense", "--max-tokens", 2
+    usual, plain = (json.loads(command(*words, *more).stdout) for more in ([], ["--speculate", "off"]))
+    assert usual["text"] == plain["text"] and usual["bytes_per_token"] > plain["bytes_per_token"]
+    assert "Draft layer guesses among 256 tokens" in " ".join(command("inspect", tuned.path).stdout.split())
+
+
+def test_a_recipe_can_leave_the_draft_layer_out_even_of_a_bundle_that_had_one(tuned, tmp_path, monkeypatch):
+    real = pipeline.Recipe.model_validate
+    monkeypatch.setattr(pipeline.Recipe, "model_validate", lambda r: real(r | {"tuning": r["tuning"] | without}))
+    monkeypatch.setattr(Verdict, "compare", lambda *_: [])
+    without = {"draft_vocabulary": 0}
+    assert pipeline.tune(tuned.path, tmp_path / "out", tokens=64).architecture.draft is None
+    assert not [name for name in open_bundle(tmp_path / "out").graph.weights if name.startswith("draft.")]
 
 
 def test_inspect_says_whether_it_is_tuned(command, tuned, bundle):
@@ -151,6 +181,6 @@ def test_a_bundle_of_format_1_is_tuned_and_its_profiles_are_named(tmp_path, monk
     monkeypatch.setattr(stages, "_open_source", lambda *_: (checkpoint, source))
     pipeline.tune(old.path, tmp_path / "out", tokens=1500, progress=(progress := Listening()))
     new = open_bundle(tmp_path / "out")
-    assert new.manifest.architecture == old.manifest.architecture and new.manifest.sparsity().rate == 0.65
+    assert new.manifest.architecture == old.manifest.architecture.with_draft(8192) != old.manifest.architecture
     assert "Add these to the tuned bundle again: prose." in progress.notes[0]
     assert check_outputs(OrtBackend(new.graph, new.manifest.architecture, 64, exact=True), new.expected()).ok

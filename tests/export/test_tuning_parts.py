@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 import torch
 
+from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.source.calibration import CalibrationText
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, Corpus
-from dsa_edge.export.tuning.optimizer import Adam
+from dsa_edge.export.tuning.draft import DraftTrainer, commonest
+from dsa_edge.export.tuning.optimizer import Adam, Muon
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Schedule, Trainer
 from dsa_edge.export.tuning.writer import ChatFrame, Conversation
+from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.step import DraftStep
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -111,3 +115,36 @@ def test_a_large_model_and_a_short_run_take_smaller_batches(bundle):
     small, large = Schedule.of(bundle.manifest.architecture), Schedule.of(SHAPES["llama-3.2-1b"])
     assert [small.batch_for(windows) for windows in (1, 127, 300, 7000)] == [1, 1, 4, 16]
     assert large.batch_for(7000) == 8
+
+
+def test_muon_steps_along_the_gradients_singular_vectors_with_sizes_near_one():
+    random = torch.Generator().manual_seed(0)
+    matrix, gradient = torch.zeros(12, 3), torch.randn(12, 3, generator=random) * torch.tensor([1, 5, 25])
+    matrix.grad = gradient.clone()
+    Muon([matrix]).step(0.5)
+    left, _, right = torch.linalg.svd(gradient, full_matrices=False)
+    torch.testing.assert_close(-left.T @ matrix @ right.T, torch.eye(3), atol=0.35, rtol=0)
+
+
+def test_a_short_text_of_the_users_gets_its_tokens_among_the_draft_layers():
+    own = np.repeat(np.arange(20), 1000 - np.arange(20))
+    assert commonest(own, own[:0], 99, 4).tolist() == [0, 1, 2, 3]
+    assert commonest(own, np.array([70, 70, 80]), 99, 4).tolist() == [0, 1, 70, 80]
+
+
+def test_the_stored_draft_layer_guesses_as_the_trained_one_did(bundle, teacher):
+    shape, weights = bundle.manifest.architecture.with_draft(64), bundle.graph.weights
+    windows, choices = np.random.default_rng(0).integers(259, size=(32, 24)), np.arange(0, 256, 4, dtype=np.int32)
+    trainer = DraftTrainer(Student(weights, shape, teacher), shape, weights, choices, 2, 0)
+    with torch.no_grad():
+        trainer.train(windows, SILENT)
+        stored, batch = trainer.tensors(windows), trainer.states(windows)
+        trained = next(trainer.network.guesses(teacher.embedding[batch.windows], list(batch.states), 1))[:, -1]
+    backend, guesses = OrtBackend(make_graph(shape, weights | stored), shape, 24, exact=True), []
+    for window in windows.tolist():
+        backend.prefill(window[:-1], 0, following=0)
+        guesses.append(backend.guess(window[-1:], DraftStep(22, 1)))
+    assert np.mean([guess.tokens[0] for guess in guesses] == choices[trained.argmax(dim=1)]) > 0.8
+    assert [guess.chances[0] for guess in guesses] == pytest.approx(
+        trained.softmax(dim=1).amax(dim=1).tolist(), abs=0.08
+    )

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from dsa_edge.backends.step_costs import ON_A_CPU, ON_A_GPU, StepCosts
-from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, StepCosts
+from dsa_edge.ops.step import Guess
+from dsa_edge.runtime.engine.drafting import Drafter, Sources
 from dsa_edge.runtime.engine.lookup import LONGEST_MATCH, Lookup
 
 TEXT = list(range(100, 400))
@@ -65,3 +66,60 @@ def test_forced_tokens_are_drafted_without_a_match_and_in_the_place_of_one():
     assert Drafter(TEXT, 9, ON_A_GPU).draft([7], [8, 9, 10], 7, 0.65) == [8, 9, 10]
     assert Drafter(TEXT, 40, ON_A_GPU).draft(TEXT[:30], [8, 9, 10], 7, 0.65) == [8, 9, 10]
     assert Drafter(TEXT, 40, ON_A_GPU).draft(TEXT[:30], TEXT[30:32], 7, 0.65) == TEXT[30:37]
+
+
+def with_guess(tokens, chances, answer=(7,), costs=ON_A_GPU, **options):
+    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
+    drafter.offer(answer, Guess(1, tokens, chances))
+    return drafter.draft(answer, [], 7, 1.0)
+
+
+def test_a_guess_is_checked_as_far_as_the_layer_is_sure_and_less_by_a_hot_sampler():
+    assert with_guess([1, 2, 3, 4], [0.9] * 4) == [1, 2, 3, 4]
+    assert with_guess([1, 2, 3, 4], [0.9, 0.9, 0.01, 0.9]) == [1, 2]
+    assert with_guess([1, 2], [0.1, 0.9]) == with_guess([1, 2], [0.7, 0.7], temperature=1.5) == []
+
+
+def test_a_lookup_carries_on_a_guess_that_it_agrees_with_and_the_surer_one_wins_otherwise():
+    assert with_guess(TEXT[30:32], [0.9] * 2, TEXT[:30]) == TEXT[30:37]
+    assert with_guess(TEXT[30:32], [0.9] * 2, TEXT[:30], lookup=False) == TEXT[30:32]
+    assert with_guess([1, 2], [0.5] * 2, TEXT[:30]) == TEXT[30:37]
+    assert with_guess([1, 2], [0.9] * 2, TEXT[:1]) == [1, 2]
+
+
+def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
+    shared, routed = (BOUND_BY_MEMORY.in_context(0.4, run, 0.04) for run in (8, 1))
+    assert routed.checks[2] == pytest.approx(shared.checks[2] + 3 * 0.4)
+    assert [len(with_guess([1, 2, 3], [0.6] * 3, costs=costs._replace(guess=1))) for costs in (shared, routed)] == [
+        3,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU, BOUND_BY_MEMORY])
+def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it_is_right(costs):
+    costs, answer = costs.in_context(0, 8, 0.04), [1000]
+    drafter = Drafter([], 2000, costs, lookup=False)
+
+    def cost_of_a_token(right, tokens):
+        start, spent = len(answer), 0.0
+        while len(answer) < start + tokens:
+            if count := drafter.guesses_wanted():
+                guessed = [answer[-1] + 1 + at if right else 0 for at in range(count)]
+                drafter.offer(answer, Guess(1, guessed, [0.8] * count))
+            draft = drafter.draft(answer, [], 7, 0.65)
+            spent += count * costs.guess + (costs.checks[len(draft) - 1] if draft else costs.of_one_row(0.65))
+            answer.extend(range(answer[-1] + 1, answer[-1] + 2 + right * len(draft)))
+        return spent / (len(answer) - start) / costs.of_one_row(0.65)
+
+    assert cost_of_a_token(False, 256) < 1.05
+    assert cost_of_a_token(True, 512) < 0.75
+
+
+def test_only_a_bundle_with_a_draft_layer_drafts_by_default():
+    assert [Sources.of(None, has_layer) for has_layer in (False, True)] == [(False, False), (True, True)]
+    assert [Sources.of(way, True) for way in ("off", "lookup", "draft")] == [
+        (False, False),
+        (True, False),
+        (False, True),
+    ]

@@ -105,6 +105,16 @@ def test_strangers_never_evict_a_long_system_prompt():
     assert ask(cache, [*system, 7]).shared == len(system)
 
 
+def test_long_prompts_leave_a_shorter_and_more_urgent_one_alone():
+    rng, cache = random.Random(0), PrefixCache(2)
+    system = text(rng, 400)
+    for run in range(20):
+        placed = cache.place(prompt := system + text(rng, 20), priority=-1)
+        cache.fill(placed.slot, prompt)
+        assert placed.shared >= len(system) * bool(run)
+        ask(cache, text(rng, 2400))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_four_conversations_keep_their_slots_among_strangers(seed):
     rng, cache = random.Random(seed), PrefixCache(5)

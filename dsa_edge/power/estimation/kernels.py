@@ -15,6 +15,8 @@ HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to
 # Below a knee, the GPU's clock limits even a kernel that only reads. It is what the matrix-vector points of
 # benchmarks/board_points.csv give for each bit of the memory's bus.
 BYTES_PER_GPU_CYCLE = 0.732
+# A step that checks four rows, with four guesses of the draft layer, in lone dense rows. docs/drafts.md has both.
+ROUND_OF_MEMORY, ROUND_OF_CYCLES = 1.22, 1.54
 
 
 class ModelCost(NamedTuple):
@@ -28,6 +30,17 @@ class ModelCost(NamedTuple):
 
     def gb_at(self, rate: float) -> float:
         return float(np.interp(rate, self.rates, self.gb))
+
+    def drafted(self, tokens_per_step: float) -> "ModelCost":
+        """Of one token of a round. Its rows run dense, so no rate changes it."""
+        gb, cycles = ROUND_OF_MEMORY / tokens_per_step, ROUND_OF_CYCLES / tokens_per_step
+        serial = cycles * self.serial_megacycles
+        return ModelCost((1.0,), (gb * self.gb[-1],), (cycles * self.megacycles[-1],), serial, self.prefill_megacycles)
+
+    def rate_reading(self, gb: float) -> float:
+        """The rate at which a lone row would read as much, by a straight line through the ladder's ends."""
+        per_rate = (self.gb[-1] - self.gb[0]) / (1 - self.rates[0])
+        return min(max(1 - (self.gb[-1] - gb) / per_rate, 0.0), 1.0)
 
     def computing_s(self, rate: float, sms: int, mhz: float) -> float:
         return float(np.interp(rate, self.rates, self.megacycles)) / (sms * mhz)

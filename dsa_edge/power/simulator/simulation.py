@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dsa_edge.power.dvfs.control import step
 from dsa_edge.power.dvfs.plan import ControlPlan
 from dsa_edge.power.dvfs.state import TICK_S, WINDOW_S, ControllerState
+from dsa_edge.power.estimation.kernels import KernelModel
 from dsa_edge.power.estimation.model import PREFILL_POWER, SENSOR_LAG_S, BoardModel
 from dsa_edge.power.estimation.signals import Decision, Phase, Reading, Work
 from dsa_edge.power.hardware.sensors import DEFAULT_TRIP_C
@@ -55,9 +56,20 @@ class Plant:
     lag_s: float = SENSOR_LAG_S
     seed: int = 0
     rated_watts: float | None = None  # that the heat sink is sized for; by default, decode at the top clock
+    tokens_per_step: float = 1.0  # that drafts give. They need a `KernelModel`
+
+    def decoding(self, rate: float) -> tuple[BoardModel, float]:
+        """What a token costs, and the rate that the governor is told. Drafts are used where they read less."""
+        if self.tokens_per_step > 1 and isinstance(self.model, KernelModel):
+            lone, drafted = self.model.cost, self.model.cost.drafted(self.tokens_per_step)
+            if drafted.gb_at(1) < lone.gb_at(rate):
+                return replace(self.model, cost=drafted), lone.rate_reading(drafted.gb_at(1))
+        return self.model, rate
 
     def watts(self, mhz: float, rate: float, phase: Phase) -> float:
-        decode = self.model.decode_watts(mhz, rate if phase == "decode" else 1)
+        decode = (
+            self.decoding(rate)[0].decode_watts(mhz, rate) if phase == "decode" else self.model.decode_watts(mhz, 1)
+        )
         above_idle = {"idle": 0, "prefill": PREFILL_POWER * decode, "decode": decode}[phase]
         return (1 + self.power_error) * (self.model.draw.idle_watts + above_idle)
 
@@ -154,7 +166,8 @@ def run(world: Plant, controller: Controller, rate: float) -> Trace:
         mhz, used = decision.mhz or world.top_mhz, min(rate, decision.rate or 1)
         pace = world.model.prefill_pace(mhz, work.prompt_tokens) if work.phase == "prefill" else 1
         seconds, watts = min(TICK_S, left / pace), world.watts(mhz, used, work.phase)
-        tokens = seconds / world.model.token_s(mhz, used) if work.phase == "decode" else 0
+        model, used = world.decoding(used)
+        tokens = seconds / model.token_s(mhz, used) if work.phase == "decode" else 0
         sensed += (watts - sensed) * (1 - math.exp(-seconds / world.lag_s))
         temperature += (world.ambient_c + ohms * watts - temperature) * (1 - math.exp(-seconds / _HEAT_S))
         whose = -1 if work.phase == "idle" else number

@@ -11,6 +11,7 @@ from dsa_edge.backends.tensorrt import builder, library, store
 from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.doctor.report import examine
+from dsa_edge.ops.builder import make_model
 from tests.support.released import BUNDLE_1
 from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import edit_json
@@ -38,6 +39,12 @@ def test_the_real_builder_makes_an_engine_of_our_plugins_without_the_weights(com
 def test_the_real_builder_takes_bypass_gates(bypassing):
     engine, layers = build_engine(bypassing.graph.model, 64)
     assert layers["Bypass"] == 2 and b"cutoffs" in engine
+
+
+def test_the_real_builder_leaves_the_draft_layer_out_and_keeps_its_taps(bundle):
+    engine, layers = build_engine(make_model(bundle.manifest.architecture.with_draft(64)), 64)
+    assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "Head": 1}
+    assert b"draft." not in engine and b"layers.0.down.y" in engine
 
 
 def test_the_parsers_complaint_reaches_the_user(bundle):
