@@ -97,7 +97,7 @@ def main(path: Path, backend: str, only: tuple[str, ...]) -> None:
     bundle, tasks, rows = open_bundle(path), read_requests(), []
     prompts = Prompts(bundle, CONTEXT)
     if "source" in only or not only:
-        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle)), speculate="off") as model:
+        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle))) as model:
             rows.append(row_of("source", score_tasks(model, tasks, NO_SPARSITY, "source"), tasks))
     if modes := [mode for mode in MODES if mode in only or not only]:
         with start(bundle, prompts, NO_SPARSITY, backend, DEFAULT_RESERVE, speculate="off") as model:

@@ -86,7 +86,7 @@ def random_tensors(shape: Architecture, seed: int = 0) -> Tensors:
     tensors |= prefixed(head.name, random_projection(random, head.hidden, head.outputs, 2.0, head.format))
     if head.gated:
         tensors[f"{head.name}.saliency"] = np.ones(head.hidden, np.float32)
-    tensors |= _random_layers(random, shape, tensors)
+    tensors = _random_layers(random, shape, tensors)
     return tensors | (random_bypass_gates(shape) if shape.bypass else {}) | random_draft(shape)
 
 

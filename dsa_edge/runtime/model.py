@@ -16,7 +16,7 @@ from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Schema, Stream
-from dsa_edge.runtime.engine.drafting import Sources
+from dsa_edge.runtime.engine.drafting import Sources, choose_speculate
 from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
@@ -41,11 +41,12 @@ class Model:
         backend: Backend,
         steering: Steering | None = None,
         parallel: int = 1,
-        speculate: str | None = None,
+        speculate: str = "off",
     ) -> None:
+        """It drafts only if it is told to, since a program's own back end may not know how."""
         self.manifest, self.backend, self._bundle = bundle.manifest, backend, bundle
         self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
-        meter, drafts = TrafficMeter(bundle.manifest), _sources(bundle, speculate)
+        meter, drafts = TrafficMeter(bundle.manifest), Sources.of(speculate, bundle.manifest.architecture)
         self.generator = Generator(backend, bundle.manifest.stop_tokens, parallel, steering, meter, drafts)
         self.usage = Usage()  # of the latest answer that any thread began
 
@@ -176,7 +177,8 @@ def start(
     speculate: str | None = None,
 ) -> Model:
     """The slow half of `load`, for callers that check a prompt in between. None is 2 conversations if they fit."""
-    rows = FEW_ROWS if any(_sources(bundle, speculate)) else parallel
+    speculate = choose_speculate(speculate, bundle.manifest.architecture)
+    rows = parallel if speculate == "off" else FEW_ROWS
     with ExitStack() as stack:
         steering = Steering.of_bundle(power, bundle.manifest, sparsity) if power else None
         if steering:
@@ -188,7 +190,3 @@ def start(
         model = Model(bundle, prompts, sparsity, running, steering, parallel, speculate)
         stack.pop_all()
     return model
-
-
-def _sources(bundle: Bundle, speculate: str | None) -> Sources:
-    return Sources.of(speculate, bundle.manifest.architecture.draft is not None)

@@ -21,7 +21,7 @@ from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.power.hardware.jetson import open_jetson
-from dsa_edge.runtime.engine.drafting import Sources
+from dsa_edge.runtime.engine.drafting import choose_speculate
 from dsa_edge.runtime.engine.slots import check_slots
 from dsa_edge.runtime.errors import InternalError
 from dsa_edge.runtime.model import Model, start
@@ -88,7 +88,7 @@ class Daemon:
         self._build = BuildInfo(bundle.id)
         self._settings, prompts, metrics = settings, Prompts(bundle, settings.context), Metrics(self._build)
         check_slots(settings.conversations, settings.parallel)
-        Sources.of(settings.speculate, bundle.manifest.architecture.draft is not None)
+        choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
         allowances = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
         self._intake, sparsity = InputProcessor(bundle, prompts, allowances, settings.prepare_s), allowances.usual

@@ -11,7 +11,7 @@ from dsa_edge.backends import cuda_draft, plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.description.traffic import draft_bytes_read
-from dsa_edge.evaluate.shapes import random_draft
+from dsa_edge.evaluate.shapes import random_draft, random_graph
 from dsa_edge.export.model.draft import DraftNetwork
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
@@ -69,6 +69,17 @@ def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backe
     assert_same(backend.guess(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
     backend.step([Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
     assert_same(backend.guess(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
+
+
+def test_it_goes_with_a_ring_that_has_wrapped_and_with_norms_after_blocks(drafting, start_backend):
+    changes = {"windows": {0: 16}, "window_margin": 64, "post_norms": True, "activation": "geglu", "head_norms": True}
+    shape = drafting.manifest.architecture.model_copy(update=changes)
+    other = replace(
+        drafting, manifest=drafting.manifest.model_copy(update={"architecture": shape}), graph=random_graph(shape)
+    )
+    backend = start_backend(other.graph, shape, 99)
+    backend.prefill(TOKENS * 3, 0, following=0)
+    assert_same(backend.guess([5], DraftStep(89, 2)), by_torch(other, [*TOKENS * 3, 5], 2))
 
 
 def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
@@ -131,7 +142,7 @@ def eager(monkeypatch):
 @pytest.mark.parametrize("options", [{}, SAMPLED | {"top_k": 3}, {"logprobs": 0}])
 def test_an_answer_to_the_end_of_the_context_is_the_one_without_drafts(drafting, start_backend, eager, options):
     backend, options = start_backend(drafting.graph, drafting.manifest.architecture, 20), options | {"max_tokens": 99}
-    plain, usual = (Model(drafting, Prompts(drafting, 20), NO_SPARSITY, backend, speculate=s) for s in ("off", None))
+    plain, usual = (Model(drafting, Prompts(drafting, 20), NO_SPARSITY, backend, speculate=s) for s in ("off", "auto"))
     tokens = plain.generate("Hello, robot.", raw=True, **options).usage.tokens
     assert not eager
     assert usual.generate("Hello, robot.", raw=True, **options).usage.tokens == tokens
@@ -161,9 +172,18 @@ def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting
     assert guesses() == alone and len(urgent) == 1
 
 
+def test_a_programs_own_back_end_is_not_asked_to_draft(drafting):
+    class Own(OrtBackend):
+        def prefill(self, tokens, start):
+            return super().prefill(tokens, start)
+
+    model = Model(drafting, Prompts(drafting), NO_SPARSITY, Own(drafting.graph, drafting.manifest.architecture, 640))
+    assert model.generate("Hi", max_tokens=3).usage.steps == 2
+
+
 def test_the_layers_bytes_are_counted(drafting, eager):
     shape = drafting.manifest.architecture
-    model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, shape, 640))
+    model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, shape, 640), speculate="auto")
     usage = model.generate("Hi", raw=True, max_tokens=2).usage
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
     each += 2 * shape.kv_heads * shape.head_size * 2

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, StepCosts
+from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.ops.step import Guess
-from dsa_edge.runtime.engine.drafting import Drafter, Sources
+from dsa_edge.runtime.engine.drafting import Drafter, Sources, choose_speculate
 from dsa_edge.runtime.engine.lookup import LONGEST_MATCH, Lookup
 
 TEXT = list(range(100, 400))
@@ -117,9 +118,8 @@ def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it
 
 
 def test_only_a_bundle_with_a_draft_layer_drafts_by_default():
-    assert [Sources.of(None, has_layer) for has_layer in (False, True)] == [(False, False), (True, True)]
-    assert [Sources.of(way, True) for way in ("off", "lookup", "draft")] == [
-        (False, False),
-        (True, False),
-        (False, True),
-    ]
+    plain, tuned = (SHAPES["llama-3.2-1b"].with_draft(tokens) for tokens in (0, 64))
+    assert (choose_speculate(None, plain), choose_speculate(None, tuned)) == ("off", "auto")
+    sources = [Sources.of(way, tuned) for way in ("off", "lookup", "draft", "auto")]
+    assert sources == [(False, False), (True, False), (False, True), (True, True)]
+    assert Sources.of("auto", plain) == (True, False)

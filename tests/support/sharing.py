@@ -12,7 +12,7 @@ LONG = "The belt stopped at noon, and started again. " * 9
 SAMPLED = {"temperature": 1.3, "seed": 4, "max_tokens": 24}
 
 
-def model_of(bundle, slots, parallel=1, speculate=None):
+def model_of(bundle, slots, parallel=1, speculate="off"):
     """Its arithmetic is exact, so a batch rounds as single rows do."""
     backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 640, exact=True, slots=slots)
     backend.prefill_rows = 64

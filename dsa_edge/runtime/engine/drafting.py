@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from dsa_edge.backends.step_costs import StepCosts
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import MOST_GUESSES, Guess
 from dsa_edge.runtime.engine.lookup import Lookup
@@ -30,17 +31,24 @@ class Sources(NamedTuple):
     layer: bool = False
 
     @classmethod
-    def of(cls, speculate: str | None, has_layer: bool) -> "Sources":
-        """None is `auto` for a bundle that has a draft layer, and `off` for any other."""
-        if speculate is not None and speculate not in SPECULATE:
+    def of(cls, speculate: str, shape: Architecture) -> "Sources":
+        has_layer = shape.draft is not None
+        if speculate not in SPECULATE:
             raise DsaEdgeError(f"There is no --speculate {speculate!r}. Choose one of {', '.join(SPECULATE)}.")
         if speculate == "draft" and not has_layer:
             raise DsaEdgeError(
                 "This bundle has no draft layer. `dsa-edge tune BUNDLE -o OUT` makes one. "
                 "Use --speculate lookup, which works with any bundle, until then."
             )
-        speculate = speculate or ("auto" if has_layer else "off")
         return cls(speculate in ("auto", "lookup"), has_layer and speculate in ("auto", "draft"))
+
+
+def choose_speculate(speculate: str | None, shape: Architecture) -> str:
+    """The way that was asked for, once checked, or else this model's default."""
+    if speculate is None:
+        return "auto" if shape.draft else "off"
+    Sources.of(speculate, shape)
+    return speculate
 
 
 class _Ratio:

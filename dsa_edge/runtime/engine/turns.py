@@ -49,7 +49,8 @@ class TurnRunner:
 
     def prefill(self, state: State) -> None:
         stop, has_layer = self.chunk_end(state), self._speculator.sources.layer
-        more = (state.slot or 0, state.prompt[min(stop, len(state.prompt) - 1)]) if has_layer else _in_slot(state)
+        following = state.prompt[min(stop, len(state.prompt) - 1)]  # after the last chunk, any token holds the place
+        more = (state.slot or 0, following) if has_layer else _in_slot(state)
         logits = self.backend.prefill(state.prompt[:stop], state.position, *more)
         state.position = stop
         if state.prefilled and not state.usage.tokens:
@@ -84,9 +85,8 @@ class TurnRunner:
         if draft:
             first = self._check(state, rows, draft, then)[0]
         else:
-            first = (
-                self._together([state], rows, then)[0] if then and _drawable([state], rows) else self._alone(state, row)
-            )
+            in_one_graph = then and _drawable([state], rows)
+            first = self._together([state], rows, then)[0] if in_one_graph else self._alone(state, row)
             self._take(state, row, first)
         if not then or state.error:
             return rows, first.rate, 0
