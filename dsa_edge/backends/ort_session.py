@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnxruntime
 from onnx import TensorProto, helper
 
+from dsa_edge.backends.interrupts import signals_deferred
 from dsa_edge.description.tensors import Tensors
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import Call
+
+with signals_deferred():
+    import onnxruntime
 
 COVERAGE = "coverage"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"

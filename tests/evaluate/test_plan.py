@@ -98,7 +98,7 @@ def test_conversations_are_counted_as_serve_would_keep_them(plan, command, bundl
 
 
 def test_what_does_not_fit_gets_no_speeds_and_each_suggestion_fits(plan, model, command):
-    words = "--context", 9000, "--conversations", 2
+    words = "--context", 9000, "--conversations", 2, "--cache", "fp16"
     found = plan(model(), *words, device="orin-nano-4")
     assert not found["fits"] and [found[key] for key in (*SPEEDS, "modes")] == [None] * 4
     changes = [change["options"].split() for change in found["would_fit"]]
@@ -118,7 +118,7 @@ def test_a_model_too_large_for_any_context_is_told_a_size(plan, model):
 
 
 def test_simulate_gives_no_speeds_for_what_does_not_fit(command, model):
-    words = "--model", model(num_hidden_layers=9), "--device", "orin-nano-8", "--context", 32768
+    words = "--model", model(num_hidden_layers=9), "--device", "orin-nano-8", "--context", 32768, "--cache", "fp16"
     result = command("power", "simulate", *words)
     assert (
         result.exit_code and not result.stdout and "does not fit" in result.stderr and "Try --context" in result.stderr

@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from dsa_edge.backends.interrupts import signals_deferred
 from dsa_edge.errors import DsaEdgeError
 
 _OLDEST = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 7)}  # with the Python plugins that are needed
@@ -38,7 +39,8 @@ def load() -> Any:
             "elsewhere, install the 'tensorrt' extra."
         )
     try:
-        trt = import_module(name)
+        with signals_deferred():
+            trt = import_module(name)
     except (ImportError, OSError) as error:
         fix = _DLA_FIX if "libnvdla_compiler" in str(error) else "Reinstall it."
         raise DsaEdgeError(
