@@ -46,7 +46,7 @@ def mode_figures(name: str, mode: str, watts: float) -> list[list[str]]:
 
 def memory_figures(name: str, watts: float, ours: bool) -> list[str]:
     """`memory_mhz: auto` beside the same cap without it, with the rate held, on our kernels or llama.cpp's."""
-    rates = preview(SHAPES["smollm2-1.7b"], load_recipe()).rates("adaptive", 512) if ours else RATES
+    rates = preview(SHAPES["smollm2-1.7b"], load_recipe(), cache="fp16").rates("adaptive", 512) if ours else RATES
     row = [name, "ours" if ours else "llama.cpp's", f"{watts:g}"]
     for memory in ("null", "auto"):
         policy = load_policy(f"cap:watts={watts},rate_floor=dense,memory_mhz={memory}")
