@@ -154,6 +154,37 @@ def real(bundle: Path, backend: str, count: int) -> None:
     print_table(rows)
 
 
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+@click.option("--mode", "modes", multiple=True, default=["dense", "adaptive"])
+@click.option("--max-tokens", default=2000)
+def reasoning(bundle: Path, backend: str, modes: Sequence[str], max_tokens: int) -> None:
+    """A model that thinks: a sum with and without a thought, and a call that it chooses to make, with its result."""
+    with started(bundle, "--backend", backend) as (address, *_):
+        client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
+
+        def chat(label: str, mode: str, messages: list[Any], **options: Any) -> Any:
+            options |= {"temperature": 0, "max_tokens": max_tokens, "extra_body": {"mode": mode}}
+            reply = client.chat.completions.create(model="m", messages=messages, **options)
+            [choice], thought = reply.choices, reply.usage.completion_tokens_details.reasoning_tokens
+            calls = [f"{call.function.name} {call.function.arguments}" for call in choice.message.tool_calls or ()]
+            said = " ".join([*(choice.message.content or "").split(), *calls])
+            rows.append((mode, label, str(thought), choice.finish_reason, said[-160:]))
+            return choice.message
+
+        question = user("A robot carries 17 crates of 23 kg each. How many kilograms is that in all?")
+        order = user("Drive to the loading dock at 0.5 m/s, and carry the box.")
+        for mode in modes:
+            chat("A sum", mode, question)
+            chat("The same, without a thought", mode, question, reasoning_effort="none")
+            call = chat("An order", mode, order, tools=TOOLS)
+            for made in (call.tool_calls or ())[:1]:
+                result = {"role": "tool", "tool_call_id": made.id, "content": "Arrived after 42 seconds."}
+                chat("Its result", mode, [*order, call, result], tools=TOOLS)
+    print_table(rows, ("Mode", "Request", "Tokens of thought", "Finish", "The end of the answer"))
+
+
 def fetch(address: str, method: str, path: str, body: str | None = None, leave: bool = False) -> int | str:
     with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
         connection.request(method, path, body, {"Content-Type": "application/json"})
