@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -10,55 +9,68 @@ from scipy.optimize import least_squares
 from benchmarks.fit_board_model import read_points
 from dsa_edge.cli.console import print_table
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.evaluate.shapes import as_exported, default_head_rate, default_modes
-from dsa_edge.power.estimation.kernels import READ_SHARE, ModelCost
+from dsa_edge.evaluate.shapes import SHAPES, default_head_rate
+from dsa_edge.export.preview import preview
+from dsa_edge.export.recipe import load_recipe
+from dsa_edge.power.estimation.kernels import ModelCost
 from dsa_edge.runtime.costs import FITTED, Cycles, model_cost
 
 POINTS = read_points("kernel_points.csv")
 H100_MHZ = 1980  # its top clock, which it is taken to hold with so few SMs at work
-_MODES, _head_rate, _exported = default_modes(), cache(default_head_rate), cache(as_exported)
+_head_rate = cache(default_head_rate)
 
 
-class Constants(NamedTuple):
-    cycles: Cycles = FITTED
-    read_share: float = READ_SHARE
+def sized(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocabulary: int = 151_936) -> Architecture:
+    sizes = {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, "ffn": [ffn] * layers, "vocabulary": vocabulary}
+    return Architecture(**sizes, head_size=128, max_context=32768, norm_epsilon=1e-6, tied=True)
 
 
-def cost_of(shape: Architecture, mode: str, rate: float, context: int, cycles: Cycles = FITTED) -> ModelCost:
-    """At one rate, with the default recipe's head and the mode's attention budget."""
-    return model_cost(shape, {rate: (rate, _head_rate(rate))}, _MODES[mode].attention_budget, context, cycles)
+MODELS = {
+    **SHAPES,
+    "qwen3-0.6b": sized(1024, 28, 16, 8, 3072),
+    "qwen3-4b": sized(2560, 36, 32, 8, 9728),
+    "qwen3-8b": sized(4096, 36, 32, 8, 12288),
+}
+
+
+def exported(shape: Architecture, cache: str | None = None) -> Architecture:
+    return preview(shape, load_recipe(), cache=cache).shape
+
+
+def cost_of(shape: Architecture, budget: int | None, rate: float, context: int, cycles: Cycles = FITTED) -> ModelCost:
+    """At one rate, with the default recipe's head."""
+    return model_cost(shape, {rate: (rate, _head_rate(rate))}, budget, context, cycles)
 
 
 @cache
-def _unit_costs(shape: str, cache: str, mode: str, rate: float, context: int) -> list[ModelCost]:
+def _unit_costs(shape: str, cache: str, budget: int | None, rate: float, context: int) -> list[ModelCost]:
     """A cost is linear in the cycles, so each one's part is computed once."""
-    sizes = _exported(shape, cache)
-    return [cost_of(sizes, mode, rate, context, Cycles(*row)) for row in np.eye(len(Cycles._fields))]
+    sizes = exported(MODELS[shape], cache)
+    return [cost_of(sizes, budget, rate, context, Cycles(*row)) for row in np.eye(len(Cycles._fields))]
 
 
-def modelled(constants: Constants, point: dict[str, str]) -> float:
+def modelled(constants: Cycles, point: dict[str, str]) -> float:
     """Tokens/s. On the card's own memory, all of the time is put down to instructions."""
     prefill, rate = point["mode"] == "prefill", float(point["rate"])
     context, sms = int(point["context"]), int(point["sms"])
-    units = _unit_costs(point["shape"], point["cache"], "dense" if prefill else point["mode"], rate, context)
-    parallel, serial, for_prompt = np.dot(constants.cycles, [(u.megacycles[0], *u[3:]) for u in units])
-    cost = units[0]._replace(megacycles=(parallel,), serial_megacycles=serial, prefill_megacycles=for_prompt)
+    units = _unit_costs(point["shape"], point["cache"], int(point["budget"] or 0) or None, rate, context)
+    parallel, *others = np.dot(constants, [(u.megacycles[0], *u[3:]) for u in units])
+    cost = ModelCost(units[0].rates, units[0].gb, (parallel,), *others)
     if prefill:
         return context / cost.prefill_s(context, sms, H100_MHZ)
-    return 1 / cost.gpu_s(rate, sms, H100_MHZ, float(point["ceiling"] or math.inf), constants.read_share)
+    return 1 / cost.gpu_s(rate, sms, H100_MHZ, float(point["ceiling"] or math.inf))
 
 
-def error(constants: Constants, point: dict[str, str]) -> float:
+def error(constants: Cycles, point: dict[str, str]) -> float:
     return modelled(constants, point) / float(point["tokens_per_s"]) - 1
 
 
-def fit() -> Constants:
-    def unpack(logs: np.ndarray) -> Constants:
-        *cycles, share = np.exp(logs).tolist()
-        return Constants(Cycles(*cycles), share)
+def fit() -> Cycles:
+    def unpack(logs: np.ndarray) -> Cycles:
+        return Cycles(*np.exp(logs).tolist())
 
     fitted = [point for point in POINTS if not point["held_out"]]
-    guess = np.log([0.01, 0.01, 0.1, 1e5, 0.001, 0.9])
+    guess = np.log([0.01, 0.01, 0.1, 1e5, 0.001, 2e6])
     return unpack(least_squares(lambda logs: [error(unpack(logs), point) for point in fitted], guess).x)
 
 
@@ -67,7 +79,7 @@ def main() -> None:
     rows = [
         (
             *(p["shape"], p["sms"], "starved" if p["ceiling"] else "its own", p["context"], p["mode"]),
-            *(p["tokens_per_s"], f"{modelled(Constants(), p):,.1f}", f"{error(Constants(), p):+.1%}"),
+            *(p["tokens_per_s"], f"{modelled(FITTED, p):,.1f}", f"{error(FITTED, p):+.1%}"),
             "held out" if p["held_out"] else "fitted",
         )
         for p in POINTS

@@ -62,7 +62,7 @@ def run(bundle: Path, context: int) -> None:
     free, total = call(driver.cuMemGetInfo)
     cuda_host = peak_mb() - before
     with load(bundle, backend="cuda", context=context) as model:
-        model.generate("1" * (context - 64), raw=True)
+        model.generate("1\n" * (context // 2 - 32), raw=True)
         on_gpu, host = (free - gpu.free_bytes()) / 1e6, peak_mb() - cuda_host
         report = {"host_mb": host, "gpu_mb": on_gpu, "total_mb": host + on_gpu, "planned": str(model.backend.footprint)}
         report |= {"tokens": model.usage.prompt_tokens + len(model.usage.rates)}

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from benchmarks.fit_board_model import POINTS, read_points
-from benchmarks.fit_kernel_model import H100_MHZ, cost_of
+from benchmarks.fit_kernel_model import H100_MHZ, MODELS, cost_of, exported, sized
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.select import open_gpu
 from dsa_edge.backends.starved import StarvedBackend
@@ -22,8 +21,6 @@ from dsa_edge.evaluate.fit import fit_shape
 from dsa_edge.evaluate.forecast import BoardSetup
 from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark
-from dsa_edge.export.preview import preview
-from dsa_edge.export.recipe import load_recipe
 from dsa_edge.power.estimation.kernels import KernelModel
 from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.hardware.boards import StockMode, find_board
@@ -31,24 +28,8 @@ from dsa_edge.power.hardware.boards import StockMode, find_board
 STEPS, RUNS, LIMIT = 32, 5, 0.15
 
 
-def _sized(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocabulary: int = 151_936) -> Architecture:
-    sizes = {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, "ffn": [ffn] * layers, "vocabulary": vocabulary}
-    return Architecture(**sizes, head_size=128, max_context=32768, norm_epsilon=1e-6, tied=True)
-
-
-MODELS = {
-    **SHAPES,
-    "qwen3-0.6b": _sized(1024, 28, 16, 8, 3072),
-    "qwen3-1.7b": _sized(2048, 28, 16, 8, 6144),
-    "qwen3-4b": _sized(2560, 36, 32, 8, 9728),
-    "qwen3-8b": _sized(4096, 36, 32, 8, 12288),
-}
 STARVED = ("llama-3.2-1b", "smollm2-1.7b", "qwen3-0.6b")
-_BY_GB = {"0.98": _sized(1536, 28, 12, 2, 8960), "4.62": _sized(4096, 32, 32, 8, 14336, 128_256)}  # llama.cpp's models
-
-
-def exported(shape: Architecture) -> Architecture:
-    return preview(shape, load_recipe()).shape
+_BY_GB = {"0.98": sized(1536, 28, 12, 2, 8960), "4.62": sized(4096, 32, 32, 8, 14336, 128_256)}  # llama.cpp's models
 
 
 def span(errors: list[float]) -> str:
@@ -91,11 +72,12 @@ def starved(names: tuple[str, ...], contexts: tuple[int, ...], sms: int, mhz: in
             for context in contexts:
                 benchmark = Benchmark(backend, shape.vocabulary, context)
                 for mode in ("dense", "adaptive"):
-                    rate, budget = modes[mode].rate, modes[mode].attention_budget
+                    rate = modes[mode].rate
                     sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
-                    measured = benchmark.measure(replace(sparsity, attention_budget=budget), STEPS, RUNS).tokens_per_s
+                    measured = benchmark.measure(sparsity.routed_as(modes[mode]), STEPS, RUNS).tokens_per_s
                     ceiling = backend.read_ceiling() / 1e9
-                    planned = 1 / cost_of(shape, mode, rate, context).gpu_s(rate, gpu.sms, mhz, ceiling)
+                    cost = cost_of(shape, modes[mode].budget_at(context), rate, context)
+                    planned = 1 / cost.gpu_s(rate, gpu.sms, mhz, ceiling)
                     worst = max(worst, abs(planned / measured - 1))
                     figures = (f"{value:.1f}" for value in (ceiling, measured, planned))
                     rows.append((name, f"{context:,}", mode, *figures, f"{planned / measured - 1:+.1%}"))
@@ -109,7 +91,7 @@ def published() -> None:
     decode, prefill, watts = (defaultdict[tuple[str, str], list[float]](list) for _ in range(3))
 
     def modelled(shape: Architecture, gb: float, context: int, board: BoardModel) -> KernelModel:
-        return KernelModel.on(board, cost_of(exported(shape), "dense", 1, context)._replace(gb=(gb,)))
+        return KernelModel.on(board, cost_of(exported(shape), None, 1, context)._replace(gb=(gb,)))
 
     for point in read_points("edge_llm_points.csv"):
         setup, shape = BoardSetup.named(point["board"], plain=point["flashed"] == "plain"), MODELS[point["model"]]

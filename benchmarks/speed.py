@@ -5,7 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -44,7 +44,7 @@ def sampler() -> Sampler:
 def sparsity_of(mode: str, benchmark: Benchmark) -> Sparsity:
     """The mode's budget, at this benchmark's rate."""
     fitted = benchmark.fit_sparsity(RATES[mode], STEPS, default_head_rate(RATES[mode]))
-    return replace(fitted, attention_budget=default_modes(tuned=True)[mode].attention_budget)
+    return fitted.routed_as(default_modes(tuned=True)[mode])
 
 
 def our_rows(
@@ -234,7 +234,7 @@ def step(name: str, context: int, sms: int | None) -> None:
         _, rate = backend.next_token(1, context, sparsity, Draw())
         driver.cuProfilerStop()
         (scanned,) = backend.step([StepRow(1, context, sparsity, logits=True)]).head_rates
-    read = weight_bytes_read(shape, rate, scanned) + cache_bytes_read(shape, context, sparsity.attention_budget)
+    read = weight_bytes_read(shape, rate, scanned) + cache_bytes_read(shape, context, sparsity.budget_at(context))
     click.echo(f"At the counted rate of {rate:.4f}, the step should read {read / 1e6:.1f} MB.")
 
 

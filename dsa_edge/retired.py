@@ -21,7 +21,7 @@ SPARSE_FROM = 1  # an entry of such a graph's `control`
 
 def control_inputs(position: int, sparse_from: int, sparsity: Sparsity) -> tuple[Array, Array]:
     """The `control` and `threshold` of a stored graph of opset 1."""
-    control = [position, max(sparse_from, 1), sparsity.attention_budget or MAX_BUDGET]
+    control = [position, max(sparse_from, 1), sparsity.budget_at(position) or MAX_BUDGET]
     return np.array(control, np.int32), np.array([sparsity.threshold], np.float32)
 
 

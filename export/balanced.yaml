@@ -36,12 +36,13 @@ bypass:
   keep: []            # blocks, from 0, that are never skipped
   skip: []            # and those skipped on every rung but 1.0
 
-# A mode names a rung, and how many keys attention may read (null: all of them). If that rung's
+# A mode names a rung, and how many keys attention may read (null: all of them). In a long context
+# that budget grows to attention_share of the keys, unless your recipe sets the budget alone. If the rung's
 # measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung.
 modes:
-  conservative: {rate: 0.85, attention_budget: 4096, max_added_kl: 0.03}
-  adaptive: {rate: 0.74, attention_budget: 2048, max_added_kl: 0.1}
-  aggressive: {rate: 0.62, attention_budget: 1024, max_added_kl: 0.3}
+  conservative: {rate: 0.85, attention_budget: 4096, attention_share: 0.5, max_added_kl: 0.03}
+  adaptive: {rate: 0.74, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
+  aggressive: {rate: 0.62, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:

@@ -10,7 +10,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
 from dsa_edge.description.layers import BUCKETS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, Profile, Sparsity
+from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, Profile, Sparsity, grown_budget
 from dsa_edge.records import Record
 
 FORMAT_VERSION = 3
@@ -106,6 +106,10 @@ class Bypass(Record):
 class Mode(Record):
     rate: float
     attention_budget: int | None  # None reads every key
+    attention_share: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda share: not share)
+
+    def budget_at(self, position: int) -> int | None:
+        return grown_budget(self.attention_budget, self.attention_share, position)
 
 
 DENSE = Mode(rate=1, attention_budget=None)
@@ -183,12 +187,12 @@ class Manifest(Provenance):
             raise DsaEdgeError(
                 f"The rate {chosen.rate} is below this bundle's lowest rung. Choose one from {rungs[0].rate} to 1."
             )
-        rate, budget = chosen.rate, chosen.attention_budget
+        rate, budget, share = chosen.rate, chosen.attention_budget, chosen.attention_share
         head = float(np.interp(rate, [r.rate for r in rungs], [r.head_threshold for r in rungs]))
         if profile and rate < 1:
             thresholds = [profile.thresholds[r.rate] for r in rungs]
             return Sparsity(
-                float(np.interp(rate, [r.rate for r in rungs], thresholds)), budget, (), profile, rate, head
+                float(np.interp(rate, [r.rate for r in rungs], thresholds)), budget, (), profile, rate, head, share
             )
         below = next(r for r in self.rungs if r.rate <= rate)
         above = next(r for r in reversed(self.rungs) if r.rate >= rate)
@@ -198,7 +202,7 @@ class Manifest(Provenance):
         else:
             cutoffs = ()
         threshold = np.interp(rate, [r.rate for r in rungs], [r.threshold for r in rungs])
-        return Sparsity(float(threshold), budget, cutoffs, None, rate, head)
+        return Sparsity(float(threshold), budget, cutoffs, None, rate, head, share)
 
     def ladder_under(self, floor: float = 0, profile: Profile | None = None) -> list[Sparsity]:
         """Each rung down to `floor`, for a governor to choose among."""
@@ -206,7 +210,7 @@ class Manifest(Provenance):
 
 
 def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:
-    """Look a mode up and apply the user's overrides to it."""
+    """Look a mode up and apply the user's overrides to it. A budget that the user gives does not grow."""
     if name not in modes:
         raise DsaEdgeError(f"There is no mode {name!r}. Choose one of {', '.join(modes)}.")
     if rate is not None and not 0 < rate <= 1:
@@ -217,4 +221,5 @@ def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attent
             f"Choose a multiple of {TILE} from {TILE} to {MAX_BUDGET:,}."
         )
     mode = modes[name]
-    return Mode(rate=rate or mode.rate, attention_budget=attention_budget or mode.attention_budget)
+    budget, share = (attention_budget, 0.0) if attention_budget else (mode.attention_budget, mode.attention_share)
+    return Mode(rate=rate or mode.rate, attention_budget=budget, attention_share=share)

@@ -1,7 +1,7 @@
 """`bench`."""
 
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +94,7 @@ def bench(
     with closing(running):
         for length in lengths:
             benchmark = Benchmark(running, sizes.vocabulary, length, sampler)
-            setting = sparsity or replace(
-                _fitted(benchmark, chosen.rate, tokens), attention_budget=chosen.attention_budget
-            )
+            setting = sparsity or _fitted(benchmark, chosen.rate, tokens).routed_as(chosen)
             with ExitStack() as stack:
                 steering = None
                 if settings:

@@ -15,6 +15,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
+from dsa_edge.ops.step import Routing
 from dsa_edge.progress import Item, Progress
 
 _LOG_INTERVAL_S = 15
@@ -23,6 +24,11 @@ _WAITING_LINES, _FLUSH_S = 4096, 1.0
 
 def note(message: str) -> None:
     click.echo(message, err=True)
+
+
+def budget_words(routing: Routing) -> str:
+    budget, share = routing.attention_budget, routing.attention_share
+    return f"{budget or 'all'} keys" + (f", or {100 * share:g}% of a longer context" if budget and share else "")
 
 
 def print_json(report: dict[str, Any]) -> None:

@@ -72,7 +72,7 @@ def evaluate(
         if context is not None and tokens.shape[1] > check_context(context, limit):
             raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
         quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve, recall)
-        _print_quality(quality, {"mode": mode, "attention_budget": sparsity.attention_budget}, as_json)
+        _print_quality(quality, {"mode": mode, "attention_budget": sparsity.budget_at(tokens.shape[1] - 1)}, as_json)
 
 
 def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) -> None:

@@ -9,7 +9,7 @@ from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import Provenance, Tuning
 from dsa_edge.bundle.profiles import profile_faults, profile_names
 from dsa_edge.bundle.store import Bundle, open_bundle
-from dsa_edge.cli.console import print_json, print_table
+from dsa_edge.cli.console import budget_words, print_json, print_table
 from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
 from dsa_edge.errors import DsaEdgeError
@@ -95,7 +95,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
         ]
     )
     click.echo()
-    modes = [(name, f"{m.rate:.2f}", str(m.attention_budget or "all keys")) for name, m in manifest.modes.items()]
+    modes = [(name, f"{m.rate:.2f}", budget_words(m)) for name, m in manifest.modes.items()]
     print_table(modes, ("Mode", "Rate", "Attention budget"))
     click.echo()
     print_ladder(manifest)

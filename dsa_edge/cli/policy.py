@@ -6,7 +6,7 @@ import click
 
 from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
 from dsa_edge.bundle.store import open_bundle
-from dsa_edge.cli.console import print_json, print_table
+from dsa_edge.cli.console import budget_words, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json
 from dsa_edge.errors import require
 from dsa_edge.files import REQUEST_POLICIES, shipped_names
@@ -51,5 +51,5 @@ def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: flo
         limit = f"a governor may lower it to its own rate_floor, which is `aggressive` ({usual:g}) by default"
     click.echo(
         f"The rate is {sparsity.rate:g}, and {limit}. Attention reads "
-        f"{sparsity.attention_budget or 'all'} keys{f', and the profile is {profile}' if profile else ''}."
+        f"{budget_words(sparsity)}{f', and the profile is {profile}' if profile else ''}."
     )

@@ -25,6 +25,11 @@ def cache_type(name: str) -> CacheType:
     return cast(CacheType, dtype)
 
 
+def skipped_tiles(position: int, budget: int | None) -> int:
+    """Of a layer that has a router, for the row at `position`."""
+    return max(position // TILE + 1 - budget // TILE - FORCED_TILES, 0) if budget else 0
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """Each tensor is [slots, KV heads, capacity, width]. A slot holds one sequence.
@@ -74,8 +79,8 @@ class CacheLayout:
     def bytes_read(self, position: int, budget: int | None) -> int:
         """The keys and values that the row at `position` attends to and, once the router works, every sketch."""
         (entry, sketch), keys = self._position_bytes, min(position + 1, self.window or position + 1)
-        skipped = position // TILE + 1 - budget // TILE - FORCED_TILES if budget else 0
-        if not sketch or skipped <= 0:
+        skipped = skipped_tiles(position, budget)
+        if not (sketch and skipped):
             return keys * entry
         return (keys - skipped * TILE) * entry + keys * sketch
 

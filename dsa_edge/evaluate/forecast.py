@@ -95,7 +95,8 @@ def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: 
         state = steady.decoding(models[name], steps, mode.rate, setup.watts)
         watts, mb = state.watts if setup.board.draw else None, 1e3 * costs[name].gb_at(mode.rate)
         joules = watts and watts / state.tokens_per_s
-        modes[name] = ModeForecast(mode.rate, mode.attention_budget, mb, state.tokens_per_s, state.mhz, watts, joules)
+        budget = mode.budget_at(prompt)
+        modes[name] = ModeForecast(mode.rate, budget, mb, state.tokens_per_s, state.mhz, watts, joules)
     first_token_s = prompt / steady.prefilling(models["dense"], steps, prompt, setup.watts).tokens_per_s
     holds = not setup.watts or all((mode.watts or 0) <= setup.watts for mode in modes.values())
     return Forecast(board.sms, memory_mhz, models["dense"].read_ceiling(steps[-1]), first_token_s, holds, modes)

@@ -24,7 +24,7 @@ class ModelOutline:
         return cls(manifest.architecture, manifest.modes, counted_reads(manifest), manifest.recipe["keep"], basis)
 
     def cost(self, mode: str, prompt: int) -> ModelCost:
-        return model_cost(self.shape, self.reads, self.modes[mode].attention_budget, prompt)
+        return model_cost(self.shape, self.reads, self.modes[mode].budget_at(prompt), prompt)
 
     def rates(self, mode: str, prompt: int) -> Rates:
         """As the governor would be told of it."""

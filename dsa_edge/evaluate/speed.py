@@ -58,7 +58,7 @@ def gpu_use(
 ) -> GpuUse:
     """Call it straight after `measure`, whose last step it runs again."""
     positions = range(speed.context, speed.context + steps)
-    cache = np.mean([cache_bytes_read(shape, position, sparsity.attention_budget) for position in positions])
+    cache = np.mean([cache_bytes_read(shape, position, sparsity.budget_at(position)) for position in positions])
     host_s = 1 / speed.tokens_per_s - backend.step_seconds()
     parts = backend.step_breakdown() if breakdown else None
     few = min(steps, _FIT_STEPS)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from dsa_edge.bundle.manifest import DENSE, Mode
+from dsa_edge.bundle.manifest import DENSE
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.weights import GROUP, WeightFormat
@@ -67,6 +67,6 @@ def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: st
     shape = shape.with_draft(recipe.tuning.draft_vocabulary * tuned)
     basis = f"the model's config and the rates of the recipe {recipe.name}" + ", once tuned" * tuned
     recipe = recipe.once_tuned() if tuned else recipe
-    modes = {name: Mode(rate=mode.rate, attention_budget=mode.attention_budget) for name, mode in recipe.modes.items()}
+    modes = {name: mode.at_rate(mode.rate) for name, mode in recipe.modes.items()}
     reads = {rate: (rate, recipe.head.rate_at(rate)) for rate in (1.0, *recipe.ladder)}
     return ModelOutline(shape, {"dense": DENSE, **modes}, reads, recipe.keep, basis)

@@ -26,6 +26,9 @@ class CalibrationSettings(Record):
 class ModeSettings(Mode):
     max_added_kl: float = Field(ge=0)
 
+    def at_rate(self, rate: float) -> Mode:
+        return Mode(rate=rate, attention_budget=self.attention_budget, attention_share=self.attention_share)
+
 
 class RouterSettings(Record):
     kind: Literal["projected", "pooled"]
@@ -136,6 +139,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merge(base: Any, changes: Any) -> Any:
+    """A file that sets a mode's budget alone means that budget in every context."""
     if isinstance(base, dict) and isinstance(changes, dict):
+        if "attention_budget" in changes:
+            base = {key: value for key, value in base.items() if key != "attention_share"}
         return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
     return changes

@@ -6,18 +6,24 @@ own, which earlier steps or earlier rows of the same step have written. No other
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from dsa_edge.description.tensors import Array, Tensors
 
 MAX_BUDGET = 1 << 24
+BUDGET_STEP = 256  # keys by which a budget grows with the context
 MOST_GUESSES = 5  # that the draft layer makes after one step
 NO_TOKEN = -1  # in the graph's `tokens`, for a row that has an embedding
 CONTROL_WIDTH = 4
 SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of its `control`
 ALWAYS, NEVER = 1e38, -1e38  # as a cutoff, when a block is bypassed. A threshold of ALWAYS drops every input
+
+
+def grown_budget(budget: int | None, share: float, position: int) -> int | None:
+    """The keys that the row at `position` may read: `budget`, or that share of its context if it is more."""
+    return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,16 @@ class Profile:
     state_mean: Array  # of the head's input, in place of `head.mean`. Drift is measured from it
 
 
+class Routing(Protocol):
+    """A mode, or a row's sparsity."""
+
+    @property
+    def attention_budget(self) -> int | None: ...
+
+    @property
+    def attention_share(self) -> float: ...
+
+
 @dataclass(frozen=True)
 class Sparsity:
     """What one row may skip. The default skips nothing."""
@@ -40,6 +56,13 @@ class Sparsity:
     profile: Profile | None = None
     rate: float = field(default=1.0, compare=False)  # that these were calibrated to give
     head_threshold: float = 0.0  # for the head's scan, in a graph that gates it
+    attention_share: float = 0.0  # of a long context, to which the budget grows
+
+    def budget_at(self, position: int) -> int | None:
+        return grown_budget(self.attention_budget, self.attention_share, position)
+
+    def routed_as(self, other: Routing) -> "Sparsity":
+        return replace(self, attention_budget=other.attention_budget, attention_share=other.attention_share)
 
     def forcing(self, keep: Collection[int], skip: Collection[int], layers: int) -> "Sparsity":
         usual = enumerate(self.cutoffs or [NEVER] * layers)
@@ -100,7 +123,7 @@ class StepInputs(NamedTuple):
         for token, position, sparsity, slot, rope_position, _, _ in rows:
             rotated_as = position if rope_position is None else rope_position
             tokens.append(NO_TOKEN if isinstance(token, np.ndarray) else token)
-            control += slot, position, rotated_as, sparsity.attention_budget or MAX_BUDGET
+            control += slot, position, rotated_as, sparsity.budget_at(position) or MAX_BUDGET
             threshold.append(sparsity.threshold if position else 0.0)
         return cls(tokens, control, threshold)
 

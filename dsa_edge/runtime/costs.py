@@ -16,11 +16,12 @@ Reads: TypeAlias = Mapping[float, tuple[float, float]]  # by a rung's rate: the 
 class Cycles(NamedTuple):
     """Of one SM of an H100. benchmarks/fit_kernel_model.py fits them."""
 
-    read_weight: float = 0.01419
-    any_weight: float = 0.008  # its part in the gate's list and the scales, which no rate skips
-    cached_value: float = 0.05154
-    layer: float = 59_870  # for its kernels to start and end, which more SMs do not shorten
+    read_weight: float = 0.01426
+    any_weight: float = 0.007858  # its part in the gate's list and the scales, which no rate skips
+    cached_value: float = 0.05155
+    layer: float = 60_300  # for its kernels to start and end, which more SMs do not shorten
     prefill_product: float = 0.001781  # one multiply-add
+    layer_stall_bytes: float = 4_584_000  # that memory could have given while a layer's kernels were starting
 
 
 FITTED = Cycles()
@@ -48,6 +49,7 @@ def model_cost(
         ),
         serial_megacycles=cycles.layer * shape.layers / 1e6,
         prefill_megacycles=cycles.prefill_product * (layers + _attention_products(shape, prompt)) / 1e6,
+        stall_gb=cycles.layer_stall_bytes * shape.layers / 1e9,
     )
 
 

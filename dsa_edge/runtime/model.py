@@ -114,7 +114,7 @@ class Model:
         chosen = usual.profile if profile is None else self._profiles.get(profile) if profile else None
         of_mode = partial(manifest.sparsity, profile=chosen)
         if mode is not None or profile is not None:
-            usual = of_mode("dense", usual.rate, usual.attention_budget) if mode is None else of_mode(mode)
+            usual = of_mode("dense", usual.rate).routed_as(usual) if mode is None else of_mode(mode)
         own = {segment: of_mode(name) for segment, name in segments.items() if name is not None}
         return FixedCompute(usual, None if profile is None else manifest.ladder_under(profile=chosen), None, own)
 

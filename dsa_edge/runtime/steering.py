@@ -49,7 +49,7 @@ class Steering:
             self.rungs if rungs is None else rungs,
         )
         lower = min((r for r in rungs if wanted <= r.rate < asked.rate), key=lambda r: r.rate, default=None)
-        return replace(lower, attention_budget=asked.attention_budget) if lower else asked
+        return lower.routed_as(asked) if lower else asked
 
     def count(self, rate: float, seconds: float) -> None:
         self.governor.count(rate, seconds)

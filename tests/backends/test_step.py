@@ -12,7 +12,7 @@ from dsa_edge.description.weights import WeightFormat, unpack_table
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.builder import make_graph, make_model
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Row, Sparsity
+from dsa_edge.ops.step import ALWAYS, BUDGET, CONTROL_WIDTH, NEVER, Profile, Row, Sparsity, StepInputs
 from tests.support.operators import assert_close
 
 SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
@@ -160,6 +160,16 @@ def test_the_graph_and_the_memory_plan_follow_from_the_description_alone():
     assert footprint(OTHER, 3).cache == 3 * 50 * (2 * (2 * 16 + 4) + 16)
     with pytest.raises(DsaEdgeError, match=r"needs a tensor layers.0.qkv.scales of int32 \[2, 16\]"):
         make_graph(OTHER, GRAPH.weights)
+
+
+def test_a_modes_budget_grows_with_a_long_context_and_a_given_one_does_not(bundle):
+    def budgets(sparsity):
+        rows = [Row(1, position, sparsity) for position in (100, 8255, 16383, 32650)]
+        return StepInputs.of(rows).control[BUDGET::CONTROL_WIDTH]
+
+    assert budgets(bundle.manifest.sparsity("adaptive")) == [2048, 2048, 4096, 8192]
+    assert budgets(bundle.manifest.sparsity("aggressive", rate=0.9)) == [1024, 1024, 2048, 4096]
+    assert budgets(bundle.manifest.sparsity("adaptive", attention_budget=512)) == [512] * 4
 
 
 def test_every_option_gives_a_graph_that_onnx_accepts(tmp_path):

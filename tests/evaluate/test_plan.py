@@ -11,7 +11,6 @@ from benchmarks import fit_kernel_model
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
-from dsa_edge.power.estimation.kernels import READ_SHARE
 from dsa_edge.power.hardware.boards import board_names
 from dsa_edge.power.hardware.devfreq import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
@@ -61,10 +60,9 @@ def test_a_pruned_export_is_planned_too(plan, checkpoint, tmp_path):
 
 
 def test_the_shipped_constants_are_the_fit_s_and_hold_on_every_point():
-    cycles, share = fit_kernel_model.fit()
-    assert (*FITTED, READ_SHARE) == pytest.approx((*cycles, share), rel=0.01)
+    assert fit_kernel_model.fit() == pytest.approx(FITTED, rel=0.01)
     for point in fit_kernel_model.POINTS:
-        assert abs(fit_kernel_model.error(fit_kernel_model.Constants(), point)) <= 0.15, point
+        assert abs(fit_kernel_model.error(FITTED, point)) <= 0.15, point
 
 
 def test_the_longest_context_is_the_last_that_fits(plan, model):

@@ -19,7 +19,8 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
     path.write_text("keep: 0.5\nmodes:\n  adaptive: {attention_budget: 64}\n", "utf-8-sig", newline="\r\n")
     recipe = load_recipe(str(path))
     assert (recipe.name, recipe.keep, recipe.router) == ("mine", 0.5, load_recipe().router)
-    assert dict(recipe.modes["adaptive"]) == {"rate": 0.74, "attention_budget": 64, "max_added_kl": 0.1}
+    assert recipe.modes["adaptive"].model_dump() == {"rate": 0.74, "attention_budget": 64, "max_added_kl": 0.1}
+    assert [recipe.modes[name].budget_at(32767) for name in ("adaptive", "aggressive")] == [64, 4096]
     assert load_recipe(str(path), keep=0.9).keep == 0.9
 
 

@@ -34,7 +34,8 @@ RECIPES, FOLDERS = Path(__file__).parent / "released", Path(__file__).parent.par
 @pytest.mark.parametrize("name", ["balanced", "compact", "keep40"])
 def test_a_released_recipe_loads_with_the_same_values(name):
     then = json.loads((RECIPES / "values.json").read_text())[name]
-    assert load_recipe(str(RECIPES / f"{name}.yaml")).model_dump(include=set(then)) == then
+    keys = dict.fromkeys(then, True) | {"modes": {mode: set(values) for mode, values in then["modes"].items()}}
+    assert load_recipe(str(RECIPES / f"{name}.yaml")).model_dump(include=keys) == then
     assert Recipe.model_validate(then).scales == "float16"
 
 

@@ -11,8 +11,11 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.prompts import Prompts
-from dsa_edge.serve.request_policy.policy import RequestPolicy
+from dsa_edge.runtime.tokenizer import Tokenizer
+from dsa_edge.serve.protocol.requests import SparsityParams
+from dsa_edge.serve.request_policy.policy import RequestFeatures, RequestPolicy
 from dsa_edge.serve.request_policy.rules import SHIPPED
+from dsa_edge.serve.request_policy.selection import SparsitySelector
 from tests.support.jetson import eventually
 from tests.support.released import save_plain_profile
 from tests.support.serving import CHAT, hello, serving
@@ -81,6 +84,20 @@ def test_an_earlier_turn_never_lifts_the_latest_turn_s_floors(bundle, tmp_path):
     with serving(bundle, policy=str(tmp_path / "r.yaml")) as served:
         assert decided(served, "a", "b", rate=0.5)[:2] == ("b", 0.7)
         assert decided(served, "b", "c", rate=0.5, attention_budget=8) == ("b", 0.7, 64)
+
+
+def test_a_rules_floor_holds_in_a_long_context_too(bundle, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        "rules:\n- {name: a, when: {patterns: a}, rate_floor: conservative}\n"
+        "- {name: b, when: {patterns: b}, attention_budget: 4096}"
+    )
+    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
+    selector = SparsitySelector(bundle, tokenizer, SparsityParams(mode="adaptive"), str(tmp_path / "r.yaml"))
+
+    def budget(text, **wish):
+        return selector.allow(SparsityParams(**wish), RequestFeatures([[text]], 1, 0)).sparsity.budget_at(32767)
+
+    assert [budget("a", attention_budget=8), budget("b"), budget("c", attention_budget=8)] == [16384, 8192, 8]
 
 
 def test_a_pattern_that_would_backtrack_for_ever_does_not(ruled):

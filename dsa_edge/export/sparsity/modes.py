@@ -15,7 +15,7 @@ def pick_modes(recipe: Recipe, ladder: list[Rung], max_kl: float | None, progres
     for name, wanted in recipe.modes.items():
         allowed = [r for r in ladder if r.rate >= wanted.rate and r.kl <= ladder[0].kl + wanted.max_added_kl]
         rungs[name] = allowed[-1]
-        modes[name] = Mode(rate=rungs[name].rate, attention_budget=wanted.attention_budget)
+        modes[name] = wanted.at_rate(rungs[name].rate)
         if rungs[name].rate > wanted.rate:
             progress.note(f"The mode {name} gets the rate {rungs[name].rate}: {wanted.rate} costs this model too much.")
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from dsa_edge.power.estimation.model import BoardModel, RuntimeCoefficients, overlapped
 
-READ_SHARE = 0.862  # of the read ceiling, that the kernels reach while they stream
 HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to wake from its wait for the GPU
 # Below a knee, the GPU's clock limits even a kernel that only reads. It is what the matrix-vector points of
 # benchmarks/board_points.csv give for each bit of the memory's bus.
@@ -27,6 +26,7 @@ class ModelCost(NamedTuple):
     megacycles: tuple[float, ...]  # that the SMs divide among themselves
     serial_megacycles: float  # in which kernels start and end, however many SMs there are
     prefill_megacycles: float  # for each token of a prompt, divided among the SMs
+    stall_gb: float = 0.0  # the memory's idle time between kernels, as the bytes that it could have given
 
     def gb_at(self, rate: float) -> float:
         return float(np.interp(rate, self.rates, self.gb))
@@ -34,8 +34,8 @@ class ModelCost(NamedTuple):
     def drafted(self, tokens_per_step: float) -> "ModelCost":
         """Of one token of a round. Its rows run dense, so no rate changes it."""
         gb, cycles = ROUND_OF_MEMORY / tokens_per_step, ROUND_OF_CYCLES / tokens_per_step
-        serial = cycles * self.serial_megacycles
-        return ModelCost((1.0,), (gb * self.gb[-1],), (cycles * self.megacycles[-1],), serial, self.prefill_megacycles)
+        fixed = cycles * self.serial_megacycles, self.prefill_megacycles, gb * self.stall_gb
+        return ModelCost((1.0,), (gb * self.gb[-1],), (cycles * self.megacycles[-1],), *fixed)
 
     def rate_reading(self, gb: float) -> float:
         """The rate at which a lone row would read as much, by a straight line through the ladder's ends."""
@@ -45,9 +45,9 @@ class ModelCost(NamedTuple):
     def computing_s(self, rate: float, sms: int, mhz: float) -> float:
         return float(np.interp(rate, self.rates, self.megacycles)) / (sms * mhz)
 
-    def gpu_s(self, rate: float, sms: int, mhz: float, ceiling_gb_per_s: float, share: float = READ_SHARE) -> float:
+    def gpu_s(self, rate: float, sms: int, mhz: float, ceiling_gb_per_s: float) -> float:
         """Computing and reading are assumed to overlap as well as they were measured to in llama.cpp on a board."""
-        reading = self.gb_at(rate) / (share * ceiling_gb_per_s)
+        reading = (self.gb_at(rate) + self.stall_gb) / ceiling_gb_per_s
         streaming = overlapped(self.computing_s(rate, sms, mhz), reading, RuntimeCoefficients().knee)
         return self.serial_megacycles / mhz + streaming
 

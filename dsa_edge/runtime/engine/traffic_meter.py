@@ -8,7 +8,7 @@ import numpy as np
 
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.bundle.manifest import Provenance
-from dsa_edge.description.cache import FORCED_TILES, TILE
+from dsa_edge.description.cache import skipped_tiles
 from dsa_edge.description.tensors import ceil_div, total_bytes
 from dsa_edge.description.traffic import draft_bytes_read, weight_bytes_read
 from dsa_edge.description.weights import table_tensors
@@ -45,7 +45,7 @@ class TrafficMeter:
 
     def costs_at(self, costs: StepCosts, row: Row) -> StepCosts:
         """A long context makes a check dearer, and much dearer once each row is routed to its own keys."""
-        return self._costs(costs, ceil_div(row.position, _COARSE) * _COARSE, row.sparsity.attention_budget)
+        return self._costs(costs, ceil_div(row.position, _COARSE) * _COARSE, row.sparsity.budget_at(row.position))
 
     def rate_of(self, bytes_per_token: float, row: Row) -> float:
         """The activation rate at which `row` alone would read as much."""
@@ -58,9 +58,8 @@ class TrafficMeter:
         return costs.in_context(cache / whole, run, self.draft_bytes(1, position) / whole)
 
     def _routed(self, row: Row) -> bool:
-        budget = row.sparsity.attention_budget
-        return budget is not None and row.position // TILE >= budget // TILE + FORCED_TILES
+        return skipped_tiles(row.position, row.sparsity.budget_at(row.position)) > 0
 
     def _cache_bytes(self, row: Row) -> int:
-        budget = row.sparsity.attention_budget
+        budget = row.sparsity.budget_at(row.position)
         return sum(layers * layout.bytes_read(row.position, budget) for layout, layers in self._caches.items())

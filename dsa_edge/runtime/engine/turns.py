@@ -225,7 +225,7 @@ def _of_segment(state: State) -> Sparsity | None:
 
 def _checking(first: Row, draft: Sequence[int]) -> list[Row]:
     """The rows share one read of every weight, so a gate would save nothing."""
-    dense = Sparsity(attention_budget=first.sparsity.attention_budget, profile=first.sparsity.profile)
+    dense = Sparsity(profile=first.sparsity.profile).routed_as(first.sparsity)
     tokens = enumerate([first.token, *draft], first.position)
     return [first._replace(token=token, position=position, sparsity=dense) for position, token in tokens]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import MAX_BUDGET, Profile, Sparsity
+from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
@@ -94,9 +94,10 @@ class SparsitySelector:
         rule = verdict.rule or _NO_RULE
         wished, profile = self._wished(profiles, rule, wish)
         floor, drift = policy.floor(rule) if policy else 0, drifts[profile.name if profile else ""]
-        budgets = [verdict.least_budget, MAX_BUDGET * (floor == 1)]
+        budgets, least_share = [verdict.least_budget, MAX_BUDGET * (floor == 1)], 0.0
         if isinstance(rule.rate_floor, str) and not rule.attention_budget:
             budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
+            least_share = manifest.modes[rule.rate_floor].attention_share
         rate = max(wished.rate, floor)
         stepped_up = drift.drifting and self._step_on_drift and rate < 1 and wish.mode is None and wish.rate is None
         if stepped_up:
@@ -110,19 +111,20 @@ class SparsitySelector:
                 else sparsity
             )
 
-        def floored(rate: float, wished_budget: int | None) -> Sparsity:
-            budget = max(wished_budget or MAX_BUDGET, *budgets)
+        def floored(rate: float, routing: Routing) -> Sparsity:
+            budget = max(routing.attention_budget or MAX_BUDGET, *budgets)
+            share = max(routing.attention_share, least_share)
             sparsity = forced(manifest.sparsity(rate=max(rate, floor), profile=profile))
-            return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget)
+            return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget, attention_share=share)
 
         # As with a rule's own mode, a client's choice replaces a segment's, unless that is dense.
         modes = {name: manifest.modes[mode] for name, mode in (policy.segment_modes(rule) if policy else {}).items()}
         segments = {
-            name: floored(mode.rate, mode.attention_budget)
+            name: floored(mode.rate, mode)
             for name, mode in modes.items()
             if mode.rate == 1 or (wish.mode is None and wish.rate is None)
         }
-        sparsity = floored(rate, wished.attention_budget)
+        sparsity = floored(rate, wished)
         rungs = list(map(forced, manifest.ladder_under(floor, profile)))
         uncalibrated = rule.keep_blocks or rule.skip_blocks
         return SparsitySelection(sparsity, rungs, verdict, None if uncalibrated else drift, stepped_up, segments)
@@ -148,7 +150,10 @@ class SparsitySelector:
                 manifest.sparsity(*given)
             except DsaEdgeError as error:
                 raise ApiError(str(error), param) from error
-        return manifest.sparsity(mode, rate, budget, profile), profile
+        sparsity = manifest.sparsity(mode, rate, budget, profile)
+        if budget == rule.attention_budget:  # a rule's budget is a floor, so a long context still gets the mode's share
+            sparsity = replace(sparsity, attention_share=manifest.modes[mode].attention_share)
+        return sparsity, profile
 
     def _load(self) -> _Loaded:
         bundle = self._bundle
