@@ -5,6 +5,7 @@
 #   devices/make-kit.sh BUNDLE KIT JETPACK     JETPACK is 6 or 7
 #
 # MACHINE (aarch64) and EXTRAS (jetson,cpu,serve) may be set, to make a kit for another kind of computer.
+# A model that reads images gets the extra `vision` too.
 set -euo pipefail
 
 fail() { echo "Error: $*" >&2; exit 1; }
@@ -19,6 +20,7 @@ case $3 in
   *) fail "JETPACK is 6 or 7, not '$3'." ;;
 esac
 [ -f "$bundle/manifest.json" ] || fail "$bundle is not a bundle. Make one with 'dsa-edge export'."
+if grep -q '"vision": {' "$bundle/manifest.json"; then extras=$extras,vision; fi
 [ ! -e "$kit" ] || fail "$kit exists. Remove it, or name another folder."
 
 mkdir -p "$(dirname "$kit")"

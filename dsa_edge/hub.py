@@ -13,7 +13,7 @@ from dsa_edge.lora.config import CONFIG_FILE, HOW_TO_MERGE, WEIGHTS_FILE, Adapte
 
 SMALL_FILES = [
     *("config.json", "generation_config.json", "*token*.json", "*.jinja"),
-    *("*adapter_config.json", "quant*_config.json"),
+    *("*adapter_config.json", "quant*_config.json", "*processor_config.json", "chat_template.json"),
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", "adapter_model.*"]
 BRING_THE_ORIGINAL = (
@@ -114,10 +114,10 @@ def nested_adapters(folder: Path) -> list[str]:
 
 
 def text_name(name: str) -> str | None:
-    """What a text-only checkpoint calls a tensor or a module of a multimodal one. None for those that read images."""
+    """What a text-only checkpoint calls a tensor or a module of a multimodal one. None for Gemma's vision tower."""
     if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
         return None
-    return re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")
+    return re.sub(r"^model\.(language|text)_model\.", "model.", name).removeprefix("language_model.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -20,6 +20,8 @@ calibration:
   held_out: 3         # further windows, on which each rung is measured
   gradient_windows: 5 # of the fitted windows, those that rank projections and neurons
 
+pictures: 24          # for a vision-language model: chats about so many pictures join those windows
+
 # The activation rates that get a threshold, beside 1.0.
 ladder: [0.85, 0.74, 0.62, 0.5]
 

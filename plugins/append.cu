@@ -1,12 +1,8 @@
 // SparseAttention begins here, with RoPE, the cache write and the router's projections. There is one block for each
 // row and KV head. It has a warp for each query, then one for the key and one for the value.
-// Defines: those of cache.cuh, and HEAD_NORMS.
+// Defines: those of cache.cuh, HEAD_NORMS and ROPE_AXES.
 #include "cache.cuh"
 
-constexpr float LARGEST_HALF = 65504.f;
-
-// Beyond FP16's range a value saturates, so the cache never holds an infinity.
-DEVICE float saturated(float value) { return fminf(fmaxf(value, -LARGEST_HALF), LARGEST_HALF); }
 DEVICE int to_int8(float value) { return fminf(fmaxf(rintf(value), -127.f), 127.f); }
 
 DEVICE void store_halves(u32* target, const float* vector, float factor) {
@@ -32,7 +28,8 @@ DEVICE void store_cached(u32* target, u16* scale_target, const float* vector) {
 
 // A probe is the router's INT8 query. `queries` and `probe_steps` are scaled so that their scores are base-2 logits.
 extern "C" __global__ void append(const float* __restrict__ qkv, const Control* __restrict__ control,
-                                  const float* __restrict__ frequencies, const float* __restrict__ head_norms,
+                                  const float* __restrict__ frequencies, const float* __restrict__ rope_offsets,
+                                  const float* __restrict__ rope_axes, const float* __restrict__ head_norms,
                                   float epsilon, const float* __restrict__ router_query,
                                   const float* __restrict__ router_key, const float* __restrict__ router_bias,
                                   u32* keys, u32* values, u16* cache_scales, signed char* sketches, u32* queries,
@@ -82,8 +79,9 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
       const float* norm = head_norms + (is_query ? 0 : HEAD_SIZE);
       low[i] *= rms_scale * norm[pair], high[i] *= rms_scale * norm[pair + PAIRS];
     }
-    float sine, cosine;
-    sincosf(step.rope_position * frequency[i], &sine, &cosine);
+    float sine, cosine, place = step.rope_position;
+    if (ROPE_AXES) place += rope_offsets[2 * row] * rope_axes[pair] + rope_offsets[2 * row + 1] * rope_axes[PAIRS + pair];
+    sincosf(place * frequency[i], &sine, &cosine);
     rotated[pair] = low[i] * cosine - high[i] * sine;
     rotated[pair + PAIRS] = high[i] * cosine + low[i] * sine;
   }

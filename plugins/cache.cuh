@@ -23,6 +23,11 @@ constexpr int PAIRS = HEAD_SIZE / 2;                             // u32 in an FP
 constexpr int CACHED_WORDS = HEAD_SIZE / (INT8_CACHE ? 4 : 2);   // u32 in a cached key or value
 constexpr int BLOCK_ROWS = 128;                                  // rows in a block of flash_attention.cu
 
+constexpr float LARGEST_HALF = 65504.f;
+
+// Beyond FP16's range a value saturates, so the cache never holds an infinity.
+DEVICE float saturated(float value) { return fminf(fmaxf(value, -LARGEST_HALF), LARGEST_HALF); }
+
 // This is one row of the graph's `control` input. It lives on the device, so one captured graph serves every step.
 struct alignas(16) Control {
   int slot, position, rope_position;

@@ -2,12 +2,12 @@
 #include "common.cuh"
 
 extern "C" __global__ void embed(const int* tokens, const float* embeddings, const signed char* table,
-                                 const float* row_scales, float* y, float* reads, int hidden) {
+                                 const float* row_scales, float* y, float* reads, int hidden, int width) {
   const size_t row = blockIdx.x;
   const int token = tokens[row];
   y += row * hidden;
   if (token < 0) {
-    for (int i = threadIdx.x; i < hidden; i += blockDim.x) y[i] = embeddings[row * hidden + i];
+    for (int i = threadIdx.x; i < hidden; i += blockDim.x) y[i] = embeddings[row * width + i];
   } else {
     const float scale = row_scales[token];
     for (int i = threadIdx.x; i < hidden; i += blockDim.x) y[i] = table[size_t(token) * hidden + i] * scale;

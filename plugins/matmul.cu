@@ -2,11 +2,9 @@
 // every 128 rows. Defines: INT8_SCALES and GELU.
 //
 // A row's result does not depend on the other rows, so a prompt gives the same bits however it is cut.
-#include "glu.cuh"
 #include "scales.cuh"
+#include "tiles.cuh"
 
-constexpr int BLOCK = 128;  // rows and columns of a block; each of its four warps has 64 x 64
-constexpr int STAGES = 4;
 constexpr int SCALES_IN_PIECE = 16 / sizeof(Scale);
 
 // A stage holds one scale group of inputs. The rows of both matrices are four 16-byte pieces wide.
@@ -15,9 +13,6 @@ struct Stage {
   uint4 codes[GROUP * 4];
   uint4 scales[BLOCK / SCALES_IN_PIECE];
 };
-
-// Returns where a piece of a row lies. The XOR spreads 8 rows' pieces over all the banks of shared memory.
-DEVICE int slot(int row, int piece) { return 4 * row + (piece ^ (row / 2 % 4)); }
 
 // These turn one output's codes into its weights. Output j of four has the jth nibble in each half of a word.
 #if INT8_SCALES
@@ -63,19 +58,15 @@ extern "C" __global__ void __launch_bounds__(128, 2)
   const int block_row = blockIdx.x * BLOCK, block_column = blockIdx.y * BLOCK;
   const int warp_row = warp / 2 * 64, warp_piece = warp % 2 * 2, groups = inputs / GROUP;
 
-  // Past an edge, the last row or piece is read again; those results are never stored.
+  // Past an edge, the last piece is read again; those results are never stored.
   const int line = threadIdx.x / 4;
-  const u16* own_rows[BLOCK / 32];
-#pragma unroll
-  for (int i = 0; i < BLOCK / 32; ++i) own_rows[i] = halves + size_t(min(block_row + line + 32 * i, rows - 1)) * inputs + 8 * t;
+  const RowCopier x_copier(halves, block_row, rows, inputs);
   codes += size_t(line) * (outputs / 2) + min(block_column + 32 * t, outputs - 32) / 2;
   scales += min(block_column + SCALES_IN_PIECE * lane, outputs - SCALES_IN_PIECE);
   auto fetch = [&](int group) {
     if (group < groups) {
       Stage& stage = stages[u32(group) % STAGES];
-#pragma unroll
-      for (int i = 0; i < BLOCK / 32; ++i)
-        copy_async(&stage.x[slot(line, t) + 4 * 32 * i], row_at(own_rows[i], group, 2 * GROUP));
+      x_copier.start(stage.x, group);
       copy_async(&stage.codes[slot(line, t)], row_at(codes, group, GROUP * outputs / 2));
       if (threadIdx.x < BLOCK / SCALES_IN_PIECE)
         copy_async(&stage.scales[lane], row_at(scales, group, outputs * sizeof(Scale)));
@@ -102,9 +93,7 @@ extern "C" __global__ void __launch_bounds__(128, 2)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 a[4][4];
-#pragma unroll
-      for (int m = 0; m < 4; ++m)
-        load_matrices(a[m], &stage.x[slot(warp_row + 16 * m + lane % 16, 2 * half + lane / 16)]);
+      load_warp_rows(a, stage.x, warp_row, half);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int p = i / 4, j = i % 4;

@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 
 import pytest
 from click.testing import CliRunner
@@ -116,6 +117,28 @@ def bypassing(tmp_path_factory, checkpoint):
     (folder / "recipe.yaml").write_text(RECIPE + "bypass: {use: always, shares: [0.15]}\n")
     export(str(checkpoint), folder / "tiny", str(folder / "recipe.yaml"))
     return open_bundle(folder / "tiny")
+
+
+@pytest.fixture(scope="session")
+def export_seeing(tmp_path_factory):
+    """Gives a family's lossless bundle, with the source model and its image processor."""
+    from dsa_edge.export.pipeline import export
+    from tests.support.seeing import RECIPE, save_seeing
+
+    @cache
+    def exported(family):
+        folder = tmp_path_factory.mktemp(family)
+        source = save_seeing(folder / "model", family)
+        (folder / "recipe.yaml").write_text(RECIPE + "scales: float16\ncache: fp16\n")
+        export(str(folder / "model"), folder / "tiny", str(folder / "recipe.yaml"))
+        return open_bundle(folder / "tiny"), *source
+
+    return exported
+
+
+@pytest.fixture(scope="session")
+def seeing(export_seeing):
+    return export_seeing("idefics3")[0]
 
 
 @pytest.fixture

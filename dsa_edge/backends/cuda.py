@@ -8,6 +8,7 @@ import numpy as np
 
 from dsa_edge.backends import timing
 from dsa_edge.backends.cuda_draft import CudaDraft
+from dsa_edge.backends.cuda_encoder import CudaEncoder
 from dsa_edge.backends.entries import as_entries
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
@@ -23,7 +24,7 @@ from dsa_edge.ops.copy_prefix import copy_prefix_launch
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch, is_memory_bound
 from dsa_edge.ops.sample import RESULT, Draw, read_result, sample_launch
-from dsa_edge.ops.step import DraftStep, Guess, Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.step import DraftStep, Guess, PromptRows, Row, SampledStep, Sparsity, StepResult
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
 
@@ -59,6 +60,8 @@ class CudaBackend(SteppingBackend):
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
         if shape.draft:
             self._draft = CudaDraft(gpu, self._base, plan)
+        if shape.vision:
+            self._encoder = CudaEncoder(gpu, self._base, plan, shape.vision)
 
         # Every path runs once now, so that every kernel is compiled and loaded before the first prompt.
         self.prefill([0], 0, following=0 if shape.draft else None)
@@ -67,7 +70,14 @@ class CudaBackend(SteppingBackend):
         gpu.synchronize()
         self._decode, self._decode_sampled = gpu.capture(self._queue_decode), gpu.capture(self._queue_sampled)
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
+    def prefill(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        slot: int = 0,
+        following: int | None = None,
+        images: PromptRows | None = None,
+    ) -> Array:
         """The kernels for many rows give a row the same bits whatever runs with it, and those for few rows round
         differently. So a short run is padded with copies of its last row, which write the same values again."""
         self._check_prompt(tokens, start, slot, following)
@@ -75,7 +85,11 @@ class CudaBackend(SteppingBackend):
             for first in range(start, len(tokens), self.prefill_rows):
                 count = max(min(len(tokens) - first, self.prefill_rows), FEW_ROWS + 1)
                 positions = np.arange(first, first + count).clip(max=len(tokens) - 1)
-                self._inputs.write_prompt(tokens, positions, slot)
+                if images:
+                    rows = [images.row(tokens[at], at, slot) for at in positions.tolist()]
+                    self._inputs.write(rows, [count - 1], profiled=False)
+                else:
+                    self._inputs.write_prompt(tokens, positions, slot)
                 self._inputs.queue_upload(count)
                 self._queue_graph(count, 1, profiled=False)
                 self._download_head(self._logits)
@@ -156,6 +170,9 @@ class CudaBackend(SteppingBackend):
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
         for name, spec in self._plan.caches.items():
             self._gpu.launch(copy_prefix_launch(self._address(name), spec, source, target, length))
+
+    def _encode(self, inputs: Tensors) -> list[Array]:
+        return self._encoder.encode(inputs)
 
     def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess:
         """It runs all the step's rows, as `next_tokens` must, so that both give the same bits."""

@@ -13,15 +13,27 @@ from dsa_edge.backends.ort_draft import OrtDraft
 from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.backends.stepping import SteppingBackend
-from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.architecture import Architecture, of_decoder
 from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, total_bytes
+from dsa_edge.description.vision import of_vision
 from dsa_edge.ops.attention.lowering import lowered_caches
-from dsa_edge.ops.builder import CUTOFFS, HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, for_context
+from dsa_edge.ops.builder import CUTOFFS, HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, ROPE_OFFSETS, for_context
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.sparse_attention import attention_spec
-from dsa_edge.ops.step import CONTROL_WIDTH, DraftStep, Guess, Row, StepInputs, StepResult, cutoffs_of, embeddings_of
+from dsa_edge.ops.step import (
+    CONTROL_WIDTH,
+    DraftStep,
+    Guess,
+    PromptRows,
+    Row,
+    StepInputs,
+    StepResult,
+    cutoffs_of,
+    embeddings_of,
+)
+from dsa_edge.ops.vision.frame_io import PIXELS, PLACES, feature_names
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
@@ -35,7 +47,7 @@ def _caches(graph: Graph, margin: int, slots: int, context: int) -> tuple[Tensor
     They follow the graph, since a description from an earlier release does not name its router.
     """
     specs, spans = {}, {}
-    for call in (call for draft in (False, True) for call in calls(graph.model, draft) if call.in_place):
+    for call in (call for part in (of_decoder, of_draft) for call in calls(graph.model, part) if call.in_place):
         layout = attention_spec(call.attributes).cache
         layout = replace(layout, margin=context if of_draft(call.tensors["keys"]) else margin)
         for key, (span, width) in lowered_caches(layout).items():
@@ -64,10 +76,12 @@ def _append(ring: Array, first: int, entries: Array) -> None:
 
 def footprint(graph: Graph, shape: Architecture, context: int, slots: int = 1) -> Footprint:
     """An estimate, since ONNX Runtime allocates for itself. It holds the INT4 weights in two layouts."""
-    copies = {"codes": 2, "scales": 8 if shape.weight_format.scale_type == "int8" else 4}
+    copies = {"codes": 2, "levels": 2, "scales": 8 if shape.weight_format.scale_type == "int8" else 4}
     weights = sum(array.nbytes * copies.get(name.rpartition(".")[2], 1) for name, array in graph.weights.items())
     scores = 4 * 4 * shape.heads * min(_ROWS, context)  # four FP32 tensors of them are alive at once
     activations = 4 * 6 * min(_ROWS, context) * max(shape.ffn)
+    if vision := shape.vision:
+        activations += 4 * 6 * vision.most_tokens * vision.merge**2 * vision.ffn
     cache = total_bytes(_caches(graph, shape.window_margin, slots, context)[0])
     return Footprint(weights, cache, scores * context + activations)
 
@@ -110,6 +124,7 @@ class OrtBackend(SteppingBackend):
         self._observed = means if observe else []
         measure_coverage &= len(shape.windows) < shape.layers  # a model whose layers all slide has no router
         fed = ["threshold", "embeddings", *self._appended.values(), *[CUTOFFS] * self._bypasses]
+        fed += [ROPE_OFFSETS] * shape.rope_axes
         wanted = [HIDDEN, READS, *self._appended, *[COVERAGE] * measure_coverage, *self._observed, *self._taps]
         self._layers = Session(
             layers,
@@ -123,16 +138,28 @@ class OrtBackend(SteppingBackend):
         given = {HIDDEN: real, "logit_rows": whole, HEAD_THRESHOLD: real}
         results = dict.fromkeys([LOGITS, *[HEAD_READS] * self._gates_head], real)
         self._head = Session([head], graph.weights, given, results, exact)
+        if shape.vision:
+            given, results = (dict.fromkeys(names, real) for names in ((PIXELS, PLACES), feature_names(shape.vision)))
+            self._encoder = Session(calls(graph.model, of_vision), graph.weights, given, results, exact)
         self.device = "GPU (CUDA provider)" if self._layers.on_gpu else "CPU"
         if has_cuda_provider() and not (exact or self._layers.on_gpu):
             logger.warning("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU.")
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
+    def prefill(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        slot: int = 0,
+        following: int | None = None,
+        images: PromptRows | None = None,
+    ) -> Array:
         """A row's last bits depend on the rows that run with it, so blocks always begin at the same places."""
         size = self.prefill_rows
         self._check_prompt(tokens, start, slot, following)
         with self._rings.prefilling(slot, start // size * size, len(tokens)) as start:
-            rows = [Row(tokens[at], at, slot=slot, logits=at == len(tokens) - 1) for at in range(start, len(tokens))]
+            row_of = images.row if images else Row
+            rows = [row_of(tokens[at], at, slot=slot) for at in range(start, len(tokens))]
+            rows[-1] = rows[-1]._replace(logits=True)
             for block in (rows[at : at + size] for at in range(0, len(rows), size)):
                 result, first, self._latest = self._run(block), block[0].position, range(len(block))
                 if following is not None:
@@ -172,6 +199,11 @@ class OrtBackend(SteppingBackend):
         self._head.close()
         if self._draft:
             self._draft.close()
+        if self._shape.vision:
+            self._encoder.close()
+
+    def _encode(self, inputs: Tensors) -> list[Array]:
+        return list(self._encoder.run(inputs).values())
 
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
         for name, cache in self._caches.items():
@@ -191,7 +223,12 @@ class OrtBackend(SteppingBackend):
             "tokens": np.array(tokens, np.int32),
             "control": np.array(control, np.int32).reshape(-1, CONTROL_WIDTH),
             "threshold": np.array(threshold, np.float32)[:, None],
-            "embeddings": embeddings_of(rows, self._shape.hidden),
+            "embeddings": embeddings_of(rows, self._embedding_width),
+            **(
+                {ROPE_OFFSETS: np.array([row.rope_offsets for row in rows], np.float32)}
+                if self._shape.rope_axes
+                else {}
+            ),
             **({CUTOFFS: cutoffs_of(rows, self._shape.layers)} if self._bypasses else {}),
             **(sparsity.profile.tensors if sparsity.profile else {}),
             **{name: self._caches[name][slot, : 1 + position // self._spans[name]] for name in self._appended.values()},

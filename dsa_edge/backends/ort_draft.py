@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from dsa_edge.backends.ort_session import Session
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Tensors
 from dsa_edge.ops.draft_io import CHANCE, CONTROL, DRAFT_HIDDEN, GUESS, PREVIOUS, draft_inputs, draft_tensors
 from dsa_edge.ops.graph import Graph, onnx_type
@@ -19,7 +20,7 @@ class OrtDraft:
 
     def __init__(self, graph: Graph, shape: Architecture, caches: Tensors, exact: bool) -> None:
         assert shape.draft
-        own, self._window = calls(graph.model, draft=True), shape.draft.window
+        own, self._window = calls(graph.model, of_draft), shape.draft.window
         self.taps = list(dict.fromkeys(own[0].tensors[key] for key in ("early", "middle", "state")))
         self._appended = {out: name for call in own for out, name in call.in_place.items() if name in caches}
         self._caches = {name: caches[name] for name in self._appended.values()}

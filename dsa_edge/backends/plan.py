@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from onnx import helper
 
 from dsa_edge.backends.memory import Footprint
+from dsa_edge.description.architecture import of_decoder
 from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import TensorSpec, round_up
+from dsa_edge.description.vision import of_vision
 from dsa_edge.ops.builder import HEAD_THRESHOLD, LOGIT_ROWS, ROWS, SLOTS, capacities
 from dsa_edge.ops.draft_io import DRAFT_ROWS
 from dsa_edge.ops.graph import Graph
@@ -15,6 +17,7 @@ from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch, Launcher, Workspace
 from dsa_edge.ops.operator import Call
 from dsa_edge.ops.registry import calls
 from dsa_edge.ops.sample import DRAW
+from dsa_edge.ops.vision.frame_io import PATCHES
 
 STEP_INPUTS = ("logit_rows", "tokens", "threshold", "control")  # side by side after the draw, so one copy sets them
 PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the prompt
@@ -47,15 +50,16 @@ class MemoryPlan:
 
     The scratch holds the activations, each reused after its last reader, and the launchers'
     workspace. An engine arranges those itself, in the `engine_scratch` bytes that it asks for. It does not hold the
-    draft layer, whose scratch therefore lies in the same bytes.
+    draft layer or the vision encoder, whose scratch therefore lies in the same bytes.
 
     The means and biases have a second place, for a profile's, so that the bundle's own are never unloaded.
     """
 
     def __init__(self, graph: Graph, context: int, engine_scratch: int | None = None, slots: int = 1) -> None:
         declared, self._calls = graph.model.graph, calls(graph.model)
-        self.draft_calls = calls(graph.model, draft=True)
+        self.draft_calls, self._encoder_calls = calls(graph.model, of_draft), calls(graph.model, of_vision)
         every = [*self._calls, *self.draft_calls]
+        self.largest = {entry.key: int(entry.value) for entry in graph.model.metadata_props}  # of a frame's sizes
         self._fixed_sizes = {SLOTS: slots, **capacities(graph.model, context)}
         self.rows = min(PREFILL_ROWS, context * slots + FEW_ROWS)
         self._tensors = {tensor.name: (tensor.data_type, tuple(tensor.dims)) for tensor in declared.initializer}
@@ -77,18 +81,22 @@ class MemoryPlan:
         self.profile_offsets = {name: block.take(self._size(name)).address for name in gated}
         self.large = [*(name for name in weights if name.endswith(_MATRICES)), *in_place.values()]
         self.caches = {name: self._spec(name) for name in in_place.values()}
-        self.bound = [name for name in self.offsets if not of_draft(name)]  # the tensors that an engine is given
+        self.bound = [name for name in self.offsets if of_decoder(name)]  # the tensors that an engine is given
         self.scratch = self._workspace = block.used = round_up(block.used, _SCRATCH_ALIGNMENT)
         launched = every if engine_scratch is None else self.draft_calls
-        self._place_activations(block, launched)
-        self._workspace, sizes = block.used, (FEW_ROWS, self.rows)
-        block.take(max(self._record(roomiest_gpu(), 0, rows, launched, FEW_ROWS, False) for rows in sizes))
+        self._place_activations(block, [*self._encoder_calls, *launched])
+        self._workspace = block.used
+        runs = (FEW_ROWS, launched), (self.rows, launched), (self.largest.get(PATCHES, 0), self._encoder_calls)
+        block.take(max(self._record(roomiest_gpu(), 0, rows, some, FEW_ROWS, False) for rows, some in runs))
         block.take(max(self.scratch + (engine_scratch or 0) - block.used, 0))
         weight_bytes, cache_bytes = (sum(map(self._size, some)) for some in (weights, in_place))
         self.footprint = Footprint(weight_bytes, cache_bytes, block.used - weight_bytes - cache_bytes)
 
     def shape(self, name: str, rows: int, logit_rows: int = 1) -> tuple[int, ...]:
+        """The vision encoder's `rows` are patches."""
         sizes = {ROWS: rows, DRAFT_ROWS: min(rows, MAX_DRAFT_ROWS), LOGIT_ROWS: logit_rows, **self._fixed_sizes}
+        if self.largest:
+            sizes |= {name: rows * most // self.largest[PATCHES] for name, most in self.largest.items()}
         return tuple(sizes.get(size, size) for size in self._tensors[name][1])
 
     def move_to(self, names: Sequence[str], take: Callable[[int], int]) -> tuple[int, int]:
@@ -106,15 +114,21 @@ class MemoryPlan:
         self, gpu: Launcher, base: int, rows: int, head_only: bool = False, logit_rows: int = 1, profiled: bool = False
     ) -> list[Launch]:
         """One run of the graph, in the block at address `base`."""
-        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=is_memory_bound(gpu))
-        self._record(recorder, base, rows, self._calls[-1:] if head_only else self._calls, logit_rows, profiled)
-        return recorder.launches
+        return self._launches(gpu, base, rows, self._calls[-1:] if head_only else self._calls, logit_rows, profiled)
 
     def draft_launches(self, gpu: Launcher, base: int, rows: int, cache_only: bool = False) -> list[Launch]:
         """The same for the draft layer. With `cache_only`, they end once its cache is written."""
-        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=is_memory_bound(gpu))
         end = next(at + 1 for at, call in enumerate(self.draft_calls) if call.in_place) if cache_only else None
-        self._record(recorder, base, rows, self.draft_calls[:end], 1, False)
+        return self._launches(gpu, base, rows, self.draft_calls[:end])
+
+    def encoder_launches(self, gpu: Launcher, base: int, patches: int) -> list[Launch]:
+        return self._launches(gpu, base, patches, self._encoder_calls)
+
+    def _launches(
+        self, gpu: Launcher, base: int, rows: int, some: list[Call], logit_rows: int = 1, profiled: bool = False
+    ) -> list[Launch]:
+        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=is_memory_bound(gpu))
+        self._record(recorder, base, rows, some, logit_rows, profiled)
         return recorder.launches
 
     def _size(self, name: str) -> int:
@@ -122,7 +136,9 @@ class MemoryPlan:
 
     def _spec(self, name: str) -> TensorSpec:
         dtype = helper.tensor_dtype_to_np_dtype(self._tensors[name][0]).name
-        return TensorSpec(dtype, self.shape(name, self.rows, MAX_LOGIT_ROWS))
+        return TensorSpec(
+            dtype, self.shape(name, self.largest[PATCHES] if of_vision(name) else self.rows, MAX_LOGIT_ROWS)
+        )
 
     def _record(self, gpu: Launcher, base: int, rows: int, some: list[Call], logit_rows: int, profiled: bool) -> int:
         """Launch these calls. Returns the most workspace that one took."""

@@ -7,7 +7,7 @@ from dsa_edge.backends.memory import Footprint
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.ops.sample import Draw
-from dsa_edge.ops.step import DraftStep, Guess, Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.step import DraftStep, Guess, PromptRows, Row, SampledStep, Sparsity, StepResult
 
 
 class Backend(Protocol):
@@ -31,7 +31,14 @@ class Backend(Protocol):
         A sliding layer forgets, so a step that goes back further than its margin is refused. `prefill` never is.
         """
 
-    def prefill(self, tokens: Sequence[int], start: int, slot: int = 0, following: int | None = None) -> Array:
+    def prefill(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        slot: int = 0,
+        following: int | None = None,
+        images: PromptRows | None = None,
+    ) -> Array:
         """Run tokens[start:] dense, the earlier ones being in the cache. Returns the last one's logits.
 
         The result has the same bits wherever it starts, for which a few rows before `start` may run again. Where
@@ -39,6 +46,9 @@ class Backend(Protocol):
 
         Given the token `following` the last, it also fills the draft layer's cache, one entry for each position.
         """
+
+    def encode(self, frame: Array) -> Array:
+        """The vision encoder, from uint8 [height, width, 3] to an embedding for each token, row after row."""
 
     def decode(self, token: int, position: int, sparsity: Sparsity, slot: int = 0) -> tuple[Array, float]:
         """Run one token. Returns its logits and the activation rate that was counted."""

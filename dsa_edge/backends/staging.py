@@ -8,7 +8,7 @@ from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.plan import STEP_INPUTS, MemoryPlan
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
-from dsa_edge.ops.builder import CUTOFFS, HEAD_THRESHOLD
+from dsa_edge.ops.builder import CUTOFFS, HEAD_THRESHOLD, ROPE_OFFSETS
 from dsa_edge.ops.sample import DRAW, Draw
 from dsa_edge.ops.step import CONTROL_WIDTH, NEVER, NO_TOKEN, Profile, Row, StepInputs, cutoffs_of, embeddings_of
 
@@ -28,6 +28,7 @@ class InputStaging:
         self._cutoffs = None
         if CUTOFFS in plan.offsets:
             self._cutoffs = gpu.pinned(4 * plan.rows * shape.layers).view(np.float32).reshape(plan.rows, -1)
+        self._rope_offsets = gpu.pinned(8 * plan.rows).view(np.float32).reshape(-1, 2) if shape.rope_axes else None
         self._load_profile(None)
 
     def write(self, rows: Sequence[Row], logit_rows: list[int], profiled: bool, draws: Sequence[Draw] = ()) -> None:
@@ -38,8 +39,10 @@ class InputStaging:
         self._draws[: DRAW.size * len(draws)] = b"".join(map(Draw.packed, draws))
         if self._cutoffs is not None:
             self._cutoffs[: len(rows)] = cutoffs_of(rows, self._shape.layers)
+        if self._rope_offsets is not None:
+            self._rope_offsets[: len(rows)] = [row.rope_offsets for row in rows]
         if NO_TOKEN in inputs.tokens:
-            embeddings = embeddings_of(rows, self._shape.hidden)
+            embeddings = embeddings_of(rows, self._shape.embedding_width)
             self._gpu.upload(self._base + self._plan.offsets["embeddings"], embeddings)
             self._gpu.synchronize()
         if profiled and rows[0].sparsity.profile is not self._profile:
@@ -50,6 +53,8 @@ class InputStaging:
         self.write_head([len(positions) - 1], [0.0])
         if self._cutoffs is not None:
             self._cutoffs[:] = NEVER
+        if self._rope_offsets is not None:
+            self._rope_offsets[:] = 0
 
     def write_head(self, logit_rows: Sequence[int], thresholds: Sequence[float]) -> None:
         self._logit_rows[: len(logit_rows)] = logit_rows
@@ -60,6 +65,8 @@ class InputStaging:
         self._gpu.upload(self._base, self._pinned[: self._bytes(rows)])
         if self._cutoffs is not None:
             self._gpu.upload(self._base + self._plan.offsets[CUTOFFS], self._cutoffs[:rows])
+        if self._rope_offsets is not None:
+            self._gpu.upload(self._base + self._plan.offsets[ROPE_OFFSETS], self._rope_offsets[:rows])
 
     def _write_rows(self, inputs: StepInputs) -> None:
         tokens, control, threshold = inputs

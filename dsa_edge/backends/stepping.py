@@ -8,7 +8,7 @@ import numpy as np
 from dsa_edge.backends.rings import Rings
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
-from dsa_edge.description.tensors import Array
+from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.sample import Draw, pick
@@ -23,6 +23,7 @@ from dsa_edge.ops.step import (
     Sparsity,
     StepResult,
 )
+from dsa_edge.ops.vision.frame_io import frame_inputs
 
 MAX_SLOTS = 64
 _MAX_ROPE_POSITION = 1 << 24  # FP32 holds every whole number up to it
@@ -35,7 +36,7 @@ class SteppingBackend(ABC):
         if not 1 <= slots <= MAX_SLOTS:
             raise DsaEdgeError(f"{slots} slots are out of range. Choose from 1 to {MAX_SLOTS}.")
         self.context, self.slots, self._shape, self._layer_weights = context, slots, shape, shape.layer_weights
-        self._head_weights = shape.hidden * shape.head.outputs
+        self._head_weights, self._embedding_width = shape.hidden * shape.head.outputs, shape.embedding_width
         self.state = np.zeros(shape.hidden, np.float32)
         self._rings = Rings(shape, context, slots)
         self._latest = range(0)  # the rows of the latest run that the draft layer can be given
@@ -65,6 +66,11 @@ class SteppingBackend(ABC):
         self._check([Row(token, step.entry + at, slot=slot) for at, token in enumerate(following)])
         return self._guess(following, step, slot)
 
+    def encode(self, frame: Array) -> Array:
+        if not self._shape.vision:
+            raise DsaEdgeError("This model has no vision encoder. Export a vision-language model.")
+        return np.concatenate(self._encode(frame_inputs(self._shape.vision, frame)), axis=1)
+
     def warm_up(self, rows: int) -> None:
         for count in range(2, min(rows, self.context * self.slots) + 1):
             step = [Row(0, at % self.context, slot=at // self.context) for at in range(count)]
@@ -87,6 +93,9 @@ class SteppingBackend(ABC):
 
     @abstractmethod
     def _copy_prefix(self, source: int, target: int, length: int) -> None: ...
+
+    @abstractmethod
+    def _encode(self, inputs: Tensors) -> list[Array]: ...
 
     @abstractmethod
     def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess: ...
@@ -148,8 +157,8 @@ class SteppingBackend(ABC):
         """A kernel trusts its inputs, so a row that is out of range would reach into other memory."""
         if not rows:
             raise DsaEdgeError("A step has no rows. Give it at least one.")
-        shape, latest = self._shape, dict[int, int]()
-        for index, (token, position, sparsity, slot, rope_position, _, _) in enumerate(rows):
+        shape, width, latest = self._shape, self._embedding_width, dict[int, int]()
+        for index, (token, position, sparsity, slot, rope_position, _, _, _) in enumerate(rows):
             budget = sparsity.attention_budget
             if not 0 <= slot < self.slots:
                 fault = f"slot {slot}, and the cache has slots 0 to {self.slots - 1}"
@@ -157,8 +166,8 @@ class SteppingBackend(ABC):
                 fault = f"position {position}, and a slot has positions 0 to {self.context - 1}"
             elif latest.get(slot, position - 1) != position - 1:
                 fault = f"position {position}, which does not follow position {latest[slot]} of the same slot"
-            elif token.shape != (shape.hidden,) if isinstance(token, np.ndarray) else not 0 <= token < shape.vocabulary:
-                fault = f"neither a token from 0 to {shape.vocabulary - 1} nor an embedding of {shape.hidden} values"
+            elif token.shape != (width,) if isinstance(token, np.ndarray) else not 0 <= token < shape.vocabulary:
+                fault = f"neither a token from 0 to {shape.vocabulary - 1} nor an embedding of {width} values"
             elif rope_position is not None and not 0 <= rope_position <= _MAX_ROPE_POSITION:
                 fault = f"the rotary position {rope_position}, which is not from 0 to {_MAX_ROPE_POSITION:,}"
             elif budget and not TILE <= budget <= MAX_BUDGET:

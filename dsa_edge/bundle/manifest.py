@@ -34,6 +34,7 @@ class Calibration(Record):
     tokens: int
     sampled_tokens: int  # those of `tokens` that the model wrote itself
     held_out_tokens: int
+    images_sha256: str | None = Field(default=None, exclude_if=lambda digest: digest is None)  # of the user's images
 
 
 class HeadSettings(Record):

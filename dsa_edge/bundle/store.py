@@ -8,8 +8,8 @@ from pathlib import Path
 from dsa_edge.bundle.lift import lift_bundle
 from dsa_edge.bundle.manifest import FORMAT_VERSION, Expected, Manifest
 from dsa_edge.bundle.sealed import FolderFormat, short_id
+from dsa_edge.description.architecture import of_decoder
 from dsa_edge.description.cache import cache_type
-from dsa_edge.description.draft import DRAFT, of_draft
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.builder import remake_graph
 from dsa_edge.ops.graph import GRAPH_FILE, WEIGHTS_FILE, Graph
@@ -122,7 +122,7 @@ class Bundle:
         """The weights' sizes, by part of the model."""
         sizes = dict.fromkeys(_PARTS.values(), 0)
         for name, array in self.graph.weights.items():
-            part = DRAFT if of_draft(name) else _PARTS[name.split(".")[-2]]
+            part = _PARTS[name.split(".")[-2]] if of_decoder(name) else name.partition(".")[0]
             sizes[part] = sizes.get(part, 0) + array.nbytes
         return sizes
 

@@ -19,6 +19,9 @@ _max_kl = click.option("--max-kl", type=float, help="Fail if the adaptive mode i
 _tokens = click.option(
     "--tokens", type=click.IntRange(1, MAX_TUNING_TOKENS), help="Tokens to tune on.  [default: 2.5 to 4 million]"
 )
+_images = click.option(
+    "--images", type=PATH, metavar="FOLDER", help="Pictures like those that a vision model will see.  [default: drawn]"
+)
 _options = together(
     click.argument("model"),
     _output,
@@ -31,6 +34,7 @@ _options = together(
     click.option(
         "--calibration", type=PATH, help="Text, or .jsonl chats, like the model's input.  [default: built in]"
     ),
+    _images,
     click.option("--keep", type=float, metavar="SHARE", help="The share of FFN neurons that pruning keeps."),
     _max_kl,
     as_json,
@@ -67,6 +71,7 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
     if not manifest.tuning and not manifest.architecture.bypass:
         text, folder = options.get("calibration"), output if output.name not in ("", "..") else output.resolve()
         words = ["dsa-edge", "tune", folder, "-o", f"{folder}-tuned", *(["--text", text] if text else [])]
+        words += ["--images", options["images"]] if options.get("images") else []
         note(f"For faster modes, tune it, on a GPU if you can:\n  {shlex.join(map(str, words))}")
 
 
@@ -74,6 +79,7 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
 @click.argument("bundle", type=PATH)
 @_output
 @click.option("--text", type=PATH, help="Text, or .jsonl chats, to mix with what the model writes.")
+@_images
 @_tokens
 @click.option("--reference", metavar="CHECKPOINT", help="The source checkpoint, if it has moved since export.")
 @_max_kl

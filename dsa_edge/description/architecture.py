@@ -5,10 +5,11 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
-from dsa_edge.description.draft import DRAFT, Draft
+from dsa_edge.description.draft import DRAFT, Draft, of_draft
 from dsa_edge.description.layers import (
     BUCKETS,
     FREQUENCIES,
+    ROPE_AXES,
     AttentionSpec,
     BypassSpec,
     GluType,
@@ -19,6 +20,7 @@ from dsa_edge.description.layers import (
     Stage,
 )
 from dsa_edge.description.tensors import TensorSpecs, floats, prefixed
+from dsa_edge.description.vision import Vision, of_vision
 from dsa_edge.description.weights import WeightFormat, table_tensors
 from dsa_edge.records import Record
 
@@ -26,6 +28,11 @@ from dsa_edge.records import Record
 def _stored_if_not(usual: Any, **limits: Any) -> Any:
     """A manifest leaves out such a field's usual value, so that a release without the field still opens the bundle."""
     return Field(default=usual, exclude_if=lambda value: value == usual, **limits)
+
+
+def of_decoder(name: str) -> bool:
+    """Whether a tensor or a node takes part in every step. The draft layer and the vision encoder run on demand."""
+    return not (of_draft(name) or of_vision(name))
 
 
 class LongRope(Record):
@@ -59,15 +66,18 @@ class Architecture(Record):
     weight_format: WeightFormat = WeightFormat()
     cache_type: CacheType = "float16"
     draft: Draft | None = _stored_if_not(None)
+    vision: Vision | None = _stored_if_not(None)
+    rope_axes: bool = _stored_if_not(False)  # some pairs of channels also turn by an image token's row or column
 
     def layer(self, index: int) -> LayerSpec:
         """The one statement of what a layer computes."""
         hidden, ffn, form, window = self.hidden, self.ffn[index], self.weight_format, self.windows.get(index)
         router, post_norm, bypass = "none" if window else self.router, self.post_norms, self.bypass
         cache = CacheLayout(self.kv_heads, self.head_size, self.cache_type, window, router, self.window_margin)
+        table = f"rope.{self.rope_tables.get(index, 'frequencies')}"
         stages: tuple[Stage, ...] = (
             ProjectionSpec("qkv", hidden, (self.heads + 2 * self.kv_heads) * self.head_size, form, norm=True),
-            AttentionSpec(self.heads, cache, self.head_norms, f"rope.{self.rope_tables.get(index, 'frequencies')}"),
+            AttentionSpec(self.heads, cache, self.head_norms, table, rope_axes=self.rope_axes),
             ProjectionSpec("out", self.heads * self.head_size, hidden, form, residual=True, post_norm=post_norm),
             *([BypassSpec(hidden, norm_of="gate_up")] if bypass else []),
             ProjectionSpec("gate_up", hidden, 2 * ffn, form, norm=True, activation=self.activation, bypassable=bypass),
@@ -82,6 +92,15 @@ class Architecture(Record):
     @property
     def layer_specs(self) -> list[LayerSpec]:
         return [self.layer(index) for index in range(self.layers)]
+
+    @property
+    def embedding_parts(self) -> int:
+        """An image token has an embedding, and side by side with it one vector to add after each of the first layers."""
+        return 1 + len(self.vision.taps) if self.vision else 1
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_parts * self.hidden
 
     @property
     def head(self) -> HeadSpec:
@@ -132,4 +151,6 @@ class Architecture(Record):
         specs = prefixed("embedding", table)
         for layer in self.layer_specs:
             specs |= {layer.attention.frequencies: floats(self.head_size // 2), **layer.tensors()}
-        return specs | self.head.tensors() | prefixed(self.head.table, table) | self.draft_tensors()
+        specs |= {ROPE_AXES: floats(2, self.head_size // 2)} if self.rope_axes else {}
+        specs |= self.head.tensors() | prefixed(self.head.table, table) | self.draft_tensors()
+        return specs | (self.vision.tensors(self.hidden) if self.vision else {})

@@ -9,6 +9,7 @@ from dsa_edge.description.weights import GROUP, WeightFormat
 
 PROJECTIONS = ("qkv", "out", "gate_up", "down")
 FREQUENCIES = "rope.frequencies"
+ROPE_AXES = "rope.axes"  # 1 for each pair of channels that turns by an image token's row, and then by its column
 BUCKETS = 1024  # tokens that the head scores again, unless the architecture says otherwise
 _MOST_GATE_PARAMETERS, _MOST_GATE_UNITS = 9_999, 8
 
@@ -48,6 +49,7 @@ class AttentionSpec:
     head_norms: bool = False  # each query and each key passes through RMSNorm before RoPE
     frequencies: str = FREQUENCIES  # the model's tensor that RoPE turns by
     name: str = "attention"
+    rope_axes: bool = False
 
     def router_tensors(self) -> TensorSpecs:
         """The projected router has a matrix for each head, and the pooled one a weight for each channel."""

@@ -1,7 +1,7 @@
 """The bytes that the GPU kernels read for one token. On a Jetson, these set the speed."""
 
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.draft import DRAFT, of_draft
+from dsa_edge.description.architecture import Architecture, of_decoder
+from dsa_edge.description.draft import DRAFT
 from dsa_edge.description.tensors import total_bytes
 from dsa_edge.description.weights import table_tensors
 
@@ -12,7 +12,7 @@ def weight_bytes_read(shape: Architecture, rate: float, head_rate: float = 1.0) 
     A bypassed block's scales are counted too, though they are not read.
     """
     unread = ".rows", ".row_scales"
-    specs = {name: spec for name, spec in shape.tensors().items() if not (name.endswith(unread) or of_draft(name))}
+    specs = {name: spec for name, spec in shape.tensors().items() if of_decoder(name) and not name.endswith(unread)}
     codes = sum(spec.nbytes for name, spec in specs.items() if name.startswith("layers.") and name.endswith(".codes"))
     skipped = (1 - rate) * codes + (1 - head_rate) * specs["head.codes"].nbytes
     return total_bytes(table_tensors(1 + shape.head.buckets, shape.hidden)) + total_bytes(specs) - skipped

@@ -88,6 +88,17 @@ def pack_table(matrix: Array) -> tuple[Array, Array]:
     return rows.view(np.int32), scales
 
 
+def pack_levels(matrix: Array) -> Tensors:
+    """float [outputs, inputs] -> the encoder's INT8 matrix, whose bytes hold levels plus 128, and its units."""
+    levels, units = to_int8(matrix, axis=1)
+    return {"levels": (levels.view(np.uint8) ^ 128).view(np.int32), "units": units}
+
+
+def unpack_levels(levels: Array, units: Array) -> Array:
+    """The float32 matrix that `pack_levels`'s results stand for."""
+    return unpack_table(levels.view(np.uint8) ^ 128, units)
+
+
 def unpack_table(rows: Array, scales: Array) -> Array:
     """The float32 matrix that `pack_table`'s results stand for."""
     matrix: Array = rows.view(np.int8) * scales[..., None]

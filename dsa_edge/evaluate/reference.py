@@ -33,13 +33,14 @@ def _loading() -> Iterator[None]:
         ) from error
 
 
-def _load(source: Source) -> Any:
+def load_source(source: Source, reads_images: bool) -> Any:
     """transformers is not shown an adapter's files, since it would load them or not by whether PEFT is installed."""
     with _loading(), TemporaryDirectory() as links:
         for path in weights_folder(source).resolve().iterdir():
             if not ADAPTER_FILE.fullmatch(path.name):
                 Path(links, path.name).symlink_to(path)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(
             links, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     # transformers drops a tensor that it has no place for, and fills a missing one with random numbers.
@@ -76,7 +77,7 @@ class Reference:
         transformers.utils.logging.disable_progress_bar()
         with _loading():
             files = locate(source)
-        self._model = _load(files.source.base or files.source)
+        self._model = load_source(files.source.base or files.source, bool(shape.vision))
         if files.adapter:
             _merge(self._model, files.adapter)
         config = self._model.config.get_text_config()

@@ -1,9 +1,11 @@
 """The stages of `quantize`, `export` and `tune`, in order."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dsa_edge.bundle.manifest import Manifest, Provenance, Source
 from dsa_edge.bundle.profiles import profile_names
@@ -22,7 +24,7 @@ from dsa_edge.export.output import check_room, finish_bundle, writing
 from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.quantized import QUANTIZED, Quantized
 from dsa_edge.export.recipe import Recipe, load_recipe
-from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText
+from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText, with_all_layers
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.ranges import within_fp16
 from dsa_edge.export.sparsity.block_gates import distil_gates
@@ -32,14 +34,17 @@ from dsa_edge.export.sparsity.formats import choose_cache, fit_head, head_thresh
 from dsa_edge.export.sparsity.ladder import Quantiles, fit_thresholds, measure_rungs
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuning, tune_model
+from dsa_edge.export.vision.chats import encode_pictures, with_rows, write_chats
+from dsa_edge.export.vision.pictures import Pictures
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
+_CHAT_TOKENS = 128  # of text, in a window that has a picture
 _FORMATS = ("scales", "cache", "max_cache_kl", "head")
-_SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "ladder", *_FORMATS)
+_SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "pictures", "ladder", *_FORMATS)
 
 
 def quantize(
@@ -51,11 +56,12 @@ def quantize(
     progress: Progress = SILENT,
     max_kl: float | None = None,
     base: str | None = None,
+    images: Path | None = None,
 ) -> Provenance:
     """Do the slow stages, and save what `export` needs to finish without the checkpoint."""
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
     with writing(output, QUANTIZED, max_kl) as folder, computing(progress):
-        quantized = _quantize(model, base, settings, calibration, output, folder, progress)
+        quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
         pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
         quantized.save(folder)
     return quantized.provenance
@@ -72,12 +78,17 @@ def export(
     tune: bool = False,
     tokens: int | None = None,
     base: str | None = None,
+    images: Path | None = None,
 ) -> Manifest:
     """Make a bundle from a checkpoint, a LoRA adapter, or the folder that `quantize` wrote.
 
-    `tokens` are those to `tune` on. `base` replaces the base that an adapter names.
+    `tokens` are those to `tune` on. `base` replaces the base that an adapter names. `images` is a folder of
+    pictures like those that a vision-language model will see.
     """
-    settings, request = load_recipe(recipe or DEFAULT_RECIPE, keep), TuningRequest(output, calibration, tokens)
+    settings, request = (
+        load_recipe(recipe or DEFAULT_RECIPE, keep),
+        TuningRequest(output, calibration, tokens, images=images),
+    )
     if tune and settings.bypass.use != "never":
         raise DsaEdgeError(NO_BYPASS)
     with writing(output, BUNDLE, max_kl) as folder:
@@ -89,10 +100,10 @@ def export(
                 if recipe is None:
                     settings = Recipe.model_validate(quantized.provenance.recipe | ({"keep": keep} if keep else {}))
                 settings = _with_older_formats(model, quantized.provenance, settings, progress)
-                _check_settled(model, quantized.provenance, settings, calibration)
+                _check_settled(model, quantized.provenance, settings, calibration, None if tune else images)
                 _note_kernel_limits(quantized.provenance.architecture, progress)
             else:
-                quantized = _quantize(model, base, settings, calibration, output, folder, progress)
+                quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
         if tune:
             quantized = tune_model(quantized, settings, request, progress)
         with computing(SILENT):
@@ -110,6 +121,7 @@ def tune(
     reference: str | None = None,
     progress: Progress = SILENT,
     max_kl: float | None = None,
+    images: Path | None = None,
 ) -> Manifest:
     """Make a tuned bundle of a bundle. `output` may be the same folder."""
     opened = open_bundle(bundle)
@@ -120,7 +132,7 @@ def tune(
     settings = Recipe.model_validate(provenance.recipe)
     with writing(output, BUNDLE, max_kl) as folder:
         untuned = Quantized(provenance, tensors, np.zeros((0, 0), np.int64), opened.text)
-        tuned = tune_model(untuned, settings, TuningRequest(output, text, tokens, reference), progress)
+        tuned = tune_model(untuned, settings, TuningRequest(output, text, tokens, reference, images), progress)
         with computing(SILENT):
             manifest = finish_bundle(tuned, settings, folder, max_kl, progress)
     discard_tuning(output)
@@ -132,6 +144,7 @@ def _quantize(
     base: str | None,
     recipe: Recipe,
     calibration: Path | None,
+    images: Path | None,
     output: Path,
     folder: Path,
     progress: Progress,
@@ -147,13 +160,15 @@ def _quantize(
     check_room(folder, planned)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
+    pictures = Pictures.for_model(checkpoint.architecture, images, recipe.pictures, progress)
+    record = data.record.model_copy(update={"images_sha256": pictures.sha256 if pictures else None})
     form, sampling = planned.weight_format, data.sampling_plan(checkpoint.architecture)
     note_space(checkpoint.architecture, planned, recipe, sampling, progress)
     network = checkpoint.load(progress)
     note_time(network, data.held_out[0], recipe, sampling, progress)
     network = within_fp16(network, data.held_out[0])
     settled = [getattr(recipe, key) for key in _SETTLED_BY_QUANTIZE]
-    journal = Journal(output, (checkpoint.fingerprint(), settled, text.sha256), progress)
+    journal = Journal(output, (checkpoint.fingerprint(), settled, text.sha256, record.images_sha256), progress)
 
     def calibrate() -> Tensors:
         random = generator(recipe.seed)
@@ -163,7 +178,22 @@ def _quantize(
 
     scores = journal.once("calibration", calibrate)
     windows, neurons = torch.tensor(scores["windows"]), choose_neurons(scores, network.shape.layers, groups)
-    shape, tensors = compress(network, windows, scores, neurons, recipe.recovery_steps, journal, progress, form)
+    of_vision, pictured = checkpoint.vision_tensors(), list[Tensor]()
+
+    def show(pictures: Pictures) -> Tensors:
+        embeddings = encode_pictures(pictures, of_vision, network.shape, recipe.seed, progress)
+        size = len(embeddings), min(embeddings.shape[1] + _CHAT_TOKENS, network.shape.max_context)
+        chats = write_chats(
+            with_all_layers(network), tokenizer, checkpoint.stop_tokens, embeddings, size, recipe.seed, progress
+        )
+        return {"embedded": to_numpy(with_rows(network.embedding, embeddings)[torch.as_tensor(chats)])}
+
+    if pictures:
+        pictured += torch.tensor(journal.once("pictures", partial(show, pictures))["embedded"]).split(1)
+    shape, tensors = compress(
+        network, windows, scores, neurons, recipe.recovery_steps, journal, progress, form, pictured
+    )
+    tensors |= of_vision
 
     simulation, rates = Simulation(tensors, shape, progress), sorted(set(recipe.ladder), reverse=True)
     quantiles = Quantiles(simulation, windows)
@@ -193,7 +223,7 @@ def _quantize(
         source=checkpoint.source,
         architecture=shape,
         recipe=recipe.model_dump(),
-        calibration=data.record,
+        calibration=record,
         stop_tokens=checkpoint.stop_tokens,
         template_tokens=checkpoint.template_tokens,
         sampling=checkpoint.sampling,
@@ -217,12 +247,17 @@ def _with_older_formats(model: str, done: Provenance, recipe: Recipe, progress: 
     return recipe.model_copy(update=older)
 
 
-def _check_settled(model: str, done: Provenance, recipe: Recipe, calibration: Path | None) -> None:
+def _check_settled(
+    model: str, done: Provenance, recipe: Recipe, calibration: Path | None, images: Path | None = None
+) -> None:
     """An option that comes too late to take effect is refused, unless it repeats what was done."""
     asked, then = recipe.model_dump(), Recipe.model_validate(done.recipe).model_dump()
     conflicts = [f"{key} {then[key]}" for key in (*_SETTLED_BY_QUANTIZE, "bypass") if asked[key] != then[key]]
     if calibration and CalibrationText.read(calibration).sha256 != done.calibration.sha256:
         conflicts.append(f"the calibration text {done.calibration.name}")
+    pictures = Pictures.for_model(done.architecture, images, recipe.pictures, SILENT) if images else None
+    if pictures and pictures.sha256 != done.calibration.images_sha256:
+        conflicts.append("other images")
     if conflicts:
         raise DsaEdgeError(
             f"{model} was already quantized with {' and '.join(conflicts)}. "

@@ -40,7 +40,7 @@ def source_shape(model: str, progress: Progress = SILENT) -> Architecture:
         )
     if path.is_file() and path.name != CONFIG_FILE:
         raise DsaEdgeError(f"{model} is a file. Give a bundle's or a model's folder, or a file named {CONFIG_FILE}.")
-    folder = path.parent if path.is_file() else fetch(model, [CONFIG_FILE])[0]
+    folder = path.parent if path.is_file() else fetch(model, [CONFIG_FILE, "*processor_config.json"])[0]
     if not (folder / CONFIG_FILE).is_file():
         raise DsaEdgeError(
             f"{model} has no {CONFIG_FILE}, and is not a bundle. For an adapter, a GGUF file or the output of "

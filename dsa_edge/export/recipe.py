@@ -90,6 +90,7 @@ class Recipe(Record):
     cache: Literal["fp16", "int8"] = "fp16"
     max_cache_kl: float = Field(default=0.005, ge=0)
     head: HeadSettings = HeadSettings()
+    pictures: int = Field(default=24, ge=0, le=1024)
     calibration: CalibrationSettings
     ladder: Ladder
     router: RouterSettings

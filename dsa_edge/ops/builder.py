@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.architecture import Architecture, of_decoder
 from dsa_edge.description.cache import UP_TO
-from dsa_edge.description.draft import DRAFT, Draft, of_draft
-from dsa_edge.description.layers import AttentionSpec, BypassSpec, LayerSpec, ProjectionSpec
+from dsa_edge.description.draft import DRAFT, Draft
+from dsa_edge.description.layers import ROPE_AXES, AttentionSpec, BypassSpec, LayerSpec, ProjectionSpec
 from dsa_edge.description.tensors import Tensors, TensorSpec, TensorSpecs, floats, prefixed
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.draft_io import CHANCE, DRAFT_HIDDEN, GUESS, draft_tensors
@@ -22,10 +22,13 @@ from dsa_edge.ops.registry import OPERATORS
 from dsa_edge.ops.sparse_attention import attention_attributes
 from dsa_edge.ops.sparse_linear import projection_attributes
 from dsa_edge.ops.step import CONTROL_WIDTH
+from dsa_edge.ops.vision.encoder import add_encoder, encoder_inputs, largest_sizes
+from dsa_edge.ops.vision.frame_io import feature_names
 
 ROWS, LOGIT_ROWS, SLOTS, CAPACITY = "rows", "wanted", "slots", "capacity"  # the graph's symbolic sizes
 HIDDEN, READS, LOGITS = "hidden", "reads", "logits"  # its outputs, beside the caches
 CUTOFFS = "cutoffs"  # an input of a graph that can bypass blocks
+ROPE_OFFSETS = "rope_offsets"  # an input of a graph whose RoPE has three axes
 HEAD_THRESHOLD, HEAD_READS = "head_threshold", "head_reads"  # an input and an output of a graph with a gated head
 _IR_VERSION, _ONNX_OPSET = 8, 17  # no stock operator is used, so these suit the oldest parser
 
@@ -39,7 +42,8 @@ def step_tensors(shape: Architecture) -> TensorSpecs:
         "threshold": floats(ROWS, 1),
         "control": TensorSpec("int32", (ROWS, CONTROL_WIDTH)),
         **({CUTOFFS: floats(ROWS, shape.layers)} if shape.bypass else {}),
-        "embeddings": floats(ROWS, shape.hidden),
+        **({ROPE_OFFSETS: floats(ROWS, 2)} if shape.rope_axes else {}),
+        "embeddings": floats(ROWS, shape.embedding_width),
     }
 
 
@@ -82,15 +86,22 @@ def make_model(shape: Architecture) -> onnx.ModelProto:
     builder.head()
     if shape.draft:
         builder.draft(shape.draft)
-    return builder.finish()
+    if not shape.vision:
+        return builder.finish()
+    builder.inputs |= encoder_inputs(shape.vision)
+    builder.outputs += feature_names(shape.vision)
+    add_encoder(builder.add, shape.vision, shape.hidden)
+    model = builder.finish()
+    helper.set_model_props(model, {name: str(size) for name, size in largest_sizes(shape.vision).items()})
+    return model
 
 
-def without_draft(source: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that has none of the draft layer's nodes and tensors. Its taps are still outputs."""
+def decoder_alone(source: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without the draft layer and the vision encoder. The draft layer's taps are still outputs."""
     model = copy.deepcopy(source)
     graph = model.graph
     for entries in (graph.node, graph.input, graph.output, graph.value_info, graph.initializer):
-        for index in reversed([index for index, entry in enumerate(entries) if of_draft(entry.name)]):
+        for index in reversed([index for index, entry in enumerate(entries) if not of_decoder(entry.name)]):
             del entries[index]
     return model
 
@@ -128,6 +139,9 @@ class _Builder:
                 self._attend(layer, stage)
             else:
                 self._gate_block(layer, stage)
+        if (part := layer.index + 1) < self.shape.embedding_parts:
+            wiring = {"x": self.stream, **({"y": HIDDEN} if part == self.shape.layers else {})}
+            self.x = self.stream = self.add("AddFeatures", f"{layer.name}.features", wiring, {"part": part})["y"]
         self.streams.append(self.stream)
 
     def head(self) -> None:
@@ -165,10 +179,8 @@ class _Builder:
     def _project(self, layer: LayerSpec, spec: ProjectionSpec) -> None:
         name, epsilon = f"{self.prefix}{layer.name}.{spec.name}", self.shape.norm_epsilon
         is_last = layer.index == self.shape.layers - 1 and spec is layer.stages[-1]
-        joining = {
-            "residual": self.stream,
-            **({"y": self.prefix + HIDDEN} if is_last else {}),
-        }  # where the stream grows
+        ends_stream = is_last and self.shape.embedding_parts <= self.shape.layers  # or else features are still to come
+        joining = {"residual": self.stream, **({"y": self.prefix + HIDDEN} if ends_stream else {})}
         wiring = {"x": self.x, "reads": self.reads, **({"reads_out": self.prefix + READS} if is_last else {})}
         if spec.bypassable:
             wiring["threshold"] = self.bypassed
@@ -187,7 +199,7 @@ class _Builder:
         self.inputs |= caches
         self.outputs += [f"{cache}_out" for cache in caches]
         router = {f"router_{part}": f"{layer.name}.router.{part}" for part in spec.router_tensors()}
-        wiring = {"qkv": self.x, "frequencies": self.prefix + spec.frequencies, **router}
+        wiring = {"qkv": self.x, "frequencies": self.prefix + spec.frequencies, "rope_axes": ROPE_AXES, **router}
         self.x = self.add("SparseAttention", name, wiring, attention_attributes(spec, self.shape.norm_epsilon))["y"]
 
     def _gate_block(self, layer: LayerSpec, spec: BypassSpec) -> None:

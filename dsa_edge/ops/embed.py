@@ -1,4 +1,4 @@
-"""Embed: each token's row of the INT8 table. Where the token is negative, the row of `embeddings` is taken.
+"""Embed: each token's row of the INT8 table. Where the token is negative, the start of its row of `embeddings`.
 
 It also starts the count of weights read, at zero.
 """
@@ -18,13 +18,14 @@ def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
 def _lower(g: Lowering, t: Names, _: Attributes) -> None:
     scales = g("Unsqueeze", g("Gather", g.weight(t["row_scales"]), t["tokens"]), [1])
     has_token = g("GreaterOrEqual", g("Unsqueeze", t["tokens"], [1]), np.zeros((), np.int32))
-    g.define(t["y"], g("Where", has_token, g("Mul", table_rows(g, t["rows"], t["tokens"]), scales), t["embeddings"]))
+    given = g("Slice", t["embeddings"], [0], [4 * g.weights[t["rows"]].shape[1]], [1])
+    g.define(t["y"], g("Where", has_token, g("Mul", table_rows(g, t["rows"], t["tokens"]), scales), given))
     g.define(t["reads_out"], g("Expand", 0.0, g("Shape", scales)))
 
 
 def _launch(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
-    rows, hidden = t["y"].shape
-    arguments = (t["tokens"], t["embeddings"], t["rows"], t["row_scales"], t["y"], t["reads_out"], hidden)
+    (rows, hidden), width = t["y"].shape, t["embeddings"].shape[1]
+    arguments = (t["tokens"], t["embeddings"], t["rows"], t["row_scales"], t["y"], t["reads_out"], hidden, width)
     gpu.launch(Launch(Kernel("embed.cu", "embed"), (rows, 1), 256, arguments))
 
 

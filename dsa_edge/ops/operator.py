@@ -42,6 +42,7 @@ class Operator:
     lower: Callable[[Lowering, Names, Attributes], None]
     launch: Callable[[Launcher, Buffers, Attributes, Workspace], None]
     in_place: dict[str, str] = field(default_factory=dict)  # outputs that share an input's memory
+    optional: tuple[str, ...] = ()  # attributes that a node may leave out for 0
 
     def inputs_with(self, attributes: Attributes) -> dict[str, str]:
         return _present(self.inputs, attributes)
@@ -59,7 +60,10 @@ class Operator:
             inputs=_formal(self.inputs),
             outputs=_formal(self.outputs),
             type_constraints=[("T", kinds, "The attributes say which tensors follow, and their types.")],
-            attributes=[OpSchema.Attribute(name, kind) for name, kind in self.attributes.items()],
+            attributes=[
+                OpSchema.Attribute(name, kind, required=name not in self.optional)
+                for name, kind in self.attributes.items()
+            ],
         )
 
     def node(self, name: str, tensors: Names, attributes: Attributes) -> onnx.NodeProto:
@@ -84,7 +88,7 @@ class Call:
 
 
 def _present(tensors: ElementTypes, attributes: Attributes) -> dict[str, str]:
-    types = {name: t if isinstance(t, str) else t.types[attributes[t.attribute]] for name, t in tensors.items()}
+    types = {name: t if isinstance(t, str) else t.types[attributes.get(t.attribute, 0)] for name, t in tensors.items()}
     return {name: kind for name, kind in types.items() if kind}
 
 

@@ -19,7 +19,7 @@ from dsa_edge.ops.launching import (
 from dsa_edge.ops.matvec import Tiling, tilings
 from dsa_edge.ops.operator import Buffers
 
-_BLOCK = 128  # the rows and the columns of one block of matmul.cu
+BLOCK = 128  # the rows and the columns of one block of tiles.cuh
 _STAGES = 3  # of few_rows.cu
 _CHUNK = 256  # the inputs that a tiling's cost counts by
 
@@ -62,7 +62,7 @@ def launch_shared_product(
     product: tuple[Argument, ...] = (*staged, *matrix, residual, t["y"], rows, inputs, outputs)
     defines = ("INT8_SCALES", scale_type), ("GELU", int(gelu))
     if rows > FEW_ROWS:
-        grid = ceil_div(rows, _BLOCK), ceil_div(outputs, _BLOCK)
+        grid = ceil_div(rows, BLOCK), ceil_div(outputs, BLOCK)
         gpu.launch(Launch(Kernel("matmul.cu", "matmul", defines), grid, 128, (*product, int(glu))))
         return
     room = FEW_ROWS // 2 if rows <= FEW_ROWS // 2 else FEW_ROWS

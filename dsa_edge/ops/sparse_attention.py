@@ -15,6 +15,8 @@ best budget / 8 of the rest.
     window      above 0, a row attends to only this many keys, its own included. It does not go with a router.
                 The cache is then a ring, with position p at p % capacity. It must have room for the window and the rows
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
+    rope_axes   1: each pair of channels turns by its row's position for RoPE plus rope_offsets @ rope_axes.
+                A node may leave it out for 0
 """
 
 from typing import get_args
@@ -39,6 +41,7 @@ def attention_attributes(spec: AttentionSpec, epsilon: float) -> Attributes:
     cache = spec.cache
     sizes = {"heads": spec.heads, "kv_heads": cache.kv_heads, "head_size": cache.head_size, "window": cache.window or 0}
     choices = {"router": _ROUTERS.index(cache.router), "cache_type": _CACHE_TYPES.index(cache.dtype)}
+    choices |= {"rope_axes": 1} if spec.rope_axes else {}
     return {**sizes, **choices, "head_norms": int(spec.head_norms), "epsilon": epsilon}
 
 
@@ -46,7 +49,8 @@ def attention_spec(attributes: Attributes) -> AttentionSpec:
     """The inverse of `attention_attributes`."""
     dtype, router = _CACHE_TYPES[attributes["cache_type"]], _ROUTERS[attributes["router"]]
     cache = CacheLayout(attributes["kv_heads"], attributes["head_size"], dtype, attributes["window"] or None, router)
-    return AttentionSpec(attributes["heads"], cache, bool(attributes["head_norms"]))
+    norms, axes = bool(attributes["head_norms"]), bool(attributes.get("rope_axes"))
+    return AttentionSpec(attributes["heads"], cache, norms, rope_axes=axes)
 
 
 def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
@@ -64,14 +68,17 @@ SPARSE_ATTENTION = Operator(
         **_CACHE_INPUTS,
         "head_norms": ByAttribute("head_norms", (None, "float")),
         **dict.fromkeys(("router_query", "router_key", "router_bias"), ByAttribute("router", (None, "float", "float"))),
+        **dict.fromkeys(("rope_offsets", "rope_axes"), ByAttribute("rope_axes", (None, "float"))),
     },
     outputs={"y": "float", **{f"{name}_out": kind for name, kind in _CACHE_INPUTS.items()}},
     attributes={
         **dict.fromkeys(("heads", "kv_heads", "head_size", "head_norms", "router", "window", "cache_type"), INT),
         "epsilon": FLOAT,
+        "rope_axes": INT,
     },
     output_shapes=_output_shapes,
     lower=lambda g, t, attributes: lower_attention(g, t, attention_spec(attributes), attributes["epsilon"]),
     launch=lambda gpu, t, a, workspace: launch_attention(gpu, t, attention_spec(a), a["epsilon"], workspace),
     in_place={f"{name}_out": name for name in CACHES},
+    optional=("rope_axes",),
 )

@@ -4,7 +4,7 @@ Prefill, decode, checking a draft and a batch are all steps. A row attends to th
 own, which earlier steps or earlier rows of the same step have written. No other row changes its result beyond rounding.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -73,13 +73,32 @@ NO_SPARSITY = Sparsity()
 
 
 class Row(NamedTuple):
-    token: int | Array  # or, in its place, an embedding of the hidden size
+    token: int | Array  # or, in its place, an embedding of the model's `embedding_width`
     position: int  # in the cache
     sparsity: Sparsity = NO_SPARSITY
     slot: int = 0
     rope_position: int | None = None  # None is `position`
     logits: bool = False  # whether its logits are wanted
     state: bool = False  # and whether its final hidden state is
+    rope_offsets: tuple[int, int] = (0, 0)  # where RoPE has three axes, an image token's row and column
+
+
+class PromptRows(NamedTuple):
+    """What a prompt's tokens do not say of its rows, if it has images."""
+
+    embeddings: Mapping[int, Array]  # by position, in place of the token there
+    rope: Sequence[tuple[int, int, int]]  # each row's `rope_position` and `rope_offsets`
+
+    def row(self, token: int, position: int, slot: int) -> Row:
+        rope_position, down, across = self.rope[position]
+        return Row(
+            self.embeddings.get(position, token),
+            position,
+            NO_SPARSITY,
+            slot,
+            rope_position,
+            rope_offsets=(down, across),
+        )
 
 
 class StepResult(NamedTuple):
@@ -120,7 +139,7 @@ class StepInputs(NamedTuple):
     def of(cls, rows: Sequence[Row]) -> "StepInputs":
         """Position 0 is the attention sink, and is never gated."""
         tokens, control, threshold = list[int](), list[int](), list[float]()
-        for token, position, sparsity, slot, rope_position, _, _ in rows:
+        for token, position, sparsity, slot, rope_position, _, _, _ in rows:
             rotated_as = position if rope_position is None else rope_position
             tokens.append(NO_TOKEN if isinstance(token, np.ndarray) else token)
             control += slot, position, rotated_as, sparsity.budget_at(position) or MAX_BUDGET
@@ -143,9 +162,9 @@ def cutoffs_of(rows: Sequence[Row], layers: int) -> Array:
     return cutoffs
 
 
-def embeddings_of(rows: Sequence[Row], hidden: int) -> Array:
+def embeddings_of(rows: Sequence[Row], width: int) -> Array:
     """The graph's `embeddings`. Those of rows with a token are not read."""
-    embeddings = np.zeros((len(rows), hidden), np.float32)
+    embeddings = np.zeros((len(rows), width), np.float32)
     for index, row in enumerate(rows):
         if isinstance(row.token, np.ndarray):
             embeddings[index] = row.token

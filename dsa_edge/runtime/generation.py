@@ -159,32 +159,37 @@ class Generator:
             self._energy.charge(steering, [state.usage for state in turn.requests], fresh)
         if turn.evicted:
             turn.evicted.slot, turn.evicted.position = None, 0
-        if first.slot is None and not self._admit(first):
+        if first.started is None and not self._begin(first):
             return
+        if first.slot is None and not first.encoding:
+            self._admit(first)
         if changed and steering:
             stop = self._runner.chunk_end(first) if len(turn.active) > 1 else len(first.prompt)
             steering.begin(max(stop - first.position, 0), first.allowance.sparsity, first.allowance.rungs)
-        if first.prefilled:
+        if first.encoding:
+            self._runner.encode(first)
+        elif first.prefilled:
             self._runner.decode(turn.requests, steering)
             self.latest = first.steps[-1].sparsity if first.steps else self.latest
         else:
             self._runner.prefill(first)
-            self._cache.fill(first.slot or 0, first.prompt[: first.position])
+            self._cache.fill(first.slot or 0, first.cache_keys[: first.position])
 
-    def _admit(self, state: State) -> bool:
+    def _begin(self, state: State) -> bool:
+        state.started = time.monotonic()
+        state.waited_s = state.started - state.arrived
+        try:
+            with blaming_the_request():
+                if state.matcher:
+                    state.matcher.open(lambda: state.abandoned)
+        except RequestError as error:
+            state.error = error
+        return not state.error
+
+    def _admit(self, state: State) -> None:
         """Gives it a slot, with the longest start that any slot holds."""
-        if fresh := state.started is None:
-            state.started = time.monotonic()
-            state.waited_s = state.started - state.arrived
-            try:
-                with blaming_the_request():
-                    if state.matcher:
-                        state.matcher.open(lambda: state.abandoned)
-            except RequestError as error:
-                state.error = error
-                return False
         busy = [other.slot for other in self.requests if other.slot is not None]
-        slot, source, shared = self._cache.place(state.prompt, busy, state.reuse, state.priority)
+        slot, source, shared = self._cache.place(state.cache_keys, busy, state.reuse, state.priority)
         shared = max(shared - self._rerun, 0)
         # A program's own back end may not have the method, and then forgets nothing.
         if shared and hasattr(self.backend, "can_resume") and not self.backend.can_resume(shared, source):
@@ -193,10 +198,10 @@ class Generator:
         if shared and source != slot:
             self._cache.fill(slot, [])  # which is true even if the copy is interrupted
             self.backend.copy_prefix(source, slot, shared)
-            self._cache.fill(slot, state.prompt[:shared])
+            self._cache.fill(slot, state.cache_keys[:shared])
         state.slot, state.position = slot, shared
-        state.usage.cached_tokens = shared if fresh else state.usage.cached_tokens
-        return True
+        if not state.admitted:
+            state.admitted, state.usage.cached_tokens = True, shared
 
     def _end_finished(self) -> None:
         for state in self.requests:

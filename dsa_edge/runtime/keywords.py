@@ -7,13 +7,16 @@ from pydantic import BaseModel, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.answer import Schema
-from dsa_edge.runtime.options import ChatOptions, Json, SamplingOptions, without_nulls
+from dsa_edge.runtime.images.framing import Detail
+from dsa_edge.runtime.options import ChatOptions, ImageOptions, Json, SamplingOptions, without_nulls
 from dsa_edge.runtime.sampling import Sampler
 
 _CHOICES = ("none", "auto", "required")
 
 
-class Options(SamplingOptions, ChatOptions):
+class Options(SamplingOptions, ChatOptions, ImageOptions):
+    image_detail: Detail = "auto"  # of an image that does not give its own
+
     @classmethod
     def of_keywords(
         cls,

@@ -21,6 +21,7 @@ from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState,
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.generation import Generator
+from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.prompts import Prompt, Prompts
@@ -65,13 +66,15 @@ class Model:
         call_mode: str | None = None,
         priority: int = 0,
         cancel: threading.Event | None = None,
+        images: Any = None,
         **options: Any,
     ) -> Stream:
         """Yield the answer in pieces of whole characters. Bad arguments raise before the first piece.
 
         `prompt` is a user's message, or a list of {"role", "content"} messages. With `raw` it is text to continue.
         `reuse_cache` skips the start that this prompt shares with a cached one. `logprobs` is how many of the likeliest
-        tokens to report beside each. The other `options` are those of `Options.of_keywords`.
+        tokens to report beside each. `images` are a path, a file's bytes, a PIL image or an RGB array, or a list of
+        those, and go before the user's latest text. The other `options` are those of `Options.of_keywords`.
         """
         if max_tokens < 1:
             raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
@@ -79,14 +82,16 @@ class Model:
             raise DsaEdgeError(f"logprobs {logprobs} is out of range. It must be from 0 to {MAX_TOP_LOGPROBS}.")
         asked = Options.of_keywords(schema=schema, **options).with_defaults(self.manifest.sampling)
         compute = self._compute(mode, profile, {"thought": thought_mode, "call": call_mode})
-        tokens, plan, matcher = self.prompts.prepare(prompt, raw, asked, max_tokens)
+        if images is not None:
+            prompt = with_images(prompt, images)
+        tokens, plan, matcher, pictured = self.prompts.prepare(prompt, raw, asked, max_tokens)
         top = None if logprobs is False else 0 if logprobs is True else logprobs
         chooser = LogitsProcessor(asked, tokens, self.manifest.architecture.vocabulary, top)
         decode = self.prompts.tokenizer.decoder(tokens if raw else ())
         reader = plan.reader(decode, chooser, asked.stops, matcher, self.manifest.stop_tokens)
         state = GenerationState(tokens, max_tokens, chooser, reader, compute, priority=priority, reuse=reuse_cache)
         state.cancel_asked = cancel.is_set if cancel else state.cancel_asked
-        self.usage = state.usage
+        state.images, self.usage = pictured, state.usage
         return Stream(state, self.generator.follow(state), schema)
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:

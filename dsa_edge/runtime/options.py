@@ -146,6 +146,13 @@ class SamplingOptions(StrictBody):
         return self.model_copy(update=values)
 
 
+class ImageOptions(StrictBody):
+    image_rate: float | None = Field(default=None, gt=0, le=1, description="The share of each image's tokens to keep.")
+    image_tolerance: float = Field(
+        default=0, ge=0, le=255, description="Levels by which a tile may differ from the last frame's, and be reused."
+    )
+
+
 class ChatOptions(StrictBody):
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"

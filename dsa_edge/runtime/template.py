@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -16,7 +17,7 @@ from dsa_edge.errors import DsaEdgeError
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-
+_PROBE = "CONTENTOFATURN"
 CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}]}'
 
 
@@ -62,10 +63,19 @@ class ChatTemplate:
                 f"The chat template does not parse, at line {error.lineno}: {error.message} "
                 "Correct it in the checkpoint."
             ) from error
+        self._wants_parts = False
+        self._wants_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
+
+    def _shows(self, content: Any) -> bool:
+        """Some vision models' templates take a message's content only as a list of parts."""
+        with suppress(TemplateRefusedError):
+            return _PROBE in self.render([{"role": "user", "content": content}], True)
+        return False
 
     def render(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None = None) -> str:
         """`variables` are the template's other inputs, such as `tools`."""
         try:
+            messages = [in_parts(message) for message in messages] if self._wants_parts else messages
             fixed = {"messages": messages, "add_generation_prompt": answer_follows}
             return self._template.render({"tools": None, "documents": None, **(variables or {}), **fixed})
         except MemoryError:
@@ -74,6 +84,15 @@ class ChatTemplate:
             raise TemplateRefusedError(
                 f"The model's chat template refused these messages: {error!s:.500}. Change them, or send a raw prompt."
             ) from error
+
+
+def in_parts(message: Mapping[str, Any], image: str | None = None) -> Mapping[str, Any]:
+    """With its content as a list of parts. `image` is the text that stands for an image in it."""
+    if not isinstance(content := message.get("content"), str):
+        return message
+    texts = content.split(image) if image else [content]
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return {**message, "content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def _to_json(

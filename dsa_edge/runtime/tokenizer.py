@@ -12,7 +12,7 @@ import tokenizers
 from dsa_edge.bundle.store import TextAssets
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.detokenizer import Detokenizer
-from dsa_edge.runtime.template import ChatTemplate, Messages
+from dsa_edge.runtime.template import ChatTemplate, Messages, in_parts
 
 _SLICE = 16_384  # characters
 
@@ -25,8 +25,15 @@ class Markup(str):
     """Text of ours inside a message. Special tokens count as such in it."""
 
 
+class _ImageMark:
+    """Where a message has an image."""
+
+
+IMAGE = _ImageMark()
+
+
 class Spliced(list[Any]):
-    """A message's text in pieces, of which some may be Markup."""
+    """A message's text in pieces, of which some may be Markup or IMAGE."""
 
 
 class Tokenizer:
@@ -74,6 +81,10 @@ class Tokenizer:
         tokens = self._encode(f"\n{text}", special=True)
         return next(tokens[at:] for at in range(len(tokens) - 1, -1, -1) if at == 0 or text in self.spell(tokens[at:]))
 
+    def encode_special(self, text: str) -> list[int]:
+        """Tokens of text of ours, in which special tokens count as such."""
+        return self._encode(text, special=True)
+
     def encode_plain(self, text: str) -> list[int]:
         """Tokens of text in which nothing is special."""
         return self._encode(text, special=False)
@@ -103,10 +114,11 @@ class Tokenizer:
     ) -> list[int]:
         """Tokens of a conversation. A special token spelled out in a message or a variable stays text."""
         marker = secrets.token_hex(8)  # inside each such spelling, it tells it apart from the template's own
+        image = secrets.token_hex(8)
 
         def marked(value: Any) -> Any:
-            if isinstance(value, Markup):
-                return str(value)
+            if isinstance(value, Markup) or value is IMAGE:
+                return image if value is IMAGE else str(value)
             if isinstance(value, Spliced):
                 return "".join(map(marked, value))
             if isinstance(value, str):
@@ -116,7 +128,8 @@ class Tokenizer:
             return list(map(marked, value)) if isinstance(value, Sequence) else value
 
         self._check_characters(len(json.dumps([messages, variables], ensure_ascii=False, default=str)) // 2, limit)
-        text = self.render_chat(marked(messages), answer_follows, marked(variables))
+        turns = [in_parts(turn, image) if image in str(turn.get("content")) else turn for turn in marked(messages)]
+        text = self.render_chat(turns, answer_follows, marked(variables))
         self._check_length(text.replace(marker, ""), limit)
         if marker not in text:
             return self._encode(text, special=True)

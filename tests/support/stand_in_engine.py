@@ -11,7 +11,7 @@ import numpy as np
 
 from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
-from dsa_edge.ops.builder import capacities, without_draft
+from dsa_edge.ops.builder import capacities, decoder_alone
 from dsa_edge.ops.launching import Workspace
 from dsa_edge.ops.registry import calls
 
@@ -32,7 +32,7 @@ def described(shape, kind=trt.PluginTensorDesc, field="dims"):
 
 class Engine:
     def __init__(self, graph, gpu, max_context):
-        declared = without_draft(graph.model).graph
+        declared = decoder_alone(graph.model).graph
         self.gpu, self.calls = gpu, calls(graph.model)
         self.dims = {tensor.name: tuple(tensor.dims) for tensor in declared.initializer}
         for value in (*declared.input, *declared.output, *declared.value_info):

@@ -54,6 +54,24 @@ def byte_tokenizer():
     return tokenizer
 
 
+def put_on_grid(name, weight, int4):
+    """Gives a matrix values that INT4, or else INT8, holds exactly. A vector gets random ones."""
+    if name.endswith("bias"):
+        weight.normal_(0, 0.3)
+    elif weight.ndim == 1:
+        weight.uniform_(0.7, 1.3)
+    elif int4:
+        levels = torch.randint(-7, 8, (weight.numel() // 32, 32))
+        levels[range(len(levels)), torch.randint(32, (len(levels),))] = -8
+        scales = torch.randint(12, 28, (len(levels), 1)) * (2 * torch.randint(2, (len(levels), 1)) - 1)
+        weight.copy_((levels * scales / 1024).view_as(weight))
+    else:
+        rows = weight.flatten(1)
+        weight.copy_(
+            ((rows / rows.abs().amax(dim=1, keepdim=True).clamp_min(1e-9) * 127).round() / 512).view_as(weight)
+        )
+
+
 def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB", family="llama", edit=None, **changes):
     """With `on_grid`, INT4 and INT8 hold every weight exactly. `edit` may change the layers. Returns the model."""
     settings = {
@@ -76,17 +94,8 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
     )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if name.endswith("bias"):
-                weight.normal_(0, 0.3)
-            elif weight.ndim == 1:
-                weight.uniform_(0.7, 1.3)
-            elif on_grid and "proj" in name:
-                levels = torch.randint(-7, 8, (weight.numel() // 32, 32))
-                levels[range(len(levels)), torch.randint(32, (len(levels),))] = -8
-                scales = torch.randint(12, 28, (len(levels), 1)) * (2 * torch.randint(2, (len(levels), 1)) - 1)
-                weight.copy_((levels * scales / 1024).view_as(weight))
-            elif on_grid:
-                weight.copy_((weight / weight.abs().amax(dim=1, keepdim=True).clamp_min(1e-9) * 127).round() / 512)
+            if on_grid or weight.ndim == 1:
+                put_on_grid(name, weight, int4="proj" in name)
         if edit:
             edit(model.model.layers)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -10,8 +10,7 @@ from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.builder import DECODE, PREFILL
 from dsa_edge.backends.tensorrt.library import checked
 from dsa_edge.backends.tensorrt.plugins import launching, trt
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.draft import of_draft
+from dsa_edge.description.architecture import Architecture, of_decoder
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import FEW_ROWS
 
@@ -37,7 +36,7 @@ class TensorrtBackend(CudaBackend):
         self._runtime = trt.Runtime(library.log())
         self._engine = checked(self._runtime.deserialize_cuda_engine(engine), "load the engine")
         self._executions: dict[int, Any] = {}
-        self._graph_inputs = {value.name for value in graph.model.graph.input if not of_draft(value.name)}
+        self._graph_inputs = {value.name for value in graph.model.graph.input if of_decoder(value.name)}
         self._configured: dict[int, tuple[int, int, bool]] = {}  # what each execution context was last set up for
         super().__init__(graph, shape, context, gpu, reserve, slots)
 

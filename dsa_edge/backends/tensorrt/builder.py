@@ -17,8 +17,9 @@ from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.process import run_child
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.builder import LOGIT_ROWS, ROWS, SLOTS, capacities, without_draft
+from dsa_edge.ops.builder import LOGIT_ROWS, ROWS, SLOTS, capacities, decoder_alone
 from dsa_edge.ops.operator import DOMAIN, OPSET
+from dsa_edge.ops.registry import OPERATORS
 
 PREFILL, DECODE = 0, 1  # the engine's optimization profiles
 _ROWS = {  # least, usual, most
@@ -73,13 +74,15 @@ def child() -> None:
 def _engine_graph(source: onnx.ModelProto) -> onnx.ModelProto:
     """The graph with its weights turned into inputs, so that neither builder nor engine holds them.
 
-    An engine runs all its nodes at every call, so the draft layer stays outside it.
+    An engine runs all its nodes at every call, so the draft layer and the vision encoder stay outside it.
     """
-    model = without_draft(source)
+    model = decoder_alone(source)
     graph = model.graph
     graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
     del graph.initializer[:]
     for node in graph.node:
+        absent = set(OPERATORS[node.op_type].optional) - {attribute.name for attribute in node.attribute}
+        node.attribute.extend(helper.make_attribute(name, 0) for name in sorted(absent))
         node.attribute.append(helper.make_attribute("plugin_namespace", DOMAIN))
         node.attribute.append(helper.make_attribute("plugin_version", str(OPSET)))
     return model

@@ -5,6 +5,7 @@ projection is refitted to give the source's outputs from the compressed stream's
 rounded. So it makes up for pruned neurons, and for the rounding of everything before it.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -34,8 +35,9 @@ TABLE_PIECE = 1 << 25  # weights
 class _Stream:
     """A run of the model that pauses after each projection: the residual stream and that product, for each window."""
 
-    def __init__(self, embedded: Tensor) -> None:
-        self.hidden = self.outputs = list(embedded.split(1))
+    def __init__(self, embedded: Tensor, pictured: Sequence[Tensor] = ()) -> None:
+        self.hidden = self.outputs = [*embedded.split(1), *pictured]
+        self.texts = len(embedded)
 
     def feed(self, layer: Layer, name: str) -> list[Tensor]:
         inputs = [layer.feed(name, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
@@ -60,13 +62,17 @@ def compress(
     journal: Journal,
     progress: Progress,
     form: WeightFormat | None = None,
+    pictured: Sequence[Tensor] = (),
 ) -> tuple[Architecture, Tensors]:
-    """The description of the compressed model, and its tensors but for the router's."""
+    """The description of the compressed model, and its tensors but for the router's and the vision encoder's.
+
+    `pictured` are further windows, which have images, as [1, rows, hidden] embeddings.
+    """
     form = form or network.shape.weight_format
     shape = network.shape.model_copy(update={"ffn": [len(kept) for kept in neurons], "weight_format": form})
     tensors, head = _table("embedding", network.embedding), shape.head
-    source = _Stream(network.embedding[windows])
-    compressed = _Stream(unpack_table(tensors, "embedding", windows))
+    source = _Stream(network.embedding[windows], pictured)
+    compressed = _Stream(unpack_table(tensors, "embedding", windows), pictured)
     label = "Quantizing to INT4" if shape.ffn == network.shape.ffn else "Pruning and quantizing to INT4"
     for index in progress.track(range(shape.layers), label):
         layer, spec = network.layers[index], shape.layer(index)
@@ -82,7 +88,7 @@ def compress(
     if not shape.tied:
         tensors |= _table(head.table, network.head)
     for _ in progress.track(range(1), "Quantizing the head"):
-        moments = Moments.of([network.head_inputs(hidden) for hidden in compressed.hidden])
+        moments = Moments.of([network.head_inputs(hidden) for hidden in compressed.hidden[: compressed.texts]])
         runs = _token_runs(head.vocabulary, head.hidden) if is_large(network.shape) else [slice(None)]
         tensors |= prefixed(head.name, _quantize_scan(tensors, head, moments, runs))
     return shape, {**tensors, f"{head.name}.norm": to_numpy(network.norm)}
@@ -128,7 +134,7 @@ class _LayerWork:
         if pruned and recovery_steps:
             activation, held = ACTIVATIONS[up.activation], self._compressed.hidden
             neurons = [activation(first(x)) for x in inputs]
-            second = refit(down_weight, Moments.of(neurons), neurons, self._targets(down))
+            second = refit(down_weight, Moments.of(neurons, source.texts), neurons, self._targets(down))
             join = partial(layer.join, down.name)
             first, second = distil_ffn(first, second, inputs, held, source.hidden, recovery_steps, activation, join)
             down_weight = second.weight
@@ -148,7 +154,7 @@ class _LayerWork:
         self, stage: ProjectionSpec, weight: Tensor, targets: list[Tensor]
     ) -> tuple[Linear, Moments, list[Tensor]]:
         inputs = self._compressed.feed(self._layer, stage.name)
-        moments = Moments.of(inputs)
+        moments = Moments.of(inputs, self._source.texts)
         return refit(weight, moments, inputs, targets), moments, inputs
 
     def _round(self, stage: ProjectionSpec, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:

@@ -17,16 +17,17 @@ class Moments:
     input_mean: Tensor
     hessian: Tensor  # float64 [inputs, inputs], undamped
     damping: Tensor  # float64 [inputs]
+    texts: int | None = None  # the first so many windows give the means, since an image's rows are never gated
 
     @classmethod
-    def of(cls, inputs: list[Tensor]) -> "Moments":
-        mean = _mean(inputs)
+    def of(cls, inputs: list[Tensor], texts: int | None = None) -> "Moments":
+        mean = _mean(inputs[:texts])
         later, first = _products(inputs, mean, inputs, mean)
         variance = later.diagonal()
-        rows = len(inputs) * inputs[0].shape[1]
+        rows = sum(window.shape[1] for window in inputs)
         # With few rows for each input, the sample's correlations are largely noise.
         damping = _DAMPING * variance.mean() + len(mean) / rows * variance + 1e-12
-        return cls(mean, later.add_(first), damping)
+        return cls(mean, later.add_(first), damping, texts)
 
     @property
     def damped(self) -> Tensor:
@@ -37,7 +38,7 @@ class Moments:
 
 def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> Linear:
     """The damping pulls towards `weight`, not towards zero."""
-    bias = _mean(targets)
+    bias = _mean(targets[: moments.texts])
     wanted, first = _products(inputs, moments.input_mean, targets, bias)
     wanted.add_(first).add_(moments.damping[:, None] * weight.T)
     del first  # the factorization below needs the room

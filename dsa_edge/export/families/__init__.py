@@ -10,7 +10,10 @@ from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.mistral import MistralConfig
 from dsa_edge.export.families.phi3 import Phi3Config
 from dsa_edge.export.families.qwen import Qwen2Config, Qwen3Config
+from dsa_edge.export.families.qwen3_vl import Qwen3VlConfig
 from dsa_edge.export.families.smollm3 import SmolLM3Config
+from dsa_edge.export.families.smolvlm import SmolVlmConfig
+from dsa_edge.export.families.vision import PROCESSOR, VisionLanguageConfig, read_processor
 from dsa_edge.hub import read_json
 
 FAMILIES: dict[str, type[LlamaConfig]] = {
@@ -23,6 +26,9 @@ FAMILIES: dict[str, type[LlamaConfig]] = {
     "phi3": Phi3Config,
     "gemma3_text": Gemma3TextConfig,
     "gemma3": Gemma3Config,
+    "idefics3": SmolVlmConfig,
+    "smolvlm": SmolVlmConfig,
+    "qwen3_vl": Qwen3VlConfig,
 }
 
 
@@ -37,6 +43,8 @@ def read_config(folder: Path, model: str) -> LlamaConfig:
             f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
             f"Use a causal language model of type {', '.join(FAMILIES)}."
         )
+    if issubclass(family, VisionLanguageConfig):
+        settings[PROCESSOR] = read_processor(folder)
     try:
         return family.model_validate(settings)
     except ValidationError as error:

@@ -11,7 +11,8 @@ from typing import Any
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
 
-_ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": ("gelu_pytorch_tanh", "gelu_new")}
+TANH_GELU = "gelu_pytorch_tanh", "gelu_new"
+_ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": TANH_GELU}
 
 
 def _each(names: str, *values: Any) -> dict[str, tuple[Any, ...]]:
@@ -29,7 +30,7 @@ _NEUTRAL = {
     **_each("scale_embedding mup_enabled attn_temperature_tuning scale_attn_by_inverse_layer_idx", False),
     # The order of a layer's parts, and further parts.
     **_each("use_parallel_residual parallel_attn use_post_norm apply_residual_connection_post_layernorm", False),
-    **_each("attn_output_gate add_cross_attention is_encoder_decoder lm_head_bias", False),
+    **_each("attn_output_gate add_cross_attention is_encoder_decoder lm_head_bias use_resampler", False),
     **_each("num_experts num_local_experts n_routed_experts n_shared_experts num_kv_shared_layers", 0),
     **_each("kv_lora_rank q_lora_rank qk_nope_head_dim", 0),
     **_each("per_layer_config text_config vision_config audio_config", {}),
@@ -61,6 +62,11 @@ _HARMLESS = re.compile(
     r"|id2label|label2id|problem_type|finetuning_task|task_specific_params|tokenizer_class|model_name"
     r"|max_sequence_length|max_length|min_length|do_sample|temperature|top_k|top_p|repetition_penalty|num_beams"
     r"|cache_implementation"
+    # Older releases of transformers wrote every setting of generation into a text_config.
+    r"|.*_penalty|.*_ngram_size|num_beam_groups|num_return_sequences|early_stopping|typical_p|remove_invalid_values"
+    r"|return_dict_in_generate|pruned_heads|tf_legacy_loss|tie_encoder_decoder"
+    # SmolVLM's training code left these.
+    r"|neftune_noise_alpha|perceiver_config|pixel_shuffle_factor|use_reentrant_checkpointing"
 )
 
 
@@ -77,7 +83,7 @@ def neutral_values(
         **_each("dim_model_base", shape.hidden),
         **_each("layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon", shape.norm_epsilon),
         **_each("rope_local_base_freq rotary_emb_base", theta),
-        **_each("use_qk_norm qk_norm qk_layernorm", shape.head_norms),
+        **_each("use_qk_norm qk_norm qk_layernorm qk_layer_norms", shape.head_norms),
         **_each("qkv_bias use_qkv_bias", "qkv" in biased),
         **_each("attention_out_bias", "out" in biased),
         **_each("use_bias", bool(biased)),

@@ -30,7 +30,7 @@ class LlamaConfig(BaseModel, extra="allow"):
     """config.json, with the defaults that transformers applies."""
 
     head_norms: ClassVar[bool] = False  # an RMSNorm on each query and each key
-    multimodal: ClassVar[bool] = False  # the checkpoint has a vision tower too, which is left out
+    multimodal: ClassVar[bool] = False  # the checkpoint has a vision encoder too
     activation: ClassVar[GluType] = "swiglu"
     fused: ClassVar[bool] = False  # the checkpoint has one matrix for queries, keys and values, and one for gate and up
     # The checkpoint's names for the RMSNorm before a projection, and for the one after it.

@@ -25,6 +25,13 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + epsilon) * weight
 
 
+def turned(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE, which pairs the two halves of the last axis."""
+    cos, sin = angles.cos(), angles.sin()
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
 def swiglu(gate_up: Tensor) -> Tensor:
     return functional.silu(gate_up[..., 0::2]) * gate_up[..., 1::2]
 
@@ -147,10 +154,7 @@ class Layer(nn.Module):
     def rotate(self, x: Tensor, positions: Tensor, context: int = 0) -> Tensor:
         """The length of the `context` chooses between LongRoPE's two tables."""
         long = self.shape.frequencies_for(context).get(self.spec.attention.frequencies)
-        angles = positions[:, None] * (self.frequencies.new_tensor(long) if long else self.frequencies)
-        cos, sin = angles.cos(), angles.sin()
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        return turned(x, positions[:, None] * (self.frequencies.new_tensor(long) if long else self.frequencies))
 
     def _normed(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self.norms[name], self.shape.norm_epsilon) if self._stages[name].norm else x

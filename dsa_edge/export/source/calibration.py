@@ -71,7 +71,7 @@ class SamplingPlan:
 
     def write(self, network: Network, seeds: Tensor, random: torch.Generator, progress: Progress) -> Tensor:
         """Samples from the model, at temperature 1, until each seed is `length` tokens long."""
-        whole = replace(network, layers=[_in_int8(layer) if self.in_int8 else layer for layer in network.layers])
+        whole = with_all_layers(network)
         return torch.cat([self._continue(whole, some, random, progress) for some in seeds.split(self.batch)])
 
     def _continue(self, network: Network, seeds: Tensor, random: torch.Generator, progress: Progress) -> Tensor:
@@ -141,6 +141,11 @@ class CalibrationSet:
                         seed[:] = np.array(turn)
                         break
         return torch.as_tensor(seeds)
+
+
+def with_all_layers(network: Network) -> Network:
+    """With all its layers at hand, so that it can write. A large model's are in INT8."""
+    return replace(network, layers=[_in_int8(layer) if is_large(network.shape) else layer for layer in network.layers])
 
 
 def _in_int8(layer: Layer) -> Layer:

@@ -9,6 +9,7 @@ from dsa_edge.bundle.manifest import SamplingDefaults
 from dsa_edge.bundle.store import TEMPLATE_FILE
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import read_text
+from dsa_edge.hub import read_json
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
@@ -17,7 +18,9 @@ def read_templates(folder: Path, options: dict[str, Any]) -> tuple[str | None, s
     """The default one and the one for tools. As in transformers, files replace those of tokenizer_config.json."""
     files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE}
     named = {name: read_text(path) for name, path in files.items() if path.is_file()}
-    if not named and (given := options.get("chat_template")):
+    if not named and (
+        given := read_json(folder / "chat_template.json").get("chat_template") or options.get("chat_template")
+    ):
         try:
             listed = {entry["name"]: entry["template"] for entry in given} if isinstance(given, list) else given
         except (KeyError, TypeError) as error:

@@ -11,12 +11,15 @@ from pydantic import BaseModel, ValidationError
 from dsa_edge.bundle.manifest import SamplingDefaults, Source
 from dsa_edge.bundle.store import TOKENIZER_FILE, TextAssets
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.tensors import Tensors
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.export.families import read_config
 from dsa_edge.export.families.llama import LlamaConfig
+from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults, template_tokens
 from dsa_edge.export.source.tensors import AGAIN, TensorReader, tensor_holders
+from dsa_edge.export.vision.weights import vision_tensors
 from dsa_edge.files import read_text
 from dsa_edge.hub import ModelFiles, locate, read_json, weights_folder
 from dsa_edge.lora.merge import Adapter
@@ -51,8 +54,16 @@ class Checkpoint:
         network = _merged_config(self.config, self.adapter).network(reader.take)
         for _ in network.layers:
             pass
+        if isinstance(self.config, VisionLanguageConfig):
+            vision_tensors(self.config, reader.take)
         reader.check_all_taken(self.config.tie_word_embeddings)
         return network
+
+    def vision_tensors(self) -> Tensors:
+        """What a bundle holds beyond a text model's tensors, if the model reads images."""
+        if not isinstance(self.config, VisionLanguageConfig):
+            return {}
+        return vision_tensors(self.config, TensorReader(self._weights_folder(), self.adapter, True).take)
 
     def _weights_folder(self) -> Path:
         return weights_folder(self.source.base or self.source)
@@ -83,6 +94,11 @@ def open_checkpoint(
         raise DsaEdgeError(
             f"The tokenizer has {len(vocabulary):,} tokens, and the model {architecture.vocabulary:,}. "
             "Use the tokenizer that belongs to this model."
+        )
+    if isinstance(config, VisionLanguageConfig) and not (config.image_processor and text.template):
+        raise DsaEdgeError(
+            f"{model} reads images, but lacks its {'chat template' if config.image_processor else 'preprocessor_config.json'}. "
+            "Save the processor there with save_pretrained()."
         )
     stops = {vocabulary.get(spelled.get("eos_token", ""))}
     holders = [holder for holder in (files.checkpoint, files.adapter) if holder]

@@ -30,6 +30,8 @@ from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
 from dsa_edge.export.tuning.verdict import Verdict
+from dsa_edge.export.vision.chats import PICTURES, encode_pictures, write_chats
+from dsa_edge.export.vision.pictures import Pictures
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -39,6 +41,7 @@ NO_BYPASS = (
 )
 _SLOW_ON_A_CPU, _WORTH_COMPILING = 200_000, 500_000  # tokens
 _LADDER_WINDOWS = 2  # of each kind of text
+_PICTURED_SHARE, _MOST_PICTURES = 0.2, 256  # of the windows, for a vision-language model
 _FITTING_WINDOWS = 8  # for the head's thresholds and the router
 
 
@@ -48,6 +51,7 @@ class TuningRequest:
     text: Path | None = None
     tokens: int | None = None  # None is the recipe's
     reference: str | None = None  # the source checkpoint, if it has moved
+    images: Path | None = None  # a folder, for a vision-language model
 
     def __post_init__(self) -> None:
         if self.tokens is not None and not 1 <= self.tokens <= MAX_TUNING_TOKENS:
@@ -67,22 +71,43 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         raise DsaEdgeError(NO_BYPASS)
     text = CalibrationText.read(request.text) if request.text else None
     window = min(recipe.calibration.window, shape.max_context)
-    corpus = Corpus(Tokenizer(model.text, facts.template_tokens), facts.stop_tokens, text, window, recipe.seed)
+    tokenizer = Tokenizer(model.text, facts.template_tokens)
+    corpus = Corpus(tokenizer, facts.stop_tokens, text, window, recipe.seed)
     schedule = Schedule.of(shape)
     count = ceil_div(request.tokens or recipe.tuning.tokens or schedule.tokens, window)
     count -= count % schedule.batch_for(count)
     for_draft = round(count * schedule.draft_text) if shape.draft else 0
+    shown = int(count * _PICTURED_SHARE) if shape.vision else 0  # of the windows
+    pictures = Pictures.for_model(shape, request.images, min(shown + 1, _MOST_PICTURES), progress)
     if not torch.cuda.is_available() and count * window > _SLOW_ON_A_CPU:
         progress.note(f"Without a GPU, {count * window:,} tokens take hours or days. Consider a smaller --tokens.")
     with computing(progress):
         checkpoint, source = _open_source(model, request.reference, progress)
         teacher = as_teacher(source)
-    inputs = checkpoint.fingerprint(), _digest(model.tensors), recipe, text and text.sha256, count
+    inputs = (
+        checkpoint.fingerprint(),
+        _digest(model.tensors),
+        recipe,
+        text and text.sha256,
+        count,
+        pictures and pictures.sha256,
+    )
     journal = Journal(request.output / "tuning", inputs, progress)
+    embeddings = None
+    if pictures:
+        with computing(SILENT):
+            embeddings = encode_pictures(pictures, model.tensors, shape, recipe.seed, progress)
     with computing(SILENT, by_default=False):
-        texts = journal.once("text", partial(corpus.windows, teacher, count, progress, for_draft))
-        more = texts.pop(DRAFTING)
-        trained, student, batch = _train(model, teacher, texts, recipe, journal, progress)
+        texts = journal.once("text", partial(corpus.windows, teacher, count - shown, progress, for_draft))
+        more, mixed = texts.pop(DRAFTING), dict(texts)
+        if embeddings is not None:
+            held = len(texts["prose"])
+            write = partial(write_chats, teacher, tokenizer, facts.stop_tokens, embeddings, (shown + held, window))
+            chats = journal.once(PICTURES, lambda: {PICTURES: write(recipe.seed, progress)})[PICTURES]
+            together = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], chats[held:]]))
+            mixed |= {TRAINING: together, PICTURES: chats[:held]}
+            del write
+        trained, student, batch = _train(model, teacher, mixed, embeddings, recipe, journal, progress)
         student.drop_teacher()
         del teacher
         draft, acceptance = Tensors(), None
@@ -121,7 +146,13 @@ class _Trained(NamedTuple):
 
 
 def _train(
-    model: Quantized, teacher: Network, texts: Tensors, recipe: Recipe, journal: Journal, progress: Progress
+    model: Quantized,
+    teacher: Network,
+    texts: Tensors,
+    embeddings: Array | None,
+    recipe: Recipe,
+    journal: Journal,
+    progress: Progress,
 ) -> tuple[_Trained, Student, int]:
     """Returns the tuned model too, with the number of windows that it takes at once."""
     facts, shape, windows = model.provenance, model.provenance.architecture, texts[TRAINING]
@@ -131,6 +162,8 @@ def _train(
     compiled = teacher.head.is_cuda and len(set(shape.ffn)) == 1 and windows.size >= _WORTH_COMPILING
     rates = [1.0 if mode == "dense" else recipe.modes[mode].rate for mode in TURNS]
     student = Student(model.tensors, shape, teacher, compiled)
+    if embeddings is not None:
+        student.show(embeddings)
     trainer = Trainer(student, windows, rates, [_guess(facts, rate) for rate in rates])
     held_out, judged = {kind: texts[kind] for kind in texts if kind != TRAINING}, recipe.modes[DEFAULT_MODE].rate
     verdict = Verdict(trainer, held_out, judged, untuned_rate, progress)

@@ -11,12 +11,13 @@ from torch.nn import functional
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.layers import LayerSpec, Stage
-from dsa_edge.description.tensors import Tensors
+from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.export.device import half_precision, product_type
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.layer import Layer
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork
+from dsa_edge.export.vision.chats import with_rows
 
 _LOGITS = 1 << 27  # held at once
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -58,6 +59,11 @@ class Student:
             _fused(_kl, compiled),
         )
 
+    def show(self, embeddings: Array) -> None:
+        """A token past the vocabulary is then one of these pictures' rows, which are neither gated nor scored."""
+        self.network.embedding = with_rows(self.network.embedding, embeddings)
+        self._teacher.embedding = with_rows(self._teacher.embedding, embeddings)
+
     def rates(self, windows: Tensor, thresholds: Tensor) -> Tensor:
         """[batch, rows] tokens, each window gated at its own of the [batch] thresholds."""
         return self._forward(windows, thresholds)[1]
@@ -80,25 +86,31 @@ class Student:
         thresholds = _leaf(thresholds)
         states, rates = self._forward(windows, thresholds)
         kl = self._head(windows, final := states.pop(), weights)
-        gradient, rows = final.grad, windows.shape[1] - 1
+        gradient, text = final.grad, self._text(windows)
+        rows = windows.shape[1] - 1
         per_weight = (prices / (self._weights * rows))[:, None].repeat(1, rows)
+        per_weight = per_weight if text is None else per_weight * _emphasis(text[:, 1:])
         for layer in reversed(self._layers):
             with torch.enable_grad(), half_precision(self.device):
-                outputs = self._gated(layer, hidden := states.pop(), thresholds)
+                outputs = self._gated(layer, hidden := states.pop(), thresholds, text)
             torch.autograd.backward(outputs, [cast(Tensor, gradient), per_weight])
             gradient = hidden.grad
         return Scores(kl, rates), cast(Tensor, thresholds.grad)
 
     def _forward(self, windows: Tensor, thresholds: Tensor) -> tuple[list[Tensor], Tensor]:
         """Compiled code runs with gradients on, though it keeps no graph, so that both passes can share it."""
-        states, read = [_leaf(self.network.embedding[windows])], []
+        states, read, text = [_leaf(self.network.embedding[windows])], [], self._text(windows)
         thresholds = thresholds.detach().requires_grad_(self._compiled)
         with torch.set_grad_enabled(self._compiled), half_precision(self.device):
             for layer in self._layers:
-                hidden, weights = self._gated(layer, states[-1], thresholds)
+                hidden, weights = self._gated(layer, states[-1], thresholds, text)
                 states.append(_leaf(hidden))
                 read.append(weights.detach())
-        return states, torch.stack(read).sum(dim=0).mean(dim=1) / self._weights
+        return states, _mean(torch.stack(read).sum(dim=0), None if text is None else text[:, 1:]) / self._weights
+
+    def _text(self, windows: Tensor) -> Tensor | None:
+        """Which rows are not an image's. A text model has no need of that."""
+        return windows < self.network.shape.vocabulary if self.network.shape.vision else None
 
     def _head(self, windows: Tensor, final: Tensor, weights: Tensor | None) -> Tensor:
         """Each window's KL, a few windows at a time. With `weights`, it leaves the gradient in `final`."""
@@ -112,7 +124,7 @@ class Student:
         for some in (slice(start, start + size) for start in range(0, len(windows), size)):
             with torch.enable_grad(), half_precision(self.device):
                 ours = self.network.head_inputs(hidden := _leaf(final[some]))
-                kl = self._kl(ours, self.network.head, truth[some], self._teacher.head)
+                kl = self._kl(ours, self.network.head, truth[some], self._teacher.head, self._text(windows[some]))
             gradients += [] if weights is None else torch.autograd.grad(kl, hidden, weights[some])
             kls.append(kl.detach())
             del kl
@@ -125,9 +137,9 @@ class _RowGate(Gate):
         return kept.sum(dim=2, dtype=torch.float32)
 
 
-def _gated(layer: Layer, hidden: Tensor, thresholds: Tensor) -> tuple[Tensor, Tensor]:
+def _gated(layer: Layer, hidden: Tensor, thresholds: Tensor, text: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The layer's output, and the weights that each row from 1 on has read."""
-    gate = _RowGate(thresholds[:, None, None])
+    gate = _RowGate(thresholds[:, None, None] if text is None else thresholds[:, None, None] * text[:, 1:, None])
     return layer.forward(hidden, gate=gate), cast(Tensor, gate.read)
 
 
@@ -135,10 +147,19 @@ def _plain(layer: Layer, hidden: Tensor) -> Tensor:
     return layer.forward(hidden)
 
 
-def _kl(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor) -> Tensor:
+def _kl(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, text: Tensor | None = None) -> Tensor:
     truth = functional.linear(theirs, their_head).float().log_softmax(dim=-1)
     got = functional.linear(ours, our_head).float().log_softmax(dim=-1)
-    return (truth.exp() * (truth - got)).sum(dim=-1).mean(dim=-1)
+    return _mean((truth.exp() * (truth - got)).sum(dim=-1), text)
+
+
+def _emphasis(text: Tensor) -> Tensor:
+    """Factors that make a mean over all the rows one over the rows of text."""
+    return text / text.float().mean(dim=1, keepdim=True).clamp_min(1e-9)
+
+
+def _mean(values: Tensor, text: Tensor | None) -> Tensor:
+    return (values if text is None else values * _emphasis(text)).mean(dim=-1)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 from typing import get_args
 
-from dsa_edge.description.cache import TILE, RouterType
+from dsa_edge.description.cache import TILE, CacheLayout, RouterType
 from dsa_edge.description.layers import AttentionSpec
 from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import FEW_ROWS, NULL, WARP, Argument, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import FEW_ROWS, NULL, WARP, Argument, Buffer, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.ops.operator import Buffers
 
@@ -34,6 +34,22 @@ def rows_in_a_run(spec: AttentionSpec) -> int:
     return max(_WARP_HEADS // (spec.heads // spec.cache.kv_heads), 1)
 
 
+def cache_defines(heads: int, cache: CacheLayout) -> tuple[tuple[str, int], ...]:
+    """Those of cache.cuh."""
+    sizes = {"HEAD_SIZE": cache.head_size, "GROUP_HEADS": heads // cache.kv_heads, "WINDOW": cache.window or 0}
+    kinds = {"INT8_CACHE": int(cache.dtype == "int8"), "ROUTER": get_args(RouterType).index(cache.router)}
+    return tuple((sizes | kinds).items())
+
+
+def flash_launch(heads: int, cache: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int) -> Launch:
+    """`buffers` are the queries, the control, the keys, the values, their scales and the output."""
+    keys = 64 if cache.head_size <= _LARGE_HEAD else 32  # in a stage
+    stages = 2 * 2 * keys * (cache.head_size + 8) * 2  # two stages of padded FP16 keys and values
+    shared = stages + 2 * keys * cache.head_size * (cache.dtype == "int8")
+    kernel = Kernel("flash_attention.cu", "flash_attention", (("KEYS", keys), *cache_defines(heads, cache)))
+    return Launch(kernel, (heads, ceil_div(rows, _FLASH_ROWS)), 8 * WARP, (*buffers, rows, capacity), shared)
+
+
 class _Attention:
     def __init__(self, gpu: Launcher, t: Buffers, spec: AttentionSpec, workspace: Workspace) -> None:
         self.gpu, self.t, self.spec, self.take = gpu, t, spec, workspace.take
@@ -50,9 +66,10 @@ class _Attention:
     def append(self, epsilon: float) -> None:
         t, grid, warps = self.t, (self.rows, self.kv_heads), self.group + 2
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
-        rope = t["qkv"], t["control"], t["frequencies"], t.get("head_norms", NULL), epsilon
+        optional = (t.get(name, NULL) for name in ("rope_offsets", "rope_axes", "head_norms"))
+        rope = t["qkv"], t["control"], t["frequencies"], *optional, epsilon
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
-        norms = {"HEAD_NORMS": int(self.spec.head_norms)}
+        norms = {"HEAD_NORMS": int(self.spec.head_norms), "ROPE_AXES": int(self.spec.rope_axes)}
         self._launch("append.cu", "append", grid, warps, (*rope, *router, *written, self.capacity), **norms)
         if self.spec.cache.router == "pooled":
             pool: tuple[Argument, ...] = (
@@ -89,14 +106,11 @@ class _Attention:
 
     def attend_many_rows(self) -> None:
         """Rows that can share a pass over the cache do so, and the second kernel serves the others one by one."""
-        rows, heads, stride, size = self.rows, self.spec.heads, self.stride, self.size
+        rows, heads, stride = self.rows, self.spec.heads, self.stride
         control, y = self.t["control"], self.t["y"]
-        keys = 64 if size <= _LARGE_HEAD else 32  # in a stage
-        stages = 2 * 2 * keys * (size + 8) * 2  # two stages of padded FP16 keys and values
-        shared = stages + 2 * keys * size * (self.spec.cache.dtype == "int8")
-        flash = (self.queries, control, *self.cache, y, rows, self.capacity)
-        grid = heads, ceil_div(rows, _FLASH_ROWS)
-        self._launch("flash_attention.cu", "flash_attention", grid, 8, flash, shared, KEYS=keys)
+        self.gpu.launch(
+            flash_launch(heads, self.spec.cache, (self.queries, control, *self.cache, y), rows, self.capacity)
+        )
 
         blocks = self._blocks(self.kv_heads)
         masses, sums = self.take(4 * blocks * heads * stride), self.take(self.sums_bytes * blocks * self.kv_heads)
@@ -125,10 +139,5 @@ class _Attention:
         /,
         **defines: int,
     ) -> None:
-        cache = self.spec.cache
-        defines |= {"HEAD_SIZE": cache.head_size, "GROUP_HEADS": self.group}
-        defines |= {"INT8_CACHE": int(cache.dtype == "int8"), "WINDOW": cache.window or 0}
-        defines |= {"ROUTER": get_args(RouterType).index(cache.router)}
-        self.gpu.launch(
-            Launch(Kernel(source, name, tuple(defines.items())), grid, warps * WARP, arguments, shared_bytes)
-        )
+        kernel = Kernel(source, name, (*defines.items(), *cache_defines(self.spec.heads, self.spec.cache)))
+        self.gpu.launch(Launch(kernel, grid, warps * WARP, arguments, shared_bytes))

@@ -99,9 +99,15 @@ def _ring_positions(g: Lowering, past: str, positions: str) -> str:
 
 
 def _rotate(g: Lowering, x: str, t: Names, size: int) -> str:
-    """RoPE on [rows, heads, size], pairing channel i with channel i + size / 2."""
     positions = g("Cast", control_entry(g, t["control"], ROPE_POSITION), to=TensorProto.FLOAT)
-    angles = g("Unsqueeze", g("Mul", positions, g.weight(t["frequencies"])), [1])
+    if "rope_axes" in t:
+        positions = g("Add", positions, g("MatMul", t["rope_offsets"], g.weight(t["rope_axes"])))
+    return turned(g, x, g("Mul", positions, g.weight(t["frequencies"])), size)
+
+
+def turned(g: Lowering, x: str, angles: str, size: int) -> str:
+    """RoPE on [rows, heads, size] by [rows, size / 2] angles, pairing channel i with channel i + size / 2."""
+    angles = g("Unsqueeze", angles, [1])
     cos, sin = g("Cos", angles), g("Sin", angles)
     low, high = g.several("Split", 2, x, [size // 2, size // 2], axis=2)
     crossed = g("Mul", g("Concat", high, low, axis=2), g("Concat", g("Neg", sin), sin, axis=2))

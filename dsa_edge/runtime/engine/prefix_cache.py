@@ -5,7 +5,7 @@ prefilled when it returns as history.
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _URGENT_WORTH = 32  # of a token of a more urgent request than the one that need
 
 @dataclass
 class _Slot:
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Hashable] = field(default_factory=list)
     proven: bool = False
     priority: int = 0
     regret: int = 0  # the tokens that others had to compute again since this slot was last of use
@@ -38,10 +38,10 @@ class PrefixCache:
     """
 
     def __init__(self, slots: int) -> None:
-        self._slots, self._overwritten = [_Slot() for _ in range(slots)], deque[list[int]](maxlen=_REMEMBERED)
+        self._slots, self._overwritten = [_Slot() for _ in range(slots)], deque[list[Hashable]](maxlen=_REMEMBERED)
 
     def place(
-        self, prompt: Sequence[int], busy: Collection[int] = (), reuse: bool = True, priority: int = 0
+        self, prompt: Sequence[Hashable], busy: Collection[int] = (), reuse: bool = True, priority: int = 0
     ) -> Placement:
         """The last token always runs, since its logits are wanted."""
         slots, start = self._slots, prompt[:-1]
@@ -72,6 +72,6 @@ class PrefixCache:
         slots[index] = _Slot(list(prompt[:kept]), continues or missed > most, priority)
         return Placement(index, source, kept)
 
-    def fill(self, slot: int, tokens: Sequence[int]) -> None:
+    def fill(self, slot: int, tokens: Sequence[Hashable]) -> None:
         """The slot now holds these."""
         self._slots[slot].tokens = list(tokens)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.grammar_compiler import IsolatedMatcher
+from dsa_edge.runtime.images.prompt import ImagePrompt, SettledPrompt
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.output_processor import OutputProcessor
 from dsa_edge.runtime.sampling import Logprob, Sampler
@@ -30,6 +31,8 @@ class Usage:
     preemptions: int = 0  # the times that it was set aside for a more urgent request
     steps: int = 0  # of decoding. One that checks a draft may give several tokens
     bytes_read: float = 0.0  # by those steps, as the GPU kernels read. A batch's are shared equally
+    image_tokens: int = 0  # of `prompt_tokens`
+    encoded_frames: int = 0  # the tiles and whole images that the encoder ran on
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -116,9 +119,11 @@ class GenerationState(Generic[Given]):
     reuse: bool = True  # whether it may start from a cached prompt
     chunked: bool = True  # whether its prefill takes a turn for each chunk
     cancel_asked: Callable[[], bool] = lambda: False  # polled, for a caller that cannot set `cancelled`
+    images: ImagePrompt | None = None  # until these are settled, `prompt` only stands in for the tokens
 
     # The generator's own.
     started: float | None = field(default=None, init=False)
+    admitted: bool = field(default=False, init=False)  # whether it has ever had a slot
     slot: int | None = field(default=None, init=False)
     position: int = field(default=0, init=False)  # that its slot is filled up to
     overtaken_s: float = field(default=0.0, init=False)  # spent waiting behind more urgent requests
@@ -129,6 +134,24 @@ class GenerationState(Generic[Given]):
     @property
     def prefilled(self) -> bool:
         return self.position >= len(self.prompt)
+
+    @property
+    def encoding(self) -> bool:
+        return bool(self.images and not self.images.settled)
+
+    @property
+    def pictured(self) -> SettledPrompt | None:
+        return self.images.settled if self.images else None
+
+    @property
+    def cache_keys(self) -> Sequence[Hashable]:
+        """Two prompts may share the rows of a start in which these are equal."""
+        return self.pictured.keys if self.pictured else self.prompt
+
+    def rope_position(self, position: int) -> int | None:
+        """Of a row of the answer. An image may span more or fewer places than it has rows."""
+        shift = self.pictured.next_rope - len(self.prompt) if self.pictured else 0
+        return position + shift if shift else None
 
     @property
     def abandoned(self) -> bool:

@@ -1,11 +1,11 @@
-"""Runs one turn on a back end: a chunk of prefill, or a decode step. A step may check a draft, or serve a batch."""
+"""Runs one turn on a back end: a frame of an image, a chunk of prefill, or a decode step with any draft or batch."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.description.tensors import Array, round_up
@@ -15,6 +15,7 @@ from dsa_edge.runtime.engine.request_state import DecodeStep, State, TokenOutput
 from dsa_edge.runtime.engine.speculation import Speculator
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
+from dsa_edge.runtime.images.encodings import Encodings
 from dsa_edge.runtime.steering import Steering
 
 
@@ -40,7 +41,16 @@ class TurnRunner:
     ) -> None:
         self.backend, self._stop_tokens, self._meter = backend, stop_tokens, meter
         self._speculator = Speculator(backend, drafts or Sources(), meter)
+        self._encodings = Encodings(backend)
         self._backend_samples = hasattr(backend, "next_token")  # a program's own back end may have only `decode`
+
+    def encode(self, state: State) -> None:
+        assert state.images
+        state.images.advance(self._encodings)
+        state.usage.encoded_frames = state.images.encoded_frames
+        if pictured := state.pictured:
+            state.prompt, state.usage.prompt_tokens = pictured.tokens, len(pictured.tokens)
+            state.usage.image_tokens = len(pictured.embeddings)
 
     def chunk_end(self, state: State) -> int:
         """Chunks end at fixed places, so no bit of a row depends on when its prefill was interrupted."""
@@ -50,7 +60,9 @@ class TurnRunner:
     def prefill(self, state: State) -> None:
         stop, has_layer = self.chunk_end(state), self._speculator.sources.layer
         following = state.prompt[min(stop, len(state.prompt) - 1)]  # after the last chunk, any token holds the place
-        more = (state.slot or 0, following) if has_layer else _in_slot(state)
+        more: tuple[Any, ...] = (state.slot or 0, following) if has_layer else _in_slot(state)
+        if state.pictured:
+            more = state.slot or 0, following if has_layer else None, state.pictured.rows
         logits = self.backend.prefill(state.prompt[:stop], state.position, *more)
         state.position = stop
         if state.prefilled and not state.usage.tokens:
@@ -85,8 +97,8 @@ class TurnRunner:
         if draft:
             first = self._check(state, rows, draft, then)[0]
         else:
-            in_one_graph = then and _drawable([state], rows)
-            first = self._together([state], rows, then)[0] if in_one_graph else self._alone(state, row)
+            as_step = (then and _drawable([state], rows)) or row.rope_position is not None
+            first = self._together([state], rows, then)[0] if as_step else self._alone(state, row)
             self._take(state, row, first)
         if not then or state.error:
             return rows, first.rate, 0
@@ -152,16 +164,16 @@ class TurnRunner:
 
     def _row(self, state: State, steering: Steering | None) -> Row:
         step, allowance = state.position - len(state.prompt), state.allowance
-        token, slot = state.usage.tokens[step], state.slot or 0
+        token, slot, turned_as = state.usage.tokens[step], state.slot or 0, state.rope_position(state.position)
         if step < len(state.steps):
-            return Row(token, state.position, state.steps[step].sparsity, slot)
+            return Row(token, state.position, state.steps[step].sparsity, slot, turned_as)
         own = _of_segment(state)
         sparsity = own or allowance.sparsity
         if steering:  # a segment that was made dense stays so
             sparsity = steering.sparsity(sparsity, () if own and own.rate == 1 else allowance.rungs)
         if state.chooser.needs_whole_head or not self._backend_samples:
             sparsity = replace(sparsity, head_threshold=0.0)
-        return Row(token, state.position, sparsity, slot, logits=True, state=bool(allowance.drift))
+        return Row(token, state.position, sparsity, slot, turned_as, logits=True, state=bool(allowance.drift))
 
     def _alone(self, state: State, row: Row) -> _Outcome:
         """A lone row is one captured graph on a GPU, which also draws the token."""
@@ -226,8 +238,13 @@ def _of_segment(state: State) -> Sparsity | None:
 def _checking(first: Row, draft: Sequence[int]) -> list[Row]:
     """The rows share one read of every weight, so a gate would save nothing."""
     dense = Sparsity(profile=first.sparsity.profile).routed_as(first.sparsity)
-    tokens = enumerate([first.token, *draft], first.position)
-    return [first._replace(token=token, position=position, sparsity=dense) for position, token in tokens]
+    rows = [
+        first._replace(token=token, position=first.position + at, sparsity=dense)
+        for at, token in enumerate([first.token, *draft])
+    ]
+    if first.rope_position is None:
+        return rows
+    return [row._replace(rope_position=at) for at, row in enumerate(rows, first.rope_position)]
 
 
 def _drawable(states: Sequence[State], rows: Sequence[Row]) -> bool:

@@ -1,0 +1,132 @@
+"""The vision encoder: a transformer over an image's patches, and connectors from its states to the model's embeddings.
+
+It encodes one *frame* at a time, which is a whole image or one tile of it. A frame's patches are ordered so that those
+of one token are neighbours, and a connector joins them by reading several rows as one.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from dsa_edge.description.tensors import TensorSpec, TensorSpecs, floats, prefixed, round_up
+from dsa_edge.description.weights import GROUP
+from dsa_edge.records import Record
+
+VISION = "vision"  # the prefix of its tensors and its nodes
+POSITION_TABLE, AXIS_FREQUENCIES = "positions.table", "rope.frequencies"
+
+NormPlace: TypeAlias = Literal["none", "rows", "joined"]  # LayerNorm on each row that is given, or on the joined row
+Gelu: TypeAlias = Literal["none", "tanh", "erf"]
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    """An INT8 product with a scale for each output. Encoding is bound by arithmetic, so it has no gate."""
+
+    name: str
+    inputs: int
+    outputs: int
+    norm: NormPlace = "none"
+    joins: int = 1  # rows that it reads as one
+    gelu: Gelu = "none"
+    residual: bool = False
+
+    def tensors(self) -> TensorSpecs:
+        width = self.inputs // self.joins if self.norm == "rows" else self.inputs
+        norm = {} if self.norm == "none" else {"norm": floats(width), "norm_bias": floats(width)}
+        matrix = {"levels": TensorSpec("int32", (self.outputs, self.inputs // 4)), "units": floats(self.outputs)}
+        return prefixed(self.name, norm | matrix | {"bias": floats(self.outputs)})
+
+
+class Tiles(Record):
+    """SmolVLM's frames: square tiles of the image, and then all of it in one such square, the *overview*."""
+
+    side: PositiveInt
+    longest: PositiveInt | None  # the image is first scaled until its longer side is this
+    split: bool
+
+
+class WholeImage(Record):
+    """Qwen's frame: the image at about its own size, in whole tokens."""
+
+    least_pixels: PositiveInt
+    most_pixels: PositiveInt
+
+
+class Vision(Record):
+    hidden: PositiveInt
+    heads: PositiveInt
+    head_size: PositiveInt  # this and the next are padded with zeros to what the kernels take
+    ffn: PositiveInt
+    layers: PositiveInt
+    norm_epsilon: PositiveFloat
+    patch: PositiveInt  # pixels along a patch's side
+    merge: PositiveInt  # patches along a token's side
+    table_side: PositiveInt  # of the square of learned positions, which is stretched over a frame
+    rope: bool = False  # queries and keys also turn by their patch's row and column
+    two_stage_connector: bool = False
+    taps: tuple[NonNegativeInt, ...] = ()  # layers whose outputs are added after the model's first layers, in order
+    token: NonNegativeInt  # stands for an image in the chat template, and for each of its tokens in a prompt
+    framing: Tiles | WholeImage
+    resample: int = Field(ge=0, le=5)  # Pillow's number for the filter
+    pixel_scale: tuple[float, float, float]  # by channel, a level from 0 to 255 becomes level * scale + offset
+    pixel_offset: tuple[float, float, float]
+
+    @property
+    def token_side(self) -> int:
+        return self.patch * self.merge
+
+    @property
+    def patch_values(self) -> int:
+        return round_up(3 * self.patch**2, GROUP)
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one frame."""
+        pixels = self.framing.side**2 if isinstance(self.framing, Tiles) else self.framing.most_pixels
+        return pixels // self.token_side**2
+
+    @property
+    def patch_projection(self) -> DenseSpec:
+        """Its residual is the patches' positions."""
+        return DenseSpec("patches", self.patch_values, self.hidden, residual=True)
+
+    def layer(self, index: int) -> list[DenseSpec]:
+        """Attention comes between the first two."""
+        name, mixed = f"layers.{index}", self.heads * self.head_size
+        return [
+            DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, norm="rows"),
+            DenseSpec(f"{name}.out", mixed, self.hidden, residual=True),
+            DenseSpec(f"{name}.up", self.hidden, self.ffn, norm="rows", gelu="tanh"),
+            DenseSpec(f"{name}.down", self.ffn, self.hidden, residual=True),
+        ]
+
+    def connectors(self, outputs: int) -> list[tuple[int, list[DenseSpec]]]:
+        """Each with the layer that it reads. The first gives the embeddings, and the others follow the taps."""
+        joins, connectors = self.merge**2, []
+        for index, layer in enumerate((self.layers - 1, *self.taps)):
+            name, wide = f"connectors.{index}", joins * self.hidden
+            norm: NormPlace = "joined" if index else "rows"
+            if self.two_stage_connector:
+                up = DenseSpec(f"{name}.up", wide, wide, norm, joins, "erf")
+                connectors.append((layer, [up, DenseSpec(f"{name}.out", wide, outputs)]))
+            else:
+                connectors.append((layer, [DenseSpec(f"{name}.out", wide, outputs, norm, joins)]))
+        return connectors
+
+    def products(self, outputs: int) -> list[DenseSpec]:
+        layers = [spec for index in range(self.layers) for spec in self.layer(index)]
+        return [self.patch_projection, *layers, *(spec for _, stages in self.connectors(outputs) for spec in stages)]
+
+    def tensors(self, outputs: int) -> TensorSpecs:
+        """`outputs` is the model's hidden size."""
+        specs = {POSITION_TABLE: floats(self.table_side, self.table_side, self.hidden)}
+        specs |= {AXIS_FREQUENCIES: floats(2, self.head_size // 2)} if self.rope else {}
+        specs |= {name: spec for product in self.products(outputs) for name, spec in product.tensors().items()}
+        return prefixed(VISION, specs)
+
+
+def of_vision(name: str) -> bool:
+    """Whether a tensor or a node is the vision encoder's."""
+    return name.startswith(f"{VISION}.")

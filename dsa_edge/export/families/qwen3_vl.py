@@ -1,0 +1,108 @@
+"""Qwen3-VL: Qwen3 whose RoPE has three axes, and which gains an image's features again after its first layers."""
+
+import math
+from typing import Any, ClassVar
+
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
+
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.vision import WholeImage
+from dsa_edge.export.families.keys import unsupported
+from dsa_edge.export.families.vision import Channels, EncoderSizes, ProcessorSettings, VisionLanguageConfig
+
+MOST_TOKENS = 1024  # of an image. The published processors allow 16,384, whose activations would not fit a board
+_BLOCK, _MERGER, _TAP = "model.visual.blocks.{}.", "model.visual.merger.", "model.visual.deepstack_merger_list.{}."
+
+
+class _Encoder(EncoderSizes):
+    intermediate_size: PositiveInt = 4304
+    num_attention_heads: PositiveInt = Field(default=16, validation_alias="num_heads")
+    num_hidden_layers: PositiveInt = Field(default=27, validation_alias="depth")
+    num_channels: PositiveInt = Field(default=3, validation_alias="in_channels")
+    patch_size: PositiveInt = 16
+    spatial_merge_size: PositiveInt = 2
+    temporal_patch_size: PositiveInt = 2
+    num_position_embeddings: PositiveInt = 2304
+    deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
+    rope_parameters: dict[str, Any] | None = None
+
+
+class _Areas(BaseModel):
+    shortest_edge: PositiveInt = Field(default=56**2, validation_alias=AliasChoices("shortest_edge", "min_pixels"))
+    longest_edge: PositiveInt = Field(default=1280 * 28**2, validation_alias=AliasChoices("longest_edge", "max_pixels"))
+
+
+class _Processor(ProcessorSettings):
+    resample: int = Field(default=3, ge=0, le=5)
+    image_mean: Channels = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Channels = (0.26862954, 0.26130258, 0.27577711)
+    size: _Areas = _Areas()
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+
+
+class Qwen3VlConfig(VisionLanguageConfig):
+    head_norms: ClassVar[bool] = True
+    text_types: ClassVar[tuple[str, ...]] = ("qwen3_vl_text",)
+    encoder_names: ClassVar[dict[str, str | tuple[str, ...]]] = {
+        "positions": "model.visual.pos_embed",
+        "patches": "model.visual.patch_embed.proj",
+        "layers.{}.qkv": f"{_BLOCK}attn.qkv",
+        "layers.{}.qkv.norm": f"{_BLOCK}norm1",
+        "layers.{}.out": f"{_BLOCK}attn.proj",
+        "layers.{}.up": f"{_BLOCK}mlp.linear_fc1",
+        "layers.{}.up.norm": f"{_BLOCK}norm2",
+        "layers.{}.down": f"{_BLOCK}mlp.linear_fc2",
+        **{
+            f"connectors.{number}.{ours}": merger + theirs
+            for number, merger in (("0", _MERGER), ("{}", _TAP))
+            for ours, theirs in {"up.norm": "norm", "up": "linear_fc1", "out": "linear_fc2"}.items()
+        },
+    }
+
+    vision_config: _Encoder = _Encoder()
+    image_processor: _Processor | None = None
+    image_token_id: NonNegativeInt = 151655
+    num_key_value_heads: PositiveInt | None = 32
+    head_dim: PositiveInt | None = 128
+    max_position_embeddings: PositiveInt = 128000
+    rope_theta: float = Field(default=500000.0, gt=1)
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (24, 20, 20)
+
+    @classmethod
+    def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """transformers interleaves the axes whatever mrope_interleaved says."""
+        settings = super()._text_settings(settings)
+        for name in ("rope_parameters", "rope_scaling"):
+            if isinstance(section := settings.get(name), dict):
+                settings |= {"mrope_section": section["mrope_section"]} if "mrope_section" in section else {}
+                settings[name] = {key: value for key, value in section.items() if not key.startswith("mrope_")}
+        return settings
+
+    def architecture(self) -> Architecture:
+        return super().architecture().model_copy(update={"rope_axes": True})
+
+    def rope_axes(self) -> list[list[bool]]:
+        """Time, row and column take the pairs in turn, until the last two have had their shares."""
+        pairs = range(self.head_size // 2)
+        return [[pair % 3 == axis and pair < 3 * self.mrope_section[axis] for pair in pairs] for axis in (1, 2)]
+
+    def encoder_theta(self) -> float | None:
+        return float((self.vision_config.rope_parameters or {}).get("rope_theta", 1e4))
+
+    def _encoder_options(self) -> dict[str, Any]:
+        sizes, processor = self.vision_config, self.image_processor or _Processor()
+        taps, token = sizes.deepstack_visual_indexes, (sizes.patch_size * sizes.spatial_merge_size) ** 2
+        if (
+            list(taps) != sorted(set(taps))
+            or len(taps) > self.num_hidden_layers
+            or max(taps, default=0) >= sizes.num_hidden_layers
+        ):
+            raise unsupported(f"deepstack_visual_indexes = {list(taps)}")
+        most = max(min(processor.max_pixels or processor.size.longest_edge, MOST_TOKENS * token), token)
+        framing = WholeImage(
+            least_pixels=min(processor.min_pixels or processor.size.shortest_edge, most), most_pixels=most
+        )
+        options = {"rope": True, "two_stage_connector": True, "taps": taps, "framing": framing}
+        table_side = math.isqrt(sizes.num_position_embeddings)
+        return {"merge": sizes.spatial_merge_size, "table_side": table_side, **options, **processor.of_pixels()}

@@ -1,0 +1,1 @@
+"""Exporting a vision encoder, and showing images to calibration and tuning."""

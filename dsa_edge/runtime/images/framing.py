@@ -1,0 +1,71 @@
+"""The sizes that an image is scaled to. They are those of the checkpoint's processor, to the pixel."""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+from dsa_edge.description.tensors import Array, round_up
+from dsa_edge.description.vision import Tiles, Vision, WholeImage
+
+Detail: TypeAlias = Literal["auto", "low", "high", "original"]  # all but "low" are the checkpoint's own setting
+Size: TypeAlias = tuple[int, int]  # width and height
+
+LOW_DETAIL_PIXELS = 512 * 512  # of a whole image
+_LONGEST_SIDE = 4096  # SmolVLM's processor goes no higher
+
+
+class Picture(NamedTuple):
+    """An image as the encoder takes it. The last frame shows all of it, and any others are its tiles, row by row."""
+
+    frames: list[Array]
+    keys: list[bytes]  # of each frame's pixels
+    columns: int  # of tiles
+
+    @property
+    def nbytes(self) -> int:
+        return sum(frame.nbytes for frame in self.frames)
+
+
+class Framing(NamedTuple):
+    steps: list[Size]  # the image is scaled to each in turn
+    overview: Size | None = None  # with this, the last of those is cut into tiles of that size
+
+    def tokens(self, vision: Vision) -> tuple[int, int]:
+        """The frames, and the tokens in each."""
+        pixels, each = math.prod(self.steps[-1]), math.prod(self.overview or self.steps[-1])
+        return pixels // each + bool(self.overview), each // vision.token_side**2
+
+
+def framing_of(vision: Vision, size: Size, detail: Detail) -> Framing:
+    if isinstance(settings := vision.framing, WholeImage):
+        most = min(settings.most_pixels, LOW_DETAIL_PIXELS) if detail == "low" else settings.most_pixels
+        return Framing([_in_whole_tokens(size, vision.token_side, min(settings.least_pixels, most), most)])
+    return _tiled(size, Tiles(side=settings.side, longest=settings.side, split=False) if detail == "low" else settings)
+
+
+def _tiled(size: Size, settings: Tiles) -> Framing:
+    tile = settings.side, settings.side
+    if settings.longest:
+        size = _with_longer_side(size, settings.longest, 2)
+        size = _with_longer_side(size, _LONGEST_SIDE, 1) if max(size) > _LONGEST_SIDE else size
+    whole = _with_longer_side(size, round_up(max(size), settings.side), settings.side)
+    return Framing([size, whole], tile) if settings.split and whole != tile else Framing([size, tile])
+
+
+def _with_longer_side(size: Size, longer: int, multiple: int) -> Size:
+    """The shorter side is rounded down to a pixel, and then up to a multiple."""
+    ratio = size[0] / size[1]
+    shorter = round_up(max(int(longer / ratio if ratio >= 1 else longer * ratio), 1), multiple)
+    return (longer, shorter) if ratio >= 1 else (shorter, longer)
+
+
+def _in_whole_tokens(size: Size, side: int, least: int, most: int) -> Size:
+    """Qwen's processor refuses an image so thin that one token across passes `most`. Here its length gives way."""
+    counts, area = [round(length / side) for length in size], math.prod(size)
+    if math.prod(counts) * side**2 > most:
+        counts = [max(math.floor(length / math.sqrt(area / most) / side), 1) for length in size]
+    elif math.prod(counts) * side**2 < least:
+        counts = [math.ceil(length * math.sqrt(least / area) / side) for length in size]
+    room = most // side**2
+    shorter = min(*counts, math.isqrt(room))
+    longer = min(max(counts), room // shorter)
+    return (side * longer, side * shorter) if counts[0] >= counts[1] else (side * shorter, side * longer)

@@ -1,0 +1,132 @@
+"""A prompt that has images. Which tokens it has is settled as its frames are encoded, one in each turn."""
+
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.tensors import Array
+from dsa_edge.ops.step import PromptRows
+from dsa_edge.runtime.images import selection
+from dsa_edge.runtime.images.encodings import Encodings
+from dsa_edge.runtime.images.framing import Picture
+from dsa_edge.runtime.images.layout import TILE_MARKS, layout
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+_Frame: TypeAlias = tuple[selection.View, bytes]  # with the key of its pixels
+KEEP_PLACES = True
+
+
+@dataclass
+class SettledPrompt:
+    tokens: list[int] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)  # for the cache: a token, or the pixels behind an image's
+    embeddings: dict[int, Array] = field(default_factory=dict)
+    rope: list[tuple[int, int, int]] = field(default_factory=list)
+    next_rope: int = 0
+
+    @property
+    def rows(self) -> PromptRows:
+        return PromptRows(self.embeddings, self.rope)
+
+    def add_token(self, token: int) -> None:
+        self._add(token, token, (self.next_rope, 0, 0))
+        self.next_rope += 1
+
+    def add_frame(self, token: int, frame: _Frame, kept: Sequence[int], has_axes: bool) -> None:
+        """A token that is kept turns as it would if all were."""
+        (_, embeddings), key = frame
+        rows, columns = embeddings.shape[:2]
+        for order, index in enumerate(kept):
+            row, column = divmod(index, columns)
+            self.embeddings[len(self.tokens)] = embeddings[row, column]
+            self._add(
+                token,
+                (key, index),
+                (self.next_rope, row, column)
+                if has_axes
+                else (self.next_rope + (index if KEEP_PLACES else order), 0, 0),
+            )
+        self.next_rope += max(rows, columns) if has_axes else rows * columns if KEEP_PLACES else len(kept)
+
+    def _add(self, token: int, key: Hashable, rope: tuple[int, int, int]) -> None:
+        self.tokens.append(token)
+        self.keys.append(key)
+        self.rope.append(rope)
+
+
+class ImagePrompt:
+    def __init__(
+        self,
+        shape: Architecture,
+        tokenizer: Tokenizer,
+        tokens: Sequence[int],
+        pictures: Sequence[Picture],
+        question: Array,
+        rate: float,
+        tolerance: float,
+    ) -> None:
+        """`tokens` have one for each picture. `question` is the embeddings of the text that is asked of them."""
+        assert shape.vision
+        self._vision, self._has_axes, self._tokenizer, self._template = shape.vision, shape.rope_axes, tokenizer, tokens
+        self._pictures, self._question, self.rate, self._tolerance = pictures, question, rate, tolerance
+        self._work: Iterator[None] | None = None
+        self.settled: SettledPrompt | None = None
+        self.encoded_frames = 0
+
+    def longest(self) -> list[int]:
+        """Stands in for the tokens until they are settled. Those are as many, or have a few line breaks less."""
+        lengths, token = map(self._most_tokens, self._pictures), self._vision.token
+        return [given for given in self._template for _ in range(next(lengths) if given == token else 1)]
+
+    def advance(self, encodings: Encodings) -> None:
+        """Encodes one frame that is new, or finishes."""
+        self._work = self._work or self._settle(encodings)
+        next(self._work, None)
+
+    def _counts(self, picture: Picture) -> tuple[int, int, int]:
+        """The tokens in a frame, the tiles that are kept, and the tokens that are kept of the last frame."""
+        each = picture.frames[-1].size // (3 * self._vision.token_side**2)
+        return each, *selection.kept_counts(len(picture.frames), each, self.rate)
+
+    def _most_tokens(self, picture: Picture) -> int:
+        (each, tiles, of_last), every = self._counts(picture), range(len(picture.frames) - 1)
+        around = len(layout(self._vision, self._tokenizer, picture.columns, every)) - len(picture.frames)
+        return around - TILE_MARKS * (len(every) - tiles) + tiles * each + of_last
+
+    def _settle(self, encodings: Encodings) -> Iterator[None]:
+        prompt, pictures = SettledPrompt(), enumerate(self._pictures)
+        for token in self._template:
+            if token == self._vision.token:
+                yield from self._add_picture(prompt, encodings, *next(pictures))
+            else:
+                prompt.add_token(token)
+        self.settled, self._pictures = prompt, ()
+
+    def _add_picture(
+        self, prompt: SettledPrompt, encodings: Encodings, number: int, picture: Picture
+    ) -> Iterator[None]:
+        def encoded(index: int) -> Generator[None, None, _Frame]:
+            pixels, side = picture.frames[index], self._vision.token_side
+            embeddings, key, ran = encodings.encode(pixels, picture.keys[index], (number, index), self._tolerance)
+            if ran:
+                self.encoded_frames += 1
+                yield
+            return selection.View(pixels, embeddings.reshape(len(pixels) // side, pixels.shape[1] // side, -1)), key
+
+        (each, count, of_last), every = self._counts(picture), len(picture.frames) - 1
+        last = yield from encoded(every)
+        view = last[0]._replace(embeddings=last[0].embeddings[..., : self._question.shape[1]])
+        tiles, tokens = list(range(count)), list(range(of_last))
+        if 0 < count < every:
+            tiles = selection.choose_tiles(view, self._question, every // picture.columns, picture.columns, count)
+        if of_last < each:
+            tokens = selection.choose_tokens(view, self._question, of_last)
+        waiting = tiles[::-1]
+        for token in layout(self._vision, self._tokenizer, picture.columns, tiles):
+            if token != self._vision.token:
+                prompt.add_token(token)
+            elif waiting:
+                prompt.add_frame(token, (yield from encoded(waiting.pop())), range(each), self._has_axes)
+            else:
+                prompt.add_frame(token, last, tokens, self._has_axes)

@@ -1,0 +1,92 @@
+"""Tiny random vision-language checkpoints, with their processors, and pictures to show them."""
+
+import io
+import json
+from base64 import b64encode
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from tests.support.tiny import byte_tokenizer, put_on_grid
+
+# As SmolVLM's own does, it takes a message's content only as a list of parts.
+TEMPLATE = (
+    "{% for m in messages %}<|s|>{{ m.role }}\n{% for part in m.content %}"
+    "{% if part.type == 'image' %}PICTURE{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}<|s|>assistant\n{% endif %}"
+)
+RECIPE = """\
+calibration: {window: 96, windows: 3, held_out: 1, gradient_windows: 1}
+pictures: 2
+router: {length: 32, steps: 1}
+"""
+_TEXT = {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TEXT |= {"num_key_value_heads": 1, "head_dim": 32, "vocab_size": 288, "max_position_embeddings": 640}
+_TEXT |= {"initializer_range": 0.09, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": None}
+# Neither a head of 24, nor 80 neurons, nor a patch of 6 pixels is a size that the kernels take.
+_ENCODER = {"hidden_size": 96, "intermediate_size": 80, "patch_size": 6, "initializer_range": 0.09}
+_PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
+_TILE_MARKS = [f"<row_{row}_col_{column}>" for row in range(1, 4) for column in range(1, 4)]
+
+
+def _smolvlm(kind):
+    encoder = {**_ENCODER, "num_attention_heads": 4, "num_hidden_layers": 2, "image_size": 48}
+    settings = {"text_config": {**_TEXT, "model_type": "llama"}, "vision_config": encoder, "scale_factor": 2}
+    processor = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 144}, max_image_size={"longest_edge": 48}, **_PIXELS
+    )
+    return kind, settings, processor, "<image>", ["<image>", "<fake_token_around_image>", "<global-img>", *_TILE_MARKS]
+
+
+def _qwen():
+    encoder = {**_ENCODER, "num_heads": 4, "depth": 3, "out_hidden_size": 96, "num_position_embeddings": 25}
+    rope = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [7, 5, 4], "mrope_interleaved": True}
+    settings = {"text_config": {**_TEXT, "rope_parameters": rope}, "tie_word_embeddings": True}
+    settings |= {"vision_config": {**encoder, "deepstack_visual_indexes": [0, 1]}}
+    settings |= {"vision_start_token_id": 259, "vision_end_token_id": 260, "video_token_id": 261}
+    areas = {"shortest_edge": 6 * 12**2, "longest_edge": 40 * 12**2}
+    processor = transformers.Qwen2VLImageProcessorPil(size=areas, patch_size=6, **_PIXELS)
+    marks = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+    return "qwen3_vl", settings, processor, "<|vision_start|><|image_pad|><|vision_end|>", marks
+
+
+FAMILIES = {"idefics3": lambda: _smolvlm("idefics3"), "smolvlm": lambda: _smolvlm("smolvlm"), "qwen3_vl": _qwen}
+
+
+def save_seeing(folder, family):
+    """INT4 and INT8 hold every weight exactly. Returns the model and its image processor."""
+    kind, settings, processor, mark, special = FAMILIES[family]()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, image_token_id=258, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            put_on_grid(name, weight, int4="proj" in name and ("text_model" in name or "language_model" in name))
+            if weight.ndim == 5:  # export adds the weights for the two frames of a video
+                weight[:, :, 1] = 0
+                put_on_grid(name, weight, int4=False)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|e|>"}))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE.replace("PICTURE", mark)}))
+    return model, processor
+
+
+def picture(width, height, seed=0):
+    """Smooth enough that JPEG keeps it."""
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height))
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{b64encode(data).decode()}"
