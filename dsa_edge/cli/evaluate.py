@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, image_options, model_options
 from dsa_edge.evaluate.quality import Quality, measure_quality, text_windows
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.ops.step import Sparsity
@@ -28,6 +28,7 @@ _RECALL_WINDOWS = 8
 @click.option("--windows", type=POSITIVE, help="Windows, spread evenly.  [default: 16; 8 with --recall]")
 @click.option("--recall", is_flag=True, help="Also plant facts in each window, and ask for them at its end.")
 @click.option("--reference", metavar="MODEL", help="The source checkpoint, if it has moved since export.")
+@image_options
 @model_options
 @click.option("--context", type=int, help="Tokens that the cache holds. With --text, it is sized to the window.")
 @as_json
@@ -48,6 +49,7 @@ def evaluate(
     context: int | None,
     as_json: bool,
     cache: str | None = None,
+    **of_images: Any,
 ) -> None:
     """Compare BUNDLE with its source checkpoint on a --text, or score it on your own --tasks."""
     if (text is None) == (tasks is None):
@@ -63,8 +65,10 @@ def evaluate(
             name: choose_sparsity(opened, name, rate, attention_budget, profile)
             for name in (manifest.modes if every else [mode])
         }
-        _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json)
+        _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json, of_images)
     elif text:
+        if of_images.get("image_rate") is not None or of_images.get("image_detail") == "low":
+            raise click.UsageError("--image-rate and --image-detail are for --tasks. Drop them.")
         if recall:
             tokens = text_windows(opened, text, window or check_context(context, limit), windows, _RECALL_WINDOWS)
         else:
@@ -102,11 +106,20 @@ def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) ->
 
 
 def _tasks(
-    bundle: Bundle, path: Path, modes: dict[str, Sparsity], prompts: Prompts, backend: str, reserve: int, as_json: bool
+    bundle: Bundle,
+    path: Path,
+    modes: dict[str, Sparsity],
+    prompts: Prompts,
+    backend: str,
+    reserve: int,
+    as_json: bool,
+    of_images: dict[str, Any],
 ) -> None:
-    tasks = read_tasks(path, prompts)
+    tasks = read_tasks(path, prompts, **of_images)
     with start(bundle, prompts, Sparsity(), backend, reserve, speculate="off") as model:  # checked rows are dense
-        scores = {name: score_tasks(model, tasks, mode, name, ConsoleProgress()) for name, mode in modes.items()}
+        scores = {
+            name: score_tasks(model, tasks, mode, name, ConsoleProgress(), **of_images) for name, mode in modes.items()
+        }
     if as_json:
         print_json({"backend": model.backend.name, "modes": {name: asdict(score) for name, score in scores.items()}})
         return

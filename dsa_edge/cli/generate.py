@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,6 +18,7 @@ from dsa_edge.cli.options import (
     PATH,
     POSITIVE,
     as_json,
+    image_options,
     model_options,
     power_options,
     sampling_options,
@@ -28,6 +29,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_json_value
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Stream
+from dsa_edge.runtime.images.parts import ImageFile, with_images
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
 from dsa_edge.runtime.options import THOUGHT_BUDGETS, Json
@@ -46,6 +48,16 @@ _options = together(
     ),
     sampling_options,
     click.option("--min-p", type=float, help="Leave out tokens below this share of the likeliest one's probability."),
+    click.option(
+        "--image", "images", type=PATH, multiple=True, help="A JPEG, PNG or WebP file to ask about. It may be repeated."
+    ),
+    image_options,
+    click.option(
+        "--image-tolerance",
+        type=float,
+        metavar="LEVELS",
+        help="A tile that differs by no more from the last image's is not encoded again.  [default: 0]",
+    ),
     model_options,
     speculate_option,
     power_options,
@@ -127,7 +139,7 @@ def _json_option(_: click.Context, option: click.Parameter, given: str | None) -
 )
 @_options
 @as_json
-def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
+def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **options: Any) -> None:
     """Answer PROMPT with BUNDLE. A PROMPT of - is read from stdin."""
     if raw and options["system"] is not None:
         raise click.UsageError("--system goes through the chat template, which --raw skips. Drop one of them.")
@@ -135,6 +147,7 @@ def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
     if prompt == "-":
         prompt = _stdin().read(setup.prompts.max_characters + 1)
     request = prompt if raw else [*setup.opening, {"role": "user", "content": prompt}]
+    request = _showing(request, images) if images else request
     setup.check(request, raw)
     with setup.start() as model:
         if not as_json:
@@ -153,6 +166,7 @@ def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
                 "backend": model.backend.name,
                 "device": model.backend.device,
                 "prompt_tokens": usage.prompt_tokens,
+                **({"image_tokens": usage.image_tokens, "encoded_frames": usage.encoded_frames} if images else {}),
                 "completion_tokens": len(usage.tokens),
                 "first_token_s": usage.first_token_s,
                 "finish_reason": usage.finish_reason,
@@ -165,11 +179,15 @@ def run(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("bundle", type=PATH)
 @_options
-def chat(**options: Any) -> None:
-    """Talk with BUNDLE, a line a message. /reset forgets the conversation; /exit or Ctrl-D ends it."""
+def chat(images: Sequence[Path] = (), **options: Any) -> None:
+    """Talk with BUNDLE, a line a message.
+
+    /image FILE adds an image to the next one, /reset forgets the conversation, and /exit or Ctrl-D ends it.
+    """
     setup = _Setup(**options)
     history: list[Json] = list(setup.opening)
-    setup.check([*history, {"role": "user", "content": "?"}])
+    waiting = list(images)
+    setup.check(_showing([*history, {"role": "user", "content": "?"}], waiting))
     interactive = sys.stdin.isatty()
     with setup.start() as model:
         for line in _typed_lines() if interactive else _stdin():
@@ -177,15 +195,19 @@ def chat(**options: Any) -> None:
             if message.strip() == "/exit":
                 return
             if message.strip() == "/reset":
-                history = list(setup.opening)
+                history, waiting = list(setup.opening), []
+            elif message.startswith("/image ") and model.manifest.architecture.vision:
+                waiting.append(Path(message.removeprefix("/image ").strip().strip("'\"")))
             elif message.strip():
-                history = _turn(model, setup, history, message, interactive)
+                history, waiting = _turn(model, setup, history, message, interactive, waiting), []
 
 
-def _turn(model: Model, setup: _Setup, history: list[Json], message: str, interactive: bool) -> list[Json]:
+def _turn(
+    model: Model, setup: _Setup, history: list[Json], message: str, interactive: bool, images: Sequence[Path]
+) -> list[Json]:
     """The history after one exchange. At a terminal, neither a refusal nor Ctrl-C loses it."""
-    asked = [*history, {"role": "user", "content": message}]
     try:
+        asked = [*history, *_showing(message, images)]
         stream = model.stream(asked, reuse_cache=True, **setup.generation)
     except DsaEdgeError as error:
         if not interactive:
@@ -195,6 +217,11 @@ def _turn(model: Model, setup: _Setup, history: list[Json], message: str, intera
     with suppress(*([KeyboardInterrupt] if interactive else [])):
         _show(stream)
     return [*asked, stream.answer.message]
+
+
+def _showing(prompt: Prompt, images: Sequence[Path]) -> list[Json]:
+    """Each file is read once, so a camera may write over it while the conversation goes on."""
+    return [dict(message) for message in with_images(prompt, list(map(ImageFile.read, images)))]
 
 
 def _stdin() -> TextIO:

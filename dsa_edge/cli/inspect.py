@@ -12,6 +12,7 @@ from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import budget_words, print_json, print_table
 from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
+from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.fit import fit_on
 from dsa_edge.power.hardware.boards import board_names, find_board
@@ -82,6 +83,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ),
             ("Tuned", _tuned_on(manifest.tuning)),
             ("Draft layer", _draft_layer(manifest)),
+            *([("Vision encoder", _encoder(shape.vision))] if shape.vision else []),
             ("Layers", f"{shape.layers}, hidden size {shape.hidden:,}, {neurons} FFN neurons"),
             ("Attention", f"{shape.heads} heads of {shape.head_size}, {shape.kv_heads} KV heads"),
             ("Types", f"{shape.weight_format.scale_type} scales, {shape.cache_type} cache"),
@@ -99,6 +101,10 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
     print_table(modes, ("Mode", "Rate", "Attention budget"))
     click.echo()
     print_ladder(manifest)
+
+
+def _encoder(vision: Vision) -> str:
+    return f"{vision.layers} INT8 layers, hidden size {vision.hidden:,}, up to {vision.most_tokens:,} tokens a frame"
 
 
 def _tuned_on(tuning: Tuning | None) -> str:

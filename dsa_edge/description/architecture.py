@@ -95,7 +95,7 @@ class Architecture(Record):
 
     @property
     def embedding_parts(self) -> int:
-        """An image token has an embedding, and side by side with it one vector to add after each of the first layers."""
+        """An image token has an embedding, and beside it one vector to add after each of the first layers."""
         return 1 + len(self.vision.taps) if self.vision else 1
 
     @property

@@ -10,12 +10,13 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, StringConstraints, model_validator
+from pydantic import AliasChoices, BaseModel, Field, StringConstraints, field_validator, model_validator
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_jsonl
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.options import Json
@@ -43,10 +44,16 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     prompt: str | None = None
     messages: list[Message] | None = None
     expected: _Answer | Annotated[list[_Answer], Field(min_length=1)] | None = None  # any one of a list will do
+    images: list[Path] = Field(default=[], validation_alias=AliasChoices("images", "image"))
     tools: list[Json] = Field(default=[])
     expected_calls: list[ExpectedCall] | None = None  # in any order. An empty list says that none is right
     match: Literal["contains", "exact"] = "contains"
     max_tokens: int = Field(default=64, ge=1)
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _one_or_several(cls, images: Any) -> Any:
+        return [images] if isinstance(images, str) else images
 
     @model_validator(mode="after")
     def _one_question(self) -> "Task":
@@ -62,7 +69,8 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
     @property
     def question(self) -> Prompt:
-        return self.prompt or [message.model_dump() for message in self.messages or ()]
+        text = self.prompt or [message.model_dump() for message in self.messages or ()]
+        return with_images(text, self.images) if self.images else text
 
     def accepts_calls(self, calls: Sequence[Json]) -> bool:
         left, defaults = [call["function"] for call in calls], self._defaults()
@@ -138,25 +146,28 @@ def _whole(text: str) -> str:
     return before + re.escape(text) + after
 
 
-def read_tasks(path: Path, prompts: Prompts) -> dict[int, Task]:
-    """By line. Every prompt is checked against the context before any is run."""
+def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
+    """By line. Every prompt is checked against the context, with these options of `generate`, before any is run."""
     tasks = dict(read_jsonl(path, Task, _EXAMPLE))
     for line, task in tasks.items():
+        task.images = [path.parent / image.expanduser() for image in task.images]
         try:
-            prompts.prepare(task.question, False, Options.of_keywords(tools=task.tools), task.max_tokens)
+            prompts.prepare(task.question, False, Options.of_keywords(tools=task.tools, **options), task.max_tokens)
         except DsaEdgeError as error:
             raise DsaEdgeError(f"{path}, line {line}: {error}") from error
     return tasks
 
 
 def score_tasks(
-    model: Model, tasks: dict[int, Task], sparsity: Sparsity, label: str, progress: Progress = SILENT
+    model: Model, tasks: dict[int, Task], sparsity: Sparsity, label: str, progress: Progress = SILENT, **options: Any
 ) -> TaskScore:
     """A start that tasks share stays cached, as it does in the daemon."""
     model.sparsity, misses, usages, seconds = sparsity, [], [], []
     for line, task in progress.track(list(tasks.items()), label):
         began = time.perf_counter()
-        answer = model.generate(task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True)
+        answer = model.generate(
+            task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True, **options
+        )
         seconds.append(time.perf_counter() - began)
         usages.append(answer.usage)
         if not (task.accepts(answer) and task.accepts_calls(answer.tool_calls)):

@@ -13,6 +13,7 @@ from dsa_edge.export import device
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.source.calibration import SamplingPlan
+from dsa_edge.export.vision.pictures import CHAT_TOKENS, frame_tokens
 from dsa_edge.progress import Progress
 
 _PROCESS_BYTES = 700 * 10**6  # Python, torch, the tokenizer, and what the allocator keeps back
@@ -26,15 +27,17 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
     """The bytes that the largest stage holds."""
     settings, ffn = recipe.calibration, max(source.ffn)
     window = min(settings.window, source.max_context)
+    windows, encoder = settings.windows + ceil_div(_pictured_rows(source, recipe), window), _encoder_weights(source)
     table, logits = 4 * source.vocabulary * source.hidden, 4 * source.vocabulary * window
     tables, packed = table * (1 if source.tied else 2), total_bytes(output.tensors())
     layer, states = 4 * source.layer_weights // source.layers, 4 * window * source.hidden
     stages = (
         sampling.nbytes,
+        4 * encoder + sampling.weight_bytes * bool(encoder),  # the chats about pictures
         (source.layers + 1) * settings.gradient_windows * states + 4 * logits,  # ranking by gradient
-        packed + settings.windows * (5 * states + 4 * window * ffn) + 24 * ffn**2 + layer,  # the widest Hessian
-        packed + settings.windows * (5 * states + 12 * window * ffn),  # the neurons of both streams
-        packed + settings.windows * 5 * states + (0 if is_large(source) else table * 7 // 2),  # rounding the head
+        packed + windows * (5 * states + 4 * window * ffn) + 24 * ffn**2 + layer,  # the widest Hessian
+        packed + windows * (5 * states + 12 * window * ffn),  # the neurons of both streams
+        packed + windows * 5 * states + (0 if is_large(source) else table * 7 // 2),  # rounding the head
         packed + tables + table * 3 // 2 + 3 * logits,  # the packed model's tables and scan, in FP32
     )
     return _PROCESS_BYTES + tables + layer + max(stages)
@@ -69,13 +72,17 @@ def count_work(shape: Architecture, recipe: Recipe, sampling: SamplingPlan) -> t
     """The FLOPs of all the stages, and their calls of torch that are too small for FLOPs to tell."""
     settings, router = recipe.calibration, recipe.router
     window, head = min(settings.window, shape.max_context), shape.vocabulary * shape.hidden
-    rows, model = settings.windows * window, 2 * (shape.layer_weights + head)  # the latter is a row's FLOPs
+    pictured = _pictured_rows(shape, recipe)
+    rows, model = settings.windows * window + pictured, 2 * (shape.layer_weights + head)  # the latter is a row's FLOPs
     scored = (len(recipe.ladder) + 2) * settings.held_out * window
     passes = (
         _SAMPLING_SLOWDOWN * sampling.samples * sampling.length + 3 * settings.gradient_windows * window + 2 * scored
     )
     flops = passes * model + scored * shape.vocabulary * _LOGIT_FLOPS
     flops += 2 * shape.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
+    if shape.vision:
+        patches = frame_tokens(shape.vision) * shape.vision.merge**2
+        flops += 2 * _encoder_weights(shape) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * pictured * model
     matrices = [size for layer in range(shape.layers) for size in shape.projections(layer).values()]
     for inputs, outputs in (*matrices, (shape.hidden, shape.vocabulary)):
         flops += inputs**2 * (2 * rows + outputs + _FP64_SLOWDOWN * 5 / 3 * inputs) + _ROUNDING_FLOPS * inputs * outputs
@@ -84,6 +91,14 @@ def count_work(shape: Architecture, recipe: Recipe, sampling: SamplingPlan) -> t
     flops += steps * shape.heads * 64 * min(router.length, shape.max_context) * _SCORE_FLOPS
     sampled = ceil_div(sampling.samples, sampling.batch) * sampling.length * shape.layers
     return flops, _ROUNDING_CALLS * sum(size[0] for size in matrices) + _ROUTER_CALLS * steps + _LAYER_CALLS * sampled
+
+
+def _pictured_rows(shape: Architecture, recipe: Recipe) -> int:
+    return recipe.pictures * (frame_tokens(shape.vision) + CHAT_TOKENS) if shape.vision else 0
+
+
+def _encoder_weights(shape: Architecture) -> int:
+    return sum(spec.inputs * spec.outputs for spec in shape.vision.products(shape.hidden)) if shape.vision else 0
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:

@@ -35,14 +35,13 @@ from dsa_edge.export.sparsity.ladder import Quantiles, fit_thresholds, measure_r
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuning, tune_model
 from dsa_edge.export.vision.chats import encode_pictures, with_rows, write_chats
-from dsa_edge.export.vision.pictures import Pictures
+from dsa_edge.export.vision.pictures import CHAT_TOKENS, Pictures
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_CHAT_TOKENS = 128  # of text, in a window that has a picture
 _FORMATS = ("scales", "cache", "max_cache_kl", "head")
 _SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "pictures", "ladder", *_FORMATS)
 
@@ -182,7 +181,7 @@ def _quantize(
 
     def show(pictures: Pictures) -> Tensors:
         embeddings = encode_pictures(pictures, of_vision, network.shape, recipe.seed, progress)
-        size = len(embeddings), min(embeddings.shape[1] + _CHAT_TOKENS, network.shape.max_context)
+        size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, network.shape.max_context)
         chats = write_chats(
             with_all_layers(network), tokenizer, checkpoint.stop_tokens, embeddings, size, recipe.seed, progress
         )

@@ -39,6 +39,7 @@ sys.path[:] = sys.argv[2:]
 from dsa_edge.runtime.fork_server import main
 main(int(sys.argv[1]))
 """
+_ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}  # or each thread that a worker starts would take 64 MiB of its address space
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 _owner: "Channel"  # in a worker, its line to the process that gives it work
@@ -93,7 +94,7 @@ class ForkServer:
         with theirs:  # its stderr is dropped, since a library's last words may quote a prompt
             words = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path]
             streams: dict[str, Any] = {"stdin": null, "stdout": null, "stderr": null, "pass_fds": [theirs.fileno()]}
-            self.process = process = subprocess.Popen(words, env=os.environ | _ONE_THREAD, **streams)
+            self.process = process = subprocess.Popen(words, env=os.environ | _ONE_THREAD | _ONE_ARENA, **streams)
         self.close = weakref.finalize(self, _stop, process, ours)
 
     def ask(self, command: str, argument: Any = None, line: socket.socket | None = None) -> Any:

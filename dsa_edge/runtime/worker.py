@@ -44,6 +44,9 @@ class _Pool(Protocol):
     @property
     def crowded(self) -> bool: ...
 
+    @property
+    def max_memory(self) -> int: ...
+
     def release(self, worker: "Worker") -> None: ...
 
     def must_give_way(self, worker: "Worker") -> bool: ...
@@ -56,7 +59,7 @@ class Worker:
         self._pool, self.server, self.generation = pool, server, generation
         ours, theirs = socket.socketpair()
         with theirs:
-            self.pid: int = server.ask("fork", MAX_MEMORY, theirs)
+            self.pid: int = server.ask("fork", pool.max_memory, theirs)
         self._channel, self._clock = Channel(ours), 0.0
         self.pending, self.ended, self.yielded = False, False, False
         self.cpu_s = 0.0  # of the latest call
@@ -134,9 +137,11 @@ class Worker:
             self.end()
             raise AbortedError("The request was abandoned.")
         if self.look() and self._pool.must_give_way(self):
-            proven = self.memory > MAX_MEMORY * 0.9
+            proven = self.memory > self._pool.max_memory * 0.9
             self.end()
-            raise WorkLimitError(f"needs more than its share of {MAX_MEMORY >> 20} MiB", "memory_limit", proven)
+            raise WorkLimitError(
+                f"needs more than its share of {self._pool.max_memory >> 20} MiB", "memory_limit", proven
+            )
         if (used_s := self._running_s()) > (most := _CPU_SHARE * deadline.seconds):
             self.end()
             raise WorkLimitError(f"takes more than {most:.2g} s of processor time", "time_limit", True)
@@ -158,7 +163,7 @@ class Worker:
     def _cause_of_death(self) -> RequestError:
         code = self.end()
         if code == -signal.SIGABRT:  # which is how a failed allocation ends
-            return WorkLimitError(f"needs more than {MAX_MEMORY >> 20} MiB", "memory_limit", True)
+            return WorkLimitError(f"needs more than {self._pool.max_memory >> 20} MiB", "memory_limit", True)
         if code in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGTRAP, -signal.SIGFPE):
             return WorkLimitError("crashes the process that works on it", "crash", True)
         return no_worker("its worker was killed")

@@ -20,7 +20,8 @@ class WorkerPool:
     `make_state`, and the functions that are called, must be picklable.
     """
 
-    def __init__(self, make_state: Callable[[], Any]) -> None:
+    def __init__(self, make_state: Callable[[], Any], max_memory: int = MAX_MEMORY) -> None:
+        self.max_memory = max_memory
         self._make_state, self._preloads = make_state, dict[str, Callable[[Any], Any]]()
         self._generation = 0  # counts the preloads. A worker from before the latest is not used again
         self._server: ForkServer | None = None
@@ -73,7 +74,7 @@ class WorkerPool:
         """When the workers together pass the bound, the largest of those at work is ended."""
         with self._lock:
             total = sum(other.memory for other in self._leased)
-            return total > MAX_MEMORY and all(worker.memory >= w.memory for w in self._leased if w.pending)
+            return total > self.max_memory and all(worker.memory >= w.memory for w in self._leased if w.pending)
 
     def close(self) -> None:
         """The workers die with the fork server."""

@@ -95,7 +95,7 @@ class Daemon:
         power, name = settings.power or _watching(), settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:
-            self._intake.pool.check()  # first, so that the model is fitted into the memory that this leaves
+            self._intake.start_workers()  # first, so that the model is fitted into the memory that this leaves
             sharing = settings.conversations, settings.parallel, settings.speculate
             return start(bundle, prompts, sparsity, settings.backend, settings.reserve, power, *sharing)
 

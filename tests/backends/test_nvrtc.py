@@ -12,6 +12,7 @@ from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
 from dsa_edge.description.tensors import TensorSpec, round_up
+from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.ops.builder import make_model
@@ -52,6 +53,25 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0
     )
     CudaDraft(gpu, 0, drafting).queue_guesses(4, 2, np.zeros(8))
+    sizes = {
+        "hidden": 768,
+        "heads": 12,
+        "head_size": 80,
+        "ffn": 64,
+        "layers": 1,
+        "patch": 16,
+        "merge": 2,
+        "table_side": 4,
+    }
+    pixels = {
+        "resample": 1,
+        "pixel_scale": [1] * 3,
+        "pixel_offset": [0] * 3,
+        "framing": Tiles(side=64, longest=64, split=True),
+    }
+    vision = Vision(**sizes, **pixels, norm_epsilon=1e-6, token=1, rope=True, two_stage_connector=True, taps=[0])
+    seeing = MemoryPlan(Graph(make_model(shape.model_copy(update={"vision": vision, "rope_axes": True})), {}), 4096)
+    launches += [*seeing.encoder_launches(ORIN, 0, 16), *seeing.launches(ORIN, 0, 1)]
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)

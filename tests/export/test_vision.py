@@ -113,7 +113,7 @@ def test_text_alone_is_scored_against_the_source(seeing):
 
 
 def test_an_adapter_of_the_encoder_and_of_the_text_model_is_merged(tmp_path):
-    source, processor = save_seeing(tmp_path / "base", "idefics3")
+    source, _ = save_seeing(tmp_path / "base", "idefics3")
     adapted = peft.get_peft_model(source, peft.LoraConfig(target_modules=["q_proj", "proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter")
     adapted.merge_and_unload().save_pretrained(shutil.copytree(tmp_path / "base", tmp_path / "merged"))

@@ -7,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.jetson import eventually
 from tests.support.scripted import rewritten, scripted_daemon, template
+from tests.support.seeing import picture
 from tests.support.serving import hello, serving
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
@@ -196,3 +197,18 @@ def test_the_placeholder_is_legible_and_a_screen_reader_is_left_in_peace(page, s
         polls(page, 3)
     other.close()
     assert page.evaluate("window.writes") == 0
+
+
+def test_an_image_goes_with_its_question_and_stays_in_the_conversation(page, seeing, tmp_path):
+    picture(144, 96).save(path := tmp_path / "<b>.png")
+    with serving(seeing) as served:
+        page.goto(served.url)
+        expect(page.get_by_label("Images")).to_be_visible()
+        page.get_by_label("Images").set_input_files(path)
+        for text in ("What?", "Why?"):
+            with page.expect_request("**/completions") as sent:
+                send(page, text, 3)
+            expect(page.get_by_role("button", name="Send")).to_be_enabled()
+        first, _, second = sent.value.post_data_json["messages"]
+        assert [part["type"] for part in first["content"]] == ["image_url", "text"] and second["content"] == "Why?"
+        expect(page.get_by_alt_text("<b>.png")).to_have_js_property("naturalWidth", 144)

@@ -61,9 +61,12 @@ class SamplingPlan:
         return max(1, min(self.samples, _MOST_SAMPLES, fitting))
 
     @property
+    def weight_bytes(self) -> int:
+        return self.shape.layer_weights * (1 if self.in_int8 else 4)
+
+    @property
     def nbytes(self) -> int:
-        weights = self.shape.layer_weights * (1 if self.in_int8 else 4)
-        return weights + self.batch * self._cache_bytes if self.samples else 0
+        return self.weight_bytes + self.batch * self._cache_bytes if self.samples else 0
 
     @property
     def _cache_bytes(self) -> int:

@@ -96,10 +96,8 @@ def open_checkpoint(
             "Use the tokenizer that belongs to this model."
         )
     if isinstance(config, VisionLanguageConfig) and not (config.image_processor and text.template):
-        raise DsaEdgeError(
-            f"{model} reads images, but lacks its {'chat template' if config.image_processor else 'preprocessor_config.json'}. "
-            "Save the processor there with save_pretrained()."
-        )
+        absent = "chat template" if config.image_processor else "preprocessor_config.json"
+        raise DsaEdgeError(f"{model} reads images, but lacks its {absent}. Save its processor with save_pretrained().")
     stops = {vocabulary.get(spelled.get("eos_token", ""))}
     holders = [holder for holder in (files.checkpoint, files.adapter) if holder]
     for path in (holder / name for holder in holders for name in ("config.json", "generation_config.json")):

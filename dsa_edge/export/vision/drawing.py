@@ -34,7 +34,7 @@ def _texture(random: np.random.Generator) -> Image.Image:
 
 def _shapes(pen: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
     for _ in range(random.integers(1, 7)):
-        x, y, radius = *random.integers(_SIDE, size=2).tolist(), int(random.integers(15, 130))
+        (x, y), radius = random.integers(_SIDE, size=2).tolist(), int(random.integers(15, 130))
         corners, turn = int(random.choice([3, 4, 4, 6, 60])), float(random.uniform(0, 360))
         pen.regular_polygon((x, y, radius), corners, turn, _colour(random), _colour(random), int(random.integers(4)))
 

@@ -1,6 +1,7 @@
 """The pictures that calibration and tuning see: parts of those in a user's folder, or else drawn ones."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,8 +13,15 @@ from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.progress import Progress
 
+CHAT_TOKENS = 128  # of text, in a window of calibration that has a picture
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp"}
 _TOKENS_ACROSS = 8  # of a frame, where the model leaves that open
+
+
+def frame_tokens(vision: Vision) -> int:
+    """Of one picture, which is square."""
+    across = math.isqrt(vision.most_tokens)
+    return (across if isinstance(vision.framing, Tiles) else min(across, _TOKENS_ACROSS)) ** 2
 
 
 class Pictures:
@@ -25,8 +33,7 @@ class Pictures:
         from dsa_edge.runtime.images.parts import read_image_file
 
         self.count, self._images = count, []
-        across = min(_TOKENS_ACROSS, int(vision.most_tokens**0.5))
-        self._side = vision.framing.side if isinstance(vision.framing, Tiles) else across * vision.token_side
+        self._side = math.isqrt(frame_tokens(vision)) * vision.token_side
         digest, files = hashlib.sha256(), _image_files(folder) if folder else []
         spread = np.unique(np.linspace(0, len(files) - 1, min(count, len(files))).astype(int))
         for path in progress.track([files[index] for index in spread], "Reading images") if files else ():

@@ -67,7 +67,7 @@ class _Attention:
         t, grid, warps = self.t, (self.rows, self.kv_heads), self.group + 2
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
         optional = (t.get(name, NULL) for name in ("rope_offsets", "rope_axes", "head_norms"))
-        rope = t["qkv"], t["control"], t["frequencies"], *optional, epsilon
+        rope: tuple[Argument, ...] = t["qkv"], t["control"], t["frequencies"], *optional, epsilon
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
         norms = {"HEAD_NORMS": int(self.spec.head_norms), "ROPE_AXES": int(self.spec.rope_axes)}
         self._launch("append.cu", "append", grid, warps, (*rope, *router, *written, self.capacity), **norms)

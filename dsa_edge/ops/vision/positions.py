@@ -29,7 +29,8 @@ def _lower(g: Lowering, t: Names, _: Attributes) -> None:
 
 
 def _launch(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
-    arguments = (t["places"], t["table"], t["y"], *t["table"].shape[1:])
+    side, hidden = t["table"].shape[1:]
+    arguments = (t["places"], t["table"], t["y"], side, hidden)
     gpu.launch(Launch(Kernel("positions.cu", "positions"), (t["y"].shape[0], 1), 256, arguments))
 
 

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -17,6 +18,16 @@ MAX_FILE_BYTES = 512 << 20
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class ImageFile:
+    name: str
+    data: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> "ImageFile":
+        return cls(str(path), read_image_file(path.expanduser()))
+
+
 class ImageInput(NamedTuple):
     source: Any  # a file's bytes, an array or a Pillow image
     name: str  # for an error
@@ -25,7 +36,7 @@ class ImageInput(NamedTuple):
 
 def with_images(prompt: str | Messages, images: Any) -> Messages:
     """One image or a list of them, before the text of the user's latest message."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     parts = [{"type": "image", "image": image} for image in (images if isinstance(images, list | tuple) else [images])]
     users = [at for at, turn in enumerate(messages) if isinstance(turn, Mapping) and turn.get("role") == "user"]
     if parts and not users:
@@ -77,8 +88,9 @@ def _image_of(part: Any, name: str, usual: Detail) -> ImageInput:
         raise DsaEdgeError(f"{name} has the detail {detail!r}. Choose one of {', '.join(get_args(Detail))}.")
     if isinstance(source, str) and source[:5].lower() == "data:":
         return ImageInput(_of_data_url(source, name), name, detail)
-    if isinstance(source, str | os.PathLike):
-        return ImageInput(read_image_file(Path(source).expanduser()), os.fspath(source), detail)
+    source = ImageFile.read(Path(source)) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, ImageFile):
+        return ImageInput(source.data, source.name, detail)
     return ImageInput(bytes(source) if isinstance(source, bytearray | memoryview) else source, name, detail)
 
 

@@ -74,7 +74,7 @@ class ImageReader:
         question = np.zeros((0, self._shape.hidden), np.float32)
         if words:
             rows, scales = self._weights["embedding.rows"], self._weights["embedding.row_scales"]
-            question = unpack_table(read_rows(rows, words), scales[words])
+            question = unpack_table(read_rows(rows, np.array(words)), scales[words])
         prompt = ImagePrompt(self._shape, self._tokenizer, tokens, pictures, question, rate, tolerance)
         self._check_length(len(prompt.longest()))
         return prompt

@@ -75,7 +75,7 @@ def make_app(
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
-    return GuardMiddleware(app, api_key, hosts, metrics.count, log)
+    return GuardMiddleware(app, api_key, hosts, metrics.count, log, intake.reads_images)
 
 
 def _describe_bodies(openapi: Json) -> None:
@@ -173,6 +173,7 @@ def _add_operations(app: FastAPI, name: str, engine: Scheduler, metrics: Metrics
             "model": name,
             **metrics.versions,
             "backend": backend,
+            "reads_images": intake.reads_images,
             "ready": ready(),
             **live_readings(engine),
             "requests": queue_of(engine),

@@ -14,9 +14,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dsa_edge.serve.monitoring.log import CLIENT_LEFT, RequestLog, record_of
-from dsa_edge.serve.protocol.errors import ApiError, as_api_error
+from dsa_edge.serve.protocol.errors import ApiError, as_api_error, too_large
+from dsa_edge.serve.protocol.requests import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 
-MAX_BODY_BYTES = 1 << 20
 _HELD_BYTES, _SMALL_BYTES = 32 << 20, 64 << 10  # of all the bodies that are arriving; a small one is always taken
 BODY_TIMEOUT_S = 10.0
 _OPEN = {"/", "/page.js", "/page.css", "/health", "/health/live", "/openapi.json"}  # they need no key
@@ -30,8 +30,11 @@ class GuardMiddleware:
         hosts: Collection[str],
         count: Callable[[int], None],
         log: RequestLog | None = None,
+        images: bool = False,
     ) -> None:
-        """`count` is told the status of each answer to a POST."""
+        """`count` is told the status of each answer to a POST. A body may be larger if the model reads `images`."""
+        self._most = MAX_BYTES_WITH_IMAGES if images else MAX_BODY_BYTES
+        self._advice = "Send fewer or smaller images" if images else "Shorten it; this model reads no images"
         self._app, self._api_key, self._count = app, api_key, count
         self._log, self._held = log or RequestLog(), 0
         own = socket.gethostname()
@@ -82,7 +85,7 @@ class GuardMiddleware:
     async def _read(self, declared: int, receive: Receive) -> bytes:
         body = bytearray()
         try:
-            while max(declared, len(body)) <= MAX_BODY_BYTES:
+            while max(declared, len(body)) <= self._most:
                 if len(body) > _SMALL_BYTES and self._held > _HELD_BYTES:
                     raise ApiError("Too many large bodies are arriving. Try again shortly.", status=429, retry_s=1)
                 message = await receive()
@@ -90,11 +93,11 @@ class GuardMiddleware:
                     raise ApiError("The client left.", status=CLIENT_LEFT)
                 body += (part := message.get("body", b""))
                 self._held += len(part)
-                if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
+                if not message.get("more_body") and len(body) <= self._most:
                     return bytes(body).removeprefix(b"\xef\xbb\xbf")
         finally:
             self._held -= len(body)
-        raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Shorten it.", status=413)
+        raise too_large(self._most, self._advice)
 
     def _check_sender(self, headers: Headers, path: str) -> None:
         host = headers.get("host", "localhost").lower()

@@ -96,6 +96,7 @@ class Reply(ABC):
     def _ours(self) -> Json:
         names = ["activation_rate", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
         names += "joules", "joules_per_token", "preemptions"
+        names += ["image_tokens", "encoded_frames"] if self.job.images else []
         figures = {name: getattr(self.job.usage, name) for name in names} | {"queue_s": self.job.waited_s}
         allowance = self.job.allowance
         sparsity, rule = allowance.sparsity, allowance.verdict.rule
@@ -107,6 +108,7 @@ class Reply(ABC):
             "cooldown": allowance.verdict.turns_ago > 0,
             "drift": allowance.stepped_up,
             "priority": self.job.priority,
+            **({"image_rate": self.job.images.rate} if self.job.images else {}),
         }
         return {"dsa_edge": figures | settings}
 

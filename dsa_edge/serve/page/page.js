@@ -114,6 +114,7 @@ function showReading(reading, askedAt) {
   const model = [reading.model, reading.backend].filter(Boolean).join(" · ");
   showState(model, heat + doing, reading.ready ? "The server is ready." : "The server is not ready.");
   write(element("key-hint"), "");
+  element("image-field").hidden = !reading.reads_images;
   if (running?.writing) report(running.writing);
   else if (running && running.takenAt < askedAt) {
     // Our request is in the queue or in the model, so with an empty queue it is in the model.
@@ -198,11 +199,34 @@ function beginExchange(question) {
   return exchange;
 }
 
+function asDataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Refusal(`${file.name} could not be read. Choose it again.`, 400));
+    reader.readAsDataURL(file);
+  });
+}
+
+async function showImages(exchange) {
+  for (const file of element("images").files) {
+    const image = Object.assign(new Image(), { src: await asDataUrl(file), alt: file.name });
+    exchange.querySelector(".question").before(image);
+  }
+}
+
+function questionOf(exchange) {
+  const text = exchange.querySelector(".question").textContent;
+  const images = [...exchange.querySelectorAll("img")].map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  return { role: "user", content: images.length ? [...images, { type: "text", text }] : text };
+}
+
 // A question that got no answer at all leaves the conversation, and returns to the prompt's field.
 function endExchange(exchange, answered) {
   const [question, thought, answer] = [...exchange.querySelectorAll("p")].map((part) => part.textContent);
   if (answered || thought || answer) {
-    messages.push({ role: "user", content: question }, { role: "assistant", content: answer, reasoning_content: thought });
+    messages.push(questionOf(exchange), { role: "assistant", content: answer, reasoning_content: thought });
+    element("images").value = "";
   } else {
     exchange.remove();
     element("prompt").value = [question, element("prompt").value].filter(Boolean).join("\n");
@@ -220,13 +244,14 @@ function forget() {
 function setRunning(request) {
   running = request;
   element("send").disabled = request !== null;
+  element("images").disabled = request !== null;
   element("stop").disabled = request === null;
   element("forget").hidden = request !== null || !messages.length;
 }
 
 async function receive(exchange, most) {
   const body = JSON.stringify({
-    messages: [...messages, { role: "user", content: exchange.querySelector(".question").textContent }],
+    messages: [...messages, questionOf(exchange)],
     mode: element("mode").value || null,
     temperature: 0,
     max_tokens: most,
@@ -263,6 +288,7 @@ async function ask(event) {
   const exchange = beginExchange(element("prompt").value);
   let answered = false;
   try {
+    await showImages(exchange);
     await receive(exchange, element("most").valueAsNumber);
     answered = true;
   } catch (error) {

@@ -10,7 +10,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.errors import AbortedError, InternalError, RequestError, UnavailableError
 
 # How pydantic names one side of a union.
-_BRANCH = re.compile(r"\[|^((constrained-)?str|(Text|Refusal)Part|(Named|Allowed|Chosen)Tools?)$")
+_BRANCH = re.compile(r"\[|^((constrained-)?str|(Named|Allowed|Chosen)Tools?)$")
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -51,10 +51,16 @@ def unsupported(param: str, fix: str) -> ApiError:
     return ApiError(f"{param} is not supported: {fix}.", param, "unsupported_parameter")
 
 
+def too_large(most: int, advice: str = "Shorten it") -> ApiError:
+    return ApiError(f"The body is over the limit of {most >> 20} MiB. {advice}.", status=413)
+
+
 def of_validation(findings: Sequence[Mapping[str, Any]]) -> ApiError:
     """The finding that got furthest into the body. It never repeats a value, which might be a prompt."""
     finding = max(findings, key=lambda found: (found["loc"][:2] == findings[0]["loc"][:2], len(found["loc"])))
     steps = [step for step in finding["loc"][1:] if isinstance(step, int) or not _BRANCH.search(step)]
+    if "content" in steps[:-3]:
+        del steps[steps.index("content") + 2]  # the type of a message's part, which pydantic names before the key
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps).lstrip(".")
     if finding["type"] == "extra_forbidden":
         return unsupported(param or "A key", "leave it out")

@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from dsa_edge.runtime.options import MAX_TOOLS, ChatOptions, Ignored, Json, SamplingOptions, StrictBody
+from dsa_edge.runtime.images.framing import Detail
+from dsa_edge.runtime.options import MAX_TOOLS, ChatOptions, Ignored, ImageOptions, Json, SamplingOptions, StrictBody
 
-MAX_MESSAGES = 1024
+MAX_MESSAGES, MAX_IMAGES = 1024, 8
+MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 1 << 20, 16 << 20
 _MOST_PRIORITY = 2**31
 
 
@@ -26,6 +28,26 @@ class RefusalPart(LenientBody):
     text: str = Field(alias="refusal")
 
 
+class ImageUrl(LenientBody):
+    url: str = Field(description="A data: URL, in base64.")
+    detail: Detail = "auto"
+
+    @field_validator("url")
+    @classmethod
+    def _holds_the_image(cls, url: str) -> str:
+        if url[:5].lower() != "data:":
+            raise ValueError("the server fetches no address and opens no path, so send the image as a data: URL")
+        return url
+
+
+class ImagePart(LenientBody):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+
+
 class FunctionCall(LenientBody):
     name: str
     arguments: str
@@ -39,7 +61,7 @@ class ToolCall(LenientBody):
 
 class ChatCompletionMessage(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart | RefusalPart], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = ""
+    content: Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: Any = Field(default=None, description="Another name for reasoning_content.")
@@ -51,14 +73,20 @@ class ChatCompletionMessage(LenientBody):
 
     @property
     def text(self) -> str:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return content or self.refusal
+        if isinstance(self.content, str):
+            return self.content or self.refusal
+        return "\n".join(part.text for part in self.content if not isinstance(part, ImagePart)) or self.refusal
+
+    @property
+    def images(self) -> int:
+        return 0 if isinstance(self.content, str) else sum(isinstance(part, ImagePart) for part in self.content)
 
     def as_turn(self) -> Json:
         """As the runtime takes it."""
         others = self.model_dump(include={"name", "tool_calls", "tool_call_id"})
         others["reasoning_content"] = self.reasoning_content or (isinstance(self.reasoning, str) and self.reasoning)
-        return {"role": self.role, "content": self.text, **{key: value for key, value in others.items() if value}}
+        content = self.model_dump(include={"content"})["content"] if self.images else self.text
+        return {"role": self.role, "content": content, **{key: value for key, value in others.items() if value}}
 
 
 class StreamOptions(StrictBody):
@@ -75,7 +103,7 @@ class SparsityParams(StrictBody):
     profile: str | None = Field(default=None, description="Empty is the bundle's own calibration.")
 
 
-class RequestOptions(SparsityParams, SamplingOptions):
+class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     """What every route that generates takes."""
 
     model: str = Field("", description="Any name means the model that is served.")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
+from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
 from dsa_edge.serve.protocol.errors import unsupported
 from dsa_edge.serve.protocol.requests import MAX_MESSAGES, ChatRequest, LenientBody, RequestOptions
@@ -13,16 +14,27 @@ _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasonin
 
 
 class Part(LenientBody):
-    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "input_image"]
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
+    detail: Detail = "auto"
+
+    def in_chat(self) -> Json:
+        if self.type == "input_image":
+            return {"type": "image_url", "image_url": {"url": self.image_url, "detail": self.detail}}
+        return {"type": "text", "text": self.text or self.refusal}
 
 
 Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-def _text(content: Parts | str) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+def _content(content: Parts | str) -> list[Json] | str:
+    """As a chat's message has it."""
+    if isinstance(content, str):
+        return content
+    parts = [part.in_chat() for part in content]
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
 class Item(LenientBody):
@@ -141,17 +153,17 @@ class ResponsesRequest(RequestOptions):
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for index, item in enumerate(items):
             if item.type == "reasoning":
-                thought = _text(item.content or item.summary)
+                thought = _content(item.content or item.summary)
                 turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
             elif item.type == "function_call":
                 call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
                 turn().setdefault("tool_calls", []).append(call)
             elif item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
             elif item.role == "assistant":
-                turn("content")["content"] = _text(item.content)
+                turn("content")["content"] = _content(item.content)
             elif item.role:
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _content(item.content)})
             else:
                 raise unsupported(f"input[{index}]", "a message needs a role, and no stored item can be named")
         return list(map(without_nulls, messages))

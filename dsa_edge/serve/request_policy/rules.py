@@ -81,6 +81,7 @@ class Rule(_Filled):
     thought_mode: str | None = None
     call_mode: str | None = None
     priority: int | None = None
+    image_rate: float | None = Field(default=None, gt=0, le=1)
     keep_blocks: Blocks
     skip_blocks: Blocks
 

@@ -21,6 +21,7 @@ from dsa_edge.serve.protocol.errors import ApiError, as_api_error
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, Conversation, SparsityParams
 from dsa_edge.serve.request_policy.policy import RequestFeatures
 from dsa_edge.serve.request_policy.selection import SparsitySelector
+from dsa_edge.serve.scheduling.image_decoder import ImageDecoder
 from dsa_edge.serve.scheduling.preprocess import Preprocessed, Preprocessor, VocabularyNeededError
 from dsa_edge.serve.scheduling.request_state import RequestState
 
@@ -47,7 +48,9 @@ class InputProcessor:
         self._grammar_s = prepare_s or _PREPARE_S
         self.worker = ThreadPoolExecutor(MAX_PREPARING, "intake")
         state = bundle.text, dict(bundle.manifest.template_tokens), prompts.context, Vocabulary(bundle)
-        self.pool = WorkerPool(partial(Preprocessor, *state))
+        vision = bundle.manifest.architecture.vision
+        self.pool, self.reads_images = WorkerPool(partial(Preprocessor, *state, bool(vision))), bool(vision)
+        self._decoder = ImageDecoder(vision, self.prepare_s, self._allow) if vision else None
         self._grammars, self._token_bytes = GrammarCompiler(self.pool, self.vocabulary.size), list[bytes]()
         self._began = dict[int, float]()  # when each busy thread began
         self._probe: tuple[float, Future[None]] | None = None
@@ -64,6 +67,12 @@ class InputProcessor:
                 del self._began[threading.get_ident()]
 
         return self.worker.submit(watched)
+
+    def start_workers(self) -> None:
+        """Raises unless they can be had."""
+        self.pool.check()
+        if self._decoder:
+            self._decoder.pool.check()
 
     def probe(self) -> None:
         """To be called often. Now and then it asks after the fork server, which replaces a dead one."""
@@ -84,6 +93,8 @@ class InputProcessor:
     def close(self) -> None:
         self.worker.shutdown(wait=False, cancel_futures=True)
         self.pool.close()
+        if self._decoder:
+            self._decoder.pool.close()
 
     def chat_tokens(self, request: Conversation) -> list[int]:
         return self._call(Deadline.after(self.prepare_s), Preprocessor.chat_tokens, request)
@@ -110,10 +121,10 @@ class InputProcessor:
         """`source` is a body or a request, and `wish` holds for what that leaves unsaid."""
         deadline = Deadline.after(self.prepare_s, aborted)
         try:
-            request, tokens, turns, grammar, plan = self._call(deadline, preprocess, source)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source)
         except VocabularyNeededError:
             deadline = self._preload(deadline, "vocabulary", load_vocabulary)
-            request, tokens, turns, grammar, plan = self._call(deadline, preprocess, source)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source)
         request = request.model_copy(update={key: value for key, value in wish if getattr(request, key) is None})
         request = request.with_defaults(self._manifest.sampling)
         if isinstance(request, ChatRequest):
@@ -126,6 +137,12 @@ class InputProcessor:
             deadline = self._preload(deadline, "policy", policy.load)
         asked = RequestFeatures(turns, len(tokens), request.temperature)
         allowance = self.allowances.allow(request, asked, partial(self._call, deadline))
+        images = None
+        if shown and self._decoder:
+            rule, began = allowance.verdict.rule, time.monotonic()
+            rate, run = request.image_rate or (rule and rule.image_rate) or 1, partial(self._decoder.run, aborted)
+            images = self.prompts.images.prompt(tokens, shown, rate, request.image_tolerance, run)
+            tokens, deadline = images.longest(), deadline._replace(at=deadline.at + time.monotonic() - began)
         matcher = self._compiled(plan, grammar, deadline) if grammar else None
         if top_logprobs is not None and not self._token_bytes:
             self.pool.preload("vocabulary", load_vocabulary)
@@ -133,7 +150,9 @@ class InputProcessor:
         decode = self.prompts.tokenizer.decoder(continued)
         reader = plan.reader(decode, processor, request.stops, matcher, self._manifest.stop_tokens)
         priority = request.priority if allowance.verdict.priority is None else allowance.verdict.priority
-        return request, RequestState(tokens, most, processor, reader, allowance, matcher=matcher, priority=priority)
+        return request, RequestState(
+            tokens, most, processor, reader, allowance, matcher=matcher, priority=priority, images=images
+        )
 
     def _compiled(self, plan: AnswerPlan, grammar: GrammarSource, deadline: Deadline) -> IsolatedMatcher:
         deadline = Deadline(self._grammar_s, min(deadline.at, time.monotonic() + self._grammar_s), deadline.aborted)
@@ -160,9 +179,14 @@ class InputProcessor:
         self.pool.preload(name, function)
         return deadline._replace(at=deadline.at + time.monotonic() - began)
 
+    def _allow(self, seconds: float) -> None:
+        """This thread is not overdue for so long."""
+        if threading.get_ident() in self._began:
+            self._began[threading.get_ident()] = time.monotonic() + seconds
+
     def _check_pool(self) -> None:
         try:
-            self.pool.check()
+            self.start_workers()
             self._failing_since = None
         except UnavailableError as error:
             if self._failing_since is None:

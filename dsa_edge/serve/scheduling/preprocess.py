@@ -1,7 +1,9 @@
 """From a request's body to its tokens and its grammar's text. The client controls the cost, so a worker does it."""
 
 import json
+import re
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,9 +15,21 @@ from dsa_edge.runtime.answer_plan import AnswerPlan, GrammarSource
 from dsa_edge.runtime.chat.history import ChatEncoder
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary
+from dsa_edge.runtime.images.parts import ImageInput, question_of, take_images
+from dsa_edge.runtime.images.reader import NO_IMAGES, Shown
+from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.tokenizer import Tokenizer, TooManyTokensError
-from dsa_edge.serve.protocol.errors import ApiError, of_validation, unsupported
-from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, Conversation, TokenizeChat, TokenizeText
+from dsa_edge.serve.protocol.errors import ApiError, of_validation, too_large, unsupported
+from dsa_edge.serve.protocol.requests import (
+    MAX_BODY_BYTES,
+    MAX_IMAGES,
+    MAX_MESSAGES,
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    TokenizeChat,
+    TokenizeText,
+)
 from dsa_edge.serve.protocol.responses import ResponsesRequest
 from dsa_edge.serve.request_policy.policy import turns_of
 
@@ -24,6 +38,7 @@ MAX_NESTING = 48
 _NOT_READ_LATER = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
 _NOT_READ_LATER |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "response_format"}
 _NOT_READ_LATER |= set(Conversation.model_fields)
+_IMAGE_URL = re.compile(rb'url"\s{0,99}:\s{0,99}"data:[^"]*')
 _TOKENIZE = TypeAdapter[TokenizeText | TokenizeChat](TokenizeText | TokenizeChat)
 
 Parsed = TypeVar("Parsed")
@@ -39,12 +54,21 @@ class Preprocessed(NamedTuple):
     turns: list[list[str]]  # for the policy
     grammar: GrammarSource | None
     plan: AnswerPlan
+    shown: Shown | None = None  # `tokens` then have one for each image
 
 
 class Preprocessor:
     """The workers' state."""
 
-    def __init__(self, text: TextAssets, template_tokens: dict[str, str], context: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        text: TextAssets,
+        template_tokens: dict[str, str],
+        context: int,
+        vocabulary: Vocabulary,
+        reads_images: bool = False,
+    ) -> None:
+        self._reads_images = reads_images
         self._tokenizer, self._context, self.vocabulary = Tokenizer(text, template_tokens), context, vocabulary
         self._encoder = ChatEncoder(self._tokenizer)
         self.matcher: GrammarMatcher | None = None
@@ -53,11 +77,19 @@ class Preprocessor:
         request = _validated(ChatRequest.model_validate, source) if isinstance(source, bytes) else source
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tokens = self._fitting(self.chat_tokens(request, self._context), "messages")
+        messages, images = self._with_images_taken(request)
+        tokens = self._fitting(self._encoded(messages, request, self._context), "messages")
         room = min(request.most_tokens or self._context, self._context - len(tokens))
         plan = AnswerPlan.of_text(request).in_chat(request, self._encoder, tokens, room)
         turns = turns_of([(message.role, message.text) for message in request.messages])
-        return Preprocessed(_slimmed(request), tokens, turns, self._grammar(plan), plan)
+        return Preprocessed(
+            _slimmed(request),
+            tokens,
+            turns,
+            self._grammar(plan),
+            plan,
+            Shown(images, question_of(messages)) if images else None,
+        )
 
     def responses(self, body: bytes) -> Preprocessed:
         return self.chat(_validated(lambda parsed: ResponsesRequest.model_validate(parsed).as_chat(), body))
@@ -85,10 +117,25 @@ class Preprocessor:
         return json.dumps(reply, separators=(",", ":")).encode()
 
     def chat_tokens(self, request: Conversation, limit: int | None = None) -> list[int]:
+        if any(message.images for message in request.messages):
+            raise unsupported("image_url", "an image's tokens are chosen as it is encoded, so count them in a reply")
+        return self._encoded([message.as_turn() for message in request.messages], request, limit)
+
+    def _with_images_taken(self, request: Conversation) -> tuple[list[Json], list[ImageInput]]:
+        if (count := sum(message.images for message in request.messages)) and not self._reads_images:
+            raise ApiError(NO_IMAGES, "messages", "unsupported_parameter")
+        if count > MAX_IMAGES:
+            raise ApiError(f"The request has {count:,} images, and the limit is {MAX_IMAGES}. Send fewer.", "messages")
+        try:
+            return take_images([message.as_turn() for message in request.messages])
+        except DsaEdgeError as error:
+            raise ApiError(str(error), "messages", "invalid_image") from error
+
+    def _encoded(self, messages: list[Json], request: Conversation, limit: int | None) -> list[int]:
         if not self._tokenizer.has_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         try:
-            return self._encoder.encode([message.as_turn() for message in request.messages], request, limit)
+            return self._encoder.encode(messages, request, limit)
         except RequestError:
             raise
         except TooManyTokensError as error:
@@ -136,6 +183,9 @@ def _validated(validate: Callable[[Any], Parsed], body: bytes) -> Parsed:
 
 
 def _parsed(body: bytes) -> Any:
+    images = islice(_IMAGE_URL.finditer(body), MAX_MESSAGES)
+    if len(body) > MAX_BODY_BYTES and len(body) - sum(url.end() - url.start() for url in images) > MAX_BODY_BYTES:
+        raise too_large(MAX_BODY_BYTES, "That leaves out its images' data: URLs. Shorten it")
     too_deep = ApiError(f"The body nests deeper than the limit of {MAX_NESTING} levels.", code="invalid_json")
     try:
         level = [parsed := from_json(body, allow_inf_nan=False)]

@@ -1,0 +1,44 @@
+"""The vision encoder's kernels against their lowerings, on sizes that cross their blocks."""
+
+import numpy as np
+import pytest
+
+from dsa_edge.description.vision import DenseSpec
+from dsa_edge.description.weights import pack_levels
+from dsa_edge.ops.vision.dense_linear import DENSE_LINEAR, dense_attributes
+from dsa_edge.ops.vision.full_attention import FULL_ATTENTION
+from tests.support.operators import assert_close, launched, lowered
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "spec", "gain"),
+    [
+        (131, DenseSpec("", 160, 160, residual=True), 1),
+        (3, DenseSpec("", 32, 32), 1e7),
+        (70, DenseSpec("", 576, 96, "rows", gelu="tanh"), 1e5),
+        (5, DenseSpec("", 128, 64, "rows", 4, "erf"), 1),
+        (5, DenseSpec("", 128, 64, "joined", 4), 1),
+    ],
+)
+def test_a_dense_product_equals_its_lowering_for_inputs_of_any_size(gpu, rows, spec, gain):
+    weights = {name[1:]: normal(*tensor.shape, seed=len(name)) for name, tensor in spec.tensors().items()}
+    weights |= pack_levels(normal(spec.outputs, spec.inputs) / spec.inputs**0.5)
+    inputs = {
+        "x": gain * (3 + normal(rows * spec.joins, spec.inputs // spec.joins)),
+        "residual": normal(rows, spec.outputs),
+    }
+    attributes = dense_attributes(spec, 1e-6)
+    got = launched(gpu, DENSE_LINEAR, weights | inputs, {"y": (rows, spec.outputs)}, **attributes)["y"]
+    assert_close(got, lowered(DENSE_LINEAR, weights, inputs, **attributes)["y"])
+
+
+@pytest.mark.parametrize(("rows", "size", "rope"), [(4, 32, 1), (150, 32, 0), (70, 80, 1)])
+def test_full_attention_equals_its_lowering(gpu, rows, size, rope):
+    weights, attributes = {"frequencies": normal(2, size // 2)}, {"heads": 2, "head_size": size, "rope": rope}
+    inputs = {"qkv": normal(rows, 6 * size), "places": np.abs(9 * normal(rows, 4)).round()}
+    got = launched(gpu, FULL_ATTENTION, weights | inputs, {"y": (rows, 2 * size)}, **attributes)["y"]
+    assert_close(got, lowered(FULL_ATTENTION, weights, inputs, **attributes)["y"])

@@ -1,0 +1,201 @@
+"""Images in Python and on the command line: files as people save them, gating, and work that is not done again."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dsa_edge
+from dsa_edge import DsaEdgeError
+from dsa_edge.runtime.images import selection
+from dsa_edge.runtime.images.decoding import upright_rgb
+from dsa_edge.runtime.images.encodings import largest_change
+from tests.support.seeing import data_url, picture, saved
+
+PHOTO = picture(144, 96)  # six tiles and an overview, of 16 tokens each
+GREY = PHOTO.convert("L")
+
+
+@pytest.fixture
+def model(seeing):
+    with dsa_edge.load(seeing.path, backend="onnxruntime", mode="dense", conversations=2) as model:
+        yield model
+
+
+def ask(model, images, text="What is it?", **options):
+    return model.generate(text, images=images, max_tokens=3, logprobs=1, **options)
+
+
+def scores(answer):
+    return [(step.token, step.logprob) for step in answer.logprobs]
+
+
+def test_every_form_of_an_image_gives_the_same_answer_and_is_encoded_once(model, tmp_path):
+    PHOTO.save(path := tmp_path / "a photo.png")
+    answers = [
+        ask(model, form) for form in (PHOTO, np.asarray(PHOTO), path, str(path), [saved(PHOTO)], data_url(saved(PHOTO)))
+    ]
+    part = {"type": "image_url", "image_url": {"url": data_url(saved(PHOTO))}}
+    chat = [{"role": "user", "content": [part, {"type": "text", "text": "What is it?"}]}]
+    answers.append(ask(model, None, chat))
+    assert [scores(answer) for answer in answers] == [scores(answers[0])] * 7
+    assert [answer.usage.encoded_frames for answer in answers] == [7, 0, 0, 0, 0, 0, 0]
+    assert ask(model, PHOTO, image_detail="low").usage.image_tokens == 16
+
+
+def test_two_images_never_share_rows_and_one_image_does(model):
+    other = np.array(PHOTO)
+    other[-1, -1] ^= 128
+    first, again, changed = (
+        ask(model, image, text, reuse_cache=True) for image, text in [(PHOTO, "A?"), (PHOTO, "B?"), (other, "B?")]
+    )
+    assert first.usage.cached_tokens == 0 and again.usage.cached_tokens > again.usage.image_tokens == 112
+    assert 5 * 16 < changed.usage.cached_tokens < 6 * 16 + 10 and changed.usage.encoded_frames == 2
+    assert scores(changed) == scores(ask(model, other, "B?")) != scores(again)
+    assert ask(model, picture(144, 96, seed=5), reuse_cache=True).usage.cached_tokens < 16
+
+
+def test_a_users_text_cannot_stand_for_an_image(model):
+    assert (
+        ask(model, PHOTO, "<image><image>?").usage.prompt_tokens
+        == ask(model, PHOTO, "<imago><imago>?").usage.prompt_tokens
+    )
+
+
+@pytest.mark.parametrize(
+    ("rate", "frames", "tokens"), [(1, 7, 112), (0.6, 4, 64), (0.5, 3, 48), (0.1, 1, 11), (1e-9, 1, 1)]
+)
+def test_the_rate_drops_tiles_before_they_are_encoded_and_then_tokens(model, rate, frames, tokens):
+    usage = ask(model, PHOTO, image_rate=rate).usage
+    assert (usage.encoded_frames, usage.image_tokens) == (frames, tokens)
+
+
+def test_an_image_in_one_piece_keeps_that_share_of_its_tokens(export_seeing):
+    with dsa_edge.load(export_seeing("qwen3_vl")[0].path, backend="onnxruntime") as model:
+        assert [ask(model, picture(72, 48), image_rate=rate).usage.image_tokens for rate in (1, 0.5)] == [24, 12]
+
+
+def test_what_stands_out_is_kept():
+    random = np.random.default_rng(0)
+    embeddings, pixels = 0.01 * random.standard_normal((4, 4, 64)), np.zeros((32, 32, 3), np.uint8)
+    embeddings[3, 0], embeddings[0, 3] = random.standard_normal((2, 64))
+    pixels[24:, :8], pixels[:8, 24:] = random.integers(256, size=(2, 8, 8, 3))
+    view, question = selection.View(pixels, embeddings), random.standard_normal((3, 64))
+    assert selection.choose_tiles(view, question, 2, 2, 2) == [1, 2]
+    assert {3, 12} <= set(selection.choose_tokens(view, question, 3))
+
+
+def test_of_equally_novel_tokens_the_question_chooses():
+    view = selection.View(np.zeros((16, 16, 3), np.uint8), np.eye(4, 8).reshape(2, 2, 8))
+    for wanted in range(4):
+        assert selection.choose_tokens(view, np.eye(8)[[wanted, 6, 7]], 1) == [wanted]
+
+
+def test_within_a_tolerance_unchanged_tiles_are_reused_and_a_slow_change_is_not_missed(model):
+    def encoded(frame, **options):
+        return ask(model, frame.clip(0, 255).astype(np.uint8), **options).usage.encoded_frames
+
+    frame = np.array(PHOTO).astype(int) // 2
+    noisy = frame + np.random.default_rng(0).integers(-1, 2, frame.shape)
+    moved = noisy.copy()
+    moved[10:18, 10:18] += 100
+    assert [encoded(one, image_tolerance=4) for one in (frame, noisy, moved)] == [7, 0, 2]
+    assert [encoded(moved + step, image_tolerance=4) for step in (2, 6, 8)] == [0, 7, 0]
+    assert encoded(moved + 7) == 7
+    assert largest_change(np.full((12, 12, 3), 255, np.uint8), np.zeros((12, 12, 3), np.uint8)) == 255
+
+
+def turned(kind, orientation, undo, **options):
+    (exif := Image.Exif())[0x0112] = orientation
+    return saved(PHOTO.transpose(undo), kind, exif=exif, **options)
+
+
+def with_hole():
+    image, page = PHOTO.convert("RGBA"), PHOTO.copy()
+    image.paste((9, 200, 9, 0), (0, 0, 30, 30))
+    page.paste("white", (0, 0, 30, 30))
+    return image, page
+
+
+FILES = {
+    "JPEG, turned": (turned("JPEG", 6, Image.Transpose.ROTATE_90, quality=100, subsampling=0), PHOTO, 5),
+    "PNG, mirrored": (turned("PNG", 5, Image.Transpose.TRANSPOSE), PHOTO, 0),
+    "WebP, upside down": (turned("WEBP", 3, Image.Transpose.ROTATE_180, lossless=True), PHOTO, 0),
+    "JPEG, damaged EXIF": (saved(GREY, "JPEG", quality=100, exif=b"Exif\0\0II*\0\xff\xff\xff"), GREY, 2),
+    "JPEG, with a second picture": (saved(GREY, "MPO", quality=100, save_all=True, append_images=[PHOTO]), GREY, 2),
+    "CMYK": (saved(PHOTO.convert("CMYK"), "JPEG", quality=100, progressive=True), PHOTO, 5),
+    "16 bits of grey": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY, 0),
+    "a palette": (saved(PHOTO.quantize()), PHOTO.quantize(), 0),
+    "grey with alpha": (saved(GREY.convert("LA")), GREY, 0),
+    "PNG with alpha": (saved(with_hole()[0]), with_hole()[1], 0),
+    "WebP with alpha": (saved(with_hole()[0], "WEBP", lossless=True), with_hole()[1], 0),
+    "16 bits in an array": (np.asarray(PHOTO).astype(np.uint16) * 257, PHOTO, 0),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_cameras_save_it_has_the_clean_pixels(name):
+    data, clean, levels = FILES[name]
+    np.testing.assert_allclose(
+        np.asarray(upright_rgb(data, name), int), np.asarray(clean.convert("RGB"), int), atol=levels
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "message"),
+    [
+        *((saved(PHOTO, kind)[:-200], {}, "Image 1 is cut short") for kind in ("JPEG", "PNG", "WEBP")),
+        (saved(PHOTO, "GIF"), {}, "not a JPEG, PNG or WebP"),
+        (saved(Image.new("1", (9000, 6000))), {}, "9,000 x 6,000 pixels, and the limit is 50 megapixels"),
+        (np.zeros((3, 20, 20), np.uint8), {}, r"array of uint8 \[3, 20, 20\]"),
+        (np.zeros((20, 20, 3)), {}, "array of float64"),
+        (np.zeros((0, 5, 3), np.uint8), {}, "no pixels"),
+        ("absent.png", {}, "Cannot read absent.png"),
+        ("https://example.invalid/a.png", {}, "never fetched"),
+        ("data:image/png,abc", {}, "not in base64"),
+        (7, {}, "Give a path, bytes"),
+        ([PHOTO] * 6, {}, "With its images the prompt has at least .* the context holds 640"),
+        (PHOTO, {"image_rate": 0}, "image_rate"),
+        (PHOTO, {"raw": True}, "raw prompt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_is_refused_by_its_cause(seeing, image, options, message):
+    with dsa_edge.load(seeing.path, backend="onnxruntime") as model, pytest.raises(DsaEdgeError, match=message):
+        model.stream("Hi", images=image, **options)
+
+
+def test_run_chat_and_tasks_take_images(seeing, model, command, tmp_path):
+    PHOTO.save(path := tmp_path / "a.png")
+    words = "--mode", "dense", "--max-tokens", 3, "--backend", "onnxruntime"
+    wanted = model.generate("Hi", images=[path, path], image_rate=0.5, max_tokens=3)
+    ran = json.loads(
+        command(
+            "run", seeing.path, "Hi", "--image", path, "--image", path, "--image-rate", 0.5, "--json", *words
+        ).stdout
+    )
+    assert (ran["text"], ran["image_tokens"], ran["encoded_frames"]) == (wanted, 96, 3)
+    chat = command("chat", seeing.path, "--image", path, "--image-rate", 0.5, *words, stdin=f"/image '{path}'\nHi\n")
+    assert chat.stdout == wanted + "\n" and f"{wanted.usage.prompt_tokens} tokens in" in chat.stderr
+    (tasks := tmp_path / "t.jsonl").write_text(
+        json.dumps({"prompt": "Hi", "image": "a.png", "expected": "zzz", "max_tokens": 3})
+    )
+    scored = json.loads(
+        command("eval", seeing.path, "--tasks", tasks, "--mode", "dense", "--image-detail", "low", "--json").stdout
+    )
+    assert scored["modes"]["dense"]["misses"][0]["answer"] == ask(model, path, "Hi", image_detail="low")
+    path.unlink()
+    assert "t.jsonl, line 1: Cannot read" in command("eval", seeing.path, "--tasks", tasks).stderr
+
+
+def test_a_text_model_refuses_an_image_and_needs_no_image_library(bundle, command, tmp_path):
+    PHOTO.save(path := tmp_path / "a.png")
+    assert "reads text only" in command("run", bundle.path, "Hi", "--image", path).stderr
+    program = (
+        "import sys; sys.modules['PIL'] = None; import dsa_edge, dsa_edge.serve.daemon, dsa_edge.cli.main; "
+        "print(len(dsa_edge.load(sys.argv[1]).generate('Hi', max_tokens=2).usage.tokens))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, bundle.path], text=True) == "2\n"
