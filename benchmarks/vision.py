@@ -85,7 +85,7 @@ class Source:
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=getattr(torch, dtype)).to(
             device
         )
-        self._processor = transformers.AutoProcessor.from_pretrained(name)
+        self._processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
 
     def inputs(self, image: Image.Image, text: str, detail: str) -> Any:
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
