@@ -44,7 +44,7 @@ METHODS = {
     "contrast": Weights(0, 0, 1),
     "relevance+novelty": Weights(0.25, 1, 0),
     "novelty+contrast": Weights(0, 1, 1),
-    "all three": Weights(0.25, 1, 1),
+    "all": Weights(0.25, 1, 1),
 }
 shard_option = click.option("--shard", default=(0, 1), type=(int, int), help="Take every Nth image, from the Ith: I N.")
 
