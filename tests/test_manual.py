@@ -23,6 +23,7 @@ from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
 from dsa_edge.serve.request_policy.rules import RulesFile
 from tests.support.manual import ROOT, command_lines, examples, is_placeholder, parse
 from tests.support.released import BUNDLE_1
+from tests.support.seeing import picture
 from tests.support.serving import serving
 
 SHELLS = ("sh", "bash", "shell", "console", "")
@@ -84,18 +85,20 @@ def test_json_parses_and_inputs_and_replies_have_the_real_keys(example, served):
 
 
 @pytest.mark.parametrize("page", sorted({example.page for example in examples("python", "python other")}))
-def test_python_runs_on_a_tiny_bundle(page, served, board, tmp_path, monkeypatch):
-    """A page's blocks share their variables. Any bundle is the tiny one, and any server is the test's own."""
+def test_python_runs_on_a_tiny_bundle(page, served, board, tmp_path, monkeypatch, request):
+    """A page's blocks share their variables. Any bundle is a tiny one, and any server is the test's own."""
     real, models, variables = dsa_edge.load, [], {}
 
-    def load(_, **options):
-        models.append(real(BUNDLE_1, **options | {"backend": "onnxruntime", "context": None, "profile": None}))
+    def load(name, **options):
+        path = request.getfixturevalue("seeing").path if name == "smolvlm" else BUNDLE_1
+        models.append(real(path, **options | {"backend": "onnxruntime", "context": None, "profile": None}))
         return models[-1]
 
     monkeypatch.setattr(dsa_edge, "load", load)
     monkeypatch.setenv("NO_PROXY", "*")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "smol").symlink_to(BUNDLE_1)
+    picture(64, 48).save("frame.jpg")
     try:
         for example in (found for found in examples("python", "python other") if found.page == page):
             code = compile(re.sub(r"https?://[^/\"'\s]+", served.url, example.text), str(example), "exec")

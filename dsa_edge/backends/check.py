@@ -1,11 +1,12 @@
 """Checking a running back end against the outputs that export stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.bundle.manifest import Expected
+from dsa_edge.bundle.manifest import EncodedFrame, Expected
 from dsa_edge.description.cache import TILE
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.launching import FEW_ROWS
@@ -13,22 +14,27 @@ from dsa_edge.ops.step import Row, Sparsity
 
 MAX_KL = 0.02  # FP16 operands cost a hundredth of this, and the CPU's INT8 ones a tenth
 MAX_RATE_ERROR = 0.01
+MAX_ENCODER_ERROR = 0.15
+_STORED_CHANNELS = 8
 
 
 @dataclass(frozen=True)
 class Agreement:
     kl: float  # dense, through prefill and then decode, by lone rows or by a few at a time
     rate_error: float  # of the gate's counted rate
+    encoder_error: float | None = None  # as a share of its outputs' size
 
     @property
     def ok(self) -> bool:
-        return self.kl <= MAX_KL and self.rate_error <= MAX_RATE_ERROR
+        encodes = self.encoder_error is None or self.encoder_error <= MAX_ENCODER_ERROR
+        return self.kl <= MAX_KL and self.rate_error <= MAX_RATE_ERROR and encodes
 
     def __str__(self) -> str:
+        encoder = self.encoder_error
         return (
             f"KL {self.kl:.5f} from the stored outputs (limit {MAX_KL}), "
             f"activation rate off by {self.rate_error:.4f} (limit {MAX_RATE_ERROR})"
-        )
+        ) + ("" if encoder is None else f", vision encoder off by {encoder:.4f} (limit {MAX_ENCODER_ERROR})")
 
 
 def check_outputs(backend: Backend, expected: Expected) -> Agreement:
@@ -43,7 +49,16 @@ def check_outputs(backend: Backend, expected: Expected) -> Agreement:
     gated = Sparsity(expected.threshold)
     together = backend.score(tokens, 1, gated)[1][1:]
     singly = [backend.decode(tokens[at], at, gated)[1] for at in range(1, len(tokens))]
-    return Agreement(kl, max(abs(float(np.mean(rates)) - expected.activation_rate) for rates in (together, singly)))
+    rate_error = max(abs(float(np.mean(rates)) - expected.activation_rate) for rates in (together, singly))
+    return Agreement(kl, rate_error, _encoder_error(backend, expected.frame) if expected.frame else None)
+
+
+def pattern_features(encode: Callable[[Array], Array], side: int) -> Array:
+    """[tokens, channels], for a square of coloured bars over a grey ramp."""
+    rows, columns, colours = np.indices((side, side, 3))
+    bars = (8 * columns // side >> colours) % 2
+    features = encode((128 * bars + 127 * rows // side).astype(np.uint8))
+    return features[:, np.linspace(0, features.shape[1] - 1, _STORED_CHANNELS).astype(int)]
 
 
 def routed_states(backend: Backend, expected: Expected) -> Array:
@@ -53,6 +68,11 @@ def routed_states(backend: Backend, expected: Expected) -> Array:
     """
     rows = [Row(token, at, Sparsity(expected.threshold, TILE), state=True) for at, token in enumerate(expected.tokens)]
     return np.concatenate([backend.step(some).states for some in (rows[:-3], rows[-3:-1], rows[-1:])])
+
+
+def _encoder_error(backend: Backend, stored: EncodedFrame) -> float:
+    difference = pattern_features(backend.encode, stored.side) - stored.features
+    return float(np.linalg.norm(difference) / np.linalg.norm(stored.features))
 
 
 def _kl(logits: list[Array], expected: Expected) -> float:

@@ -157,6 +157,13 @@ class RouterReport(Record):
     distilled_kl: float
 
 
+class EncodedFrame(Record):
+    """What the vision encoder gives for a test pattern."""
+
+    side: int
+    features: list[list[float]]  # a few channels of each token
+
+
 class Expected(Record):
     """expected.json: what export computed for a short text, for any back end to be checked against."""
 
@@ -165,6 +172,7 @@ class Expected(Record):
     log_probabilities: list[list[float]]
     threshold: float
     activation_rate: float  # the mean from position 1 on, at `threshold`
+    frame: EncodedFrame | None = Field(default=None, exclude_if=lambda frame: frame is None)
 
 
 class Manifest(Provenance):

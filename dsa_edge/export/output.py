@@ -23,6 +23,7 @@ from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.sparsity.ladder import expected_outputs
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.sparsity.router import distil_router
+from dsa_edge.export.vision.encoder import expected_frame
 from dsa_edge.ops.builder import make_graph
 from dsa_edge.progress import Progress
 
@@ -39,6 +40,7 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
     del facts["format_version"]  # what it was made from may be older
     manifest = Manifest(**facts, modes=modes, router=report)
     expected = expected_outputs(Simulation(tensors, shape, progress), windows[0], manifest.sparsity().threshold)
+    expected = expected.model_copy(update={"frame": expected_frame(tensors, shape)})
     for _ in progress.track(range(1), "Writing the bundle"):
         write_bundle(folder, manifest, make_graph(shape, tensors | router), model.text, expected)
     return manifest

@@ -24,7 +24,7 @@ from dsa_edge.export.output import check_room, finish_bundle, writing
 from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.quantized import QUANTIZED, Quantized
 from dsa_edge.export.recipe import Recipe, load_recipe
-from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText, with_all_layers
+from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.ranges import within_fp16
 from dsa_edge.export.sparsity.block_gates import distil_gates
@@ -34,8 +34,8 @@ from dsa_edge.export.sparsity.formats import choose_cache, fit_head, head_thresh
 from dsa_edge.export.sparsity.ladder import Quantiles, fit_thresholds, measure_rungs
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuning, tune_model
-from dsa_edge.export.vision.chats import encode_pictures, with_rows, write_chats
-from dsa_edge.export.vision.pictures import CHAT_TOKENS, Pictures
+from dsa_edge.export.vision.chats import embedded_chats
+from dsa_edge.export.vision.pictures import Pictures
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.ops.mapping import in_memory
@@ -179,16 +179,10 @@ def _quantize(
     windows, neurons = torch.tensor(scores["windows"]), choose_neurons(scores, network.shape.layers, groups)
     of_vision, pictured = checkpoint.vision_tensors(), list[Tensor]()
 
-    def show(pictures: Pictures) -> Tensors:
-        embeddings = encode_pictures(pictures, of_vision, network.shape, recipe.seed, progress)
-        size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, network.shape.max_context)
-        chats = write_chats(
-            with_all_layers(network), tokenizer, checkpoint.stop_tokens, embeddings, size, recipe.seed, progress
-        )
-        return {"embedded": to_numpy(with_rows(network.embedding, embeddings)[torch.as_tensor(chats)])}
-
     if pictures:
-        pictured += torch.tensor(journal.once("pictures", partial(show, pictures))["embedded"]).split(1)
+        stops = checkpoint.stop_tokens
+        show = partial(embedded_chats, network, of_vision, pictures, tokenizer, stops, recipe.seed, progress)
+        pictured += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
     shape, tensors = compress(
         network, windows, scores, neurons, recipe.recovery_steps, journal, progress, form, pictured
     )

@@ -82,7 +82,8 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusedError(
-                f"The model's chat template refused these messages: {error!s:.500}. Change them, or send a raw prompt."
+                f"The model's chat template refused these messages: {str(error).rstrip('.'):.500}. "
+                "Change them, or send a raw prompt."
             ) from error
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.bundle.store import open_bundle
@@ -149,6 +150,18 @@ def test_a_users_images_calibrate_and_tune_it_and_drafts_change_no_answer(tmp_pa
     plain = Model(tuned, Prompts(tuned, 400), Sparsity(), backend).generate(MESSAGES, max_tokens=40)
     drafted = Model(tuned, Prompts(tuned, 400), Sparsity(), backend, speculate="auto").generate(MESSAGES, max_tokens=40)
     assert drafted.usage.tokens == plain.usage.tokens and drafted.usage.steps < plain.usage.steps
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_the_stored_outputs_catch_a_back_end_whose_encoder_is_wrong(export_seeing, family, monkeypatch):
+    bundle = export_seeing(family)[0]
+    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 64, exact=True)
+    sound = check_outputs(backend, bundle.expected())
+    assert sound.ok and sound.encoder_error < 1e-4
+    encode = backend.encode
+    for fault in (lambda frame: encode(frame[..., ::-1]), lambda frame: encode(frame) * np.nan):
+        monkeypatch.setattr(backend, "encode", fault)
+        assert not check_outputs(backend, bundle.expected()).ok
 
 
 def test_what_export_cannot_use_is_named(seeing, checkpoint, tmp_path):

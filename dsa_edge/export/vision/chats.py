@@ -16,10 +16,11 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.network import Network
+from dsa_edge.export.source.calibration import with_all_layers
 from dsa_edge.export.tuning.corpus import OPENINGS
 from dsa_edge.export.tuning.writer import ChatFrame, Continuation, write
 from dsa_edge.export.vision.encoder import Encoder
-from dsa_edge.export.vision.pictures import Pictures
+from dsa_edge.export.vision.pictures import CHAT_TOKENS, Pictures
 from dsa_edge.files import read_text
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.images.layout import layout
@@ -46,6 +47,22 @@ def encode_pictures(pictures: Pictures, tensors: Tensors, shape: Architecture, s
 
 def with_rows(table: Tensor, embeddings: Array) -> Tensor:
     return torch.cat([table, torch.as_tensor(embeddings).flatten(0, 1).to(table)])
+
+
+def embedded_chats(
+    source: Network,
+    encoder: Tensors,
+    pictures: Pictures,
+    tokenizer: Tokenizer,
+    stops: Collection[int],
+    seed: int,
+    progress: Progress,
+) -> Tensors:
+    """A window of calibration for each picture: `embedded` is [pictures, length, hidden]."""
+    embeddings = encode_pictures(pictures, encoder, source.shape, seed, progress)
+    size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, source.shape.max_context)
+    chats = write_chats(with_all_layers(source), tokenizer, stops, embeddings, size, seed, progress)
+    return {"embedded": to_numpy(with_rows(source.embedding, embeddings)[torch.as_tensor(chats)])}
 
 
 def write_chats(

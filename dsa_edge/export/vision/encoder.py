@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dsa_edge.backends.check import pattern_features
+from dsa_edge.bundle.manifest import EncodedFrame
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.description.vision import AXIS_FREQUENCIES, POSITION_TABLE, VISION, DenseSpec, of_vision
 from dsa_edge.description.weights import unpack_levels
+from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.layer import turned
+from dsa_edge.export.vision.pictures import frame_side
 from dsa_edge.ops.vision.frame_io import PIXELS, PLACES, frame_inputs
 
 
@@ -54,3 +58,11 @@ class Encoder:
             angles = places[:, :2] @ self._weights[AXIS_FREQUENCIES]
             queries, keys = turned(queries, angles), turned(keys, angles)
         return functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1)
+
+
+def expected_frame(tensors: Tensors, shape: Architecture) -> EncodedFrame | None:
+    if not shape.vision:
+        return None
+    encoder, side = Encoder(tensors, shape), frame_side(shape.vision)
+    features = pattern_features(lambda frame: to_numpy(encoder(frame).flatten(1)), side)
+    return EncodedFrame(side=side, features=features.tolist())

@@ -24,6 +24,10 @@ def frame_tokens(vision: Vision) -> int:
     return (across if isinstance(vision.framing, Tiles) else min(across, _TOKENS_ACROSS)) ** 2
 
 
+def frame_side(vision: Vision) -> int:
+    return math.isqrt(frame_tokens(vision)) * vision.token_side
+
+
 class Pictures:
     """Refuses a bad folder when it is made, which is before any weight is loaded."""
 
@@ -33,7 +37,7 @@ class Pictures:
         from dsa_edge.runtime.images.parts import read_image_file
 
         self.count, self._images = count, []
-        self._side = math.isqrt(frame_tokens(vision)) * vision.token_side
+        self._side = frame_side(vision)
         digest, files = hashlib.sha256(), _image_files(folder) if folder else []
         spread = np.unique(np.linspace(0, len(files) - 1, min(count, len(files))).astype(int))
         for path in progress.track([files[index] for index in spread], "Reading images") if files else ():
