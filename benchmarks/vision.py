@@ -200,6 +200,36 @@ def table(results: Sequence[Any]) -> None:
     print_table(rows, ("Detail", "Mode", "Over", "KL", "Tokens"))
 
 
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--reference", help="The source checkpoint, if it has moved.")
+@shard_option
+def bits(bundle: Path, reference: str | None, shard: tuple[int, int]) -> None:
+    """What rounding the encoder alone costs the source, over its descriptions at the detail low."""
+    import torch
+
+    theirs, cases, rows = Source(open_bundle(bundle), reference, "float32"), [], []
+    for subject in subjects()[shard[0] :: shard[1]]:
+        image = Image.open(io.BytesIO(subject.file))
+        _, tokens, logits = theirs.answer(image, DESCRIBE, "low", DESCRIPTION_TOKENS)
+        cases.append((theirs.inputs(image, DESCRIBE, "low"), tokens, logits))
+    parts = (*theirs.model.model.vision_model.modules(), *theirs.model.model.connector.modules())
+    exact = {part: part.weight.data for part in parts if isinstance(part, torch.nn.Linear)}
+    for width, group in ((8, None), (6, 32), (4, 32)):
+        for part, weight in exact.items():
+            groups = weight.reshape(-1, group or weight.shape[1])
+            units = groups.abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / (2 ** (width - 1) - 1)
+            part.weight.data = ((groups / units).round() * units).view_as(weight)
+        total = Divergence()
+        for inputs, tokens, logits in cases:
+            forced = torch.cat([inputs.input_ids, inputs.input_ids.new_tensor([tokens[:-1]])], dim=1)
+            with torch.inference_mode():
+                rounded = theirs.model(forced, pixel_values=inputs.pixel_values, logits_to_keep=len(tokens)).logits
+            total.add(logits, rounded[0].numpy(force=True), np.array(tokens))
+        rows.append((str(width), f"{group} weights" if group else "output", f"{total.kl:.4f}"))
+    print_table(rows, ("Bits", "A scale for each", "KL"))
+
+
 def fresh_frames(size: tuple[int, int]) -> Iterator[np.ndarray]:
     """The same photograph, with noise, so that nothing is cached."""
     frame, random = np.asarray(Image.open(io.BytesIO(subjects()[0].file)).resize(size)), np.random.default_rng()
