@@ -5,7 +5,6 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -44,7 +43,7 @@ METHODS = {
     "contrast": Weights(0, 0, 1),
     "relevance+novelty": Weights(0.25, 1, 0),
     "novelty+contrast": Weights(0, 1, 1),
-    "all": Weights(0.25, 1, 1),
+    "shipped": selection.WEIGHTS,
 }
 shard_option = click.option("--shard", default=(0, 1), type=(int, int), help="Take every Nth image, from the Ith: I N.")
 
@@ -64,9 +63,9 @@ def choosing_by(method: str) -> Any:
             choose_tokens=lambda view, _, count: even_grid(*view.embeddings.shape[:2], count),
             choose_tiles=lambda _, __, *sizes: even_grid(*sizes),
         )
-    if method == "shipped":
-        return nullcontext()
-    return mock.patch.multiple(selection, TOKEN_WEIGHTS=METHODS[method], TILE_WEIGHTS=METHODS[method])
+    if method == "unmerged":
+        return mock.patch.object(selection, "group_tokens", lambda _, kept: list(zip(kept)))
+    return mock.patch.object(selection, "WEIGHTS", METHODS[method])
 
 
 def prompts_of(subject: Subject) -> Iterator[tuple[str, int]]:
@@ -162,10 +161,7 @@ def answers(bundle: Path, settings: Sequence[str], output: Any, shard: tuple[int
             detail, mode, rate, method = setting.split("/")
             options = {"images": subject.file, "image_detail": detail, "image_rate": float(rate), "mode": mode}
             for number, question in enumerate(subject.questions):
-                with (
-                    choosing_by(method.rstrip("!")),
-                    mock.patch("dsa_edge.runtime.images.prompt.KEEP_PLACES", "!" not in method),
-                ):
+                with choosing_by(method):
                     answer = model.generate(
                         question.text + BRIEFLY, max_tokens=ANSWER_TOKENS, reuse_cache=True, **options
                     )

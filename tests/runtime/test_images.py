@@ -13,6 +13,7 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.images import selection
 from dsa_edge.runtime.images.decoding import upright_rgb
 from dsa_edge.runtime.images.encodings import largest_change
+from dsa_edge.runtime.images.prompt import SettledPrompt
 from tests.support.seeing import data_url, picture, saved
 
 PHOTO = picture(144, 96)  # six tiles and an overview, of 16 tokens each
@@ -86,6 +87,23 @@ def test_what_stands_out_is_kept():
     view, question = selection.View(pixels, embeddings), random.standard_normal((3, 64))
     assert selection.choose_tiles(view, question, 2, 2, 2) == [1, 2]
     assert {3, 12} <= set(selection.choose_tokens(view, question, 3))
+
+
+def test_a_dropped_token_is_merged_into_the_kept_one_that_it_is_most_like():
+    embeddings = np.array([[[4, 0, 3], [-5, 0, 0]], [[4, 0, -3], [0, 2, 0]]], np.float32)
+    view = selection.View(np.zeros((16, 16, 3), np.uint8), embeddings)
+    groups = selection.group_tokens(view, [1, 2, 3])
+    assert groups == [(1,), (2, 0), (3,)]
+    (prompt := SettledPrompt()).add_frame(9, (view, b"pixels"), groups, has_axes=False)
+    np.testing.assert_allclose(list(prompt.embeddings.values()), [[-5, 0, 0], [5, 0, 0], [0, 2, 0]])
+    assert prompt.rope == [(1, 0, 0), (2, 0, 0), (3, 0, 0)] and prompt.next_rope == 4
+
+
+def test_rows_that_were_merged_otherwise_are_not_shared(model):
+    whole = ask(model, PHOTO, image_detail="low", reuse_cache=True)
+    for rate in (0.9, 0.7, 0.5):
+        shared, alone = (ask(model, PHOTO, image_detail="low", image_rate=rate, reuse_cache=on) for on in (True, False))
+        assert scores(shared) == scores(alone) != scores(whole)
 
 
 def test_of_equally_novel_tokens_the_question_chooses():

@@ -14,7 +14,6 @@ from dsa_edge.runtime.images.layout import TILE_MARKS, layout
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 _Frame: TypeAlias = tuple[selection.View, bytes]  # with the key of its pixels
-KEEP_PLACES = True
 
 
 @dataclass
@@ -33,21 +32,16 @@ class SettledPrompt:
         self._add(token, token, (self.next_rope, 0, 0))
         self.next_rope += 1
 
-    def add_frame(self, token: int, frame: _Frame, kept: Sequence[int], has_axes: bool) -> None:
-        """A token that is kept turns as it would if all were."""
+    def add_frame(self, token: int, frame: _Frame, groups: Sequence[tuple[int, ...]], has_axes: bool) -> None:
+        """A group becomes one token. RoPE turns it as it would turn the group's first if all were kept."""
         (_, embeddings), key = frame
-        rows, columns = embeddings.shape[:2]
-        for order, index in enumerate(kept):
-            row, column = divmod(index, columns)
-            self.embeddings[len(self.tokens)] = embeddings[row, column]
-            self._add(
-                token,
-                (key, index),
-                (self.next_rope, row, column)
-                if has_axes
-                else (self.next_rope + (index if KEEP_PLACES else order), 0, 0),
-            )
-        self.next_rope += max(rows, columns) if has_axes else rows * columns if KEEP_PLACES else len(kept)
+        rows, columns, width = embeddings.shape
+        for group in groups:
+            self.embeddings[len(self.tokens)] = selection.merged(embeddings.reshape(-1, width)[list(group)])
+            row, column = divmod(group[0], columns)
+            rope = (self.next_rope, row, column) if has_axes else (self.next_rope + group[0], 0, 0)
+            self._add(token, (key, group), rope)
+        self.next_rope += max(rows, columns) if has_axes else rows * columns
 
     def _add(self, token: int, key: Hashable, rope: tuple[int, int, int]) -> None:
         self.tokens.append(token)
@@ -117,16 +111,17 @@ class ImagePrompt:
         (each, count, of_last), every = self._counts(picture), len(picture.frames) - 1
         last = yield from encoded(every)
         view = last[0]._replace(embeddings=last[0].embeddings[..., : self._question.shape[1]])
-        tiles, tokens = list(range(count)), list(range(of_last))
+        tiles, whole = list(range(count)), list[tuple[int, ...]](zip(range(each)))
         if 0 < count < every:
             tiles = selection.choose_tiles(view, self._question, every // picture.columns, picture.columns, count)
+        groups = whole
         if of_last < each:
-            tokens = selection.choose_tokens(view, self._question, of_last)
+            groups = selection.group_tokens(view, selection.choose_tokens(view, self._question, of_last))
         waiting = tiles[::-1]
         for token in layout(self._vision, self._tokenizer, picture.columns, tiles):
             if token != self._vision.token:
                 prompt.add_token(token)
             elif waiting:
-                prompt.add_frame(token, (yield from encoded(waiting.pop())), range(each), self._has_axes)
+                prompt.add_frame(token, (yield from encoded(waiting.pop())), whole, self._has_axes)
             else:
-                prompt.add_frame(token, last, tokens, self._has_axes)
+                prompt.add_frame(token, last, groups, self._has_axes)

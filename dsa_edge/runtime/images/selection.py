@@ -1,5 +1,6 @@
 """Cross-modal gating: which of an image's tokens or tiles a question gets. Nothing here is trained."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ class Weights(NamedTuple):
     contrast: float  # how much its pixels vary, which is what a closer look could resolve
 
 
-TOKEN_WEIGHTS, TILE_WEIGHTS = Weights(0.25, 1, 0), Weights(0.25, 1, 1)
+WEIGHTS = Weights(0.25, 1, 1)
 
 
 class View(NamedTuple):
@@ -32,19 +33,34 @@ def kept_counts(frames: int, each: int, rate: float) -> tuple[int, int]:
 
 def choose_tokens(view: View, question: Array, count: int) -> list[int]:
     """`question` is the embeddings of its tokens."""
-    return _best(_worth(view, question, TOKEN_WEIGHTS), count)
+    return _best(_worth(view, question, WEIGHTS), count)
+
+
+def group_tokens(view: View, kept: Sequence[int]) -> list[tuple[int, ...]]:
+    """Each token that is kept, followed by the dropped ones that are most like it."""
+    vectors, groups = _directions(view), [[index] for index in kept]
+    dropped = np.setdiff1d(np.arange(len(vectors)), kept)
+    for index, likeness in zip(dropped.tolist(), vectors[dropped] @ vectors[list(kept)].T, strict=True):
+        groups[likeness.argmax()].append(index)
+    return list(map(tuple, groups))
+
+
+def merged(embeddings: Array) -> Array:
+    """Their mean, at their mean length. One alone stays as it is."""
+    if len(embeddings) == 1:
+        return np.asarray(embeddings[0])
+    return np.asarray(_unit(embeddings.mean(axis=0, keepdims=True))[0] * np.linalg.norm(embeddings, axis=1).mean())
 
 
 def choose_tiles(overview: View, question: Array, rows: int, columns: int, count: int) -> list[int]:
     """A tile is worth what the overview's tokens on it are, so one that is dropped is never encoded."""
-    worth = _worth(overview, question, TILE_WEIGHTS)
+    worth = _worth(overview, question, WEIGHTS)
     return _best(_overlaps(rows, len(worth)) @ worth @ _overlaps(columns, worth.shape[1]).T, count)
 
 
 def _worth(view: View, question: Array, weights: Weights) -> Array:
     """Tokens are taken greedily, and each is worth what it had when it was taken."""
-    grid, vectors = view.embeddings.shape[:2], view.embeddings.reshape(-1, view.embeddings.shape[2])
-    vectors = _unit(vectors - vectors.mean(axis=0))
+    grid, vectors = view.embeddings.shape[:2], _directions(view)
     relevance = (
         (vectors @ _unit(question - question.mean(axis=0)).T).max(axis=1) if len(question) else 0 * vectors[:, 0]
     )
@@ -58,6 +74,12 @@ def _worth(view: View, question: Array, weights: Weights) -> Array:
         best = gains.argmax()
         worth[best], nearest = gains[best], np.minimum(nearest, distances[best])
     return worth.reshape(grid)
+
+
+def _directions(view: View) -> Array:
+    """[tokens, hidden]: how each differs from the frame's mean."""
+    vectors = view.embeddings.reshape(-1, view.embeddings.shape[2])
+    return _unit(vectors - vectors.mean(axis=0))
 
 
 def _contrast(pixels: Array, grid: tuple[int, ...]) -> Array:
