@@ -14,7 +14,7 @@ from dsa_edge.ops.step import Row, Sparsity
 
 MAX_KL = 0.02  # FP16 operands cost a hundredth of this, and the CPU's INT8 ones a tenth
 MAX_RATE_ERROR = 0.01
-MAX_ENCODER_ERROR = 0.15
+MAX_ENCODER_ERROR = 0.15  # SmolVLM's encoder is off by 0.002 with FP16 operands, and by 0.04 with the CPU's INT8 ones
 _STORED_CHANNELS = 8
 
 

@@ -69,7 +69,7 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
     @property
     def question(self) -> Prompt:
-        text = self.prompt or [message.model_dump() for message in self.messages or ()]
+        text = [message.model_dump() for message in self.messages] if self.messages else self.prompt or ""
         return with_images(text, self.images) if self.images else text
 
     def accepts_calls(self, calls: Sequence[Json]) -> bool:

@@ -199,12 +199,12 @@ def test_run_chat_and_tasks_take_images(seeing, model, command, tmp_path):
     chat = command("chat", seeing.path, "--image", path, "--image-rate", 0.5, *words, stdin=f"/image '{path}'\nHi\n")
     assert chat.stdout == wanted + "\n" and f"{wanted.usage.prompt_tokens} tokens in" in chat.stderr
     (tasks := tmp_path / "t.jsonl").write_text(
-        json.dumps({"prompt": "Hi", "image": "a.png", "expected": "zzz", "max_tokens": 3})
+        json.dumps({"prompt": "", "image": "a.png", "expected": "zzz", "max_tokens": 3})
     )
     scored = json.loads(
         command("eval", seeing.path, "--tasks", tasks, "--mode", "dense", "--image-detail", "low", "--json").stdout
     )
-    assert scored["modes"]["dense"]["misses"][0]["answer"] == ask(model, path, "Hi", image_detail="low")
+    assert scored["modes"]["dense"]["misses"][0]["answer"] == ask(model, path, "", image_detail="low")
     path.unlink()
     assert "t.jsonl, line 1: Cannot read" in command("eval", seeing.path, "--tasks", tasks).stderr
 
