@@ -81,7 +81,8 @@ def _engine_graph(source: onnx.ModelProto) -> onnx.ModelProto:
     graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
     del graph.initializer[:]
     for node in graph.node:
-        absent = set(OPERATORS[node.op_type].optional) - {attribute.name for attribute in node.attribute}
+        optional = OPERATORS[node.op_type].optional if node.op_type in OPERATORS else ()  # the parser names any other
+        absent = set(optional) - {attribute.name for attribute in node.attribute}
         node.attribute.extend(helper.make_attribute(name, 0) for name in sorted(absent))
         node.attribute.append(helper.make_attribute("plugin_namespace", DOMAIN))
         node.attribute.append(helper.make_attribute("plugin_version", str(OPSET)))

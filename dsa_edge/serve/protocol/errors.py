@@ -61,7 +61,10 @@ def of_validation(findings: Sequence[Mapping[str, Any]]) -> ApiError:
     steps = [step for step in finding["loc"][1:] if isinstance(step, int) or not _BRANCH.search(step)]
     if "content" in steps[:-3]:
         del steps[steps.index("content") + 2]  # the type of a message's part, which pydantic names before the key
+    message = finding["msg"].removeprefix("Value error, ")
+    if finding["type"].startswith("union_tag"):  # pydantic blames the whole part, and quotes its type
+        steps, message = [*steps, "type"], f"it must be one of {finding['ctx'].get('expected_tags', 'the known types')}"
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps).lstrip(".")
     if finding["type"] == "extra_forbidden":
         return unsupported(param or "A key", "leave it out")
-    return ApiError(f"{param or 'The body'}: {finding['msg'].removeprefix('Value error, ')}.", param or None)
+    return ApiError(f"{param or 'The body'}: {message}.", param or None)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, ChatOptions, Ignored, ImageOptions, Json, SamplingOptions, StrictBody
@@ -28,16 +28,15 @@ class RefusalPart(LenientBody):
     text: str = Field(alias="refusal")
 
 
-class ImageUrl(LenientBody):
-    url: str = Field(description="A data: URL, in base64.")
-    detail: Detail = "auto"
+def holding_the_image(url: str) -> str:
+    if url[:5].lower() != "data:":
+        raise ValueError("the server fetches no address and opens no path, so send the image as a data: URL")
+    return url
 
-    @field_validator("url")
-    @classmethod
-    def _holds_the_image(cls, url: str) -> str:
-        if url[:5].lower() != "data:":
-            raise ValueError("the server fetches no address and opens no path, so send the image as a data: URL")
-        return url
+
+class ImageUrl(LenientBody):
+    url: Annotated[str, AfterValidator(holding_the_image)] = Field(description="A data: URL, in base64.")
+    detail: Detail = "auto"
 
 
 class ImagePart(LenientBody):
@@ -45,7 +44,7 @@ class ImagePart(LenientBody):
     image_url: ImageUrl
 
 
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class FunctionCall(LenientBody):
@@ -61,7 +60,7 @@ class ToolCall(LenientBody):
 
 class ChatCompletionMessage(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = ""
+    content: Annotated[list[ContentPart], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: Any = Field(default=None, description="Another name for reasoning_content.")

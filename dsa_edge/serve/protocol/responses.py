@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
 from dsa_edge.serve.protocol.errors import unsupported
-from dsa_edge.serve.protocol.requests import MAX_MESSAGES, ChatRequest, LenientBody, RequestOptions
+from dsa_edge.serve.protocol.requests import MAX_MESSAGES, ChatRequest, LenientBody, RequestOptions, holding_the_image
 
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
@@ -17,8 +17,13 @@ class Part(LenientBody):
     type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "input_image"]
     text: str = ""
     refusal: str = ""
-    image_url: str = ""
+    image_url: str = Field(default="", validate_default=True)
     detail: Detail = "auto"
+
+    @field_validator("image_url")
+    @classmethod
+    def _of_an_image(cls, url: str, info: ValidationInfo) -> str:
+        return holding_the_image(url) if info.data.get("type") == "input_image" else url
 
     def in_chat(self) -> Json:
         if self.type == "input_image":
