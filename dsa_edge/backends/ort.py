@@ -81,7 +81,7 @@ def footprint(graph: Graph, shape: Architecture, context: int, slots: int = 1) -
     scores = 4 * 4 * shape.heads * min(_ROWS, context)  # four FP32 tensors of them are alive at once
     activations = 4 * 6 * min(_ROWS, context) * max(shape.ffn)
     if vision := shape.vision:
-        activations += 4 * 6 * vision.most_tokens * vision.merge**2 * vision.ffn
+        activations += 4 * 6 * vision.most_patches * vision.ffn
     cache = total_bytes(_caches(graph, shape.window_margin, slots, context)[0])
     return Footprint(weights, cache, scores * context + activations)
 

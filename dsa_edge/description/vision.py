@@ -88,6 +88,10 @@ class Vision(Record):
         return pixels // self.token_side**2
 
     @property
+    def most_patches(self) -> int:
+        return self.most_tokens * self.merge**2
+
+    @property
     def patch_projection(self) -> DenseSpec:
         """Its residual is the patches' positions."""
         return DenseSpec("patches", self.patch_values, self.hidden, residual=True)

@@ -33,7 +33,7 @@ def _loading() -> Iterator[None]:
         ) from error
 
 
-def load_source(source: Source, reads_images: bool) -> Any:
+def _load(source: Source, reads_images: bool) -> Any:
     """transformers is not shown an adapter's files, since it would load them or not by whether PEFT is installed."""
     with _loading(), TemporaryDirectory() as links:
         for path in weights_folder(source).resolve().iterdir():
@@ -77,7 +77,7 @@ class Reference:
         transformers.utils.logging.disable_progress_bar()
         with _loading():
             files = locate(source)
-        self._model = load_source(files.source.base or files.source, bool(shape.vision))
+        self._model = _load(files.source.base or files.source, bool(shape.vision))
         if files.adapter:
             _merge(self._model, files.adapter)
         config = self._model.config.get_text_config()

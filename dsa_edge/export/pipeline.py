@@ -177,16 +177,16 @@ def _quantize(
 
     scores = journal.once("calibration", calibrate)
     windows, neurons = torch.tensor(scores["windows"]), choose_neurons(scores, network.shape.layers, groups)
-    of_vision, pictured = checkpoint.vision_tensors(), list[Tensor]()
+    encoder, pictured = checkpoint.vision_tensors(), list[Tensor]()
 
     if pictures:
         stops = checkpoint.stop_tokens
-        show = partial(embedded_chats, network, of_vision, pictures, tokenizer, stops, recipe.seed, progress)
+        show = partial(embedded_chats, network, encoder, pictures, tokenizer, stops, recipe.seed, progress)
         pictured += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
     shape, tensors = compress(
         network, windows, scores, neurons, recipe.recovery_steps, journal, progress, form, pictured
     )
-    tensors |= of_vision
+    tensors |= encoder
 
     simulation, rates = Simulation(tensors, shape, progress), sorted(set(recipe.ladder), reverse=True)
     quantiles = Quantiles(simulation, windows)

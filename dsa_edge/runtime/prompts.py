@@ -48,10 +48,7 @@ class Prompts:
         self.context = check_context(context, limit)
         self.tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
         self._vocabulary = Vocabulary(bundle)
-        self.images, self._has_vision = (
-            ImageReader(bundle, self.tokenizer, self.context),
-            bool(bundle.manifest.architecture.vision),
-        )
+        self.images = ImageReader(bundle, self.tokenizer, self.context) if bundle.manifest.architecture.vision else None
         self.max_characters = self.context * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
 
     @cached_property
@@ -81,7 +78,7 @@ class Prompts:
             raise DsaEdgeError("A raw prompt is a string. Drop raw=True, or --raw, to send messages or images.")
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages, images = take_images(given, options.image_detail)
-        if images and not self._has_vision:
+        if images and not self.images:
             raise DsaEdgeError(NO_IMAGES)
         if not all(map(_is_message, messages)):
             raise DsaEdgeError("A message is malformed. Give each a 'role' and a 'content', both strings.")
@@ -99,11 +96,11 @@ class Prompts:
                 f"The prompt has {len(tokens):,} tokens, and the context holds {self.context:,}. "
                 f"Shorten it{fix} (the model's limit is {self._limit:,})."
             )
-        if not images:
+        if not (images and self.images):
             return tokens, None
         shown = Shown(images, question_of(messages))
         pictured = self.images.prompt(tokens, shown, options.image_rate or 1, options.image_tolerance)
-        return pictured.longest(), pictured
+        return pictured.longest, pictured
 
 
 def _characters(content: str | Spliced) -> int:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dsa_edge.description.layers import GluType, RopeTable
+from dsa_edge.export.families.keys import text_section
 from dsa_edge.export.families.llama import FULL, SLIDING, LlamaConfig
 from dsa_edge.export.families.rope import Rope, RopeSection, Rotation
 
@@ -88,8 +89,7 @@ class Gemma3Config(Gemma3TextConfig):
     @classmethod
     def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Of the text model's settings, only the tying is read from outside text_config."""
-        if not isinstance(text := settings.get("text_config") or {}, dict):
-            raise ValueError("text_config must be an object")
+        text = text_section(settings)
         read = {*cls.model_fields, "text_config", "vision_config", "mm_tokens_per_image"}
         outer = {key: value for key, value in settings.items() if key not in read and not key.endswith("_token_index")}
         return outer | text | {"tie_word_embeddings": bool(settings.get("tie_word_embeddings", True))}

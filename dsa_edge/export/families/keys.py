@@ -109,6 +109,13 @@ def unknown(settings: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]])
     return [k for k, value in settings.items() if value is not None and k not in neutral and not _HARMLESS.fullmatch(k)]
 
 
+def text_section(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The text model's settings in a multimodal checkpoint's config."""
+    if not isinstance(text := settings.get("text_config") or {}, dict):
+        raise ValueError("text_config must be an object")
+    return text
+
+
 def unsupported(feature: str) -> DsaEdgeError:
     return DsaEdgeError(
         f"The checkpoint's config.json has {feature}, which dsa-edge does not support. "

@@ -10,10 +10,10 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import round_up
 from dsa_edge.description.vision import Vision
 from dsa_edge.description.weights import GROUP
-from dsa_edge.export.families import keys
-from dsa_edge.export.families.keys import unsupported
+from dsa_edge.export.families.keys import TANH_GELU, text_section, unsupported
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.hub import read_json
+from dsa_edge.runtime.options import without_nulls
 
 PROCESSOR = "image_processor"  # the key under which `read_config` adds the processor's settings
 Channels = tuple[float, float, float]
@@ -54,11 +54,7 @@ class ProcessorSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, settings: Any) -> Any:
-        return (
-            {key: value for key, value in settings.items() if value is not None}
-            if isinstance(settings, dict)
-            else settings
-        )
+        return without_nulls(settings) if isinstance(settings, dict) else settings
 
     def of_pixels(self) -> dict[str, Any]:
         """As `Vision` has them."""
@@ -90,8 +86,7 @@ class VisionLanguageConfig(LlamaConfig):
 
     @classmethod
     def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(text := settings.get("text_config") or {}, dict):
-            raise ValueError("text_config must be an object")
+        text = text_section(settings)
         if text.get("model_type", cls.text_types[0]) not in cls.text_types:
             raise unsupported(f"a text_config of the type {text['model_type']!r}")
         outer = {"vision_config", PROCESSOR, "image_token_id", "tie_word_embeddings", *cls.own_keys}
@@ -114,7 +109,7 @@ class VisionLanguageConfig(LlamaConfig):
         sizes = self.vision_config
         head_size = round_up(sizes.head_size, 16)
         for what, wrong in (
-            (f"hidden_act = {sizes.hidden_act!r}", sizes.hidden_act not in keys.TANH_GELU),
+            (f"hidden_act = {sizes.hidden_act!r}", sizes.hidden_act not in TANH_GELU),
             (f"{sizes.num_channels} channels", sizes.num_channels != 3),
             (f"hidden_size = {sizes.hidden_size} (it must be a multiple of {GROUP})", sizes.hidden_size % GROUP),
             (

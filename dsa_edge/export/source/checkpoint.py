@@ -19,7 +19,7 @@ from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults, template_tokens
 from dsa_edge.export.source.tensors import AGAIN, TensorReader, tensor_holders
-from dsa_edge.export.vision.weights import vision_tensors
+from dsa_edge.export.vision.weights import read_encoder, vision_tensors
 from dsa_edge.files import read_text
 from dsa_edge.hub import ModelFiles, locate, read_json, weights_folder
 from dsa_edge.lora.merge import Adapter
@@ -55,7 +55,8 @@ class Checkpoint:
         for _ in network.layers:
             pass
         if isinstance(self.config, VisionLanguageConfig):
-            vision_tensors(self.config, reader.take)
+            for _ in read_encoder(self.config, reader.take):
+                pass
         reader.check_all_taken(self.config.tie_word_embeddings)
         return network
 

@@ -1,6 +1,7 @@
 """From a checkpoint's vision encoder to a bundle's tensors: padded with zeros to the kernels' sizes, and in INT8."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,18 +18,25 @@ from dsa_edge.export.families.vision import VisionLanguageConfig
 
 
 def vision_tensors(config: VisionLanguageConfig, take: Take) -> Tensors:
+    tensors, axes = Tensors(), config.rope_axes()
+    for name, tensor in read_encoder(config, take):
+        product, _, key = name.rpartition(".")
+        tensors |= prefixed(product, pack_levels(to_numpy(tensor))) if key == "weight" else {name: to_numpy(tensor)}
+    return prefixed(VISION, tensors) | ({ROPE_AXES: np.array(axes, np.float32)} if axes else {})
+
+
+def read_encoder(config: VisionLanguageConfig, take: Take) -> Iterator[tuple[str, Tensor]]:
+    """Its tensors one at a time, by our names. A product's matrix is still its FP32 `weight`."""
     source = _Source(config, take)
-    vision, axes = source.vision, config.rope_axes()
+    vision = source.vision
     table = take(f"{source.names('positions')[0]}.weight", (vision.table_side**2, vision.hidden))
-    tensors = {POSITION_TABLE: to_numpy(table.view(vision.table_side, vision.table_side, -1))}
+    yield POSITION_TABLE, table.view(vision.table_side, vision.table_side, -1)
     if theta := config.encoder_theta():
         quarter = source.head_size // 4  # the first half of the pairs turns by the row, and the second by the column
         each = 1 / theta ** (torch.arange(quarter) / quarter)
-        frequencies = functional.pad(torch.block_diag(each, each), (0, vision.head_size // 2 - 2 * quarter))
-        tensors[AXIS_FREQUENCIES] = to_numpy(frequencies)
+        yield AXIS_FREQUENCIES, functional.pad(torch.block_diag(each, each), (0, vision.head_size // 2 - 2 * quarter))
     for spec in vision.products(config.hidden_size):
-        tensors |= prefixed(spec.name, source.packed(spec))
-    return prefixed(VISION, tensors) | ({ROPE_AXES: np.array(axes, np.float32)} if axes else {})
+        yield from prefixed(spec.name, source.padded(spec)).items()
 
 
 class _Source:
@@ -44,15 +52,13 @@ class _Source:
         index = int(number[0]) - ours.startswith("connectors") if number else 0
         return [name.format(index) for name in ([found] if isinstance(found, str) else found)]
 
-    def packed(self, spec: DenseSpec) -> Tensors:
+    def padded(self, spec: DenseSpec) -> dict[str, Tensor]:
         weight, bias = self._patches() if spec == self.vision.patch_projection else self._product(spec)
         weight = functional.pad(weight, (0, spec.inputs - weight.shape[1], 0, spec.outputs - len(weight)))
-        tensors = pack_levels(to_numpy(weight)) | {
-            "bias": to_numpy(functional.pad(bias, (0, spec.outputs - len(bias))))
-        }
+        tensors = {"weight": weight, "bias": functional.pad(bias, (0, spec.outputs - len(bias)))}
         for ours, theirs in {"norm": "weight", "norm_bias": "bias"}.items() if spec.norm != "none" else ():
             name, size = self.names(f"{spec.name}.norm")[0], spec.tensors()[f"{spec.name}.norm"].shape
-            tensors[ours] = to_numpy(self._take(f"{name}.{theirs}", size))
+            tensors[ours] = self._take(f"{name}.{theirs}", size)
         return tensors
 
     def _patches(self) -> tuple[Tensor, Tensor]:

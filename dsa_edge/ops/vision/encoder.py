@@ -14,7 +14,7 @@ def encoder_inputs(vision: Vision) -> TensorSpecs:
 
 
 def largest_sizes(vision: Vision) -> dict[str, int]:
-    return {PATCHES: vision.most_tokens * vision.merge**2, FRAME_TOKENS: vision.most_tokens}
+    return {PATCHES: vision.most_patches, FRAME_TOKENS: vision.most_tokens}
 
 
 def add_encoder(add: Callable[[str, str, Names, Attributes], Names], vision: Vision, outputs: int) -> None:

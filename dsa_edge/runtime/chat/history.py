@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat, ToolSupport, find_support
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import check_schema_size
-from dsa_edge.runtime.options import ChatOptions, Function, Json
+from dsa_edge.runtime.options import ChatOptions, Function, Json, without_nulls
 from dsa_edge.runtime.template import Messages, TemplateRefusedError
 from dsa_edge.runtime.tokenizer import Markup, Spliced, Tokenizer
 
@@ -71,7 +71,7 @@ def template_history(messages: Messages, tools: Sequence[Json], support: ToolSup
 
 
 def _turn(message: Json, index: int, support: ToolSupport) -> Json:
-    turn = {key: value for key, value in message.items() if value is not None}
+    turn = without_nulls(message)
     turn |= {"role": "system" if turn["role"] == "developer" else turn["role"], "content": turn.get("content", "")}
     if thought := turn.get("reasoning_content") or turn.pop("reasoning", None):
         turn |= {"reasoning_content": thought, "thinking": thought}  # templates read it by either name

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from dsa_edge.description.architecture import Architecture
@@ -68,6 +69,7 @@ class ImagePrompt:
         self.settled: SettledPrompt | None = None
         self.encoded_frames = 0
 
+    @cached_property
     def longest(self) -> list[int]:
         """Stands in for the tokens until they are settled. Those are as many, or have a few line breaks less."""
         lengths, token = map(self._most_tokens, self._pictures), self._vision.token

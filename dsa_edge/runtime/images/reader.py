@@ -56,8 +56,8 @@ class ImageReader:
         self, tokens: list[int], shown: Shown, rate: float, tolerance: float, run: Run | None = None
     ) -> ImagePrompt:
         """`tokens` are the template's. `run` may do the decoding in another process."""
-        if not (vision := self._shape.vision):
-            raise DsaEdgeError(NO_IMAGES)
+        vision = self._shape.vision
+        assert vision
         require("vision", "Reading an image", "PIL")
         if (marks := tokens.count(vision.token)) != len(shown.images):
             raise DsaEdgeError(f"The chat template shows {marks} of the {len(shown.images)} images. Correct it.")
@@ -76,7 +76,7 @@ class ImageReader:
             rows, scales = self._weights["embedding.rows"], self._weights["embedding.row_scales"]
             question = unpack_table(read_rows(rows, np.array(words)), scales[words])
         prompt = ImagePrompt(self._shape, self._tokenizer, tokens, pictures, question, rate, tolerance)
-        self._check_length(len(prompt.longest()))
+        self._check_length(len(prompt.longest))
         return prompt
 
     def _picture(self, image: ImageInput, size: Size, run: Run) -> Picture:

@@ -33,7 +33,7 @@ def kept_counts(frames: int, each: int, rate: float) -> tuple[int, int]:
 
 def choose_tokens(view: View, question: Array, count: int) -> list[int]:
     """`question` is the embeddings of its tokens."""
-    return _best(_worth(view, question, WEIGHTS), count)
+    return _best(_worth(view, question), count)
 
 
 def group_tokens(view: View, kept: Sequence[int]) -> list[tuple[int, ...]]:
@@ -54,20 +54,19 @@ def merged(embeddings: Array) -> Array:
 
 def choose_tiles(overview: View, question: Array, rows: int, columns: int, count: int) -> list[int]:
     """A tile is worth what the overview's tokens on it are, so one that is dropped is never encoded."""
-    worth = _worth(overview, question, WEIGHTS)
+    worth = _worth(overview, question)
     return _best(_overlaps(rows, len(worth)) @ worth @ _overlaps(columns, worth.shape[1]).T, count)
 
 
-def _worth(view: View, question: Array, weights: Weights) -> Array:
+def _worth(view: View, question: Array) -> Array:
     """Tokens are taken greedily, and each is worth what it had when it was taken."""
     grid, vectors = view.embeddings.shape[:2], _directions(view)
     relevance = (
         (vectors @ _unit(question - question.mean(axis=0)).T).max(axis=1) if len(question) else 0 * vectors[:, 0]
     )
-    prior = np.exp(weights.relevance * (relevance - relevance.mean()) / (relevance.std() + 1e-9))
-    if weights.contrast:
-        prior *= _contrast(view.pixels, grid) ** weights.contrast
-    distances = np.maximum(1 - vectors @ vectors.T, 1e-6) ** weights.novelty
+    prior = np.exp(WEIGHTS.relevance * (relevance - relevance.mean()) / (relevance.std() + 1e-9))
+    prior *= _contrast(view.pixels, grid) ** WEIGHTS.contrast
+    distances = np.maximum(1 - vectors @ vectors.T, 1e-6) ** WEIGHTS.novelty
     nearest, worth = distances.mean(axis=1), np.zeros(len(vectors))
     for _ in vectors:
         gains = np.where(worth > 0, 0, prior * nearest)

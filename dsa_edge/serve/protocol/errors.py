@@ -51,7 +51,7 @@ def unsupported(param: str, fix: str) -> ApiError:
     return ApiError(f"{param} is not supported: {fix}.", param, "unsupported_parameter")
 
 
-def too_large(most: int, advice: str = "Shorten it") -> ApiError:
+def too_large(most: int, advice: str) -> ApiError:
     return ApiError(f"The body is over the limit of {most >> 20} MiB. {advice}.", status=413)
 
 

@@ -138,11 +138,11 @@ class InputProcessor:
         asked = RequestFeatures(turns, len(tokens), request.temperature)
         allowance = self.allowances.allow(request, asked, partial(self._call, deadline))
         images = None
-        if shown and self._decoder:
+        if shown and self._decoder and self.prompts.images:
             rule, began = allowance.verdict.rule, time.monotonic()
             rate, run = request.image_rate or (rule and rule.image_rate) or 1, partial(self._decoder.run, aborted)
             images = self.prompts.images.prompt(tokens, shown, rate, request.image_tolerance, run)
-            tokens, deadline = images.longest(), deadline._replace(at=deadline.at + time.monotonic() - began)
+            tokens, deadline = images.longest, deadline._replace(at=deadline.at + time.monotonic() - began)
         matcher = self._compiled(plan, grammar, deadline) if grammar else None
         if top_logprobs is not None and not self._token_bytes:
             self.pool.preload("vocabulary", load_vocabulary)
