@@ -15,7 +15,8 @@ from dsa_edge.records import Record
 
 FORMAT_VERSION = 3
 MODES = ("dense", "conservative", "adaptive", "aggressive")
-DEFAULT_MODE = "adaptive"
+DEFAULT_MODE = "adaptive"  # of an untuned bundle
+TUNED_DEFAULT_MODE = "conservative"
 
 
 class Source(Record):
@@ -68,7 +69,7 @@ class Tuning(Record):
     share_kept: float  # of the change to the dense model; less than 1 if the whole change harmed it
     held_out_tokens: int  # on which the ladder was measured
     comparisons: list[Comparison]
-    default_rate: float | None = None  # the lowest that the default mode may take, judged by chats
+    default_rate: float | None = None  # the lowest that `adaptive` may take, judged by chats
     draft_acceptance: float | None = None  # how often the draft layer's first guess was the likeliest token
 
 
@@ -143,6 +144,11 @@ class Provenance(Record):
     format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # of the folder that it was read from
 
     @property
+    def default_mode(self) -> str:
+        """The mode that runs when none is named. With a draft layer, a lower rate costs accuracy and gains no speed."""
+        return TUNED_DEFAULT_MODE if self.tuning and self.format_version >= 3 else DEFAULT_MODE
+
+    @property
     def rungs(self) -> list[Rung]:
         """The ladder as it runs: with bypass where that is used."""
         used = {rung.rate: rung for rung in self.bypass.ladder if rung.used} if self.bypass else {}
@@ -181,16 +187,16 @@ class Manifest(Provenance):
 
     def sparsity(
         self,
-        mode: str = DEFAULT_MODE,
+        mode: str | None = None,
         rate: float | None = None,
         attention_budget: int | None = None,
         profile: Profile | None = None,
     ) -> Sparsity:
-        """A mode's settings, with its rate or its budget overridden where one is given.
+        """A mode's settings, with its rate or its budget overridden where one is given. None is `default_mode`.
 
         Bypass was calibrated on the bundle's own text, so a profile goes without it.
         """
-        chosen = choose_mode(self.modes, mode, rate, attention_budget)
+        chosen = choose_mode(self.modes, self.default_mode if mode is None else mode, rate, attention_budget)
         rungs = self.ladder[::-1]
         if chosen.rate < rungs[0].rate:
             raise DsaEdgeError(

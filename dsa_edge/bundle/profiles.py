@@ -97,7 +97,9 @@ def remove_profile(folder: Path, name: str) -> None:
         _tidy(folder)
 
 
-def choose_sparsity(bundle: Bundle, mode: str, rate: float | None, budget: int | None, profile: str | None) -> Sparsity:
+def choose_sparsity(
+    bundle: Bundle, mode: str | None, rate: float | None, budget: int | None, profile: str | None
+) -> Sparsity:
     return bundle.manifest.sparsity(mode, rate, budget, None if profile is None else read_profile(bundle, profile)[1])
 
 

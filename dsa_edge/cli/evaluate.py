@@ -42,7 +42,7 @@ def evaluate(
     reference: str | None,
     reserve: int,
     backend: str,
-    mode: str,
+    mode: str | None,
     rate: float | None,
     attention_budget: int | None,
     profile: str | None,
@@ -56,11 +56,13 @@ def evaluate(
         raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
     opened = open_bundle(bundle, cache)
     manifest, limit = opened.manifest, opened.manifest.architecture.max_context
+    mode_is_named = click.get_current_context().get_parameter_source("mode") != ParameterSource.DEFAULT
+    mode = mode if mode and mode_is_named else manifest.default_mode
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
     if tasks:
         if recall or (window, windows, reference) != (None, None, None):
             raise click.UsageError("--window, --windows, --recall and --reference are for --text. Drop them.")
-        every = rate is None and click.get_current_context().get_parameter_source("mode") == ParameterSource.DEFAULT
+        every = rate is None and not mode_is_named
         modes = {
             name: choose_sparsity(opened, name, rate, attention_budget, profile)
             for name in (manifest.modes if every else [mode])

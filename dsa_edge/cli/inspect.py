@@ -53,7 +53,7 @@ def inspect(
         sizes = {"files": opened.files, "weight_bytes": opened.weight_bytes(), "fit": fit and asdict(fit)}
         profiles = {"profiles": profile_names(opened.path), "profile_faults": faults}
         versions = {"format_version": manifest.format_version, **asdict(BuildInfo(opened.id))}
-        print_json({**versions, **manifest.model_dump(), **sizes, **profiles})
+        print_json({**versions, **manifest.model_dump(), "default_mode": manifest.default_mode, **sizes, **profiles})
     else:
         _print_bundle(opened, faults)
         if board and fit:
@@ -82,6 +82,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
                 f"{calibration.name}: {calibration.tokens:,} tokens, {calibration.sampled_tokens:,} sampled",
             ),
             ("Tuned", _tuned_on(manifest.tuning)),
+            ("Default mode", manifest.default_mode),
             ("Draft layer", _draft_layer(manifest)),
             *([("Vision encoder", _encoder(shape.vision))] if shape.vision else []),
             ("Layers", f"{shape.layers}, hidden size {shape.hidden:,}, {neurons} FFN neurons"),

@@ -49,7 +49,7 @@ def test_a_tuned_bundle_is_closer_at_its_new_rates_and_keeps_its_codes(tuned, bu
     ]
     assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.74, 0.65, 0.5]
     assert (manifest.tuning.tokens, manifest.tuning.text) == (TOKENS, "calibration.txt")
-    after = measure_quality(tuned, windows, manifest.sparsity(), "onnxruntime")
+    after = measure_quality(tuned, windows, manifest.sparsity("adaptive"), "onnxruntime")
     rates = [[getattr(r, key) for r in bundle.manifest.ladder[::-1]] for key in ("counted_rate", "rate")]
     same_rate = bundle.manifest.sparsity(rate=float(np.interp(after.activation_rate, *rates)))
     assert after.kl < measure_quality(bundle, windows, same_rate, "onnxruntime").kl
@@ -69,10 +69,20 @@ def test_its_expected_outputs_are_its_own_and_it_takes_a_profile(tuned, tmp_path
     assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.5, 0.65, 0.74, 0.85, 1]
 
 
-def test_the_default_mode_is_never_worse_on_held_out_chats_than_it_was(tuned):
+def test_adaptive_is_never_worse_on_held_out_chats_than_it_was(tuned):
     """So short a run gains too little for the lower rate."""
     chats = {found.rate: found for found in tuned.manifest.tuning.comparisons if found.text == "chats"}
-    assert chats[0.65].after > chats[0.74].before and tuned.manifest.sparsity().rate == 0.74
+    assert chats[0.65].after > chats[0.74].before and tuned.manifest.sparsity("adaptive").rate == 0.74
+
+
+def test_a_tuned_bundle_of_format_3_defaults_to_conservative(tuned, bundle, command):
+    assert tuned.manifest.sparsity() == tuned.manifest.sparsity("conservative") != tuned.manifest.sparsity("adaptive")
+    assert tuned.manifest.model_copy(update={"format_version": 2}).default_mode == "adaptive"
+    assert "default_mode" not in (tuned.path / "manifest.json").read_text()  # so it holds for any release's tuning
+    for each, mode in ((tuned, "conservative"), (bundle, "adaptive")):
+        assert json.loads(command("inspect", each.path, "--json").stdout)["default_mode"] == mode
+        words = "--text", TEXT, "--window", 32, "--windows", 1, "--backend", "onnxruntime", "--json"
+        assert json.loads(command("eval", each.path, *words).stdout)["mode"] == mode
 
 
 def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
