@@ -125,7 +125,8 @@ def test_a_command_line_parses_and_names_what_exists(example, words):
 
 
 def test_the_benchmarks_that_are_named_exist():
-    named = {name for found in examples(*SHELLS, "inline") for name in re.findall(r"benchmarks/[\w/]+\.py", found.text)}
+    current = [found.text for found in examples(*SHELLS, "inline") if not found.page.startswith("tests/")]
+    named = {name for text in current for name in re.findall(r"benchmarks/[\w/]+\.py", text)}
     assert named and [name for name in named if not (ROOT / name).is_file()] == []
 
 

@@ -1,7 +1,10 @@
-"""`released` holds what version 0.1.0 made of tiny random models.
+"""`released` holds what earlier releases made of tiny random models.
 
-`bundle-2` has bypass gates, a pooled router and norms on its heads. `outputs.npz` has that version's exact logits,
-each followed by the counted rate, for the tokens at positions 47 down to 40 of expected.json.
+75da6e0 wrote formats 1 and 2. `bundle-2` has bypass gates, a pooled router and norms on its heads. `outputs.npz` has
+that release's exact logits, each followed by the counted rate, for the tokens at positions 47 down to 40 of
+expected.json.
+
+bc95f04 wrote format 3, and `outputs-3.npz` by tests/support/stored_outputs.py.
 """
 
 import shutil
@@ -9,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import dsa_edge
 from dsa_edge.backends.check import check_outputs
@@ -18,10 +22,25 @@ from dsa_edge.export.pipeline import export
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.step import Sparsity
 from tests.support.operators import assert_close
+from tests.support.stored_outputs import FRAME, answer_tokens, backend_outputs, draft_tokens
 from tests.support.tiny import TEXT
 
 RELEASED = Path(__file__).parent / "released"
 each_bundle = pytest.mark.parametrize("name", ["bundle-1", "bundle-1-untied", "bundle-2"])
+each_of_format_3 = pytest.mark.parametrize("name", ["bundle-3-tuned", "bundle-3-sliding", "bundle-3-images"])
+
+
+def assert_as_stored(outputs, stored, name, backend):
+    for case, got in outputs.items():
+        expected = stored[f"{name}.{case}"]
+        if backend.name == "onnxruntime":
+            assert_close(got, expected, 1e-5)
+        elif case == "dense":
+            assert_close(got, expected, 5e-3)
+        else:  # FP16 flips a gate or a tile in some rows, so the error is held against what sparsity itself changes
+            error, effect = (np.square(x - expected)[:, :-1].sum(axis=1) for x in (got, stored[f"{name}.dense"]))
+            assert np.median(error / effect) < 1e-3 and error.sum() < 0.1 * effect.sum(), case
+        assert got[:, -1].mean() == pytest.approx(expected[:, -1].mean(), abs=0.005)
 
 
 @each_bundle
@@ -33,17 +52,39 @@ def test_a_released_bundle_and_its_profile_give_their_stored_outputs(name, start
         cases["profile"] = bundle.manifest.sparsity(rate=0.62, profile=read_profile(bundle, "prose")[1])
     backend.prefill(tokens[:48], 0)
     steps = [[np.append(*backend.decode(tokens[at], at, s)) for s in cases.values()] for at in range(47, 39, -1)]
-    for case, got in zip(cases, np.swapaxes(steps, 0, 1), strict=True):
-        expected = stored[f"{name}.{case}"]
-        if backend.name == "onnxruntime":
-            assert_close(got, expected, 1e-5)
-        elif case == "dense":
-            assert_close(got, expected, 5e-3)
-        else:  # FP16 flips a gate or a tile in some rows, so the error is held against what sparsity itself changes
-            error, effect = (np.square(x - expected)[:, :-1].sum(axis=1) for x in (got, stored[f"{name}.dense"]))
-            assert np.median(error / effect) < 1e-3 and error.sum() < 0.1 * effect.sum(), case
-        assert got[:, -1].mean() == pytest.approx(expected[:, -1].mean(), abs=0.005)
+    assert_as_stored(dict(zip(cases, np.swapaxes(steps, 0, 1), strict=True)), stored, name, backend)
     assert check_outputs(backend, bundle.expected()).ok
+
+
+@each_of_format_3
+def test_a_released_bundle_of_format_3_gives_its_stored_outputs(name, start_backend):
+    bundle, stored = open_bundle(RELEASED / name), np.load(RELEASED / "outputs-3.npz")
+    architecture = bundle.manifest.architecture
+    backend = start_backend(bundle.graph, architecture, 128)
+    outputs = backend_outputs(bundle, backend)
+    assert ("profile" in outputs) == (name == "bundle-3-tuned")
+    assert_as_stored(outputs, stored, name, backend)
+    if f"{name}.draft" in stored:
+        assert list(draft_tokens(backend)) == stored[f"{name}.draft"].tolist()
+    if f"{name}.features" in stored:
+        limit = 1e-5 if backend.name == "onnxruntime" else 5e-3
+        assert_close(backend.encode(FRAME[:48, :48]), stored[f"{name}.features"], limit)
+    assert check_outputs(backend, bundle.expected()).ok
+
+
+@each_of_format_3
+def test_a_released_bundle_of_format_3_gives_its_stored_answer(name):
+    stored = np.load(RELEASED / "outputs-3.npz")
+    assert answer_tokens(open_bundle(RELEASED / name)) == stored[f"{name}.answer"].tolist()
+
+
+def test_a_quantized_folder_of_format_3_exports_with_its_tensors_unchanged(tmp_path):
+    folder = RELEASED / "quantized-3"
+    manifest = export(str(folder), tmp_path / "out")
+    weights, stored = open_bundle(tmp_path / "out").graph.weights, load_file(folder / "quantized.safetensors")
+    del stored["calibration.windows"]
+    assert all(weights[name].tobytes() == array.tobytes() for name, array in stored.items())
+    assert (manifest.sampling.temperature, manifest.sampling.top_p) == (0.6, 0.9)
 
 
 @each_bundle

@@ -1,4 +1,7 @@
-"""The examples in README.md and docs/, and the `dsa-edge` command lines among them."""
+"""The examples in README.md and docs/, and the `dsa-edge` command lines among them.
+
+`tests/released_manual` has the examples of each page as version 0.1.0 published them. They count too.
+"""
 
 import re
 import shlex
@@ -13,6 +16,7 @@ from dsa_edge.cli.main import cli
 from dsa_edge.errors import DsaEdgeError
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("tests/released_manual/*.md"))]
 _PLACEHOLDER = re.compile(r"[A-Z][A-Z_]*(\|[A-Z][A-Z_]*)*|\.\.\.")  # such as BUNDLE, or NAME|FILE
 _COMMAND = re.compile(r"(?:^|[;&|]\s+|\$ )(?:sudo\s+|\w+=\S*\s+)*(?:\S*/bin/)?dsa-edge(?=\s+(?![^\w\s-]))(.*)")
 
@@ -28,7 +32,7 @@ class Example(NamedTuple):
 
 
 def examples(*languages):
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))):
+    for path in PAGES:
         for token in MarkdownIt().enable("table").parse(path.read_text(encoding="utf-8")):
             found = [(token.info.strip(), token.content)] if token.type == "fence" else []
             found += [("inline", child.content) for child in token.children or () if child.type == "code_inline"]
