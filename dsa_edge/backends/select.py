@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def why_no_cuda() -> str | None:
-    if not all(map(find_spec, ("cuda", "cuda.bindings", "cuda.core"))):
+    if not all(map(find_spec, ("cuda", "cuda.bindings"))):
         return "the CUDA bindings are absent; install the 'jetson', 'cuda12' or 'cuda13' extra"
     from dsa_edge.backends.driver import why_unusable
 

@@ -22,7 +22,7 @@ from dsa_edge.progress import SILENT, Progress
 
 REPORT_FILE = "dsa-edge-report.json"
 _TRIALS = 6  # of `power check`
-_PACKAGES = ("dsa-edge", "numpy", "onnx", "pydantic", "tokenizers", "cuda-bindings", "cuda-core", "jetson-stats")
+_PACKAGES = ("dsa-edge", "numpy", "onnx", "pydantic", "tokenizers", "cuda-bindings", "jetson-stats")
 _RESTORE = Part("restore", governing.restore_board, 0)
 
 

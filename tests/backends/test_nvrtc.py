@@ -1,12 +1,15 @@
 import os
 import re
 import struct
+import subprocess
+import sys
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from dsa_edge import DsaEdgeError
 from dsa_edge.backends import nvrtc
 from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
@@ -97,3 +100,31 @@ def test_the_cache_is_used_and_a_cut_entry_is_compiled_again(tmp_path, monkeypat
     assert nvrtc.cached_cubin(kernel, "sm_90") != cubin
     monkeypatch.delattr(nvrtc, "compile_kernel")
     assert nvrtc.cached_cubin(kernel, "sm_87") == cubin
+
+
+def test_a_newer_nvrtc_is_passed_over_though_it_is_first_on_the_path_and_loaded(tmp_path):
+    major = nvrtc.version()[0]
+    newer = tmp_path / f"nvidia/cu{major + 1}/lib/libnvrtc.so.{major + 1}"
+    newer.parent.mkdir(parents=True)
+    source = f"int nvrtcVersion(int* major, int* minor) {{ *major = {major + 1}; *minor = 0; return 0; }}"
+    words = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{newer.name}", "-o", newer, "-xc", "-"]
+    subprocess.run(words, input=source, text=True, check=True)
+    code = f"""
+import ctypes, sys
+sys.path.insert(0, {str(tmp_path)!r})
+ctypes.CDLL({str(newer)!r}, ctypes.RTLD_GLOBAL)
+from dsa_edge.backends import nvrtc
+print(nvrtc.version())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(nvrtc.version())
+
+
+def test_no_other_major_version_stands_in_for_a_missing_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_MAJOR", 99)
+    with pytest.raises(DsaEdgeError, match="NVRTC 99 was not found"):
+        nvrtc._library.__wrapped__()
+
+
+def test_a_failed_compilation_gives_the_compiler_s_log():
+    with pytest.raises(DsaEdgeError, match=r"embed\.cu for sm_1: .*gpu-architecture"):
+        nvrtc.compile_kernel(Kernel("embed.cu", "embed"), "sm_1")
