@@ -76,10 +76,15 @@ def _gpu_nodes(root: Path) -> list[Path]:
     return [node for name in _GPU_NODES if (node := in_root(root, name)).exists()]
 
 
+def _needed_access(node: Path) -> int:
+    """What CUDA opens a device file for. It only reads /dev/nvmap, whose mode on a board is 0440."""
+    return os.R_OK if node.name == "nvmap" else os.R_OK | os.W_OK
+
+
 def check_permissions(root: Path) -> Iterator[Finding]:
     # CUDA opens this process's own /dev, which in a container is not under the host's root.
     nodes = _gpu_nodes(_OWN_ROOT) or _gpu_nodes(root)
-    if denied := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+    if denied := [node for node in nodes if not os.access(node, _needed_access(node))]:
         fix = "Run `sudo usermod -aG video,render $USER`, and log in again."
         yield Finding("gpu access", "fault", f"this user cannot open {', '.join(map(str, denied))}", fix)
     elif nodes:

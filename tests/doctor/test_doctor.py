@@ -59,6 +59,19 @@ def test_permissions(tmp_path, monkeypatch):
     says(libraries.check_jtop(tmp_path), "warning", "usermod -aG jtop")
 
 
+@pytest.mark.parametrize(
+    ("nvmap", "control", "denied"), [(0o440, 0o660, None), (0o400, 0o660, "nvmap"), (0o440, 0o640, "ctrl")]
+)
+def test_the_group_video_reads_nvmap_and_writes_the_other_devices(tmp_path, monkeypatch, nvmap, control, denied):
+    modes = {"dev/nvmap": nvmap, "dev/nvgpu/igpu0/ctrl": control}
+    monkeypatch.setattr(system, "_OWN_ROOT", write(tmp_path, dict.fromkeys(modes, "")))
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    monkeypatch.setattr(os, "access", lambda path, wanted: (path.stat().st_mode >> 3) & wanted == wanted)
+    finding = next(system.check_permissions(tmp_path))
+    says(finding, "fault" if denied else "ok", denied or "can open")
+
+
 def test_no_gpu_is_a_fault_only_on_a_jetson(tmp_path, monkeypatch):
     monkeypatch.setattr(select, "why_no_cuda", lambda: "no NVIDIA driver was found")
     says(libraries.check_cuda(tmp_path), "warning", "on the CPU")
