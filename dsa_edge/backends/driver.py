@@ -12,9 +12,11 @@ from cuda.bindings import driver
 from dsa_edge.backends import nvrtc
 from dsa_edge.backends.gpu import PackedArguments
 from dsa_edge.backends.memory import OutOfGpuMemoryError, available_host_bytes
-from dsa_edge.description.tensors import Array
+from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import Kernel, Launch, Launcher
+
+_PIECE_BYTES = 32 << 20
 
 
 class CudaError(DsaEdgeError):
@@ -48,8 +50,8 @@ def why_unusable() -> str | None:
         return f"the GPU has compute capability {major}.x, and the kernels need 8.0"
     try:
         nvrtc.version()
-    except RuntimeError:
-        return "NVRTC was not found; the 'cuda12' or 'cuda13' extra installs it"
+    except DsaEdgeError as error:
+        return str(error)
     return None
 
 
@@ -68,7 +70,7 @@ class DriverGpu:
 
     def __init__(self, sms: int | None = None, blocking: bool | None = None) -> None:
         call(driver.cuInit, 0)
-        device = call(driver.cuDeviceGet, 0)
+        self._device = device = call(driver.cuDeviceGet, 0)
         self.name: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
         self.sms = _attribute(device, "MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
@@ -113,7 +115,12 @@ class DriverGpu:
 
     def allocate(self, size: int) -> int:
         self._enter()
-        address = call(driver.cuMemAlloc, max(size, 1))
+        try:
+            address = call(driver.cuMemAlloc, max(size, 1))
+        except OutOfGpuMemoryError:
+            if not (self.integrated and _attribute(self._device, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")):
+                raise
+            return self._allocate_in_pieces(max(size, 1))
         self._owned.callback(driver.cuMemFree, address)
         return int(address)
 
@@ -172,6 +179,35 @@ class DriverGpu:
     def _enter(self) -> None:
         """The current context belongs to the thread, and another model may have set its own."""
         call(driver.cuCtxSetCurrent, self._context)
+
+    def _allocate_in_pieces(self, size: int) -> int:
+        """Map small allocations side by side into one range of addresses.
+
+        From Jetson Linux 36.4.7, cuMemAlloc may refuse a large block although the memory is available.
+        """
+        properties = driver.CUmemAllocationProp()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        access = driver.CUmemAccessDesc()
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = int(self._device)
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        granularity = int(call(driver.cuMemGetAllocationGranularity, properties, minimum))
+        total = round_up(size, granularity)
+        step = round_up(_PIECE_BYTES, granularity)
+        with ExitStack() as held:
+            base = int(call(driver.cuMemAddressReserve, total, 0, 0, 0))
+            held.callback(driver.cuMemAddressFree, base, total)
+            for offset in range(0, total, step):
+                length = min(step, total - offset)
+                handle = call(driver.cuMemCreate, length, properties, 0)
+                held.callback(driver.cuMemRelease, handle)
+                call(driver.cuMemMap, base + offset, length, 0, handle, 0)
+                held.callback(driver.cuMemUnmap, base + offset, length)
+            call(driver.cuMemSetAccess, base, total, [access], 1)
+            self._owned.push(held.pop_all())
+        return base
 
     def _confine(self, device: Any, sms: int | None) -> Any:
         if sms is None or not 0 < sms <= self.sms:
