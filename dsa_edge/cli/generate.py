@@ -29,7 +29,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_json_value
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Stream
-from dsa_edge.runtime.images.parts import ImageFile, with_images
+from dsa_edge.runtime.images.parts import FORMAT_NAMES, ImageFile, with_images
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
 from dsa_edge.runtime.options import THOUGHT_BUDGETS, Json
@@ -49,7 +49,7 @@ _options = together(
     sampling_options,
     click.option("--min-p", type=float, help="Leave out tokens below this share of the likeliest one's probability."),
     click.option(
-        "--image", "images", type=PATH, multiple=True, help="A JPEG, PNG or WebP file to ask about. It may be repeated."
+        "--image", "images", type=PATH, multiple=True, help=f"A {FORMAT_NAMES} file to ask about. It may be repeated."
     ),
     image_options,
     click.option(

@@ -103,4 +103,5 @@ image_options = together(
     click.option(
         "--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="low sees an image in one piece."
     ),
+    click.option("--image-bits", type=int, metavar="BITS", help="The depth of images stored in 16 bits, such as 12."),
 )

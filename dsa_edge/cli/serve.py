@@ -40,6 +40,12 @@ from dsa_edge.power.dvfs.governor import PowerSettings
     help=with_names("Rules that set each request's sparsity. SIGHUP reloads them.", shipped_names(REQUEST_POLICIES)),
 )
 @click.option("--on-drift", type=click.Choice(["step", "warn"]), default="step", help="Step up a rung, or only warn.")
+@click.option(
+    "--image-detail",
+    type=click.Choice(["auto", "low"]),
+    default="auto",
+    help="For images whose client gives no detail, or auto. low sees an image in one piece, which is far faster.",
+)
 @model_options
 @speculate_option
 @power_options

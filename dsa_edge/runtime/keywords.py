@@ -1,13 +1,14 @@
 """Python's keyword arguments, as the options that an HTTP request has."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.answer import Schema
 from dsa_edge.runtime.images.framing import Detail
+from dsa_edge.runtime.images.parts import Channels
 from dsa_edge.runtime.options import ChatOptions, ImageOptions, Json, SamplingOptions, without_nulls
 from dsa_edge.runtime.sampling import Sampler
 
@@ -16,6 +17,7 @@ _CHOICES = ("none", "auto", "required")
 
 class Options(SamplingOptions, ChatOptions, ImageOptions):
     image_detail: Detail = "auto"  # of an image that does not give its own
+    image_channels: Annotated[Channels, BeforeValidator(lambda given: str(given).upper())] = "RGB"  # of an array
 
     @classmethod
     def of_keywords(

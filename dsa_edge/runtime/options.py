@@ -148,6 +148,7 @@ class SamplingOptions(StrictBody):
 
 class ImageOptions(StrictBody):
     image_rate: float | None = Field(default=None, gt=0, le=1, description="The share of each image's tokens to keep.")
+    image_bits: int | None = Field(default=None, ge=8, le=16, description="The depth of images stored in 16 bits.")
     image_tolerance: float = Field(
         default=0, ge=0, le=255, description="Levels by which a tile may differ from the last frame's, and be reused."
     )

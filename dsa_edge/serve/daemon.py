@@ -24,6 +24,7 @@ from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.runtime.engine.drafting import choose_speculate
 from dsa_edge.runtime.engine.slots import check_slots
 from dsa_edge.runtime.errors import InternalError
+from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
@@ -68,6 +69,7 @@ class ServerSettings:
     conversations: int | None = None  # None is 2 if they fit
     parallel: int = 1
     speculate: str | None = None
+    image_detail: Detail = "auto"  # of an image whose client gives none, or "auto"
 
 
 class _Server(uvicorn.Server):
@@ -87,6 +89,8 @@ class Daemon:
     def __init__(self, bundle: Bundle, settings: ServerSettings) -> None:
         self._build = BuildInfo(bundle.id)
         self._settings, prompts, metrics = settings, Prompts(bundle, settings.context), Metrics(self._build)
+        if prompts.images:
+            prompts.images.auto_detail = settings.image_detail
         check_slots(settings.conversations, settings.parallel)
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})

@@ -20,6 +20,7 @@ from dsa_edge.export import pipeline
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.vision.encoder import Encoder
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.runtime.images.parts import ImageInput
 from dsa_edge.runtime.images.scaling import make_picture
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
@@ -87,7 +88,7 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
     shape = bundle.manifest.architecture
     for size in [(48, 48), (1, 1), (300, 4), (143, 145), *random.integers(5, 400, (12, 2)).tolist()]:
         image = picture(*size)
-        frames = make_picture(shape.vision, image, "it", "auto").frames
+        frames = make_picture(shape.vision, ImageInput(image, "it", "auto")).frames
         theirs = processor([image], do_rescale=False, do_normalize=False, return_tensors="np")
         if family == "qwen3_vl":
             _, rows, columns = theirs["image_grid_thw"][0]
@@ -175,7 +176,7 @@ def test_what_export_cannot_use_is_named(seeing, checkpoint, tmp_path):
     (folder := tmp_path / "photos").mkdir()
     refused("holds no JPEG", images=folder)
     (folder / "cut.png").write_bytes(b"\x89PNG")
-    refused("cut.png is not a JPEG, PNG or WebP image, or is cut", images=folder)
+    refused("cut.png is not a JPEG, PNG, WebP, GIF, BMP or TIFF image, or is cut", images=folder)
     refused("reads text only", checkpoint, images=folder)
     edit_json(model / "preprocessor_config.json", max_image_size={"longest_edge": 24})
     refused("tiles of 24 pixels")

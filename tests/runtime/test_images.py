@@ -11,13 +11,11 @@ from PIL import Image
 import dsa_edge
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.images import selection
-from dsa_edge.runtime.images.decoding import upright_rgb
 from dsa_edge.runtime.images.encodings import largest_change
 from dsa_edge.runtime.images.prompt import SettledPrompt
 from tests.support.seeing import data_url, picture, saved
 
 PHOTO = picture(144, 96)  # six tiles and an overview, of 16 tokens each
-GREY = PHOTO.convert("L")
 
 
 @pytest.fixture
@@ -126,47 +124,21 @@ def test_within_a_tolerance_unchanged_tiles_are_reused_and_a_slow_change_is_not_
     assert largest_change(np.full((12, 12, 3), 255, np.uint8), np.zeros((12, 12, 3), np.uint8)) == 255
 
 
-def turned(kind, orientation, undo, **options):
-    (exif := Image.Exif())[0x0112] = orientation
-    return saved(PHOTO.transpose(undo), kind, exif=exif, **options)
-
-
-def with_hole():
-    image, page = PHOTO.convert("RGBA"), PHOTO.copy()
-    image.paste((9, 200, 9, 0), (0, 0, 30, 30))
-    page.paste("white", (0, 0, 30, 30))
-    return image, page
-
-
-FILES = {
-    "JPEG, turned": (turned("JPEG", 6, Image.Transpose.ROTATE_90, quality=100, subsampling=0), PHOTO, 5),
-    "PNG, mirrored": (turned("PNG", 5, Image.Transpose.TRANSPOSE), PHOTO, 0),
-    "WebP, upside down": (turned("WEBP", 3, Image.Transpose.ROTATE_180, lossless=True), PHOTO, 0),
-    "JPEG, damaged EXIF": (saved(GREY, "JPEG", quality=100, exif=b"Exif\0\0II*\0\xff\xff\xff"), GREY, 2),
-    "JPEG, with a second picture": (saved(GREY, "MPO", quality=100, save_all=True, append_images=[PHOTO]), GREY, 2),
-    "CMYK": (saved(PHOTO.convert("CMYK"), "JPEG", quality=100, progressive=True), PHOTO, 5),
-    "16 bits of grey": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY, 0),
-    "a palette": (saved(PHOTO.quantize()), PHOTO.quantize(), 0),
-    "grey with alpha": (saved(GREY.convert("LA")), GREY, 0),
-    "PNG with alpha": (saved(with_hole()[0]), with_hole()[1], 0),
-    "WebP with alpha": (saved(with_hole()[0], "WEBP", lossless=True), with_hole()[1], 0),
-    "16 bits in an array": (np.asarray(PHOTO).astype(np.uint16) * 257, PHOTO, 0),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_a_file_as_cameras_save_it_has_the_clean_pixels(name):
-    data, clean, levels = FILES[name]
-    np.testing.assert_allclose(
-        np.asarray(upright_rgb(data, name), int), np.asarray(clean.convert("RGB"), int), atol=levels
-    )
+@pytest.mark.parametrize("tolerance", [0, 4])
+def test_a_wide_tolerance_does_not_give_away_another_requests_picture(model, tolerance):
+    private = ask(model, PHOTO, image_tolerance=tolerance)
+    other = ask(model, picture(144, 96, seed=1), image_tolerance=255)
+    assert other.usage.encoded_frames == 7 and scores(other) != scores(private)
 
 
 @pytest.mark.parametrize(
     ("image", "options", "message"),
     [
-        *((saved(PHOTO, kind)[:-200], {}, "Image 1 is cut short") for kind in ("JPEG", "PNG", "WEBP")),
-        (saved(PHOTO, "GIF"), {}, "not a JPEG, PNG or WebP"),
+        (saved(PHOTO)[:-200], {}, "Image 1 is cut short"),
+        ([PHOTO, saved(PHOTO, "JPEG") * 2], {}, "Image 2 has several frames"),
+        (np.asarray(PHOTO, np.uint16) << 2, {}, "fits in 10 bits"),
+        (PHOTO, {"image_bits": 17}, "image_bits"),
+        (PHOTO, {"image_channels": "YUV"}, "image_channels"),
         (saved(Image.new("1", (9000, 6000))), {}, "9,000 x 6,000 pixels, and the limit is 50 megapixels"),
         (np.zeros((3, 20, 20), np.uint8), {}, r"array of uint8 \[3, 20, 20\]"),
         (np.zeros((20, 20, 3)), {}, "array of float64"),

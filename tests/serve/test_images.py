@@ -3,15 +3,18 @@
 import json
 import socket
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import dsa_edge
+from dsa_edge.runtime.images import reader
 from dsa_edge.serve.scheduling import image_decoder
-from tests.support.seeing import data_url, picture, saved
+from tests.support.seeing import data_url, deep_png, picture, saved
 from tests.support.serving import CHAT, hello, serving
 
 PHOTO = saved(picture(144, 96))
+TEN_BITS = deep_png(np.asarray(picture(144, 96), np.uint16) << 2)
 
 
 def part(data=PHOTO, **options):
@@ -54,6 +57,54 @@ def test_chat_and_responses_give_pythons_answer_and_a_second_question_encodes_no
     )
 
 
+def scores(served, content, **body):
+    """What both routes make of one message's parts, which must be the same."""
+    chat = served.post(content, max_tokens=2, logprobs=True, **body).json()
+    parts = [
+        {"type": "input_text", "text": given["text"]} if "text" in given else given | {"type": "input_image"}
+        for given in content
+    ]
+    asked = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 2, "temperature": 0, "top_logprobs": 1}
+    response = served.http.post("/v1/responses", json=asked | body).json()
+    logprobs = [token["logprob"] for token in chat["choices"][0]["logprobs"]["content"]]
+    assert [token["logprob"] for token in response["output"][0]["content"][0]["logprobs"]] == logprobs
+    return chat["dsa_edge"]["image_tokens"], logprobs
+
+
+def test_each_way_to_send_a_picture_gives_the_same_answer(served):
+    wanted = scores(served, showing(part()))
+    for kind in ("BMP", "TIFF"):
+        assert scores(served, showing(part(saved(picture(144, 96), kind)))) == wanted
+    few_colours = picture(144, 96).quantize()
+    assert scores(served, showing(part(saved(few_colours, "GIF")))) == scores(served, showing(part(saved(few_colours))))
+    assert scores(served, showing(part(TEN_BITS)), image_bits=10) == wanted
+    assert scores(served, showing(part(TEN_BITS)), image_bits=12) != wanted
+    as_string = {"type": "image_url", "image_url": data_url(PHOTO)}
+    assert scores(served, showing(as_string)) == wanted
+    assert scores(served, showing(as_string | {"detail": "low"})) == scores(served, showing(part(detail="low")))
+
+
+def test_ten_frames_and_a_ninth_picture_are_taken(served):
+    frames = [part(saved(picture(32, 18, seed), "JPEG"), detail="low") for seed in range(10)]
+    as_frigate_sends = served.chat([*frames, "Hi"])
+    assert as_frigate_sends.dsa_edge["image_tokens"] == 160
+    assert as_frigate_sends.choices[0].message == served.chat(showing(*frames)).choices[0].message
+    turns = [{"role": "user", "content": showing(frame)} for frame in frames[:9]]
+    assert served.chat(messages=turns).dsa_edge["image_tokens"] == 144
+
+
+def test_a_low_rate_does_not_let_frames_fill_the_memory(served, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_FRAME_PIXELS", 49 * 48 * 48)
+    assert served.post(showing(*[part()] * 7), image_rate=0.1).status_code == 200
+    assert served.post(showing(*[part()] * 8), image_rate=0.1).json()["error"]["code"] == "too_many_images"
+
+
+def test_the_server_chooses_the_detail_unless_the_client_does(seeing):
+    with serving(seeing, image_detail="low") as served:
+        details = [{}, {"detail": "auto"}, {"detail": "high"}]
+        assert [scores(served, showing(part(**detail)))[0] for detail in details] == [16, 16, 112]
+
+
 def test_a_rule_sets_the_rate_unless_the_request_does(served):
     def tokens(text, **body):
         return served.post(showing(part(), text=text), **body).json()["dsa_edge"]["image_tokens"]
@@ -83,9 +134,12 @@ def test_fifty_megapixels_are_taken(served):
     ("parts", "message"),
     [
         ([part(PHOTO[:-200])], "Image 1 is cut short"),
-        ([part(), part(b"text")], "Image 2 is not a JPEG, PNG or WebP"),
+        ([part(), part(b"text")], "Image 2 is not a JPEG, PNG, WebP, GIF, BMP or TIFF"),
         ([part(saved(Image.new("1", (9000, 6000))))], "the limit is 50 megapixels"),
-        ([part(detail="low")] * 9, "9 images, and the limit is 8"),
+        ([part(detail="low")] * 513, "513 images, and the limit is 512"),
+        ([part(saved(Image.new("1", (8192, 6144))), detail="low")] * 11, "528 megapixels together"),
+        ([part(saved(picture(9, 9), "WEBP", save_all=True, append_images=[picture(9, 9, 1)]))], "several frames"),
+        ([part(TEN_BITS)], "fits in 10 bits"),
         ([part()] * 8, "With its images the prompt has at least"),
         ([part("data:image/png;base64,A")], "not valid base64"),
         ([part(detail="sharp")], "messages[0].content[0].image_url.detail"),

@@ -2,6 +2,8 @@
 
 import io
 import json
+import struct
+import zlib
 from base64 import b64encode
 
 import numpy as np
@@ -86,6 +88,18 @@ def picture(width, height, seed=0):
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def deep_png(samples):
+    """A PNG of [height, width, channels] samples in 16 bits, which Pillow writes only for grey."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    height, width, channels = samples.shape
+    header = struct.pack(">IIBB3x", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows, 1)) + chunk(b"IEND", b"")
 
 
 def data_url(data):

@@ -2,83 +2,152 @@
 
 import io
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.images.depth import deep_samples, in_8_bits, recorded_bits
+from dsa_edge.runtime.images.parts import FORMAT_NAMES, Channels
+from dsa_edge.runtime.images.stills import has_several_frames, is_preview
 
 MAX_PIXELS = 50 << 20  # a phone's "50 megapixels" are a little over 50 million
-FORMATS = ("JPEG", "PNG", "WEBP")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _TOO_LARGE = "and the limit is 50 megapixels. Scale it down."
+_TO_UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def opened(source: Any, name: str) -> Image.Image:
-    """`source` is a file's bytes, an array or a Pillow image. Of a file, only the header is read."""
-    if isinstance(source, np.ndarray):
-        image = _of_array(source, name)
-    elif isinstance(source, bytes):
-        image = _of_file(source, name)
-    elif isinstance(source, Image.Image):
-        image = source
-    else:
-        raise DsaEdgeError(f"{name} is a {type(source).__name__}. Give a path, bytes, a PIL image or a NumPy array.")
-    if image.width * image.height > MAX_PIXELS:
-        raise DsaEdgeError(f"{name} has {image.width:,} x {image.height:,} pixels, {_TOO_LARGE}")
-    if not image.width * image.height:
-        raise DsaEdgeError(f"{name} has no pixels.")
-    if image.mode == "F":
-        raise DsaEdgeError(f"{name} holds floats, whose range is not known. Convert it to 8 bits.")
-    return image
+def measure(source: object, name: str) -> tuple[int, int]:
+    """The width and height of a file's bytes, an array or a Pillow image. No pixel is decoded."""
+    with _blaming(name):
+        opened = _opened(source, name)
+    return _size(opened)
 
 
-def upright_rgb(source: Any, name: str) -> Image.Image:
-    """What is transparent becomes white, as in transformers' processors."""
-    image = opened(source, name)
+def upright_rgb(source: object, name: str, bits: int | None = None, channels: Channels = "RGB") -> Image.Image:
+    """Decodes an image. What is transparent becomes white, as in transformers' processors.
+
+    `bits` is the depth of samples that are stored in 16 bits, and `channels` is the order of an array's.
+    """
+    with _blaming(name):
+        opened = _opened(source, name)
+        if isinstance(opened, np.ndarray):
+            return _as_rgb(_of_array(opened, name, bits, channels))
+        samples = deep_samples(opened, name)
+        if samples is None:
+            opened.load()
+            image = _as_rgb(opened)
+        else:
+            image = _as_rgb(_of_array(samples, name, recorded_bits(opened) or bits, "RGB"))
+        turn = _turn_to_upright(opened)
+        return image if turn is None else image.transpose(turn)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Turns Pillow's errors into ours. It warns only of metadata, or of a size that our own limit covers."""
     try:
-        image.load()
-        # A viewer shows a photograph whose EXIF data is damaged, so that is no reason to refuse one.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if image.getexif().get(0x0112, 1) != 1:
-                image = ImageOps.exif_transpose(image)
-    except MemoryError:
+            yield
+    except (DsaEdgeError, MemoryError):
         raise
+    except Image.DecompressionBombError as error:
+        raise DsaEdgeError(f"{name} has far too many pixels, {_TOO_LARGE}") from error
+    except UnidentifiedImageError as error:
+        raise DsaEdgeError(f"{name} is not a {FORMAT_NAMES} image, or is cut short. Save it as one.") from error
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise _damaged(name, error) from error
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey to 255
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+        raise DsaEdgeError(f"{name} is cut short or damaged ({error!s:.200}). Save or copy it again.") from error
+
+
+def _opened(source: object, name: str) -> Image.Image | Array:
+    """Refuses whatever can be refused without decoding."""
+    opened: Image.Image | Array
+    if isinstance(source, np.ndarray):
+        opened = _checked_array(source, name)
+    elif isinstance(source, bytes):
+        opened = Image.open(io.BytesIO(source), formats=FORMATS)
+    elif isinstance(source, Image.Image):
+        opened = source
+    else:
+        raise DsaEdgeError(f"{name} is a {type(source).__name__}. Give a path, bytes, a PIL image or a NumPy array.")
+    width, height = _size(opened)
+    if width * height > MAX_PIXELS:
+        raise DsaEdgeError(f"{name} has {width:,} x {height:,} pixels, {_TOO_LARGE}")
+    if not width * height:
+        raise DsaEdgeError(f"{name} has no pixels.")
+    if isinstance(opened, np.ndarray):
+        return opened
+    if opened.mode == "F":
+        raise DsaEdgeError(f"{name} holds floats, whose range is not known. Convert it to 8 bits.")
+    if is_preview(opened):
+        raise DsaEdgeError(f"{name} opens as a preview alone, as a camera's raw file does. Save it as a JPEG or PNG.")
+    data = source if isinstance(source, bytes) else None
+    if has_several_frames(opened, data):
+        how = "" if data else ", such as the copy() of one"
+        raise DsaEdgeError(f"{name} has several frames or pages. Give each as an image of its own{how}.")
+    return opened
+
+
+def _size(opened: Image.Image | Array) -> tuple[int, int]:
+    return (opened.shape[1], opened.shape[0]) if isinstance(opened, np.ndarray) else opened.size
+
+
+def _checked_array(array: Array, name: str) -> Array:
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
+    unsigned = array.dtype.kind == "u" and array.itemsize <= 2  # in either byte order
+    if not unsigned or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise DsaEdgeError(
+            f"{name} is an array of {array.dtype} {list(array.shape)}. "
+            "Give uint8 or uint16 [height, width], with 3 channels after those for RGB or 4 for RGBA."
+        )
+    return array
+
+
+def _of_array(array: Array, name: str, bits: int | None, channels: Channels) -> Image.Image:
+    if array.ndim == 3 and channels.endswith("X"):
+        array = array[..., :3]
+    if array.ndim == 3 and channels.startswith("BGR"):
+        array = array[..., [2, 1, 0, 3][: array.shape[2]]]
+    return Image.fromarray(array if array.itemsize == 1 else in_8_bits(array, name, bits))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """An alpha that is 0 everywhere is the padding of RGBx, since nobody asks about a picture that cannot be seen."""
+    if image.mode == "La":  # Pillow converts it to nothing else
+        image = image.convert("LA")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    if image.mode != "RGBA":
+        image = image.convert("RGBA")
+    if image.getchannel("A").getbbox() is None:
+        return image.convert("RGB")
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page
 
 
-def _of_file(data: bytes, name: str) -> Image.Image:
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    """It reads EXIF's orientation alone. Pillow's exif_transpose writes every tag again, and fails on a bad one."""
+    if image.format == "TIFF":  # Pillow turns it as it decodes
+        return None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
-            return Image.open(io.BytesIO(data), formats=FORMATS)
-    except Image.DecompressionBombError as error:
-        raise DsaEdgeError(f"{name} has far too many pixels, {_TOO_LARGE}") from error
-    except UnidentifiedImageError as error:
-        raise DsaEdgeError(f"{name} is not a JPEG, PNG or WebP image, or is cut short. Save it as one.") from error
-    except Exception as error:
-        raise _damaged(name, error) from error
-
-
-def _of_array(array: Any, name: str) -> Image.Image:
-    array = array[..., 0] if array.shape[2:] == (1,) else array
-    if array.dtype not in (np.uint8, np.uint16) or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
-        raise DsaEdgeError(
-            f"{name} is an array of {array.dtype} {list(array.shape)}. "
-            "Give uint8 or uint16 [height, width], with 3 channels after those for RGB or 4 for RGBA."
-        )
-    return Image.fromarray(array if array.dtype == np.uint8 else (array >> 8).astype(np.uint8))
-
-
-def _damaged(name: str, error: Exception) -> DsaEdgeError:
-    return DsaEdgeError(f"{name} is cut short or damaged ({error!s:.200}). Save or copy it again.")
+        exif = Image.Image.getexif(image)  # a PNG's own method would load a caller's 16-bit colours as 8
+        orientation = exif.get(ExifTags.Base.Orientation, 1)
+        if isinstance(orientation, bytes):  # the tag is mistyped. It may be text too
+            orientation = orientation[0]
+        return _TO_UPRIGHT.get(int(orientation))
+    except Exception:  # a viewer shows a photograph whose EXIF data cannot be read, as it is stored
+        return None

@@ -15,6 +15,7 @@ SQUARE = 8  # pixels along the side of the squares in which a change is measured
 class _Encoded(NamedTuple):
     frame: Array
     key: bytes
+    tolerance: float  # that its own request gave
 
     @property
     def nbytes(self) -> int:
@@ -25,25 +26,30 @@ class Encodings:
     """It belongs to the thread that takes the turns."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._by_key, self._latest = (
-            backend,
-            Recent[Array](ENCODED_BYTES),
-            Recent[_Encoded](LATEST_BYTES),
-        )
+        self._backend = backend
+        self._by_key = Recent[Array](ENCODED_BYTES)
+        self._latest = Recent[_Encoded](LATEST_BYTES)
 
     def encode(self, frame: Array, key: bytes, place: tuple[int, int], tolerance: float) -> tuple[Array, bytes, bool]:
         """The embeddings, the key of the pixels that they are of, and whether the encoder ran.
 
         `place` is that of the image in its prompt and of the frame in its image. A frame is compared with the last one
-        that was encoded for that place, not the last one that was given, so a slow change cannot creep past.
+        that was encoded for that place, not the last one that was given, so a slow change cannot creep past. The
+        lower of the two requests' tolerances holds, or a client could give 255 and be told of another's picture.
         """
-        latest = self._latest.get(place) if tolerance and self._by_key.get(key) is None else None
-        if latest and latest.frame.shape == frame.shape and largest_change(latest.frame, frame) <= tolerance:
-            frame, key = latest
-        self._latest.put(place, _Encoded(frame, key))
+        if tolerance:
+            given = _Encoded(frame, key, tolerance)
+            latest = self._latest.get(place) if self._by_key.get(key) is None else None
+            frame, key, _ = self._latest.put(place, latest if latest and _alike(latest, given) else given)
         if (known := self._by_key.get(key)) is not None:
             return known, key, False
         return self._by_key.put(key, self._backend.encode(frame)), key, True
+
+
+def _alike(before: _Encoded, after: _Encoded) -> bool:
+    if before.frame.shape != after.frame.shape:
+        return False
+    return largest_change(before.frame, after.frame) <= min(before.tolerance, after.tolerance)
 
 
 def largest_change(before: Array, after: Array) -> float:

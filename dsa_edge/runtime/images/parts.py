@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.images.framing import Detail
@@ -14,6 +14,9 @@ from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.template import Messages
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced
 
+Channels: TypeAlias = Literal["RGB", "RGBA", "RGBX", "BGR", "BGRA", "BGRX"]  # X is padding
+
+FORMAT_NAMES = "JPEG, PNG, WebP, GIF, BMP or TIFF"
 MAX_FILE_BYTES = 512 << 20
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -32,6 +35,8 @@ class ImageInput(NamedTuple):
     source: Any  # a file's bytes, an array or a Pillow image
     name: str  # for an error
     detail: Detail
+    bits: int | None = None  # the depth of samples that are stored in 16 bits
+    channels: Channels = "RGB"  # of an array
 
 
 def with_images(prompt: str | Messages, images: Any) -> Messages:
@@ -48,8 +53,13 @@ def with_images(prompt: str | Messages, images: Any) -> Messages:
     return messages
 
 
-def take_images(messages: Messages, usual: Detail = "auto") -> tuple[list[Any], list[ImageInput]]:
-    """The messages with a mark in each image's place, and the images in order. Text parts are joined by line breaks."""
+def take_images(
+    messages: Messages, detail: Detail = "auto", bits: int | None = None, channels: Channels = "RGB"
+) -> tuple[list[Any], list[ImageInput]]:
+    """The messages with a mark in each image's place, and the images in order. Text parts are joined by line breaks.
+
+    `detail` is that of an image whose part gives none.
+    """
     turns, images = list[Any](), list[ImageInput]()
     for message in messages:
         if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list)):
@@ -60,10 +70,11 @@ def take_images(messages: Messages, usual: Detail = "auto") -> tuple[list[Any], 
             if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
                 pieces += ["\n", part["text"]] if pieces and pieces[-1] is not IMAGE else [part["text"]]
                 continue
-            images.append(_image_of(part, f"Image {len(images) + 1}", usual))
+            image = _image_of(part, f"Image {len(images) + 1}", detail)
+            if message.get("role") not in ("user", "tool"):
+                raise DsaEdgeError(f"{image.name} is not in a message from the user or a tool. Move it to one.")
+            images.append(image._replace(bits=bits, channels=channels))
             pieces.append(IMAGE)
-            if message.get("role") != "user":
-                raise DsaEdgeError(f"{images[-1].name} is not in a message from the user. Move it to one.")
         turns.append({**message, "content": pieces if IMAGE in pieces else "".join(pieces)})
     return turns, images
 

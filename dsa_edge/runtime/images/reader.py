@@ -1,6 +1,7 @@
 """From a request's images to a prompt that is ready to be encoded. Their headers are checked before any is decoded."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from dsa_edge.description.weights import unpack_table
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.ops.mapping import read_rows
 from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.images.framing import Picture, Size, framing_of
+from dsa_edge.runtime.images.framing import Detail, Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
 from dsa_edge.runtime.images.prompt import ImagePrompt
 from dsa_edge.runtime.images.recent import Recent
@@ -20,6 +21,8 @@ from dsa_edge.runtime.images.selection import kept_counts
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 PICTURE_BYTES = 32 << 20
+MAX_REQUEST_PIXELS = 500 << 20  # of a client's images together, which bounds the time to decode them
+MAX_FRAME_PIXELS = 64 << 20  # of their frames, which bounds the memory. It is 256 frames of 512 x 512
 NO_IMAGES = "This model reads text only, and was given an image. Export a vision-language model, such as SmolVLM."
 _QUESTION_CHARACTERS = 1024  # at the end of a long question, which are compared with an image
 
@@ -34,42 +37,54 @@ class Shown(NamedTuple):
 
 
 def size_of(_: Vision, image: ImageInput) -> Size:
-    from dsa_edge.runtime.images.decoding import opened
+    from dsa_edge.runtime.images.decoding import measure
 
-    return opened(image.source, image.name).size
+    return measure(image.source, image.name)
 
 
 def picture_of(vision: Vision, image: ImageInput) -> Picture:
     from dsa_edge.runtime.images.scaling import make_picture
 
-    return make_picture(vision, *image)
+    return make_picture(vision, image)
 
 
 class ImageReader:
     """The latest files stay decoded, since a conversation sends its images again with each question."""
 
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, context: int) -> None:
-        self._shape, self._tokenizer, self._context = bundle.manifest.architecture, tokenizer, context
-        self._weights, self._pictures = bundle.graph.weights, Recent[Picture](PICTURE_BYTES)
+        self._shape = bundle.manifest.architecture
+        self._tokenizer = tokenizer
+        self._context = context
+        self._weights = bundle.graph.weights
+        self._pictures = Recent[Picture](PICTURE_BYTES)
+        self.auto_detail: Detail = "auto"  # what "auto" stands for, which a server may choose for its clients
 
     def prompt(
         self, tokens: list[int], shown: Shown, rate: float, tolerance: float, run: Run | None = None
     ) -> ImagePrompt:
-        """`tokens` are the template's. `run` may do the decoding in another process."""
+        """`tokens` are the template's. A server gives `run`, which decodes its clients' images in another process."""
         vision = self._shape.vision
         assert vision
         require("vision", "Reading an image", "PIL")
         if (marks := tokens.count(vision.token)) != len(shown.images):
             raise DsaEdgeError(f"The chat template shows {marks} of the {len(shown.images)} images. Correct it.")
+        from_client = run is not None
         run = run or (lambda function, image, _: function(vision, image))
-        sizes = [run(size_of, image, 0) for image in shown.images]
+        images = [
+            image._replace(detail=self.auto_detail) if image.detail == "auto" else image for image in shown.images
+        ]
+        sizes = [run(size_of, image, 0) for image in images]
         least = len(tokens) - marks
-        for image, size in zip(shown.images, sizes, strict=True):
+        frame_tokens = 0  # before any is dropped
+        for image, size in zip(images, sizes, strict=True):
             frames, each = framing_of(vision, size, image.detail).tokens(vision)
             tiles, of_last = kept_counts(frames, each, rate)
             least += tiles * each + of_last
+            frame_tokens += frames * each
         self._check_length(least, "at least ")
-        pictures = [self._picture(image, size, run) for image, size in zip(shown.images, sizes, strict=True)]
+        if from_client:
+            self._check_pixels(sum(map(math.prod, sizes)), frame_tokens, vision.token_side**2)
+        pictures = [self._picture(image, size, run) for image, size in zip(images, sizes, strict=True)]
         words = self._tokenizer.encode_plain(shown.question[-_QUESTION_CHARACTERS:]) if rate < 1 else []
         question = np.zeros((0, self._shape.hidden), np.float32)
         if words:
@@ -81,15 +96,34 @@ class ImageReader:
 
     def _picture(self, image: ImageInput, size: Size, run: Run) -> Picture:
         """An array or a Pillow image may have changed in place, so only a file is known again."""
-        key = (hashlib.sha256(image.source).digest(), image.detail) if isinstance(image.source, bytes) else None
+        is_file = isinstance(image.source, bytes)
+        key = (hashlib.sha256(image.source).digest(), image.detail, image.bits) if is_file else None
         picture: Picture = self._pictures.get(key) or run(picture_of, image, size[0] * size[1])
         return self._pictures.put(key, picture) if key else picture
+
+    def _check_pixels(self, given: int, frame_tokens: int, token_pixels: int) -> None:
+        """A small file may hold many pixels, and at a low image rate the context does not bound the frames."""
+        most_tokens = max(MAX_FRAME_PIXELS // token_pixels, self._context)
+        if given > MAX_REQUEST_PIXELS:
+            raise RequestError(
+                f"The images have {given >> 20:,} megapixels together, and the limit is {MAX_REQUEST_PIXELS >> 20}. "
+                "Send fewer, or scale them down.",
+                "messages",
+                "too_many_images",
+            )
+        if frame_tokens > most_tokens:
+            raise RequestError(
+                f"Scaled for the encoder, the images have {frame_tokens * token_pixels >> 20:,} megapixels together, "
+                f'and the limit is {most_tokens * token_pixels >> 20:,}. Send fewer, or give the detail "low".',
+                "messages",
+                "too_many_images",
+            )
 
     def _check_length(self, count: int, bound: str = "") -> None:
         if count > self._context:
             raise RequestError(
                 f"With its images the prompt has {bound}{count:,} tokens, and the context holds {self._context:,}. "
-                'Give fewer images, the detail "low" or a lower image rate, or raise --context.',
+                'Give fewer images, the detail "low" (--image-detail low) or a lower image rate, or raise --context.',
                 "messages",
                 "context_length_exceeded",
             )

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,15 +10,18 @@ from PIL import Image
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Vision
 from dsa_edge.runtime.images.decoding import upright_rgb
-from dsa_edge.runtime.images.framing import Detail, Picture, Size, framing_of
+from dsa_edge.runtime.images.framing import Picture, Size, framing_of
+from dsa_edge.runtime.images.parts import ImageInput
 
 _MOST_THREADS = 8
 
 
-def make_picture(vision: Vision, source: Any, name: str, detail: Detail) -> Picture:
+def make_picture(vision: Vision, given: ImageInput) -> Picture:
     """On one core this would take longer than a GPU takes to encode the frames, so all cores share it."""
-    image, threads = upright_rgb(source, name), min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    framing, resample = framing_of(vision, image.size, detail), Image.Resampling(vision.resample)
+    image = upright_rgb(given.source, given.name, given.bits, given.channels)
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    framing = framing_of(vision, image.size, given.detail)
+    resample = Image.Resampling(vision.resample)
     with ThreadPoolExecutor(threads) as pool:
         for size in framing.steps:
             image = _scaled(image, size, resample, pool, threads)

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, ChatOptions, Ignored, ImageOptions, Json, SamplingOptions, StrictBody
 
-MAX_MESSAGES, MAX_IMAGES = 1024, 8
+MAX_MESSAGES = 1024
+MAX_IMAGES = 512
 MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 1 << 20, 16 << 20
 _MOST_PRIORITY = 2**31
 
@@ -43,6 +44,14 @@ class ImagePart(LenientBody):
     type: Literal["image_url"]
     image_url: ImageUrl
 
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_string(cls, data: Any) -> Any:
+        """Many clients give the URL alone, with any detail beside it."""
+        if isinstance(data, dict) and isinstance(data.get("image_url"), str):
+            return data | {"image_url": {"url": data["image_url"], "detail": data.get("detail")}}
+        return data
+
 
 ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
@@ -69,6 +78,14 @@ class ChatCompletionMessage(LenientBody):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _strings_as_parts(cls, content: Any) -> Any:
+        """Frigate puts its text behind its images as a bare string."""
+        if not isinstance(content, list) or len(content) > MAX_MESSAGES:
+            return content
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
 
     @property
     def text(self) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
@@ -19,6 +19,16 @@ class Part(LenientBody):
     refusal: str = ""
     image_url: str = Field(default="", validate_default=True)
     detail: Detail = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_an_object(cls, data: Any) -> Any:
+        """Some clients give the URL as a chat's part has it."""
+        if isinstance(data, dict) and isinstance(holder := data.get("image_url"), dict):
+            return without_nulls(
+                data | {"image_url": holder.get("url"), "detail": holder.get("detail", data.get("detail"))}
+            )
+        return data
 
     @field_validator("image_url")
     @classmethod

@@ -121,13 +121,14 @@ class Preprocessor:
             raise unsupported("image_url", "an image's tokens are chosen as it is encoded, so count them in a reply")
         return self._encoded([message.as_turn() for message in request.messages], request, limit)
 
-    def _with_images_taken(self, request: Conversation) -> tuple[list[Json], list[ImageInput]]:
+    def _with_images_taken(self, request: ChatRequest) -> tuple[list[Json], list[ImageInput]]:
         if (count := sum(message.images for message in request.messages)) and not self._reads_images:
             raise ApiError(NO_IMAGES, "messages", "unsupported_parameter")
         if count > MAX_IMAGES:
-            raise ApiError(f"The request has {count:,} images, and the limit is {MAX_IMAGES}. Send fewer.", "messages")
+            refusal = f"The request has {count:,} images, and the limit is {MAX_IMAGES}. Send fewer."
+            raise ApiError(refusal, "messages", "too_many_images")
         try:
-            return take_images([message.as_turn() for message in request.messages])
+            return take_images([message.as_turn() for message in request.messages], bits=request.image_bits)
         except DsaEdgeError as error:
             raise ApiError(str(error), "messages", "invalid_image") from error
 
