@@ -20,6 +20,7 @@ from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import PowerSettings
+from dsa_edge.power.dvfs.policy import Cap
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.runtime.engine.drafting import choose_speculate
 from dsa_edge.runtime.engine.slots import check_slots
@@ -106,7 +107,7 @@ class Daemon:
         self.engine, self._log = Scheduler(open_model, settings.queue, metrics.observe), RequestLog()
         self.engine.on_turn = metrics.observe_turn
         hosts = [settings.host, *settings.allow_host]
-        app = make_app(name, self._intake, self.engine, metrics, settings.api_key, hosts, self._log)
+        app = make_app(name, self._intake, self.engine, metrics, settings.api_key, hosts, self._log, _cap_watts(power))
         self._server = _Server(
             uvicorn.Config(
                 app,
@@ -244,6 +245,12 @@ class Daemon:
             line = f"Stuck: the {' and the '.join(stalled)}." if stalled else "Nothing is stuck any longer."
             self._log.write("health", line, logging.ERROR if stalled else logging.INFO)
         return stalled
+
+
+def _cap_watts(power: PowerSettings | None) -> float | None:
+    """The cap on the board's total, which the page plots. A cap on chosen rails is on another sum."""
+    policy = power.policy if power else None
+    return policy.watts if isinstance(policy, Cap) and policy.rails is None else None
 
 
 def _watching() -> PowerSettings | None:

@@ -24,7 +24,15 @@ from dsa_edge.serve.monitoring.health import stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog, record_of
 from dsa_edge.serve.monitoring.metrics import Metrics, live_readings, queue_of
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, of_validation
-from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, SparsityParams, TokenizeChat, TokenizeText
+from dsa_edge.serve.protocol.requests import (
+    MAX_BODY_BYTES,
+    MAX_BYTES_WITH_IMAGES,
+    ChatRequest,
+    CompletionRequest,
+    SparsityParams,
+    TokenizeChat,
+    TokenizeText,
+)
 from dsa_edge.serve.protocol.responses import ResponsesRequest
 from dsa_edge.serve.scheduling.input_processor import InputProcessor, Preprocess
 from dsa_edge.serve.scheduling.preprocess import Preprocessor
@@ -68,10 +76,11 @@ def make_app(
     api_key: str | None,
     hosts: Collection[str],
     log: RequestLog | None = None,
+    cap_watts: float | None = None,
 ) -> GuardMiddleware:
     app = FastAPI(title="dsa-edge", version="v1", docs_url=None, redoc_url=None)
     _add_api(app, name, intake, engine, metrics.build.fingerprint if metrics.build else None)
-    _add_operations(app, name, engine, metrics, intake)
+    _add_operations(app, name, engine, metrics, intake, cap_watts)
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -147,7 +156,9 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
         return card
 
 
-def _add_operations(app: FastAPI, name: str, engine: Scheduler, metrics: Metrics, intake: InputProcessor) -> None:
+def _add_operations(
+    app: FastAPI, name: str, engine: Scheduler, metrics: Metrics, intake: InputProcessor, cap_watts: float | None
+) -> None:
     def ready() -> bool:
         return engine.ready and not stalled_threads(engine, intake)
 
@@ -174,6 +185,9 @@ def _add_operations(app: FastAPI, name: str, engine: Scheduler, metrics: Metrics
             **metrics.versions,
             "backend": backend,
             "reads_images": intake.reads_images,
+            "context": intake.prompts.context,
+            "max_body_bytes": MAX_BYTES_WITH_IMAGES if intake.reads_images else MAX_BODY_BYTES,
+            "cap_watts": cap_watts,
             "ready": ready(),
             **live_readings(engine),
             "requests": queue_of(engine),

@@ -1,6 +1,5 @@
 """A job's results as OpenAI's objects, whole or in chunks."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +30,7 @@ class Reply(ABC):
         self._with_logprobs = request.logprobs is not None and request.logprobs is not False
         self._echo = str(request.prompt) if isinstance(request, CompletionRequest) and request.echo else ""
         self._offset = len(request.prompt) if isinstance(request, CompletionRequest) else 0
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.prefix}-{job.id}", "created": int(time.time()), "model": model}
         self._head["system_fingerprint"] = fingerprint
 
     def whole(self, pieces: Sequence[TokenOutput]) -> Json:

@@ -68,15 +68,19 @@ def queue_of(engine: Scheduler) -> list[Json]:
     running, now = engine.running, time.monotonic()
 
     def state(job: RequestState) -> str:
+        if job in running and job.encoding:
+            return "encode"
         if job in running:
             return "decode" if job.prefilled else "prefill"
         return "preempted" if job.started else "waiting"
 
     return [
         {
+            "id": job.id,
             "state": state(job),
             "priority": job.priority,
             "prompt_tokens": len(job.prompt),
+            "prefilled_tokens": min(job.position, len(job.prompt)),
             "completion_tokens": len(job.usage.tokens),
             "age_s": now - job.arrived,
         }

@@ -1,6 +1,7 @@
 """One request's work, which the engine's thread fills in and the HTTP side reads."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from dsa_edge.runtime.engine.request_state import GenerationState
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error
@@ -9,6 +10,8 @@ from dsa_edge.serve.request_policy.selection import SparsitySelection
 
 @dataclass(eq=False)
 class RequestState(GenerationState[SparsitySelection]):
+    id: str = field(default_factory=lambda: secrets.token_hex(12))  # its reply's id ends with this
+
     @property
     def refusal(self) -> ApiError | None:
         """Its error, as a client gets it."""
