@@ -1,9 +1,7 @@
 """`eval --tasks`: the user's own prompts and expected answers, scored in each mode. It needs no torch."""
 
 import json
-import re
 import time
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, Field, StringConstraints, field_validator, model_validator
 
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.matching import gives, plain
 from dsa_edge.files import read_jsonl
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -24,7 +23,6 @@ from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.template import Message
 
 _EXAMPLE = '{"prompt": "What is the capital of Italy?", "expected": "Rome"}'
-_UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af"  # scripts that put no space after a word
 
 _Answer = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -93,14 +91,13 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         }
 
     def accepts(self, answer: str) -> bool:
-        """Case and spacing do not count. A word or a number must be whole: 4 is not in 42, -4 or 4.5."""
+        """Whether the answer's text is right. Case and spacing do not count."""
         if self.expected is None:
             return True
-        said = _plain(answer)
-        wanted = [_plain(text) for text in ([self.expected] if isinstance(self.expected, str) else self.expected)]
+        expected = [self.expected] if isinstance(self.expected, str) else self.expected
         if self.match == "exact":
-            return said in wanted or said.removesuffix(".") in wanted
-        return any(re.search(_whole(text), said) for text in wanted)
+            return any(plain(text) in (plain(answer), plain(answer).removesuffix(".")) for text in expected)
+        return gives(answer, expected, self.prompt or " ".join(message.content for message in self.messages or ()))
 
 
 @dataclass(frozen=True)
@@ -126,24 +123,13 @@ class TaskScore:
     slowest_answer_s: float = 0.0
 
 
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
 def _comparable(value: Any) -> Any:
     """Text is compared as an answer is. A boolean is no number."""
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_comparable, value))
-    return _plain(value) if isinstance(value, str) else (value,) if isinstance(value, bool) else value
-
-
-def _whole(text: str) -> str:
-    letter = rf"[^\W{_UNSPACED}]"
-    before = rf"(?<!{letter})" * bool(re.match(letter, text[0])) + r"(?<!\d[.,])(?<!^-)(?<! -)" * text[0].isdigit()
-    after = rf"(?!{letter})" * bool(re.match(letter, text[-1])) + r"(?![.,]\d)" * text[-1].isdigit()
-    return before + re.escape(text) + after
+    return plain(value) if isinstance(value, str) else (value,) if isinstance(value, bool) else value
 
 
 def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:

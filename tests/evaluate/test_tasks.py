@@ -26,6 +26,53 @@ def test_matching(expected, match, answer, right):
 
 
 @pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        (
+            "no",
+            [
+                "No.",
+                "no",
+                "**No**, it is clear.",
+                "No there isn't.",
+                "The answer is no.",
+                "No\nAll is clear",
+                "No - clear",
+            ],
+            ["Yes, there is no danger.", "I have no idea.", "No idea.", "Yes and no.", "Yes, a no-go area.", "Nobody."],
+        ),
+        ("yes", ["Yes, there is no danger.", "No doubt: yes.", "Yes it is"], ["No. I cannot say yes.", "Yes or no?"]),
+        ("true", ["True.", "That is not false."], ["That is not true.", "False. The opposite is true."]),
+        ("Rome", ["Rome, not Milan.", "Not Milan but Rome."], ["It is not Rome.", "It isn't in Rome, but in Milan."]),
+        (
+            4,
+            ["4", "3 + 1 = 4", "First 7, then it is **4**.", "4, not 5.", "She had 5, so 4 are left.", "4.0", "是4个"],
+            ["3 + 4 = 7", "1, 2, 3, 4, 5", "3 or 4", "4 or 5", "Not 4.", "2 + 2 = 4. Add 1 to get 5.", "4 + 4", "B4"],
+        ),
+        (-1000, ["It is -1,000."], ["1000", "2000-1000", "-1,000,000"]),
+        (["1", "one"], ["One.", "There is one person."], ["Two people, one with a hat.", "Twenty-one"]),
+    ],
+)
+def test_an_answer_that_only_passes_by_the_expected_one_is_wrong(expected, right, wrong):
+    task = Task(prompt="?", expected=expected)
+    assert [answer for answer in right + wrong if task.accepts(answer)] == right
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected", "right", "wrong"),
+    [
+        ("Add 53 and 31.", 84, "84 is the sum of 53 and 31.", "It is near 84. The sum is 53."),
+        ("What is 8 - 4?", 4, "8 - 4 = 4", "8 - 4 = 8"),
+        ("What is 8 minus 4?", 4, "8 minus 4 is 4.", "What is 8 minus 4?"),
+        ("Order 582 has 6 cups. How many?", 6, "Order 582 has 6 cups.", "It has 6 cups. So, 582."),
+    ],
+)
+def test_the_questions_own_numbers_are_passed_over(prompt, expected, right, wrong):
+    task = Task(messages=[{"role": "user", "content": prompt}], expected=expected)
+    assert task.accepts(right) and not task.accepts(wrong)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ({"prompt": "Hi", "answer": "x"}, "answer: Extra inputs"),
