@@ -7,6 +7,8 @@ images:
 configMapGenerator:
   - name: dsa-edge-policies
     files: [power.yaml]
+# No pod changes a clock until this line is uncommented. The pods then follow power.yaml.
+# components: [governor]
 resources:
   - namespace.yaml
   - service.yaml

@@ -1,5 +1,7 @@
 """That the manifests agree with the rest of the product. benchmarks/manifests.py gives them to a real API server."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -34,8 +36,18 @@ def test_each_board_has_a_daemonset_with_an_image_that_it_can_run(name):
 def test_the_pod_s_command_parses_and_has_time_to_drain():
     values = parse(CONTAINER["args"], whole=True)
     assert values["port"] == CONTAINER["ports"][0]["containerPort"]
-    assert load_policy(str(FOLDER / Path(values["power"]).name)).target_share == 0.8
     assert POD["terminationGracePeriodSeconds"] > values["drain_s"] + 15
+
+
+def test_a_pod_needs_the_gpu_and_governs_only_with_the_component():
+    [image_command] = re.findall(r"^CMD (.*)$", (ROOT / "devices/Containerfile").read_text(), re.MULTILINE)
+    for words in (CONTAINER["args"], json.loads(image_command)):
+        values = parse(words, whole=True)
+        assert (values["power"], values["backend"]) == (None, "cuda")
+    assert "components" not in load("kustomization.yaml")
+    [change] = yaml.safe_load(load("governor/kustomization.yaml")["patches"][0]["patch"])
+    power = parse([*CONTAINER["args"], change["value"]], whole=True)["power"]
+    assert load_policy(str(FOLDER / Path(power).name)).target_share == 0.8
 
 
 def test_the_governor_finds_the_whole_board_in_the_paths_that_are_mounted(board, tmp_path):

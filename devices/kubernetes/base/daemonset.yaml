@@ -29,7 +29,7 @@ spec:
         - name: dsa-edge
           image: dsa-edge
           # With --backend auto, a pod that cannot reach the GPU would run on the CPU and look healthy.
-          args: [serve, /opt/dsa-edge/bundle, --host, 0.0.0.0, --backend, cuda, --power, /etc/dsa-edge/power.yaml]
+          args: [serve, /opt/dsa-edge/bundle, --host, 0.0.0.0, --backend, cuda]
           env:
             - name: DSA_EDGE_ROOT
               value: /host
