@@ -47,7 +47,12 @@ for minor in $(seq 17 "$glibc"); do platforms+=(--platform "manylinux_2_${minor}
 pip download --no-deps --only-binary :all: --python-version "$python" "${platforms[@]}" \
   --dest "$work/kit/wheels" --requirement "$work/pinned.txt" pip
 
-cp -RL "$bundle" "$work/kit/bundle"
+cp -RPp "$bundle/." "$work/kit/bundle"
+# A link that leads out of the bundle would lead nowhere on the board, so the kit gets what it leads to.
+(cd "$bundle" && find . -type l \( -lname '/*' -o -lname '*..*' \) -print0) | while IFS= read -r -d '' link; do
+  rm "$work/kit/bundle/$link"
+  cp -RLp "$bundle/$link" "$work/kit/bundle/$link"
+done
 cp "$source/devices/install.sh" "$source/devices/Containerfile" "$work/kit"
 cp -R "$source/power" "$work/kit/power"  # the unit, the udev rules, the tmpfiles entry and the policies
 echo "$python $machine" >"$work/kit/target"

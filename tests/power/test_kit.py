@@ -31,6 +31,17 @@ def test_the_kit_holds_the_service_s_files_beside_its_installer(tmp_path):
         assert (tmp_path / "kit/power" / name).read_bytes() == (ROOT / "power" / name).read_bytes()
 
 
+def test_the_kit_keeps_modes_and_inner_links_and_copies_what_lies_outside(tmp_path):
+    write(tmp_path, {"bundle/secret": "mine", "rules.yaml": "outside"})
+    (tmp_path / "bundle/secret").chmod(0o600)
+    (tmp_path / "bundle/latest").symlink_to(".")
+    (tmp_path / "bundle/my rules.yaml").symlink_to("../rules.yaml")
+    assert make_kit(tmp_path, _TOOLS).returncode == 0
+    bundle = tmp_path / "kit/bundle"
+    assert (bundle / "secret").stat().st_mode & 0o777 == 0o600 and (bundle / "latest").readlink() == Path()
+    assert (bundle / "my rules.yaml").read_text() == "outside" and not (bundle / "my rules.yaml").is_symlink()
+
+
 def test_a_python_without_venv_is_named(tmp_path):
     result = make_kit(tmp_path, "#!/bin/sh\nexit 1\n")
     assert result.returncode == 1 and "apt install python3-venv" in result.stderr
