@@ -8,13 +8,16 @@ from typing import Any
 
 import click
 
+from dsa_edge.backends.select import BACKENDS
 from dsa_edge.cli.console import print_json, print_table
-from dsa_edge.cli.options import PATH, FiniteRange, as_json, together
-from dsa_edge.deploy import report
+from dsa_edge.cli.options import PATH, FiniteRange, as_json, together, with_names
+from dsa_edge.deploy import drop_ins, outputs, report
 from dsa_edge.deploy.client import DEFAULT_QUESTION, DEFAULT_TIMEOUT_S, SmokeTest
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.kit import is_kit
+from dsa_edge.deploy.layout import HOME
 from dsa_edge.deploy.rollout import NotServingError, Outcome, Rollout
+from dsa_edge.power.dvfs.policy import policy_names
 
 NOT_SERVING = 3  # the exit status, as of `systemctl status`
 
@@ -26,7 +29,7 @@ _test_options = together(
         "timeout_s",
         type=FiniteRange(1, 86400),
         default=DEFAULT_TIMEOUT_S,
-        help="Seconds for the start, and again for the answer.",
+        help="Seconds for each of the check of outputs, the start and the answer.",
     ),
     as_json,
 )
@@ -46,17 +49,36 @@ def deploy() -> None:
 
 @deploy.command()
 @click.argument("kit", type=PATH, required=False)
+@click.option(
+    "--power",
+    metavar="POLICY",
+    help=with_names(
+        "Let the service set the clocks by a policy's file or name, as in cap:watts=15. Updates keep it.",
+        [*policy_names(), drop_ins.NO_POLICY],
+    ),
+)
 @_source_options
 @_test_options
-def install(kit: Path | None, dry_run: bool, reinstall: bool, as_json: bool, **test: Any) -> None:
-    """Make the user, the rules and the unit, and start KIT. By default that is the kit that this command is in."""
+def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool, as_json: bool, **test: Any) -> None:
+    """Make the user, the rules and the unit, and start KIT. By default that is the kit that this command is in.
+
+    On a board that has the service, --power needs no kit.
+    """
+    host = Host()
     folder = kit or Path(sys.prefix).parent
-    if kit is None and not (is_kit(folder) and (folder / "bundle").is_dir()):
-        raise click.UsageError("This dsa-edge is not in a kit. Name the kit's folder.")
+    installing = kit is not None or (is_kit(folder) and (folder / "bundle").is_dir())
+    if power is not None:
+        transient = [host.path(f"{HOME}/bundles"), host.path(f"{HOME}/software")]
+        power = drop_ins.checked_policy(power, [*transient, folder] if installing else transient)
+    if not installing:
+        if power is None:
+            raise click.UsageError("This dsa-edge is not in a kit. Name the kit's folder.")
+        folder = host.path(f"{HOME}/bundle")
     if dry_run:
-        _print_steps(report.dry_run(Host(), folder, installing=True, reinstall=reinstall), as_json)
+        _print_steps(report.dry_run(host, folder, installing, reinstall, power), as_json)
     else:
-        _roll_out(lambda rollout: rollout.install(folder, reinstall), test, as_json)
+        action = Rollout.install if installing else Rollout.update
+        _roll_out(lambda rollout: action(rollout, folder, reinstall), test, as_json, power)
 
 
 @deploy.command()
@@ -64,9 +86,9 @@ def install(kit: Path | None, dry_run: bool, reinstall: bool, as_json: bool, **t
 @_source_options
 @_test_options
 def update(source: Path, dry_run: bool, reinstall: bool, as_json: bool, **test: Any) -> None:
-    """Verify a kit or a bundle, start it and ask it a question. If that fails, go back."""
+    """Verify a kit or a bundle, check its outputs, start it and ask it a question. If that fails, go back."""
     if dry_run:
-        _print_steps(report.dry_run(Host(), source, installing=False, reinstall=reinstall), as_json)
+        _print_steps(report.dry_run(Host(), source, installing=False, reinstall=reinstall, power=None), as_json)
     else:
         _roll_out(lambda rollout: rollout.update(source, reinstall), test, as_json)
 
@@ -91,13 +113,25 @@ def status(as_json: bool) -> None:
         rows.append(("Service", f"{found.service}, {boot}, restarted {found.restarts} times"))
         backend = found.serving["backend"] if found.serving else "only root can ask it"
         rows.append(("Serving", f"no. {found.fault}" if found.fault else f"yes ({backend})"))
+        if found.serving:
+            rows.append(("Power", found.serving["power"] or "no policy, so the clocks are left alone"))
         print_table(rows + [("Edited", name) for name in found.edited] + [("Kept", name) for name in found.kept])
     click.get_current_context().exit(NOT_SERVING if found.fault else 0)
 
 
-def _roll_out(action: Callable[[Rollout], Outcome], test: dict[str, Any], as_json: bool) -> None:
+@deploy.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
+def check(bundle: Path, backend: str) -> None:
+    """Compare BUNDLE's outputs with those stored at export, as an update's trial does."""
+    click.echo(outputs.check_bundle(bundle, backend))
+
+
+def _roll_out(
+    action: Callable[[Rollout], Outcome], test: dict[str, Any], as_json: bool, power: str | None = None
+) -> None:
     try:
-        outcome = action(Rollout(Host(), SmokeTest(**test)))
+        outcome = action(Rollout(Host(), SmokeTest(**test), power))
     except NotServingError as error:
         click.ClickException(str(error)).show()
         sys.exit(NOT_SERVING)

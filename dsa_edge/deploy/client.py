@@ -3,6 +3,7 @@
 import http.client
 import ipaddress
 import json
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -24,7 +25,7 @@ class SmokeTest:
 
     question: str = DEFAULT_QUESTION
     expect: str = ""  # text that the answer must hold, in any case
-    timeout_s: float = DEFAULT_TIMEOUT_S  # for the start, and again for the answer
+    timeout_s: float = DEFAULT_TIMEOUT_S  # for each of the check of outputs, the start and the answer
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Client:
     host: str
     port: int
     api_key: str | None = field(repr=False)
+    words: Sequence[str] = field(default=(), repr=False)  # the daemon's command line
 
     @classmethod
     def of_process(cls, pid: int) -> "Client":
@@ -50,13 +52,14 @@ class Client:
             raise DsaEdgeError("It has exited.") from error
         if not addresses:
             raise DsaEdgeError("It listens on no port.")
-        for word, following in pairwise([*words, ""]):
-            name, equals, value = word.partition("=")
-            if name == "--api-key":
-                key = value if equals else following
+        key = _last_value(words, "--api-key") or key
         address = ipaddress.ip_address(addresses[0].ip)
         loopback = "127.0.0.1" if address.version == 4 else "::1"
-        return cls(loopback if address.is_unspecified else str(address), addresses[0].port, key)
+        return cls(loopback if address.is_unspecified else str(address), addresses[0].port, key, words)
+
+    def option(self, name: str) -> str | None:
+        """The value that the daemon's command line gives an option."""
+        return _last_value(self.words, name)
 
     def status(self) -> dict[str, Any]:
         return self._request("/status", None, _STATUS_TIMEOUT_S)
@@ -94,3 +97,12 @@ class Client:
         if response.status != 200:
             raise DsaEdgeError(f"It answered with status {response.status}: {reply.get('error', {}).get('message')}")
         return reply
+
+
+def _last_value(words: Sequence[str], option: str) -> str | None:
+    found = None
+    for word, following in pairwise([*words, ""]):
+        name, equals, value = word.partition("=")
+        if name == option:
+            found = value if equals else following
+    return found

@@ -1,11 +1,13 @@
 """The machine that is deployed to: its files and its programs."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.sysfs import board_root
@@ -43,9 +45,14 @@ class Host:
         except subprocess.TimeoutExpired as error:
             raise DsaEdgeError(f"{name} did not finish within {timeout_s:g} s.") from error
         if result.returncode:
-            said = "\n".join(result.stderr.strip().splitlines()[-_LAST_LINES:]).removeprefix("Error: ")
+            said = "\n".join(result.stderr.strip().splitlines()[-_LAST_LINES:])
+            said = re.sub(r"^Error: ", "", said, flags=re.MULTILINE)
             raise DsaEdgeError(said or f"{name} failed with status {result.returncode}.")
         return result.stdout
+
+    def run_software(self, software: Path, *words: str | Path, **options: Any) -> str:
+        """Run `dsa-edge` as it is installed in a folder of software."""
+        return self.run(software / "venv/bin/python", "-I", "-m", "dsa_edge", *words, **options)
 
     def flush(self, folder: Path) -> None:
         """Write the folder's whole file system to the disk. A venv has too many files to sync singly on an SD card."""

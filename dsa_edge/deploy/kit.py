@@ -1,6 +1,8 @@
 """A kit, as devices/make-kit.sh writes it: verifying its software, and installing that."""
 
 import hashlib
+import os
+import re
 import shutil
 import zipfile
 import zlib
@@ -11,10 +13,12 @@ from pathlib import Path
 
 from dsa_edge.deploy.host import Host
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.files import read_text
 
 _INSTALLER_FILES = ("install.sh", "requirements.txt", "target")
 _INSTALL_TIMEOUT_S = 1800
 _BYTECODE_FACTOR = 1.5  # pip compiles what it unpacks
+_SAY_TARGET = "import platform, sys; print('%d.%d' % sys.version_info[:2], platform.machine())"
 
 
 def is_kit(folder: Path) -> bool:
@@ -36,6 +40,8 @@ class Kit:
         missing = [name for name in _INSTALLER_FILES if not (folder / name).is_file()]
         if missing or not any(wheel.name.startswith("dsa_edge-") for wheel in wheels):
             raise DsaEdgeError(f"{folder} lacks {missing[0] if missing else 'its dsa_edge wheel'}. Copy the kit again.")
+        if absent := _absent_wheels(folder, wheels):
+            raise DsaEdgeError(f"{folder} lacks the wheel of {', '.join(absent)}. Copy the kit again.")
         digest.update((folder / "requirements.txt").read_bytes())
         for wheel in wheels:
             with _opened(wheel) as archive:
@@ -47,8 +53,15 @@ class Kit:
     def bundle(self) -> Path:
         return self.folder / "bundle"
 
-    def verify(self) -> None:
-        """Check every file of every wheel against its CRC."""
+    def verify(self, host: Host) -> None:
+        """Check that the kit is for the board's Python, and every file of every wheel against its CRC."""
+        python = os.environ.get("PYTHON") or host.path("/usr/bin/python3")  # as install.sh chooses it
+        if Path(python).exists():
+            wanted = read_text(self.folder / "target").strip()
+            if (found := host.run(python, "-c", _SAY_TARGET).strip()) != wanted:
+                raise DsaEdgeError(
+                    f"{self.folder} is for Python {wanted}, and {python} is {found}. Make the kit for this JetPack."
+                )
         for wheel in self.wheels:
             with _opened(wheel) as archive:
                 if name := archive.testzip():
@@ -64,6 +77,25 @@ class Kit:
         except DsaEdgeError as error:
             raise DsaEdgeError(f"The software in {self.folder} did not install: {error}") from error
         (folder / "wheels").unlink()
+
+
+def _absent_wheels(folder: Path, wheels: list[Path]) -> list[str]:
+    """List what the installer will ask for and not find. Each requirement is a name, or a name and its version."""
+    lines = (line.partition("#")[0].strip() for line in read_text(folder / "requirements.txt").splitlines())
+    required = [line for line in lines if line]
+    if "dsa-edge" not in required:
+        raise DsaEdgeError(f"{folder / 'requirements.txt'} does not name dsa-edge. Copy the kit again.")
+    if "wheels/pip-" in read_text(folder / "install.sh"):
+        required.append("pip")
+    present = set()
+    for wheel in wheels:
+        name, _, rest = wheel.name.partition("-")
+        present |= {_normalized(name), _normalized(f"{name}=={rest.partition('-')[0]}")}
+    return [requirement for requirement in required if _normalized(requirement) not in present]
+
+
+def _normalized(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", requirement).lower()
 
 
 @contextmanager

@@ -6,6 +6,7 @@
     software/N-ID/   a venv. Versions share it until a kit brings another
     bundles/N-ID/    a bundle, with the profiles and other files that were added to it
     kept/N-ID/       those added files, once their version is gone
+    brought.json     which of those files came with a bundle, and were not made on the board
 
 Numbers only rise. So whatever has a number above the current one is left from an attempt that was never accepted.
 """
@@ -24,7 +25,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.bundle.atomic import replace_with_link
-from dsa_edge.deploy import bundles
+from dsa_edge.deploy import bundles, user_files
 from dsa_edge.deploy.host import Host
 from dsa_edge.errors import DsaEdgeError, explain
 
@@ -85,13 +86,19 @@ class Layout:
         return current and self._read(current.record.previous)
 
     def foreign_entries(self) -> list[str]:
-        """Those of `venv` and `bundle` that were put there by hand, as release 0.1.0's manual had it."""
+        """Those of `venv` and `bundle` that were put there by hand."""
         return [name for name in ENTRIES if os.path.lexists(self.home / name) and not self._is_linked(name)]
 
     def numbered(self, kind: str) -> list[tuple[int, Path]]:
         """Our folders of one kind, oldest first. Anything else in there is somebody's own, and is never touched."""
         found = (path for path in (self.home / kind).glob("*") if _is_ours(path))
         return sorted((int(path.name.partition("-")[0]), path) for path in found)
+
+    def latest_folder_of(self, bundle_id: str) -> Path | None:
+        """The folder, live or kept, in which a model last was on this board."""
+        folders = sorted(self.numbered("kept") + self.numbered("bundles"))
+        accepted = [path for number, path in folders if number <= self.current_number]
+        return next((path for path in reversed(accepted) if path.name.endswith(bundle_id)), None)
 
     def new_folder(self, kind: str, identifier: str) -> Path:
         """An empty one for the next version."""
@@ -130,7 +137,7 @@ class Layout:
             if made_for > number:  # it holds only copies
                 shutil.rmtree(folder)
             elif folder not in (version.bundle for version in live):
-                bundles.retire(folder, self.home / "kept" / folder.name, [version.bundle for version in live])
+                user_files.retire(folder, self.home / "kept" / folder.name, [version.bundle for version in live])
         for _, folder in self.numbered("software"):
             if folder not in (version.software for version in live):
                 shutil.rmtree(folder)

@@ -6,14 +6,15 @@ from typing import Any
 
 from dsa_edge.bundle.profiles import profile_names
 from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.deploy import bundles, system
+from dsa_edge.deploy import bundles, drop_ins, system, user_files
 from dsa_edge.deploy.client import Client
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.kit import Kit
 from dsa_edge.deploy.layout import Layout, Version
+from dsa_edge.deploy.merging import Merge
 from dsa_edge.deploy.rollout import check_installed
 from dsa_edge.deploy.service import Service
-from dsa_edge.deploy.staging import is_deployed, read_source
+from dsa_edge.deploy.staging import evict_read, inspect, is_deployed, read_source
 from dsa_edge.errors import DsaEdgeError
 
 
@@ -75,31 +76,46 @@ def status(host: Host) -> Status:
         serving=serving,
         fault=fault,
         edited=system.SystemFiles(host, layout).edited(),
-        kept=[str(folder) for _, folder in layout.numbered("kept")],
+        kept=[str(folder) for _, folder in layout.numbered("kept") if user_files.names(folder)],
     )
 
 
-def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool) -> list[str]:
+def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: str | None) -> list[str]:
     """Verify the kit or bundle as the real command does, and list that command's steps."""
     layout, steps = Layout(host), []
     system.check_host(host, for_real=False)
     if not installing:
         check_installed(layout)
-    source, foreign = read_source(layout, folder, installing, reinstall), layout.foreign_entries()
+    try:
+        source = read_source(host, layout, folder, installing, reinstall)
+        if isinstance(source.software, Path):
+            inspect(host, source.software, source.bundle, source.bundle)
+        foreign = layout.foreign_entries()
+        same = not foreign and is_deployed(source, Merge(layout, source.bundle, on_board=False), layout.current())
+    finally:
+        evict_read(layout, folder)
+    files = system.SystemFiles(host, layout)
     if installing:
         steps.append(f"Make the user and the group {system.USER}, unless they exist.")
     if foreign:
         steps.append(f"Take over {' and '.join(foreign)} in {layout.home}, as the version to go back to.")
-    if not foreign and is_deployed(source, layout.current()):
-        steps.append("Keep the current version, which is the same, and ask it a question.")
+    if power == drop_ins.NO_POLICY:
+        steps.append("Leave the clocks alone, with no power policy.")
+    elif power:
+        steps.append(f"Govern the clocks by the policy {power}.")
+    if same and isinstance(source.software, Path):
+        restart = (
+            ", restart it with its new options" if files.differing(files.unit_files(source.software, power)) else ""
+        )
+        steps.append(f"Keep the current version, which is the same{restart}, and ask it a question.")
     else:
         if isinstance(source.software, Kit):
             steps.append(f"Install the software {source.software.software_id} in {layout.home / 'software'}.")
         steps.append(f"Copy the bundle {bundles.identify(source.bundle)} to {layout.home / 'bundles'}.")
-        edited = system.SystemFiles(host, layout).edited()
+        edited = files.edited()
         for name in system.SHIPPED_AS:
             steps.append(f"Keep {name}, which was edited." if name in edited else f"Write {name}, if it differs.")
-        steps.append("Start the new version and ask it a question. Keep it if it answers, and go back if not.")
+        steps.append("Check the new version's stored outputs, start it and ask it a question. If that fails, go back.")
     if installing:
         steps.append(f"Link {system.COMMAND}, unless it exists, and start the service at every boot.")
     return steps
@@ -107,12 +123,14 @@ def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool) -> list
 
 def _ask(pid: int, bundle_id: str | None) -> tuple[dict[str, Any] | None, str | None]:
     try:
-        told = Client.of_process(pid).status()
+        client = Client.of_process(pid)
+        told = client.status()
     except PermissionError:
         return None, None
     except DsaEdgeError as error:
         return None, f"The service is active, but not serving. {error}"
     serving = {key: told.get(key) for key in ("version", "bundle_id", "backend", "ready")}
+    serving["power"] = client.option("--power")
     if serving["bundle_id"] not in (None, bundle_id):
         return serving, f"The service runs the bundle {serving['bundle_id']}, which is not the current one."
     return serving, None if serving["ready"] else "The service is not ready. See `journalctl -u dsa-edge`."

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsa_edge.bundle.store import BUNDLE, TEMPLATE_FILE
-from dsa_edge.deploy import bundles, system
+from dsa_edge.deploy import bundles, drop_ins, outputs, system, user_files
 from dsa_edge.deploy.client import Client, SmokeTest
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import Layout, Version
+from dsa_edge.deploy.merging import Merge
 from dsa_edge.deploy.service import Service
-from dsa_edge.deploy.staging import Source, adopt, is_deployed, read_source, stage
+from dsa_edge.deploy.staging import Source, adopt, evict_read, is_deployed, read_source, stage
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.hardware.boards import is_jetson
 
 _CPU_BACKEND = "onnxruntime"
 
@@ -33,15 +35,27 @@ class Outcome:
     changed: bool
 
 
+@dataclass(frozen=True)
+class _Daemon:
+    """How the service ran before a trial."""
+
+    backend: str = "auto"
+    power: str | None = None
+    on_gpu: bool = False
+
+
 class Rollout:
-    def __init__(self, host: Host, test: SmokeTest) -> None:
+    def __init__(self, host: Host, test: SmokeTest, power: str | None = None) -> None:
+        """`power` is the policy to give the service, as `checked_policy` returns it. None keeps the one it has."""
         self._host, self._test, self._layout, self._service = host, test, Layout(host), Service(host)
         self._files = system.SystemFiles(host, self._layout)
+        self._power = power
+        self._given: Path | None = None  # the kit or bundle
 
     def install(self, kit: Path, reinstall: bool = False) -> Outcome:
         """On a board that has a version already, this is an update that also mends the user and the rules."""
         with self._exclusive(installing=True) as lock:
-            source = read_source(self._layout, kit, kit_only=True, reinstall=reinstall)
+            source = self._read_source(kit, kit_only=True, reinstall=reinstall)
             system.add_user(self._host)
             adopt(self._layout)
             outcome = self._deploy(source, lock, apply_rules=True)
@@ -52,7 +66,7 @@ class Rollout:
 
     def update(self, folder: Path, reinstall: bool = False) -> Outcome:
         with self._exclusive() as lock:
-            return self._deploy(read_source(self._layout, folder, kit_only=False, reinstall=reinstall), lock)
+            return self._deploy(self._read_source(folder, kit_only=False, reinstall=reinstall), lock)
 
     def rollback(self) -> Outcome:
         """The previous version's software and bundle become a new version, so a second rollback undoes the first."""
@@ -68,6 +82,7 @@ class Rollout:
         if not installing:
             check_installed(self._layout)
         with ExitStack() as stack:
+            stack.callback(self._evict)
             stack.callback(os.umask, os.umask(0o022))  # the service's user must be able to read what root writes
             lock = stack.enter_context(self._layout.locked())
             self._settle()
@@ -79,7 +94,7 @@ class Rollout:
     def _settle(self) -> None:
         """Bring all else into line with the link `current`, after an attempt that ended in any way."""
         current = self._layout.current()
-        if current and self._files.write(system.UNIT, current.software):
+        if current and self._files.settle_unit(current.software):
             self._service.reload_unit()
         if self._service.unsettled:
             self._service.abandon_trial(restart=current is not None)
@@ -87,58 +102,117 @@ class Rollout:
             self._files.write_rules(current.software)
         self._layout.prune()
 
+    def _read_source(self, folder: Path, kit_only: bool, reinstall: bool) -> Source:
+        self._given = folder
+        return read_source(self._host, self._layout, folder, kit_only, reinstall)
+
+    def _evict(self) -> None:
+        evict_read(self._layout, self._given)
+
     def _deploy(self, source: Source, lock: int, apply_rules: bool = False) -> Outcome:
         current = self._layout.current()
-        if current and is_deployed(source, current):
-            self._files.write_rules(current.software, apply_rules)
-            return Outcome(current, self._must_serve(current, "It is deployed already"), changed=False)
-        version = stage(self._host, self._layout, source, lock)
+        stamps = user_files.stamps(current.bundle) if current else {}
+        merge = Merge(self._layout, source.bundle, source.on_board)
+        if merge.passed_over:
+            names = ", ".join(map(str, merge.passed_over))
+            logger.warning(
+                "These are not copied from %s, since the board's changes are later: %s.", source.bundle, names
+            )
+        if current and is_deployed(source, merge, current):
+            version = current
+        else:
+            version = stage(self._host, self._layout, source, merge, lock)
+            bundles.evict(version.software)
+        self._evict()
+        self._files.write_rules(version.software, apply_rules)
+        files = self._files.unit_files(version.software, self._power)
+        if version == current and not self._files.differing(files):
+            answer = self._must_serve(version, "It is deployed already")
+            self._check_power(self._client())
+            merge.save()
+            return Outcome(version, answer, changed=False)
+        answer = self._run_trial(version, current, files, lock)
+        if current and version != current:
+            user_files.catch_up(current.bundle, version.bundle, stamps)
+            self._host.flush(self._layout.home)
+        self._layout.switch(version.number)
+        self._files.write_all(files)
+        self._service.accept_trial()
+        merge.save()
+        return Outcome(version, answer, changed=True)
+
+    def _run_trial(self, version: Version, current: Version | None, files: dict[str, bytes], lock: int) -> str:
+        """Run a version under the unit's `files`, and return its answer. If it fails, the current one serves again."""
         for name in self._files.edited():
             logger.warning("%s was edited, so it stays as it is. Delete it to get the shipped one.", name)
-        self._files.write_rules(version.software, apply_rules)
         logger.info("Trying %s.", version)
-        needs_gpu = self._runs_on_gpu()
-        self._service.begin_trial(self._files.wanted(system.UNIT, version.software), version.number)
+        before = self._running_daemon()
+        self._service.begin_trial(files, version.number)
         try:
-            answer = self._try(version, needs_gpu)
+            if version != current:
+                self._check_outputs(version, before.backend, lock)
+            answer = self._try(version, self._test)
+            client = self._client()
+            self._check_gpu(client, before.on_gpu)
+            self._check_power(client)
         except DsaEdgeError as error:
+            self._evict()
             self._service.abandon_trial(restart=current is not None)
-            failure = f"The new {version} failed. {error}\n"
+            failure = f"The trial of {version} failed. {error}\n"
             if current is None:
                 raise NotServingError(f"{failure}No service was installed.") from error
             self._must_serve(current, f"{failure}The board went back to {current}")
             raise DsaEdgeError(f"{failure}The board went back to {current}, which is serving.") from error
-        self._layout.switch(version.number)
-        self._files.write(system.UNIT, version.software)
-        self._service.accept_trial()
-        return Outcome(version, answer, changed=True)
+        if before.power and not (self._power or client.option("--power")):
+            logger.warning("The service leaves the clocks alone. To govern them, run `deploy install --power POLICY`.")
+        return answer
+
+    def _check_outputs(self, version: Version, backend: str, lock: int) -> None:
+        """Check the stored outputs while the service is stopped, since the board may have room for one model only."""
+        outputs.check_version(self._host, version, backend, self._test.timeout_s, lock)
+        bundles.evict(version.bundle)
+
+    def _check_gpu(self, client: Client, used_before: bool) -> None:
+        """Refuse a fall back to the CPU, which older software and edited units allow."""
+        needed = (used_before or is_jetson(self._host.root)) and client.option("--backend") != _CPU_BACKEND
+        if needed and (backend := str(client.status().get("backend"))).startswith(_CPU_BACKEND):
+            raise DsaEdgeError(f"It fell back to {backend}, though this board has a GPU. Run `dsa-edge doctor`.")
+
+    def _check_power(self, client: Client) -> None:
+        """Refuse a daemon whose policy is not the one that was asked for."""
+        running = client.option("--power") or drop_ins.NO_POLICY
+        if self._power not in (None, running):
+            raise DsaEdgeError(
+                f"Its power policy is {running}, and not {self._power}. Take --power out of {system.SETTINGS}, "
+                "and see `systemctl cat dsa-edge` for an edited unit or a drop-in that does not pass $POWER on."
+            )
 
     def _must_serve(self, version: Version, context: str) -> str:
         """Any answer will do, since what the caller expects may be true of the new model only."""
         try:
-            return self._try(version, test=SmokeTest(timeout_s=max(self._test.timeout_s, SmokeTest().timeout_s)))
+            return self._try(version, SmokeTest(timeout_s=max(self._test.timeout_s, SmokeTest().timeout_s)))
         except DsaEdgeError as error:
             raise NotServingError(f"{context}, but that is not serving. {error}") from error
 
-    def _try(self, version: Version, needs_gpu: bool = False, test: SmokeTest | None = None) -> str:
-        began, test = time.time(), test or self._test
+    def _try(self, version: Version, test: SmokeTest) -> str:
+        began = time.time()
         try:
             self._service.start(test.timeout_s)
-            client, wanted = self._client(), bundles.identify(version.bundle)
-            status = client.status()
-            if (served := status.get("bundle_id", wanted)) != wanted:  # release 0.1.0 does not say
+            client = self._client()
+            wanted = bundles.identify(version.bundle)
+            if (served := client.status().get("bundle_id", wanted)) != wanted:  # software installed by hand may not say
                 raise DsaEdgeError(f"It serves the bundle {served}. See `systemctl cat dsa-edge` for what names that.")
-            if needs_gpu and str(status.get("backend")).startswith(_CPU_BACKEND):
-                raise DsaEdgeError(f"It fell back to {status['backend']}, and the version before it used the GPU.")
-            return client.ask(test, chat=(version.bundle / TEMPLATE_FILE).exists())
+            return client.ask(test, chat=Path(TEMPLATE_FILE) in bundles.sealed(version.bundle))
         except DsaEdgeError as error:
             log = "".join(f"\n  {line}" for line in self._service.log_since(began).splitlines())
             raise DsaEdgeError(f"{error} Its log ends:{log}" if log else str(error)) from error
 
-    def _runs_on_gpu(self) -> bool:
+    def _running_daemon(self) -> _Daemon:
         with suppress(DsaEdgeError):
-            return not (self._client().status().get("backend") or _CPU_BACKEND).startswith(_CPU_BACKEND)
-        return False
+            client = self._client()
+            on_gpu = not (client.status().get("backend") or _CPU_BACKEND).startswith(_CPU_BACKEND)
+            return _Daemon(client.option("--backend") or "auto", client.option("--power"), on_gpu)
+        return _Daemon()
 
     def _client(self) -> Client:
         return Client.of_process(int(self._service.show()["MainPID"]))

@@ -1,27 +1,49 @@
 """The service under systemd, and the trial of a version that is not yet the current one.
 
-A trial changes nothing on the disk. It is a copy of the unit under /run, which shows the service the new version in
-the current one's place. A power cut therefore ends it. If the update alone is killed, a guard ends it.
+A trial changes nothing on the disk. It is a copy of the unit and its drop-ins under /run, which shows the service the
+new version in the current one's place. A power cut therefore ends it. If the update alone is killed, a guard ends it.
 """
 
+import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
+from dsa_edge.backends import select
+from dsa_edge.deploy import drop_ins
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import HOME, LOCK
+from dsa_edge.deploy.system import SETTINGS, UNIT
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import write_file
+from dsa_edge.power.hardware.boards import is_jetson
+from dsa_edge.power.hardware.sysfs import board_root
 
 NAME = "dsa-edge.service"
-TRIAL_UNIT = f"/run/systemd/system.control/{NAME}"  # systemd reads this folder before /etc/systemd/system
+# systemd prefers a file in this folder to the one of the same name in /etc/systemd/system.
+TRIAL_FILES = {
+    name: name.replace("/etc/systemd/system/", "/run/systemd/system.control/")
+    for name in (UNIT, drop_ins.OLD_UNIT, drop_ins.POWER)
+}
+TRIAL_UNIT = TRIAL_FILES[UNIT]
 UNSETTLED = "/run/dsa-edge-deploy"  # exists while the service may be stopped, or may not be the current version
 _LOG_LINES = 12
 
 # It waits for the update's lock, which the kernel releases however the update ends.
 _GUARD = (
-    f"test -e {UNSETTLED} || exit 0; systemctl stop {NAME}; rm -f {TRIAL_UNIT}; systemctl daemon-reload; "
-    f"systemctl start --no-block {NAME}; rm {UNSETTLED}"
+    f"test -e {UNSETTLED} || exit 0; systemctl stop {NAME}; rm -f {' '.join(TRIAL_FILES.values())}; "
+    f"systemctl daemon-reload; systemctl start --no-block {NAME}; rm {UNSETTLED}"
 )
+
+
+def check_gpu(backend: str) -> None:
+    """Refuse to let the service on a Jetson fall back to the CPU, where it would look healthy. systemd tries again."""
+    required = os.environ.get("DSA_EDGE_JETSON_NEEDS_GPU") == "1" and backend == "auto" and is_jetson(board_root())
+    if required and (obstacle := select.why_no_cuda()):
+        raise DsaEdgeError(
+            f"The service needs this Jetson's GPU, but {obstacle}. Run `dsa-edge doctor`. "
+            f"To serve from the CPU, add --backend onnxruntime to OPTIONS in {SETTINGS}."
+        )
 
 
 class Service:
@@ -62,14 +84,15 @@ class Service:
             return "\n".join(self._host.run("journalctl", *words).strip().splitlines()[-_LOG_LINES:])
         return ""
 
-    def begin_trial(self, unit: bytes, number: int) -> None:
-        """Stop the service, so that its next start is version `number` under `unit`. The caller holds the lock."""
+    def begin_trial(self, files: Mapping[str, bytes], number: int) -> None:
+        """Stop the service, so that its next start is version `number` under `files`. The caller holds the lock."""
         options = "--quiet", "--collect", "--description=Go back if dsa-edge's update is killed"
         self._host.run("systemd-run", *options, "flock", LOCK, "sh", "-c", _GUARD)
         self._host.path(UNSETTLED).touch()
         self.stop()
         view = f"\n[Service]\nBindPaths={HOME}/versions/{number}:{HOME}/current\n"
-        write_file(self._host.path(TRIAL_UNIT), unit + view.encode())
+        for name, text in files.items():
+            write_file(self._host.path(TRIAL_FILES[name]), text + view.encode() if name == UNIT else text)
         self.reload_unit()
 
     def accept_trial(self) -> None:
@@ -86,5 +109,6 @@ class Service:
         self._host.path(UNSETTLED).unlink()
 
     def _remove_trial_unit(self) -> None:
-        self._host.path(TRIAL_UNIT).unlink(missing_ok=True)
+        for name in TRIAL_FILES.values():
+            self._host.path(name).unlink(missing_ok=True)
         self.reload_unit()

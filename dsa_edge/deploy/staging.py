@@ -8,10 +8,11 @@ from pathlib import Path
 
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.deploy import bundles
+from dsa_edge.deploy import bundles, system, user_files
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.kit import Kit, is_kit
 from dsa_edge.deploy.layout import ADOPTED, Layout, Version
+from dsa_edge.deploy.merging import Merge
 from dsa_edge.errors import DsaEdgeError
 
 _SPARE_BYTES = 100 * 10**6  # of the disk, for the board's other programs
@@ -28,58 +29,78 @@ class Source:
     on_board: bool = False  # the bundle is an earlier version's, so its files can be shared
 
 
-def read_source(layout: Layout, folder: Path, kit_only: bool, reinstall: bool) -> Source:
+def read_source(host: Host, layout: Layout, folder: Path, kit_only: bool, reinstall: bool) -> Source:
     """Verify a kit or a bundle, and see that the disk has room for it. Nothing is written."""
     current = layout.current()
+    software: Kit | Path
     if kit_only or is_kit(folder) or current is None:
         kit = Kit.open(folder)
+        kit.verify(host)
         have = [v.software for v in (current, layout.previous()) if v and v.software_id == kit.software_id]
-        source = Source(kit.bundle, have[0] if have and not reinstall else kit)
+        software = have[0] if have and not reinstall else kit
+        bundle = kit.bundle
     elif (folder / BUNDLE.index).exists():
-        source = Source(folder, current.software)
+        software = current.software
+        bundle = folder
     else:
         cause = "has neither a kit's wheels nor a bundle's manifest.json" if folder.is_dir() else "is not a folder"
         raise DsaEdgeError(f"{folder} {cause}. Name the folder of a kit or of a bundle.")
-    BUNDLE.verify(source.bundle)
-    needed = bundles.size(source.bundle) + _SPARE_BYTES
-    if isinstance(software := source.software, Kit):
-        software.verify()
+    BUNDLE.verify(bundle)
+    source = Source(bundle, software)
+    needed = sum((bundle / name).stat().st_size for name in bundles.sealed(bundle)) + _SPARE_BYTES
+    needed += sum((bundle / name).lstat().st_size for name in user_files.names(bundle))
+    if isinstance(software, Kit):
         needed += software.installed_bytes
     free = shutil.disk_usage(next(path for path in (layout.home, *layout.home.parents) if path.exists())).free
-    if needed > free and not is_deployed(source, current):
+    if needed > free and not is_deployed(source, Merge(layout, bundle, on_board=False), current):
         raise DsaEdgeError(f"It needs {megabytes(needed)} in {layout.home}, and {megabytes(free)} is free. Make room.")
     return source
 
 
-def is_deployed(source: Source, current: Version | None) -> bool:
+def evict_read(layout: Layout, folder: Path | None) -> None:
+    """Drop the board's bundles from the page cache, with the kit or bundle in `folder`."""
+    bundles.evict(layout.home / "bundles")
+    if folder and is_kit(folder):
+        bundles.evict(folder / "bundle", folder / "wheels")
+    elif folder and (folder / BUNDLE.index).exists():
+        bundles.evict(folder)
+
+
+def is_deployed(source: Source, merge: Merge, current: Version | None) -> bool:
     """Whether deploying it would change nothing, and only push the previous version out."""
-    if current is None or source.software != current.software:
+    if current is None or source.software != current.software or merge.taken:
         return False
     if bundles.identify(source.bundle) == bundles.identify(current.bundle):
         with suppress(DsaEdgeError):  # a damaged copy is replaced
             BUNDLE.verify(current.bundle)
-            return not bundles.missing_from(current.bundle, source.bundle)
+            return True
     return False
 
 
-def stage(host: Host, layout: Layout, source: Source, lock: int) -> Version:
+def stage(host: Host, layout: Layout, source: Source, merge: Merge, lock: int) -> Version:
     if isinstance(source.software, Kit):
         logger.info("Installing the software.")
         software = layout.new_folder("software", source.software.software_id)
         source.software.install(host, software, lock)
     else:
         software = source.software
-    identifier = bundles.identify(source.bundle)
-    folder = layout.new_folder("bundles", identifier)
+    folder = layout.new_folder("bundles", bundles.identify(source.bundle))
     bundles.copy(source.bundle, folder, link=source.on_board)
-    if current := layout.current():
-        _carry_over(layout, current, folder, identifier)
-    try:  # with the software that is to run it, which may know a newer format than this one, or only an older
-        host.run(software / "venv/bin/python", "-I", "-m", "dsa_edge", "inspect", folder)
-    except DsaEdgeError as error:
-        cause = str(error).replace(str(folder), str(source.bundle))
-        raise DsaEdgeError(f"The software cannot use {source.bundle}: {cause}") from error
+    merge.apply(folder, system.user_id())
+    if (current := layout.current()) and (left := merge.left_behind(current)):
+        names = ", ".join(map(str, left))
+        logger.warning("These stay in %s, since they fit only its model or are replaced: %s.", current.bundle, names)
+    inspect(host, software, folder, source.bundle)
     return layout.add(software, folder)
+
+
+def inspect(host: Host, software: Path, folder: Path, original: Path) -> None:
+    """Have the software that is to run a bundle open it. It may know a newer format than this one, or only an older."""
+    try:
+        host.run_software(software, "inspect", folder)
+    except DsaEdgeError as error:
+        cause = str(error).replace(str(folder), str(original))
+        raise DsaEdgeError(f"The software cannot use {original}: {cause}") from error
 
 
 def adopt(layout: Layout) -> None:
@@ -95,18 +116,7 @@ def adopt(layout: Layout) -> None:
             shutil.copytree(home / "venv", software / "venv", symlinks=True)
         folder = layout.new_folder("bundles", bundles.identify(home / "bundle"))
         bundles.copy(home / "bundle", folder)
+        for name in user_files.names(home / "bundle"):
+            user_files.carry(home / "bundle", folder, name)
         layout.switch(layout.add(software, folder).number)
     layout.link_entries()
-
-
-def _carry_over(layout: Layout, current: Version, folder: Path, identifier: str) -> None:
-    """A model that has been on the board before gets back the profiles that it had then."""
-    same_model = bundles.identify(current.bundle) == identifier
-    bundles.carry_over(current.bundle, folder, same_model)
-    earlier = sorted(layout.numbered("kept") + layout.numbered("bundles"))
-    earlier = [(number, path) for number, path in earlier if path.name.endswith(identifier) and path != folder]
-    if earlier and not same_model:
-        bundles.carry_over(earlier[-1][1], folder, same_model=True)
-    if left := bundles.missing_from(folder, current.bundle):
-        cause = "the new bundle has its own" if same_model else "they belong to the old model"
-        logger.warning("These stay in %s, since %s: %s.", current.bundle, cause, ", ".join(map(str, left)))

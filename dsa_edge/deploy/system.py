@@ -2,13 +2,16 @@
 
 import logging
 import os
+import pwd
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from dsa_edge.deploy import drop_ins
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import HOME, Layout
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.files import write_file
+from dsa_edge.files import sync, write_file
 
 USER = "dsa-edge"
 UNIT = "/etc/systemd/system/dsa-edge.service"
@@ -46,10 +49,41 @@ class SystemFiles:
 
     def write(self, name: str, software: Path) -> bool:
         """Returns whether that changed it."""
-        wanted = self.wanted(name, software)
-        if changed := wanted != (self._installed(name) or b""):
-            write_file(self._host.path(name), wanted)
-        return changed
+        return self.write_all({name: self.wanted(name, software)})
+
+    def unit_files(self, software: Path, power: str | None) -> dict[str, bytes]:
+        """The unit and our drop-ins for `software`, where empty means absent. With no `power`, the policy stays."""
+        unit = self.wanted(UNIT, software)
+        return {
+            UNIT: unit,
+            drop_ins.OLD_UNIT: b"" if UNIT in self.edited() else drop_ins.for_old_unit(unit),
+            drop_ins.POWER: drop_ins.for_power(power) if power else self._installed(drop_ins.POWER) or b"",
+        }
+
+    def settle_unit(self, software: Path) -> bool:
+        """Write the unit of `software`, and delete a drop-in that was for another. Returns whether that changed any.
+
+        A drop-in is added only after a trial.
+        """
+        files = self.unit_files(software, None)
+        if files[drop_ins.OLD_UNIT]:
+            del files[drop_ins.OLD_UNIT]
+        return self.write_all(files)
+
+    def differing(self, files: Mapping[str, bytes]) -> list[str]:
+        return [name for name, text in files.items() if text != (self._installed(name) or b"")]
+
+    def write_all(self, files: Mapping[str, bytes]) -> bool:
+        """Write those that differ, and delete the empty ones. Returns whether any differed."""
+        names = self.differing(files)
+        for name in names:
+            path = self._host.path(name)
+            if files[name]:
+                write_file(path, files[name])
+            else:
+                path.unlink()
+                sync(path.parent)
+        return bool(names)
 
     def write_rules(self, software: Path, always_apply: bool = False) -> None:
         """They take effect at once. They only grant access, so a version runs under another's rules too."""
@@ -75,6 +109,14 @@ def add_user(host: Host) -> None:
     if re.search(rb"^jtop:", host.path("/etc/group").read_bytes(), re.MULTILINE):
         lines.append(f"m {USER} jtop")
     host.run("systemd-sysusers", "--inline", *lines)
+
+
+def user_id() -> int:
+    """The id of the service's user, or this user's where there is none."""
+    try:
+        return pwd.getpwnam(USER).pw_uid
+    except KeyError:
+        return os.getuid()
 
 
 def link_command(host: Host) -> None:

@@ -19,6 +19,7 @@ def test_the_client_finds_a_real_daemon_s_port_and_key_and_reports_its_silence(t
     bundle = open_bundle(resealed(BUNDLE_1, tmp_path / "bundle", {TEMPLATE_FILE: template}))
     with daemon_process(bundle, "--api-key=a=b c", "--context", "256", env=environment) as (daemon, http):
         client = Client.of_process(daemon.pid)
+        assert (client.option("--context"), client.option("--power")) == ("256", None)
         body = hello(SmokeTest().question, max_tokens=32, chat_template_kwargs={"enable_thinking": False})
         reply = http.post("/v1/chat/completions", json=body, headers={"Authorization": "Bearer a=b c"}).json()
         assert client.ask(SmokeTest(), chat=True) == reply["choices"][0]["message"]["content"].strip()

@@ -32,7 +32,8 @@ def test_install_makes_the_user_the_rules_and_a_unit_that_starts_at_boot(blank, 
     assert users[2].startswith("u dsa-edge ") and "m dsa-edge jtop" in users
     assert blank.enabled and blank.boot() == ("1.0", identify(kit / "bundle"))
     assert str(blank.path(system.COMMAND).readlink()) == f"{HOME}/venv/bin/dsa-edge"
-    assert [path.name for path in blank.path(HOME).rglob("*") if not path.stat().st_mode & 0o004] == [".lock"]
+    private = [path.name for path in blank.path(HOME).rglob("*") if not path.stat().st_mode & 0o004]
+    assert sorted(private) == [".lock", "brought.json"]
 
 
 def test_a_dry_run_lists_the_steps_and_changes_nothing(blank, kit, deploy):
@@ -68,7 +69,11 @@ def test_a_board_set_up_by_hand_is_taken_over_whole_and_can_be_gone_back_to(blan
 
 
 def test_an_edited_unit_stays_and_is_the_one_on_trial(installed, next_kit, deploy):
-    mine = installed.path(system.UNIT).read_text().replace("efficient:target_share=0.8", "cap:watts=9")
+    mine = (
+        installed.path(system.UNIT)
+        .read_text()
+        .replace("OPTIONS=--power-log", "OPTIONS=--power cap:watts=9 --power-log")
+    )
     installed.path(system.UNIT).write_text(mine)
     assert deploy("update", next_kit).exit_code == 0
     assert installed.unit == mine and installed.path(system.UDEV_RULES).read_text() == "new rules\n"

@@ -1,15 +1,19 @@
 import json
 import os
+import random
 import shutil
+from pathlib import Path
 
 import pytest
 
+from dsa_edge.bundle.store import open_bundle
 from dsa_edge.deploy import system
 from dsa_edge.deploy.bundles import identify
+from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import HOME
 from dsa_edge.deploy.service import TRIAL_UNIT, UNSETTLED
 from tests.support.bundles import resealed
-from tests.support.deploying import Board, unpack_wheels
+from tests.support.deploying import Board, make_kit, unpack_wheels
 from tests.support.jetson import write
 from tests.support.released import BUNDLE_1
 
@@ -52,14 +56,69 @@ def test_the_same_again_restarts_nothing_and_keeps_the_way_back_unless_it_mends_
         ("wheels/*.whl", lambda data: data[:-30], "any.whl is damaged"),
         ("wheels/*.whl", lambda data: data.replace(b"new rules", b"old rules"), "fails its checksum"),
         ("wheels/*.whl", None, "lacks its dsa_edge wheel"),
+        ("requirements.txt", lambda data: data + b"numpy==1.26.4\r\n", "lacks the wheel of numpy==1.26.4"),
+        ("requirements.txt", lambda data: b"", "does not name dsa-edge"),
         ("target", None, "lacks target"),
     ],
 )
 def test_a_damaged_kit_is_refused_before_anything_runs(installed, next_kit, deploy, name, damage, message):
     [path] = next_kit.glob(name)
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    result = deploy("update", next_kit)
-    assert result.exit_code == 1 and message in result.stderr and installed.calls == []
+    for options in ([], ["--dry-run"]):
+        result = deploy("update", next_kit, *options)
+        assert result.exit_code == 1 and message in result.stderr and installed.calls == []
+
+
+def test_a_dry_run_refuses_a_kit_for_another_jetpack(installed, next_kit, deploy, monkeypatch):
+    write(installed.root, {"usr/bin/python3": ""})
+    monkeypatch.delenv("PYTHON", raising=False)
+    monkeypatch.setattr(Host, "run", lambda *_: "3.12 aarch64\n")
+    result = deploy("update", next_kit, "--dry-run")
+    assert result.exit_code == 1 and "is for Python 3.10 aarch64" in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["other weights", "not finite", "in a kit"])
+def test_wrong_weights_fail_the_trial_though_they_answer(installed, next_kit, deploy, tmp_path, kind):
+    old = installed.running
+    weights = bytearray((BUNDLE_1 / "weights.bin").read_bytes())
+    if kind == "not finite":
+        weights[:] = b"\xff" * len(weights)
+    else:
+        for name, array in open_bundle(BUNDLE_1).graph.weights.items():
+            if name.endswith(".codes") and (at := weights.find(array.tobytes())) >= 0:
+                weights[at : at + array.nbytes] = random.Random(at).randbytes(array.nbytes)
+    source = wrong = resealed(BUNDLE_1, tmp_path / "wrong", {"weights.bin": weights})
+    if kind == "in a kit":
+        source = make_kit(tmp_path / "wrong kit", wrong, "0.1.0")
+    result = deploy("update", source)
+    assert result.exit_code == 1 and "from the stored outputs" in result.stderr and installed.running == old
+
+
+def test_check_passes_a_sound_bundle_and_prints_its_figures(deploy):
+    result = deploy("check", BUNDLE_1, "--backend", "onnxruntime")
+    assert result.exit_code == 0 and result.stdout.startswith("KL 0.00")
+
+
+def test_what_was_read_or_copied_leaves_the_page_cache_before_each_start(installed, next_kit, deploy, monkeypatch):
+    def advise(descriptor, start, length, advice):
+        if (start, length, advice) == (0, 0, os.POSIX_FADV_DONTNEED):
+            installed.calls.append(("evict", str(Path(f"/proc/self/fd/{descriptor}").readlink())))
+
+    def evicted(first, last):
+        return {call[1] for call in installed.calls[first:last] if call[0] == "evict"}
+
+    monkeypatch.setattr(os, "posix_fadvise", advise)
+    given = {str(path) for path in (next_kit / "bundle/weights.bin", *next_kit.glob("wheels/*"))}
+    assert deploy("update", next_kit, "--dry-run").exit_code == 0 and given <= evicted(0, None)
+    installed.calls.clear()
+    assert deploy("update", next_kit).exit_code == 0
+    version = installed.layout.current()
+    flush, check, start = (
+        next(at for at, call in enumerate(installed.calls) if word in call) for word in ("sync", "check", "start")
+    )
+    copied = {str(path) for path in (*version.bundle.iterdir(), *version.software.rglob("*")) if path.is_file()}
+    assert given | copied <= evicted(flush, check)
+    assert str(version.bundle / "weights.bin") in evicted(check, start)
 
 
 def test_what_the_software_cannot_use_is_refused_with_the_old_still_running(installed, kit, deploy, tmp_path):
@@ -70,8 +129,9 @@ def test_what_the_software_cannot_use_is_refused_with_the_old_still_running(inst
         (stale, "cut is damaged"),
         (tmp_path, "neither"),
     ):
-        result = deploy("update", folder)
-        assert result.exit_code == 1 and message in result.stderr
+        for options in ([], ["--dry-run"]):
+            result = deploy("update", folder, *options)
+            assert result.exit_code == 1 and message in result.stderr
     assert "systemctl" not in [call[0] for call in installed.calls] and folders(installed)["bundles"] == [1]
 
 

@@ -1,6 +1,7 @@
 """A board in a folder, with a model of its systemd. benchmarks/deploy.py runs the real one."""
 
 import re
+import shlex
 import shutil
 import zipfile
 from dataclasses import dataclass, field
@@ -8,16 +9,18 @@ from pathlib import Path
 
 from dsa_edge.bundle.profiles import profile_faults
 from dsa_edge.bundle.store import BUNDLE, open_bundle
-from dsa_edge.deploy import bundles, system
+from dsa_edge.deploy import bundles, outputs, system
 from dsa_edge.deploy.client import Client
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import HOME, Layout
-from dsa_edge.deploy.service import TRIAL_UNIT, UNSETTLED
+from dsa_edge.deploy.outputs import check_bundle
+from dsa_edge.deploy.service import TRIAL_FILES, TRIAL_UNIT, UNSETTLED
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import POLICIES
 from tests.support.jetson import write
 
 SITE = "venv/lib/python3.10/site-packages"
+_CHECKED = set()  # the ids of bundles whose outputs were right, which saves running them again
 
 
 def make_kit(folder, bundle, version="1.0", **shipped):
@@ -39,12 +42,30 @@ def unpack_wheels(kit):
         zipfile.ZipFile(wheel).extractall(kit / SITE)
 
 
+def _check_once(folder, backend):
+    if (identifier := bundles.identify(folder)) not in _CHECKED:
+        check_bundle(folder, "onnxruntime")
+        _CHECKED.add(identifier)
+
+
+def command_line(unit, settings=""):
+    """The words that systemd starts, for a unit that is followed by its drop-ins, and its file of settings."""
+    lines = re.findall(r"^Environment=(.*)$", unit.replace("%%", "%"), re.MULTILINE)
+    values = dict(word.split("=", 1) for line in (*lines, settings) for word in shlex.split(line))
+    words = []
+    for word in re.findall(r"^ExecStart=(.*)$", unit, re.MULTILINE)[-1].split():
+        value = values.get(word.strip("${}"), "")
+        words += [value] if word.startswith("${") else shlex.split(value) if word.startswith("$") else [word]
+    return words
+
+
 @dataclass
 class Board:
     root: Path
     calls: list = field(default_factory=list)
     running: tuple | None = None  # the software's version and the bundle's id
-    unit: str = ""  # as of the latest daemon-reload
+    unit: str = ""  # as of the latest daemon-reload, and followed by its drop-ins
+    words: list = field(default_factory=list)  # the running daemon's command line
     enabled: bool = False
     faults: dict = field(default_factory=dict)  # by the software's version or the bundle's id
 
@@ -62,12 +83,13 @@ class Board:
     def connect(self, monkeypatch):
         monkeypatch.setenv("DSA_EDGE_ROOT", str(self.root))
         monkeypatch.setattr(Host, "run", lambda _, *words, **__: self._run(*map(str, words)) or "")
+        monkeypatch.setattr(outputs, "check_bundle", _check_once)
         monkeypatch.setattr(Client, "of_process", lambda pid: self._client(pid))
         monkeypatch.setattr(Client, "_request", lambda _, path, *__: self._reply(path))
         return self
 
     def boot(self):
-        for name in (TRIAL_UNIT, UNSETTLED):
+        for name in (*TRIAL_FILES.values(), UNSETTLED):
             self.path(name).unlink(missing_ok=True)
         self.running = None
         self._systemctl("daemon-reload")
@@ -82,12 +104,19 @@ class Board:
             unpack_wheels(Path(words[0]).parent)
         if "inspect" in words and (faults := profile_faults(open_bundle(words[-1]))):
             raise DsaEdgeError(" ".join(faults.values()))
+        if "check" in words:
+            assert not self.running, "a board may have no room for two models"
+            _check_once(Path(words[words.index("check") + 1]), words[-1])
         return "The daemon's last words." if program == "journalctl" else ""
 
     def _systemctl(self, verb):
         if verb == "daemon-reload":
             units = [self.path(name) for name in (TRIAL_UNIT, system.UNIT) if self.path(name).exists()]
-            self.unit = units[0].read_text() if units else ""
+            drop_ins = {
+                path.name: path for name in (system.UNIT, TRIAL_UNIT) for path in self.path(f"{name}.d").glob("*.conf")
+            }
+            files = [*units[:1], *(drop_ins[name] for name in sorted(drop_ins))]
+            self.unit = "".join(path.read_text() for path in files) if units else ""
         elif verb == "start" and not self.running:
             self._start()
         elif verb == "stop":
@@ -107,11 +136,13 @@ class Board:
         if "crashes" in map(self.faults.get, running):
             raise DsaEdgeError("Job for dsa-edge.service failed.")
         self.running = running
+        settings = self.path(system.SETTINGS)
+        self.words = command_line(self.unit, settings.read_text() if settings.exists() else "")
 
     def _client(self, pid):
         if not pid:
             raise DsaEdgeError("It is not running.")
-        return Client("127.0.0.1", 0, None)
+        return Client("127.0.0.1", 0, None, self.words)
 
     def _reply(self, path):
         faults = set(map(self.faults.get, self.running))
