@@ -7,13 +7,13 @@ from typing import Any, Literal
 import click
 
 from dsa_edge.backends.memory import megabytes
-from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
+from dsa_edge.bundle.manifest import MODES
 from dsa_edge.cli.console import print_json, print_table
 from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.cli.options import FiniteRange, as_json, reserve_memory, with_names
 from dsa_edge.cli.outline import lengths, open_outline, outline_options
 from dsa_edge.evaluate.fit import PROCESS_BYTES, Fit, alternatives, fit_shape
-from dsa_edge.evaluate.forecast import BoardSetup, Forecast, forecast
+from dsa_edge.evaluate.forecast import BoardSetup, Forecast, Nearest, forecast, nearest_setup
 from dsa_edge.power.hardware.boards import board_names
 
 _SPEED_BASIS = (
@@ -35,7 +35,7 @@ def _memory_clock(context: click.Context, option: click.Parameter, text: str | N
 @click.option("--watts", type=FiniteRange(0, 1000, min_open=True), help="A cap on the board's mean power.")
 @click.option("--memory-mhz", metavar="MHZ|auto", callback=_memory_clock, help="A cap on the memory's clock.")
 @click.option("--no-super", "plain", is_flag=True, help="The Nano or NX is not flashed as Super.")
-@click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="The model's usual mode.")
+@click.option("--mode", type=click.Choice(MODES), help="The model's usual mode.  [default: the model's own]")
 @conversations_option
 @outline_options
 @reserve_memory
@@ -47,7 +47,7 @@ def plan(
     watts: float | None,
     memory_mhz: float | Literal["auto"] | None,
     plain: bool,
-    mode: str,
+    mode: str | None,
     conversations: int | None,
     context: int | None,
     prompt_tokens: int | None,
@@ -61,15 +61,18 @@ def plan(
     """
     setup = replace(BoardSetup.named(device, nvpmodel, plain), watts=watts, memory_mhz=memory_mhz)
     outline = open_outline(model, **export)
-    shape, (context, prompt) = outline.shape, lengths(outline, context, prompt_tokens)
+    mode = mode or outline.default_mode
+    shape = outline.shape
+    context, prompt = lengths(outline, context, prompt_tokens)
     fit = fit_shape(setup.board, shape, context, reserve, conversations)
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
+    nearest = nearest_setup(outline, setup, prompt, mode) if speeds and not speeds.holds_cap else None
     instead = [] if fit.fits else list(alternatives(fit, shape, outline.keep, reserve))
     basis = f"These are estimates, from {outline.basis}. " + _SPEED_BASIS * bool(speeds)
     if as_json:
         board = {"device": setup.board.name, "nvpmodel": setup.mode.name if setup.mode else None, "cap_watts": watts}
         asked = {"model": model, **board, "mode": mode, "context": context, "prompt_tokens": prompt}
-        rest = {"would_fit": list(map(asdict, instead)), "basis": basis.strip()}
+        rest = {"nearest": nearest and asdict(nearest), "would_fit": list(map(asdict, instead)), "basis": basis.strip()}
         print_json({"estimated": True, **asked, **_memory_figures(fit), **_speed_figures(speeds, mode), **rest})
         return
     verdict = "fits" if fit.fits else "does not fit"
@@ -80,6 +83,8 @@ def plan(
         print_table((f"  {change.options or 'another model'}", change.detail) for change in instead)
     if speeds:
         _print_speeds(speeds, setup, prompt)
+    if speeds and not speeds.holds_cap:
+        click.echo(f"Even the lowest GPU clock draws more than the cap.\n{_advice(nearest, mode)}")
     click.echo(f"\n{textwrap.fill(basis, 110, break_on_hyphens=False)}")
 
 
@@ -128,6 +133,16 @@ def _print_speeds(speeds: Forecast, setup: BoardSetup, prompt: int) -> None:
     print_table(rows, ("Mode", "Rate", "MB a token", "Tokens/s", "First token", "GPU MHz", "Watts", "J a token"))
     if not setup.board.draw:
         click.echo("This board's power was never measured, so there are no watts or joules.")
-    if not speeds.holds_cap:
-        fix = "Raise it" if setup.memory_mhz else "Raise it, or add --memory-mhz auto"
-        click.echo(f"Even the lowest GPU clock draws more than the cap. {fix}.")
+
+
+def _advice(nearest: Nearest | None, mode: str) -> str:
+    if nearest is None:
+        return "No other nvpmodel mode draws less. Raise the cap."
+    options = [f"--nvpmodel {nearest.nvpmodel}"] if nearest.nvpmodel else []
+    if nearest.memory_auto:
+        options.append("--memory-mhz auto")
+    verdict = "holds it" if nearest.holds_cap else "comes nearest"
+    return (
+        f"{' '.join(options)} {verdict}: in {mode}, {nearest.tokens_per_s:,.1f} tokens/s at {nearest.watts:.1f} W, "
+        f"and {nearest.joules_per_token:.3f} J a token. Without the cap it draws {nearest.uncapped_watts:.1f} W."
+    )

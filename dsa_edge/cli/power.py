@@ -49,6 +49,7 @@ def status(as_json: bool) -> None:
         *([("  Throttled", f"to {throttled:g} MHz by the kernel, for heat")] if throttled else []),
         ("  Steps", _steps(jetson.clock.steps)),
         ("Memory clock", f"up to {_figure(found['memory_cap_mhz'], 'g')} MHz"),
+        *([("  Capped in", found["memory_file"])] if found["memory_file"] else []),
         *([("  Steps", _steps(found["memory_steps_mhz"]))] if found["memory_steps_mhz"] else []),
         ("Power", f"{total:.2f} W: {' + '.join(jetson.total_rails)}" if total else "no reading"),
         *((f"  {name}", f"{value:.2f} W") for name, value in found["rail_watts"].items()),

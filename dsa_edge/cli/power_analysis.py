@@ -18,6 +18,7 @@ from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import Cap, load_policy, policy_names
 from dsa_edge.power.estimation.model import DENSE_GB, BoardModel
 from dsa_edge.power.hardware.boards import Board, find_board
+from dsa_edge.power.logs.caps import CapSummary
 from dsa_edge.power.logs.report import read_log
 from dsa_edge.power.logs.series import LONGEST_STEP_S
 from dsa_edge.power.simulator.comparison import CAVEAT, compare
@@ -33,11 +34,11 @@ _plot = click.option(
 @click.command()
 @click.argument("log", type=PATH)
 @click.option("--rails", metavar="A,B", default="", help="The rails to add up.  [default: the board's total]")
-@click.option("--interval", type=FiniteRange(0.001, LONGEST_STEP_S), help="Seconds between tegrastats' untimed lines.")
+@click.option("--interval", type=FiniteRange(0.001, LONGEST_STEP_S), help="Seconds between tegrastats' lines.")
 @_plot
 @as_json
 def report(log: Path, rails: str, interval: float | None, plot: Path | None, as_json: bool) -> None:
-    """Sum up LOG: one of ours, jtop_logger's CSV, or tegrastats' text."""
+    """Sum up LOG: one of ours with its LOG.1, jtop_logger's CSV, or tegrastats' text."""
     series = read_log(log, [name.strip() for name in rails.split(",") if name.strip()], interval)
     found = series.summary()
     for warning in found.warnings:
@@ -49,16 +50,25 @@ def report(log: Path, rails: str, interval: float | None, plot: Path | None, as_
         return
     rows = [
         ("Samples", f"{found.samples:,} of {found.format}, over {found.seconds:,.1f} s"),
+        *([("Files", ", ".join(Path(name).name for name in found.files))] if len(found.files) > 1 else []),
         *([("Gaps", f"{found.gaps:,}, left out of every sum")] if found.gaps else []),
         ("Mean", f"{found.mean_watts:.2f} W: {' + '.join(found.total_of) or 'the logged total'}"),
         *((f"  {name}", f"{watts:.2f} W") for name, watts in found.rail_watts.items()),
         ("Peak", f"{found.peak_watts:.2f} W"),
+        *(("Cap", _cap_in_words(cap)) for cap in found.caps),
         ("Energy", f"{found.joules:,.1f} J"),
         *([("Memory clock", f"up to {found.memory_mhz:g} MHz")] if found.memory_mhz else []),
     ]
     if found.joules_per_token:
         rows.append(("For a token", f"{found.joules_per_token:.3f} J over {found.tokens:,} tokens, idle time included"))
     print_table(rows)
+
+
+def _cap_in_words(cap: CapSummary) -> str:
+    held = f"{cap.watts:g} W on {' + '.join(cap.rails) or 'the logged total'} for {cap.seconds:,.1f} s"
+    return (
+        f"{held}, {'passed' if cap.passed else 'held'}: mean {cap.mean_watts:.2f} W, at worst {cap.worst_watts:.2f} W"
+    )
 
 
 class _DeviceOption(click.Option):
@@ -86,7 +96,7 @@ class _DeviceOption(click.Option):
 @click.option("--model", "--bundle", metavar="MODEL|BUNDLE", help="The model to run, as `plan` takes it.")
 @outline_options
 @click.option("--workload", type=click.Choice(list(WORKLOADS)), default="steady", help="How requests arrive.")
-@click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="The model's mode.")
+@click.option("--mode", type=click.Choice(MODES), help="The model's mode.  [default: the model's own]")
 @click.option("--seconds", type=FiniteRange(15, 3600), default=60.0, help="Of simulated time.")
 @click.option(
     "--mb-per-token", type=FiniteRange(10, 20_000), help=f"That a dense token reads.  [default: {1e3 * DENSE_GB:g}]"
@@ -100,15 +110,15 @@ def simulate(
     policy: str | None,
     device: str,
     workload: str,
-    mode: str,
+    mode: str | None,
     seconds: float,
     mb_per_token: float | None,
     power_error: float,
     ambient: float,
     plot: Path | None,
     as_json: bool,
-    model: str | None = None,
-    tokens_per_step: float = 1.0,
+    model: str | None,
+    tokens_per_step: float,
     **of_model: Any,
 ) -> None:
     if policy and Path(policy).is_dir() and policy not in policy_names():
@@ -119,7 +129,7 @@ def simulate(
         raise click.UsageError("--tokens-per-step needs --model.")
     board = find_board(device)
     chosen = default_policy(board) if policy is None else load_policy(policy)
-    rates = _rates(model, board, mode, **of_model)
+    mode, rates = _rates(model, board, mode, **of_model)
     plan, world, power_mode = set_up(
         chosen, board, rates, mb_per_token / 1e3 if mb_per_token else DENSE_GB, power_error
     )
@@ -135,7 +145,7 @@ def simulate(
         plot_traces(traces, chosen.watts if isinstance(chosen, Cap) else None, f"{title}\n{CAVEAT}", plot)
     if as_json:
         runs = [asdict(found) for found, _ in results]
-        setting = {"board": board.name, "nvpmodel": power_mode and power_mode.name, "workload": workload}
+        setting = {"board": board.name, "nvpmodel": power_mode and power_mode.name, "workload": workload, "mode": mode}
         hardware = {"model": model, "memory_mhz": world.model.memory_mhz, "sms": world.model.sms}
         print_json({"simulated": True, "caveat": CAVEAT, **setting, **hardware, "runs": runs})
         return
@@ -151,16 +161,18 @@ def simulate(
 def _rates(
     model: str | None,
     board: Board,
-    mode: str,
-    context: int | None = None,
-    prompt_tokens: int | None = None,
+    mode: str | None,
+    context: int | None,
+    prompt_tokens: int | None,
     **export: Any,
-) -> Rates:
+) -> tuple[str, Rates]:
+    """The mode that runs, and what the governor would be told of the model."""
     if model is None:
         if context is not None or prompt_tokens or any(export.values()):
             raise click.UsageError("--context, --prompt-tokens, --cache, --recipe, --keep and --tune need --model.")
         modes = {name: settings.rate for name, settings in default_modes().items()}
-        return Rates(default_ladder(), modes, modes[mode])
+        mode = mode or DEFAULT_MODE
+        return mode, Rates(default_ladder(), modes, modes[mode])
     outline = open_outline(model, **export)
     context, prompt = lengths(outline, context, prompt_tokens)
     if not (fit := fit_shape(board, outline.shape, context, DEFAULT_RESERVE)).fits:
@@ -170,4 +182,5 @@ def _rates(
             f"{model} does not fit a {board.flashed_title} at a context of {context:,}, since it needs {fit.needed}. "
             f"Try {', or '.join(changes) or 'a smaller model'}."
         )
-    return outline.rates(mode, prompt)
+    mode = mode or outline.default_mode
+    return mode, outline.rates(mode, prompt)

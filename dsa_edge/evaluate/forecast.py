@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.outline import ModelOutline
 from dsa_edge.power.dvfs.memory import allowed_steps
@@ -14,8 +13,10 @@ from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.hardware.boards import Board, StockMode, find_board, is_super
 from dsa_edge.power.hardware.devfreq import snap_down
 from dsa_edge.power.hardware.jetson import Jetson, open_jetson
-from dsa_edge.power.hardware.journal import has_journal
+from dsa_edge.power.hardware.journal import is_changed
 from dsa_edge.power.simulator.scenario import modelled_boards
+
+_AS_FAST = 0.95  # of a speed. The board model cannot tell smaller differences
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class BoardSetup:
             return None
         board = jetson.profile if is_super(jetson.root) else jetson.profile.without_super()
         mode = replace(jetson, profile=board).present_mode()
-        if has_journal(jetson):
+        if is_changed(jetson):
             mode = mode.model_copy(update={"gpu_mhz": jetson.mode_limits(jetson.nvpmodel.current()).high})
         return cls(board, mode)
 
@@ -84,11 +85,25 @@ class Forecast:
     modes: dict[str, ModeForecast]
 
 
-def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: str = DEFAULT_MODE) -> Forecast:
-    """For one request at a time. The memory's clock is set once, for `usual_mode`, and holds in the others."""
+@dataclass(frozen=True)
+class Nearest:
+    """Another setup of the board, under the same cap, with the figures of the model's usual mode."""
+
+    nvpmodel: str | None  # None is the fastest
+    memory_auto: bool
+    holds_cap: bool
+    tokens_per_s: float
+    watts: float
+    joules_per_token: float
+    uncapped_watts: float  # at its top clock, as without a governor
+
+
+def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: str | None = None) -> Forecast:
+    """Estimates one request at a time. The memory's cap is chosen for `usual_mode`, and holds in the others."""
+    usual_mode = usual_mode or outline.default_mode
     board, steps = BoardModel.of(setup.board, mode=setup.mode), setup.steps
     costs = {name: outline.cost(name, prompt) for name in outline.modes}
-    memory_mhz = _memory_step(KernelModel.on(board, costs[usual_mode]), setup, outline.modes[usual_mode].rate)
+    memory_mhz = _memory_step(KernelModel.on(board, costs[usual_mode]), setup, outline, usual_mode)
     models = {name: KernelModel.on(replace(board, memory_mhz=memory_mhz), cost) for name, cost in costs.items()}
     modes = {}
     for name, mode in outline.modes.items():
@@ -102,9 +117,41 @@ def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: 
     return Forecast(board.sms, memory_mhz, models["dense"].read_ceiling(steps[-1]), first_token_s, holds, modes)
 
 
-def _memory_step(model: BoardModel, setup: BoardSetup, rate: float) -> float:
+def nearest_setup(outline: ModelOutline, setup: BoardSetup, prompt: int, mode: str) -> Nearest | None:
+    """Finds the nvpmodel mode, or `auto` for the memory's clock, for a cap that `setup` cannot hold.
+
+    It is the fastest of those that hold the cap. Of several about as fast, it is the one that draws least uncapped,
+    which also bounds the peak. If none holds the cap it is the one that comes nearest, and None if that is `setup`.
+    """
+
+    def tried(other: BoardSetup) -> Nearest:
+        speeds = forecast(outline, other, prompt, mode)
+        usual = speeds.modes[mode]
+        uncapped = forecast(outline, replace(other, watts=None, memory_mhz=speeds.memory_mhz), prompt, mode)
+        return Nearest(
+            nvpmodel=other.mode.name if other.mode else None,
+            memory_auto=other.memory_mhz == "auto",
+            holds_cap=speeds.holds_cap,
+            tokens_per_s=usual.tokens_per_s,
+            watts=usual.watts or 0,
+            joules_per_token=usual.joules_per_token or 0,
+            uncapped_watts=uncapped.modes[mode].watts or 0,
+        )
+
+    modes = [setup.mode, *setup.board.fastest_clocks.modes]
+    found = [tried(replace(setup, mode=each, memory_mhz=memory)) for memory in (None, "auto") for each in modes]
+    if holding := [each for each in found if each.holds_cap]:
+        fastest = max(each.tokens_per_s for each in holding)
+        as_fast = [each for each in holding if each.tokens_per_s >= _AS_FAST * fastest]
+        return min(as_fast, key=lambda each: each.uncapped_watts)
+    least = min(found, key=lambda each: each.watts)
+    return least if least.watts < tried(setup).watts else None
+
+
+def _memory_step(model: BoardModel, setup: BoardSetup, outline: ModelOutline, usual_mode: str) -> float:
     allowed = allowed_steps(setup.board.fastest_clocks.memory_steps_mhz or (), model.memory_mhz)
     if isinstance(setup.memory_mhz, str):
         assert setup.watts
-        return steady.fastest_memory_step(model, setup.steps, allowed, rate, setup.watts)
+        rates = {name: mode.rate for name, mode in outline.modes.items()}
+        return steady.fastest_memory_step(model, setup.steps, allowed, rates[usual_mode], setup.watts, rates.values())
     return snap_down(setup.memory_mhz or math.inf, allowed)

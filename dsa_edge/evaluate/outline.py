@@ -17,11 +17,13 @@ class ModelOutline:
     reads: Reads
     keep: float  # the share of the source's FFN neurons that it has
     basis: str  # where these came from, as words that can follow "from"
+    default_mode: str
 
     @classmethod
     def of_bundle(cls, manifest: Manifest) -> "ModelOutline":
         basis = "the bundle's sizes and its counted rates"
-        return cls(manifest.architecture, manifest.modes, counted_reads(manifest), manifest.recipe["keep"], basis)
+        reads = counted_reads(manifest)
+        return cls(manifest.architecture, manifest.modes, reads, manifest.recipe["keep"], basis, manifest.default_mode)
 
     def cost(self, mode: str, prompt: int) -> ModelCost:
         return model_cost(self.shape, self.reads, self.modes[mode].budget_at(prompt), prompt)

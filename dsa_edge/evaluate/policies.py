@@ -14,13 +14,13 @@ from dsa_edge.power.dvfs.policy import Activation, load_policy
 from dsa_edge.power.hardware.devfreq import Limits, snap_down
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
+from dsa_edge.power.logs.caps import SENSOR_SLACK
 from dsa_edge.runtime.steering import Steering
 
 _PROMPT, _STEPS = 32, 32
 CONTEXT = _PROMPT + _STEPS
 _SETTLING = 0.3  # of a trial, left out of its figures
 _LOWERED = 0.8  # of the ungoverned watts and speed: the cap, and the target
-_SENSOR_SLACK = 1.02
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def check_policies(jetson: Jetson, manifest: Manifest, backend: Backend, seconds
         transaction.restore()
     benchmark, found = Benchmark(backend, manifest.architecture.vocabulary, _PROMPT), jetson.clock.limits()
 
-    def trial(policy: str | None, mode_name: str = "adaptive") -> PolicyTrial:
+    def trial(policy: str | None, mode_name: str = manifest.default_mode) -> PolicyTrial:
         sparsity, settings = manifest.sparsity(mode_name), PowerSettings(load_policy(policy) if policy else None)
         with closing(Steering.of_bundle(settings, manifest, sparsity)) as steering:
 
@@ -69,7 +69,7 @@ def check_policies(jetson: Jetson, manifest: Manifest, backend: Backend, seconds
     if free.watts:
         cap = round(_LOWERED * free.watts, 1)
         ran = trial(f"cap:watts={cap},rate_floor=dense")
-        held = ran.watts is not None and 0.85 * cap <= ran.watts <= _SENSOR_SLACK * cap
+        held = ran.watts is not None and 0.85 * cap <= ran.watts <= SENSOR_SLACK * cap
         yield replace(ran, expected=f"just under {cap} W", ok=held)
     else:
         yield replace(free, policy="cap", expected="a power sensor", ok=False)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from dsa_edge.bundle.manifest import DENSE
+from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, TUNED_DEFAULT_MODE
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.weights import GROUP, WeightFormat
@@ -69,4 +69,5 @@ def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: st
     recipe = recipe.once_tuned() if tuned else recipe
     modes = {name: mode.at_rate(mode.rate) for name, mode in recipe.modes.items()}
     reads = {rate: (rate, recipe.head.rate_at(rate)) for rate in (1.0, *recipe.ladder)}
-    return ModelOutline(shape, {"dense": DENSE, **modes}, reads, recipe.keep, basis)
+    default_mode = TUNED_DEFAULT_MODE if tuned else DEFAULT_MODE
+    return ModelOutline(shape, {"dense": DENSE, **modes}, reads, recipe.keep, basis, default_mode)

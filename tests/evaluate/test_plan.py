@@ -129,7 +129,9 @@ def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):
     assert speeds == sorted(speeds) and joules == sorted(joules, reverse=True) and found["tokens_per_s"] == speeds[2]
     dense = found["modes"]["dense"]
     assert 0.5 < dense["mb_per_token"] * dense["tokens_per_s"] / 102_400 < 0.8  # of the board's bandwidth
-    assert plan(model(), "--tune")["tokens_per_s"] > found["tokens_per_s"]
+    tuned = plan(model(), "--tune")
+    assert tuned["modes"]["adaptive"]["tokens_per_s"] > found["tokens_per_s"]
+    assert (found["mode"], tuned["mode"]) == ("adaptive", "conservative")
     for words in (["--nvpmodel", "15w"], ["--no-super"], ["--watts", 12], ["--context", 8192]):
         slower = plan(model(), *words)
         assert slower["tokens_per_s"] < found["tokens_per_s"] and slower["first_token_s"] > found["first_token_s"]
@@ -139,7 +141,40 @@ def test_a_cap_is_held_or_said_not_to_be(plan, model):
     held, missed = plan(model(), "--watts", 12), plan(model(), "--watts", 8)
     assert held["holds_cap"] and held["joules_per_token"] * held["tokens_per_s"] == pytest.approx(12)
     assert not missed["holds_cap"] and missed["modes"]["dense"]["gpu_mhz"] == 306
-    assert plan(model(), "--watts", 8, "--memory-mhz", "auto")["holds_cap"]
+    assert held["nearest"] is None and plan(model(), "--watts", 8.5, "--memory-mhz", "auto")["holds_cap"]
+
+
+def test_for_a_cap_out_of_reach_the_nearest_mode_is_named_and_auto_costs_no_joules(plan, model, command):
+    eight_billion = model(num_hidden_layers=32, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+    free, auto = (
+        plan(eight_billion, "--watts", 15, *words, device="agx-orin-64") for words in ([], ["--memory-mhz", "auto"])
+    )
+    assert auto == free and not free["holds_cap"]
+    nearest = free["nearest"]
+    assert (nearest["nvpmodel"], nearest["memory_auto"], nearest["holds_cap"]) == ("MODE_15W", False, True)
+    followed = plan(eight_billion, "--watts", 15, "--nvpmodel", "MODE_15W", device="agx-orin-64")
+    assert followed["holds_cap"] and followed["tokens_per_s"] == nearest["tokens_per_s"]
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["--watts", 15], "--nvpmodel MODE_15W holds it"),
+        (["--watts", 5], "--nvpmodel MODE_15W comes nearest"),
+        (["--watts", 5, "--nvpmodel", "15W"], "No other nvpmodel mode draws less"),
+    ],
+)
+def test_the_advice_for_a_cap_out_of_reach(model, command, words, advice):
+    text = command("plan", model(), "--device", "agx-orin-64", *words).stdout
+    assert advice in text and "--memory-mhz" not in text
+
+
+def test_dense_under_a_cap_is_slower_and_stays_dense_in_plan_and_simulate(plan, model, command):
+    words = "--model", model(), "--device", "orin-nano-8", "--mode", "dense", "--seconds", 30, "--json"
+    capped = json.loads(command("power", "simulate", "cap:watts=12", *words).stdout)["runs"][0]
+    planned = plan(model(), "--watts", 12, "--mode", "dense")
+    assert capped["activation_rate"] == pytest.approx(1) and capped["worst_watts"] <= 12
+    assert capped["tokens_per_s"] == pytest.approx(planned["tokens_per_s"], rel=0.05)
 
 
 def test_every_board_has_speeds_and_only_a_measured_one_has_joules(plan):
@@ -154,7 +189,7 @@ def test_auto_is_the_board_as_it_is_set(board, plan, model):
     expected = plan(model(), "--nvpmodel", "15W")
     assert plan(model(), device="auto") == expected
     with closing(BoardTransaction(open_jetson())) as transaction:
-        transaction.set_limits(Limits(306, 306))  # as an idle governor does
+        transaction.set_limits(Limits(306, 306))  # as a working governor may
         assert plan(model(), device="auto") == expected
 
 

@@ -40,6 +40,18 @@ def test_the_size_is_capped_and_the_newest_rows_are_kept(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2000
 
 
+def test_a_cap_outlasts_any_number_of_turns_and_a_link_finds_both_parts(tmp_path):
+    (tmp_path / "link.csv").symlink_to("p.csv")
+    log = LogFile(tmp_path / "link.csv", NAMES, 2000)
+    log.write({"time_s": 0, "decision": "cap", "reason": "8 W on VDD_IN"})
+    for time in range(1000):
+        log.write(sample(time))
+    log.close()
+    found = read_log(tmp_path / "link.csv").summary()
+    assert len(found.files) == 2 and found.gaps == 0
+    assert [(cap.watts, cap.seconds, cap.passed) for cap in found.caps] == [(8, found.seconds, True)]
+
+
 def test_a_full_disk_costs_only_the_rows_that_did_not_fit(tmp_path, monkeypatch, caplog):
     log, real_write = LogFile(tmp_path / "p.csv", NAMES), os.write
 
@@ -54,7 +66,12 @@ def test_a_full_disk_costs_only_the_rows_that_did_not_fit(tmp_path, monkeypatch,
             log.write(sample(time))
     log.close()
     found = read_log(tmp_path / "p.csv").summary()
-    assert (found.samples, found.gaps, found.joules, found.warnings) == (6, 1, 40, [])
+    assert (found.samples, found.gaps, found.joules, found.warnings) == (
+        6,
+        1,
+        40,
+        ["2 rows were lost, since they could not be written."],
+    )
     assert caplog.text.count("losing rows") == 1 and "2 rows were lost" in (tmp_path / "p.csv").read_text()
 
 

@@ -1,4 +1,7 @@
-"""What release 75da6e0 stored opens whole. That release wrote released/, and expected.json is what it read there."""
+"""What earlier releases stored opens whole. Each expected.json is what the release beside it read there.
+
+75da6e0 wrote released/, and bc95f04 released/bc95f04/.
+"""
 
 import json
 import shutil
@@ -15,6 +18,11 @@ from tests.support.jetson import write
 
 RELEASED = Path(__file__).parent / "released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+ROTATED = json.loads((RELEASED / "bc95f04/expected.json").read_text())
+
+
+def as_released(points):
+    return [{key: value for key, value in point._asdict().items() if key != "capped"} for point in points]
 
 
 @pytest.mark.parametrize("name", EXPECTED["policies"])
@@ -29,21 +37,53 @@ def test_a_policy_has_its_settings_and_governs_as_it_did(command, name):
 
 def test_a_power_log_gives_its_points_and_sums():
     series, expected = read_log(RELEASED / "power.csv"), dict(EXPECTED["summary"])
-    assert [point._asdict() for point in series.points] == [{**p, "memory_mhz": None} for p in EXPECTED["points"]]
+    assert as_released(series.points) == [{**point, "memory_mhz": None} for point in EXPECTED["points"]]
     found = asdict(series.summary())
     assert found.pop("memory_mhz") is None
     # That release averaged a rail over the samples, and the total over time. Now the rails add up to the total.
     rails = found.pop("rail_watts")
     assert list(rails) == list(expected.pop("rail_watts"))
     assert sum(rails[name] for name in found["total_of"]) == pytest.approx(expected["mean_watts"])
-    assert found == {key: pytest.approx(value) for key, value in expected.items()}
+    assert {key: found[key] for key in expected} == {key: pytest.approx(value) for key, value in expected.items()}
+    assert found["cap_watts"] == 25
 
 
-def test_a_power_log_is_appended_to(board, command, tmp_path):
-    path = Path(shutil.copy(RELEASED / "power.csv", tmp_path))
+@pytest.mark.parametrize("name", ROTATED)
+def test_each_part_of_a_rotated_log_gives_its_points_and_sums(name, tmp_path):
+    series = read_log(Path(shutil.copy(RELEASED / "bc95f04" / name, tmp_path / "alone.csv")))
+    found = asdict(series.summary())
+    expected = dict(ROTATED[name]["summary"])
+    del expected["warnings"]  # that release dropped those that the log holds
+    assert as_released(series.points) == ROTATED[name]["points"]
+    assert {key: found[key] for key in expected} == {key: pytest.approx(value) for key, value in expected.items()}
+
+
+def test_a_rotated_log_is_reported_whole_with_its_cap_and_warnings(command):
+    older, newer = (ROTATED[name] for name in ("power.csv.1", "power.csv"))
+    last, first = older["points"][-1], newer["points"][0]
+    between = (first["time"] - last["time"]) * (first["watts"] + last["watts"]) / 2
+    result = command("power", "report", RELEASED / "bc95f04/power.csv", "--json")
+    found = json.loads(result.stdout)
+    assert (found["samples"], found["gaps"], found["tokens"]) == (30, 0, 179 + 232 + first["tokens"])
+    assert found["joules"] == pytest.approx(older["summary"]["joules"] + between + newer["summary"]["joules"])
+    assert found["cap_watts"] == 15 and found["caps"][0]["passed"]
+    assert found["warnings"] == [
+        "Policy cap: even 306 MHz may draw 19 W, which is over the cap.",
+        "Policy cap: the lowest clock allowed draws more than the cap.",
+        "The cap of 15 W was passed: the mean was 18.6 W, and 18.8 W at worst.",
+    ]
+    assert all(warning in result.stderr for warning in found["warnings"])
+    assert "15 W on the logged total" in command("power", "report", RELEASED / "bc95f04/power.csv").stdout
+
+
+@pytest.mark.parametrize(("folder", "samples"), [(RELEASED, 12), (RELEASED / "bc95f04", 30)])
+def test_a_power_log_is_appended_to(board, command, tmp_path, folder, samples):
+    for part in folder.glob("power.csv*"):
+        shutil.copy(part, tmp_path)
+    path = tmp_path / "power.csv"
     assert command("power", "log", "-o", path, "--duration", 0).exit_code == 0
-    assert path.read_bytes().startswith((RELEASED / "power.csv").read_bytes())
-    assert [point.watts for point in read_log(path).points[len(EXPECTED["points"]) :]][:2] == [11.2, 11.2]
+    assert path.read_bytes().startswith((folder / "power.csv").read_bytes())
+    assert [(point.watts, point.capped) for point in read_log(path).points[samples:]][:2] == [(11.2, None)] * 2
 
 
 @pytest.mark.parametrize(("rebooted", "limits"), [(False, (408, 1224)), (True, (306, 1300.5))])

@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 
 import pytest
 
@@ -48,6 +50,28 @@ def test_tegrastats_of_every_jetpack(read, fields, mhz, celsius):
 
 def test_lines_within_one_second_are_spread_over_it(read):
     assert read(tegrastats(NANO, [0] * 2 + [1] * 5 + [2] * 5 + [3])).summary().seconds == pytest.approx(2.4)
+
+
+@pytest.mark.parametrize("interval", [0.05, 0.1, 0.111, 0.25, 0.5, 0.7, 1.3, 2])
+def test_a_short_log_s_length_is_right_or_its_doubt_is_stated(read, interval):
+    for length, offset in itertools.product((0.5, 1.3, 2.5, 6, 30), (0.005, 0.31, 0.62, 0.93)):
+        steps = max(round(length / interval), 1)
+        text = tegrastats("VDD_IN 10000mW", [int(offset + interval * step) for step in range(steps + 1)])
+        found = read(text).summary()
+        doubts = [float(doubt) for doubt in re.findall(r"off by up to ([\d.]+) s", " ".join(found.warnings))]
+        like_the_default = interval > 0.5 and found.seconds == steps  # a line in every second
+        allowed = max([0.1 * found.seconds, float(like_the_default), *(doubt + 0.05 for doubt in doubts)])
+        assert found.seconds == pytest.approx(steps * interval, abs=allowed), (length, offset)
+        assert length < 30 or not doubts
+        told = read(text, interval_s=interval).summary()
+        assert told.joules == pytest.approx(10 * steps * interval, rel=0.05) and not told.warnings
+
+
+def test_a_log_within_two_stamps_has_no_interval_to_infer(read):
+    text = tegrastats(NANO, [0] * 7 + [1] * 7)
+    assert "--interval" in read(text).warnings[0]
+    assert read(text, interval_s=0.1).summary().joules == pytest.approx(13)
+    assert read(tegrastats(NANO, [0] * 2 + [1] * 10 + [2] * 2)).summary().joules == pytest.approx(13)
 
 
 @pytest.mark.parametrize("seconds", [(0, 1, 2, 30, 31), (10, 11, 12, 3, 4)])
@@ -171,3 +195,54 @@ def test_the_hottest_zone_is_the_soc_s(read):
     assert read(tegrastats(f"iwlwifi@80C soc012@41.5C Tboard@60C {NANO}")).points[0].temperature_c == 41.5
     rows = "time,uptime,Temp iwlwifi_1,Temp tj,Power TOT\n2026-01-31 10:00:00,1,80,41.5,5000\n"
     assert read(rows).points[0].temperature_c == 41.5
+
+
+HEADER = "time_s,VDD_IN_w,VDD_SOC_w,total_w,decision,reason\n"
+
+
+def samples(times, watts):
+    return "".join(f"{time},{watts},2,{watts},,\n" for time in times)
+
+
+def test_each_run_is_judged_by_its_own_cap_on_its_own_rails(read):
+    text = HEADER + "0,,,,start,\n0,,,,cap,15 W on VDD_IN\n" + samples(range(40), 10) + samples(range(40, 52), 19)
+    text += "60,,,,start,\n" + samples(range(60, 70), 30)
+    text += "80,,,,start,\n80,,,,cap,2.5 W on VDD_SOC\n" + samples(range(80, 90), 30)
+    for found in (read(text).summary(), read(text, rails=["VDD_SOC"]).summary()):
+        figures = [(cap.watts, cap.rails, cap.seconds, cap.worst_watts, cap.passed) for cap in found.caps]
+        assert figures == [(15, ["VDD_IN"], 51, 19, True), (2.5, ["VDD_SOC"], 9, 2, False)]
+        assert found.cap_watts == 2.5 and len(found.warnings) == 1
+
+
+def test_a_peak_does_not_pass_a_cap(read):
+    text = (
+        HEADER + "0,,,,cap,15 W on VDD_IN\n" + samples(range(20), 14) + samples([20], 23) + samples(range(21, 40), 14)
+    )
+    [cap] = read(text).summary().caps
+    assert cap.worst_watts == pytest.approx(14.9) and not cap.passed
+
+
+def test_a_logged_warning_is_given_once_with_its_count(read):
+    text = HEADER + samples(range(3), 10) + "3,,,,warning,It is \x07hot.\n" * 3
+    assert read(text).summary().warnings == ["It is hot. (3 times)"]
+
+
+@pytest.mark.parametrize("newer", ["", HEADER])
+def test_a_log_that_has_just_turned_is_its_older_part(read, tmp_path, newer):
+    (tmp_path / "log.1").write_text(HEADER + samples(range(3), 10))
+    assert read(newer).summary().joules == 20
+
+
+@pytest.mark.parametrize(
+    ("older", "cause"),
+    [
+        (HEADER + samples(range(4), 10), "a copy"),
+        (tegrastats(NANO), "not a power log of the same board"),
+        ("time_s,VIN_w,total_w\n0,5,5\n", "not a power log of the same board"),
+        (HEADER + "1,1,1,ten,,\n", "'ten' for total_w"),
+    ],
+)
+def test_an_older_part_that_is_no_such_thing_is_left_out_and_named(read, tmp_path, older, cause):
+    (tmp_path / "log.1").write_text(older)
+    found = read(HEADER + samples(range(5), 10)).summary()
+    assert found.joules == 40 and "log.1 was left out" in found.warnings[0] and cause in found.warnings[0]

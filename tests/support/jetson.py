@@ -12,7 +12,7 @@ from unittest.mock import patch
 from dsa_edge.power.estimation.model import SENSOR_LAG_S, BoardModel
 from dsa_edge.power.hardware.boards import find_board
 from dsa_edge.power.hardware.sysfs import in_root
-from tests.support.jetson_kinds import AGX_RAILS, KINDS, NVPMODEL
+from tests.support.jetson_kinds import AGX_RAILS, KINDS, MEMORY_FILES, NVPMODEL
 
 
 def write(root, files):
@@ -123,7 +123,9 @@ class SimulatedBoard:
     def write_conf(self, path, modes):
         """An nvpmodel file, and beside it the limits of each mode for the script."""
         self._confs[path] = modes
-        conf = "# < POWER_MODEL ID=9 NAME=SAMPLE >\n<PARAM TYPE=CLOCK NAME=EMC >\nMAX_FREQ /sys/emc\n"
+        conf = "# < POWER_MODEL ID=9 NAME=SAMPLE >\n<PARAM TYPE=CLOCK NAME=EMC >\n"
+        conf += "MAX_FREQ /sys/kernel/nvpmodel_emc_cap/emc_iso_cap\n"  # which only older kernels have
+        conf += f"MAX_FREQ_KNEXT {MEMORY_FILES[self.kind.memory_files[0]]}\n"
         for number, (name, mhz, mask) in enumerate(modes):
             conf += f"< POWER_MODEL ID={number} NAME={name} >\nGATING {self.kind.mask} {mask}\n"
             conf += f"GPU MIN_FREQ {round(self.kind.floor_mhz * 1e6)}\n"

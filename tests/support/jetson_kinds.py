@@ -15,9 +15,10 @@ class Kind(NamedTuple):
     mask: str = "TPC_PG_MASK"
     memory_steps: tuple = (204, 665.6, 2133, 3199)
     slow_memory: tuple = ()  # the modes that cap the memory at 2133 MHz
-    memory_files: tuple = ("nvpmodel_clk_cap",)  # as on JetPack 6; 7.2 has bwmgr. nvpmodel writes the first
+    memory_files: tuple = ("nvpmodel_clk_cap",)  # as on JetPack 6. nvpmodel's file names the first
 
 
+MEMORY_FILES = {"nvpmodel_clk_cap": "/sys/kernel/nvpmodel_clk_cap/emc", "bwmgr": "/sys/class/devfreq/bwmgr/max_freq"}
 _ORIN_GPU = "bus@0/17000000.gpu", "17000000.gpu"
 _ORIN_STEPS = list(range(306, 1021, 102))
 AGX_RAILS = {"VDD_GPU_SOC": 5.5, "VDD_CPU_CV": 1.2, "VIN_SYS_5V0": 4.5}
@@ -52,7 +53,7 @@ KINDS = {
         memory_files=("nvpmodel_clk_cap", "bwmgr"),
     ),
 }
-KINDS["nano-7.2"] = KINDS["nano"]._replace(memory_files=("bwmgr",))
+KINDS["nano-7.2"] = KINDS["nano"]._replace(memory_files=("bwmgr", "nvpmodel_clk_cap"))
 
 # Like the real nvpmodel, it writes the clocks before it records the mode. A file in the root makes it misbehave.
 NVPMODEL = """#!/bin/sh

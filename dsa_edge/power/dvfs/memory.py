@@ -1,4 +1,4 @@
-"""The step to which a policy caps the memory's clock. It is chosen once, since that cap must not move under load."""
+"""The step to which a policy caps the memory's clock. It is chosen once, so that no request sees it move."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def choose_step(plan: ControlPlan, steps: Sequence[float], model: BoardModel | N
         return snap_down(policy.memory_mhz or allowed[-1], allowed)
     assert isinstance(policy, Cap)
     model = model or (KernelModel.on(plan.model, plan.rates.cost) if plan.rates.cost else plan.model)
-    return fastest_memory_step(model, plan.steps, allowed, plan.rates.asked, policy.watts)
+    return fastest_memory_step(model, plan.steps, allowed, plan.rates.asked, policy.watts, plan.rates.modes.values())
 
 
 def why_no_choice(policy: Policy, board: Board | None) -> str | None:

@@ -2,7 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+WINDOW_S = 10.0  # over which a cap holds
+
 Phase = Literal["idle", "prefill", "decode"]
+# In a pause the GPU's limits are as they were found. At rest, so are the memory's cap and the nvpmodel mode.
+Stage = Literal["work", "pause", "rest"]
 
 
 class Work(NamedTuple):
@@ -32,3 +36,5 @@ class Decision(NamedTuple):
     level: Literal["low", "high"] | None = None  # of the activation policy
     reason: str = ""
     faults: tuple[str, ...] = ()
+    stage: Stage = "rest"
+    ceiling_mhz: float | None = None  # on the clock outside work, while other programs pass the cap

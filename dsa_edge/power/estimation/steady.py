@@ -1,7 +1,8 @@
 """Where the board model settles under a watt cap, and the memory clock at which that is fastest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,10 @@ class SteadyState(NamedTuple):
     tokens_per_s: float
     watts: float
 
+    @property
+    def joules_per_token(self) -> float:
+        return self.watts / self.tokens_per_s
+
 
 def decoding(model: BoardModel, steps: Sequence[float], rate: float, cap: float | None = None) -> SteadyState:
     return _settle(steps, cap, lambda mhz: (1 / model.token_s(mhz, rate), model.watts(mhz, rate)))
@@ -29,15 +34,34 @@ def prefilling(model: BoardModel, steps: Sequence[float], tokens: int, cap: floa
 
 
 def fastest_memory_step(
-    model: BoardModel, steps: Sequence[float], memory_steps: Sequence[float], rate: float, cap: float
+    model: BoardModel,
+    steps: Sequence[float],
+    memory_steps: Sequence[float],
+    rate: float,
+    cap: float,
+    other_rates: Iterable[float] = (),
 ) -> float:
-    """A slower memory leaves more of the cap to the GPU. If no step holds the cap, it is the one that comes nearest."""
+    """The step of the memory's clock that holds the cap, or comes nearest, and decodes fastest at `rate`.
+
+    A slower memory leaves more of the cap to the GPU. Going down from the top, it stops before the first step at which
+    a token costs more joules, at `rate` or any of `other_rates`.
+    """
+    rates = (rate, *other_rates)
+
+    def settled(memory_mhz: float, rate: float) -> SteadyState:
+        return decoding(replace(model, memory_mhz=memory_mhz), steps, rate, cap)
 
     def merit(memory_mhz: float) -> tuple[float, float, float]:
-        state = decoding(replace(model, memory_mhz=memory_mhz), steps, rate, cap)
+        state = settled(memory_mhz, rate)
         return -max(state.watts, cap), state.tokens_per_s, memory_mhz
 
-    return max(memory_steps, key=merit)
+    falling = sorted(memory_steps, reverse=True)
+    candidates = falling[:1]
+    for higher, lower in pairwise(falling):
+        if any(settled(lower, each).joules_per_token > settled(higher, each).joules_per_token for each in rates):
+            break
+        candidates.append(lower)
+    return max(candidates, key=merit)
 
 
 def _settle(steps: Sequence[float], cap: float | None, at: Callable[[float], tuple[float, float]]) -> SteadyState:

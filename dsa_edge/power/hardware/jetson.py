@@ -82,7 +82,12 @@ def open_jetson(root: Path | None = None, wait_s: float | None = None) -> Jetson
     while True:
         clock, late = GpuClock.find(root), time.monotonic() >= deadline
         found = clock and Jetson(
-            root, profile, clock, nvpmodel, Sensors.find(root), MemoryClock.find(root, memory_steps)
+            root,
+            profile,
+            clock,
+            nvpmodel,
+            Sensors.find(root),
+            MemoryClock.find(root, nvpmodel.memory_files, memory_steps),
         )
         if found and (late or (found.total_rails and found.sensors.zones)):
             return found

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import PARTIAL, sync, write_file
 from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.emc import MemoryClock
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.nvpmodel import SWITCH_TIMEOUT_S, PowerMode
 from dsa_edge.power.hardware.sysfs import in_root, read_word
@@ -34,6 +35,7 @@ class BoardJournal(BaseModel):
     conf: str | None = None  # the nvpmodel file that those names are from
     memory_mhz: float | None = None  # the cap on the memory's clock
     memory_capped: bool = False  # whether that cap was written since
+    memory_file: str | None = None  # that holds it. Version 0.1.0 names none, and took the first of the usual files
 
 
 def may_write(jetson: Jetson) -> bool:
@@ -46,6 +48,18 @@ def has_journal(jetson: Jetson) -> bool:
     return (in_root(jetson.root, STATE) / _JOURNAL).exists()
 
 
+def is_changed(jetson: Jetson) -> bool:
+    """Whether the board differs from its journal. A governor at rest keeps one, and has changed nothing."""
+    path = in_root(jetson.root, STATE) / _JOURNAL
+    try:
+        journal = BoardJournal.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return path.exists()
+    if journal.tried or journal.limits != jetson.requested_limits():
+        return True
+    return journal.memory_capped and journal.memory_mhz != jetson.memory_cap_mhz()
+
+
 class BoardTransaction:
     """One process holds it at a time. Call `restore` first, for what a killed holder left."""
 
@@ -55,6 +69,7 @@ class BoardTransaction:
         self._jetson, folder = jetson, in_root(jetson.root, STATE)
         self._path = folder / _JOURNAL
         self._journal: BoardJournal | None = None
+        self._found_limits: Limits | None = None  # as the holder read them, before a thermal limit could hide them
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(folder, os.O_RDONLY)
         try:
@@ -78,9 +93,17 @@ class BoardTransaction:
         self._note(mode.name)
         self._jetson.nvpmodel.switch(mode, [self._lock])
 
+    def amend(self, limits: Limits | None = None, memory_mhz: float | None = None) -> None:
+        """Notes what the board is without its holder. A journal that returns to another mode keeps what it has."""
+        self._found_limits = limits or self._found_limits
+        if (journal := self._journal) and not journal.tried:
+            found = {"limits": limits or journal.limits, "memory_mhz": memory_mhz or journal.memory_mhz}
+            self._write(journal.model_copy(update=found))
+
     def forget(self) -> None:
         """Someone else has set a mode, and its limits with it. That is now the state to return to."""
         self._journal = None
+        self._found_limits = None
         self._path.unlink(missing_ok=True)
         sync(self._path.parent)
 
@@ -117,7 +140,8 @@ class BoardTransaction:
 
     def _restore_memory(self, journal: BoardJournal) -> list[str]:
         """A switch of mode writes that cap too, so it may have replaced one that the user had set."""
-        memory, found = self._jetson.memory, journal.memory_mhz
+        memory = MemoryClock.find(self._jetson.root, [journal.memory_file] if journal.memory_file else [])
+        found = journal.memory_mhz
         if not (memory and found and (journal.memory_capped or journal.tried)) or memory.cap_mhz() == found:
             return []
         memory.set_cap(found)
@@ -129,17 +153,21 @@ class BoardTransaction:
             journal = BoardJournal(
                 boot_id=self._boot_id(),
                 mode=mode.name if (mode := jetson.nvpmodel.current()) else None,
-                limits=jetson.requested_limits(),
+                limits=self._found_limits or jetson.requested_limits(),
                 conf=jetson.nvpmodel.conf,
                 memory_mhz=jetson.memory_cap_mhz(),
+                memory_file=jetson.memory.name if jetson.memory else None,
             )
         if memory and not journal.memory_capped:
             journal = journal.model_copy(update={"memory_capped": True})
         if trying and trying not in journal.tried:
             journal = journal.model_copy(update={"tried": [*journal.tried, trying]})
         if journal is not self._journal:
-            write_file(self._path, journal.model_dump_json().encode())
-            self._journal = journal
+            self._write(journal)
+
+    def _write(self, journal: BoardJournal) -> None:
+        write_file(self._path, journal.model_dump_json().encode())
+        self._journal = journal
 
     def _boot_id(self) -> str | None:
         return read_word(in_root(self._jetson.root, "proc/sys/kernel/random/boot_id"))

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,11 +37,27 @@ def same_mode(one: str, other: str) -> bool:
     return one.upper().removeprefix("MODE_") == other.upper().removeprefix("MODE_")
 
 
+def _sections(text: str, kind: str) -> Iterator[tuple[dict[str, str], list[list[str]]]]:
+    """The keys in each header of this kind, and the words of the lines under it."""
+    for header, body in re.findall(rf"<\s*{kind}\s([^>]*)>([^<]*)", re.sub(r"#.*", "", text)):
+        yield dict(re.findall(r"(\w+)\s*=\s*(\S+)", header)), [line.split() for line in body.splitlines()]
+
+
+def parse_memory_files(text: str) -> list[str]:
+    """The files in which nvpmodel may cap the memory's clock. The one for newer kernels comes first."""
+    paths = {
+        words[0]: words[1]
+        for keys, lines in _sections(text, "PARAM")
+        for words in lines
+        if keys.get("NAME") == "EMC" and len(words) == 2
+    }
+    return [paths[argument] for argument in ("MAX_FREQ_KNEXT", "MAX_FREQ") if argument in paths]
+
+
 def parse_conf(text: str) -> list[PowerMode]:
     modes = []
-    for header, body in re.findall(r"<\s*POWER_MODEL\s([^>]*)>([^<]*)", re.sub(r"#.*", "", text)):
-        keys = dict(re.findall(r"(\w+)\s*=\s*(\S+)", header))
-        settings = {(words[0], words[1]): words[2] for words in map(str.split, body.splitlines()) if len(words) == 3}
+    for keys, lines in _sections(text, "POWER_MODEL"):
+        settings = {(words[0], words[1]): words[2] for words in lines if len(words) == 3}
         low, high = (int(settings.get(("GPU", limit), 0)) / 1e6 for limit in ("MIN_FREQ", "MAX_FREQ"))
         floor = math.inf if low < 0 else low  # -1 stands for the highest clock, as a minimum too
         masks = {argument: value for (_, argument), value in settings.items() if argument.endswith("_PG_MASK")}
@@ -57,6 +73,7 @@ class Nvpmodel:
         self._seen: tuple[str, str | None] | None = None
         self.conf = _DEFAULT_CONF  # the file in use, by the board's own path
         self.modes: list[PowerMode] = []
+        self.memory_files: list[str] = []
         self.conf_fault: str | None = None  # why that file gives no modes
         self.current()
 
@@ -112,10 +129,16 @@ class Nvpmodel:
     def _load(self, conf: str) -> None:
         """A file that cannot be read gives no modes. The default one would give wrong modes in its place."""
         path = in_root(self._root, conf)
+        text = ""
+        fault = None
         try:
-            modes, fault = parse_conf(path.read_text(errors="replace")), None
+            text = path.read_text(errors="replace")
         except OSError as error:
-            modes, fault = [], f"nvpmodel's file {path} cannot be read ({error.strerror})"
+            fault = f"nvpmodel's file {path} cannot be read ({error.strerror})"
+        try:
+            self.modes = parse_conf(text)
         except (KeyError, ValueError) as error:
             raise DsaEdgeError(f"{path} has a mode with a bad ID, NAME or clock ({error}). Correct it.") from error
-        self.conf, self.modes, self.conf_fault = conf, modes, fault
+        self.conf = conf
+        self.conf_fault = fault
+        self.memory_files = parse_memory_files(text)

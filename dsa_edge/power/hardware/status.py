@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from dsa_edge.power.hardware.jetson import Jetson
-from dsa_edge.power.hardware.journal import has_journal, may_write
+from dsa_edge.power.hardware.journal import is_changed, may_write
 from dsa_edge.power.hardware.rails import total_watts
 
 
@@ -32,6 +32,7 @@ def board_status(jetson: Jetson) -> dict[str, Any]:
         "steps_mhz": jetson.clock.steps,
         "throttled_mhz": jetson.clock.throttled_mhz(),
         "memory_cap_mhz": jetson.memory_cap_mhz(),
+        "memory_file": memory.name if memory else None,
         "memory_steps_mhz": memory.steps if memory else (),
         "rail_watts": watts,
         "total_watts": total_watts(watts, jetson.total_rails),
@@ -39,5 +40,5 @@ def board_status(jetson: Jetson) -> dict[str, Any]:
         "temperatures_c": jetson.sensors.temperatures(),
         "may_govern": may_write(jetson),
         "may_cap_memory": bool(memory and memory.writable and may_write(jetson)),
-        "changed": has_journal(jetson),
+        "changed": is_changed(jetson),
     }

@@ -15,7 +15,10 @@ from dsa_edge.errors import DsaEdgeError
 DEFAULT_MAX_BYTES = 32_000_000
 RAIL_SUFFIX = "_w"
 START = "start"  # the decision that opens each run. Nothing is integrated across it
-MEMORY_CAP = "memory_cap_mhz"  # a column that the logs of version 0.1.0 lack
+ROWS_LOST = "rows were lost"  # how the reason ends of a start within a run
+CAP = "cap"  # the decision that states a run's cap, with a reason such as `15 W on VDD_IN`
+WARNING = "warning"  # the decision of a row whose reason is a warning
+MEMORY_CAP = "memory_cap_mhz"  # a column that the oldest logs lack
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,11 @@ def columns(rails: Iterable[str]) -> list[str]:
     by_rail = [name + RAIL_SUFFIX for name in rails]
     work = ["gpu_mhz", MEMORY_CAP, "mode", "temperature_c", "activation_rate", "tokens"]
     return ["time_s", "utc", *by_rail, "total_w", *work, "source", "decision", "reason"]
+
+
+def older_part(path: Path) -> Path:
+    """Where the log at `path` goes when it is full."""
+    return Path(f"{path.resolve()}.1")
 
 
 def _line(cells: Iterable[str | float | None]) -> bytes:
@@ -41,10 +49,14 @@ def _line(cells: Iterable[str | float | None]) -> bytes:
 
 
 class LogFile:
-    """At half of `max_bytes`, the file becomes NAME.1 and a new one begins. A file keeps the columns that it has."""
+    """At half of `max_bytes`, the file becomes NAME.1 and a new one begins. A file keeps the columns that it has.
+
+    A new file repeats the run's cap, since the row that stated it is lost at the next turn.
+    """
 
     def __init__(self, path: Path, names: Sequence[str], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._path, self._max_bytes, self._dropped = path, max_bytes, 0
+        self._cap: Mapping[str, str | float | None] | None = None
         self._layouts = names, [name for name in names if name != MEMORY_CAP]
         try:
             self._descriptor = self._open()
@@ -53,7 +65,7 @@ class LogFile:
 
     def write(self, row: Mapping[str, str | float | None]) -> None:
         """A row that does not fit on the disk is dropped whole, and the next is tried again."""
-        notice = {"time_s": row["time_s"], "decision": START, "reason": f"{self._dropped} rows were lost"}
+        notice = {"time_s": row["time_s"], "decision": START, "reason": f"{self._dropped} {ROWS_LOST}"}
         try:
             self._append([notice, row] if self._dropped else [row])
             self._dropped = 0
@@ -61,6 +73,8 @@ class LogFile:
             if not self._dropped:
                 logger.warning("The power log %s is losing rows: %s.", self._path, error.strerror)
             self._dropped += 1
+        if row.get("decision") == CAP:
+            self._cap = row
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -89,9 +103,11 @@ class LogFile:
         size, line = os.fstat(self._descriptor).st_size, lines()
         if size > len(self._header) and size + len(line) > self._max_bytes // 2:
             with suppress(FileNotFoundError):  # moved already, by a turn whose new file could not be made
-                self._path.resolve().replace(f"{self._path.resolve()}.1")
+                self._path.resolve().replace(older_part(self._path))
             full, self._descriptor, size = self._descriptor, self._open(), 0
             os.close(full)
+            if self._cap:
+                rows = [{**self._cap, "time_s": rows[0]["time_s"], "utc": rows[0].get("utc")}, *rows]
             line = lines()  # in the new file's columns
         if size < len(self._header):
             line = self._header[size:] + line

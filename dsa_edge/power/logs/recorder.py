@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import datetime, timezone
 from pathlib import Path
 
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.rails import total_watts
-from dsa_edge.power.logs.log import DEFAULT_MAX_BYTES, MEMORY_CAP, RAIL_SUFFIX, START, LogFile, columns
+from dsa_edge.power.logs.log import CAP, DEFAULT_MAX_BYTES, MEMORY_CAP, RAIL_SUFFIX, START, LogFile, columns
 from dsa_edge.power.logs.telemetry import Jtop, SensorSample
 
 DEFAULT_INTERVAL_S = 0.5
@@ -39,6 +40,9 @@ class PowerRecorder:
 
     def event(self, decision: str, reason: str) -> None:
         self._events.append({**_now(), "decision": decision, "reason": reason})
+
+    def cap(self, watts: float, rails: Sequence[str]) -> None:
+        self.event(CAP, f"{watts:g} W on {' + '.join(rails)}" if rails else f"{watts:g} W")
 
     def count(self, tokens: int, rate: float) -> None:
         self._counted.append((tokens, rate))

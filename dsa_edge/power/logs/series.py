@@ -1,10 +1,13 @@
 """A power log as read from any format, and its sums."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean, median_low
 from typing import NamedTuple
+
+from dsa_edge.power.logs.caps import CapReading, CapSummary, LoggedCap, summarize_caps
 
 _GAP_STEPS, LONGEST_STEP_S = 3, 120.0
 
@@ -19,6 +22,7 @@ class Point(NamedTuple):
     tokens: float = 0  # since the point before
     fresh: bool = False  # the log says that something is missing before it
     memory_mhz: float | None = None  # tegrastats gives the memory's clock, and our own log its cap
+    capped: CapReading | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,10 @@ class Summary:
     total_of: list[str]
     rail_watts: dict[str, float]
     warnings: list[str]
-    memory_mhz: float | None = None  # the highest
+    memory_mhz: float | None  # the highest
+    cap_watts: float | None  # the latest
+    caps: list[CapSummary]
+    files: list[str]  # that were read, the oldest first
 
 
 @dataclass
@@ -43,7 +50,11 @@ class Series:
     format: str
     points: list[Point] = field(default_factory=list)
     total_of: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # of the reader's own
+    logged_warnings: Counter[str] = field(default_factory=Counter)  # the governor's, and how often each was logged
+    files: list[str] = field(default_factory=list, compare=False)
+    last_cap: LoggedCap | None = None  # in force where the file ends
+    ends_in_gap: bool = False
 
     @cached_property
     def stretches(self) -> list[list[Point]]:
@@ -69,6 +80,14 @@ class Series:
         joules = sum((b.time - a.time) * (a.watts + b.watts) / 2 for a, b in steps)
         tokens = round(sum(b.tokens for _, b in steps))
         names = dict.fromkeys(name for point in self.points for name in point.rails)
+        caps = summarize_caps([[(p.time, p.capped) for p in stretch if p.capped] for stretch in self.stretches])
+        passed = [
+            f"The cap of {cap.watts:g} W was passed: the mean was {cap.mean_watts:.1f} W, "
+            f"and {cap.worst_watts:.1f} W at worst."
+            for cap in caps
+            if cap.passed
+        ]
+        logged = [text if n == 1 else f"{text} ({n:,} times)" for text, n in self.logged_warnings.items()]
         return Summary(
             format=self.format,
             samples=len(self.points),
@@ -81,8 +100,11 @@ class Series:
             joules_per_token=joules / tokens if tokens else None,
             total_of=self.total_of,
             rail_watts={name: self._rail_mean(name, steps) for name in names},
-            warnings=self.warnings,
+            warnings=[*self.warnings, *logged, *passed],
             memory_mhz=max(filter(None, (point.memory_mhz for point in self.points)), default=None),
+            cap_watts=next((point.capped.cap.watts for point in reversed(self.points) if point.capped), None),
+            caps=caps,
+            files=self.files,
         )
 
     def _rail_mean(self, name: str, steps: list[tuple[Point, Point]]) -> float:

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from itertools import zip_longest
@@ -9,11 +10,15 @@ from itertools import zip_longest
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.rails import choose_total, rail_name, total_rails, total_watts
 from dsa_edge.power.hardware.sensors import COLDEST_C, is_soc_zone
-from dsa_edge.power.logs.log import MEMORY_CAP, RAIL_SUFFIX, START
+from dsa_edge.power.logs.caps import CapReading, LoggedCap
+from dsa_edge.power.logs.log import CAP, MEMORY_CAP, RAIL_SUFFIX, ROWS_LOST, START, WARNING
 from dsa_edge.power.logs.series import Point, Series
 
 _JTOP_TOTALS = "power_tot", "power_cur"  # the second before its version 4
 _JTOP_MEAN = "power_avg"  # of that older total
+_WATTS = r"(\d{1,4}(?:\.\d+)?)"
+_STATED_CAP = re.compile(rf"{_WATTS} W(?: on (.+))?")
+_CAP_IN_REASON = re.compile(rf"\w+ at -?[\d.]+ W of {_WATTS}")  # all that version 0.1.0 logs of a cap
 
 
 class _Row:
@@ -43,8 +48,11 @@ class _Row:
         )
 
 
-def read_table(lines: Sequence[str], rails: Sequence[str]) -> Series | None:
-    """None if the lines have no header of either kind. The case of a column's name does not matter."""
+def read_table(lines: Sequence[str], rails: Sequence[str], earlier: Series | None = None) -> Series | None:
+    """Reads a CSV log, or gives None if the lines have no header of either kind. A column's case does not matter.
+
+    `earlier` is the part that was rotated out of our own log, whose last run these lines may continue.
+    """
     for index, line in enumerate(lines[:20]):
         if "total_w" not in _key(line) and "uptime" not in _key(line):
             continue
@@ -53,6 +61,9 @@ def read_table(lines: Sequence[str], rails: Sequence[str]) -> Series | None:
             keys = list(map(_key, header))
             if {"time_s", "total_w"} <= set(keys) or {"time", "uptime"} <= set(keys):
                 series = Series("dsa-edge" if "total_w" in keys else "jtop")
+                if earlier:
+                    series.last_cap = earlier.last_cap
+                    series.ends_in_gap = earlier.ends_in_gap
                 read = _read_ours if "total_w" in keys else _read_jtop
                 written = dict(zip(keys, header, strict=True))
                 read(series, written, _rows(series, header, lines, index + 1, delimiter), rails)
@@ -94,18 +105,53 @@ def _read_ours(series: Series, header: dict[str, str], rows: Iterator[_Row], rai
     """`header` gives each column's name as it is written, by its key."""
     by_rail = (key for key in header if key.endswith(RAIL_SUFFIX) and key != "total_w")
     columns = {rail_name(header[key][: -len(RAIL_SUFFIX)]): key for key in by_rail}
-    series.total_of, fresh = choose_total(columns, rails) if rails else list(total_rails(columns)), False
+    series.total_of = choose_total(columns, rails) if rails else list(total_rails(columns))
     for row in rows:
         if decision := row.cells.get("decision"):
-            fresh = fresh or decision.lower() == START
+            _read_event(series, decision.lower(), row.cells.get("reason", ""))
             continue
-        watts, time = row.numbers(columns), row.number("time_s")
-        total = total_watts(watts, series.total_of) if rails else row.number("total_w")
+        time = row.number("time_s")
+        watts = row.numbers(columns)
+        logged_total = row.number("total_w")
+        total = total_watts(watts, series.total_of) if rails else logged_total
         if total is not None and time is not None:
-            mhz, temperature, rate = map(row.number, ("gpu_mhz", "temperature_c", "activation_rate"))
-            tokens, memory_mhz = row.number("tokens") or 0, row.number(MEMORY_CAP)
-            series.points.append(Point(time, total, watts, mhz, temperature, rate, tokens, fresh, memory_mhz))
-        fresh = total is None or time is None
+            point = Point(
+                time,
+                total,
+                watts,
+                mhz=row.number("gpu_mhz"),
+                temperature_c=row.number("temperature_c"),
+                rate=row.number("activation_rate"),
+                tokens=row.number("tokens") or 0,
+                fresh=series.ends_in_gap,
+                memory_mhz=row.number(MEMORY_CAP),
+                capped=_cap_reading(series.last_cap, watts, logged_total),
+            )
+            series.points.append(point)
+        series.ends_in_gap = total is None or time is None
+
+
+def _read_event(series: Series, decision: str, reason: str) -> None:
+    if decision == START:
+        series.ends_in_gap = True
+        if reason.endswith(ROWS_LOST):
+            series.logged_warnings[f"{reason}, since they could not be written."] += 1
+        else:
+            series.last_cap = None
+    elif decision == WARNING:
+        series.logged_warnings["".join(filter(str.isprintable, reason))] += 1
+    elif decision == CAP and (stated := _STATED_CAP.fullmatch(reason)):
+        rails = stated[2].split(" + ") if stated[2] else []
+        series.last_cap = LoggedCap(float(stated[1]), tuple(map(rail_name, rails)))
+    elif series.last_cap is None and (implied := _CAP_IN_REASON.match(reason)):
+        series.last_cap = LoggedCap(float(implied[1]))
+
+
+def _cap_reading(cap: LoggedCap | None, watts: dict[str, float], total: float | None) -> CapReading | None:
+    if cap is None:
+        return None
+    drawn = total_watts(watts, cap.rails) if cap.rails else total
+    return None if drawn is None else CapReading(cap, drawn)
 
 
 def _read_jtop(series: Series, header: dict[str, str], rows: Iterator[_Row], rails: Sequence[str]) -> None:

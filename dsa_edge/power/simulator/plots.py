@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dsa_edge.errors import DsaEdgeError, require
-from dsa_edge.power.logs.series import Series
+from dsa_edge.power.logs.series import Point, Series
 from dsa_edge.power.simulator.simulation import Trace
 
 _LABELS = {
@@ -29,12 +29,15 @@ def plot_series(series: Series, title: str, path: Path) -> None:
     """Lines break at gaps. Stretches that go back in time are laid after the one before."""
     fields = [name for name in _LABELS if any(getattr(point, name) is not None for point in series.points)]
     figure, panels = _figure(title, fields)
-    rails, times, rows = list(series.summary().rail_watts), list[float](), list[dict[str, Any]]()
+    summary = series.summary()
+    rails = list(summary.rail_watts)
+    times: list[float] = []
+    rows: list[dict[str, Any]] = []
     start = series.points[0].time
     for stretch in series.stretches:
         start = min(start, stretch[0].time - (times[-1] if times else 0))
         times += [point.time - start for point in (*stretch, stretch[-1])]
-        rows += [*({**point._asdict(), **point.rails} for point in stretch), {}]
+        rows += [*(_plotted(point) for point in stretch), {}]
 
     def column(name: str) -> list[float]:
         return [math.nan if row.get(name) is None else row[name] for row in rows]
@@ -43,7 +46,13 @@ def plot_series(series: Series, title: str, path: Path) -> None:
         axes.plot(times, column(name), color="black", label="total", marker="." if len(rows) < 100 else "")
     for name in (name for name in rails if [name] != series.total_of):
         panels["watts"].plot(times, column(name), linewidth=0.8, label=_plain(name))
+    if summary.caps:
+        panels["watts"].plot(times, column("cap"), color="black", linestyle=":", label="the cap")
     _save(figure, panels, path)
+
+
+def _plotted(point: Point) -> dict[str, Any]:
+    return {**point._asdict(), **point.rails, "cap": point.capped.cap.watts if point.capped else None}
 
 
 def plot_traces(traces: dict[str, Trace], cap: float | None, title: str, path: Path) -> None:
