@@ -76,6 +76,23 @@ def cap_figures(workload: str) -> list[str]:
     return [workload, str(len(held)), *spans, f"{max(changes):.2f}"]
 
 
+def neighbour_figures(watts: float) -> list[str]:
+    """Short answers under `agx-orin-25w`, while for two minutes another program adds `watts` at the top clock."""
+    plan, world, _ = set_up(load_policy("agx-orin-25w"), find_board("agx-orin-64"), RATES)
+    start_s, end_s = 30, 150
+
+    def others(time: float, mhz: float) -> float:
+        return watts * mhz / plan.steps[-1] if start_s < time < end_s else 0
+
+    trace = run(replace(world, workload="bursts", seconds=210, others=others), governed(plan), RATES.asked)
+    means = trace.window_means()
+    later = means[len(means) * (start_s + 30) // 210 :]
+    resting = [piece for piece in trace.slices if piece.ceiling_mhz]
+    ceiling = f"{resting[len(resting) // 2].mhz:g}" if resting else "none"
+    lifted = f"{resting[-1].start - end_s:.0f}" if resting else ""
+    return [f"{watts:g}", ceiling, f"{means.max():.1f}", f"{later.max():.1f}", lifted]
+
+
 def cost(name: str, settings: PowerSettings, board: SimulatedBoard) -> list[str]:
     """A sleep stands for the GPU, and answers are 75 tokens. The CPU time is that of every thread but this one."""
     ladder, waits = [Sparsity(rate=rate) for rate in default_ladder()], []
@@ -107,6 +124,8 @@ def main() -> None:
     print_table(map(cap_figures, ("steady", "bursts", "back-to-back")), headers)
     rows = [*mode_figures("orin-nano-8", "15W", 15), *mode_figures("agx-orin-64", "30W", 30)]
     print_table(rows, ("Board", "Held by", "Tokens/s", "Watts", "J a token", "Worst W, long prompts"))
+    headers = "Another program, W", "Ceiling, MHz", "Worst W", "Worst W after 30 s", "Lifted after, s"
+    print_table(map(neighbour_figures, (10, 20, 30)), headers)
     cases = [(name, watts, ours) for ours in (True, False) for name, caps in MEMORY_CAPS.items() for watts in caps]
     each = "Memory MHz", "Tokens/s", "Watts", "J a token"
     print_table(

@@ -78,19 +78,40 @@ def test_the_cap_outranks_prefill():
 
 def test_under_a_cap_the_rate_falls_only_for_the_target_and_stops_at_the_floor():
     def rates(changes):
-        return set(trace(*setup(f"cap:{changes}", rate=1)).column("rate")[50:])
+        return set(trace(*setup(f"cap:{changes}", rate=0.85)).column("rate")[50:])
 
-    assert rates("target_tokens_per_s=5") == {1}
+    assert rates("target_tokens_per_s=5") == {0.85}
     assert rates("target_tokens_per_s=500") == {0.62}
-    assert rates("target_tokens_per_s=500,rate_floor=conservative") == {0.85}
+    assert rates("target_tokens_per_s=500,rate_floor=adaptive") == {0.74}
 
 
 def test_a_request_s_own_floor_outranks_the_cap():
     def floored(reading):
-        return reading._replace(work=reading.work._replace(rate_floor=1))
+        return reading._replace(work=reading.work._replace(rate_floor=0.85))
 
-    found = trace(*setup("cap:target_tokens_per_s=500", rate=1), floored)
-    assert set(found.column("rate")) == {1} and found.window_means().max() <= 25
+    found = trace(*setup("cap:target_tokens_per_s=500", rate=0.85), floored)
+    assert set(found.column("rate")) == {0.85} and 24 <= found.window_means().max() <= 25
+
+
+@pytest.mark.parametrize("rungs", [[1], [1, 0.85, 0.62]])
+@pytest.mark.parametrize("workload", ["steady", "bursts"])
+def test_dense_is_held_to_a_cap_by_the_clock_alone(rungs, workload):
+    plan, world = setup("cap:target_tokens_per_s=500", rate=1, workload=workload)
+    plan = replace(plan, rates=replace(plan.rates, rungs=rungs))
+    found = trace(plan, world)
+    means = found.window_means() if workload == "steady" else found.burst_means()
+    assert set(found.column("rate")) == {1} and 23 <= means.min() <= means.max() <= 25
+    assert list(plan.notes()) == [] and "rate may fall" not in plan.describe(["VDD_IN"])
+
+
+@pytest.mark.parametrize("policy", ["cap:target_tokens_per_s=500", "shared:target_tokens_per_s=500"])
+@pytest.mark.parametrize(("rate", "floor", "expected"), [(1, 0, None), (0.85, 0.85, None), (0.85, 0.74, 0.74)])
+def test_the_next_request_s_floor_holds_from_its_prefill(policy, rate, floor, expected):
+    controller = governed(setup(policy)[0])
+    for tick in range(20):
+        lowered = controller(Reading(0.2 * tick, Work("decode", 0, 0.74), 20 + 0.01 * tick, 50, 10, 0.2, 0.74))
+    assert lowered.rate == 0.62
+    assert controller(Reading(3.9, Work("prefill", 3.9, rate, floor, 10), 20, 50)).rate == expected
 
 
 def test_the_shipped_25_watt_policy_acts_with_the_default_recipe():
@@ -111,13 +132,6 @@ def test_clocks_are_snapped_and_stay_between_the_floor_and_the_mode_s_cap():
     assert decisions("activation:low_mhz=400,floor_mhz=450", [0.5, 1], ceiling=816) == [510, 816]
 
 
-@pytest.mark.parametrize("policy", ["activation", "cap", "efficient"])
-def test_the_clock_drops_to_its_floor_when_idle(policy):
-    found = trace(*setup(f"{policy}:floor_mhz=400,idle_s=0.5", workload="bursts"))
-    assert found.column("mhz").min() == 408
-    assert all(a.mhz == 408 for a, b in itertools.pairwise(found.slices) if a.phase == "idle" != b.phase)
-
-
 @pytest.mark.parametrize("gb", [0.3, 1.08, 3])
 def test_efficient_learns_the_lowest_clock_that_holds_the_target(gb):
     """The truth is far more memory-bound than the controller's model."""
@@ -132,10 +146,10 @@ def test_shared_leaves_the_clock_and_answers_a_neighbour_with_the_rate():
     def crowded(reading):
         return reading._replace(token_s=reading.token_s * (1.4 if 20 < reading.time < 40 else 1))
 
-    found = trace(*setup("shared", rate=1), crowded)
+    found = trace(*setup("shared", rate=0.85), crowded)
     assert set(found.column("mhz")) == {1300.5}
     before, during, after = (found.column("rate")[np.searchsorted(found.column("start"), t)] for t in (19, 39, 59))
-    assert (before, after) == (1, 1) and 0.62 <= during < 0.85
+    assert (before, after) == (0.85, 0.85) and 0.62 <= during < 0.85
 
 
 @pytest.mark.parametrize("policy", ["activation", "cap:watts=60", "efficient:target_share=1"])
@@ -147,7 +161,8 @@ def test_every_policy_backs_off_before_the_trip(policy):
 
 
 def test_shared_backs_off_by_rate():
-    assert trace(*setup("shared", rate=1, ambient_c=65, seconds=120)).slices[-1].rate == 0.62
+    ends = [trace(*setup("shared", rate=rate, ambient_c=65, seconds=120)).slices[-1].rate for rate in (0.85, 1)]
+    assert ends == [0.62, 1]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +194,7 @@ def test_a_broken_sensor_gives_the_safe_clock_until_it_recovers(changes, fault):
         ("cap:watts=5", {}, "over the cap"),
         ("cap", {"ceiling": 408}, "may never bind"),
         ("cap", {"rate": 0.62}, "the rate stays"),
+        ("shared", {"rate": 1}, "`dense` is never lowered"),
         ("efficient", {"ceiling": 612}, "the clock may stay at 612"),
         ("efficient:floor_mhz=900", {"ceiling": 612}, "above the 612"),
     ],

@@ -4,18 +4,22 @@ import csv
 import json
 import logging
 import threading
+from contextlib import closing
 
 import pytest
 
 import dsa_edge
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.policies import check_policies
+from dsa_edge.power.dvfs.governor import Governor, PowerSettings
+from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.estimation import draw
 from dsa_edge.power.estimation.energy import Energy
 from dsa_edge.power.estimation.signals import Decision
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import has_journal
 from dsa_edge.power.hardware.sensors import Sensors
+from dsa_edge.power.logs.report import read_log
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.sampling import Sampler
 from tests.support.doomed_governor import MODES
@@ -53,7 +57,7 @@ def test_a_cap_lowers_the_clock_and_then_the_rate(board, bundle):
         model.generate("Hi", max_tokens=40)
         at_the_floor = model.usage.rates
     policy = "cap:target_tokens_per_s=1e9,rate_floor=0.6"
-    with board.drawing(), dsa_edge.load(bundle.path, mode="dense", power=policy) as model:
+    with board.drawing(), dsa_edge.load(bundle.path, power=policy) as model:
         work_until(model, lambda: model.usage.rates == at_the_floor and 306 < board.limits[1] < 816)
         assert model.usage.activation_rate < 0.8 and model.usage.joules > 0
 
@@ -88,8 +92,18 @@ def test_run_logs_its_tokens_and_decisions_and_reports_joules(board, bundle, com
     assert sum(int(row["tokens"] or 0) for row in rows) == answer["completion_tokens"] - 1
     assert any(row["decision"].endswith("MHz") and "W of 25" in row["reason"] for row in rows)
     assert answer["joules_per_token"] == pytest.approx(answer["joules"] / answer["completion_tokens"])
-    assert json.loads(command("power", "report", log, "--json").stdout)["mean_watts"] == pytest.approx(11.2)
+    report = json.loads(command("power", "report", log, "--json").stdout)
+    assert report["mean_watts"] == pytest.approx(11.2) and report["cap_watts"] == 25
+    assert report["caps"][0]["rails"] == report["total_of"] and not report["caps"][0]["passed"]
     assert board.state == AS_FOUND
+
+
+def test_the_log_gives_the_rate_that_ran_and_the_controller_the_one_that_reads_as_much(board, tmp_path):
+    settings = PowerSettings.of("activation", tmp_path / "p.csv", False)
+    with closing(Governor(settings, Rates([1, 0.62], MODES, 1))) as running:
+        running.prefilling(1, 1)
+        eventually(lambda: running.decoding() or running.count(1, 0.01, 0.3) or running.decision.level == "low")
+    assert {point.rate for point in read_log(tmp_path / "p.csv").points} == {None, 1}
 
 
 def test_chat_and_bench_report_joules(board, bundle, command):
@@ -142,9 +156,9 @@ def test_a_mode_is_switched_only_with_leave_and_without_a_reboot(board, caplog, 
 def test_after_a_failed_switch_the_live_limits_count(board, caplog, start):
     (board.root / "fail").touch()
     with start("activation:high_nvpmodel=null,low_nvpmodel=null,nvpmodel=50W", switch=True) as running:
-        (board.root / "fail").unlink()
         running.prefilling(1, 1)
         eventually(lambda: board.state == ("MAXN", (816, 816)))
+        (board.root / "fail").unlink()
     assert "NVPM ERROR" in caplog.text and board.state == AS_FOUND
 
 
@@ -166,7 +180,8 @@ def test_without_permission_it_says_so_and_writes_nothing(board, caplog, start, 
 
 
 def test_shared_sets_only_its_floor(board, start):
-    with start("shared:floor_mhz=600"):
+    with start("shared:floor_mhz=600") as running:
+        running.prefilling(1, 1)
         eventually(lambda: board.limits == (612, 1300.5))
     assert board.state == AS_FOUND
 

@@ -106,12 +106,16 @@ def test_a_signal_restores_the_board(board, bundle, kind):
         "dsa_edge",
         "chat",
         bundle.path,
+        "--max-tokens",
+        "8",
         "--power",
-        "cap:nvpmodel=50W",
+        "cap:nvpmodel=50W,idle_s=600",
         "--allow-mode-switch",
     ]
     with subprocess.Popen(words, stdin=subprocess.PIPE, preexec_fn=lambda: signal.signal(kind, signal.SIG_DFL)) as chat:
-        eventually(lambda: board.state == ("MODE_50W", (306, 306)))
+        chat.stdin.write(b"Hi\n")
+        chat.stdin.flush()
+        eventually(lambda: board.mode == "MODE_50W")
         time.sleep(0.1)
         chat.send_signal(kind)
         assert chat.wait(60)

@@ -22,14 +22,25 @@ from dsa_edge.power.hardware.boards import find_board
 from dsa_edge.power.hardware.emc import MemoryClock
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction, has_journal
+from dsa_edge.power.hardware.sysfs import in_root
 from dsa_edge.power.logs.log import MEMORY_CAP, LogFile, columns
 from dsa_edge.power.logs.report import read_log
+from dsa_edge.power.simulator.scenario import modelled_boards, set_up
 from tests.support.doomed_governor import MODES
 from tests.support.jetson import eventually, write
+from tests.support.jetson_kinds import MEMORY_FILES
 from tests.support.released import BUNDLE_1
 
 NANO = pytest.mark.parametrize("board", ["nano"], indirect=True)
 FASTEST = 2  # the Nano's MAXN_SUPER
+
+
+def work(governor):
+    """Begins a request, and returns once the board has been set for it."""
+    governor.prefilling(8, 0.74)
+    eventually(lambda: governor.decision.stage == "work")
+    first = governor.decision
+    eventually(lambda: governor.decision is not first)
 
 
 @pytest.fixture
@@ -53,17 +64,54 @@ def test_it_is_capped_once_at_a_step_and_put_back(board, start, writes, mode, as
     board.set_mode(mode)
     found = board.memory_cap
     with start(f"cap:memory_mhz={asked}") as governor:
+        work(governor)
         assert board.memory_cap == held and open_jetson().memory.cap_file.match(file)
-        governor.prefilling(8, 1)
-        eventually(lambda: governor.decision.reason.startswith("prefill"))
         assert writes == [held]
     assert board.memory_cap == found and not has_journal(open_jetson())
+
+
+@pytest.mark.parametrize("board", ["nano-7.2"], indirect=True)
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("MAX_FREQ {bwmgr}", "bwmgr"),
+        ("MAX_FREQ\t{bwmgr}  # the cap\r\n#MAX_FREQ_KNEXT {nvpmodel_clk_cap}", "bwmgr"),
+        ("MAX_FREQ {bwmgr}\nMAX_FREQ_KNEXT /sys/absent", "bwmgr"),
+        ("MAX_FREQ {bwmgr}\nMAX_FREQ_KNEXT {nvpmodel_clk_cap}", "nvpmodel_clk_cap"),
+        ("MAX_FREQ {nvpmodel_clk_cap}\n< PARAM TYPE=CLOCK NAME=GPU >\nMAX_FREQ {bwmgr}", "nvpmodel_clk_cap"),
+        ("", "nvpmodel_clk_cap"),
+    ],
+)
+def test_of_two_files_it_is_the_one_that_nvpmodel_writes(board, lines, expected):
+    write(board.root, {"etc/nvpmodel.conf": "< PARAM TYPE=CLOCK NAME=EMC >\n" + lines.format(**MEMORY_FILES)})
+    assert open_jetson().memory.name == MEMORY_FILES[expected]
+
+
+@pytest.mark.parametrize("board", ["nano-7.2"], indirect=True)
+def test_a_journal_that_names_no_file_restores_the_one_that_its_release_capped(board, command):
+    other = in_root(board.root, MEMORY_FILES["nvpmodel_clk_cap"])
+    with closing(BoardTransaction(open_jetson())) as transaction:
+        transaction.cap_memory(2133)  # which is this mode's own
+    path = board.root / "var/lib/dsa-edge/journal.json"
+    journal = json.loads(path.read_text())
+    assert journal.pop("memory_file") == MEMORY_FILES["bwmgr"]
+    path.write_text(json.dumps(journal | {"memory_mhz": 3199}))
+    other.write_text("665600000\n")
+    command("power", "restore")
+    assert (other.read_text(), board.memory_cap) == ("3199000000\n", 2133)
+
+
+@pytest.mark.parametrize("shown", [-1, 2**63 - 1])
+def test_a_file_that_shows_no_cap_gives_the_top_step(board, shown):
+    board.memory_file.write_text(f"{shown}\n")
+    assert open_jetson().memory_cap_mhz() == 3199
 
 
 @NANO
 @pytest.mark.parametrize("policy", ["cap:watts=8", "cap:memory_mhz=3199", "cap:watts=25,memory_mhz=auto"])
 def test_it_is_opt_in_and_never_over_the_mode_s_cap(board, start, writes, policy):
-    with start(policy):
+    with start(policy) as governor:
+        work(governor)
         assert (board.mode, board.memory_cap) == ("15W", 2133)
     assert writes == []
 
@@ -71,27 +119,46 @@ def test_it_is_opt_in_and_never_over_the_mode_s_cap(board, start, writes, policy
 @NANO
 def test_the_mode_s_cap_holds_where_the_file_shows_more(board, start):
     board.set_memory_cap(3199)
-    with start("cap:memory_mhz=3199"):
+    with start("cap:memory_mhz=3199") as governor:
+        work(governor)
         assert board.memory_cap == 2133
 
 
 @NANO
-@pytest.mark.parametrize(("watts", "mhz"), [(8, 665.6), (12, 2133), (20, 3199)])
+@pytest.mark.parametrize(("watts", "mhz"), [(8, 2133), (12, 2133), (20, 3199)])
 def test_auto_takes_the_fastest_step_under_the_cap_and_says_so(board, start, caplog, watts, mhz):
     board.set_mode(FASTEST)
-    with caplog.at_level(logging.INFO), start(f"cap:watts={watts},memory_mhz=auto", rate=0.74):
+    with caplog.at_level(logging.INFO), start(f"cap:watts={watts},memory_mhz=auto", rate=0.74) as governor:
+        work(governor)
         assert board.memory_cap == mhz
-    assert f"stays at or under {mhz:g} MHz, the fastest step" in caplog.text
+    assert f"is capped at {mhz:g} MHz, the step that the board model chooses" in caplog.text
+
+
+@pytest.mark.parametrize("name", modelled_boards())
+@pytest.mark.parametrize("gb", [0.1, 1, 4])
+def test_auto_never_takes_a_step_that_costs_more_joules(name, gb):
+    board = find_board(name)
+    for watts in range(5, 40, 2):
+        rates = Rates([1], MODES, 0.74)
+        plan, world, _ = set_up(load_policy(f"cap:watts={watts},memory_mhz=auto"), board, rates, gb)
+        faster = [mhz for mhz in board.fastest_clocks.memory_steps_mhz if mhz >= world.model.memory_mhz]
+        for rate in MODES.values():
+            states = [steady.decoding(replace(world.model, memory_mhz=mhz), plan.steps, rate, watts) for mhz in faster]
+            joules = [state.watts / state.tokens_per_s for state in states]
+            assert joules[0] == min(joules)
 
 
 @NANO
 def test_auto_goes_by_the_bundle_s_own_bytes(board, start):
-    """The tiny model reads next to nothing, so the faster memory is not worth the watts that it is to a large one."""
+    """The tiny model reads next to nothing, and gains nothing from the slower memory that a large one gains from."""
     board.set_mode(FASTEST)
-    with start("cap:watts=7.5,memory_mhz=auto"):
+    policy = "cap:watts=12,memory_mhz=auto"
+    with start(policy) as governor:
+        work(governor)
         large = board.memory_cap
-    with dsa_edge.load(BUNDLE_1, backend="onnxruntime", power="cap:watts=7.5,memory_mhz=auto"):
-        assert (large, board.memory_cap) == (204, 2133)
+    with dsa_edge.load(BUNDLE_1, backend="onnxruntime", power=policy) as model:
+        work(model.steering.governor)
+        assert (large, board.memory_cap) == (2133, 3199)
 
 
 @NANO
@@ -122,8 +189,8 @@ def test_it_outlasts_the_policy_s_own_switch_of_mode(board, start):
 
 
 def test_someone_else_s_mode_replaces_it_for_good(board, start):
-    with start("cap:memory_mhz=665.6"):
-        eventually(lambda: board.limits == (306, 306))
+    with start("cap:memory_mhz=665.6") as governor:
+        work(governor)
         board.set_mode(1)
         eventually(
             lambda: "MODE_15W" in "".join(path.read_text() for path in board.root.glob("var/lib/dsa-edge/*.json"))
@@ -152,7 +219,8 @@ def test_where_it_cannot_be_capped_the_governor_says_why_and_goes_on(
     elif trouble == "ignored":
         monkeypatch.setattr(MemoryClock, "set_cap", lambda *_: None)
     with start(policy) as governor:
-        assert eventually(lambda: governor.decision.mhz)
+        work(governor)
+        assert governor.decision.mhz
     assert cause in caplog.text
 
 
@@ -182,7 +250,8 @@ def test_the_steady_state_is_where_the_simulated_controller_settles(command):
 
 def test_the_log_the_report_and_the_status_show_it(board, command, tmp_path):
     settings = PowerSettings.of("cap:memory_mhz=2133", tmp_path / "p.csv", False)
-    with closing(Governor(settings, Rates([1], MODES, 1))):
+    with closing(Governor(settings, Rates([1], MODES, 1))) as governor:
+        work(governor)
         assert "up to 2133 MHz" in command("power", "status").stdout
     rows = list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))
     assert "memory 2133 MHz" in [row["decision"] for row in rows]
@@ -198,4 +267,5 @@ def test_an_older_log_keeps_its_columns_until_it_turns(tmp_path):
         for time in range(4):
             log.write({"time_s": 1e6 + time, "total_w": 10, MEMORY_CAP: 2133, "temperature_c": 40})
     old, new = (read_log(Path(name)).points[-1] for name in (f"{path}.1", path))
+    assert len(read_log(path).points) == len(read_log(Path(__file__).parent / "released/power.csv").points) + 4
     assert (old.temperature_c, old.memory_mhz, new.temperature_c, new.memory_mhz) == (40, None, 40, 2133)

@@ -28,16 +28,16 @@ def test_thor_never_goes_under_its_mode_s_floor(board, start, monkeypatch, polic
 
     monkeypatch.setattr(Path, "write_text", noting)
     with start(policy, rate=0.62) as running:
-        eventually(lambda: board.limits == (315, 315))
         running.prefilling(1, 0.62)
-        eventually(lambda: running.decision.reason != "idle")
+        eventually(lambda: board.limits[0] == board.limits[1] > 0)
     assert min(written) == 314 and board.limits == (314, 1575)
 
 
 @THOR
 def test_with_no_mode_the_floor_that_was_found_holds(board, start):
     (board.root / "var/lib/nvpmodel/status").unlink()
-    with start("efficient"):
+    with start("cap:watts=1") as running:
+        running.prefilling(1, 1)
         eventually(lambda: board.limits == (315, 315))
 
 

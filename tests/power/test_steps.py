@@ -2,13 +2,12 @@
 
 import logging
 import math
-import shlex
 from itertools import pairwise
 
 import pytest
 
 from dsa_edge.power.dvfs.plan import ControlPlan, Rates
-from dsa_edge.power.dvfs.policy import POLICIES, load_policy
+from dsa_edge.power.dvfs.policy import load_policy
 from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.estimation.signals import Reading, Work
 from dsa_edge.power.hardware.boards import find_board, load_boards
@@ -79,11 +78,8 @@ def test_efficient_settles_within_seconds_on_thor_s_steps():
         ("orin-nano-8", "25W"),
     ],
 )
-def test_the_unit_s_policy_lowers_the_clock_under_load_in_the_boards_default_modes(device, mode):
-    text = (POLICIES / "dsa-edge.service").read_text()
-    [line] = [line for line in text.splitlines() if line.startswith("Environment=") and "OPTIONS=" in line]
-    words = shlex.split(line)[-1].rpartition("OPTIONS=")[2].split()
-    policy = load_policy(words[words.index("--power") + 1]).model_copy(update={"nvpmodel": mode})
+def test_efficient_at_four_fifths_lowers_the_clock_under_load_in_the_boards_default_modes(device, mode):
+    policy = load_policy(f"efficient:target_share=0.8,nvpmodel={mode}")
     plan, world, _ = set_up(policy, find_board(device), RATES)
     last = run(world, governed(plan), 0.74).slices[-1]
     assert list(plan.notes()) == [] and last.mhz < plan.steps[-1]
@@ -94,16 +90,19 @@ def test_the_unit_s_policy_lowers_the_clock_under_load_in_the_boards_default_mod
 @pytest.mark.parametrize(
     ("policy", "line"),
     [
-        ("activation", "sets 816 MHz under an activation rate of 0.68, and 1300.5 MHz over 0.795. After 2 s of rest"),
-        ("efficient", "takes the lowest clock from 306 to 1300.5 MHz that keeps 90% of the top clock's speed. After"),
+        ("activation", "sets 816 MHz under an activation rate of 0.68, and 1300.5 MHz over 0.795. At rest the board"),
+        ("efficient", "takes the lowest clock from 306 to 1300.5 MHz that keeps 90% of the top clock's speed. At rest"),
         ("efficient:target_tokens_per_s=20,floor_mhz=500", "from 510 to 1300.5 MHz that keeps 20 tokens/s"),
-        ("cap:watts=30", "The clock moves from 306 to 1300.5 MHz. The activation rate may fall from 1 to 0.62, to"),
-        ("shared", "leaves the clock alone. The activation rate may fall from 1 to 0.62, to keep 80% of the best"),
-        ("shared:floor_mhz=600,rate_floor=dense", "keeps the clock at 612 MHz or more.\n"),
+        ("cap:watts=30", "The clock moves from 306 to 1300.5 MHz. The activation rate may fall from 0.85 to 0.62, to"),
+        ("shared", "leaves the clock alone. The activation rate may fall from 0.85 to 0.62, to keep 80% of the best"),
+        (
+            "shared:floor_mhz=600,rate_floor=dense",
+            "keeps the clock at 612 MHz or more. At rest the board is as it was found.\n",
+        ),
     ],
 )
 def test_a_governor_says_at_start_what_its_policy_will_do(board, start, caplog, policy, line):
-    with caplog.at_level(logging.INFO), start(policy):
+    with caplog.at_level(logging.INFO), start(policy, rate=0.85):
         assert line in caplog.text
 
 

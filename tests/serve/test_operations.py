@@ -147,19 +147,21 @@ def test_what_outlasts_the_drain_gets_503(bundle):
         assert [future.result().status_code for future in late] == [503, 503]
 
 
-def test_under_a_cap_the_clock_and_the_rate_move_and_idle_drops_the_clock(bundle, board):
+def test_under_a_cap_the_clock_and_the_rate_move_and_at_rest_the_limits_are_as_found(bundle, board):
     power = PowerSettings.of("cap:target_tokens_per_s=1e9,rate_floor=0.5,idle_s=0.3", None, False)
-    with serving(bundle, power=power, mode="dense") as served, board.drawing(lambda: bool(served.engine.current)):
+    with serving(bundle, power=power) as served, board.drawing(lambda: bool(served.engine.current)):
 
         def ours():
             return served.post(temperature=1, seed=0, **ENDLESS).json()["dsa_edge"]
 
-        eventually(lambda: board.limits == (306, 306))
+        assert board.limits == (306, 1300.5)
         eventually(lambda: ours()["activation_rate"] < 0.65 and 306 < board.limits[1] < 816)
-        eventually(lambda: board.limits == (306, 306))
+        eventually(lambda: board.limits == (306, 1300.5))
         found = metrics(served)
     assert (
-        found["gpu_clock_mhz",] == 306 and 11 < found["power_watts",] < 27 and 44 < found["temperature_celsius",] < 46
+        found["gpu_clock_mhz",] == 1300.5
+        and 11 < found["power_watts",] < 27
+        and 44 < found["temperature_celsius",] < 46
     )
     assert found["joules_per_token",] > 0 and found["activation_rate",] < 0.65
 

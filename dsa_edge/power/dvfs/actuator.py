@@ -1,4 +1,8 @@
-"""Carries the controller's decisions out on the board: the clocks' limits and, if allowed, the mode."""
+"""Carries the controller's decisions out on the board: the clocks' limits and, if allowed, the mode.
+
+Whatever it changes for a request it puts back afterwards. What others set while it holds nothing is how the board is
+found from then on.
+"""
 
 import logging
 import math
@@ -12,7 +16,7 @@ from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.journal import PERMISSION_FIX, BoardTransaction, may_write
 from dsa_edge.power.hardware.nvpmodel import PowerMode, same_mode
 
-MODE_DWELL_S = 10.0  # a switch takes seconds
+MODE_DWELL_S = 10.0  # between two of a policy's own modes, and between tries at returning to the one found
 _CHECK_S = 1.0  # between looks at whether someone else has written
 
 logger = logging.getLogger(__name__)
@@ -20,20 +24,20 @@ logger = logging.getLogger(__name__)
 
 class Actuator:
     def __init__(self, jetson: Jetson, policy: Policy, allow_mode_switch: bool) -> None:
-        self._jetson, self._policy = jetson, policy
-        self.notes: list[str] = []  # why it cannot act
+        self._jetson = jetson
+        self._policy = policy
+        self.notes: list[str] = []  # why it cannot act. The governor takes them from here
+        self._switched_away = False  # from the mode that was found
+        self._memory_step: float | None = None  # that the policy caps the memory's clock at
+        self._checked = -math.inf
+        self._switched = -math.inf
+        self._return_failed = -math.inf
         self._transaction = BoardTransaction(jetson) if may_write(jetson) else None
         try:
             if self._transaction and (restored := self._transaction.restore()):
                 logger.warning("An earlier governor did not end cleanly. Restored %s.", restored)
-            self._mode, self._free = jetson.nvpmodel.current(), jetson.requested_limits()  # as they are without us
-            self._written: Limits | None = None
-            self._memory_step: float | None = None  # that the policy holds the memory's clock to
-            self.memory_mhz = jetson.memory_cap_mhz()  # the cap in force, whoever set it
-            self._checked = self._switched = -math.inf
+            self._read_board()
             self._modes = self._choose_modes(allow_mode_switch)
-            if policy.nvpmodel and self._modes:
-                self._switch(self._modes["high"])
         except BaseException:
             if self._transaction:
                 self._transaction.close()
@@ -49,8 +53,9 @@ class Actuator:
 
     @property
     def ceiling_mhz(self) -> float:
-        high = self._modes.get("high")
-        return high.gpu_mhz if high and high != self._mode else self._cap()
+        """The highest clock that a request may get."""
+        coming = self._coming_mode()
+        return coming.gpu_mhz if coming else self._cap()
 
     @property
     def floor_mhz(self) -> float:
@@ -60,9 +65,20 @@ class Actuator:
         return self._free.low if self._free.low < self._free.high else 0
 
     @property
-    def memory_ceiling_mhz(self) -> float:
-        """The cap that was found, or the mode's if that is lower."""
-        return min(self.memory_mhz or math.inf, self._mode.memory_mhz if self._mode else math.inf)
+    def memory_ceiling_mhz(self) -> float | None:
+        """The memory's cap that a request would meet without the policy's own. None where no file caps it."""
+        memory = self._jetson.memory
+        if memory is None or self._free_memory is None:
+            return None
+        if coming := self._coming_mode():
+            return min(coming.memory_mhz, max(memory.steps, default=self._free_memory))
+        return min(self._free_memory, self._mode.memory_mhz if self._mode else math.inf)
+
+    @property
+    def memory_mhz(self) -> float | None:
+        """The memory's cap that a request meets, whoever sets it."""
+        ceiling = self.memory_ceiling_mhz
+        return ceiling and min(ceiling, self._memory_step or math.inf)
 
     def why_no_memory_cap(self) -> str | None:
         if (memory := self._jetson.memory) is None:
@@ -71,80 +87,188 @@ class Actuator:
             return "its steps are not known"
         return None if self._transaction and memory.writable else f"this user may not cap it. {PERMISSION_FIX[:-1]}"
 
-    def cap_memory(self, mhz: float) -> None:
-        """It only ever lowers the cap that it finds, so the mode's holds, and so does one that the user set."""
-        assert self._transaction
-        if self.memory_mhz and (lowered := min(mhz, self.memory_ceiling_mhz)) < self.memory_mhz:
-            self._transaction.cap_memory(lowered)
-        self._memory_step, self.memory_mhz = mhz, self._jetson.memory_cap_mhz()
+    def cap_memory_at(self, mhz: float) -> None:
+        """Sets the cap for requests. It only ever lowers the one found, so the mode's holds, and so does a user's."""
+        self._memory_step = mhz
 
-    def apply(self, decision: Decision, now: float) -> str | None:
-        """Says what became of the mode, if anything did."""
-        due, news = now - self._checked >= _CHECK_S, None
-        wanted = self._modes.get(decision.level or "")
-        switching = wanted not in (None, self._mode) and now - self._switched >= MODE_DWELL_S
-        if self._transaction is None or not (due or switching or self._limits(decision) != self._written):
-            return None
+    def apply(self, decision: Decision, now: float) -> list[str]:
+        """Brings the board to the decision. Returns what happened to it besides, for the log."""
+        if (transaction := self._transaction) is None:
+            return []
+        resting = decision.stage == "rest"
+        settled = (
+            self._limits(decision) == self._written
+            and self._mode_to_take(decision, now) is None
+            and not (resting and self._may_return(now))
+            and self._memory_cap(decision) == self._written_memory
+        )
+        if settled and now - self._checked < _CHECK_S:
+            return []
         self._checked = now
-        if (mode := self._jetson.nvpmodel.current()) != self._mode:
-            news = self._adopt(mode, self._transaction)
-        elif switching and wanted:
-            self._switched, news = now, self._switch(wanted)
-        # A thermal limit can make the old limits read back like the new ones, so new ones are always written.
-        if (limits := self._limits(decision)) and not limits == self._written == self._jetson.clock.limits():
-            self._transaction.set_limits(limits)
-            if (found := self._jetson.clock.limits()) != limits and limits != self._written:
-                news = f"asked for {limits.high:g} MHz, and the driver holds {found.low:g} to {found.high:g}"
-        self._written = limits
-        if due and (memory_mhz := self._jetson.memory_cap_mhz()) != self.memory_mhz:  # it is not written again
-            self.memory_mhz, news = memory_mhz, news or "someone else set the memory's cap"
-        return news
+        news = [self._notice_others(transaction)]
+        if mode := self._mode_to_take(decision, now):
+            news.append(self._switch(transaction, mode, now))
+        elif resting and self._may_return(now):
+            news.append(self._return(transaction, now))
+        news.append(self._set_limits(transaction, self._limits(decision)))
+        self._set_memory_cap(transaction, self._memory_cap(decision))
+        return list(filter(None, news))
 
     def close(self) -> None:
         if self._transaction:
             with closing(self._transaction):
-                self._transaction.restore()
+                try:
+                    self._notice_others(self._transaction)
+                finally:
+                    self._transaction.restore()
+
+    def _read_board(self) -> None:
+        """Takes the board for what it is without the governor's limits and cap."""
+        self._mode = self._jetson.nvpmodel.current()
+        self._free = self._jetson.requested_limits()
+        self._free_memory = self._jetson.memory_cap_mhz()
+        self._written: Limits | None = None
+        self._written_memory: float | None = None
+        if self._transaction:
+            self._transaction.amend(limits=self._free)
+
+    def _coming_mode(self) -> PowerMode | None:
+        high = self._modes.get("high")
+        return None if high == self._mode else high
 
     def _cap(self) -> float:
         return min(self._free.high, self._mode.gpu_mhz if self._mode else math.inf)
 
     def _limits(self, decision: Decision) -> Limits | None:
-        steps, floor = self._jetson.clock.steps, self._policy.floor_mhz
+        """None leaves them as they were found."""
+        steps = self._jetson.clock.steps
+
+        def allowed(mhz: float) -> float:
+            return snap_down(min(max(mhz, snap_up(self.floor_mhz, steps)), self._cap()), steps)
+
         if decision.mhz:
-            wanted = max(decision.mhz, snap_up(self.floor_mhz, steps))
-            return Limits(*[snap_down(min(wanted, self._cap()), steps)] * 2)
-        if floor:
-            wanted = snap_up(floor, steps)
-            return Limits(max(self._free.low, snap_down(min(wanted, self._cap()), steps)), self._free.high)
+            return Limits(allowed(decision.mhz), allowed(decision.mhz))
+        if decision.ceiling_mhz:
+            high = allowed(decision.ceiling_mhz)
+            return Limits(min(self._free.low, high), high)
+        if decision.stage == "work" and self._policy.floor_mhz:
+            return Limits(max(self._free.low, allowed(snap_up(self._policy.floor_mhz, steps))), self._free.high)
         return None
 
-    def _switch(self, mode: PowerMode) -> str:
-        assert self._transaction
-        if mode == self._mode:
-            return f"the mode is {mode.name}"
+    def _set_limits(self, transaction: BoardTransaction, limits: Limits | None) -> str | None:
+        clock = self._jetson.clock
+        before = self._written
+        if limits is None:
+            if before:
+                transaction.set_limits(self._free)
+                self._written = None
+            return None
+        # A thermal limit can make the old limits read back like the new ones, so new ones are always written.
+        if limits == before == clock.limits():
+            return None
+        self._written = limits  # first, so that limits which were half written are put back too
+        transaction.set_limits(limits)
+        if (found := clock.limits()) != limits and limits != before:
+            return f"asked for {limits.high:g} MHz, and the driver holds {found.low:g} to {found.high:g}"
+        return None
+
+    def _memory_cap(self, decision: Decision) -> float | None:
+        """None leaves it as it was found. It is set by work alone, and outlasts a pause."""
+        if decision.stage == "pause":
+            return self._written_memory
+        if decision.stage == "rest" or not (self._memory_step and self._free_memory):
+            return None
+        mhz = min(self._memory_step, self._mode.memory_mhz if self._mode else math.inf)
+        return mhz if mhz < self._free_memory else None
+
+    def _set_memory_cap(self, transaction: BoardTransaction, mhz: float | None) -> None:
+        if mhz == self._written_memory:
+            return
+        assert self._free_memory
+        if mhz is None:
+            transaction.cap_memory(self._free_memory)
+            self._written_memory = None
+            return
         try:
-            self._transaction.set_limits(self._free)  # so that what is read afterwards is nvpmodel's doing alone
-            self._transaction.switch(mode)
+            transaction.cap_memory(mhz)
+        except OSError as error:
+            obstacle = f"its cap was not set ({error})"
+        else:
+            self._written_memory = held = self._jetson.memory_cap_mhz()
+            if held == mhz:
+                return
+            obstacle = f"the driver holds {held or 0:g} MHz in place of {mhz:g}"
+        self._memory_step = None
+        self.notes.append(f"the memory's clock is not capped as asked, since {obstacle}")
+
+    def _mode_to_take(self, decision: Decision, now: float) -> PowerMode | None:
+        wanted = self._modes.get(decision.level or "high", self._modes.get("high"))
+        if decision.stage != "work" or wanted == self._mode:
+            return None
+        return wanted if now - self._switched >= MODE_DWELL_S else None
+
+    def _may_return(self, now: float) -> bool:
+        return self._switched_away and now - self._return_failed >= MODE_DWELL_S
+
+    def _switch(self, transaction: BoardTransaction, mode: PowerMode, now: float) -> str:
+        self._set_limits(transaction, None)  # so that what is read afterwards is nvpmodel's doing alone
+        self._switched = now
+        self._switched_away = True
+        try:
+            transaction.switch(mode)
             return f"switched to {mode.name}"
         except DsaEdgeError as error:
             self._modes = {}
-            logger.warning("%s The governor goes on without switching modes.", error)
-            return str(error)
+            self.notes.append(f"{str(error).rstrip('.')}. The governor goes on without switching modes")
+            return f"did not switch to {mode.name}"
         finally:
-            self._mode, self._free = self._jetson.nvpmodel.current(), self._jetson.requested_limits()
-            self._written, self.memory_mhz = None, self._jetson.memory_cap_mhz()
-            if self._memory_step:  # nvpmodel has written its own cap over the policy's
-                self.cap_memory(self._memory_step)
+            self._read_board()
 
-    def _adopt(self, mode: PowerMode | None, transaction: BoardTransaction) -> str:
-        """The user's own choice of mode outranks the policy's, and is what will be left behind."""
-        clock, self._modes, self._memory_step = self._jetson.clock, {}, None
-        found = clock.limits()
-        if self._written and found == tuple(min(mhz, clock.throttled_mhz() or mhz) for mhz in self._written):
-            clock.set_limits(self._jetson.mode_limits(mode))  # ours were written over nvpmodel's
-        self._mode, self._free, self._written = mode, self._jetson.requested_limits(), None
-        transaction.forget()
-        return f"someone else set {mode.name if mode else 'no mode'}"
+    def _return(self, transaction: BoardTransaction, now: float) -> str | None:
+        """Goes back to the mode that was found, with the limits and the cap that were found in it."""
+        try:
+            restored = transaction.restore()
+        except DsaEdgeError as error:
+            self._modes = {}
+            self._return_failed = now
+            self.notes.append(f"{str(error).rstrip('.')}. The governor keeps trying to put that mode back")
+            return None
+        finally:
+            self._read_board()
+        self._switched = -math.inf
+        self._switched_away = False
+        return restored and f"restored {restored}"
+
+    def _notice_others(self, transaction: BoardTransaction) -> str | None:
+        """What someone else has set is what will be left behind. Their mode or memory cap outranks the policy's."""
+        jetson = self._jetson
+        if (mode := jetson.nvpmodel.current()) != self._mode:
+            if self._written and self._shows(self._written):  # ours were written over nvpmodel's
+                jetson.clock.set_limits(jetson.mode_limits(mode))
+            self._modes = {}
+            self._memory_step = None
+            self._switched_away = False
+            transaction.forget()
+            self._read_board()
+            return f"someone else set {mode.name if mode else 'no mode'}"
+        news = None
+        if self._written is None and not self._shows(self._free):
+            self._free = jetson.requested_limits()
+            transaction.amend(limits=self._free)
+            news = f"someone else set GPU limits of {self._free.low:g} to {self._free.high:g} MHz"
+        if (mhz := jetson.memory_cap_mhz()) and mhz != (self._written_memory or self._free_memory):
+            self._free_memory = mhz
+            self._written_memory = None
+            self._memory_step = None
+            transaction.amend(memory_mhz=mhz)
+            news = "someone else set the memory's cap"
+        return news
+
+    def _shows(self, limits: Limits) -> bool:
+        """Whether the driver reports these limits, as far as a thermal limit lets them be seen."""
+        clock = self._jetson.clock
+        throttled = clock.throttled_mhz() or math.inf
+        return clock.limits() == Limits(min(limits.low, throttled), min(limits.high, throttled))
 
     def _choose_modes(self, allowed: bool) -> dict[str, PowerMode]:
         """By the activation policy's level. The others have only a high one."""

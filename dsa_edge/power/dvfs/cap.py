@@ -8,9 +8,10 @@ last ten seconds at most, already pay for it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dsa_edge.power.dvfs.state import DWELL_S, TICK_S, WINDOW_S, ControllerState
+from dsa_edge.power.dvfs.state import DWELL_S, TICK_S, ControllerState
 from dsa_edge.power.estimation.draw import features
 from dsa_edge.power.estimation.model import BoardModel
+from dsa_edge.power.estimation.signals import WINDOW_S
 
 _AIM = 0.998  # of the cap
 _MIXED_AIM = 0.992  # while requests come and go, since prefill is harder to predict

@@ -8,7 +8,7 @@ from dsa_edge.power.dvfs import cap
 from dsa_edge.power.dvfs.plan import ControlPlan
 from dsa_edge.power.dvfs.policy import Activation, Cap, Efficient, Shared, Targeted
 from dsa_edge.power.dvfs.state import DWELL_S, ControllerState
-from dsa_edge.power.estimation.signals import Decision, Reading
+from dsa_edge.power.estimation.signals import Decision, Reading, Stage, Work
 from dsa_edge.power.estimation.speeds import OperatingPoint
 from dsa_edge.power.hardware.devfreq import snap_down
 
@@ -29,10 +29,13 @@ def step(plan: ControlPlan, state: ControllerState, reading: Reading) -> Control
     """The next state, which holds the decision."""
     state = state.after(plan, reading)
     last, now = state.decision, reading.time
-    wish, faults = _wish(plan, state), [state.draw.fault, state.heat.fault]
+    faults = [state.draw.fault, state.heat.fault]
+    if (stage := state.stage(plan)) != "work":
+        return replace(state, decision=_outside_work(plan, state, stage, faults))
+    wish = _wish(plan, state)
     if isinstance(plan.policy, Cap) and wish.mhz == plan.steps[0] and state.spans and not state.draw.fault:
         faults.append(cap.shortfall(plan.model, plan.steps[0], plan.policy.watts, state))
-    woke = last.reason == "idle"
+    woke = last.stage != "work"
     mhz = wish.mhz if wish.urgent or woke or now - state.clock_since >= DWELL_S - 1e-6 else last.mhz
     rate = wish.rate if now - state.rate_since >= DWELL_S - 1e-6 else last.rate
     reason = wish.reason if mhz == wish.mhz else last.reason
@@ -40,10 +43,31 @@ def step(plan: ControlPlan, state: ControllerState, reading: Reading) -> Control
     since = now if woke else max(now, min(now, state.clock_since) + DWELL_S)  # an early change delays the next
     return replace(
         state,
-        decision=Decision(mhz, rate, level, reason, tuple(filter(None, faults))),
+        decision=Decision(
+            mhz, _allowed_rate(plan, state.work, rate), level, reason, tuple(filter(None, faults)), stage
+        ),
         clock_since=state.clock_since if mhz == last.mhz else since,
         rate_since=state.rate_since if rate == last.rate else now,
     )
+
+
+def _outside_work(plan: ControlPlan, state: ControllerState, stage: Stage, faults: list[str | None]) -> Decision:
+    """The clock is left alone, but for a ceiling while other programs pass the cap. The rate is kept for the next."""
+    last, resting = state.decision, state.resting
+    reason = "idle"
+    if isinstance(plan.policy, Cap) and resting.ceiling_mhz:
+        reason = f"other programs would pass the cap of {plan.policy.watts:g} W"
+        if resting.ceiling_mhz == plan.steps[0] and resting.passed(plan.policy.watts, state.time):
+            faults = [*faults, "the board passes the cap while the model rests, even at the lowest clock allowed"]
+    return Decision(None, last.rate, last.level, reason, tuple(filter(None, faults)), stage, resting.ceiling_mhz)
+
+
+def _allowed_rate(plan: ControlPlan, work: Work, rate: float | None) -> float | None:
+    """The rung that a ceiling of `rate` gives this request. Its floor holds at once, whatever the dwell."""
+    if rate is None:
+        return None
+    rates = plan.rates_under(work.rate, work.rate_floor)
+    return min((rung for rung in rates[1:] if rung >= rate), default=None)
 
 
 def _wish(plan: ControlPlan, state: ControllerState) -> Setpoint:
@@ -53,8 +77,7 @@ def _wish(plan: ControlPlan, state: ControllerState) -> Setpoint:
     if fault := heat.fault or (isinstance(policy, Cap) and state.draw.fault):
         return Setpoint(plan.steps[0], last.rate, f"safe clock: {fault}", urgent=True)
     if work.phase == "idle":
-        resting = last.mhz is None or state.time - work.since >= policy.idle_s
-        return Setpoint(plan.steps[0], last.rate, "idle") if resting else Setpoint(last.mhz, last.rate, last.reason)
+        return Setpoint(last.mhz, last.rate, last.reason)
     steps = plan.steps[: None if heat.ceiling is None else heat.ceiling + 1]
     if isinstance(policy, Activation):
         wish = _activation(plan, policy, state, steps)
@@ -111,7 +134,7 @@ def _efficient(plan: ControlPlan, policy: Efficient, state: ControllerState, ste
 
 def _shared(plan: ControlPlan, policy: Shared, state: ControllerState) -> Setpoint:
     if state.heat.fault or state.heat.ceiling is not None:
-        return Setpoint(None, plan.rates_under(1)[-1], state.heat.fault or "thermal: near the trip")
+        return Setpoint(None, plan.rates_under(state.work.rate)[-1], state.heat.fault or "thermal: near the trip")
     if target := _target(plan, policy, state):
         # A neighbour slows every setting alike, so a share is of the best time seen.
         target *= 1 if policy.target_tokens_per_s else state.speeds.scale / state.speeds.best_scale

@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs import control, memory
@@ -21,6 +22,7 @@ from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.estimation.signals import Decision, Reading, Work
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.rails import total_watts
+from dsa_edge.power.logs.log import WARNING
 from dsa_edge.power.logs.recorder import PowerRecorder
 
 _THERMAL_S = 1.0  # between readings of the zones
@@ -28,6 +30,12 @@ _STALL_S = 2.0  # without a token, after which an answer that nobody reads count
 _WARN_AGAIN_S = 600.0
 
 logger = logging.getLogger(__name__)
+
+
+class _Token(NamedTuple):
+    rate: float
+    seconds: float
+    equivalent_rate: float
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Governor:
         self.jetson = jetson = open_jetson()
         self.decision = Decision()
         self._rails = check_rails(settings.policy, list(jetson.sensors.rails), jetson.total_rails)
-        self._work, self._counted = Work(since=time.monotonic(), rate=rates.asked), deque[tuple[float, float]]()
+        self._work, self._counted = Work(since=time.monotonic(), rate=rates.asked), deque[_Token]()
         self._last_token = self._thermal_read = -math.inf
         self._headroom_c: float | None = None
         self._energy = Energy(time.monotonic(), total_watts(jetson.sensors.watts(), jetson.total_rails))
@@ -82,9 +90,13 @@ class Governor:
             self._tell(work._replace(phase="decode", since=now, prefill_s=now - work.since))
         return self.decision.rate
 
-    def count(self, rate: float, seconds: float) -> None:
+    def count(self, rate: float, seconds: float, equivalent_rate: float | None = None) -> None:
+        """Notes a token, with the rate at which its row ran. That one is logged.
+
+        For drafts and batches, the controller goes by the `equivalent_rate` at which a lone row reads as many bytes.
+        """
         if not self._closing:
-            self._counted.append((rate, seconds))
+            self._counted.append(_Token(rate, seconds, rate if equivalent_rate is None else equivalent_rate))
 
     def resting(self) -> None:
         self._tell(Work("idle", time.monotonic(), self._work.rate))
@@ -111,31 +123,33 @@ class Governor:
         return ControlPlan(policy, rates, model, steps, actuator.ceiling_mhz, actuator.floor_mhz)
 
     def _cap_memory(self, plan: ControlPlan, actuator: Actuator) -> bool:
-        """Whether the policy's cap now holds. Where it cannot, the governor goes on without it."""
-        obstacle = actuator.why_no_memory_cap() or memory.why_no_choice(plan.policy, self.jetson.profile)
-        if self.jetson.memory and not obstacle:
-            mhz = memory.choose_step(plan.with_memory(actuator.memory_ceiling_mhz), self.jetson.memory.steps)
-            try:
-                actuator.cap_memory(mhz)
-            except OSError as error:
-                obstacle = f"its cap was not set ({error})"
-            if not obstacle and (held := actuator.memory_mhz or math.inf) > mhz:
-                obstacle = f"the driver holds {held:g} MHz in place of {mhz:g}"
-        if obstacle:
+        """Chooses the memory's cap for requests. False where it cannot be set: the governor goes on without it."""
+        if obstacle := actuator.why_no_memory_cap() or memory.why_no_choice(plan.policy, self.jetson.profile):
             actuator.notes.append(f"the memory's clock is not capped as asked, since {obstacle}")
-        elif self._recorder:
+            return False
+        assert self.jetson.memory
+        actuator.cap_memory_at(memory.choose_step(_as_the_board_is(plan, actuator), self.jetson.memory.steps))
+        if self._recorder:
             self._recorder.event(f"memory {actuator.memory_mhz:g} MHz", f"the policy asks for {plan.policy.memory_mhz}")
-        return not obstacle
+        return True
 
     def _announce(self, plan: ControlPlan, actuator: Actuator, caps_memory: bool) -> None:
-        policy, notes = plan.policy, [*actuator.notes, *plan.notes()]
+        policy = plan.policy
         logger.info("%s", plan.describe(self._rails, actuator.sets_clock, caps_memory))
+        if isinstance(policy, Cap) and self._recorder:
+            self._recorder.cap(policy.watts, self._rails)
+        self._pass_on_notes(policy, actuator)
+        notes = list(plan.notes())
         if isinstance(policy, Cap) and not self._rails:
-            notes.append("it finds no power rails, so it keeps the safe clock")
+            notes.append("it finds no power rails, so requests run at the lowest clock")
         if mhz := self.jetson.clock.throttled_mhz():
             notes.append(f"the kernel holds the GPU to {mhz:g} MHz until the board cools")
         for note in notes:
             self._warn(f"Policy {policy.name}: {note}.")
+
+    def _pass_on_notes(self, policy: Policy, actuator: Actuator) -> None:
+        while actuator.notes:
+            self._warn(f"Policy {policy.name}: {actuator.notes.pop(0)}.")
 
     def _run(self, held: ExitStack) -> None:
         try:
@@ -159,10 +173,10 @@ class Governor:
         if work.phase == "decode" and now - self._last_token > _STALL_S:
             work = Work("idle", self._last_token + _STALL_S, work.rate)
         counted = [self._counted.popleft() for _ in range(len(self._counted))]
-        rate = sum(rate for rate, _ in counted) / max(len(counted), 1)
         if self._recorder and counted:
-            self._recorder.count(len(counted), rate)
-        seconds = sum(seconds for _, seconds in counted)
+            self._recorder.count(len(counted), sum(token.rate for token in counted) / len(counted))
+        rate = sum(token.equivalent_rate for token in counted) / max(len(counted), 1)
+        seconds = sum(token.seconds for token in counted)
         return Reading(now, work, total_watts(watts, self._rails), self._headroom_c, len(counted), seconds, rate)
 
     def _tick(self) -> None:
@@ -172,27 +186,35 @@ class Governor:
         actuator, plan, state = self._control
         plan = _as_the_board_is(plan, actuator)
         state, before = control.step(plan, state, reading), self.decision
-        decision = state.decision if actuator.sets_clock else state.decision._replace(mhz=None)
+        decision = state.decision if actuator.sets_clock else state.decision._replace(mhz=None, ceiling_mhz=None)
         self._control, self.decision = (actuator, plan, state), decision
-        if self._recorder and decision[:2] != before[:2]:
-            clock = f"{decision.mhz:g} MHz" if decision.mhz else "clock left alone"
-            self._recorder.event(clock + (f", rate {decision.rate:g}" if decision.rate else ""), decision.reason)
+        if self._recorder and (words := _in_words(decision)) != _in_words(before):
+            self._recorder.event(words, decision.reason)
         if decision.faults:
             self._energy = self._energy.after(reading.time, None) if state.draw.fault else self._energy
             for fault in decision.faults:
                 self._warn(f"Policy {plan.policy.name}: {fault}.")
         try:
-            if (news := actuator.apply(decision, reading.time)) and self._recorder:
-                self._recorder.event("board", news)
+            for news in actuator.apply(decision, reading.time):
+                if self._recorder:
+                    self._recorder.event("board", news)
         except OSError as error:
             self._warn(f"Policy {plan.policy.name}: the clock was not set ({error}).")
+        self._pass_on_notes(plan.policy, actuator)
 
     def _warn(self, message: str) -> None:
         if time.monotonic() - self._warned.get(message, -math.inf) > _WARN_AGAIN_S:
             self._warned[message] = time.monotonic()
             logger.warning("%s", message)
             if self._recorder:
-                self._recorder.event("warning", message)
+                self._recorder.event(WARNING, message)
+
+
+def _in_words(decision: Decision) -> str:
+    if decision.ceiling_mhz:
+        return f"up to {decision.ceiling_mhz:g} MHz"
+    clock = f"{decision.mhz:g} MHz" if decision.mhz else "clock left alone"
+    return f"{clock}, rate {decision.rate:g}" if decision.rate and decision.stage == "work" else clock
 
 
 def _as_the_board_is(plan: ControlPlan, actuator: Actuator) -> ControlPlan:

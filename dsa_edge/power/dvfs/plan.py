@@ -66,7 +66,9 @@ class ControlPlan:
         return replace(self, model=replace(self.model, memory_mhz=mhz))
 
     def rates_under(self, asked: float, floor: float = 0) -> list[float]:
-        """The rate asked for, and then the rungs that may replace it, falling."""
+        """The rate asked for, and then the rungs that may replace it, falling. None replaces `dense`."""
+        if asked >= 1:
+            return [asked]
         return [asked, *sorted((r for r in self.rates.rungs if max(floor, self.rate_floor) <= r < asked), reverse=True)]
 
     def describe(self, rails: Sequence[str], sets_clock: bool = True, caps_memory: bool = False) -> str:
@@ -93,10 +95,11 @@ class ControlPlan:
         if isinstance(policy, Cap | Shared) and len(rates) > 1 and (target := _target(policy)):
             sentences.append(f"The activation rate may fall from {rates[0]:g} to {rates[-1]:g}, to keep {target}")
         if caps_memory:
-            why = ", the fastest step under the cap by the board model" * (policy.memory_mhz == AUTO)
-            sentences.append(f"The memory's clock stays at or under {self.model.memory_mhz:g} MHz{why}")
-        if sets_clock and not isinstance(policy, Shared):
-            sentences.append(f"After {policy.idle_s:g} s of rest the clock drops to {lowest:g} MHz")
+            why = ", the step that the board model chooses" if policy.memory_mhz == AUTO else ""
+            sentences.append(f"The memory's clock is capped at {self.model.memory_mhz:g} MHz{why}")
+        if sets_clock and (caps_memory or policy.floor_mhz or not isinstance(policy, Shared)):
+            unless = ", unless other programs pass the cap" if isinstance(policy, Cap) and rails else ""
+            sentences.append(f"At rest the board is as it was found{unless}")
         return ". ".join(sentences) + "."
 
     def notes(self) -> Iterator[str]:
@@ -108,12 +111,18 @@ class ControlPlan:
             yield from self._activation_notes(policy)
         elif isinstance(policy, Efficient):
             yield from self._efficient_notes(policy)
-        elif len(self.rates_under(self.rates.asked)) == 1:
+        elif self.rates.asked >= 1:
+            if isinstance(policy, Shared):
+                yield "it acts by the rate alone, and `dense` is never lowered"
+        elif self.rate_floor < 1 and len(self.rates_under(self.rates.asked)) == 1:
             yield f"no rung lies between {self.rates.asked:g} and the floor {self.rate_floor:g}, so the rate stays"
         if isinstance(policy, Cap) and not policy.rails:
             least, most = (self.model.watts(mhz) for mhz in (self.steps[0], top))
             if least > policy.watts:
-                yield f"even {self.steps[0]:g} MHz may draw {least:.0f} W, which is over the cap"
+                yield (
+                    f"even {self.steps[0]:g} MHz may draw {least:.0f} W, which is over the cap. "
+                    "`dsa-edge plan` with --watts names the nearest nvpmodel mode"
+                )
             if most < policy.watts:
                 yield f"this mode's top clock, {top:g} MHz, is expected to draw {most:.0f} W, so the cap may never bind"
 

@@ -30,10 +30,10 @@ class _Common(BaseModel):
     name: str
     floor_mhz: Mhz | None = None
     thermal_margin_c: float = Field(10, ge=1, le=60)
-    idle_s: float = Field(2, ge=0)  # without work, before the clock drops to its floor
+    idle_s: float = Field(2, ge=0)  # without work, before the memory's cap and the mode are put back
     nvpmodel: str | None = None
     rails: list[str] | None = Field(None, min_length=1)  # whose sum is the power; by default the board's total
-    memory_mhz: Mhz | Literal["auto"] | None = None  # a cap on the memory's clock, which is set once
+    memory_mhz: Mhz | Literal["auto"] | None = None  # a cap on the memory's clock, while the model works
 
     @field_validator("memory_mhz", mode="wrap")
     @classmethod

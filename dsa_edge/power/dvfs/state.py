@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from dsa_edge.power.dvfs.plan import ControlPlan
-from dsa_edge.power.dvfs.policy import Activation
+from dsa_edge.power.dvfs.policy import Activation, Cap
+from dsa_edge.power.dvfs.rest import RestingCap, Sample
 from dsa_edge.power.estimation.draw import PowerEstimate, features
-from dsa_edge.power.estimation.signals import Decision, Phase, Reading, Work
+from dsa_edge.power.estimation.signals import WINDOW_S, Decision, Phase, Reading, Stage, Work
 from dsa_edge.power.estimation.speeds import OperatingPoint, SpeedEstimate
 from dsa_edge.power.estimation.thermal import ThermalBackoff
 
 TICK_S = 0.2  # between readings, and there is one more at each change of phase
 DWELL_S = 1.0  # between changes of the clock
-WINDOW_S = 10.0  # over which a cap holds
-_PAUSE_S = 0.5  # a shorter rest does not end a stretch of work
+PAUSE_S = 0.5  # a shorter gap does not end a stretch of work
+_TAIL_S = 1.5  # after work, for which the sensor may still show it
 _RATE_TOKENS = 8  # that the counted rate is averaged over
 _LONG_PROMPT = 256  # tokens, until a prefill has been timed
 
@@ -30,6 +31,7 @@ class ControllerState:
     time: float
     draw: PowerEstimate
     work: Work
+    resting: RestingCap
     decision: Decision = field(default_factory=Decision)
     clock_since: float = -math.inf
     rate_since: float = -math.inf
@@ -42,7 +44,17 @@ class ControllerState:
 
     @classmethod
     def first(cls, plan: ControlPlan, time: float) -> "ControllerState":
-        return cls(time, PowerEstimate.first(features(plan.model, plan.steps[0], "idle")), Work(since=time))
+        draw = PowerEstimate.first(features(plan.model, plan.steps[0], "idle"))
+        return cls(time, draw, Work(since=time), RestingCap(time))
+
+    def stage(self, plan: ControlPlan) -> Stage:
+        """Only work leads away from rest, so a governor that has had no request changes nothing."""
+        if self.work.phase != "idle":
+            return "work"
+        idle_s = self.time - self.work.since
+        if self.decision.stage == "rest" or idle_s >= plan.policy.idle_s:
+            return "rest"
+        return "work" if self.decision.stage == "work" and idle_s < PAUSE_S else "pause"
 
     def mhz(self, plan: ControlPlan) -> float:
         """A clock that is left alone is taken for the top one."""
@@ -74,6 +86,7 @@ class ControllerState:
             time=reading.time,
             work=work,
             draw=self.draw.after(seconds, features(plan.model, mhz, before.phase), reading.watts),
+            resting=self._resting(plan, reading),
             spans=self._spans(mhz, reading.time),
             speeds=self.speeds.after(plan.model, setting, reading),
             heat=self.heat.after(seconds, reading.headroom_c, plan.policy.thermal_margin_c, step, len(plan.steps) - 1),
@@ -82,10 +95,23 @@ class ControllerState:
             prefill_cycles=cycles,
         )
 
+    def _resting(self, plan: ControlPlan, reading: Reading) -> RestingCap:
+        """Without a sensor no cap is known to be passed, so the ceiling goes."""
+        if not isinstance(plan.policy, Cap) or self.decision.stage == "work":
+            return self.resting
+        if self.draw.fault:
+            return RestingCap(reading.time)
+        watts, cap = reading.watts, plan.policy.watts
+        if watts is None:
+            return self.resting
+        if self.time - self.work.since < _TAIL_S and cap < watts < (self.draw.last_watts or 0):
+            return self.resting
+        return self.resting.after(plan, cap, Sample(reading.time, reading.time - self.time, watts))
+
     def _spans(self, mhz: float, now: float) -> tuple[Span, ...]:
         spans, phase = self.spans, self.work.phase
         if phase == "idle":
-            return spans if now - self.work.since < _PAUSE_S else ()
+            return spans if now - self.work.since < PAUSE_S else ()
         if not spans or spans[-1][1:] != (mhz, phase):
             spans = (*spans, Span(self.time, mhz, phase))
         return spans[max(0, sum(span.start <= now - WINDOW_S for span in spans) - 1) :]

@@ -18,10 +18,12 @@ from dsa_edge.power.estimation.signals import Phase
 Vector = NDArray[np.float64]
 
 # Four weights scale idle power, power above idle, its tilt with the clock, and what prefill adds.
-# The fifth is the logarithm of the sensor's lag, which was measured on one board only.
-_GUESS = np.array([1.0, 1.0, 0.0, 1.0, math.log(SENSOR_LAG_S)])
-_DOUBT = np.array([0.3, 0.2, 0.3, 0.5, 0.4]) ** 2
-_DRIFT = np.array([0.003, 0.003, 0.001, 0.002, 0.005]) ** 2  # in a second
+# The fifth is what other programs add between requests, as a share of idle power. It keeps their watts out
+# of the first four. The last is the logarithm of the sensor's lag, which was measured on one board only.
+_OTHERS = 4
+_GUESS = np.array([1.0, 1.0, 0.0, 1.0, 0.0, math.log(SENSOR_LAG_S)])
+_DOUBT = np.array([0.3, 0.2, 0.3, 0.5, 0.0, 0.4]) ** 2
+_DRIFT = np.array([0.003, 0.003, 0.001, 0.002, 0.0, 0.005]) ** 2  # in a second
 _LAG_BOUNDS = math.log(0.01), math.log(2)
 _NOISE = 0.005  # of a reading
 _LAG_ERROR = 0.15  # of the way that the sensor has still to go
@@ -35,7 +37,8 @@ _STUCK_S, _STUCK_BUSY_S, _DEAD_S = 2.0, 30.0, 1.0
 def features(model: BoardModel, mhz: float, phase: Phase) -> Vector:
     work = 0 if phase == "idle" else model.decode_watts(mhz)
     extra = (PREFILL_POWER - 1) * work * (phase == "prefill")
-    return np.array([model.draw.idle_watts, work, work * (mhz / 1e3 - 0.7), extra, 0])
+    others = model.draw.idle_watts if phase == "idle" else 0
+    return np.array([model.draw.idle_watts, work, work * (mhz / 1e3 - 0.7), extra, others, 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,10 @@ class PowerEstimate:
         noise = (_NOISE * watts) ** 2 + (_LAG_ERROR * self.watts(running - self.sensed)) ** 2
         error = watts - self.watts(self.sensed)
         if error**2 > _SURPRISE**2 * (slopes @ covariance @ slopes + noise):
-            covariance = covariance + np.diag(_DOUBT) * min(1, (error / watts) ** 2 / _DOUBT[1])
+            if running[_OTHERS]:
+                covariance[_OTHERS, _OTHERS] += (error / running[_OTHERS]) ** 2
+            else:
+                covariance = covariance + np.diag(_DOUBT) * min(1, (error / watts) ** 2 / _DOUBT[1])
         spread = covariance @ slopes
         gain = spread / (slopes @ spread + noise)
         weights = self.weights + gain * error

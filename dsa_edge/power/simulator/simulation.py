@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from dsa_edge.power.dvfs.control import step
 from dsa_edge.power.dvfs.plan import ControlPlan
-from dsa_edge.power.dvfs.state import TICK_S, WINDOW_S, ControllerState
+from dsa_edge.power.dvfs.state import TICK_S, ControllerState
 from dsa_edge.power.estimation.kernels import KernelModel
 from dsa_edge.power.estimation.model import PREFILL_POWER, SENSOR_LAG_S, BoardModel
-from dsa_edge.power.estimation.signals import Decision, Phase, Reading, Work
+from dsa_edge.power.estimation.signals import WINDOW_S, Decision, Phase, Reading, Work
 from dsa_edge.power.hardware.sensors import DEFAULT_TRIP_C
 
 SETTLE_S, FIRST_BURSTS = 3.0, 3  # that the figures of a cap leave out
@@ -57,6 +57,7 @@ class Plant:
     seed: int = 0
     rated_watts: float | None = None  # that the heat sink is sized for; by default, decode at the top clock
     tokens_per_step: float = 1.0  # that drafts give. They need a `KernelModel`
+    others: Callable[[float, float], float] | None = None  # the watts that other programs add, by time and clock
 
     def decoding(self, rate: float) -> tuple[BoardModel, float]:
         """What a token costs, and the rate that the governor is told. Drafts are used where they read less."""
@@ -87,6 +88,7 @@ class Slice(NamedTuple):
     sensed_watts: float  # at its end
     temperature_c: float
     tokens: float
+    ceiling_mhz: float | None  # that other programs are held to
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Trace:
 
     @property
     def clock_changes(self) -> NDArray[np.float64]:
-        """Their times."""
+        """Their times. Outside work the clock's upper limit counts, though the kernel runs an idle GPU lower."""
         return self.column("start")[np.flatnonzero(np.diff(self.column("mhz"))) + 1]
 
     def window_means(self) -> NDArray[np.float64]:
@@ -163,14 +165,19 @@ def run(world: Plant, controller: Controller, rate: float) -> Trace:
         shown = round(noise.gauss(sensed, _NOISE * sensed) / _RESOLUTION_W) * _RESOLUTION_W
         decision = controller(Reading(now, work, shown, noise.gauss(DEFAULT_TRIP_C - temperature, 0.05), *made))
 
-        mhz, used = decision.mhz or world.top_mhz, min(rate, decision.rate or 1)
+        mhz = decision.mhz or decision.ceiling_mhz or world.top_mhz
+        used = min(rate, decision.rate or 1)
         pace = world.model.prefill_pace(mhz, work.prompt_tokens) if work.phase == "prefill" else 1
         seconds, watts = min(TICK_S, left / pace), world.watts(mhz, used, work.phase)
+        if world.others and work.phase == "idle":  # a request saturates the GPU, so theirs is then within its power
+            watts += world.others(now, mhz)
         model, used = world.decoding(used)
         tokens = seconds / model.token_s(mhz, used) if work.phase == "decode" else 0
         sensed += (watts - sensed) * (1 - math.exp(-seconds / world.lag_s))
         temperature += (world.ambient_c + ohms * watts - temperature) * (1 - math.exp(-seconds / _HEAT_S))
         whose = -1 if work.phase == "idle" else number
-        slices.append(Slice(now, seconds, whose, work.phase, mhz, used, watts, sensed, temperature, tokens))
+        slices.append(
+            Slice(now, seconds, whose, work.phase, mhz, used, watts, sensed, temperature, tokens, decision.ceiling_mhz)
+        )
         now, left, made = now + seconds, left - seconds * pace, (tokens, seconds, used)
     return Trace(slices)
