@@ -63,6 +63,8 @@ def service(rootfs: Path, kit: Path) -> None:
             "Watchdog timeout" in board.log() and board.answering(), f"watchdog: answers {seconds:.0f} s after a freeze"
         )
 
+        check(board.clock_limit() == top, "with no policy, the clock is as it was found")
+        machine.must("dsa-edge", "deploy", "install", "--power", "cap:watts=2")  # which the board passes even at rest
         wait_until(lambda: board.clock_limit() < top, "the governor to lower the clock")
         machine.must("systemctl", "stop", "dsa-edge")
         check((board.unit("Result"), board.clock_limit()) == ("success", top), "stop: exit 0, and the clock restored")

@@ -123,7 +123,7 @@ class Board:
 
 @contextmanager
 def board_with(rootfs: Path, kit: Path) -> Iterator[Board]:
-    """Booted, with nothing installed. The service will govern the simulated Jetson by the unit's own policy."""
+    """Booted, with nothing installed. The service will see a simulated Jetson, and run on the CPU."""
     with TemporaryDirectory() as name:
         work = Path(name)
         kits = _fill_stick(kit, work / "stick")
@@ -134,6 +134,7 @@ def board_with(rootfs: Path, kit: Path) -> Iterator[Board]:
             shutil.copytree(jetson.root, machine.path("/srv/jetson"), symlinks=True)
             machine.must("chmod", "--recursive", "a+rwX", "/srv/jetson")
             settings = f"DSA_EDGE_ROOT=/srv/jetson\nDSA_EDGE_API_KEY='{_KEY}'\nOMP_NUM_THREADS=1\n"
+            settings += "OPTIONS=--backend onnxruntime\n"
             machine.path("/etc/default/dsa-edge").write_text(settings)
             yield Board(machine, work / "stick", kits, f"/srv/jetson/{jetson.node.relative_to(jetson.root)}/max_freq")
         finally:

@@ -29,6 +29,9 @@ def main(rootfs: Path, kit: Path) -> None:
     """Build KIT's image on ROOTFS in Ubuntu's place, and run it as the DaemonSet would, on a simulated board's CPU."""
     pod = yaml.safe_load((MANIFESTS / "base/daemonset.yaml").read_text())["spec"]["template"]["spec"]
     [container] = pod["containers"]
+    # As the component `governor` does, but with a cap that the board passes even at rest.
+    container["args"].append("--power=cap:watts=2")
+    container["volumeMounts"][0]["readOnly"] = False
     with TemporaryDirectory() as name:
         work = Path(name)
         buildah = ["buildah", f"--root={work}/storage", f"--runroot={work}/run", "--storage-driver=vfs"]

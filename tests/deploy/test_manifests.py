@@ -45,9 +45,19 @@ def test_a_pod_needs_the_gpu_and_governs_only_with_the_component():
         values = parse(words, whole=True)
         assert (values["power"], values["backend"]) == (None, "cuda")
     assert "components" not in load("kustomization.yaml")
-    [change] = yaml.safe_load(load("governor/kustomization.yaml")["patches"][0]["patch"])
+    assert CONTAINER["volumeMounts"][0] == {"name": "sys", "mountPath": "/host/sys", "readOnly": True}
+    change, _, mount = yaml.safe_load(load("governor/kustomization.yaml")["patches"][0]["patch"])
+    assert mount["path"].endswith("/volumeMounts/0/readOnly") and mount["value"] is False
     power = parse([*CONTAINER["args"], change["value"]], whole=True)["power"]
     assert load_policy(str(FOLDER / Path(power).name)).target_share == 0.8
+
+
+def test_a_pod_first_checks_the_bundle_that_it_will_serve():
+    [check] = POD["initContainers"]
+    checked, served = (parse(container["args"], whole=True) for container in (check, CONTAINER))
+    assert (
+        checked == {"bundle": served["bundle"], "backend": served["backend"]} and check["image"] == CONTAINER["image"]
+    )
 
 
 def test_the_governor_finds_the_whole_board_in_the_paths_that_are_mounted(board, tmp_path):

@@ -25,6 +25,20 @@ spec:
       enableServiceLinks: false
       # The daemon drains for 20 s, and then restores the clocks.
       terminationGracePeriodSeconds: 40
+      # Wrong weights can still answer a question, so their outputs are compared with those stored at export.
+      initContainers:
+        - name: check
+          image: dsa-edge
+          args: [deploy, check, /opt/dsa-edge/bundle, --backend, cuda]
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: kernels, mountPath: /var/cache/dsa-edge}
+            - {name: tmp, mountPath: /tmp}
       containers:
         - name: dsa-edge
           image: dsa-edge
@@ -39,7 +53,7 @@ spec:
           ports:
             # The board's own programs find it where they would find the systemd service.
             - {name: http, containerPort: 8000, hostPort: 8000, hostIP: 127.0.0.1}
-          # A pod has started once it has answered a question. The first start compiles the kernels.
+          # A pod has started once it has answered a question.
           startupProbe:
             exec:
               command:
@@ -74,7 +88,7 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
-            - {name: sys, mountPath: /host/sys}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
             - {name: device-tree, mountPath: /host/proc/device-tree, readOnly: true}
             - {name: boot-id, mountPath: /host/proc/sys/kernel/random, readOnly: true}
             - {name: nvpmodel-conf, mountPath: /host/etc/nvpmodel.conf, readOnly: true}

@@ -5,3 +5,5 @@ patches:
   - target: {kind: DaemonSet}
     patch: |-
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --power=/etc/dsa-edge/power.yaml}
+      - {op: test, path: /spec/template/spec/containers/0/volumeMounts/0/name, value: sys}
+      - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/0/readOnly, value: false}
