@@ -13,6 +13,7 @@ from dsa_edge.cli.console import ConsoleProgress, note, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json, cache_option, reserve_memory
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.full import REPORT_FILE, examine_fully
+from dsa_edge.doctor.privacy import Redactor
 from dsa_edge.doctor.report import examine
 
 _TRIAL_S = 20
@@ -23,7 +24,7 @@ _TRIAL_S = 20
 @cache_option
 @reserve_memory
 @as_json
-def build(bundle: Path, reserve: int, as_json: bool, cache: str | None = None) -> None:
+def build(bundle: Path, reserve: int, as_json: bool, cache: str | None) -> None:
     """Build BUNDLE's TensorRT engine for this machine, and check it on the GPU."""
     opened, started = open_bundle(bundle, cache), time.monotonic()
     note("Building the engine.")
@@ -53,9 +54,9 @@ def doctor(
     bundle: Path | None,
     reserve: int,
     as_json: bool,
-    full: bool = False,
-    output: Path | None = None,
-    seconds: float | None = None,
+    full: bool,
+    output: Path | None,
+    seconds: float | None,
 ) -> None:
     """Check this machine and, given BUNDLE, every back end's outputs and speed. A fault exits 1.
 
@@ -80,5 +81,6 @@ def doctor(
     if full:
         note(f"Wrote {output}. It holds no prompts, host names or home paths, so it can go into a bug report.")
     if as_json:
-        print_json({"ok": healthy, "findings": [asdict(finding) for finding in findings]})
+        redact = Redactor.for_bundle(bundle)  # since it goes into bug reports
+        print_json(redact({"ok": healthy, "findings": [asdict(finding) for finding in findings]}))
     click.get_current_context().exit(0 if healthy else 1)

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime, timezone
 from functools import partial
@@ -11,7 +10,6 @@ from pathlib import Path
 
 from dsa_edge.backends.tensorrt.verify import TIMEOUT_S
 from dsa_edge.bundle.manifest import MODES
-from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.doctor import governing, kernels, libraries, measures, report
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.isolation import Part, run_apart, run_here
@@ -31,7 +29,7 @@ class Report:
 
     def __init__(self, path: Path, bundle: Path) -> None:
         self.path, self.findings = path, list[Finding]()
-        self._redact = Redactor({"bundle": bundle, **_checkpoint_folder(bundle)})
+        self._redact = Redactor.for_bundle(bundle)
         self._about = {
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "python": sys.version.split()[0],
@@ -87,11 +85,3 @@ def examine_fully(
         if any((finding.check, finding.status) == ("bundle", "fault") for finding in found):
             break
     written.save(None)
-
-
-def _checkpoint_folder(bundle: Path) -> dict[str, str]:
-    """A bundle names its source, which may be a folder on the machine that exported it."""
-    with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged bundle is a finding of its own
-        source = str(json.loads((bundle / BUNDLE.index).read_bytes())["source"]["model"])
-        return {"checkpoint": source} if source.startswith("/") else {}
-    return {}

@@ -1,17 +1,21 @@
 """Taking this machine's name and its users' paths out of a report."""
 
+import json
 import os
 import re
 import socket
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import dsa_edge
+from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.files import cache_folder
 
 _HOMES = [f"/{name}(?=/)" for name in ("home", "root", "Users", "media")]  # a disk is mounted under its user's name
+_HOMES.append("~(?=/)")
 _REST_OF_PATH = r"(?:/[^\s'\"`,;:)]*)?"
 _START, _END = r"(?<![\w.>/-])", r"(?![\w-]|\.\w)"
 
@@ -36,6 +40,18 @@ class Redactor:
             self._rules.append(
                 (f"{_START}(?:{re.escape(host)}|{re.escape(host.partition('.')[0])})(?![\\w-])", "<host>")
             )
+
+    @classmethod
+    def for_bundle(cls, bundle: Path | None) -> "Redactor":
+        """Make one that also knows a bundle's folder, and its source if that was a folder where it was exported."""
+        if bundle is None:
+            return cls({})
+        folders: dict[str, str | Path] = {"bundle": bundle.expanduser()}
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged bundle is a finding of its own
+            source = str(json.loads((bundle.expanduser() / BUNDLE.index).read_bytes())["source"]["model"])
+            if source.startswith("/"):
+                folders["checkpoint"] = source
+        return cls(folders)
 
     def __call__(self, value: Any) -> Any:
         """The same JSON value, with every string in it redacted."""

@@ -9,6 +9,7 @@ from dsa_edge.backends import select
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.doctor import libraries, system
+from dsa_edge.doctor.privacy import Redactor
 from dsa_edge.errors import DsaEdgeError
 from tests.support.jetson import jetson, write
 
@@ -179,6 +180,16 @@ def test_a_damaged_bundle_is_in_the_report(command, bundle_copy):
     (bundle_copy / "weights.bin").write_bytes(b"")
     ok, findings = report(command, bundle_copy)
     assert not ok and "weights.bin has 0 bytes" in findings["bundle"]["detail"]
+
+
+@pytest.mark.usefixtures("_no_numpy_probes")
+def test_the_json_for_a_bug_report_names_no_private_path(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "ada"))
+    monkeypatch.setenv("DSA_EDGE_CACHE", str(tmp_path / "ada/cache"))
+    findings = report(command, tmp_path / "ada/secret-project")[1]
+    assert findings["bundle"]["detail"].startswith("<bundle> is not a bundle")
+    assert not [text for text in (str(tmp_path / "ada"), sys.executable) if text in json.dumps(findings)]
+    assert Redactor({})("~/secret-project/model, recipe") == "<private path>, recipe"
 
 
 @pytest.mark.usefixtures("_no_numpy_probes")
