@@ -1,19 +1,23 @@
+import json
 import os
 import re
 import shutil
+from base64 import b64decode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.jetson import eventually
 from tests.support.scripted import rewritten, scripted_daemon, template
-from tests.support.seeing import picture
+from tests.support.seeing import picture, saved
 from tests.support.serving import hello, serving
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 ENDLESS = {"257": -100}  # as a logit_bias, it bans the token that ends an answer
-# The page polls ten times as often, so that no test waits long for it.
-HURRY = "{ const real = setTimeout; window.setTimeout = (work, ms) => real(work, ms / 10); }"
+# The page polls five times as often, so that no test waits long for it.
+HURRY = "{ const real = setTimeout; window.setTimeout = (work, ms) => real(work, ms / 5); }"
+PHOTO = saved(picture(144, 96))
+TIFF = saved(picture(50, 50, seed=7), "TIFF")
 
 
 @pytest.fixture(scope="module")
@@ -29,19 +33,44 @@ def browser():
 @pytest.fixture
 def page(browser):
     errors = []
-    with browser.new_page() as page:
+    with browser.new_context(viewport={"width": 1366, "height": 650}) as context:
+        page = context.new_page()
         page.add_init_script(HURRY)
         page.on("pageerror", errors.append)
         yield page
     assert not errors
 
 
+@pytest.fixture(scope="module")
+def sighted(seeing):
+    with serving(seeing) as running:
+        yield running
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
 def send(page, prompt="Hello", most=None):
     page.get_by_label("Prompt").fill(prompt)
     if most:
         page.get_by_label("Max tokens").fill(str(most))
-    page.get_by_role("button", name="Send").click()
+    button(page, "Send").click()
     return page.locator("#summary")
+
+
+def sent(page, action):
+    """The messages of the request that the action makes."""
+    with page.expect_request("**/completions") as caught:
+        action()
+    return caught.value.post_data_json["messages"]
+
+
+def choose(page, files):
+    expect(page.locator("#image-field")).to_be_visible()
+    chosen = [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()]
+    page.get_by_label("Images").set_input_files(chosen)
+    expect(page.locator("#attached li").last).to_contain_text(chosen[-1]["name"])
 
 
 def never_stop(page):
@@ -75,31 +104,56 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
         same = served.post(headers={"Authorization": "Bearer sesame"}, mode="dense", max_tokens=512).json()
         assert page.locator(".answer").text_content() == same["choices"][0]["message"]["content"]
 
-        page.get_by_role("button", name="New conversation").click()
+        button(page, "New conversation").click()
         with served.stepping("next_token"):
             send(page)
-            page.get_by_role("button", name="Stop").click()
+            button(page, "Stop").click()
             expect(page.locator("#summary")).to_have_text("Stopped.")
         expect(send(page, "x" * 300)).to_contain_text("The context holds 200 tokens")
     expect(page.locator("#state")).to_have_text("The server does not answer.")
     assert all(url.startswith(served.url) for url in fetched)
 
 
-def test_an_answer_says_that_it_waits_reads_and_was_cut_short(page, served):
+def test_a_request_is_told_its_own_state_and_its_row_is_marked(page, served):
     page.goto(served.url)
     never_stop(page)
-    with served.stepping("prefill") as (steps, calls):
-        other = served.send(hello("Other", max_tokens=1))
-        eventually(lambda: calls)
-        summary = send(page, most=5)
-        expect(summary).to_have_text("Waiting, with 1 in the queue…")
-        expect(page.locator("#queue td:first-child")).to_have_text(["prefill", "waiting"])
-        steps.release()
-        expect(summary).to_have_text("Reading the prompt…")
-    other.close()
+    rows, own = page.locator("#queue td:first-child"), page.locator("#queue [aria-current]")
+    with served.stepping("decode") as (tokens, _):
+        with served.stepping("prefill") as (chunks, calls):
+            before = served.send(hello("Before", max_tokens=1))
+            eventually(lambda: calls)
+            summary = send(page, most=5)
+            expect(summary).to_have_text("Waiting behind 1 request…")
+            behind = served.send(hello("Behind", max_tokens=1))
+            expect(rows).to_have_text(["prefill", "waiting (yours)", "waiting"])
+            expect(own).to_be_in_viewport(ratio=1)
+            expect(summary).to_have_text("Waiting behind 1 request…")
+            chunks.release()
+            expect(rows).to_have_text([re.compile(r"prefill .*\(yours\)"), "waiting"])
+            expect(summary).to_have_text("Reading the prompt…")
+        expect(summary).to_have_text("Writing…")
+        urgent = served.send(hello("Urgent", priority=-1, logit_bias=ENDLESS))
+        expect(rows).to_have_count(3)
+        tokens.release()
+        expect(rows).to_have_text(["decode", "preempted (yours)", "waiting"])
+        expect(summary).to_have_text("Paused for a more urgent request…")
     expect(summary).to_contain_text("Cut short at Max tokens · 5 tokens")
-    page.get_by_role("button", name="New conversation").click()
-    expect(send(page, "x" * 610, most=512)).to_contain_text("Cut short since the context is full")
+    for other in (before, behind, urgent):
+        other.close()
+
+
+def test_a_full_conversation_says_so_and_one_press_asks_in_a_new_one(page, served):
+    page.goto(served.url)
+    never_stop(page)
+    expect(send(page, "x" * 610, most=512)).to_contain_text("Cut short, since the conversation is full")
+    expect(button(page, "Start a new one")).to_be_visible()
+    expect(page.locator("#context")).to_contain_text("640 of 640 tokens")
+    expect(send(page, "y" * 700, most=3)).to_contain_text("Shorten it")
+    expect(page.locator("#offer")).to_be_hidden()
+    expect(send(page, "And then?")).to_have_text("The conversation is full. This question does not fit in it.")
+    assert sent(page, button(page, "Ask in a new one").click) == [{"role": "user", "content": "And then?"}]
+    expect(page.locator("#summary")).to_contain_text("3 tokens")
+    expect(page.locator(".question")).to_have_text(["And then?"])
 
 
 def test_the_page_holds_a_conversation_and_a_refused_question_is_not_lost(page, bundle):
@@ -111,14 +165,14 @@ def test_the_page_holds_a_conversation_and_a_refused_question_is_not_lost(page, 
         expect(page.get_by_label("Prompt")).to_have_value("x" * 300)
         served.backend.wants = "Paris"
         expect(send(page, "France?")).to_contain_text("5 tokens")
-        expect(page.locator("#conversation p")).to_have_text(
+        expect(page.locator("article p")).to_have_text(
             ["<u>Italy?", "<i>Hm</i>", "<b>Rome</b>", "France?", "", "Paris"]
         )
         assert (
             "Italy?<|e|><|s|>assistant\n<think><i>Hm</i></think><b>Rome</b><|e|><|s|>user\nFrance?"
             in served.backend.prompt
         )
-        page.get_by_role("button", name="New conversation").click()
+        button(page, "New conversation").click()
         expect(send(page, "Again")).to_contain_text("5 tokens")
         assert served.backend.prompt == "<|s|>user\nAgain<|e|><|s|>assistant\n"
 
@@ -137,36 +191,90 @@ def test_plots_tell_no_sensor_from_idle_and_mark_an_answer_between_two_polls(pag
         expect(page.locator(f"[data-key={key}] .dots")).to_have_attribute("d", re.compile("^M"))
 
 
-def test_an_outage_is_told_in_our_words_and_forgotten_afterwards(page, served):
+def test_after_an_outage_one_press_sends_the_question_again(page, served):
     page.goto(served.url)
     page.route("**/*", lambda route: route.abort())
-    expect(send(page)).to_have_text("The server does not answer.")
+    expect(send(page, most=3)).to_have_text("The server does not answer.")
     page.unroute("**/*")
-    expect(page.locator("#summary")).to_have_text("")
+    expect(page.locator("#summary")).to_have_text("The answer was interrupted.")
     page.route("**/completions", lambda r: r.fulfill(body='data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'))
-    expect(send(page)).to_have_text("Cut short, since the server was away. Send it again.")
+    button(page, "Send again").click()
     expect(page.locator(".answer")).to_have_text("Half")
+    expect(page.locator("#summary")).to_have_text("The answer was interrupted.")
+    page.unroute("**/completions")
+    assert sent(page, button(page, "Send again").click) == [{"role": "user", "content": "Hello"}]
+    expect(page.locator("#summary")).to_contain_text("3 tokens")
+    assert page.locator(".answer").all_text_contents() == [served.chat(max_tokens=3).choices[0].message.content]
 
 
-@pytest.mark.parametrize("size", [(375, 667), (320, 568), (740, 360)])
-def test_on_a_phone_the_answer_s_end_stays_in_view_and_stop_stays_put(page, served, size):
-    page.set_viewport_size({"width": size[0], "height": size[1]})
+def test_a_request_that_a_restarted_board_has_forgotten_does_not_hang(page, served):
+    idle = served.http.get("/status").json()
+    page.add_init_script("{ const real = performance.now.bind(performance); performance.now = () => 50 * real(); }")
+    page.route("**/status", lambda route: route.fulfill(json=idle))
+    page.goto(served.url)
+    with served.stepping("prefill"):
+        expect(send(page)).to_have_text("The answer was interrupted.")
+    expect(button(page, "Send again")).to_be_visible()
+
+
+def test_a_reload_keeps_the_conversation_for_its_tab_alone(page, served):
     page.goto(served.url)
     never_stop(page)
-    stop = page.get_by_role("button", name="Stop")
-    expect(stop).to_be_in_viewport(ratio=1)
+    expect(send(page, "First", most=20)).to_contain_text("20 tokens")
+    answer = page.locator(".answer").text_content()
     with served.stepping("decode"):
-        summary, place = send(page, most=400), stop.bounding_box()
-        expect(page.locator("#state")).to_contain_text("working")
+        expect(send(page, "Second")).to_have_text("Writing…")
+        page.get_by_label("Prompt").fill("Third")
+        page.reload()
+    expect(page.locator(".question")).to_have_text(["First", "Second"])
+    expect(page.get_by_label("Prompt")).to_have_value("Third")
+    messages = sent(page, button(page, "Send again").click)
+    assert [message["content"] for message in messages] == ["First", answer, "Second"]
+    expect(page.locator("#summary")).to_contain_text("20 tokens")
+    with page.context.new_page() as other_tab:
+        other_tab.goto(served.url)
+        expect(other_tab.locator("#doing")).to_have_text("ready")
+        expect(other_tab.locator("article")).to_have_count(0)
+    button(page, "New conversation").click()
+    page.reload()
+    expect(page.locator("#doing")).to_have_text("ready")
+    expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.parametrize("size", [(1366, 650), (320, 568), (740, 360)])
+def test_the_answer_s_end_the_queue_and_stop_stay_in_view(page, sighted, size):
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    page.goto(sighted.url)
+    text = json.dumps({"choices": [{"delta": {"content": "Line\n" * 40}}]})
+    page.route("**/completions", lambda route: route.fulfill(body=f"data: {text}\n\n"), times=1)
+    stop, box = button(page, "Stop"), page.locator("#conversation")
+    at_end = "(e) => e.scrollTop > 0 && e.scrollHeight - e.scrollTop - e.clientHeight < 8"
+    choose(page, {"a.png": PHOTO})
+    place = stop.bounding_box()
+    expect(send(page, most=30)).to_have_text("The answer was interrupted.")
+    eventually(lambda: box.evaluate(at_end))
+    with sighted.stepping("prefill"):
+        choose(page, {"b.png": PHOTO})
+        summary = send(page)
+        for part in (stop, box, summary, page.locator("#queue [aria-current]")):
+            expect(part).to_be_in_viewport(ratio=1)
         assert stop.bounding_box() == place
-    expect(summary).to_contain_text("400 tokens")
-    assert stop.bounding_box() == place
-    for part in (stop, page.locator("#conversation"), summary):
-        expect(part).to_be_in_viewport(ratio=1)
-    assert page.locator("#conversation").evaluate(
-        "(e) => e.scrollTop > 0 && e.scrollHeight - e.scrollTop - e.clientHeight < 8"
-    )
-    assert page.evaluate("document.documentElement.scrollWidth") == size[0]
+    expect(summary).to_contain_text("activation rate")
+    eventually(lambda: box.evaluate(at_end))
+    assert box.bounding_box()["height"] > 150
+    assert page.evaluate("[document.documentElement.scrollWidth, document.documentElement.scrollHeight]") == list(size)
+
+
+def test_a_reader_who_scrolls_back_is_left_there(page, served):
+    page.goto(served.url)
+    never_stop(page)
+    box = page.locator("#conversation")
+    with served.stepping("prefill"):
+        expect(send(page, "Line\n" * 60, most=60)).to_have_text("Reading the prompt…")
+        box.press("Home")
+        eventually(lambda: box.evaluate("(e) => e.scrollTop") == 0)
+    expect(page.locator("#summary")).to_contain_text("60 tokens")
+    assert box.evaluate("(e) => e.scrollTop") == 0
 
 
 def luminance(colour):
@@ -199,16 +307,61 @@ def test_the_placeholder_is_legible_and_a_screen_reader_is_left_in_peace(page, s
     assert page.evaluate("window.writes") == 0
 
 
-def test_an_image_goes_with_its_question_and_stays_in_the_conversation(page, seeing, tmp_path):
-    picture(144, 96).save(path := tmp_path / "<b>.png")
-    with serving(seeing) as served:
-        page.goto(served.url)
-        expect(page.get_by_label("Images")).to_be_visible()
-        page.get_by_label("Images").set_input_files(path)
-        for text in ("What?", "Why?"):
-            with page.expect_request("**/completions") as sent:
-                send(page, text, 3)
-            expect(page.get_by_role("button", name="Send")).to_be_enabled()
-        first, _, second = sent.value.post_data_json["messages"]
-        assert [part["type"] for part in first["content"]] == ["image_url", "text"] and second["content"] == "Why?"
-        expect(page.get_by_alt_text("<b>.png")).to_have_js_property("naturalWidth", 144)
+def test_pictures_gather_as_thumbnails_that_can_be_removed_and_go_with_their_question(page, sighted):
+    page.goto(sighted.url)
+    thumbnails = page.locator("#attached li")
+    choose(page, {"<b>.png": PHOTO, "unwanted.png": PHOTO})
+    choose(page, {"scan.tiff": TIFF})
+    expect(thumbnails).to_contain_text(["<b>.png", "unwanted.png", "scan.tiff"])
+    expect(page.get_by_alt_text("<b>.png")).to_have_js_property("naturalWidth", 144)
+    button(page, "Remove unwanted.png").press("Enter")
+    expect(button(page, "Remove scan.tiff")).to_be_focused()
+    page.get_by_label("Detail").select_option("low")
+    with sighted.stepping("encode"):
+        expect(send(page, "What?", 3)).to_have_text("Looking at the images…")
+    expect(page.locator("#summary")).to_contain_text("3 tokens")
+    expect(thumbnails).to_have_count(0)
+    first, _, second = sent(page, lambda: send(page, "Why?"))
+    images = [part["image_url"] for part in first["content"][:-1]]
+    assert [(b64decode(image["url"].partition(",")[2]), image["detail"]) for image in images] == [
+        (PHOTO, "low"),
+        (TIFF, "low"),
+    ]
+    assert second["content"] == "Why?"
+    choose(page, {"left over.png": PHOTO})
+    button(page, "New conversation").click()
+    assert sent(page, lambda: send(page, "Anew")) == [{"role": "user", "content": "Anew"}]
+
+
+def test_a_file_that_is_no_picture_is_refused_once_by_its_name(page, sighted):
+    page.goto(sighted.url)
+    choose(page, {"a.png": PHOTO})
+    expect(send(page, most=3)).to_contain_text("3 tokens")
+    choose(page, {"b.png": PHOTO, "$& notes.png": b"text"})
+    expect(send(page, "What?")).to_contain_text("$& notes.png is not a JPEG")
+    expect(page.locator("#attached li")).to_contain_text(["b.png"])
+    expect(page.get_by_label("Prompt")).to_have_value("What?")
+    expect(send(page, "A plain question")).to_contain_text("3 tokens")
+    page.get_by_label("Images").set_input_files({"name": "empty.png", "mimeType": "image/png", "buffer": b""})
+    expect(page.locator("#summary")).to_contain_text("empty.png is empty")
+
+
+def test_a_reload_keeps_pictures_that_session_storage_has_no_room_for(page, sighted):
+    page.goto(sighted.url)
+    page.evaluate("sessionStorage.setItem('other', 'x'.repeat((5 << 20) - 9999))")
+    choose(page, {"a.png": PHOTO})
+    expect(send(page, most=3)).to_contain_text("3 tokens")
+    page.reload()
+    expect(page.locator("#conversation").get_by_alt_text("a.png")).to_have_js_property("naturalWidth", 144)
+    assert page.evaluate("Object.keys(sessionStorage)") == ["other"]
+
+
+def test_the_keyboard_alone_sends_and_stops(page, served):
+    page.goto(served.url)
+    with served.stepping("prefill"):
+        page.get_by_label("Prompt").fill("Hello")
+        button(page, "Send").press("Enter")
+        expect(page.get_by_label("Prompt")).to_be_focused()
+        page.keyboard.press("Escape")
+        expect(page.locator("#summary")).to_have_text("Stopped.")
+    expect(page.get_by_label("Prompt")).to_have_value("Hello")

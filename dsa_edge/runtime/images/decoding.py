@@ -66,7 +66,9 @@ def _blaming(name: str) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise DsaEdgeError(f"{name} has far too many pixels, {_TOO_LARGE}") from error
     except UnidentifiedImageError as error:
-        raise DsaEdgeError(f"{name} is not a {FORMAT_NAMES} image, or is cut short. Save it as one.") from error
+        raise DsaEdgeError(
+            f"{name} is not a {FORMAT_NAMES} image, or is cut short or of a rare kind. Save it as a JPEG or PNG."
+        ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
         raise DsaEdgeError(f"{name} is cut short or damaged ({error!s:.200}). Save or copy it again.") from error
 

@@ -23,6 +23,7 @@ from dsa_edge.serve.frontend.streaming import GenerationResponse
 from dsa_edge.serve.monitoring.health import stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog, record_of
 from dsa_edge.serve.monitoring.metrics import Metrics, live_readings, queue_of
+from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, of_validation
 from dsa_edge.serve.protocol.requests import (
     MAX_BODY_BYTES,
@@ -38,11 +39,6 @@ from dsa_edge.serve.scheduling.input_processor import InputProcessor, Preprocess
 from dsa_edge.serve.scheduling.preprocess import Preprocessor
 from dsa_edge.serve.scheduling.scheduler import Scheduler
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 _BODIES: dict[str, Any] = {
@@ -194,8 +190,8 @@ def _add_operations(
         }
 
     async def page(request: Request) -> Response:
-        file, kind = _PAGE[request.scope["path"]]
+        file, kind = PAGE_FILES[request.scope["path"]]
         return Response((files("dsa_edge.serve") / "page" / file).read_bytes(), 200, _PAGE_HEADERS, kind)
 
-    for path in _PAGE:
+    for path in PAGE_FILES:
         app.add_api_route(path, page, include_in_schema=False)

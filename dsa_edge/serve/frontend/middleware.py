@@ -14,12 +14,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dsa_edge.serve.monitoring.log import CLIENT_LEFT, RequestLog, record_of
+from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, too_large
 from dsa_edge.serve.protocol.requests import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 
 _HELD_BYTES, _SMALL_BYTES = 32 << 20, 64 << 10  # of all the bodies that are arriving; a small one is always taken
 BODY_TIMEOUT_S = 10.0
-_OPEN = {"/", "/page.js", "/page.css", "/health", "/health/live", "/openapi.json"}  # they need no key
+_OPEN = {*PAGE_FILES, "/health", "/health/live", "/openapi.json"}  # they need no key
 
 
 class GuardMiddleware:

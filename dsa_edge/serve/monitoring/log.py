@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 from starlette.types import Scope
 
+from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
 from dsa_edge.serve.protocol.responses import ResponsesRequest
@@ -21,7 +22,7 @@ _ANSWERS, _OTHERS = (1000, 20.0), (100, 1.0)  # lines at once, and then lines a 
 _SUMMARY_S = 10.0
 _POLLED = {"/health", "/health/live", "/metrics", "/status"}  # logged only when they fail
 _PATHS = {*_POLLED, "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/tokenize"}
-_PATHS |= {"/openapi.json", "/", "/page.js", "/page.css"}
+_PATHS |= {"/openapi.json", *PAGE_FILES}
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 _PARAMS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *ResponsesRequest.model_fields}
 
