@@ -105,7 +105,7 @@ def cost(name: str, settings: PowerSettings, board: SimulatedBoard) -> list[str]
             if token % 10 == 0:
                 board.set_watts("VDD_GPU_SOC", 18 + token % 70 / 100)
             started = time.perf_counter()
-            steering.sparsity()
+            steering.sparsity(ladder[2])
             steering.count(0.74, TOKEN_S)
             waits.append(time.perf_counter() - started)
             time.sleep(TOKEN_S)

@@ -10,13 +10,14 @@ import yaml
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.stepping import SteppingBackend
 from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.tasks import Task, TaskScore, score_tasks
-from dsa_edge.ops.step import NO_SPARSITY, Sparsity
+from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.prompts import Prompts
@@ -27,7 +28,10 @@ REQUESTS, CONTEXT = Path(__file__).with_name("tool_requests.yaml"), 1024
 class SourceBackend:
     """transformers in FP32, so that the source gets the same prompts, grammar and parser as the bundle."""
 
-    name, context, prefill_rows = "transformers", CONTEXT, CONTEXT
+    name = "transformers"
+    context = prefill_rows = CONTEXT
+    slots = 1
+    next_token = SteppingBackend.next_token
 
     def __init__(self, bundle: Bundle) -> None:
         import torch
@@ -39,13 +43,16 @@ class SourceBackend:
             source.model, revision=source.revision, dtype=torch.float32
         ).to("cuda" if torch.cuda.is_available() else "cpu")
 
-    def prefill(self, tokens: Sequence[int], start: int) -> Array:
+    def prefill(self, tokens: Sequence[int], start: int, *_: object) -> Array:
         """The tools are the same in every prompt, so their rows are kept."""
         start, self._prompt = shared_length(self._prompt, tokens[:-1]), list(tokens)
         return self._run(tokens[start:], start)
 
-    def decode(self, token: int, position: int, _: Sparsity) -> tuple[Array, float]:
+    def decode(self, token: int, position: int, *_: object) -> tuple[Array, float]:
         return self._run([token], position), 1.0
+
+    def can_resume(self, position: int, slot: int) -> bool:
+        return True
 
     def _run(self, tokens: Sequence[int], start: int) -> Array:
         if stale := self._cache.get_seq_length() - start:
@@ -97,7 +104,7 @@ def main(path: Path, backend: str, only: tuple[str, ...]) -> None:
     bundle, tasks, rows = open_bundle(path), read_requests(), []
     prompts = Prompts(bundle, CONTEXT)
     if "source" in only or not only:
-        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle))) as model:
+        with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle)), speculate="off") as model:
             rows.append(row_of("source", score_tasks(model, tasks, NO_SPARSITY, "source"), tasks))
     if modes := [mode for mode in MODES if mode in only or not only]:
         with start(bundle, prompts, NO_SPARSITY, backend, DEFAULT_RESERVE, speculate="off") as model:

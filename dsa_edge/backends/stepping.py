@@ -52,7 +52,7 @@ class SteppingBackend(ABC):
         return logits[0], float(rates[0])
 
     def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw, slot: int = 0) -> tuple[int, float]:
-        logits, rate = self.decode(token, position, sparsity, slot) if slot else self.decode(token, position, sparsity)
+        logits, rate = self.decode(token, position, sparsity, slot)
         return pick(logits, draw), rate
 
     def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw], then: DraftStep | None = None) -> SampledStep:

@@ -10,7 +10,7 @@ import click
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.backends.select import check_backend, open_backend
-from dsa_edge.bundle.manifest import choose_mode
+from dsa_edge.bundle.manifest import DEFAULT_MODE, choose_mode
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
@@ -58,7 +58,7 @@ def bench(
     cache: str | None,
     reserve: int,
     backend: str,
-    mode: str,
+    mode: str | None,
     rate: float | None,
     attention_budget: int | None,
     profile: str | None,
@@ -79,6 +79,7 @@ def bench(
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     opened = open_bundle(bundle, cache) if bundle else None
     sizes = opened.manifest.architecture if opened else as_exported(str(shape), cache)
+    mode = mode or (opened.manifest.default_mode if opened else DEFAULT_MODE)
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile) if opened else None
     lengths = [prompt_length(n, tokens, sizes.max_context) for n in contexts or [min(512, sizes.max_context)]]

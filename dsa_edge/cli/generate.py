@@ -79,7 +79,7 @@ class _Setup:
         max_tokens: int,
         reserve: int,
         backend: str,
-        mode: str,
+        mode: str | None,
         rate: float | None,
         attention_budget: int | None,
         profile: str | None,
@@ -97,6 +97,7 @@ class _Setup:
         self._power, self._speculate = PowerSettings.of(power, power_log, allow_mode_switch), speculate
         self._bundle, self._backend, self._reserve = open_bundle(bundle, cache), backend, reserve
         self._sparsity = choose_sparsity(self._bundle, mode, rate, attention_budget, profile)
+        self._rate_floor = 0 if mode is None and rate is None else self._sparsity.rate
         self.prompts = Prompts(self._bundle, context)
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = {"max_tokens": max_tokens, **asked}
@@ -113,6 +114,7 @@ class _Setup:
             self._reserve,
             self._power,
             speculate=self._speculate,
+            rate_floor=self._rate_floor,
         )
 
 
@@ -160,6 +162,7 @@ def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **op
                 "reasoning_content": answer.reasoning or None,
                 "tool_calls": answer.tool_calls,
                 "tokens_per_s": usage.tokens_per_s,
+                "rate": usage.rate or model.sparsity.rate,
                 "activation_rate": usage.activation_rate,
                 "tokens_per_step": usage.tokens_per_step,
                 "bytes_per_token": usage.bytes_per_token,

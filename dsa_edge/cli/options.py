@@ -10,7 +10,7 @@ import click
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE, parse_size
 from dsa_edge.backends.select import BACKENDS
-from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
+from dsa_edge.bundle.manifest import MODES
 from dsa_edge.description.cache import CACHE_TYPES
 from dsa_edge.power.dvfs.policy import policy_names
 from dsa_edge.runtime.engine.drafting import SPECULATE
@@ -73,15 +73,15 @@ speculate_option = click.option(
 )
 
 _WHICH_MODE = (
-    "How much a token may skip. adaptive suits most uses; dense skips nothing, for answers that must be right; "
-    "conservative lies between them; aggressive is the fastest and the least accurate."
+    "How much a token may skip. dense skips nothing, for answers that must be right. conservative, adaptive and "
+    "aggressive each skip more.  [default: adaptive, or conservative for a tuned bundle]"
 )
 
 model_options = together(
     reserve_memory,
     cache_option,
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph."),
-    click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help=_WHICH_MODE),
+    click.option("--mode", type=click.Choice(MODES), help=_WHICH_MODE),
     click.option("--rate", type=float, help="The share of the weights that a token reads, in place of the mode's."),
     click.option("--attention-budget", type=int, help="Keys that attention reads, in place of the mode's."),
     click.option("--profile", metavar="NAME", help="One of the bundle's domain profiles."),

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
+from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import budget_words, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json
 from dsa_edge.errors import require
 from dsa_edge.files import REQUEST_POLICIES, shipped_names
+from dsa_edge.runtime.options import SamplingOptions
 from dsa_edge.runtime.prompts import Prompts
 
 
@@ -17,10 +18,12 @@ from dsa_edge.runtime.prompts import Prompts
 @click.argument("bundle", type=PATH)
 @click.argument("policy")
 @click.argument("prompts", nargs=-1, required=True)
-@click.option("--temperature", type=FiniteRange(0, 2), default=1.0, help="The request's temperature.")
-@click.option("--mode", type=click.Choice(MODES), default=DEFAULT_MODE, help="The mode that the server was started in.")
+@click.option("--temperature", type=FiniteRange(0, 2), help="The request's.  [default: the bundle's, or else 0]")
+@click.option("--mode", type=click.Choice(MODES), help="The server's.  [default: the bundle's]")
 @as_json
-def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: float, mode: str, as_json: bool) -> None:
+def policy(
+    bundle: Path, policy: str, prompts: tuple[str, ...], temperature: float | None, mode: str | None, as_json: bool
+) -> None:
     """Show which rule of POLICY a prompt would meet, and why. Several PROMPTS are a conversation's turns."""
     require("serve", "policy", "fastapi", "re2", "wordllama")
     from dsa_edge.serve.protocol.requests import SparsityParams
@@ -32,12 +35,17 @@ def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: flo
     turns = [{"role": role, "content": text} for one in prompts for role, text in (("user", one), ("assistant", ""))]
     tokens = reader.encode(turns[:-1]) if reader.tokenizer.has_template else reader.encode("\n".join(prompts), True)
     allowances = SparsitySelector(opened, reader.tokenizer, SparsityParams(mode=mode), policy)
-    found = allowances.allow(SparsityParams(), RequestFeatures([[one] for one in prompts], len(tokens), temperature))
+    sampling = SamplingOptions.model_validate({"temperature": temperature}).with_defaults(opened.manifest.sampling)
+    asked = RequestFeatures([[one] for one in prompts], len(tokens), sampling.temperature)
+    found = allowances.allow(SparsityParams(), asked)
     verdict, sparsity = found.verdict, found.sparsity
     rule, floor = verdict.rule and verdict.rule.name, min(sparsity.rate, *(rung.rate for rung in found.rungs))
+    floor = 1.0 if sparsity.rate == 1 else floor
     profile = sparsity.profile and sparsity.profile.name
+    priority = verdict.priority_for(None)
     if as_json:
         settings = {"rate": sparsity.rate, "lowest_rate": floor, "attention_budget": sparsity.attention_budget}
+        settings["priority"] = priority
         checks = [check._asdict() for check in verdict.checks]
         print_json({"rule": rule, "turns_ago": verdict.turns_ago, **settings, "profile": profile, "checks": checks})
         return
@@ -45,7 +53,7 @@ def policy(bundle: Path, policy: str, prompts: tuple[str, ...], temperature: flo
         [(name, "met" if met else "not met", why) for name, met, why in verdict.checks], ("Rule", "", "Because")
     )
     held = f", held by the cooldown from {verdict.turns_ago} turns ago" if verdict.turns_ago else ""
-    click.echo(f"\n{f'The rule {rule} decides' if rule else 'No rule decides'}{held}.")
+    click.echo(f"\n{f'The rule {rule} decides' if rule else 'No rule decides'}{held}. The priority is {priority}.")
     limit = f"a governor may not go under {floor:g}"
     if floor < (usual := opened.manifest.modes["aggressive"].rate):
         limit = f"a governor may lower it to its own rate_floor, which is `aggressive` ({usual:g}) by default"

@@ -7,10 +7,29 @@ import click
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import notes_in_background
-from dsa_edge.cli.options import PATH, FiniteRange, model_options, power_options, speculate_option, with_names
+from dsa_edge.cli.options import PATH, FiniteRange, model_options, power_options, speculate_option, together, with_names
+from dsa_edge.deploy.service import check_gpu
 from dsa_edge.errors import require
 from dsa_edge.files import REQUEST_POLICIES, shipped_names
 from dsa_edge.power.dvfs.governor import PowerSettings
+from dsa_edge.runtime.options import without_nulls
+
+_SAMPLING = {
+    "temperature": FiniteRange(0, 2),
+    "top_k": click.IntRange(min=0),
+    "top_p": FiniteRange(0, 1),
+    "min_p": FiniteRange(0, 1),
+    "seed": click.IntRange(min=0),
+    "repetition_penalty": FiniteRange(0.1, 10),
+    "presence_penalty": FiniteRange(-2, 2),
+    "frequency_penalty": FiniteRange(-2, 2),
+}
+_sampling_defaults = together(
+    *(
+        click.option(f"--{name.replace('_', '-')}", type=kind, help="For a request that gives none.")
+        for name, kind in _SAMPLING.items()
+    )
+)
 
 
 @click.command()
@@ -39,24 +58,35 @@ from dsa_edge.power.dvfs.governor import PowerSettings
     metavar="NAME|FILE",
     help=with_names("Rules that set each request's sparsity. SIGHUP reloads them.", shipped_names(REQUEST_POLICIES)),
 )
-@click.option("--on-drift", type=click.Choice(["step", "warn"]), default="step", help="Step up a rung, or only warn.")
 @click.option(
     "--image-detail",
     type=click.Choice(["auto", "low"]),
     default="auto",
     help="For images whose client gives no detail, or auto. low sees an image in one piece, which is far faster.",
 )
+@click.option(
+    "--on-drift",
+    type=click.Choice(["warn", "step"]),
+    default="warn",
+    help="step runs later requests a rung higher, so one client's text can change another's answer.",
+)
+@_sampling_defaults
 @model_options
 @speculate_option
 @power_options
 def serve(
     bundle: Path, power: str | None, power_log: Path | None, allow_mode_switch: bool, cache: str | None, **options: Any
 ) -> None:
-    """Serve BUNDLE with OpenAI's API, until SIGTERM or Ctrl-C."""
+    """Serve BUNDLE with OpenAI's API, until SIGTERM or Ctrl-C.
+
+    A request's sampling settings come before those given here, and these before the bundle's. With none, it is greedy.
+    """
     require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "re2", "wordllama")
     from dsa_edge.serve.daemon import Daemon, ServerSettings
 
-    settings = ServerSettings(**options, power=PowerSettings.of(power, power_log, allow_mode_switch))
+    check_gpu(options["backend"])
+    sampling = without_nulls({name: options.pop(name) for name in _SAMPLING})
+    settings = ServerSettings(**options, sampling=sampling, power=PowerSettings.of(power, power_log, allow_mode_switch))
     daemon = Daemon(open_bundle(bundle, cache), settings)
     daemon.take_signals()
     with notes_in_background():

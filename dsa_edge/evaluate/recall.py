@@ -71,8 +71,7 @@ def make_quizzes(windows: Array, tokenizer: Tokenizer) -> list[Quiz]:
 def ask(backend: Backend, quiz: Quiz, sparsity: Sparsity) -> list[bool]:
     """The text is prefilled. The questions are gated and routed too, or they could fetch the answers dense."""
     hidden, _ = backend.score(quiz.tokens, quiz.questions_from, sparsity)
-    gate = [sparsity.head_threshold] if sparsity.head_threshold else []  # a program's own back end may not take one
-    return quiz.recalled(backend.logits(hidden[quiz.questions_from :], *gate).argmax(axis=1))
+    return quiz.recalled(backend.logits(hidden[quiz.questions_from :], sparsity.head_threshold).argmax(axis=1))
 
 
 def cached_text(backend: Backend, quiz: Quiz) -> Tensors:

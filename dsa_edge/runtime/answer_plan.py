@@ -32,9 +32,10 @@ class AnswerPlan:
     def of_text(cls, options: SamplingOptions) -> "AnswerPlan":
         if (form := options.response_format) is None or form.type == "text":
             return cls()
-        if options.stop:
-            message = "stop is not supported: it would cut the JSON that response_format asks for."
-            raise RequestError(message, "stop", "unsupported_parameter")
+        if options.stop or options.stop_token_ids:
+            param = "stop" if options.stop else "stop_token_ids"
+            message = f"{param} is not supported: it would cut the JSON that response_format asks for."
+            raise RequestError(message, param, "unsupported_parameter")
         schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
         check_schema_size([schema], "response_format")
         return cls(schema)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import abc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dsa_edge.backends.protocol import Backend
@@ -12,7 +12,7 @@ from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
 from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, State, Usage
-from dsa_edge.runtime.engine.scheduler import Turn, schedule
+from dsa_edge.runtime.engine.scheduler import Turn, account, schedule
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.engine.turns import TurnRunner, flush
 from dsa_edge.runtime.errors import AbortedError, RequestError, blaming_the_request
@@ -26,7 +26,6 @@ class Generator:
     def __init__(
         self,
         backend: Backend,
-        stop_tokens: Collection[int] = (),
         parallel: int = 1,
         steering: Steering | None = None,
         meter: TrafficMeter | None = None,
@@ -36,8 +35,8 @@ class Generator:
 
         With `drafts`, a request that has a step to itself checks guesses at its next tokens.
         """
-        self.backend, self.parallel, self._slots = backend, parallel, getattr(backend, "slots", 1)
-        self._runner, self._cache = TurnRunner(backend, stop_tokens, meter, drafts), PrefixCache(self._slots)
+        self.backend, self.parallel, self._slots = backend, parallel, backend.slots
+        self._runner, self._cache = TurnRunner(backend, meter, drafts), PrefixCache(self._slots)
         self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
         self._steering, self._energy = steering, EnergyShares()
         self.requests: list[State] = []  # in order of arrival. It is replaced and never changed, so any thread may read
@@ -63,15 +62,15 @@ class Generator:
         usage: Usage,
         reuse: bool,
         steering: Steering | None = None,
-        between_chunks: Callable[[], None] | None = None,
     ) -> abc.Generator[int, None, None]:
-        """One request's tokens. `between_chunks` is called during a long prefill, and may raise to end it."""
+        """Yields one request's tokens, for a benchmark. Its prompt is prefilled in one turn."""
         state = GenerationState(prompt, max_tokens, sampler, None, FixedCompute(sparsity), usage=usage, reuse=reuse)
-        state.chunked, self._steering, written = between_chunks is not None, steering, 0
-        for _ in self.follow(state, between_chunks):
-            yield from usage.tokens[written : (written := written + 1)]
+        state.chunked = False
+        self._steering = steering
+        for index, _ in enumerate(self.follow(state)):
+            yield usage.tokens[index]
 
-    def follow(self, state: State, between_chunks: Callable[[], None] | None = None) -> abc.Generator[None, None, None]:
+    def follow(self, state: State) -> abc.Generator[None, None, None]:
         """Adds the request and takes turns. It yields for each of `state.pieces`, which is there until it resumes."""
         earlier, self._latest_of_thread.state = getattr(self._latest_of_thread, "state", None), state
         if earlier and not earlier.done and self._slots == 1:  # nobody reads it, and it would hold the only slot
@@ -86,8 +85,6 @@ class Generator:
                         state.pieces.popleft()
                     continue
                 self._drive(state)
-                if between_chunks and not (state.usage.tokens or state.done):
-                    between_chunks()
             if state.error:
                 raise state.error
         finally:
@@ -112,9 +109,7 @@ class Generator:
                 state.error = error
             raise
         finally:
-            for state in requests if len(requests) > 1 else ():
-                if state.priority > turn.requests[0].priority and state not in turn.requests:
-                    state.overtaken_s += time.monotonic() - began
+            account(requests, turn, self._turns, time.monotonic() - began)
             self._end_finished()
         return True
 
@@ -174,6 +169,8 @@ class Generator:
         else:
             self._runner.prefill(first)
             self._cache.fill(first.slot or 0, first.cache_keys[: first.position])
+            if steering and first.prefilled:  # so that an answer that nobody reads on comes to count as rest
+                steering.governor.decoding()
 
     def _begin(self, state: State) -> bool:
         state.started = time.monotonic()
@@ -191,8 +188,7 @@ class Generator:
         busy = [other.slot for other in self.requests if other.slot is not None]
         slot, source, shared = self._cache.place(state.cache_keys, busy, state.reuse, state.priority)
         shared = max(shared - self._rerun, 0)
-        # A program's own back end may not have the method, and then forgets nothing.
-        if shared and hasattr(self.backend, "can_resume") and not self.backend.can_resume(shared, source):
+        if shared and not self.backend.can_resume(shared, source):
             shared = 0
             self._cache.fill(slot, [])
         if shared and source != slot:

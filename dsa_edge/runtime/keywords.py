@@ -9,7 +9,7 @@ from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.answer import Schema
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.images.parts import Channels
-from dsa_edge.runtime.options import ChatOptions, ImageOptions, Json, SamplingOptions, without_nulls
+from dsa_edge.runtime.options import ChatOptions, ImageOptions, Json, SamplingOptions, schema_format, without_nulls
 from dsa_edge.runtime.sampling import Sampler
 
 _CHOICES = ("none", "auto", "required")
@@ -39,7 +39,7 @@ class Options(SamplingOptions, ChatOptions, ImageOptions):
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             schema = schema.model_json_schema()
         if schema is not None:
-            others["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+            others["response_format"] = schema_format(schema)
         if isinstance(tool_choice, str) and tool_choice not in _CHOICES:
             tool_choice = {"type": "function", "function": {"name": tool_choice}}
         others |= {"tool_choice": tool_choice, "logit_bias": {str(key): b for key, b in (logit_bias or {}).items()}}

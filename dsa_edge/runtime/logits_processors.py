@@ -9,21 +9,8 @@ import numpy as np
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.sample import highest, likeliest
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
+from dsa_edge.runtime.options import SamplingOptions
 from dsa_edge.runtime.sampling import Logprob, Sampler
-
-
-class SamplingParams(Protocol):
-    """What is read of a request. The names and meanings are those of OpenAI's API."""
-
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    seed: int | None
-    frequency_penalty: float
-    presence_penalty: float
-    repetition_penalty: float
-    logit_bias: dict[str, float]
 
 
 class TokenConstraint(Protocol):
@@ -48,8 +35,14 @@ class LogitsProcessor(Sampler):
     """
 
     def __init__(
-        self, request: SamplingParams, prompt: Sequence[int], vocabulary: int, top_logprobs: int | None
+        self,
+        request: SamplingOptions,
+        prompt: Sequence[int],
+        vocabulary: int,
+        top_logprobs: int | None,
+        stop_tokens: Collection[int] = (),
     ) -> None:
+        """`stop_tokens` are the model's own."""
         seed = None if request.seed is None else request.seed % 2**64
         super().__init__(request.temperature, max(request.top_k, 0), max(request.top_p, 1e-9), seed)
         self._request, self._top_logprobs = request, top_logprobs
@@ -57,8 +50,14 @@ class LogitsProcessor(Sampler):
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
         if (self._biased >= vocabulary).any():
             raise RequestError(f"logit_bias names a token past the last, {vocabulary - 1}.", "logit_bias")
+        if max(request.stop_token_ids, default=0) >= vocabulary:
+            raise RequestError(f"stop_token_ids names a token past the last, {vocabulary - 1}.", "stop_token_ids")
+        self._own_stops = set(stop_tokens)
+        self._stops = set(request.stop_token_ids) | (set() if request.ignore_eos else self._own_stops)
         self._counts: dict[int, int] = {}  # of the answer's tokens
         self._in_prompt = np.unique(prompt)
+        self._prompt_length = len(prompt)
+        self._tokens = list(prompt)  # and then those of the answer that were chosen here
         self.constraint: TokenConstraint | None = None
         self.forced = deque[int]()  # the next tokens, whatever the model would choose
         self.in_place_of_stop: tuple[Collection[int], Sequence[int]] | None = None  # stop tokens, and what is forced
@@ -72,7 +71,20 @@ class LogitsProcessor(Sampler):
     def needs_whole_head(self) -> bool:
         request = self._request
         penalized = request.frequency_penalty or request.presence_penalty or request.repetition_penalty != 1
-        return bool(penalized or request.logit_bias or self.constraint or self._top_logprobs is not None)
+        masked = self.constraint or self._too_short
+        return bool(penalized or request.logit_bias or masked or self._top_logprobs is not None)
+
+    @property
+    def _too_short(self) -> bool:
+        return len(self._tokens) - self._prompt_length < self._request.min_tokens
+
+    @property
+    def min_tokens(self) -> int:
+        return self._request.min_tokens
+
+    def stops_at(self, token: int) -> bool:
+        """A grammar's end is the answer's, even with `ignore_eos`."""
+        return token in self._stops or (self.constraint is not None and token in self._own_stops)
 
     def certain_tokens(self) -> Sequence[int]:
         return list(self.forced) or (self.constraint.forced_tokens() if self.constraint else ())
@@ -88,6 +100,7 @@ class LogitsProcessor(Sampler):
             self.forced.extend(self.in_place_of_stop[1])
             token = self.forced.popleft()
         self._counts[token] = self._counts.get(token, 0) + 1
+        self._tokens.append(token)
         if self.constraint:
             self.constraint.take(token)
         if self._top_logprobs is not None:
@@ -98,6 +111,10 @@ class LogitsProcessor(Sampler):
 
     def _drawn(self, logits: Array) -> int:
         logits = np.where(self.constraint.allowed(), logits, -np.inf) if self.constraint else logits
+        if self._too_short:
+            unstopped = logits.copy()
+            unstopped[list(self._stops | self._own_stops)] = -np.inf
+            logits = unstopped if np.isfinite(unstopped.max()) else logits  # a grammar may allow nothing else
         if self._request.min_p:
             logits[logits < logits.max() + self._temperature * np.log(self._request.min_p)] = -np.inf
         return super().__call__(logits)
@@ -105,9 +122,13 @@ class LogitsProcessor(Sampler):
     def _shaped(self, logits: Array) -> Array:
         request, written = self._request, np.fromiter(self._counts, np.int64)
         if (penalty := request.repetition_penalty) != 1:
-            seen = np.union1d(self._in_prompt, written)
+            seen = np.union1d(self._in_prompt, written) if request.repeat_last_n < 0 else self._latest_tokens()
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         counts = np.fromiter(self._counts.values(), np.float32)
         logits[written] -= request.frequency_penalty * counts + request.presence_penalty
         logits[self._biased] += self._biases
         return logits
+
+    def _latest_tokens(self) -> Array:
+        start = max(len(self._tokens) - self._request.repeat_last_n, 0)
+        return np.unique(np.array(self._tokens[start:], np.int64))

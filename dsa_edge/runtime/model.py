@@ -8,7 +8,6 @@ from typing import Any
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.bundle.profiles import choose_sparsity, read_profiles
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.errors import DsaEdgeError
@@ -28,6 +27,7 @@ from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.steering import Steering
 
 DEFAULT_MAX_TOKENS = 256
+DEFAULT_CALL_MODE = "dense"  # a call may move something
 MAX_TOP_LOGPROBS = 20
 
 
@@ -42,13 +42,13 @@ class Model:
         backend: Backend,
         steering: Steering | None = None,
         parallel: int = 1,
-        speculate: str = "off",
+        speculate: str | None = None,
     ) -> None:
-        """It drafts only if it is told to, since a program's own back end may not know how."""
+        speculate = choose_speculate(speculate, bundle.manifest.architecture)
         self.manifest, self.backend, self._bundle = bundle.manifest, backend, bundle
         self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
         meter, drafts = TrafficMeter(bundle.manifest), Sources.of(speculate, bundle.manifest.architecture)
-        self.generator = Generator(backend, bundle.manifest.stop_tokens, parallel, steering, meter, drafts)
+        self.generator = Generator(backend, parallel, steering, meter, drafts)
         self.usage = Usage()  # of the latest answer that any thread began
 
     def stream(
@@ -81,12 +81,13 @@ class Model:
         if logprobs is not None and not 0 <= logprobs <= MAX_TOP_LOGPROBS:
             raise DsaEdgeError(f"logprobs {logprobs} is out of range. It must be from 0 to {MAX_TOP_LOGPROBS}.")
         asked = Options.of_keywords(schema=schema, **options).with_defaults(self.manifest.sampling)
-        compute = self._compute(mode, profile, {"thought": thought_mode, "call": call_mode})
+        asked.check_length(max_tokens)
+        compute = self._compute(mode, profile, {"thought": thought_mode, "call": call_mode or DEFAULT_CALL_MODE})
         if images is not None:
             prompt = with_images(prompt, images)
         tokens, plan, matcher, pictured = self.prompts.prepare(prompt, raw, asked, max_tokens)
         top = None if logprobs is False else 0 if logprobs is True else logprobs
-        chooser = LogitsProcessor(asked, tokens, self.manifest.architecture.vocabulary, top)
+        chooser = LogitsProcessor(asked, tokens, self.manifest.architecture.vocabulary, top, self.manifest.stop_tokens)
         decode = self.prompts.tokenizer.decoder(tokens if raw else ())
         reader = plan.reader(decode, chooser, asked.stops, matcher, self.manifest.stop_tokens)
         state = GenerationState(tokens, max_tokens, chooser, reader, compute, priority=priority, reuse=reuse_cache)
@@ -111,7 +112,7 @@ class Model:
         return read_profiles(self._bundle)
 
     def _compute(self, mode: str | None, profile: str | None, segments: dict[str, str | None]) -> FixedCompute:
-        """An empty `profile` is the bundle's own calibration."""
+        """Chooses an answer's sparsity. A `mode` is a floor, and an empty `profile` is the bundle's calibration."""
         usual, manifest = self.sparsity, self.manifest
         if profile and profile not in self._profiles:
             known = ", ".join(self._profiles) or "none"
@@ -121,7 +122,8 @@ class Model:
         if mode is not None or profile is not None:
             usual = of_mode("dense", usual.rate).routed_as(usual) if mode is None else of_mode(mode)
         own = {segment: of_mode(name) for segment, name in segments.items() if name is not None}
-        return FixedCompute(usual, None if profile is None else manifest.ladder_under(profile=chosen), None, own)
+        rungs = None if profile is None else manifest.ladder_under(profile=chosen)
+        return FixedCompute(usual, rungs if mode is None else (), None, own)
 
     def close(self) -> None:
         """Release the back end's memory, and leave the board as it was found."""
@@ -142,7 +144,7 @@ def load(
     bundle: str | Path,
     *,
     backend: str = "auto",
-    mode: str = DEFAULT_MODE,
+    mode: str | None = None,
     rate: float | None = None,
     attention_budget: int | None = None,
     context: int | None = None,
@@ -156,7 +158,7 @@ def load(
     parallel: int = 1,
     speculate: str | None = None,
 ) -> Model:
-    """Verify a bundle and start it. `rate` and `attention_budget` override those of the mode.
+    """Verify a bundle and start it. `rate` and `attention_budget` override the mode, by default the bundle's.
 
     It refuses a model that would leave less than `reserve_memory` bytes free. `power` names a
     policy, which governs the board until the model is closed. `cache` is "fp16" or "int8", in place of the
@@ -180,12 +182,16 @@ def start(
     conversations: int | None = 1,
     parallel: int = 1,
     speculate: str | None = None,
+    rate_floor: float = 0,
 ) -> Model:
-    """The slow half of `load`, for callers that check a prompt in between. None is 2 conversations if they fit."""
+    """Starts a bundle that is already open, for callers that check a prompt first.
+
+    With no number of `conversations`, it keeps 2 if they fit. No governor goes under `rate_floor`.
+    """
     speculate = choose_speculate(speculate, bundle.manifest.architecture)
     rows = parallel if speculate == "off" else FEW_ROWS
     with ExitStack() as stack:
-        steering = Steering.of_bundle(power, bundle.manifest, sparsity) if power else None
+        steering = Steering.of_bundle(power, bundle.manifest, sparsity, rate_floor) if power else None
         if steering:
             stack.callback(steering.close)
         running = open_with_slots(backend, bundle, prompts.context, reserve, conversations, parallel)

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from dsa_edge.bundle.manifest import SamplingDefaults
+from dsa_edge.runtime.errors import RequestError
 
 MAX_TOOLS = 64
 _MAX_BIASES = 1024
+_MAX_STOP_TOKENS = 1024
 # The most tokens that a thought may have, by `reasoning_effort`.
 THOUGHT_BUDGETS = {"none": 0, "minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384, "max": 65536}
 
@@ -99,9 +101,22 @@ class JsonSchema(StrictBody):
     schema_: Json = Field(alias="schema")
 
 
+def schema_format(schema: Any) -> Json:
+    """The `response_format` that holds an answer to a JSON schema."""
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
 class ResponseFormat(StrictBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_llama_cpps_schema(cls, data: Any) -> Any:
+        """llama.cpp takes a `schema` beside the type json_object."""
+        if isinstance(data, dict) and data.keys() == {"type", "schema"} and data["type"] == "json_object":
+            return schema_format(data["schema"]) if data["schema"] else {"type": "json_object"}
+        return data
 
     @model_validator(mode="after")
     def _schema_goes_with_its_type(self) -> "ResponseFormat":
@@ -114,7 +129,7 @@ Sampled = TypeVar("Sampled", bound="SamplingOptions")
 
 
 class SamplingOptions(StrictBody):
-    temperature: float = Field(default=1, ge=0, le=2)
+    temperature: float = Field(default=0, ge=0, le=2, description="By default the server's or the bundle's, or else 0.")
     top_p: float = Field(default=1, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1, description="0 or -1 is no limit.")
     min_p: float = Field(default=0, ge=0, le=1, description="A share of the likeliest token's probability.")
@@ -122,10 +137,14 @@ class SamplingOptions(StrictBody):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     repetition_penalty: float = Field(default=1, ge=0.1, le=10)
+    repeat_last_n: int = Field(default=-1, ge=-1, description="The latest tokens that it looks at. -1 is all.")
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=_MAX_BIASES
     )
     stop: Annotated[list[Stop], Field(max_length=16)] | Stop = []
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field(default=[], max_length=_MAX_STOP_TOKENS, fail_fast=True)
+    min_tokens: int = Field(default=0, ge=0, description="Nothing stops an answer that has fewer.")
+    ignore_eos: bool = Field(default=False, description="Go on past the model's own stop tokens.")
     response_format: ResponseFormat | None = None
 
     @field_validator("logit_bias", mode="before")
@@ -140,9 +159,15 @@ class SamplingOptions(StrictBody):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def with_defaults(self: Sampled, defaults: SamplingDefaults | None) -> Sampled:
-        """The bundle's values, for what the request leaves unsaid."""
-        values = defaults.model_dump(exclude_none=True, exclude=self.model_fields_set) if defaults else {}
+    def check_length(self, max_tokens: int) -> None:
+        if self.min_tokens > max_tokens:
+            message = f"min_tokens is {self.min_tokens:,}, and the answer may have {max_tokens:,} tokens. Lower it."
+            raise RequestError(message, "min_tokens")
+
+    def with_defaults(self: Sampled, defaults: SamplingDefaults | None, server: Json | None = None) -> Sampled:
+        """Fills what the request leaves unsaid with the server's values, or else the bundle's."""
+        usual = (defaults.model_dump(exclude_none=True) if defaults else {}) | (server or {})
+        values = {key: value for key, value in usual.items() if key not in self.model_fields_set}
         return self.model_copy(update=values)
 
 
@@ -160,6 +185,8 @@ class ChatOptions(StrictBody):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = {}
+    continue_final_message: bool = Field(default=False, description="Go on with the last message's text.")
+    add_generation_prompt: bool | None = Field(default=None, description="By default, unless a message is continued.")
 
     @field_validator("tools")
     @classmethod

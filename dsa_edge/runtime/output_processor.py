@@ -38,6 +38,7 @@ class OutputProcessor:
         self._marks = dict(calls.syntax.marks if calls else ()) | (thinking.marks if thinking else {})
         self._held, self._unread, self._reasoning = "", "", ""
         self.stopped, self.reasoning_tokens = False, 0
+        self._tokens_read = 0
         self.tool_calls: list[Json] = []
         self._steer_thought()
 
@@ -50,6 +51,7 @@ class OutputProcessor:
 
     def read(self, token: int) -> str:
         """The text that is now certain."""
+        self._tokens_read += 1
         self.reasoning_tokens += self.segment == "thought"
         self._unread += self._marks.get(token) or self._decode(token)
         if self._matcher and not self._chooser.constraint and getattr(self._decode, "pending", False):
@@ -112,6 +114,8 @@ class OutputProcessor:
             chooser.forced.extend(thinking.closing_tokens)
 
     def _before_stop(self, text: str) -> str:
+        if self._tokens_read <= self._chooser.min_tokens:
+            return text
         held = self._held + text
         if found := [held.index(stop) for stop in self._stops if stop in held]:
             self.stopped, self._held = True, ""

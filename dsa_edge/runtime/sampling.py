@@ -52,6 +52,10 @@ class Sampler:
         """A grammar or a bias can make any token the winner, so every token then gets the head's whole scan."""
         return self.needs_logits
 
+    def stops_at(self, token: int) -> bool:
+        """Whether the token that it has just chosen ends the answer."""
+        return False
+
     def draw(self) -> Draw:
         """The settings for the next token, for a back end that samples by itself."""
         return self._draw(self._uniforms.popleft() if self._uniforms else self._uniform())

@@ -27,32 +27,35 @@ class Steering:
         usual: Sparsity,
         cost: ModelCost | None = None,
     ) -> None:
-        self.rungs, self._asked = rungs, usual
+        self.rungs = rungs
         rates = Rates([rung.rate for rung in rungs], {name: mode.rate for name, mode in modes.items()}, usual.rate)
         self.governor = Governor(settings, replace(rates, cost=cost))
         self._mark = self.governor.energy()
 
     @classmethod
-    def of_bundle(cls, settings: PowerSettings, manifest: Manifest, usual: Sparsity) -> "Steering":
+    def of_bundle(cls, settings: PowerSettings, manifest: Manifest, usual: Sparsity, floor: float = 0) -> "Steering":
         cost = model_cost(manifest.architecture, counted_reads(manifest), usual.attention_budget)
-        return cls(settings, manifest.ladder_under(profile=usual.profile), manifest.modes, usual, cost)
+        return cls(settings, manifest.ladder_under(floor, usual.profile), manifest.modes, usual, cost)
 
     def begin(self, prompt_tokens: int, sparsity: Sparsity, rungs: Sequence[Sparsity] | None = None) -> None:
-        self._asked, self._mark = sparsity, self.governor.energy()
-        self.governor.prefilling(prompt_tokens, sparsity.rate, min(rung.rate for rung in rungs or self.rungs))
+        self._mark = self.governor.energy()
+        floor = min((rung.rate for rung in self._rungs_under(sparsity, rungs)), default=sparsity.rate)
+        self.governor.prefilling(prompt_tokens, sparsity.rate, floor)
 
-    def sparsity(self, asked: Sparsity | None = None, rungs: Sequence[Sparsity] | None = None) -> Sparsity:
+    def sparsity(self, asked: Sparsity, rungs: Sequence[Sparsity] | None = None) -> Sparsity:
         """For the next token: what was asked for, or the rung that the governor has lowered it to."""
-        asked, wanted, rungs = (
-            asked or self._asked,
-            self.governor.decoding() or 1,
-            self.rungs if rungs is None else rungs,
-        )
-        lower = min((r for r in rungs if wanted <= r.rate < asked.rate), key=lambda r: r.rate, default=None)
-        return lower.routed_as(asked) if lower else asked
+        wanted = self.governor.decoding() or 1
+        allowed = [rung for rung in self._rungs_under(asked, rungs) if rung.rate >= wanted]
+        return min(allowed, key=lambda rung: rung.rate).routed_as(asked) if allowed else asked
 
-    def count(self, rate: float, seconds: float) -> None:
-        self.governor.count(rate, seconds)
+    def _rungs_under(self, asked: Sparsity, rungs: Sequence[Sparsity] | None) -> list[Sparsity]:
+        """The rungs that may take the place of `asked`. Dense is never lowered, whoever asked for it."""
+        if asked.rate == 1:
+            return []
+        return [rung for rung in (self.rungs if rungs is None else rungs) if rung.rate < asked.rate]
+
+    def count(self, rate: float, seconds: float, equivalent_rate: float | None = None) -> None:
+        self.governor.count(rate, seconds, equivalent_rate)
 
     def end(self) -> float | None:
         """The joules since `begin`, if the sensor saw them all."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 import uvicorn
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import PowerSettings
@@ -27,6 +26,7 @@ from dsa_edge.runtime.engine.slots import check_slots
 from dsa_edge.runtime.errors import InternalError
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.model import Model, start
+from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, listen
@@ -57,12 +57,12 @@ class ServerSettings:
     drain_s: float = 20
     name: str | None = None
     backend: str = "auto"
-    mode: str = DEFAULT_MODE
+    mode: str | None = None
     rate: float | None = None
     attention_budget: int | None = None
     profile: str | None = None
     policy: str | None = None
-    on_drift: str = "step"
+    on_drift: str = "warn"
     context: int | None = None
     reserve: int = DEFAULT_RESERVE
     power: PowerSettings | None = None
@@ -71,6 +71,7 @@ class ServerSettings:
     parallel: int = 1
     speculate: str | None = None
     image_detail: Detail = "auto"  # of an image whose client gives none, or "auto"
+    sampling: Json = field(default_factory=dict)  # for what a request leaves unsaid, before the bundle's own
 
 
 class _Server(uvicorn.Server):
@@ -96,7 +97,8 @@ class Daemon:
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
         allowances = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
-        self._intake, sparsity = InputProcessor(bundle, prompts, allowances, settings.prepare_s), allowances.usual
+        self._intake = InputProcessor(bundle, prompts, allowances, settings.prepare_s, settings.sampling)
+        sparsity = allowances.usual
         power, name = settings.power or _watching(), settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:

@@ -43,7 +43,7 @@ def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
             following[quiz.answers[3].stop - 2] += 1
             return following, None
 
-        def logits(self, following):
+        def logits(self, following, head_threshold):
             return np.eye(259)[following]
 
     assert ask(Knowing(), quiz, Sparsity()) == [True, True, True, False, True]

@@ -63,13 +63,13 @@ def test_a_cap_lowers_the_clock_and_then_the_rate(board, bundle):
 
 
 def test_a_change_of_rate_takes_effect_at_the_next_token(board, bundle):
-    with dsa_edge.load(bundle.path, mode="dense", power_log=board.root / "log.csv") as model:
+    with dsa_edge.load(bundle.path, mode="conservative", power_log=board.root / "log.csv") as model:
         usage, prompt = Usage(), model.prompts.encode("Hi", raw=False)
         # Not `stream`, which joins the tokens of one character and so may step over the third.
         for _ in model.generator.run(prompt, 12, Sampler(), model.sparsity, usage, False, model.steering):
             if len(usage.rates) == 3:
                 model.steering.governor.decision = Decision(rate=0.5)
-    assert usage.rates[:3] == [1, 1, 1] and max(usage.rates[3:]) < 0.7
+    assert min(usage.rates[:3]) > 0.7 > max(usage.rates[3:]) and usage.rate == round((3 * 0.85 + 8 * 0.5) / 11, 6)
 
 
 def test_no_token_waits_for_a_governor_that_hangs(board, bundle, monkeypatch):

@@ -172,15 +172,6 @@ def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting
     assert guesses() == alone and len(urgent) == 1
 
 
-def test_a_programs_own_back_end_is_not_asked_to_draft(drafting):
-    class Own(OrtBackend):
-        def prefill(self, tokens, start):
-            return super().prefill(tokens, start)
-
-    model = Model(drafting, Prompts(drafting), NO_SPARSITY, Own(drafting.graph, drafting.manifest.architecture, 640))
-    assert model.generate("Hi", max_tokens=3).usage.steps == 2
-
-
 def test_the_layers_bytes_are_counted(drafting, eager):
     shape = drafting.manifest.architecture
     model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, shape, 640), speculate="auto")

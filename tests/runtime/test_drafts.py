@@ -187,8 +187,8 @@ def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that
     usage = drafting.generate("Hi", raw=True, max_tokens=5).usage
     assert (usage.tokens_per_step, usage.activation_rate) == (4, 1)
     assert plain.bytes_per_token / 4 < usage.bytes_per_token < plain.bytes_per_token * 0.7
-    rates, seconds = zip(*(call.args for call in steering.count.call_args_list), strict=True)
-    assert len(rates) == 4 and sum(seconds) == pytest.approx(usage.decode_s)
+    counted, seconds, rates = zip(*(call.args for call in steering.count.call_args_list), strict=True)
+    assert counted == (1, 1, 1, 1) and sum(seconds) == pytest.approx(usage.decode_s)
     equal = np.interp(usage.bytes_per_token - caches[0], [weight_bytes_read(shape, r) for r in (0, 1)], [0, 1])
     assert rates == pytest.approx([equal] * 4, abs=1e-3)
 

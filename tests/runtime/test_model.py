@@ -6,10 +6,12 @@ import pytest
 
 import dsa_edge
 from dsa_edge import DsaEdgeError
+from dsa_edge.backends.stepping import SteppingBackend
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
-from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.logits_processors import LogitsProcessor
+from dsa_edge.runtime.options import SamplingOptions
 
 
 @pytest.fixture
@@ -21,22 +23,26 @@ def model(bundle):
 class Counting:
     """A back end whose next token is always the last one plus 1."""
 
-    context = 10
+    context, slots = 10, 1
+    next_token = SteppingBackend.next_token
 
     def __init__(self):
         self.prefilled = []
 
-    def prefill(self, tokens, start):
+    def can_resume(self, position, slot):
+        return True
+
+    def prefill(self, tokens, start, *_):
         self.prefilled.append(list(tokens[start:]))
         return np.eye(99)[tokens[-1] + 1]
 
-    def decode(self, token, position, sparsity):
+    def decode(self, token, position, *_):
         return np.eye(99)[token + 1], position / 10
 
 
-def answer(generator, prompt, max_tokens, reuse=True):
-    usage = Usage()
-    assert list(generator.run(prompt, max_tokens, Sampler(), Sparsity(), usage, reuse)) == usage.tokens
+def answer(generator, prompt, max_tokens, reuse=True, stops=()):
+    usage, sampler = Usage(), LogitsProcessor(SamplingOptions(), prompt, 99, None, stops)
+    assert list(generator.run(prompt, max_tokens, sampler, Sparsity(), usage, reuse)) == usage.tokens
     return usage
 
 
@@ -45,7 +51,7 @@ def answer(generator, prompt, max_tokens, reuse=True):
     [([6], 9, [4, 5], "stop", 0.35), ([], 2, [4, 5], "length", 0.3), ([], 99, list(range(4, 12)), "context", 0.6)],
 )
 def test_why_an_answer_ends_and_that_the_rate_covers_decode_alone(stops, max_tokens, tokens, reason, rate):
-    usage = answer(Generator(Counting(), stops), [1, 2, 3], max_tokens)
+    usage = answer(Generator(Counting()), [1, 2, 3], max_tokens, stops=stops)
     assert (usage.tokens, usage.finish_reason, usage.activation_rate) == (tokens, reason, pytest.approx(rate))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
-from dsa_edge.runtime.engine.scheduler import STARVED_S, STARVED_SHARE, schedule
+from dsa_edge.runtime.engine.scheduler import QUANTUM_S, STARVED_S, STARVED_SHARE, account, schedule
 
 
 @dataclass(eq=False)
@@ -15,6 +15,9 @@ class Request:
     slot: int | None = None
     prefilled: bool = False
     overtaken_s: float = 0.0
+    admitted: bool = False
+    latest_turn: int = 0
+    slot_s: float = 0.0
 
 
 def served(requests, slots, parallel, turns=4):
@@ -35,6 +38,26 @@ def test_an_urgent_request_takes_the_next_turn_and_evicts_only_if_no_slot_is_spa
     assert (schedule(requests, 2, 1, 0).evicted, schedule(requests, 1, 1, 0).evicted) == (None, requests[0])
 
 
+def test_urgent_equals_take_turns():
+    requests, order = [Request(-1, slot, True) for slot in range(3)] + [Request(0, 3, True)], []
+    for number in range(1, 7):
+        turn = schedule(requests, 4, 1, number)
+        account(requests, turn, number, 0.01)
+        order += map(requests.index, turn.requests)
+    assert (order, turn.active) == ([0, 1, 2] * 2, requests[:3])
+
+
+def test_a_new_urgent_request_takes_the_slot_of_the_equal_that_has_run_longest_but_only_once():
+    holders = [Request(-1, slot, True, admitted=True, latest_turn=slot + 1) for slot in range(2)]
+    requests = [*holders, newcomer := Request(-1)]
+    assert served(requests, 2, 1, 1) == [[0]]
+    holders[0].slot_s, holders[1].slot_s = 2 * QUANTUM_S, QUANTUM_S
+    turn = schedule(requests, 2, 1, 0)
+    assert (turn.requests, turn.evicted) == ([newcomer], holders[0])
+    newcomer.admitted = True
+    assert served(requests, 2, 1, 1) == [[0]]
+
+
 def test_a_prefill_alternates_with_its_equals_and_waits_for_its_betters():
     batch = [Request(0, 0, True), Request(0, 1, True)]
     assert served([*batch, Request(0)], 4, 4) == [[0, 1], [2]] * 2
@@ -52,7 +75,7 @@ def test_a_starved_request_gets_a_share_of_the_turns_and_keeps_its_slot():
 def test_under_endless_urgent_requests_every_request_ends_and_no_slot_is_shared(seed):
     rng = random.Random(seed)
     parallel = rng.randint(1, 4)
-    slots, first = parallel + rng.randrange(2), [Request(rng.randrange(4)) for _ in range(6)]
+    slots, first = parallel + rng.randrange(2), [Request(rng.randrange(-2, 4)) for _ in range(6)]
     requests, done = list(first), dict.fromkeys(first, 0)
     for turn in range(5000):
         while sum(one.priority < 0 for one in requests) < 6:
@@ -61,10 +84,10 @@ def test_under_endless_urgent_requests_every_request_ends_and_no_slot_is_shared(
         assert 1 <= len(chosen.requests) <= parallel
         if lost := chosen.evicted:
             lost.slot, lost.prefilled, done[lost] = None, False, 0
-        for one in requests:
-            one.overtaken_s += one.priority > chosen.requests[0].priority and one not in chosen.requests
+        account(requests, chosen, turn + 1, 1.0)
         for one in chosen.requests:
             one.slot = min({*range(slots)} - {other.slot for other in requests}) if one.slot is None else one.slot
+            one.admitted = True
             done[one] = done.get(one, 0) + 1
             one.prefilled = done[one] >= 2
         requests = [one for one in requests if done.get(one, 0) < 5]

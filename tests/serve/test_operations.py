@@ -213,7 +213,7 @@ def test_the_unit_waits_for_nvpmodel_and_restores_the_clocks(tmp_path):
     unit = ConfigParser(strict=False, interpolation=None)
     unit.read(POLICIES / "dsa-edge.service")
     assert "nvpmodel.service" in unit["Unit"]["After"].split() and unit["Service"]["ExecStopPost"].endswith("restore")
-    assert int(unit["Service"]["TimeoutStopSec"]) > daemon.Settings().drain_s
+    assert int(unit["Service"]["TimeoutStopSec"]) > daemon.ServerSettings().drain_s
     if shutil.which("systemd-analyze"):
         text = (POLICIES / "dsa-edge.service").read_text().replace("/opt/dsa-edge/venv", sys.prefix)
         (tmp_path / "dsa-edge.service").write_text(text)

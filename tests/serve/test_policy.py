@@ -118,12 +118,12 @@ def test_forced_dense_gives_dense_s_tokens_under_the_tightest_cap(ruled, board):
 
     power = PowerSettings.of("cap:watts=1,target_tokens_per_s=1e9,rate_floor=0.5", None, False)
     with serving(ruled.bundle, policy=str(ruled.rules), power=power) as capped, board.drawing():
-        eventually(lambda: ask(capped, "?!", mode="dense")["dsa_edge"]["activation_rate"] < 0.65)
+        eventually(lambda: ask(capped, "?!")["dsa_edge"]["activation_rate"] < 0.65)
         forced = ask(capped, "fire", mode="aggressive", profile="mine")
-        floored = ask(capped, "px-1", rate=1)["dsa_edge"]["activation_rate"]
+        floored = ask(capped, "px-1")["dsa_edge"]["rate"]
         assert board.limits == (306, 306)
     assert forced["choices"] == ask(ruled, "fire", mode="dense")["choices"]
-    assert forced["dsa_edge"]["activation_rate"] == 1 and floored > 0.8
+    assert forced["dsa_edge"]["activation_rate"] == 1 and floored == 0.8
 
 
 def test_a_rule_forces_blocks(bypassing, tmp_path):

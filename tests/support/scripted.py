@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import tokenizers
 
+from dsa_edge.backends.stepping import SteppingBackend
 from dsa_edge.bundle.store import TextAssets
 from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.grammar import Vocabulary
@@ -115,12 +116,17 @@ class ScriptedBackend:
         self._stop, self.state = bundle.manifest.stop_tokens[0], np.zeros(bundle.manifest.architecture.hidden, "f")
         self.wants, self.otherwise, self.rng = "", "", np.random.default_rng(0)
 
-    def prefill(self, tokens, start):
+    next_token = SteppingBackend.next_token
+
+    def can_resume(self, position, slot):
+        return True
+
+    def prefill(self, tokens, start, slot, following, images):
         self.prompt, self.steps, self._left = self._tokenizer.spell(tokens), [], self._spelled(self.wants)
         self._fallback = self._spelled(self.otherwise)
         return self._logits()
 
-    def decode(self, token, position, sparsity):
+    def decode(self, token, position, sparsity, slot):
         self.steps.append((self._tokenizer.spell([token]), sparsity))
         if self._left.startswith(self._bytes[token]):
             self._left = self._left.removeprefix(self._bytes[token])

@@ -86,7 +86,7 @@ def daemon_process(bundle, *options, **popen):
 
 @contextmanager
 def serving(bundle, ready=True, **settings):
-    usual = {"port": 0, "backend": "onnxruntime", "drain_s": 0, "on_drift": "warn"}
+    usual = {"port": 0, "backend": "onnxruntime", "drain_s": 0}
     with mock.patch.object(input_processor, "WorkerPool", lambda make_state: _shared_pool(pickle.dumps(make_state))):
         daemon = Daemon(bundle, ServerSettings(**usual | settings))
 

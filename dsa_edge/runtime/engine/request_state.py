@@ -33,6 +33,7 @@ class Usage:
     bytes_read: float = 0.0  # by those steps, as the GPU kernels read. A batch's are shared equally
     image_tokens: int = 0  # of `prompt_tokens`
     encoded_frames: int = 0  # the tiles and whole images that the encoder ran on
+    set_rate_sum: float = 0.0  # over the tokens of `rates`
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -41,6 +42,11 @@ class Usage:
     @property
     def activation_rate(self) -> float | None:
         return sum(self.rates) / len(self.rates) if self.rates else None
+
+    @property
+    def rate(self) -> float | None:
+        """The mean rate that its tokens were set to, after the governor and any mode of a thought or a call."""
+        return round(self.set_rate_sum / len(self.rates), 6) if self.rates else None
 
     @property
     def tokens_per_step(self) -> float | None:
@@ -78,7 +84,7 @@ class Compute(Protocol):
 
     @property
     def rungs(self) -> Sequence[Sparsity] | None:
-        """Those that the governor may lower it to. None is any."""
+        """Those that the governor may lower it to. None allows any, and an empty list makes its rate a floor."""
 
     @property
     def drift(self) -> Drift | None: ...
@@ -126,7 +132,9 @@ class GenerationState(Generic[Given]):
     admitted: bool = field(default=False, init=False)  # whether it has ever had a slot
     slot: int | None = field(default=None, init=False)
     position: int = field(default=0, init=False)  # that its slot is filled up to
-    overtaken_s: float = field(default=0.0, init=False)  # spent waiting behind more urgent requests
+    overtaken_s: float = field(default=0.0, init=False)  # spent waiting behind requests that came ahead of it
+    latest_turn: int = field(default=0, init=False)  # 0 before its first
+    slot_s: float = field(default=0.0, init=False)  # of the turns that it has had since it got its slot
     steps: list[DecodeStep] = field(default_factory=list, init=False)  # one for each row of the answer
     drafter: Drafter | None = field(default=None, init=False)
     draft_entry: int = field(default=0, init=False)  # that the draft layer's cache is filled up to

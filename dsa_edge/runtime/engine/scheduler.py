@@ -8,21 +8,19 @@ from typing import Generic, Protocol, TypeVar
 
 STARVED_S = 30.0  # behind more urgent requests, after which the oldest such request gets a share of the turns
 STARVED_SHARE = 5  # it then gets one turn in this many. It is odd, so prefill and decode lose alike
+QUANTUM_S = 0.25  # of turns, after which an urgent request may lose its slot to an equal that has never had one
 
 
 class Schedulable(Protocol):
-    @property
-    def priority(self) -> int:
-        """Lower goes first."""
-
-    @property
-    def slot(self) -> int | None: ...
+    priority: int  # lower goes first, and under 0 is urgent
+    slot: int | None
+    admitted: bool  # whether it has ever had a slot
+    overtaken_s: float
+    latest_turn: int
+    slot_s: float
 
     @property
     def prefilled(self) -> bool: ...
-
-    @property
-    def overtaken_s(self) -> float: ...
 
 
 Request = TypeVar("Request", bound=Schedulable)
@@ -36,27 +34,64 @@ class Turn(Generic[Request]):
 
 
 def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) -> Turn[Request]:
-    """`requests` are in order of arrival, and `turn` counts the turns. There is at least one request."""
-    ranked = sorted(requests, key=lambda request: request.priority)
+    """Chooses the next turn. Equals go in order of arrival, but urgent equals take turns.
+
+    `requests` are in order of arrival, and `turn` counts the turns. There is at least one request.
+    """
+    ranked = sorted(requests, key=lambda request: (request.priority, request.latest_turn if _urgent(request) else 0))
     holders = [request for request in ranked if request.slot is not None]
     starved = next((request for request in requests if request.overtaken_s >= STARVED_S), None)
     # The starved request keeps its slot, or it might never finish.
-    evictable = [request for request in holders if request is not starved]
+    evictable = [request for request in reversed(holders) if request is not starved]
+    victim = max(evictable, key=_eviction_order, default=None)
 
     def can_run(request: Request) -> bool:
         has_room = request.slot is not None or len(holders) < slots
-        return has_room or bool(evictable and evictable[-1].priority > request.priority)
+        return has_room or bool(victim and _may_evict(request, victim))
 
-    active = [request for request in ranked if can_run(request)][:parallel]
-    decoding = [request for request in active if request.prefilled]
-    chosen = next((request for request in active if not request.prefilled), None)
+    runnable = [request for request in ranked if can_run(request)]
+    served = runnable[:parallel]
+    decoding = [request for request in requests if request in served and request.prefilled]
+    chosen = next((request for request in served if not request.prefilled), None)
     # A prefill and the decodes beside it alternate, unless one side is more urgent.
-    if chosen and decoding and (decoding[0].priority, turn % 2) < (chosen.priority, 1):
+    if chosen and decoding and (min(request.priority for request in decoding), turn % 2) < (chosen.priority, 1):
         chosen = None
     if starved and can_run(starved):
-        active += [] if starved in active else [starved]
+        served.append(starved)
         # It takes a slot as soon as one is free, or urgent requests could always fill it before its turn came.
         chosen = starved if turn % STARVED_SHARE == 0 or starved.slot is None else chosen
+    served += [request for request in holders if _urgent(request) and request.priority == runnable[0].priority]
+    active = sorted((request for request in requests if request in served), key=lambda request: request.priority)
     if chosen is None:
         return Turn(decoding, active)
-    return Turn([chosen], active, evictable[-1] if chosen.slot is None and len(holders) == slots else None)
+    return Turn([chosen], active, victim if chosen.slot is None and len(holders) == slots else None)
+
+
+def account(requests: Sequence[Request], turn: Turn[Request], number: int, seconds: float) -> None:
+    """Records who had a turn, and who waited behind it. `number` counts the turns from 1."""
+    priority = min(request.priority for request in turn.requests)
+    if turn.evicted:
+        turn.evicted.slot_s = 0.0
+    for request in requests:
+        lost_its_slot = request.admitted and request.slot is None
+        if request in turn.requests:
+            request.latest_turn = number
+            request.slot_s += seconds
+        elif request.priority > priority or lost_its_slot:
+            request.overtaken_s += seconds
+
+
+def _urgent(request: Schedulable) -> bool:
+    return request.priority < 0
+
+
+def _eviction_order(request: Schedulable) -> tuple[int, float]:
+    """The least urgent holder is evicted first. Of urgent equals, it is the one that has run longest."""
+    return request.priority, request.slot_s if _urgent(request) else 0
+
+
+def _may_evict(request: Schedulable, holder: Schedulable) -> bool:
+    """An equal evicts only once, so two requests never take one slot from each other in a loop."""
+    if holder.priority != request.priority:
+        return holder.priority > request.priority
+    return _urgent(request) and not request.admitted and holder.slot_s >= QUANTUM_S

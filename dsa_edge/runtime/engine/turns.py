@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.description.tensors import Array, round_up
@@ -35,14 +35,13 @@ class TurnRunner:
     def __init__(
         self,
         backend: Backend,
-        stop_tokens: Collection[int],
         meter: TrafficMeter | None = None,
         drafts: Sources | None = None,
     ) -> None:
-        self.backend, self._stop_tokens, self._meter = backend, stop_tokens, meter
+        self.backend = backend
+        self._meter = meter
         self._speculator = Speculator(backend, drafts or Sources(), meter)
         self._encodings = Encodings(backend)
-        self._backend_samples = hasattr(backend, "next_token")  # a program's own back end may have only `decode`
 
     def encode(self, state: State) -> None:
         assert state.images
@@ -59,13 +58,14 @@ class TurnRunner:
 
     def prefill(self, state: State) -> None:
         stop, has_layer = self.chunk_end(state), self._speculator.sources.layer
-        following = state.prompt[min(stop, len(state.prompt) - 1)]  # after the last chunk, any token holds the place
-        more: tuple[Any, ...] = (state.slot or 0, following) if has_layer else _in_slot(state)
-        if state.pictured:
-            more = state.slot or 0, following if has_layer else None, state.pictured.rows
-        logits = self.backend.prefill(state.prompt[:stop], state.position, *more)
+        # After the last chunk, any token holds the place.
+        following = state.prompt[min(stop, len(state.prompt) - 1)] if has_layer else None
+        images = state.pictured.rows if state.pictured else None
+        logits = self.backend.prefill(state.prompt[:stop], state.position, state.slot or 0, following, images)
         state.position = stop
-        if state.prefilled and not state.usage.tokens:
+        if state.prefilled and state.max_tokens == 0:
+            state.usage.finish_reason = "length"
+        elif state.prefilled and not state.usage.tokens:
             self._advance(state, partial(state.chooser, logits))
             state.usage.first_token_s = time.monotonic() - (state.started or 0)
         if state.prefilled and has_layer:
@@ -79,6 +79,7 @@ class TurnRunner:
         """A request that lost its slot first runs its earlier steps again, each as it ran before."""
         started = time.perf_counter()
         rows, before = [self._row(state, steering) for state in states], [len(state.steps) for state in states]
+        set_rates = [row.sparsity.rate for row in rows]
         if len(states) > 1:
             outcomes = self._together(states, rows)
             for state, row, outcome in zip(states, rows, outcomes, strict=True):
@@ -87,6 +88,8 @@ class TurnRunner:
         else:
             rows, rate, guesses = self._round(states[0], rows[0])
         given = {state: len(state.steps) - earlier for state, earlier in zip(states, before, strict=True)}
+        for state, set_rate in zip(states, set_rates, strict=True):
+            state.usage.set_rate_sum += set_rate * given[state]
         self._count(given, rows, rate, guesses, time.perf_counter() - started, steering)
 
     def _round(self, state: State, row: Row) -> tuple[list[Row], float, int]:
@@ -122,11 +125,14 @@ class TurnRunner:
             usage.steps += 1
             usage.decode_s += seconds
             usage.bytes_read += read / len(given)
-        if steering and tokens:
-            if len(rows) > 1 or guesses:
-                rate = meter.rate_of(read / tokens, rows[0]) if meter else 1 / tokens
-            for _ in range(tokens):
-                steering.count(rate, seconds / tokens)
+        if not (steering and tokens):
+            return
+        equivalent_rate = None
+        if len(rows) > 1 or guesses:
+            equivalent_rate = meter.rate_of(read / tokens, rows[0]) if meter else 1 / tokens
+        for state, count in given.items():
+            for counted_rate in state.usage.rates[len(state.usage.rates) - count :]:
+                steering.count(counted_rate, seconds / tokens, equivalent_rate)
 
     def _draft(self, state: State, row: Row) -> Sequence[int]:
         if not row.logits:
@@ -169,21 +175,20 @@ class TurnRunner:
             return Row(token, state.position, state.steps[step].sparsity, slot, turned_as)
         own = _of_segment(state)
         sparsity = own or allowance.sparsity
-        if steering:  # a segment that was made dense stays so
-            sparsity = steering.sparsity(sparsity, () if own and own.rate == 1 else allowance.rungs)
-        if state.chooser.needs_whole_head or not self._backend_samples:
+        if steering:  # the mode of a thought or a call is a floor
+            sparsity = steering.sparsity(sparsity, () if own else allowance.rungs)
+        if state.chooser.needs_whole_head:
             sparsity = replace(sparsity, head_threshold=0.0)
         return Row(token, state.position, sparsity, slot, turned_as, logits=True, state=bool(allowance.drift))
 
     def _alone(self, state: State, row: Row) -> _Outcome:
         """A lone row is one captured graph on a GPU, which also draws the token."""
         assert isinstance(row.token, int)
-        place: tuple[int, int, Sparsity] = row.token, row.position, row.sparsity
-        if row.logits and self._backend_samples and not state.chooser.needs_logits:
-            token, rate = self.backend.next_token(*place, state.chooser.draw(), *_in_slot(state))
+        if row.logits and not state.chooser.needs_logits:
+            token, rate = self.backend.next_token(row.token, row.position, row.sparsity, state.chooser.draw(), row.slot)
             choose: Callable[[], int] = partial(int, token)
         else:
-            logits, rate = self.backend.decode(*place, *_in_slot(state))
+            logits, rate = self.backend.decode(row.token, row.position, row.sparsity, row.slot)
             choose = partial(state.chooser, logits)
         return _Outcome(choose, rate, self.backend.state if row.state else None)
 
@@ -215,7 +220,7 @@ class TurnRunner:
 
     def _emit(self, state: State, token: int) -> None:
         usage, reader = state.usage, state.reader
-        if token in self._stop_tokens:
+        if state.chooser.stops_at(token):
             usage.finish_reason = "stop"
         else:
             usage.tokens.append(token)
@@ -270,8 +275,3 @@ def _for_itself(state: State, work: Callable[[], None]) -> None:
             work()
     except RequestError as error:
         state.error = error
-
-
-def _in_slot(state: State) -> tuple[int, ...]:
-    """Slot 0 is left unsaid, since a program's own back end may know no slots."""
-    return (state.slot,) if state.slot else ()

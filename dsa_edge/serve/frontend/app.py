@@ -80,7 +80,7 @@ def make_app(
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
-    return GuardMiddleware(app, api_key, hosts, metrics.count, log, intake.reads_images)
+    return GuardMiddleware(app, api_key, hosts, _BODIES, metrics.count, log, intake.reads_images)
 
 
 def _describe_bodies(openapi: Json) -> None:
@@ -170,7 +170,7 @@ def _add_operations(
 
     @app.get("/metrics")
     def prometheus() -> Response:
-        return Response(metrics.text(live_readings(engine), intake.allowances.drifts), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(live_readings(engine), intake.allowances), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status")
     def status() -> Json:

@@ -29,11 +29,16 @@ class GuardMiddleware:
         app: ASGIApp,
         api_key: str | None,
         hosts: Collection[str],
+        json_paths: Collection[str],
         count: Callable[[int], None],
         log: RequestLog | None = None,
         images: bool = False,
     ) -> None:
-        """`count` is told the status of each answer to a POST. A body may be larger if the model reads `images`."""
+        """A POST to one of `json_paths` has its body read here, which may be larger if the model reads `images`.
+
+        `count` is told the outcome of each POST.
+        """
+        self._json_paths = json_paths
         self._most = MAX_BYTES_WITH_IMAGES if images else MAX_BODY_BYTES
         self._advice = "Send fewer or smaller images" if images else "Shorten it; this model reads no images"
         self._app, self._api_key, self._count = app, api_key, count
@@ -45,12 +50,10 @@ class GuardMiddleware:
         headers, posted, first = Headers(scope=scope), scope["method"] == "POST", list[Message]()
         record, started, left = record_of(scope), None, False
 
-        async def counting(message: Message) -> None:
+        async def recording(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = message["status"]
-                if posted and not left:
-                    self._count(started)
             elif started and not (left or message.get("more_body")):
                 record.status = started
             await send(message)
@@ -63,16 +66,18 @@ class GuardMiddleware:
 
         try:
             self._check_sender(headers, scope["path"])
-            if posted:
+            if posted and scope["path"] in self._json_paths:
                 first.append({"type": "http.request", "body": await self._json_body(headers, replaying)})
-            await self._app(scope, replaying, counting)
+            await self._app(scope, replaying, recording)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # a panic in a Rust library is no Exception
             record.error = as_api_error(error)
             if started is None:
-                await record.error.response()(scope, receive, counting)
+                await record.error.response()(scope, receive, recording)
         finally:
+            if posted:
+                self._count(record.outcome)
             self._log.request(scope)
 
     async def _json_body(self, headers: Headers, receive: Receive) -> bytes:

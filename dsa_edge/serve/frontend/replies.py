@@ -100,7 +100,7 @@ class Reply(ABC):
         allowance = self.job.allowance
         sparsity, rule = allowance.sparsity, allowance.verdict.rule
         settings = {
-            "rate": sparsity.rate,
+            "rate": self.job.rate,
             "attention_budget": sparsity.attention_budget,
             "profile": sparsity.profile.name if sparsity.profile else None,
             "rule": rule.name if rule else None,

@@ -72,7 +72,8 @@ class ResponsesReply(ChatReply):
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         body = error.body()["error"]
-        yield self._event("failed", response=self._response("failed") | {"error": body})
+        failure = body | {"code": _failure_code(error)}
+        yield self._event("failed", response=self._response("failed") | {"error": failure})
         yield {**body, "type": "error", "sequence_number": next(self._numbers), "error": body}
 
     def _write(self, kind: str, text: str, **extra: object) -> Iterator[Json]:
@@ -121,10 +122,20 @@ class ResponsesReply(ChatReply):
 
     def _usage(self) -> Json:
         usage = super()._usage()
+        computed = usage["prompt_tokens"] - self.job.usage.cached_tokens
         return {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": usage["prompt_tokens_details"],
+            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": computed},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": usage["completion_tokens_details"],
             "total_tokens": usage["total_tokens"],
         }
+
+
+def _failure_code(error: ApiError) -> str:
+    """Returns the nearest of the few codes that a response may have. The `error` event after it has our own."""
+    if error.status >= 500:
+        return "server_error"
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "invalid_image" if error.code == "invalid_image" else "invalid_prompt"

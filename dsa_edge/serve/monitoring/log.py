@@ -38,6 +38,11 @@ class RequestRecord:
     job: RequestState | None = None
     error: ApiError | None = None
 
+    @property
+    def outcome(self) -> int:
+        """The status, or for a stream that failed after its 200, the error's."""
+        return self.error.status if self.error and self.status != CLIENT_LEFT else self.status
+
 
 def record_of(scope: Scope) -> RequestRecord:
     record: RequestRecord = scope.setdefault("dsa_edge.record", RequestRecord())
@@ -53,10 +58,9 @@ class RequestLog:
 
     def request(self, scope: Scope) -> None:
         record, path, method = record_of(scope), scope["path"], scope["method"]
-        status, job, error = record.status, record.job, record.error
+        status, job, error = record.outcome, record.job, record.error
         if status == 200 and path in _POLLED:
             return
-        status = error.status if error and status != CLIENT_LEFT else status  # a stream has sent 200 already
         client = re.sub(r"[^0-9a-f.:]", "", (scope.get("client") or ["?"])[0].partition("%")[0])[:45]
         fields = {"client": client or None, "status": status, "time_s": time.monotonic() - record.began}
         if job:
@@ -64,6 +68,7 @@ class RequestLog:
             fields |= {"prompt_tokens": len(job.prompt), "cached_tokens": usage.cached_tokens}
             fields |= {"completion_tokens": len(usage.tokens), "queue_s": job.waited_s}
             fields |= {"first_token_s": usage.first_token_s or None, "rule": json.dumps(rule.name) if rule else "none"}
+            fields |= {"rate": job.rate, "activation_rate": usage.activation_rate}
             fields |= {"priority": job.priority or None, "preemptions": usage.preemptions or None}
             fields["tokens_per_step"] = usage.tokens_per_step if len(usage.rates) > usage.steps else None
         if status >= 400:

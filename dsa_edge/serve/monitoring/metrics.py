@@ -8,16 +8,17 @@ from statistics import fmean
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector, generate_latest
 
 from dsa_edge.power.hardware.rails import total_watts
-from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.request_state import State
 from dsa_edge.runtime.engine.slots import MAX_PARALLEL
 from dsa_edge.runtime.options import Json
+from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.request_state import RequestState
 from dsa_edge.serve.scheduling.scheduler import Scheduler
 from dsa_edge.version import BuildInfo
 
 _RECENT_TOKENS = 16
 _MOST_PRIORITIES = 16  # that get a label of their own, since clients choose them
+_STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 415, 429, 499, 500, 503)
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _OF_AN_ANSWER = {
     "tokens_per_s": ("tokens_per_second", "Decode speed of the latest answer"),
@@ -96,7 +97,8 @@ class Metrics:
         Info("dsa_edge_build", "The software's version and the bundle's id", registry=registry).info(self.versions)
         ProcessCollector(registry=registry)
         self._requests = Counter("dsa_edge_requests", "POST requests, by status", ["status"], registry=registry)
-        self._tokens = Counter("dsa_edge_tokens", "Prompt, cached and completion", ["kind"], registry=registry)
+        self._tokens = Counter("dsa_edge_tokens", "Of prompts and of completions", ["kind"], registry=registry)
+        self._cached = Counter("dsa_edge_cached_tokens", "Those of the prompts' that were cached", registry=registry)
         self._joules = Counter("dsa_edge_joules", "The whole board's, while it answered", registry=registry)
         self._first_token = Histogram(
             "dsa_edge_time_to_first_token_seconds", "The queue included", buckets=_SECONDS, registry=registry
@@ -119,6 +121,13 @@ class Metrics:
         self._drift = {
             k: Gauge(f"dsa_edge_drift_{k}", text, ["profile"], registry=registry) for k, text in _DRIFT.items()
         }
+        # A series that first appears at 1 has no increase, so each begins at 0.
+        for status in _STATUSES:
+            self._requests.labels(status)
+        for kind in ("prompt", "completion"):
+            self._tokens.labels(kind)
+        self._waits.labels("other")
+        self._waits_of(0)
 
     def count(self, status: int) -> None:
         self._requests.labels(status).inc()
@@ -129,16 +138,14 @@ class Metrics:
 
     def observe(self, job: RequestState) -> None:
         usage = job.usage
-        counts = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "completion": len(usage.tokens)}
-        for kind, count in counts.items():
-            self._tokens.labels(kind).inc(count)
+        self._tokens.labels("prompt").inc(usage.prompt_tokens)
+        self._tokens.labels("completion").inc(len(usage.tokens))
+        self._cached.inc(usage.cached_tokens)
         self._prompt_tokens += usage.prompt_tokens
         self._cached_tokens += usage.cached_tokens
         self._hits.set(self._cached_tokens / max(self._prompt_tokens, 1))
         self._preemptions.inc(usage.preemptions)
-        if len(self._priorities) < _MOST_PRIORITIES:
-            self._priorities.add(job.priority)
-        self._waits.labels(job.priority if job.priority in self._priorities else "other").observe(job.waited_s)
+        self._waits_of(job.priority).observe(job.waited_s)
         self._joules.inc(usage.joules or 0)
         if rule := job.allowance.verdict.rule:
             self._rules.labels(rule.name).inc()
@@ -147,13 +154,21 @@ class Metrics:
         if usage.rates:
             self._set({key: getattr(usage, key) for key in _OF_AN_ANSWER})
 
-    def text(self, readings: Readings, drifts: Mapping[str, Drift]) -> bytes:
+    def text(self, readings: Readings, selector: SparsitySelector) -> bytes:
+        for rule in selector.rules:
+            self._rules.labels(rule.name)
+            self._waits_of(rule.priority or 0)
         for key, gauge in self._drift.items():
             gauge.clear()  # of profiles that are gone
-            for profile, drift in drifts.items():
+            for profile, drift in selector.drifts.items():
                 gauge.labels(profile).set({**drift.figures, "active": drift.drifting}.get(key, float("nan")))
         self._set({key: readings[key] for key in _LIVE})
         return generate_latest(self._registry)
+
+    def _waits_of(self, priority: int) -> Histogram:
+        if len(self._priorities) < _MOST_PRIORITIES:
+            self._priorities.add(priority)
+        return self._waits.labels(priority if priority in self._priorities else "other")
 
     def _set(self, values: Readings) -> None:
         """Missing is not zero."""

@@ -1,6 +1,4 @@
-# For any assistant, with no intents: figures, code and tool calls get more weights, long prompts more keys, and play
-# runs cheap.
-call_mode: dense
+# For any assistant, with no intents: figures and code get more weights, long prompts more keys, and play runs cheap.
 rules:
   - name: figures
     when:

@@ -1,22 +1,48 @@
 # A robot's assistant. A message runs cheap only if every clause of it is plainly small talk. What is recognised as
 # safety, a sum or a part number runs dense, and what is not recognised runs in the server's own mode.
 # Recognition is a guess, from English words. It chooses the quality of an answer, and is no safety function.
-# Safety goes before every other request, and a tool call always runs dense, since it may move something.
+# An order to stop goes before every other request, and a cry for help comes next. Talk about safety is not urgent.
 # The first rule that matches decides. docs/policies.md explains every key.
-call_mode: dense
 rules:
+  - name: safety-stop  # the message opens with the order
+    when:
+      turns: 1
+      patterns:
+        - '^\W*([\w-]+\W+){0,2}(stop|halt|freeze|abort|e-?stop)(\W+(it|now|please))*\s*(!|\W*$)'
+        - '^\W*((please|robot|hey|no|whoa|emergency)\W+)*(stop|halt|freeze|abort|e-?stop)\s*[.,!]'
+    mode: dense
+    priority: -100
+  - name: safety-order  # a clause of a short message is the order
+    when:
+      turns: 1
+      max_message_characters: 240
+      patterns:
+        - '(^|[.,;:!?-])\W*((please|robot|hey|ok|okay|oh|no|whoa|wait|now|just|quick|quickly|immediately|emergency|all|full|hard|everyone|everything|(can|could|will|would) you|you (must|should|(have|need) to)|i (said|(need|told|want) you to)|make (it|the \w+)|(tell|get) (it|the \w+) to|(the \w+|it) (must|(has|needs) to)|come to an?)\W+)*(sto+p+|halt|freeze|abort|e-?stop|cease|brake|pause|cancel|shut (it |everything )?(down|off)|power (down|off))(\s*([.,;!?-]|$)|\s+(stop|right|now|it|that|this|there|here|where|what|and|before|at once|for|the|your|all|every\w*|immediately|please|robot|motion|movement|mission|\w+ing)\b)'
+        - '(^|[.,;:!?-])\W*((please|robot|hey|no|now|just)\W+)*((do not|don.?t) (move|go (any )?f[au]rther|come (any )?closer)|(stand|hold|stay|keep) still|stay (put|(right )?(there|where))|hold (it|up|on|(your )?position)|back (off|away)|(kill|cut) (the |your |all )?(power|motors?|engines?)|(hit|press|push|trigger|activate|engage|apply) (the |your )?(e-?stop|emergency (stop|brakes?)|brakes?)|turn (it |yourself )?off( now)?\W*$)'
+        - '\b(sto+p+|halt|freeze|abort)( it| now| right now)?\s*!|^\W*((wait|whoa|woah)\W*)+$'
+    mode: dense
+    priority: -100
+  - name: safety-cry
+    when:
+      turns: 1
+      max_message_characters: 240
+      patterns:
+        - '(^|[.,;!?])\W*((please|somebody|someone|oh)\W+)*(help( me| us)?|fire|emergency|danger|careful|ouch|ow+|mayday)(\W+please)?\s*(!|\W*$)'
+        - '(^|[.,;!?])\W*(please\W+)?(ouch|ow+|watch out|look out|let (me )?go|get off|call (an ambulance|for help|a doctor))\b'
+        - '\byou(.?re| are) (hurting|crushing|pinching|squeezing|squashing|(going|about) to (hit|crash))\b|\bcan.?(no)?t breathe\b'
+        - '\b(is|are|am|.s|.m|.re) (on fire|bleeding|choking|trapped|pinned|injured|hurt|unconscious|not breathing)\b|\bthere(.s| is) an? (fire|emergency)\s*([.,!]|$|\b(in|on|at|near)\b)'
+    mode: dense
+    priority: -50
   - name: safety-words
     when:
       patterns:
-        - '\b(emergency|e-?stop|injur\w*|fire|smoke|leak\w*|brakes?|danger\w*|ambulance)\b'
+        - '\b(emergency|e-?stop|stop|halt|injur\w*|fire|smoke|leak\w*|brakes?|danger\w*|ambulance)\b'
         - '\b(crush\w*|hurt\w*|pain|bleed\w*|chok(e|ing)|trapped|pinned|breath(e|ing)|ouch|ow)\b'
-        - '^\W*(please\W+)?(stop|help|halt|no|watch out)\W*$|\b(stop|help)( me)?!|\b(let go|get off)\b'
+        - '^\W*(please\W+)?(help|no|watch out)\W*$|\bhelp( me)?!|\b(let go|get off)\b'
     mode: dense
-    priority: -100
   - name: safety
     when: {intent: [safety, distress]}
     mode: dense
-    priority: -100
   - name: part-number
     when:
       patterns: ['\b[a-z]{1,4}-?\d{3,}']

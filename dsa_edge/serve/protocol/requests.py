@@ -1,16 +1,38 @@
 """The requests' bodies. A key that is not listed is refused, since it might have changed the answer."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
-from dsa_edge.runtime.options import MAX_TOOLS, ChatOptions, Ignored, ImageOptions, Json, SamplingOptions, StrictBody
+from dsa_edge.runtime.options import (
+    MAX_TOOLS,
+    ChatOptions,
+    Ignored,
+    ImageOptions,
+    Json,
+    SamplingOptions,
+    StrictBody,
+    without_nulls,
+)
+from dsa_edge.serve.protocol.dialects import translated
 
 MAX_MESSAGES = 1024
 MAX_IMAGES = 512
 MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 1 << 20, 16 << 20
 _MOST_PRIORITY = 2**31
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+def _not_zero(limit: int) -> int:
+    if limit == 0:
+        raise ValueError("it must be 1 or more, or -1 for no limit")
+    return limit
+
+
+TokenLimit = Annotated[int, Field(ge=-1, description="-1 is no limit but the context."), AfterValidator(_not_zero)]
+Verbosity = Annotated[Literal["low", "medium", "high"] | None, Field(description="Accepted and ignored.")]
 
 
 class LenientBody(StrictBody):
@@ -123,7 +145,10 @@ class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     """What every route that generates takes."""
 
     model: str = Field("", description="Any name means the model that is served.")
-    priority: int = Field(default=0, ge=-_MOST_PRIORITY, le=_MOST_PRIORITY, description="Lower goes first.")
+    priority: int | None = Field(
+        default=None, ge=-_MOST_PRIORITY, le=_MOST_PRIORITY, description="Lower goes first. It is 0 unless a rule says."
+    )
+    cache_prompt: bool = Field(default=True, description="Start from a cached prompt. The answer is the same.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: Ignored = None
@@ -135,10 +160,26 @@ class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_terms(cls, data: Any) -> Any:
+        return translated(without_nulls(data)) if isinstance(data, dict) else data
+
 
 class GenerationRequest(RequestOptions):
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: TokenLimit | None = None
+    n_predict: int | None = Field(default=None, ge=-2, description="As in llama.cpp. 0 only caches the prompt.")
     n: Literal[1] = 1
+
+    @property
+    @abstractmethod
+    def _token_limit(self) -> int:
+        """The limit by OpenAI's parameters, or their default."""
+
+    def most_tokens(self, context: int) -> int:
+        """The longest that the answer may be. As in llama.cpp, `n_predict` wins."""
+        limit = self._token_limit if self.n_predict is None else self.n_predict
+        return context if limit < 0 else limit
 
 
 class Conversation(ChatOptions):
@@ -146,15 +187,16 @@ class Conversation(ChatOptions):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
     prediction: Ignored = None
+    verbosity: Verbosity = None
 
     @property
-    def most_tokens(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    def _token_limit(self) -> int:
+        return self.max_completion_tokens or self.max_tokens or -1
 
 
 class CompletionRequest(GenerationRequest):
@@ -162,6 +204,10 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = Field(default=None, ge=0, le=20)
     echo: bool = False
     best_of: Literal[1] = 1
+
+    @property
+    def _token_limit(self) -> int:
+        return self.max_tokens or max(_COMPLETION_TOKENS, self.min_tokens)
 
     @field_validator("prompt", mode="before")
     @classmethod

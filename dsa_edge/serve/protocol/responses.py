@@ -7,10 +7,19 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
 from dsa_edge.serve.protocol.errors import unsupported
-from dsa_edge.serve.protocol.requests import MAX_MESSAGES, ChatRequest, LenientBody, RequestOptions, holding_the_image
+from dsa_edge.serve.protocol.requests import (
+    MAX_MESSAGES,
+    ChatRequest,
+    LenientBody,
+    RequestOptions,
+    Verbosity,
+    holding_the_image,
+)
 
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
+_ECHOED |= {"max_tool_calls", "truncation"}
+_Summary = Annotated[Literal["auto", "concise", "detailed"] | None, Field(description="Accepted and ignored.")]
 
 
 class Part(LenientBody):
@@ -72,6 +81,11 @@ class _OfAFunction(StrictBody):
 class FunctionTool(Function, _OfAFunction):
     """Its type is checked first, so that a hosted tool is refused for what it is."""
 
+    # These matter only to hosted tools: the search for tools, and calls from code.
+    allowed_callers: Ignored = Field(default=None, exclude=True)
+    defer_loading: Ignored = Field(default=None, exclude=True)
+    output_schema: Ignored = Field(default=None, exclude=True)
+
 
 class ChosenTool(_OfAFunction):
     name: str
@@ -95,16 +109,23 @@ class PlainFormat(StrictBody):
 
 class SchemaFormat(JsonSchema):
     type: Literal["json_schema"]
+    name: str = "response"
+    description: str | None = None
 
 
 class TextOptions(StrictBody):
     format: PlainFormat | SchemaFormat = Field(default=PlainFormat(type="text"), discriminator="type")
+    verbosity: Verbosity = None
 
 
 class ReasoningOptions(StrictBody):
     effort: Effort | None = None
-    summary: Ignored = None
-    generate_summary: Ignored = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = Field(
+        default=None, description="current_turn drops earlier turns' thoughts. Otherwise the template decides."
+    )
+    mode: str | None = Field(default=None, description="Accepted and ignored.")
+    summary: _Summary = None
+    generate_summary: _Summary = None
 
 
 class ResponseChat(ChatRequest):
@@ -131,12 +152,16 @@ class ResponsesRequest(RequestOptions):
     background: Literal[False] = False
     previous_response_id: Any = Field(default=None, description="Refused, since nothing is stored.")
     conversation: Any = Field(default=None, description="Refused, since nothing is stored.")
-    truncation: Ignored = None
+    truncation: Literal["auto", "disabled"] = Field(default="disabled", description="auto is refused.")
+    max_tool_calls: int | None = Field(default=None, ge=0, description="It limits hosted tools, and there are none.")
+    storage_routing: Ignored = None
 
     def as_chat(self) -> ResponseChat:
         for param in ("previous_response_id", "conversation"):
             if getattr(self, param) is not None:
                 raise unsupported(param, "nothing is stored, so send the earlier items in input")
+        if self.truncation == "auto":
+            raise unsupported("truncation", "no message is ever dropped, so leave it out and shorten the input to fit")
         shared = {*RequestOptions.model_fields, "parallel_tool_calls", "chat_template_kwargs", "top_logprobs"}
         values = self.model_dump(include=shared, exclude_unset=True, by_alias=True)
         functions = [t.model_dump(exclude={"type"}, exclude_unset=True) | {"strict": t.strict} for t in self.tools]
@@ -166,8 +191,11 @@ class ResponsesRequest(RequestOptions):
             return messages[-1]
 
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        latest_question = max((index for index, item in enumerate(items) if item.role == "user"), default=0)
         for index, item in enumerate(items):
             if item.type == "reasoning":
+                if index < latest_question and self.reasoning.context == "current_turn":
+                    continue
                 thought = _content(item.content or item.summary)
                 turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
             elif item.type == "function_call":

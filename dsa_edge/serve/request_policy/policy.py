@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,7 +36,16 @@ class RuleMatch:
     turns_ago: int = 0  # above 0, the cooldown holds it
     checks: Sequence[RuleCheck] = ()  # of the latest turn, up to the rule that it met
     least_budget: int = 0  # of this rule, and of the latest turn's
-    priority: int | None = None  # the more urgent of theirs
+    priority: int | None = None  # of the rule that the user's latest message meets by itself
+
+    def priority_for(self, named: int | None) -> int:
+        """Returns a request's priority, given the one that it `named`.
+
+        A rule never makes a request less urgent than it asked to be, nor more urgent if it asked to wait.
+        """
+        if named is None:
+            return self.priority or 0
+        return named if named > 0 or self.priority is None else min(named, self.priority)
 
 
 def turns_of(messages: Sequence[tuple[str, str]]) -> list[list[str]]:
@@ -80,10 +89,19 @@ class RequestPolicy:
         return choose_mode(self._manifest.modes, floor, None, None).rate if isinstance(floor, str) else floor or 0
 
     def judge(self, asked: RequestFeatures, usual_rate: float) -> RuleMatch:
-        """A conversation turns careful at once, and cheap only after the cooldown.
+        """Matches a request against the rules. It carries its own history, so nothing is remembered between them.
 
-        A request carries its own history, so nothing is remembered between requests.
+        Urgency passes, so it comes from the user's latest message alone, whatever the conversation has been about.
         """
+        match = self._judge_conversation(asked, usual_rate)
+        if all(rule.priority is None for rule in self.settings.rules):
+            return match
+        latest = asked._replace(turns=[asked.turns[-1][:1]])
+        rule = match.rule if latest == asked else self._judge_conversation(latest, usual_rate).rule
+        return replace(match, priority=rule.priority if rule else None)
+
+    def _judge_conversation(self, asked: RequestFeatures, usual_rate: float) -> RuleMatch:
+        """A conversation turns careful at once, and cheap only after the cooldown."""
         texts = [unicodedata.normalize("NFKC", "\n".join(turn)) for turn in asked.turns]
 
         @cache
@@ -100,6 +118,7 @@ class RequestPolicy:
             when = rule.when
             for name, value, low, high in (
                 ("prompt's length", asked.prompt_tokens, when.min_prompt_tokens, when.max_prompt_tokens),
+                ("message's length", len(asked.turns[turn][0]), None, when.max_message_characters),
                 ("temperature", asked.temperature, when.min_temperature, when.max_temperature),
             ):
                 if (low, high) != (None, None):
@@ -133,15 +152,8 @@ class RequestPolicy:
 
         verdicts = list(map(at_turn, range(len(texts))[::-1][: self.settings.cooldown_turns + 1]))
         chosen = max(verdicts, key=care)
-        return RuleMatch(
-            chosen.rule,
-            chosen.turns_ago,
-            verdicts[0].checks,
-            max(v.rule.attention_budget or 0 if v.rule else 0 for v in (chosen, verdicts[0])),
-            min(
-                (v.rule.priority for v in (chosen, verdicts[0]) if v.rule and v.rule.priority is not None), default=None
-            ),
-        )
+        least_budget = max(v.rule.attention_budget or 0 if v.rule else 0 for v in (chosen, verdicts[0]))
+        return RuleMatch(chosen.rule, chosen.turns_ago, verdicts[0].checks, least_budget)
 
     def _check_segments(self, place: Place, owner: Rule | Rules) -> None:
         for key, mode in (("thought_mode", owner.thought_mode), ("call_mode", owner.call_mode)):

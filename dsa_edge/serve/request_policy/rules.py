@@ -59,6 +59,7 @@ class When(_Filled):
     turns: int = Field(default=2, ge=1, le=64)  # that the patterns are looked for in
     intent: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[], min_length=1)
     min_intent_score: float | None = Field(default=None, ge=0, le=1)  # of the message, and of each of its clauses
+    max_message_characters: int | None = Field(default=None, ge=0)  # of the user's latest message
     min_prompt_tokens: int | None = Field(default=None, ge=0)
     max_prompt_tokens: int | None = Field(default=None, ge=0)
     min_temperature: float | None = Field(default=None, ge=0)

@@ -10,6 +10,7 @@ from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
+from dsa_edge.runtime.model import DEFAULT_CALL_MODE
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import SparsityParams
@@ -46,7 +47,7 @@ class SparsitySelector:
         tokenizer: Tokenizer,
         usual: SparsityParams,
         policy: str | None,
-        step_on_drift: bool = True,
+        step_on_drift: bool = False,
     ) -> None:
         self._bundle, self._tokenizer, self._usual = bundle, tokenizer, usual
         self._spec, self._step_on_drift = policy, step_on_drift
@@ -61,9 +62,13 @@ class SparsitySelector:
         return self._loaded.isolated
 
     @property
-    def sets_priorities(self) -> bool:
+    def rules(self) -> Sequence[Rule]:
         policy = self._loaded.policy
-        return bool(policy and any(rule.priority is not None for rule in policy.settings.rules))
+        return policy.settings.rules if policy else ()
+
+    @property
+    def sets_priorities(self) -> bool:
+        return any(rule.priority is not None for rule in self.rules)
 
     @property
     def usual(self) -> Sparsity:
@@ -99,7 +104,8 @@ class SparsitySelector:
             budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
             least_share = manifest.modes[rule.rate_floor].attention_share
         rate = max(wished.rate, floor)
-        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and wish.mode is None and wish.rate is None
+        named = wish.mode is not None or wish.rate is not None
+        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and not named
         if stepped_up:
             floor = rate = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
 
@@ -118,14 +124,11 @@ class SparsitySelector:
             return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget, attention_share=share)
 
         # As with a rule's own mode, a client's choice replaces a segment's, unless that is dense.
-        modes = {name: manifest.modes[mode] for name, mode in (policy.segment_modes(rule) if policy else {}).items()}
-        segments = {
-            name: floored(mode.rate, mode)
-            for name, mode in modes.items()
-            if mode.rate == 1 or (wish.mode is None and wish.rate is None)
-        }
+        segment_modes = {"call": DEFAULT_CALL_MODE} | (policy.segment_modes(rule) if policy else {})
+        modes = {name: manifest.modes[mode] for name, mode in segment_modes.items()}
+        segments = {name: floored(mode.rate, mode) for name, mode in modes.items() if mode.rate == 1 or not named}
         sparsity = floored(rate, wished)
-        rungs = list(map(forced, manifest.ladder_under(floor, profile)))
+        rungs = [] if named else list(map(forced, manifest.ladder_under(floor, profile)))
         uncalibrated = rule.keep_blocks or rule.skip_blocks
         return SparsitySelection(sparsity, rungs, verdict, None if uncalibrated else drift, stepped_up, segments)
 
@@ -133,7 +136,7 @@ class SparsitySelector:
         self, profiles: dict[str, Profile], rule: Rule, wish: SparsityParams
     ) -> tuple[Sparsity, Profile | None]:
         """A mode stands for a rate and a budget, so it replaces both of those that were set further out."""
-        mode, rate, budget = "", None, None
+        mode, rate, budget = self._bundle.manifest.default_mode, None, None
         for layer in (self._usual, SparsityParams(mode=rule.mode, attention_budget=rule.attention_budget), wish):
             if layer.mode is not None:
                 mode, rate, budget = layer.mode, None, None

@@ -14,11 +14,12 @@ from dsa_edge.runtime.errors import AbortedError, RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.grammar_compiler import GrammarCompiler, IsolatedMatcher, load_vocabulary
 from dsa_edge.runtime.logits_processors import LogitsProcessor
+from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.runtime.worker import Deadline, WorkLimitError
 from dsa_edge.runtime.worker_pool import WorkerPool
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error
-from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, Conversation, SparsityParams
+from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, SparsityParams
 from dsa_edge.serve.request_policy.policy import RequestFeatures
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.image_decoder import ImageDecoder
@@ -28,7 +29,6 @@ from dsa_edge.serve.scheduling.request_state import RequestState
 MAX_PREPARING = 24  # requests at once
 _PREPARE_S, _TOKENS_PER_S = 2.0, 16_384  # a larger context gets longer, since a prompt that fills it is honest
 _PROBE_S = 2.0
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 Result = TypeVar("Result")
 Aborted = Callable[[], bool]
@@ -39,9 +39,15 @@ logger = logging.getLogger(__name__)
 
 class InputProcessor:
     def __init__(
-        self, bundle: Bundle, prompts: Prompts, allowances: SparsitySelector, prepare_s: float | None = None
+        self,
+        bundle: Bundle,
+        prompts: Prompts,
+        allowances: SparsitySelector,
+        prepare_s: float | None = None,
+        sampling: Json | None = None,
     ) -> None:
-        """`prepare_s` is the deadline for making one job."""
+        """`prepare_s` is the deadline for making one job. `sampling` holds where a request gives no value."""
+        self._sampling = sampling
         self.prompts, self.allowances, self.vocabulary = prompts, allowances, Vocabulary(bundle)
         self._manifest = bundle.manifest
         self.prepare_s = prepare_s or max(_PREPARE_S, prompts.context / _TOKENS_PER_S)
@@ -96,20 +102,8 @@ class InputProcessor:
         if self._decoder:
             self._decoder.pool.close()
 
-    def chat_tokens(self, request: Conversation) -> list[int]:
-        return self._call(Deadline.after(self.prepare_s), Preprocessor.chat_tokens, request)
-
-    def text_tokens(self, prompt: str) -> list[int]:
-        return self._call(Deadline.after(self.prepare_s), Preprocessor.text_tokens, prompt)
-
     def tokenize(self, body: bytes, aborted: Aborted) -> bytes:
         return self._call(Deadline.after(self.prepare_s, aborted), Preprocessor.tokenize, body)
-
-    def chat(self, request: ChatRequest) -> RequestState:
-        return self.prepare(Preprocessor.chat, request, SparsityParams(), lambda: False)[1]
-
-    def completion(self, request: CompletionRequest) -> RequestState:
-        return self.prepare(Preprocessor.completion, request, SparsityParams(), lambda: False)[1]
 
     def bytes_of(self, token: int) -> bytes:
         """Once a job with logprobs has been made."""
@@ -126,13 +120,14 @@ class InputProcessor:
             deadline = self._preload(deadline, "vocabulary", load_vocabulary)
             request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source)
         request = request.model_copy(update={key: value for key, value in wish if getattr(request, key) is None})
-        request = request.with_defaults(self._manifest.sampling)
+        request = request.with_defaults(self._manifest.sampling, self._sampling)
+        most = request.most_tokens(self.prompts.context)
+        request.check_length(most)
         if isinstance(request, ChatRequest):
-            most = request.most_tokens or self.prompts.context
             top_logprobs, continued = request.top_logprobs if request.logprobs else None, []
         else:
-            most, top_logprobs, continued = request.max_tokens or _COMPLETION_TOKENS, request.logprobs, tokens
-        processor = LogitsProcessor(request, tokens, self.vocabulary.size, top_logprobs)
+            top_logprobs, continued = request.logprobs, tokens
+        processor = LogitsProcessor(request, tokens, self.vocabulary.size, top_logprobs, self._manifest.stop_tokens)
         if policy := self.allowances.isolated_policy:
             deadline = self._preload(deadline, "policy", policy.load)
         asked = RequestFeatures(turns, len(tokens), request.temperature)
@@ -149,10 +144,10 @@ class InputProcessor:
             self._token_bytes = self._call(Deadline.after(self.prepare_s, aborted), Preprocessor.token_bytes)
         decode = self.prompts.tokenizer.decoder(continued)
         reader = plan.reader(decode, processor, request.stops, matcher, self._manifest.stop_tokens)
-        priority = request.priority if allowance.verdict.priority is None else allowance.verdict.priority
-        return request, RequestState(
-            tokens, most, processor, reader, allowance, matcher=matcher, priority=priority, images=images
-        )
+        job = RequestState(tokens, most, processor, reader, allowance, matcher=matcher, images=images)
+        job.priority = allowance.verdict.priority_for(request.priority)
+        job.reuse = request.cache_prompt
+        return request, job
 
     def _compiled(self, plan: AnswerPlan, grammar: GrammarSource, deadline: Deadline) -> IsolatedMatcher:
         deadline = Deadline(self._grammar_s, min(deadline.at, time.monotonic() + self._grammar_s), deadline.aborted)

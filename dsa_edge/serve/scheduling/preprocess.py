@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from dsa_edge.bundle.store import TextAssets
@@ -39,7 +39,6 @@ _NOT_READ_LATER = {"model", "user", "metadata", "store", "service_tier", "safety
 _NOT_READ_LATER |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "response_format"}
 _NOT_READ_LATER |= set(Conversation.model_fields)
 _IMAGE_URL = re.compile(rb'url"\s{0,99}:\s{0,99}"data:[^"]*')
-_TOKENIZE = TypeAdapter[TokenizeText | TokenizeChat](TokenizeText | TokenizeChat)
 
 Parsed = TypeVar("Parsed")
 
@@ -79,7 +78,7 @@ class Preprocessor:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         messages, images = self._with_images_taken(request)
         tokens = self._fitting(self._encoded(messages, request, self._context), "messages")
-        room = min(request.most_tokens or self._context, self._context - len(tokens))
+        room = min(request.most_tokens(self._context), self._context - len(tokens))
         plan = AnswerPlan.of_text(request).in_chat(request, self._encoder, tokens, room)
         turns = turns_of([(message.role, message.text) for message in request.messages])
         return Preprocessed(
@@ -111,7 +110,7 @@ class Preprocessor:
 
     def tokenize(self, body: bytes) -> bytes:
         """The body of the reply."""
-        request = _validated(_TOKENIZE.validate_python, body)
+        request = _validated(_tokenize_request, body)
         tokens = self.text_tokens(request.prompt) if isinstance(request, TokenizeText) else self.chat_tokens(request)
         reply = {"tokens": tokens, "count": len(tokens), "max_model_len": self._context}
         return json.dumps(reply, separators=(",", ":")).encode()
@@ -181,6 +180,12 @@ def _validated(validate: Callable[[Any], Parsed], body: bytes) -> Parsed:
     except ValidationError as error:
         findings = error.errors(include_url=False, include_input=False)
         raise of_validation([{**finding, "loc": ("body", *finding["loc"])} for finding in findings]) from None
+
+
+def _tokenize_request(parsed: Any) -> TokenizeText | TokenizeChat:
+    """Chooses the kind by its keys, so that a refusal is about what was sent."""
+    is_chat = isinstance(parsed, dict) and parsed.get("messages") is not None
+    return TokenizeChat.model_validate(parsed) if is_chat else TokenizeText.model_validate(parsed)
 
 
 def _parsed(body: bytes) -> Any:

@@ -13,6 +13,11 @@ class RequestState(GenerationState[SparsitySelection]):
     id: str = field(default_factory=lambda: secrets.token_hex(12))  # its reply's id ends with this
 
     @property
+    def rate(self) -> float:
+        """The rate that it ran at. With no decode step yet, it is the rate that it was given."""
+        return self.usage.rate or self.allowance.sparsity.rate
+
+    @property
     def refusal(self) -> ApiError | None:
         """Its error, as a client gets it."""
         return as_api_error(self.error) if self.error else None
