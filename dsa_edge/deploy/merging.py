@@ -79,7 +79,7 @@ class Merge:
 
     def _find_origins(self) -> dict[Path, Path]:
         """Map each of the board's files to its folder. Profiles come from the last version that had this model."""
-        origins = {}
+        origins: dict[Path, Path] = {}
         for folder, of_model in ((self._current and self._current.bundle, False), (self._model_folder, True)):
             if folder:
                 origins |= {name: folder for name in user_files.names(folder) if fits_one_model(name) == of_model}

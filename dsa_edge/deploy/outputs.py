@@ -27,7 +27,9 @@ def check_bundle(folder: Path, backend: str) -> Agreement:
 def check_version(host: Host, version: Version, backend: str, timeout_s: float, lock: int) -> None:
     """Have the version's own software check its bundle. That holds the lock too, since it may outlive us."""
     if version.software_version in _WITHOUT_CHECK:
-        check_bundle(version.bundle, backend)
+        # Never TensorRT, since this release would replace the engine with one that the other cannot use.
+        on_cpu = backend == "onnxruntime" or select.why_no_cuda()
+        check_bundle(version.bundle, "onnxruntime" if on_cpu else "cuda")
     else:
         words = "deploy", "check", version.bundle, "--backend", backend
         host.run_software(version.software, *words, timeout_s=timeout_s, keep_open=[lock])

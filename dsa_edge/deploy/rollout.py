@@ -1,4 +1,4 @@
-"""Install, update and rollback. Each stages a version, tries it, and makes it the current one only if it answers."""
+"""Install, update and rollback. Each stages a version, tries it, and makes it the current one only if it passes."""
 
 import logging
 import os
