@@ -9,7 +9,6 @@ from dsa_edge.backends import select
 from dsa_edge.deploy import drop_ins, system
 from dsa_edge.deploy.layout import HOME
 from dsa_edge.deploy.service import check_gpu
-from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import POLICIES
 from tests.support.jetson import jetson, write
 from tests.support.manual import parse
@@ -87,7 +86,7 @@ def test_a_first_install_on_a_jetson_needs_the_gpu_unless_the_cpu_is_named(blank
     assert deploy("install", kit).exit_code == 0
 
 
-def test_under_the_unit_a_jetson_does_not_start_without_its_gpu(blank, monkeypatch):
+def test_under_the_unit_a_jetson_does_not_start_without_its_gpu(blank, command, monkeypatch):
     unit = (POLICIES / "dsa-edge.service").read_text()
     assert "\nEnvironment=DSA_EDGE_JETSON_NEEDS_GPU=1\n" in unit and "\nAfter=nv-load-display-modules.service " in unit
     monkeypatch.setattr(select, "why_no_cuda", lambda: "the driver is asleep")
@@ -95,5 +94,5 @@ def test_under_the_unit_a_jetson_does_not_start_without_its_gpu(blank, monkeypat
     check_gpu("auto")  # it is no Jetson yet
     jetson(blank.root)
     check_gpu("onnxruntime")
-    with pytest.raises(DsaEdgeError, match="needs this Jetson's GPU, but the driver is asleep"):
-        check_gpu("auto")
+    result = command("serve", BUNDLE_1, "--port", "0")
+    assert result.exit_code == 1 and "needs this Jetson's GPU, but the driver is asleep" in result.stderr
