@@ -102,7 +102,7 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
             assert all(path.get_attribute("d").startswith("M") for path in page.locator("figure .line").all())
         expect(page.locator("#summary")).to_contain_text("activation rate 1.000")
         same = served.post(headers={"Authorization": "Bearer sesame"}, mode="dense", max_tokens=512).json()
-        assert page.locator(".answer").text_content() == same["choices"][0]["message"]["content"]
+        assert page.locator(".answer").text_content() == same["choices"][0]["message"]["content"].lstrip()
 
         button(page, "New conversation").click()
         with served.stepping("next_token"):
@@ -204,7 +204,8 @@ def test_after_an_outage_one_press_sends_the_question_again(page, served):
     page.unroute("**/completions")
     assert sent(page, button(page, "Send again").click) == [{"role": "user", "content": "Hello"}]
     expect(page.locator("#summary")).to_contain_text("3 tokens")
-    assert page.locator(".answer").all_text_contents() == [served.chat(max_tokens=3).choices[0].message.content]
+    whole = served.chat(max_tokens=3).choices[0].message.content
+    assert page.locator(".answer").all_text_contents() == [whole.lstrip()]
 
 
 def test_a_request_that_a_restarted_board_has_forgotten_does_not_hang(page, served):
@@ -229,7 +230,7 @@ def test_a_reload_keeps_the_conversation_for_its_tab_alone(page, served):
     expect(page.locator(".question")).to_have_text(["First", "Second"])
     expect(page.get_by_label("Prompt")).to_have_value("Third")
     messages = sent(page, button(page, "Send again").click)
-    assert [message["content"] for message in messages] == ["First", answer, "Second"]
+    assert [message["content"].lstrip() for message in messages] == ["First", answer, "Second"]
     expect(page.locator("#summary")).to_contain_text("20 tokens")
     with page.context.new_page() as other_tab:
         other_tab.goto(served.url)

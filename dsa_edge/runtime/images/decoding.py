@@ -49,7 +49,8 @@ def upright_rgb(source: object, name: str, bits: int | None = None, channels: Ch
             opened.load()
             image = _as_rgb(opened)
         else:
-            image = _as_rgb(_of_array(samples, name, recorded_bits(opened) or bits, "RGB"))
+            samples = in_8_bits(samples, name, recorded_bits(opened) or bits)  # which frees the deep ones
+            image = _as_rgb(Image.fromarray(samples))
         turn = _turn_to_upright(opened)
         return image if turn is None else image.transpose(turn)
 

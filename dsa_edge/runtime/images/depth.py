@@ -32,8 +32,11 @@ def in_8_bits(samples: Array, name: str, bits: int | None) -> Array:
             f"{name} has values up to {largest:,}, which need {largest.bit_length()} bits, and image_bits is {bits}. "
             "Raise it."
         )
-    shifted = samples >> (bits - 8)
-    return np.asarray(np.minimum(shifted, 255, out=shifted), np.uint8)  # an opaque alpha may fill all 16 bits
+    levels = np.empty(samples.shape, np.uint8)
+    np.right_shift(samples, bits - 8, out=levels, casting="unsafe")  # with no copy of the samples in between
+    if samples.shape[2:] == (4,):
+        np.putmask(levels[..., 3], samples[..., 3] >= 1 << bits, 255)  # an opaque alpha may fill all 16 bits
+    return levels
 
 
 def recorded_bits(image: Image.Image) -> int | None:
@@ -59,9 +62,10 @@ def deep_samples(image: Image.Image, name: str) -> Array | None:
         grey_and_alpha = _decoded_as(image, "RGBA").view(">u2")
         return grey_and_alpha[..., [0, 0, 0, 1]]
     # Pillow keeps one byte of a 16-bit colour, so the file is decoded once for each.
-    samples = _decoded_as(image, f"{layout};{packing}").astype(np.uint16)
-    samples <<= 8
-    samples |= _decoded_as(image, f"{layout};{_OTHER_BYTE[packing]}")
+    high = _decoded_as(image, f"{layout};{packing}")
+    low = _decoded_as(image, f"{layout};{_OTHER_BYTE[packing]}")
+    samples = np.left_shift(high, 8, dtype=np.uint16)
+    samples |= low
     return samples
 
 

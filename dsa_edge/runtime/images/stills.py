@@ -2,9 +2,10 @@
 
 import io
 import re
+from itertools import islice
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageSequence
 
 _JPEG_START = b"\xff\xd8\xff"
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # but for those that a scan's own data may hold
@@ -37,11 +38,7 @@ def is_preview(image: Any) -> bool:
 
 def _has_another_page(image: Any) -> bool:
     try:
-        for page in range(1, image.n_frames):
-            image.seek(page)
-            if not is_preview(image):
-                return True
-        return False
+        return not all(map(is_preview, islice(ImageSequence.Iterator(image), 1, None)))
     finally:
         image.seek(0)
 

@@ -96,8 +96,8 @@ export function showLatest() {
   const { thought, answer, note } = exchanges.at(-1);
   const article = element("exchanges").lastElementChild;
   article.querySelector("details").hidden = !thought;
-  grow(article.querySelector(".thought"), thought);
-  grow(article.querySelector(".answer"), answer);
+  grow(article.querySelector(".thought"), thought.trimStart());
+  grow(article.querySelector(".answer"), answer.trimStart());
   write(article.querySelector(".note"), note);
 }
 

@@ -69,7 +69,7 @@ function onReading(reading, askedAt) {
   const requests = reading.requests ?? [];
   const own = requests.find(({ id }) => running?.id?.endsWith(id));
   if (reading.requests) server = reading;
-  showQueue(requests, own);
+  showQueue(reading.requests, own);
   showControls();
   if (!running) {
     if (afterRecovery && reading.ready) afterRecovery();

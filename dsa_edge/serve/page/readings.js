@@ -96,11 +96,12 @@ function showFailure(error) {
   showState("", state, false, state);
 }
 
-// `own` is the row of this page's request, if it has one. It is marked, and kept in view.
+// `requests` are undefined while the server is away. `own` is this page's, whose row is marked and kept in view.
 export function showQueue(requests, own) {
   const body = element("queue").tBodies[0];
   body.replaceChildren();
-  for (const request of requests) {
+  element("no-requests").hidden = !requests;
+  for (const request of requests ?? []) {
     const progress = Math.floor((100 * request.prefilled_tokens) / request.prompt_tokens);
     const state = request.state === "prefill" && progress ? `prefill ${progress}%` : request.state;
     const cells = [
