@@ -47,7 +47,8 @@ def curves(
     from dsa_edge.export.model.simulation import Simulation
     from dsa_edge.export.pipeline import quantize
     from dsa_edge.export.quantized import Quantized
-    from dsa_edge.export.recipe import BypassSettings
+    from dsa_edge.export.recipe import BypassSettings, Recipe
+    from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
     from dsa_edge.export.source.checkpoint import open_checkpoint
     from dsa_edge.export.sparsity.block_gates import distil_gates
     from dsa_edge.export.sparsity.bypass import Trial, level_gates
@@ -58,11 +59,13 @@ def curves(
         facts = quantize(model, Path(folder, "q"), recipe, calibration, progress=progress)
         packed = Quantized.load(Path(folder, "q"))
     with computing(progress):
-        source, fitted, tokenizer = (
-            open_checkpoint(model).load(),
-            torch.tensor(packed.windows),
-            Tokenizer(packed.text, {}),
-        )
+        source = open_checkpoint(model).load()
+        tokenizer = Tokenizer(packed.text, facts.template_tokens)
+        settings = Recipe.model_validate(facts.recipe)
+        context = facts.architecture.max_context
+        calibration_text = read_calibration(calibration, tokenizer, settings.calibration, context)
+        data = CalibrationSet(calibration_text, tokenizer, settings.calibration, context)
+        fitted = data.fitting_windows(source, generator(settings.seed), progress)
         scored = torch.tensor(
             spread_windows(tokenizer.encode_plain(read_text(text)), fitted.shape[1], windows, tokenizer.opening)
         )

@@ -24,7 +24,7 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.traffic import weight_bytes_read
-from dsa_edge.evaluate.quality import score_windows, text_windows
+from dsa_edge.evaluate.quality import DEFAULT_WINDOW, score_windows, text_windows
 from dsa_edge.evaluate.recall import ask, make_quizzes
 from dsa_edge.evaluate.reference import Reference
 from dsa_edge.evaluate.shapes import as_exported, random_tensors
@@ -59,7 +59,8 @@ class RememberingReference(Reference):
     """Many settings are scored on the same windows."""
 
     def __init__(self, source: Source, shape: Architecture) -> None:
-        super().__init__(source, shape, DEVICE)
+        super().__init__(source, shape)
+        self.use_gpu(DEFAULT_WINDOW)
         self._remembered = cache(super().hidden)
 
     def hidden(self, tokens: Sequence[int]) -> Array:

@@ -5,10 +5,10 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -24,23 +24,48 @@ RECIPES = DATA / "export"
 REQUEST_POLICIES = Path(__file__).parent / "serve" / "policies"
 DEFAULT_RECIPE = "balanced"
 MAX_TEXT_BYTES = 32 << 20
+MAX_LINE = 4_000_000  # characters, in a file that is read a line at a time
 PARTIAL = ".partial-"  # begins the name of what a power cut may leave of `write_file`
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES, allow_nul: bool = False) -> str:
     """Read a UTF-8 file, with any line endings and with or without a byte order mark."""
+    return "".join(_read(path, lambda file: file.read(limit + 1), limit, allow_nul))
+
+
+def read_pieces(path: Path, size: int) -> Iterator[str]:
+    """Read a file as `read_text` does, `size` characters at a time."""
+    return _read(path, lambda file: file.read(size))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Read a file as `read_text` does, a line at a time. Each line keeps its end."""
+    for number, line in enumerate(_read(path, lambda file: file.readline(MAX_LINE + 1)), 1):
+        if len(line) > MAX_LINE:
+            raise DsaEdgeError(f"{path}, line {number}: it is over the limit of {MAX_LINE:,} characters. Split it.")
+        yield line
+
+
+def _read(
+    path: Path, take: Callable[[TextIO], str], limit: int = MAX_TEXT_BYTES, allow_nul: bool = False
+) -> Iterator[str]:
+    too_long = DsaEdgeError(f"{path} is over the limit of {limit >> 20} MiB. Pass a sample of it.")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(limit + 1)
+            if path.stat().st_size > limit:
+                raise too_long
+            size = 0  # a pipe has none until it is read
+            while text := take(file):
+                size += len(text.encode())
+                if size > limit:
+                    raise too_long
+                if "\0" in text and not allow_nul:
+                    raise DsaEdgeError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+                yield text
     except UnicodeDecodeError as error:
         raise DsaEdgeError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except OSError as error:
         raise DsaEdgeError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(text.encode()) > limit:
-        raise DsaEdgeError(f"{path} is over the limit of {limit >> 20} MiB. Pass a sample of it.")
-    if "\0" in text and not allow_nul:
-        raise DsaEdgeError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    return text
 
 
 def read_json_value(path: Path) -> Any:
@@ -121,13 +146,17 @@ def cache_folder() -> Path:
 
 def read_jsonl(path: Path, kind: type[Line], example: str) -> list[tuple[int, Line]]:
     """Each line that is not blank, with its number."""
-    lines = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            if line.strip():
-                lines.append((number, kind.model_validate_json(line)))
-        except ValidationError as error:
-            raise DsaEdgeError(f"{path}, line {number}: {explain(error)}. A line looks like {example}") from error
+    lines = list(parse_jsonl(path, read_text(path).split("\n"), kind, example))
     if not lines:
         raise DsaEdgeError(f"{path} is empty. A line looks like {example}")
     return lines
+
+
+def parse_jsonl(path: Path, lines: Iterable[str], kind: type[Line], example: str) -> Iterator[tuple[int, Line]]:
+    """Parse the lines of `path` that are not blank, and give each with its number."""
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield number, kind.model_validate_json(line.removesuffix("\n"))
+        except ValidationError as error:
+            raise DsaEdgeError(f"{path}, line {number}: {explain(error)}. A line looks like {example}") from error

@@ -9,7 +9,7 @@ from typing import Any
 from dsa_edge.bundle.manifest import Source
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_text
-from dsa_edge.lora.config import CONFIG_FILE, HOW_TO_MERGE, WEIGHTS_FILE, AdapterConfig
+from dsa_edge.lora.config import CONFIG_FILE, HOW_TO_FUSE, HOW_TO_MERGE, WEIGHTS_FILE, AdapterConfig
 
 SMALL_FILES = [
     *("config.json", "generation_config.json", "*token*.json", "*.jinja"),
@@ -21,7 +21,7 @@ BRING_THE_ORIGINAL = (
     "On Hugging Face, the model card names that as its base model."
 )
 ADAPTER_FILE = re.compile(r"adapter_config\.json|(adapter|(.*[_.-])?lora(?![a-z])).*\.(safetensors|bin|pth?|npz)", re.I)
-_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_MLX_FILE = re.compile(r"adapters\.(safetensors|npz)")
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,9 @@ class ModelFiles:
     adapter: Path | None = None
 
     @property
-    def text(self) -> Path:
-        """The folder of the tokenizer and the chat template. An adapter's own replace its base's."""
-        if self.adapter and any((self.adapter / name).exists() for name in _TEXT_FILES):
-            return self.adapter
-        return self.checkpoint
+    def folders(self) -> list[Path]:
+        """The adapter's folder, if there is one, and then the checkpoint's."""
+        return [self.adapter, self.checkpoint] if self.adapter else [self.checkpoint]
 
     def newest(self, name: str) -> Path:
         """The adapter's file of this name if it has one, and otherwise the checkpoint's."""
@@ -43,7 +41,7 @@ class ModelFiles:
 
 
 def locate(wanted: Source) -> ModelFiles:
-    """An adapter's base is the checkpoint beside it, or else `wanted.base`, or else the one that its config names."""
+    """Finds a model's files. An adapter's base is `wanted.base`, or else the one that its config names."""
     folder, source = fetch(wanted.model, SMALL_FILES, wanted.revision)
     if not (folder / CONFIG_FILE).exists():
         _check_checkpoint(folder, source)
@@ -51,22 +49,39 @@ def locate(wanted: Source) -> ModelFiles:
     config = AdapterConfig.of(read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
     if not (weights_folder(source) / WEIGHTS_FILE).is_file():
         raise DsaEdgeError(f"{wanted.model} has no {WEIGHTS_FILE}. dsa-edge reads safetensors only: save it as such.")
-    if _has_weights(folder):
-        _check_checkpoint(folder, source)
-        return ModelFiles(source.model_copy(update={"base": source}), folder, folder)
+    if wanted.base is None and _has_weights(folder):
+        raise DsaEdgeError(
+            f"{wanted.model} is ambiguous: it holds an adapter beside whole weights, into which that may be merged "
+            f"already. If those weights are the adapter's base, export with `--base {wanted.model}`. If they are the "
+            "merged model, give --base the model that it was trained on, or move the adapter's files away."
+        )
     if not (named := wanted.base or _named_base(config)):
         raise DsaEdgeError(f"{wanted.model} is an adapter that does not name its base. Give that with --base.")
     try:
         base_folder, base = fetch(named.model, SMALL_FILES, named.revision)
-        if (base_folder / CONFIG_FILE).exists():
+        if (base_folder / CONFIG_FILE).exists() and not base_folder.samefile(folder):
             raise DsaEdgeError(f"{named.model} holds an adapter too. {HOW_TO_MERGE}")
         _check_checkpoint(base_folder, base)
     except DsaEdgeError as error:
         raise DsaEdgeError(
             f"The base of the adapter {wanted.model} cannot be used. {error} "
-            "Name the base with `export --base`, or put the adapter's files in its folder."
+            "Name the base with `export --base`. For `tune` and `eval`, put the adapter's files in the base's folder, "
+            "and give that as --reference."
         ) from error
     return ModelFiles(source.model_copy(update={"base": base}), base_folder, folder)
+
+
+def find_again(recorded: Source, reference: str | None) -> Source:
+    """Where to look for a bundle's source, which may have moved to `reference`.
+
+    If an adapter's base is gone from its folder, it is the weights beside the adapter, or else the one that it names.
+    """
+    wanted = recorded.moved_to(reference)
+    base = wanted.base
+    if base is None or base.revision or Path(base.model).expanduser().is_dir():
+        return wanted
+    is_beside = _has_weights(Path(wanted.model).expanduser())
+    return wanted.model_copy(update={"base": Source(model=wanted.model, revision=None) if is_beside else None})
 
 
 def weights_folder(source: Source) -> Path:
@@ -102,9 +117,11 @@ def refuse_adapter(folder: Path, model: str) -> None:
     """Refuses an adapter that is not PEFT's. The weights beside it are its base, which is not the model meant."""
     found = sorted(path.name for path in folder.glob("*") if ADAPTER_FILE.fullmatch(path.name))
     if found and CONFIG_FILE not in found:
+        is_mlx = any(map(_MLX_FILE.fullmatch, found))
+        advice = "Add that file, or merge it with the tool that trained it and move the adapter's files away."
         raise DsaEdgeError(
             f"{model} holds a LoRA or other adapter ({found[0]}) without PEFT's {CONFIG_FILE}, so it cannot be merged. "
-            "Add that file, or merge it with the tool that trained it and move the adapter's files out of the folder."
+            + (f"Its name is that of an mlx-lm adapter. {HOW_TO_FUSE}" if is_mlx else advice)
         )
 
 

@@ -7,6 +7,7 @@ recovery_steps: 0     # Adam steps in which each pruned FFN learns from the sour
 scales: int8          # the type of each INT4 group's scale; float16 takes twice the bytes
 cache: int8           # the type of the KV cache, unless a command's --cache says otherwise; or fp16
 max_cache_kl: 0.005   # with `cache: int8`, a model that it moves by more than this keeps FP16
+max_kl: null          # as --max-kl. With null, the default mode's KL may be 0.3, and tuning may not make dense worse
 
 # The head scans the vocabulary in INT4, and scores the best token of each bucket again in INT8.
 head:

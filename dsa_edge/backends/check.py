@@ -43,7 +43,7 @@ def check_outputs(backend: Backend, expected: Expected) -> Agreement:
     rows = [backend.prefill(tokens[:first], 0)]
     rows += [backend.decode(tokens[at], at, Sparsity())[0] for at in range(first, len(tokens))]
     later = [Row(tokens[at], at, logits=True) for at in range(first, len(tokens))]
-    steps = [later[:2], later[2:FEW_ROWS]] if hasattr(backend, "step") else []  # a program's own back end may have none
+    steps = [later[:2], later[2:FEW_ROWS]]
     few = [row for some in steps if some for row in backend.step(some).logits]
     kl = float(np.max([_kl(logits, expected) for logits in (rows, [rows[0], *few, *rows[1 + len(few) :]])]))
     gated = Sparsity(expected.threshold)

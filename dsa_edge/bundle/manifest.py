@@ -1,6 +1,7 @@
 """What manifest.json says about a bundle."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,23 @@ TUNED_DEFAULT_MODE = "conservative"
 
 
 class Source(Record):
-    model: str  # a Hugging Face name, or an absolute path
+    model: str  # a Hugging Face name, or a folder: absolute, or from ~ if it is under the home folder
     revision: str | None
     base: "Source | None" = Field(default=None, exclude_if=lambda base: base is None)  # if `model` is an adapter
+    # Of all the weights, with the base's. Version 0.1.0 stored none.
+    sha256: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+
+    def relative_to_home(self) -> "Source":
+        """The same source with `~` for the home folder, whose path tells the user's name."""
+        model = self.model
+        for home in (Path.home(), Path.home().resolve()):
+            if Path(model).is_relative_to(home):
+                model = str("~" / Path(model).relative_to(home))
+        return self.model_copy(update={"model": model, "base": self.base and self.base.relative_to_home()})
 
     def moved_to(self, model: str | None) -> "Source":
         """The same model under another name, if one is given. An adapter keeps its base."""
-        return Source(model=model, revision=None, base=self.base) if model else self
+        return self.model_copy(update={"model": model, "revision": None}) if model else self
 
 
 class Calibration(Record):
@@ -171,7 +182,7 @@ class EncodedFrame(Record):
 
 
 class Expected(Record):
-    """expected.json: what export computed for a short text, for any back end to be checked against."""
+    """expected.json: what export computed for a fixed passage, for any back end to be checked against."""
 
     tokens: list[int]
     likeliest: list[list[int]]  # after each of the last few tokens, dense: the likeliest next ones

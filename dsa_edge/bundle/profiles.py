@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import shutil
 import zipfile
 import zlib
 from contextlib import suppress
@@ -15,7 +16,8 @@ from dsa_edge.bundle.store import PROFILES_FOLDER, Bundle
 from dsa_edge.description.layers import PROJECTIONS
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.files import clear_partial, write_file
+from dsa_edge.files import PARTIAL, clear_partial, write_file
+from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.records import Record
 
@@ -95,6 +97,57 @@ def remove_profile(folder: Path, name: str) -> None:
         _existing(folder, name).unlink()
     finally:
         _tidy(folder)
+
+
+def bias_shift(bundle: Bundle, projection: str, mean_shift: Array) -> Array:
+    """What a projection's bias must gain when its mean moves, for the dense model to stay as it was."""
+    weights = bundle.graph.weights
+    stored = {key: in_memory(array) for key, array in weights.items() if key.startswith(f"{projection}.")}
+    shift: Array = mean_shift.astype(np.float32) @ bundle.manifest.architecture.weight_format.matrix(stored, projection)
+    return shift
+
+
+def carry_profiles(old: Bundle, tuned: Bundle, before: dict[float, float], after: dict[float, float]) -> list[str]:
+    """Gives a tuned bundle the profiles of the one that it was tuned from, and returns their names.
+
+    `before` and `after` have the two bundles' thresholds by rate, fitted to one and the same text. A profile keeps its
+    ratio to them, and moves the means as far as it did. Any other file of that folder, such as a profile that `old`
+    could not use either, is copied as it is.
+    """
+    if (old.path / PROFILES_FOLDER).is_dir():
+        unfinished = shutil.ignore_patterns(f"{PARTIAL}*")
+        shutil.copytree(old.path / PROFILES_FOLDER, tuned.path / PROFILES_FOLDER, symlinks=True, ignore=unfinished)
+    faults = profile_faults(old)
+    names = [name for name in profile_names(old.path) if name not in faults]
+    rates = sorted(before)
+    for name in names:
+        record, profile = read_profile(old, name)
+        shifts = Tensors()
+        for projection in projections(old):
+            mean = f"{projection}.mean"
+            shifts[mean] = (profile.tensors[mean] - old.graph.weights[mean]).astype(np.float16)
+            shifts[f"{projection}.bias"] = bias_shift(tuned, projection, shifts[mean])
+        ratios = [record.thresholds[rate] / before[rate] if before[rate] else 1 for rate in rates]
+        thresholds = {1: 0} | {rate: after[rate] * float(np.interp(rate, rates, ratios)) for rate in after}
+        changes = {"bundle": bundle_digest(tuned), "thresholds": thresholds}
+        save_profile(tuned, name, record.model_copy(update=changes), shifts, profile.state_mean)
+    return names
+
+
+def holds_only_profiles_of(folder: Path, bundle: Bundle) -> bool:
+    """Whether each file among a folder's profiles is the bundle's own, or was carried over from one that it has."""
+    for path in (folder / PROFILES_FOLDER).glob("*"):
+        own = bundle.path / PROFILES_FOLDER / path.name
+        if not path.name.startswith(PARTIAL) and not (own.exists() and _origin(path) == _origin(own)):
+            return False
+    return True
+
+
+def _origin(path: Path) -> object:
+    """What tells one measurement from another, and survives `carry_profiles`."""
+    with suppress(OSError, *_DAMAGE), np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
+        return stored["state"].tobytes()
+    return path.read_bytes() if path.is_file() else path.resolve()
 
 
 def choose_sparsity(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,19 +65,19 @@ class FolderFormat(Generic[Content]):
             if changed := [name for name, stamp in self._stamps(folder).items() if stamp != before[name]]:
                 raise DsaEdgeError(f"{folder / changed[0]} changed while it was read. Start again once it is whole.")
 
-    def check_replaceable(self, folder: Path) -> None:
-        """Refuse to replace anything but an empty folder or one of this format."""
+    def check_replaceable(self, folder: Path, kept: Collection[str] = ()) -> None:
+        """Refuse to replace anything but an empty folder or one of this format. The caller carries over `kept`."""
         if not folder.exists():
             return
         if not folder.is_dir():
             raise DsaEdgeError(f"{folder} is a file. Give -o the name of a folder.")
         names = {path.name for path in folder.iterdir() if not path.name.startswith(PARTIAL)}
         hollow = {name for name in names & self.folders if _holds_nothing(folder / name)}
-        foreign = names - self.members - self.derived - hollow - {self.index} if self.index in names else names
+        foreign = names - self.members - self.derived - hollow - {self.index, *kept} if self.index in names else names
         if foreign:
             raise DsaEdgeError(
-                f"{folder} holds {min(foreign)}, which `dsa-edge {self.command}` did not write and would "
-                "lose by replacing the folder. Move it away, or give -o another folder."
+                f"{folder} holds {min(foreign)}, which replacing the folder would lose. "
+                "Move it away, or give -o another folder."
             )
 
     def _stamps(self, folder: Path) -> dict[str, tuple[int, ...] | None]:

@@ -12,10 +12,15 @@ from dsa_edge.cli.inspect import print_ladder
 from dsa_edge.cli.options import PATH, as_json, together
 from dsa_edge.errors import require
 from dsa_edge.export.recipe import MAX_TUNING_TOKENS, shipped_recipes
+from dsa_edge.export.sparsity.modes import DEFAULT_MAX_KL
 from dsa_edge.files import DEFAULT_RECIPE
 
 _output = click.option("-o", "--output", type=PATH, required=True, help="The folder to write.")
-_max_kl = click.option("--max-kl", type=float, help="Fail if the adaptive mode is further than this from the source.")
+_max_kl = click.option(
+    "--max-kl",
+    type=float,
+    help=f"Fail if the default mode's KL from the source is higher.  [default: the recipe's, or {DEFAULT_MAX_KL}]",
+)
 _tokens = click.option(
     "--tokens", type=click.IntRange(1, MAX_TUNING_TOKENS), help="Tokens to tune on.  [default: 2.5 to 4 million]"
 )
@@ -39,7 +44,7 @@ _options = together(
     _max_kl,
     as_json,
 )
-_NEEDED = ("torch", "safetensors", "huggingface_hub")
+_NEEDED = ("torch", "transformers", "safetensors", "huggingface_hub")
 _TRY_IT = "Try it with `dsa-edge run` or `dsa-edge chat`."
 
 
@@ -51,7 +56,7 @@ def quantize(output: Path, as_json: bool, **options: Any) -> None:
     from dsa_edge.export import pipeline
 
     _report(pipeline.quantize(output=output, progress=ConsoleProgress(), **options), output, as_json)
-    note(f"Wrote {output}. `dsa-edge export` makes a bundle of it.")
+    _note_written(output, "`dsa-edge export` makes a bundle of it.")
 
 
 @click.command()
@@ -67,11 +72,12 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
 
     manifest = pipeline.export(output=output, progress=ConsoleProgress(), **options)
     _report(manifest, output, as_json)
-    note(f"Wrote {output}. {_TRY_IT}")
+    _note_written(output, _TRY_IT)
     if not manifest.tuning and not manifest.architecture.bypass:
         text, folder = options.get("calibration"), output if output.name not in ("", "..") else output.resolve()
         words = ["dsa-edge", "tune", folder, "-o", f"{folder}-tuned", *(["--text", text] if text else [])]
         words += ["--images", options["images"]] if options.get("images") else []
+        words += [] if options.get("max_kl") is None else ["--max-kl", options["max_kl"]]
         note(f"For faster modes, tune it, on a GPU if you can:\n  {shlex.join(map(str, words))}")
 
 
@@ -90,7 +96,13 @@ def tune(output: Path, as_json: bool, **options: Any) -> None:
     from dsa_edge.export import pipeline
 
     _report(pipeline.tune(output=output, progress=ConsoleProgress(), **options), output, as_json)
-    note(f"Wrote {output}. {_TRY_IT}")
+    _note_written(output, _TRY_IT)
+
+
+def _note_written(output: Path, advice: str) -> None:
+    note(f"Wrote {output}. {advice}")
+    if output.expanduser().samefile(Path()):
+        note("It replaced the folder that your shell is in. Run `cd .` to enter the new one.")
 
 
 def _report(result: Provenance, output: Path, as_json: bool) -> None:

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.bundle.profiles import ProfileRecord, bundle_digest, projections, save_profile
+from dsa_edge.bundle.profiles import ProfileRecord, bias_shift, bundle_digest, projections, save_profile
 from dsa_edge.bundle.store import Bundle
-from dsa_edge.description.tensors import Array, Tensors
+from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
-from dsa_edge.evaluate.windows import spread_windows
-from dsa_edge.files import read_text
-from dsa_edge.ops.mapping import in_memory
+from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.drift import head_inputs
@@ -79,19 +77,19 @@ def add_profile(
 
 def _windows(bundle: Bundle, path: Path) -> Array:
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    tokens, size = tokenizer.encode_plain(read_text(path)), min(_WINDOW, bundle.manifest.architecture.max_context)
+    size = min(_WINDOW, bundle.manifest.architecture.max_context)
+    tokens = UserText.read(path, tokenizer, size, ceil_div(MOST_TOKENS, size), plain=True).tokens
     if len(tokens) < MIN_TOKENS:
         raise DsaEdgeError(f"{path} has {len(tokens):,} tokens, and a profile needs {MIN_TOKENS:,}. Give more text.")
     return spread_windows(tokens, size, round(min(len(tokens), MOST_TOKENS) / size), tokenizer.opening)
 
 
 def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
-    """A bias moves by what its mean's move contributes, so the dense model stays as it was."""
-    weights, form, shifts = bundle.graph.weights, bundle.manifest.architecture.weight_format, dict[str, Array]()
+    """What the text adds to each mean and each bias."""
+    shifts = Tensors()
     for name in projections(bundle):
-        shifts[f"{name}.mean"] = shift = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
-        stored = {key: in_memory(array) for key, array in weights.items() if key.startswith(f"{name}.")}
-        shifts[f"{name}.bias"] = shift.astype(np.float32) @ form.matrix(stored, name)
+        shifts[f"{name}.mean"] = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
+        shifts[f"{name}.bias"] = bias_shift(bundle, name, shifts[f"{name}.mean"])
     return shifts
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from dsa_edge.description.tensors import Array, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.recall import DEPTHS, ask, attention_covered, cached_text, make_quizzes
+from dsa_edge.evaluate.source_check import check_recorded_kl
 from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
 from dsa_edge.ops.step import Row, Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -65,7 +67,7 @@ def text_windows(
     if not 3 <= window <= limit:
         raise DsaEdgeError(f"--window {window} is out of range. Choose from 3 to the model's limit, {limit:,}.")
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    tokens = UserText.read(path).tokens(tokenizer)
+    tokens = UserText.read(path, tokenizer, window, count or most).tokens
     available = windows_in(tokens, window, tokenizer.opening)
     if available < (count or 1):
         raise DsaEdgeError(
@@ -123,13 +125,20 @@ def measure_quality(
     """Starts the back end and the source, scores the windows, and with `recall` asks for planted facts."""
     require("export", "eval --text", "torch", "transformers")
     check_backend(backend)
-    quizzes = make_quizzes(windows, Tokenizer(bundle.text, bundle.manifest.template_tokens)) if recall else []
+    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
+    quizzes = make_quizzes(windows, tokenizer) if recall else []
     from dsa_edge.evaluate.reference import Reference
 
     manifest, length = bundle.manifest, windows.shape[1]
-    source = Reference(manifest.source.moved_to(reference), manifest.architecture, "auto" if recall else "cpu")
+    source = Reference(manifest.source, manifest.architecture, reference)
+    if manifest.source.sha256 is None:
+        sample = np.array([bundle.expected().tokens])
+        dense_kl = partial(_dense_kl, bundle, source, backend, reserve)
+        check_recorded_kl(manifest, tokenizer, sample, dense_kl, reference or manifest.source.model)
     stride = ceil_div(length, _SCORED_IN_LONG) if recall and length > _LONG_WINDOW else 1
     with closing(open_on_bundle(backend, bundle, length, reserve)) as running:
+        source.use_gpu(length)  # once the back end has taken its share
+        progress.note(f"The source runs on the {'GPU' if source.device == 'cuda' else 'CPU'}.")
         quality = score_windows(running, source, windows, sparsity, progress, stride)
         ours, theirs, text = [], [], None
         for quiz in progress.track(quizzes, "Asking for facts") if recall else ():
@@ -145,3 +154,8 @@ def measure_quality(
         covered = attention_covered(bundle, quizzes[0], sparsity, reserve, text)
         found = Recall(float(np.mean(ours)), float(np.mean(theirs)), int(np.size(ours)), by_depth, covered)
     return replace(quality, recall=found)
+
+
+def _dense_kl(bundle: Bundle, source: ReferenceModel, backend: str, reserve: int, windows: Array) -> float:
+    with closing(open_on_bundle(backend, bundle, windows.shape[1], reserve)) as running:
+        return score_windows(running, source, windows, Sparsity()).kl

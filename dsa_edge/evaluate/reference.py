@@ -11,15 +11,27 @@ import torch
 import transformers
 
 from dsa_edge.bundle.manifest import Source
+from dsa_edge.checkpoint_weights import check_weights
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.hub import ADAPTER_FILE, locate, text_name, weights_folder
+from dsa_edge.hub import ADAPTER_FILE, find_again, locate, text_name, weights_folder
 from dsa_edge.lora.config import HOW_TO_MERGE
 from dsa_edge.lora.merge import Adapter
 
 ROWS = 1024  # in one call of the model
-_SPARE_BYTES = 2 * 10**9
+_SPARE_BYTES = 2 * 10**9  # for activations, logits and what the allocator keeps back
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Holds back transformers' advice, which is meant for those who call it themselves."""
+    verbosity = transformers.utils.logging.get_verbosity()
+    transformers.utils.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.utils.logging.set_verbosity(verbosity)
 
 
 @contextmanager
@@ -65,29 +77,36 @@ def _merge(model: Any, folder: Path) -> None:
     model.config.get_text_config().vocab_size = len(embedding.weight)
 
 
-def _roomy_device(model: Any) -> str:
-    """Beside the weights there must be room for a long text's cache and scores, and for the bundle's back end."""
-    needed = 2 * model.get_memory_footprint() + _SPARE_BYTES
-    return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed else "cpu"
-
-
 class Reference:
-    def __init__(self, source: Source, shape: Architecture, device: str = "cpu") -> None:
-        """The device "auto" is torch's GPU if there is one with room for the model, and otherwise the CPU."""
+    def __init__(self, source: Source, shape: Architecture, moved_to: str | None = None) -> None:
+        """Loads a bundle's source onto the CPU. Other weights than those that `source` records are refused."""
         transformers.utils.logging.disable_progress_bar()
         with _loading():
-            files = locate(source)
+            files = locate(find_again(source, moved_to))
+        check_weights(source, files)
         self._model = _load(files.source.base or files.source, bool(shape.vision))
         if files.adapter:
             _merge(self._model, files.adapter)
         config = self._model.config.get_text_config()
         sizes = config.vocab_size, config.hidden_size, config.num_hidden_layers
         if sizes != (shape.vocabulary, shape.hidden, shape.layers):
-            raise DsaEdgeError(f"{source.model} is not this bundle's source. Name the right one with --reference.")
-        self.device = _roomy_device(self._model) if device == "auto" else device
-        self._model.to(self.device)
+            raise DsaEdgeError(
+                f"{files.source.model} is not this bundle's source. Name the right one with --reference."
+            )
+        self._shape = shape
+        self.device = "cpu"
         # transformers chooses LongRoPE's table by the last position of each call.
         self._first_rows = max(ROWS, shape.long_rope.beyond + 1 if shape.long_rope else 0)
+
+    def use_gpu(self, length: int) -> None:
+        """Moves the model to torch's GPU, if that has room for it and for a text of so many tokens."""
+        shape = self._shape
+        cache = 2 * shape.layers * shape.kv_heads * shape.head_size * length
+        scores = 3 * shape.heads * min(length, self._first_rows) * length  # with their mask and their softmax
+        needed = self._model.get_memory_footprint() + 4 * (cache + scores) + _SPARE_BYTES
+        if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed:
+            self.device = "cuda"
+            self._model.to(self.device)
 
     @torch.no_grad()
     def hidden(self, tokens: Sequence[int]) -> Array:

@@ -1,5 +1,6 @@
 """The stages of `quantize`, `export` and `tune`, in order."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from dsa_edge.bundle.manifest import Manifest, Provenance, Source
-from dsa_edge.bundle.profiles import profile_names
-from dsa_edge.bundle.store import BUNDLE, open_bundle
+from dsa_edge.bundle.profiles import carry_profiles
+from dsa_edge.bundle.store import BUNDLE, PROFILES_FOLDER, Bundle, open_bundle
+from dsa_edge.checkpoint_weights import weights_digest
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.tensors import Tensors
+from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
 from dsa_edge.export.compression.prune import choose_neurons
 from dsa_edge.export.compression.sensitivity import measure_sensitivity
@@ -20,12 +23,14 @@ from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.export.needs import note_space, note_time
-from dsa_edge.export.output import check_room, finish_bundle, writing
+from dsa_edge.export.output import check_room, finish_bundle, make_router, writing
 from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.quantized import QUANTIZED, Quantized
 from dsa_edge.export.recipe import Recipe, load_recipe
-from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText
+from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
 from dsa_edge.export.source.checkpoint import open_checkpoint
+from dsa_edge.export.source.origin import open_source
+from dsa_edge.export.source.parity import check_parity
 from dsa_edge.export.source.ranges import within_fp16
 from dsa_edge.export.sparsity.block_gates import distil_gates
 from dsa_edge.export.sparsity.bypass import Trial, check_blocks, level_gates
@@ -58,11 +63,12 @@ def quantize(
     images: Path | None = None,
 ) -> Provenance:
     """Do the slow stages, and save what `export` needs to finish without the checkpoint."""
+    output = output.expanduser().resolve()
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
     with writing(output, QUANTIZED, max_kl) as folder, computing(progress):
         quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
         pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
-        quantized.save(folder)
+        replace(quantized, router=make_router(quantized, settings, progress)).save(folder)
     return quantized.provenance
 
 
@@ -84,10 +90,9 @@ def export(
     `tokens` are those to `tune` on. `base` replaces the base that an adapter names. `images` is a folder of
     pictures like those that a vision-language model will see.
     """
-    settings, request = (
-        load_recipe(recipe or DEFAULT_RECIPE, keep),
-        TuningRequest(output, calibration, tokens, images=images),
-    )
+    output = output.expanduser().resolve()
+    settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
+    request = TuningRequest(output, calibration, tokens, images=images, max_kl=max_kl)
     if tune and settings.bypass.use != "never":
         raise DsaEdgeError(NO_BYPASS)
     with writing(output, BUNDLE, max_kl) as folder:
@@ -99,8 +104,13 @@ def export(
                 if recipe is None:
                     settings = Recipe.model_validate(quantized.provenance.recipe | ({"keep": keep} if keep else {}))
                 settings = _with_older_formats(model, quantized.provenance, settings, progress)
-                _check_settled(model, quantized.provenance, settings, calibration, None if tune else images)
-                _note_kernel_limits(quantized.provenance.architecture, progress)
+                done = quantized.provenance
+                tokenizer = Tokenizer(quantized.text, done.template_tokens)
+                text = read_calibration(calibration, tokenizer, settings.calibration, done.architecture.max_context)
+                _check_settled(model, done, settings, text if calibration else None, None if tune else images)
+                _note_kernel_limits(done.architecture, progress)
+                if not tune:  # which checks the source itself, and has its own text for the router
+                    quantized = _with_router_text(_with_digest(quantized), settings, text, tokenizer, progress)
             else:
                 quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
         if tune:
@@ -122,20 +132,40 @@ def tune(
     max_kl: float | None = None,
     images: Path | None = None,
 ) -> Manifest:
-    """Make a tuned bundle of a bundle. `output` may be the same folder."""
+    """Make a tuned bundle of a bundle, with its profiles. `output` may be the same folder."""
+    output = output.expanduser().resolve()
+    request = TuningRequest(output, text, tokens, reference, images, max_kl)
     opened = open_bundle(bundle)
-    if names := profile_names(opened.path):
-        progress.note(f"A profile fits one set of weights. Add these to the tuned bundle again: {', '.join(names)}.")
     provenance = Provenance(**{name: getattr(opened.manifest, name) for name in Provenance.model_fields})
     tensors = {name: in_memory(array) for name, array in opened.graph.weights.items()}
     settings = Recipe.model_validate(provenance.recipe)
-    with writing(output, BUNDLE, max_kl) as folder:
-        untuned = Quantized(provenance, tensors, np.zeros((0, 0), np.int64), opened.text)
-        tuned = tune_model(untuned, settings, TuningRequest(output, text, tokens, reference, images), progress)
+    with writing(output, BUNDLE, max_kl, opened) as folder:
+        untuned = Quantized(provenance, tensors, opened.text, np.array([opened.expected().tokens]))
+        tuned = tune_model(untuned, settings, request, progress)
         with computing(SILENT):
             manifest = finish_bundle(tuned, settings, folder, max_kl, progress)
+        if (opened.path / PROFILES_FOLDER).is_dir():
+            _carry_profiles(opened, open_bundle(folder), tuned.windows, progress)
     discard_tuning(output)
     return manifest
+
+
+def _carry_profiles(old: Bundle, tuned: Bundle, windows: Array | None, progress: Progress) -> None:
+    """Their texts are not kept, so the change in the gate's scores is measured on `windows` of the tuning text."""
+
+    def thresholds(bundle: Bundle) -> dict[float, float]:
+        manifest = bundle.manifest
+        rates = [rung.rate for rung in manifest.ladder[1:]]
+        with computing(SILENT):
+            simulation = Simulation(bundle.graph.weights, manifest.architecture, SILENT)
+            quantiles = Quantiles(simulation, torch.tensor(windows))
+            return dict(zip(rates, fit_thresholds(simulation, quantiles, rates, manifest.ungated), strict=True))
+
+    if names := carry_profiles(old, tuned, *map(thresholds, progress.track([old, tuned], "Carrying the profiles"))):
+        progress.note(
+            f"These profiles were carried over to the tuned weights: {', '.join(names)}. "
+            "`dsa-edge profile add --replace` measures one again."
+        )
 
 
 def _quantize(
@@ -148,9 +178,8 @@ def _quantize(
     folder: Path,
     progress: Progress,
 ) -> Quantized:
-    text = CalibrationText.read(calibration)
     checkpoint = open_checkpoint(model, progress, base=Source(model=base, revision=None) if base else None)
-    if base and (checkpoint.source.base or checkpoint.source).model == checkpoint.source.model:
+    if base and not checkpoint.adapter:
         raise _needs_no_base(model)
     _note_kernel_limits(checkpoint.architecture, progress)
     groups = groups_to_keep(checkpoint.architecture, recipe.keep)
@@ -158,16 +187,21 @@ def _quantize(
     planned = preview(checkpoint.architecture, recipe).shape
     check_room(folder, planned)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
+    text = read_calibration(calibration, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
     data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
     pictures = Pictures.for_model(checkpoint.architecture, images, recipe.pictures, progress)
     record = data.record.model_copy(update={"images_sha256": pictures.sha256 if pictures else None})
     form, sampling = planned.weight_format, data.sampling_plan(checkpoint.architecture)
     note_space(checkpoint.architecture, planned, recipe, sampling, progress)
     network = checkpoint.load(progress)
+    for _ in progress.track(range(1), "Comparing with transformers"):
+        check_parity(checkpoint, network)
+    source = checkpoint.source.relative_to_home().model_copy(update={"sha256": weights_digest(checkpoint.files)})
     note_time(network, data.held_out[0], recipe, sampling, progress)
     network = within_fp16(network, data.held_out[0])
     settled = [getattr(recipe, key) for key in _SETTLED_BY_QUANTIZE]
-    journal = Journal(output, (checkpoint.fingerprint(), settled, text.sha256, record.images_sha256), progress)
+    inputs = checkpoint.fingerprint(), settled, text.sha256, record.images_sha256
+    journal = Journal(output, inputs, progress, text.key if calibration else None)
 
     def calibrate() -> Tensors:
         random = generator(recipe.seed)
@@ -213,7 +247,7 @@ def _quantize(
         if bypass:
             shape, tensors = gated.shape, gated.tensors
     provenance = Provenance(
-        source=checkpoint.source,
+        source=source,
         architecture=shape,
         recipe=recipe.model_dump(),
         calibration=record,
@@ -224,7 +258,7 @@ def _quantize(
         ladder=ladder,
         bypass=bypass,
     )
-    return Quantized(provenance, tensors, scores["windows"], checkpoint.text)
+    return Quantized(provenance, tensors, checkpoint.text, scores["windows"])
 
 
 def _needs_no_base(model: str) -> DsaEdgeError:
@@ -240,13 +274,43 @@ def _with_older_formats(model: str, done: Provenance, recipe: Recipe, progress: 
     return recipe.model_copy(update=older)
 
 
-def _check_settled(
-    model: str, done: Provenance, recipe: Recipe, calibration: Path | None, images: Path | None = None
-) -> None:
+def _with_digest(model: Quantized) -> Quantized:
+    """Adds the source's digest to a folder that has none, if the source is still in its own folder.
+
+    Without one, `tune` and `eval` need the calibration text to tell the source, and a bundle does not hold that.
+    """
+    source = model.provenance.source
+    if source.sha256 or source.revision or (source.base and source.base.revision):  # nothing is downloaded for this
+        return model
+    try:
+        source = open_source(model, None, None, SILENT)[0]
+    except DsaEdgeError:
+        return model
+    return replace(model, provenance=model.provenance.model_copy(update={"source": source}))
+
+
+def _with_router_text(
+    model: Quantized, recipe: Recipe, text: UserText, tokenizer: Tokenizer, progress: Progress
+) -> Quantized:
+    """Swaps a quantized folder's router for windows of `text`, if the recipe asks for another router."""
+    done = model.provenance
+    if model.router is None or recipe.router == Recipe.model_validate(done.recipe).router:
+        return model
+    if text.sha256 != done.calibration.sha256:
+        progress.note(
+            "A quantized folder does not hold its calibration text, so the new router is distilled on the built-in "
+            f"one. To use {done.calibration.name}, give it as --calibration."
+        )
+    window = min(recipe.calibration.window, done.architecture.max_context, len(text.tokens))
+    windows = spread_windows(text.tokens, window, ceil_div(recipe.router.length, window), tokenizer.opening)
+    return replace(model, windows=windows, router=None)
+
+
+def _check_settled(model: str, done: Provenance, recipe: Recipe, text: UserText | None, images: Path | None) -> None:
     """An option that comes too late to take effect is refused, unless it repeats what was done."""
     asked, then = recipe.model_dump(), Recipe.model_validate(done.recipe).model_dump()
     conflicts = [f"{key} {then[key]}" for key in (*_SETTLED_BY_QUANTIZE, "bypass") if asked[key] != then[key]]
-    if calibration and CalibrationText.read(calibration).sha256 != done.calibration.sha256:
+    if text and text.sha256 != done.calibration.sha256:
         conflicts.append(f"the calibration text {done.calibration.name}")
     pictures = Pictures.for_model(done.architecture, images, recipe.pictures, SILENT) if images else None
     if pictures and pictures.sha256 != done.calibration.images_sha256:

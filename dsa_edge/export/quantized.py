@@ -1,18 +1,20 @@
-"""What `quantize` writes: the compressed model, and the tokens that the router is distilled on."""
+"""What `quantize` writes: the compressed model, and its router."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file, save
 
 from dsa_edge.bundle.lift import lift_architecture
-from dsa_edge.bundle.manifest import FORMAT_VERSION, Provenance
+from dsa_edge.bundle.manifest import FORMAT_VERSION, Provenance, RouterReport
 from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextAssets
 from dsa_edge.description.tensors import Array, Tensors
 
 _TENSORS_FILE = "quantized.safetensors"
-_WINDOWS = "calibration.windows"
+_WINDOWS = "calibration.windows"  # which version 0.1.0 stored in place of the router
+_ROUTER_KLS = "calibration.router_kls"
 
 QUANTIZED = FolderFormat(
     noun="quantized model",
@@ -25,14 +27,23 @@ QUANTIZED = FolderFormat(
 
 
 @dataclass(frozen=True)
+class Router:
+    tensors: Tensors
+    report: RouterReport
+
+
+@dataclass(frozen=True)
 class Quantized:
     provenance: Provenance
     tensors: Tensors
-    windows: Array
     text: TextAssets
+    windows: Array | None = None  # of the text that it was fitted to. That may be private, so they are never saved
+    router: Router | None = None  # as the provenance's recipe describes it
 
     def save(self, folder: Path) -> None:
-        (folder / _TENSORS_FILE).write_bytes(save({**self.tensors, _WINDOWS: self.windows}))
+        assert self.router
+        kls = np.array([self.router.report.initial_kl, self.router.report.distilled_kl])
+        (folder / _TENSORS_FILE).write_bytes(save({**self.tensors, **self.router.tensors, _ROUTER_KLS: kls}))
         self.text.save(folder)
         QUANTIZED.seal(folder, self.provenance)
 
@@ -40,8 +51,16 @@ class Quantized:
     def load(cls, folder: Path) -> "Quantized":
         provenance, files = QUANTIZED.open(folder)
         tensors = load_file(folder / _TENSORS_FILE)
-        windows = tensors.pop(_WINDOWS)
+        windows = tensors.pop(_WINDOWS, None)
+        router = _pop_router(tensors) if _ROUTER_KLS in tensors else None
         if provenance.format_version < FORMAT_VERSION:
             shape = lift_architecture(provenance.architecture, tensors)
             provenance = provenance.model_copy(update={"architecture": shape})
-        return cls(provenance, tensors, windows, TextAssets.load(folder, files))
+        return cls(provenance, tensors, TextAssets.load(folder, files), windows, router)
+
+
+def _pop_router(tensors: Tensors) -> Router:
+    own = {name: tensors.pop(name) for name in list(tensors) if ".router." in name}
+    initial, distilled = tensors.pop(_ROUTER_KLS).tolist()
+    parameters = sum(tensor.size for tensor in own.values())
+    return Router(own, RouterReport(parameters=parameters, initial_kl=initial, distilled_kl=distilled))

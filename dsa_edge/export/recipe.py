@@ -89,6 +89,7 @@ class Recipe(Record):
     scales: ScaleType = "float16"
     cache: Literal["fp16", "int8"] = "fp16"
     max_cache_kl: float = Field(default=0.005, ge=0)
+    max_kl: float | None = Field(default=None, ge=0, exclude_if=lambda limit: limit is None)
     head: HeadSettings = HeadSettings()
     pictures: int = Field(default=24, ge=0, le=1024)
     calibration: CalibrationSettings
@@ -104,6 +105,10 @@ class Recipe(Record):
         for name, mode in self.modes.items():
             choose_mode(self.modes, name, mode.rate, mode.attention_budget)
         return self
+
+    def kl_limit(self, option: float | None) -> float | None:
+        """The limit that the user stated, by --max-kl or else in the recipe."""
+        return self.max_kl if option is None else option
 
     def once_tuned(self, default_rate: float | None = None) -> "Recipe":
         """With the ladder and the modes of a tuned model. Each mode keeps its attention budget."""

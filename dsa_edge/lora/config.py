@@ -14,15 +14,16 @@ HOW_TO_MERGE = (
     "Merge it with PEFT, as in `PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(NEW)`, "
     "save the tokenizer in NEW too, and give that folder."
 )
+HOW_TO_FUSE = (
+    "Merge it with `mlx_lm.fuse --model BASE --adapter-path ADAPTER --save-path NEW --dequantize`, and give NEW."
+)
 Value = TypeVar("Value")
 
-# With any of these, the adapter is more than a low-rank change to the base's own matrices.
-_REFUSED = re.compile(
-    r"layer_replication|alora_invocation_tokens|target_parameters|use_qalora|use_bdlora|(arrow|kasa)_config"
-)
+_OF_MLX = {"lora_parameters", "fine_tune_type", "lora_layers", "adapter_path"}
 # These initializations take something out of the base's weights, and the adapter is trained against the rest.
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga", re.I)
-# Labels, the settings of training, and choices that the saved tensors show for themselves.
+# Labels, the settings of training, and choices that the saved tensors show for themselves. With any other key set,
+# such as layer_replication, the adapter may be more than a low-rank change to the base's own matrices.
 _HARMLESS = re.compile(
     r"_.*|auto_mapping|peft_version|task_type|inference_mode|lora_dropout|bias|lora_bias|fan_in_fan_out"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|megatron_core|qalora_group_size"
@@ -60,21 +61,20 @@ class AdapterConfig(BaseModel, extra="allow"):
     @classmethod
     def of(cls, settings: dict[str, Any], path: Path) -> "AdapterConfig":
         """Refuses what cannot be merged."""
+        if "peft_type" not in settings and settings.keys() & _OF_MLX:
+            raise DsaEdgeError(f"{path} is of an mlx-lm adapter, and dsa-edge merges only PEFT's LORA. {HOW_TO_FUSE}")
         if (kind := settings.get("peft_type")) != "LORA":
             raise DsaEdgeError(f"{path} has peft_type = {kind!r}, and dsa-edge merges only PEFT's LORA. {HOW_TO_MERGE}")
         try:
             config = cls.model_validate(settings)
         except ValidationError as error:
             raise DsaEdgeError(f"{path} is invalid: {explain(error)}. Correct it.") from error
-        refused = [key for key, value in settings.items() if value and _REFUSED.fullmatch(key)]
+        refused = [key for key, value in (config.model_extra or {}).items() if value and not _HARMLESS.fullmatch(key)]
         refused += ["init_lora_weights"] if _CHANGES_THE_BASE.fullmatch(str(config.init_lora_weights)) else []
         if refused:
             setting = f"{refused[0]} = {reprlib.repr(settings[refused[0]])}"
             raise DsaEdgeError(f"{path} has {setting}, which dsa-edge does not merge. {HOW_TO_MERGE}")
         return config
-
-    def unknown_keys(self) -> list[str]:
-        return [key for key, value in (self.model_extra or {}).items() if value and not _HARMLESS.fullmatch(key)]
 
     def rank(self, module: str) -> int:
         return _for_module(self.rank_pattern, module, self.r)

@@ -56,6 +56,18 @@ class Adapter:
         """It changes when the adapter does."""
         return f"Adapter({self.config!r}, {self.path.stat().st_size}, {self.path.stat().st_mtime_ns})"
 
+    def merge_settings(self) -> dict[str, str]:
+        """By the key of each tensor in the file: those settings of the config that decide what it does."""
+        settings = {}
+        for module in self._modules.values():
+            by_part = {
+                "a": self.config.scaling(module.name),
+                "tokens": self.config.trained_tokens(module.name),
+                "weight": [self.config.ensure_weight_tying, self.config.trains_a_copy_of(module.name)],
+            }
+            settings |= {key: str(by_part.get(part, "")) for part, key in module.keys.items()}
+        return settings
+
     def vocabulary(self, of_base: int) -> int:
         """A fine-tune that adds tokens saves its larger embedding."""
         key = self._start(EMBEDDING)

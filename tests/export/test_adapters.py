@@ -37,7 +37,19 @@ def test_an_adapter_that_is_not_pefts_is_refused(read, checkpoint_copy, name):
         read(checkpoint_copy)
 
 
-def test_so_is_one_that_comes_with_the_weights_of_a_name(read, checkpoint_copy, hub):
+@pytest.mark.parametrize(
+    "config", [None, {"fine_tune_type": "lora", "lora_parameters": {"rank": 8}}, {"lora_layers": 16}]
+)
+def test_an_adapter_of_mlx_lm_is_to_be_fused(read, tmp_path, config):
+    add(tmp_path, ["adapters.safetensors", "0000100_adapters.safetensors"])
+    if config:
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(DsaEdgeError, match=r"mlx-lm adapter.*`mlx_lm\.fuse ") as refused:
+        read(tmp_path)
+    assert "merge_and_unload" not in str(refused.value)
+
+
+def test_an_adapter_is_refused_that_comes_with_the_weights_of_a_name(read, checkpoint_copy, hub):
     add(checkpoint_copy, ADAPTER[1:])
     with pytest.raises(DsaEdgeError, match="owner/checkpoint holds a LoRA"):
         read("owner/checkpoint")

@@ -2,11 +2,16 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+import dsa_edge
 from dsa_edge import DsaEdgeError
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.export.pipeline import export
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from tests.support.tiny import TEMPLATE, edit_json, save_checkpoint
+from dsa_edge.runtime.tokenizer import Tokenizer
+from tests.support.tiny import TEMPLATE, byte_tokenizer, edit_json, save_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -89,3 +94,60 @@ def test_a_window_slides_unless_it_holds_the_whole_context(checkpoint_copy, wind
     edit_json(checkpoint_copy / "config.json", model_type="mistral", sliding_window=window)
     shape = open_checkpoint(str(checkpoint_copy)).architecture
     assert (shape.windows, shape.max_context) == (windows, 640)
+
+
+def with_tokens(folder, *special):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("turn", "stops"),
+    [
+        ("{{ m.content }}<|over|>\n", [257, 258]),
+        ("{{ m.content | trim }} \n<|over|>{% if loop.last %}{{ eos_token }}{% endif %}", [257, 258]),
+        ("<|over|>{{ m.role }}: {{ m.content }}\n", [257, 258]),  # only the next turn's start ends an answer
+        ("{{ m.content }}{{ '<|over|>' if m.role == 'user' else eos_token }}", [257]),
+        ("{{ m.role }}: {{ m.content }}\n", [257]),
+        ("{{ raise_exception('no') }}", [257]),
+    ],
+)
+def test_the_token_with_which_the_template_ends_an_answer_stops_one(checkpoint_copy, turn, stops):
+    with_tokens(checkpoint_copy, "<|over|>")
+    (checkpoint_copy / "chat_template.jinja").write_text(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    assert open_checkpoint(str(checkpoint_copy)).stop_tokens == stops
+
+
+def test_a_token_that_only_the_tokenizers_config_lists_is_kept_and_stops_an_answer(checkpoint_copy, quick_recipe):
+    listed = {"258": {"content": "<|over|>", "special": True}, "259": {"content": "<pad>", "special": True}}
+    template = TEMPLATE.replace("{{ eos_token }}", "<|over|>")
+    edit_json(checkpoint_copy / "tokenizer_config.json", added_tokens_decoder=listed, chat_template=template)
+    export(str(checkpoint_copy), out := checkpoint_copy.parent / "out", quick_recipe)
+    bundle, messages = open_bundle(out), [{"role": "user", "content": "Hi"}]
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint_copy)
+    prompt = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert 258 in prompt and Tokenizer(bundle.text, {}).encode_chat(messages) == prompt
+    with dsa_edge.load(out, backend="onnxruntime") as model:
+        assert model.generate("Hi", max_tokens=9, logit_bias={258: 100}) == ""
+    edit_json(checkpoint_copy / "tokenizer_config.json", eos_token="<pad>")  # for which the model has no row
+    with pytest.raises(DsaEdgeError, match="tokenizer has 260 tokens"):
+        open_checkpoint(str(checkpoint_copy))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("added_tokens.json", {"<|over|>": 258}),
+        ("special_tokens_map.json", {"pad_token": {"content": "<|over|>"}}),
+        ("tokenizer_config.json", {"additional_special_tokens": ["<|over|>"]}),
+    ],
+)
+def test_so_is_one_that_another_file_lists(checkpoint_copy, name, settings):
+    (checkpoint_copy / name).write_text(json.dumps(settings), "utf-8-sig")
+    assert Tokenizer(open_checkpoint(str(checkpoint_copy)).text, {}).encode_raw("<|over|>") == [258]
+
+
+def test_sampling_without_a_temperature_is_at_1(checkpoint_copy):
+    edit_json(checkpoint_copy / "generation_config.json", do_sample=True)
+    assert open_checkpoint(str(checkpoint_copy)).sampling.temperature == 1

@@ -63,10 +63,9 @@ REAL = {
 }
 
 
-def notes_on(folder, **changes):
+def unknown_keys(folder, **changes):
     edit_json(folder / "config.json", **changes)
-    open_checkpoint(str(folder), progress := Listening())
-    return progress.notes
+    return open_checkpoint(str(folder)).config.unknown_keys()
 
 
 @pytest.mark.parametrize(("key", "harmful", "harmless"), KEYS)
@@ -76,18 +75,13 @@ def test_a_key_is_refused_by_name_only_where_it_changes_the_arithmetic(checkpoin
         return {section: {inner: value} if inner else value}
 
     with pytest.raises(DsaEdgeError, match=f"has {key} = "):
-        notes_on(checkpoint_copy, **setting(harmful))
-    assert notes_on(checkpoint_copy, **setting(harmless)) == []
+        unknown_keys(checkpoint_copy, **setting(harmful))
+    assert unknown_keys(checkpoint_copy, **setting(harmless)) == []
 
 
 @pytest.mark.parametrize("model", REAL)
-def test_the_keys_of_real_checkpoints_pass_without_a_word(checkpoint_copy, model):
-    assert notes_on(checkpoint_copy, **REAL[model]) == []
-
-
-def test_an_unknown_key_gets_a_warning(checkpoint_copy):
-    (note,) = notes_on(checkpoint_copy, depth_gain=3, unset=None, rope_scaling={"twist": 2})
-    assert "ignores: depth_gain, rope_scaling.twist." in note
+def test_the_keys_of_real_checkpoints_are_all_known(checkpoint_copy, model):
+    assert unknown_keys(checkpoint_copy, **REAL[model]) == []
 
 
 @pytest.mark.parametrize(
@@ -105,7 +99,7 @@ def test_rope_settings_in_two_places_are_read_as_transformers_reads_them(checkpo
 
 def test_a_rope_base_that_would_be_lost_is_refused(checkpoint_copy):
     with pytest.raises(DsaEdgeError, match=r"rope_parameters\.rope_theta = 777"):
-        notes_on(checkpoint_copy, rope_scaling=LLAMA3, rope_parameters={"rope_theta": 777.0})
+        unknown_keys(checkpoint_copy, rope_scaling=LLAMA3, rope_parameters={"rope_theta": 777.0})
 
 
 def test_the_kernels_limits():

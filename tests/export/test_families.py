@@ -23,6 +23,7 @@ from dsa_edge.export.families.llama import FULL, SLIDING
 from dsa_edge.export.model.layer import geglu
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.source.checkpoint import open_checkpoint
+from dsa_edge.export.source.parity import check_parity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support import adapters
 from tests.support.families import GEMMA, GEMMA_ROPE, LONG, PHI, YARN
@@ -68,7 +69,9 @@ OLDER = {
 
 def assert_read_as(folder, model):
     """A text within the original context, and one beyond it."""
-    network = open_checkpoint(str(folder), progress := Listening()).load(progress)
+    opened = open_checkpoint(str(folder), progress := Listening())
+    network = opened.load(progress)
+    check_parity(opened, network)
     assert progress.notes == []
     for tokens in (TOKENS[:, :64], TOKENS):
         with torch.no_grad():
@@ -88,7 +91,7 @@ def test_the_source_gives_transformers_logits(tmp_path, name):
 def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path, monkeypatch, name):
     model, opened = save_checkpoint(tmp_path, **MODELS[name]), open_checkpoint(str(tmp_path))
     monkeypatch.setattr(reference, "ROWS", 16)
-    hidden = reference.Reference(opened.source, opened.architecture, "cpu").hidden(TOKENS[0].tolist())
+    hidden = reference.Reference(opened.source, opened.architecture).hidden(TOKENS[0].tolist())
     torch.testing.assert_close(torch.tensor(hidden), model.model(TOKENS).last_hidden_state[0], atol=1e-4, rtol=0)
 
 
@@ -134,8 +137,8 @@ def test_gemmas_image_token_is_plain_text_where_the_model_has_no_row_for_it(tmp_
 
 def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     save_checkpoint(tmp_path / "model", **MODELS["gemma3"])
-    pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, TEXT, keep=0.9)
-    tuned = pipeline.tune(tmp_path / "out", tmp_path / "tuned", TEXT, 2560)
+    pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, TEXT, keep=0.9, max_kl=0.5)
+    tuned = pipeline.tune(tmp_path / "out", tmp_path / "tuned", TEXT, 2560, max_kl=0.5)
     before, after = (open_bundle(tmp_path / name).graph.weights for name in ("out", "tuned"))
     assert tuned.tuning.tokens == 2560 and (before["layers.0.down.bias"] != after["layers.0.down.bias"]).any()
     assert "layers.1.router.key" in after and "layers.0.router.key" not in after

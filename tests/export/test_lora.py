@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.bundle.manifest import Source
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export import pipeline
 from dsa_edge.export.source.checkpoint import open_checkpoint
@@ -64,26 +67,61 @@ def test_each_kind_gives_pefts_logits(bases, tmp_path, kind, tied):
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-@pytest.mark.parametrize("beside", [False, True])
-def test_the_base_is_found_beside_the_adapter_or_by_its_name(adapter, checkpoint_copy, hub, beside, by_name):
+def test_the_base_is_found_by_its_name(adapter, checkpoint_copy, hub, by_name):
     folder, expected = adapter
-    edit_json(folder / "adapter_config.json", base_model_name_or_path="owner/gone" if beside else "owner/checkpoint")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="owner/checkpoint")
     # Some trainers leave the base's config beside an adapter, without the weights.
-    shutil.copytree(checkpoint_copy, folder, dirs_exist_ok=True, ignore=lambda *_: ["model.safetensors"] * (not beside))
+    shutil.copytree(checkpoint_copy, folder, dirs_exist_ok=True, ignore=lambda *_: ["model.safetensors"])
     assert_merged(open_checkpoint("owner/adapter" if by_name else str(folder)), expected)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_adapter_beside_weights_is_ambiguous_until_the_base_is_named(adapter, checkpoint_copy, hub, merged, by_name):
+    folder, expected = adapter
+    shutil.copytree(checkpoint_copy, folder, dirs_exist_ok=True)
+    if merged:
+        base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint_copy)
+        peft.PeftModel.from_pretrained(base, folder).merge_and_unload().save_pretrained(folder)
+    model = "owner/adapter" if by_name else str(folder)
+    with pytest.raises(DsaEdgeError, match=f"is ambiguous.*--base {model}"):
+        open_checkpoint(model)
+    base = Source(model=str(checkpoint_copy) if merged else model, revision=None)
+    assert_merged(open_checkpoint(model, base=base), expected)
 
 
 def test_the_adapters_tokenizer_and_template_replace_the_bases(checkpoint, tmp_path):
     save_adapter(checkpoint, tmp_path, vocabulary=260, modules_to_save=TABLES)
     assert open_checkpoint(str(tmp_path)).text.template == TEMPLATE
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|done|>", "chat_template": "mine"}))
-    with pytest.raises(DsaEdgeError, match=r"has no tokenizer\.json"):
-        open_checkpoint(str(tmp_path))
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<|call|>", "<|done|>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     opened = open_checkpoint(str(tmp_path))
     assert (opened.text.template, opened.stop_tokens, opened.architecture.vocabulary) == ("mine", [257, 259], 260)
+
+
+def test_each_text_file_that_an_adapter_lacks_is_the_bases(adapter, checkpoint_copy):
+    folder = adapter[0]
+    (checkpoint_copy / "chat_template.jinja").write_text("the base's")
+    (checkpoint_copy / "additional_chat_templates").mkdir()
+    (checkpoint_copy / "additional_chat_templates/tool_use.jinja").write_text("for tools")
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<|call|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    def found():
+        opened = open_checkpoint(str(folder))
+        assert opened.text.tokenizer == (folder / "tokenizer.json").read_text()
+        return opened.text.template, opened.text.tool_template, opened.template_tokens["eos_token"]
+
+    assert found() == ("the base's", "for tools", "<|e|>")
+    (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|call|>"}}))
+    assert found() == ("the base's", "for tools", "<|call|>")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|s|>"}))
+    assert found() == ("the base's", "for tools", "<|s|>")
+    edit_json(folder / "tokenizer_config.json", chat_template="mine")
+    assert found() == ("mine", "for tools", "<|s|>")
 
 
 def test_the_bases_sampling_defaults_hold_unless_the_adapter_has_its_own(adapter, checkpoint_copy):
@@ -103,12 +141,16 @@ def test_export_eval_and_tune_all_use_the_merged_model(adapter, checkpoint_copy,
     source = open_bundle(out).manifest.source
     assert (source.model, source.base.model) == (str(folder), str(checkpoint_copy))
     words = ("eval", out, "--text", TEXT, "--windows", 1, "--window", 64, "--mode", "dense", "--json")
-    merged, base = (json.loads(command(*words, *more).stdout)["kl"] for more in ((), ("--reference", checkpoint_copy)))
-    assert merged < base / 3
+    recorded = open_bundle(out).manifest.ladder[0].kl
+    assert json.loads(command(*words).stdout)["kl"] < 2 * recorded
+    assert "is of an adapter" in command(*words, "--reference", checkpoint_copy).stderr
     with pytest.raises(DsaEdgeError, match="is of an adapter"):
         pipeline.tune(out, tmp_path / "tuned", reference=str(checkpoint_copy))
     tuned = pipeline.tune(out, tmp_path / "tuned", TEXT, 2560, reference=str(folder.rename(tmp_path / "moved")))
-    assert tuned.source.base == source.base and tuned.ladder[0].kl < base / 3
+    assert (tuned.source.base, tuned.source.sha256) == (source.base, source.sha256)
+    assert tuned.ladder[0].kl < 2 * recorded
+    together = shutil.copytree(tmp_path / "moved", checkpoint_copy.rename(tmp_path / "both"), dirs_exist_ok=True)
+    assert json.loads(command(*words, "--reference", together).stdout)["kl"] < 2 * recorded
 
 
 def test_a_changed_adapter_is_not_resumed_from(adapter):
@@ -118,17 +160,12 @@ def test_a_changed_adapter_is_not_resumed_from(adapter):
     assert repr(open_checkpoint(str(adapter[0])).fingerprint()) != before
 
 
-def test_an_unknown_setting_gets_a_warning(adapter):
-    edit_json(adapter[0] / "adapter_config.json", use_twist=True, unset=None)
-    open_checkpoint(str(adapter[0]), progress := Listening())
-    assert "adapter_config.json has keys that dsa-edge does not know, and ignores: use_twist." in progress.notes[0]
-
-
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
         ({"init_lora_weights": "pissa_niter_4"}, {}, "init_lora_weights = 'pissa_niter_4'"),
         ({"layer_replication": [[0, 2]]}, {}, "layer_replication"),
+        ({"use_twist": True, "unset": None}, {}, "use_twist = True, which dsa-edge does not merge"),
         ({"base_model_name_or_path": None}, {}, "does not name its base"),
         ({"alpha_pattern": {"(": 2}}, {}, "not a regular expression"),
         ({"r": 8}, {}, r"lora_A.weight is \[4, 96\], but .* imply \[8, 96\]"),

@@ -18,13 +18,13 @@ from dsa_edge.evaluate.quality import measure_quality
 from dsa_edge.export import pipeline
 from dsa_edge.export.compression import compress
 from dsa_edge.export.recipe import load_recipe
-from dsa_edge.export.source.calibration import CalibrationSet, CalibrationText
+from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.operators import assert_close
-from tests.support.tiny import TEXT, Listening
+from tests.support.tiny import TEXT, Listening, save_checkpoint
 
 # `python -m dsa_edge`, also where the tests run as a background job, which ignores SIGINT.
 RESTORING_SIGINT = (
@@ -61,6 +61,13 @@ def test_an_option_that_comes_too_late_is_refused(quantized, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_second_step_may_change_the_router(quantized, bundle, recipe, tmp_path):
+    (tmp_path / "r.yaml").write_text(Path(recipe).read_text().replace("steps: 30", "steps: 1, kind: pooled"))
+    manifest = pipeline.export(str(quantized), tmp_path / "out", str(tmp_path / "r.yaml"))
+    assert open_bundle(tmp_path / "out").graph.weights["layers.0.router.query"].ndim == 2
+    assert manifest.router.parameters < bundle.manifest.router.parameters and manifest.ladder == bundle.manifest.ladder
+
+
 def test_pruning_removes_a_quarter_of_the_ffn(pruned, bundle):
     assert sum(pruned.manifest.architecture.ffn) == 384
     assert pruned.weight_bytes()["ffn"] / bundle.weight_bytes()["ffn"] == pytest.approx(0.75, abs=0.02)
@@ -75,7 +82,8 @@ def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
 
 def held_out(bundle, recipe, text):
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    return CalibrationSet(CalibrationText.read(text), tokenizer, load_recipe(recipe).calibration, 640).held_out
+    settings = load_recipe(recipe).calibration
+    return CalibrationSet(read_calibration(text, tokenizer, settings, 640), tokenizer, settings, 640).held_out
 
 
 def test_the_manifest_reports_what_the_bundle_really_scores(bundle, recipe):
@@ -90,11 +98,6 @@ def test_a_small_text_is_topped_up_by_the_model(checkpoint, recipe, tmp_path):
     manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe, tmp_path / "small.txt")
     assert (manifest.calibration.tokens, manifest.calibration.sampled_tokens) == (24 * 64, 20 * 48)
     assert manifest.ladder[0].kl < 0.1
-
-
-def test_text_saved_by_windows_calibrates_alike(tmp_path):
-    (tmp_path / "text").write_text(TEXT.read_text("utf-8"), "utf-8-sig", newline="\r\n")
-    assert CalibrationText.read(tmp_path / "text").sha256 == CalibrationText.read(None).sha256
 
 
 def test_a_full_disk_harms_nothing(quantized, bundle_copy, monkeypatch):
@@ -184,33 +187,37 @@ def test_a_cliff_is_never_gated_and_the_rates_still_hold(checkpoint, recipe, bun
     assert rates[1] == pytest.approx(96 * 320 / manifest.architecture.layer_weights)
 
 
-def test_modes_come_from_the_measured_curve_and_a_large_loss_is_loud():
-    def pick(*kls, max_kl=None):
-        rates, progress = [1, 0.85, 0.74, 0.62, 0.5], Listening()
+def test_modes_come_from_the_measured_curve_and_a_large_loss_needs_leave():
+    def pick(*kls, max_kl=None, recipe="balanced", default="adaptive"):
+        rates = [1, 0.85, 0.74, 0.62, 0.5]
         ladder = [
             Rung(rate=r, threshold=1 - r, counted_rate=r, kl=kl, top1=0.8) for r, kl in zip(rates, kls, strict=True)
         ]
-        modes = pick_modes(load_recipe(), ladder, max_kl, progress)
-        return [mode.rate for mode in modes.values()], "WARNING" in "".join(progress.notes)
+        return [mode.rate for mode in pick_modes(load_recipe(recipe), ladder, max_kl, Listening(), default).values()]
 
-    assert pick(0.07, 0.08, 0.11, 0.22, 0.3) == ([1, 0.85, 0.74, 0.62], False)
-    assert pick(0.07, 0.12, 0.25, 0.6, 0.9) == ([1, 1, 0.85, 0.74], False)
-    assert pick(0.4, 0.41, 0.45, 0.6, 0.9) == ([1, 0.85, 0.74, 0.62], True)
+    assert pick(0.07, 0.08, 0.11, 0.22, 0.3) == [1, 0.85, 0.74, 0.62]
+    assert pick(0.07, 0.12, 0.25, 0.6, 0.9) == [1, 1, 0.85, 0.74]
+    lossy = 0.28, 0.29, 0.31, 0.5, 0.9
+    for allowed in ({"max_kl": 0.32}, {"recipe": "keep40"}, {"default": "conservative"}):
+        assert pick(*lossy, **allowed) == [1, 0.85, 0.74, 0.62]
+    with pytest.raises(DsaEdgeError, match=r"Nothing was written.*--max-kl 0\.3: the adaptive mode has a KL of 0\.310"):
+        pick(*lossy)
     with pytest.raises(DsaEdgeError, match=r"--max-kl 0\.1: the adaptive mode has a KL of 0\.110"):
-        pick(0.07, 0.08, 0.11, 0.22, 0.3, max_kl=0.1)
+        pick(0.07, 0.08, 0.11, 0.22, 0.3, max_kl=0.1, recipe="keep40")
+
+
+def test_a_large_loss_writes_nothing_until_it_is_allowed_and_then_resumes(command, quick_recipe, tmp_path):
+    save_checkpoint(tmp_path / "model", initializer_range=0.3)
+    words = tmp_path / "model", "-o", tmp_path / "out", "--recipe", quick_recipe
+    for name in ("quantize", "export"):
+        result = command(name, *words)
+        assert result.exit_code == 1 and "--max-kl 0.3" in result.stderr and not (tmp_path / "out").exists()
+    result = command("export", *words, "--max-kl", 9)
+    assert "Resuming" in result.stderr and result.stderr.endswith("--max-kl 9.0\n")
+    assert open_bundle(tmp_path / "out").manifest.ladder[0].kl > 0.3
 
 
 def test_max_kl_writes_nothing(quantized, tmp_path):
     with pytest.raises(DsaEdgeError, match="--max-kl"):
         pipeline.export(str(quantized), tmp_path / "out", max_kl=1e-6)
     assert not list(tmp_path.iterdir())
-
-
-def test_chats_calibrate_through_the_template(bundle, tmp_path):
-    tokenizer, path = Tokenizer(bundle.text, bundle.manifest.template_tokens), tmp_path / "chats.JSONL"
-    line = '{"id": 7, "messages": [{"role": "user", "content": "a\u2028b"}]}\n'
-    path.write_text(f"{line}\n{line}", "utf-8-sig", newline="\r\n")
-    assert CalibrationText.read(path).tokens(tokenizer) == [256, *tokenizer.encode_plain("user\na\u2028b"), 257] * 2
-    path.write_text(f'{line}{{"text": "plain"}}')
-    with pytest.raises(DsaEdgeError, match="line 2: messages: Field required"):
-        CalibrationText.read(path)

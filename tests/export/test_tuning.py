@@ -4,8 +4,8 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,7 +15,8 @@ import torch
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.bundle.profiles import read_profile
+from dsa_edge.bundle.manifest import Comparison
+from dsa_edge.bundle.profiles import read_profile, read_profiles
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.evaluate.quality import measure_quality, text_windows
@@ -25,7 +26,9 @@ from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.tuning import optimizer, stages, trainer
 from dsa_edge.export.tuning.trainer import Trainer
-from dsa_edge.export.tuning.verdict import Verdict
+from dsa_edge.export.tuning.verdict import Verdict, refuse_harm
+from dsa_edge.ops.step import Sparsity
+from tests.support.released import save_plain_profile
 from tests.support.tiny import TEXT, Listening, edit_json, save_checkpoint
 
 TOKENS = 40 * 64
@@ -33,9 +36,23 @@ RELEASED = Path(__file__).parent.parent / "bundle/released"
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, bundle):
+def numbers(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "a.csv"
+    path.write_text(",".join(map(str, np.random.default_rng(0).integers(1000, size=400))))
+    return path
+
+
+@pytest.fixture(scope="module")
+def profiled(tmp_path_factory, bundle, numbers):
+    folder = shutil.copytree(bundle.path, tmp_path_factory.mktemp("profiled") / "bundle")
+    add_profile(open_bundle(folder), "csv", numbers)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, profiled):
     folder = tmp_path_factory.mktemp("tuned")
-    pipeline.tune(bundle.path, folder, TEXT, TOKENS)
+    pipeline.tune(profiled, folder, TEXT, TOKENS)
     return open_bundle(folder)
 
 
@@ -128,6 +145,51 @@ def test_an_interrupted_tuning_harms_nothing_and_resumes_to_the_same_bundle(tune
     assert not list((tmp_path / "cache/exports").iterdir())
 
 
+def test_the_current_folder_is_tuned_in_place_with_its_profiles(bundle_copy, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(Verdict, "compare", lambda *_: [])
+    save_plain_profile(open_bundle(bundle_copy), "mine")
+    (bundle_copy / "profiles/damaged.npz").write_bytes(b"half")
+    shutil.copytree(bundle_copy, tmp_path / "untuned")
+    monkeypatch.chdir(bundle_copy)
+    result = command("tune", ".", "-o", ".", "--tokens", 64)
+    assert result.exit_code == 0 and "`cd .`" in result.stderr
+    assert open_bundle(".").manifest.tuning and read_profile(open_bundle("."), "mine")[0].text == "a.txt"
+    assert (bundle_copy / "profiles/damaged.npz").read_bytes() == b"half"
+
+    again = partial(pipeline.tune, tmp_path / "untuned", bundle_copy, tokens=128, progress=Listening("Tuning"))
+    with pytest.raises(KeyboardInterrupt):  # so it got past the folder's check, since those profiles would return
+        again()
+    save_plain_profile(open_bundle("."), "later")
+    with pytest.raises(DsaEdgeError, match="holds profiles, which replacing the folder would lose"):
+        again()
+
+
+def test_a_carried_profile_keeps_dense_and_its_rates_and_still_helps(tuned, numbers):
+    profile = read_profile(tuned, "csv")[1]
+    window = text_windows(tuned, numbers, 512, 1)[0].tolist()
+    backend = OrtBackend(tuned.graph, tuned.manifest.architecture, 512, exact=True)
+    dense = backend.score(window, 1, Sparsity())[0]
+    np.testing.assert_allclose(backend.score(window, 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
+    for rate in (0.74, 0.65, 0.5):
+        states, rates = backend.score(window, 1, tuned.manifest.sparsity(rate=rate, profile=profile))
+        without = backend.score(window, 1, tuned.manifest.sparsity(rate=rate))[0]
+        assert rates[1:].mean() == pytest.approx(rate, abs=0.02)
+        assert np.abs(states - dense).mean() < np.abs(without - dense).mean()
+
+
+@pytest.mark.parametrize(("rate", "name"), [(1, "dense"), (0.74, "the rate 0.74")])
+def test_a_tuning_that_harms_dense_or_the_default_mode_needs_leave(bundle, tmp_path, monkeypatch, rate, name):
+    harm = Comparison(text="code", rate=rate, before=0.1, after=0.11)
+    monkeypatch.setattr(Verdict, "compare", lambda *_: [harm])
+    with pytest.raises(DsaEdgeError, match=f"Nothing was written, since tuning made {name} worse.*code.*--max-kl"):
+        pipeline.tune(bundle.path, tmp_path / "out", tokens=64)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(DsaEdgeError, match="worse"):
+        refuse_harm([harm], [rate], 0.105)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.tune(bundle.path, tmp_path / "out", tokens=64, max_kl=0.2, progress=Listening("Running the rungs"))
+
+
 def test_a_worse_result_is_not_kept(bundle, tmp_path, monkeypatch):
     monkeypatch.setitem(optimizer.LEARNING_RATES, "scales", 5.0)
     with pytest.raises(DsaEdgeError, match="Nothing was written, since tuning did not help"):
@@ -176,7 +238,7 @@ def test_what_cannot_be_tuned_is_refused_with_the_cause(command, bundle, bypassi
     assert not (tmp_path / "out").exists()
 
 
-def test_a_bundle_of_format_1_is_tuned_and_its_profiles_are_named(tmp_path, monkeypatch):
+def test_a_bundle_of_format_1_is_tuned_and_its_profiles_are_carried_over(tmp_path, monkeypatch):
     """Its source is not kept with the tests, so its own matrices, a little changed, stand in."""
     old, random = open_bundle(RELEASED / "bundle-1-untied"), torch.Generator().manual_seed(0)
 
@@ -187,10 +249,9 @@ def test_a_bundle_of_format_1_is_tuned_and_its_profiles_are_named(tmp_path, monk
 
     packed = PackedNetwork(old.graph.weights, old.manifest.architecture)
     source = Network(packed.shape, packed.embedding, list(map(changed, packed.layers)), packed.norm, packed.head)
-    checkpoint = SimpleNamespace(source=old.manifest.source, fingerprint=lambda: 0)
-    monkeypatch.setattr(stages, "_open_source", lambda *_: (checkpoint, source))
+    monkeypatch.setattr(stages, "open_source", lambda *_: (old.manifest.source, source))
     pipeline.tune(old.path, tmp_path / "out", tokens=1500, progress=(progress := Listening()))
     new = open_bundle(tmp_path / "out")
     assert new.manifest.architecture == old.manifest.architecture.with_draft(8192) != old.manifest.architecture
-    assert "Add these to the tuned bundle again: prose." in progress.notes[0]
+    assert "carried over to the tuned weights: prose." in progress.notes[-1] and list(read_profiles(new)) == ["prose"]
     assert check_outputs(OrtBackend(new.graph, new.manifest.architecture, 64, exact=True), new.expected()).ok

@@ -6,8 +6,8 @@ import torch
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.evaluate.shapes import SHAPES
+from dsa_edge.evaluate.windows import UserText
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.source.calibration import CalibrationText
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, Corpus
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
@@ -50,8 +50,9 @@ def test_a_question_that_never_ends_is_ended(tokenizer):
     assert [len(turn) for turn in chat.turns] == [96, 150 - 6 - 96 - 12]
 
 
-def test_a_quarter_of_the_text_is_the_users_and_nothing_held_out_is_trained_on(tokenizer, teacher):
-    text = CalibrationText("numbers", " ".join(map(str, range(1000, 1400))))
+def test_a_quarter_of_the_text_is_the_users_and_nothing_held_out_is_trained_on(tokenizer, teacher, tmp_path):
+    (tmp_path / "numbers").write_text(" ".join(map(str, range(1000, 1400))))
+    text = UserText.read(tmp_path / "numbers", tokenizer, 32, 40)
     texts = Corpus(tokenizer, [257], text, 32, 0).windows(teacher, 40, SILENT, more=3)
     assert ["".join(tokenizer.decode_stream(chat[1:5].tolist())) for chat in texts.pop(DRAFTING)] == ["user"] * 3
     training = ["".join(tokenizer.decode_stream(window.tolist())) for window in texts.pop(TRAINING)]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.export import pipeline
 from dsa_edge.export.source.checkpoint import open_checkpoint
+from dsa_edge.export.source.parity import check_parity
 from dsa_edge.export.vision.encoder import Encoder
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.images.parts import ImageInput
@@ -37,7 +39,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 def source_inputs(bundle, processor):
     """What transformers' own processor makes of MESSAGES."""
-    folder = bundle.manifest.source.model
+    folder = Path(bundle.manifest.source.model).expanduser()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token="<|e|>")
     text = tokenizer.apply_chat_template(
         MESSAGES, chat_template=bundle.text.template, tokenize=False, add_generation_prompt=True
@@ -98,7 +100,7 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
             wanted = theirs["pixel_values"][0].transpose(0, 2, 3, 1)
         np.testing.assert_array_equal(frames, wanted, size)
     exact, quick = (OrtBackend(bundle.graph, shape, 8, exact=exact).encode(frames[0]) for exact in (True, False))
-    assert_close(Encoder(bundle.graph.weights, shape)(frames[0]).flatten(1).numpy(), exact, 1e-4)
+    assert_close(Encoder.of_bundle(bundle.graph.weights, shape)(frames[0]).flatten(1).numpy(), exact, 1e-4)
     assert_close(quick, exact, 0.05)
 
 
@@ -125,6 +127,13 @@ def test_an_adapter_of_the_encoder_and_of_the_text_model_is_merged(tmp_path):
         np.testing.assert_allclose(ours.vision_tensors()[name], theirs.vision_tensors()[name], rtol=1e-5)
         assert not np.allclose(ours.vision_tensors()[name], base.vision_tensors()[name])
     torch.testing.assert_close(*(one.load().layers[1].projections["qkv"].weight for one in (ours, theirs)))
+    check_parity(ours, ours.load())
+
+    settings = json.loads((tmp_path / "base/preprocessor_config.json").read_text())
+    (tmp_path / "base/processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    (tmp_path / "adapter/preprocessor_config.json").write_text(json.dumps(settings | {"do_image_splitting": False}))
+    assert base.architecture.vision.framing.split
+    assert not open_checkpoint(str(tmp_path / "adapter")).architecture.vision.framing.split
 
 
 def test_a_users_images_calibrate_and_tune_it_and_drafts_change_no_answer(tmp_path):
@@ -166,7 +175,7 @@ def test_the_stored_outputs_catch_a_back_end_whose_encoder_is_wrong(export_seein
 
 
 def test_what_export_cannot_use_is_named(seeing, checkpoint, tmp_path):
-    model = shutil.copytree(seeing.manifest.source.model, tmp_path / "model")
+    model = shutil.copytree(Path(seeing.manifest.source.model).expanduser(), tmp_path / "model")
 
     def refused(message, source=model, **options):
         with pytest.raises(DsaEdgeError, match=message):

@@ -8,10 +8,11 @@ import pydantic
 import pytest
 
 import dsa_edge
-from dsa_edge.bundle.manifest import SamplingDefaults
+from dsa_edge.bundle.manifest import SamplingDefaults, Source
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
 from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults
+from dsa_edge.hub import ModelFiles
 from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model
 from tests.support.serving import serving
 from tests.support.tiny import TEMPLATE, edit_json
@@ -120,7 +121,8 @@ def test_templates_in_files_replace_the_configs_and_greedy_is_a_temperature_of_0
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
     (tmp_path / "chat_template.jinja").write_text("plain")
-    assert read_templates(tmp_path, {"chat_template": "old"}) == ("plain", "tools")
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "old"}')
+    assert read_templates(ModelFiles(Source(model="tiny", revision=None), tmp_path)) == ("plain", "tools")
     assert sampling_defaults({"do_sample": False, "temperature": 0.7}, tmp_path).temperature == 0
 
 

@@ -24,9 +24,9 @@ from dsa_edge.export.compression.sensitivity import saliency
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.layer import ACTIVATIONS, Layer, ffn_block
-from dsa_edge.export.model.linear import Linear
+from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Network, is_large
-from dsa_edge.export.model.packed import unpack_layer, unpack_linear, unpack_table
+from dsa_edge.export.model.packed import unpack_layer, unpack_table
 from dsa_edge.progress import Progress
 
 TABLE_PIECE = 1 << 25  # weights
@@ -61,14 +61,13 @@ def compress(
     recovery_steps: int,
     journal: Journal,
     progress: Progress,
-    form: WeightFormat | None = None,
+    form: WeightFormat,
     pictured: Sequence[Tensor] = (),
 ) -> tuple[Architecture, Tensors]:
     """The description of the compressed model, and its tensors but for the router's and the vision encoder's.
 
     `pictured` are further windows, which have images, as [1, rows, hidden] embeddings.
     """
-    form = form or network.shape.weight_format
     shape = network.shape.model_copy(update={"ffn": [len(kept) for kept in neurons], "weight_format": form})
     tensors, head = _table("embedding", network.embedding), shape.head
     source = _Stream(network.embedding[windows], pictured)
@@ -161,7 +160,7 @@ class _LayerWork:
         name, packed = stage.name, quantize_linear(linear, moments, stage.format)
         packed["saliency"] = to_numpy(saliency(linear.weight, self._gradients[name]))
         self._tensors |= prefixed(name, packed)
-        self._compressed.project(self._layer, name, unpack_linear(self._tensors, name, stage.format), inputs)
+        self._compressed.project(self._layer, name, PackedLinear(self._tensors, name, stage.format), inputs)
 
 
 def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Tensors:

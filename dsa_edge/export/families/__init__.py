@@ -32,8 +32,11 @@ FAMILIES: dict[str, type[LlamaConfig]] = {
 }
 
 
-def read_config(folder: Path, model: str) -> LlamaConfig:
-    """The config.json in `folder`, as its family reads it. `model` is the name to use in an error."""
+def read_config(folder: Path, model: str, adapter: Path | None = None) -> LlamaConfig:
+    """The config.json in `folder`, as its family reads it. `model` is the name to use in an error.
+
+    An image processor's settings in the folder `adapter` replace the checkpoint's.
+    """
     settings = read_json(folder / "config.json")
     family = FAMILIES.get(str(settings.get("model_type")))
     classes = settings.get("architectures") or []
@@ -44,7 +47,7 @@ def read_config(folder: Path, model: str) -> LlamaConfig:
             f"Use a causal language model of type {', '.join(FAMILIES)}."
         )
     if issubclass(family, VisionLanguageConfig):
-        settings[PROCESSOR] = read_processor(folder)
+        settings[PROCESSOR] = (adapter and read_processor(adapter)) or read_processor(folder)
     try:
         return family.model_validate(settings)
     except ValidationError as error:

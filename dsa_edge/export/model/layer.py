@@ -15,8 +15,6 @@ from dsa_edge.export.model.attention import KVCache, attend
 from dsa_edge.export.model.gate import BypassGate, Gate
 from dsa_edge.export.model.linear import Linear, PackedLinear
 
-RESIDUAL = ("out", "down")  # for callers that have no description; a stage says so itself, in `residual`
-
 # Sees a projection's name and its centred inputs, and returns the inputs to use in their place.
 Tap: TypeAlias = Callable[[str, Tensor], Tensor]
 
@@ -58,9 +56,6 @@ class _Projections(nn.ModuleDict):
     def __getitem__(self, name: str) -> Linear:
         return cast(Linear, super().__getitem__(name))
 
-    def __or__(self, changed: Mapping[str, Linear]) -> dict[str, Linear]:
-        return {name: self[name] for name in self} | dict(changed)
-
 
 @dataclass(init=False, repr=False, eq=False)  # so that dataclasses.replace works
 class Layer(nn.Module):
@@ -95,7 +90,8 @@ class Layer(nn.Module):
         self.follow(shape.layer(index))
 
     def with_projections(self, changed: Mapping[str, Linear]) -> "Layer":
-        return replace(self, projections=cast(_Projections, self.projections | changed))
+        projections = {name: self.projections[name] for name in self.projections} | dict(changed)
+        return replace(self, projections=cast(_Projections, projections))
 
     def follow(self, spec: LayerSpec) -> None:
         self.spec, self.index = spec, spec.index

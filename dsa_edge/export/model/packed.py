@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dsa_edge.bundle.lift import lift_architecture
 from dsa_edge.description import weights
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.layers import BypassSpec
 from dsa_edge.description.tensors import Tensors, prefixed
-from dsa_edge.description.weights import WeightFormat
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import BypassGate
 from dsa_edge.export.model.layer import Layer
@@ -29,16 +27,7 @@ def unpack_table(tensors: Tensors, name: str, tokens: Tensor | slice = slice(Non
     return torch.as_tensor(weights.unpack_table(tensors[f"{name}.rows"][at], tensors[f"{name}.row_scales"][at]))
 
 
-def unpack_linear(tensors: Tensors, name: str, form: WeightFormat | None = None) -> PackedLinear:
-    return PackedLinear(tensors, name, form or WeightFormat())
-
-
 def unpack_layer(tensors: Tensors, shape: Architecture, index: int) -> Layer:
-    """A caller may give the sizes alone, as formats 1 and 2 did. The tensors then tell the options."""
-    told = lift_architecture(shape, tensors)
-    shape = shape.model_copy(
-        update={"head_norms": shape.head_norms or told.head_norms, "bypass": shape.bypass or told.bypass}
-    )
     spec = shape.layer(index)
     norms, post_norms, projections, head_norms, bypass = {}, {}, {}, None, None
     for name, stage in spec.projections.items():

@@ -1,6 +1,5 @@
 """The windows of tokens that export fits to: a text, topped up with the model's own samples."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,17 +11,15 @@ from dsa_edge.bundle.manifest import Calibration
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
+from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows, spread_windows, windows_in
 from dsa_edge.export.model.attention import KVCache
 from dsa_edge.export.model.layer import Layer
 from dsa_edge.export.model.linear import Int8Linear
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import CalibrationSettings
-from dsa_edge.files import RECIPES
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-BUILT_IN = RECIPES / "calibration.txt"
 MIN_WINDOWS = 2  # one to fit to and one to hold out
 _SAMPLES = 2  # in a window: many short samples come faster than a few long ones
 _SEED_SHARE = 8  # each starts from a passage of an eighth of a window
@@ -30,17 +27,13 @@ _MOST_SAMPLES = 64  # that are written at once
 CACHE_BYTES = 2 * 10**9  # the most that their KV cache may take, in a large model
 
 
-class CalibrationText(UserText):
-    @classmethod
-    def read(cls, path: Path | None) -> "CalibrationText":
-        found = UserText.read(path or BUILT_IN)
-        if not found.text.strip():
-            raise DsaEdgeError(f"The calibration text {path} is empty. Give real text, or omit the option.")
-        return cls(found.name if path else "built-in", found.text, found.chats)
-
-    @property
-    def sha256(self) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()
+def read_calibration(
+    path: Path | None, tokenizer: Tokenizer, settings: CalibrationSettings, max_context: int
+) -> UserText:
+    """Reads the user's calibration text, or the built-in one."""
+    window = min(settings.window, max_context)
+    text = UserText.read(path or BUILT_IN_TEXT, tokenizer, window, settings.windows + settings.held_out)
+    return text if path else replace(text, name="built-in")
 
 
 @dataclass(frozen=True)
@@ -88,24 +81,16 @@ class SamplingPlan:
 class CalibrationSet:
     """Refuses a short text when it is made, which is before any weight is loaded."""
 
-    def __init__(
-        self, text: CalibrationText, tokenizer: Tokenizer, settings: CalibrationSettings, max_context: int
-    ) -> None:
+    def __init__(self, text: UserText, tokenizer: Tokenizer, settings: CalibrationSettings, max_context: int) -> None:
         self._tokenizer = tokenizer
         self._size = size = min(settings.window, max_context)
-        tokens = text.tokens(tokenizer)
-        available = windows_in(tokens, size, tokenizer.opening)
-        if available < MIN_WINDOWS:
+        if windows_in(text.tokens, size, tokenizer.opening) < MIN_WINDOWS:
             raise DsaEdgeError(
-                f"The calibration text {text.name} is too short: {len(tokens):,} tokens, where "
+                f"The calibration text {text.name} is too short: {len(text.tokens):,} tokens, where "
                 f"{MIN_WINDOWS * size:,} are needed. Give a longer text, or omit --calibration."
             )
-        count = min(available, settings.windows + settings.held_out)
-        windows = torch.as_tensor(spread_windows(tokens, size, count, tokenizer.opening))
-        held = max(1, count - settings.windows, min(settings.held_out, count // 3))
-        is_held = torch.zeros(count, dtype=torch.bool)
-        is_held[((torch.arange(held) + 0.5) * count / held).long()] = True
-        self.held_out, self._real = windows[is_held], windows[~is_held]
+        split = calibration_windows(text.tokens, size, settings.windows, settings.held_out, tokenizer.opening)
+        self._real, self.held_out = map(torch.as_tensor, split)
         self._missing = settings.windows - len(self._real)
         self.record = Calibration(
             name=text.name,

@@ -1,5 +1,6 @@
 """What a checkpoint says about chatting: its templates, the tokens that they name, and how to sample."""
 
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,20 @@ from dsa_edge.bundle.manifest import SamplingDefaults
 from dsa_edge.bundle.store import TEMPLATE_FILE
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import read_text
-from dsa_edge.hub import read_json
+from dsa_edge.hub import ModelFiles, read_json
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
-def read_templates(folder: Path, options: dict[str, Any]) -> tuple[str | None, str | None]:
-    """The default one and the one for tools. As in transformers, files replace those of tokenizer_config.json."""
+def read_templates(files: ModelFiles) -> tuple[str | None, str | None]:
+    """The default template and the one for tools. Each is the adapter's if it has one, and else the base's."""
+    named = ChainMap(*map(_templates_in, files.folders))
+    return named.get("default", named.get("tool_use")), named.get("tool_use")
+
+
+def _templates_in(folder: Path) -> dict[str, str]:
+    """By name. As in transformers, files replace those of tokenizer_config.json."""
+    options = read_json(folder / "tokenizer_config.json")
     files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE}
     named = {name: read_text(path) for name, path in files.items() if path.is_file()}
     if not named and (
@@ -26,11 +34,14 @@ def read_templates(folder: Path, options: dict[str, Any]) -> tuple[str | None, s
         except (KeyError, TypeError) as error:
             raise DsaEdgeError(f"A chat_template in {folder} lacks its name or its template. Correct it.") from error
         named = listed if isinstance(listed, dict) else {"default": listed}
-    return named.get("default", named.get("tool_use")), named.get("tool_use")
+    return named
 
 
-def template_tokens(options: dict[str, Any]) -> dict[str, str]:
-    """bos_token and the like."""
+def template_tokens(files: ModelFiles) -> dict[str, str]:
+    """bos_token and the like. tokenizer_config.json has the last word, unless the adapter has only the other file."""
+    paths = [files.newest(name) for name in ("special_tokens_map.json", "tokenizer_config.json")]
+    paths.sort(key=lambda path: path.parent == files.adapter)
+    options = {key: value for path in paths for key, value in read_json(path).items()}
     extra = options.get("extra_special_tokens")
     given = {**options, **(extra if isinstance(extra, dict) else {})}
     spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in given.items()}
@@ -42,6 +53,8 @@ def sampling_defaults(settings: dict[str, Any], path: Path) -> SamplingDefaults 
     values = {key: settings[key] for key in SamplingDefaults.model_fields if settings.get(key) is not None}
     if settings.get("do_sample") is False:
         values["temperature"] = 0
+    elif settings.get("do_sample"):
+        values.setdefault("temperature", 1)  # as transformers does
     if values.get("top_k") == -1:  # which is how vLLM writes no limit
         values["top_k"] = 0
     try:

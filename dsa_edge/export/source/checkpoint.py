@@ -1,15 +1,13 @@
 """Reading a Hugging Face checkpoint. Everything that can be refused is, before the weights load."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import tokenizers
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.bundle.manifest import SamplingDefaults, Source
-from dsa_edge.bundle.store import TOKENIZER_FILE, TextAssets
+from dsa_edge.bundle.store import TextAssets
+from dsa_edge.checkpoint_weights import tensor_holders
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Tensors
 from dsa_edge.errors import DsaEdgeError, explain
@@ -18,9 +16,9 @@ from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults, template_tokens
-from dsa_edge.export.source.tensors import AGAIN, TensorReader, tensor_holders
+from dsa_edge.export.source.tensors import TensorReader
+from dsa_edge.export.source.tokens import read_tokenizer, turn_ends
 from dsa_edge.export.vision.weights import read_encoder, vision_tensors
-from dsa_edge.files import read_text
 from dsa_edge.hub import ModelFiles, locate, read_json, weights_folder
 from dsa_edge.lora.merge import Adapter
 from dsa_edge.progress import SILENT, Progress
@@ -32,7 +30,7 @@ class _StopTokens(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    source: Source
+    files: ModelFiles
     config: LlamaConfig
     architecture: Architecture
     text: TextAssets
@@ -41,14 +39,18 @@ class Checkpoint:
     sampling: SamplingDefaults | None = None
     adapter: Adapter | None = None  # `architecture` is that of the merged model, and `config` the base's
 
+    @property
+    def source(self) -> Source:
+        return self.files.source
+
     def fingerprint(self) -> object:
         """Changes when the checkpoint does."""
-        files = sorted(set(tensor_holders(self._weights_folder()).values()))
+        files = sorted(set(tensor_holders(self.weights_folder()).values()))
         return self, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
     def load(self, progress: Progress = SILENT) -> Network:
         """The model in FP32. Every tensor is checked now, but a layer is read again whenever it is used."""
-        reader = TensorReader(self._weights_folder(), self.adapter, self.config.multimodal)
+        reader = self.reader()
         if unread := reader.files_left_out():
             progress.note(f"Warning: the export leaves out {', '.join(unread)}, as transformers does.")
         network = _merged_config(self.config, self.adapter).network(reader.take)
@@ -64,9 +66,12 @@ class Checkpoint:
         """What a bundle holds beyond a text model's tensors, if the model reads images."""
         if not isinstance(self.config, VisionLanguageConfig):
             return {}
-        return vision_tensors(self.config, TensorReader(self._weights_folder(), self.adapter, True).take)
+        return vision_tensors(self.config, self.reader().take)
 
-    def _weights_folder(self) -> Path:
+    def reader(self) -> TensorReader:
+        return TensorReader(self.weights_folder(), self.adapter, self.config.multimodal)
+
+    def weights_folder(self) -> Path:
         return weights_folder(self.source.base or self.source)
 
 
@@ -75,33 +80,22 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`model` may be a LoRA adapter. `base` then replaces the base that it names."""
     files = locate(Source(model=model, revision=revision, base=base))
-    config = read_config(files.checkpoint, (files.source.base or files.source).model)
+    config = read_config(files.checkpoint, (files.source.base or files.source).model, files.adapter)
     adapter = Adapter(files.adapter, config.tie_word_embeddings) if files.adapter else None
-    architecture, folder = _merged_config(config, adapter).architecture(), files.text
-    for name, settings in (("config.json", config), ("adapter_config.json", adapter.config if adapter else None)):
-        if settings and (unknown := settings.unknown_keys()):
-            progress.note(
-                f"Warning: {name} has keys that dsa-edge does not know, and ignores: {', '.join(unknown)}. "
-                "If one changes what the model computes, the bundle will differ from the model."
-            )
-    _note_adapter(files, progress)
+    architecture = _merged_config(config, adapter).architecture()
+    if files.source.base:
+        progress.note(f"Merging the adapter {files.source.model} into {files.source.base.model}.")
 
-    options = {**read_json(folder / "special_tokens_map.json"), **read_json(folder / "tokenizer_config.json")}
-    spelled = template_tokens(options)
-    text, vocabulary = _text_assets(folder, options)
-    if spare := {name for name in config.tokens_without_rows if vocabulary.get(name, 0) >= architecture.vocabulary}:
-        text, vocabulary = _without_added(text, spare), {k: v for k, v in vocabulary.items() if k not in spare}
-    if max(vocabulary.values()) >= architecture.vocabulary:
-        raise DsaEdgeError(
-            f"The tokenizer has {len(vocabulary):,} tokens, and the model {architecture.vocabulary:,}. "
-            "Use the tokenizer that belongs to this model."
-        )
+    spelled = template_tokens(files)
+    templates = read_templates(files)
+    needed = "\n".join(filter(None, [*templates, spelled.get("eos_token")]))
+    tokenizer, vocabulary = read_tokenizer(files, architecture.vocabulary, needed, config.tokens_without_rows)
+    text = TextAssets(tokenizer, *templates)
     if isinstance(config, VisionLanguageConfig) and not (config.image_processor and text.template):
         absent = "chat template" if config.image_processor else "preprocessor_config.json"
         raise DsaEdgeError(f"{model} reads images, but lacks its {absent}. Save its processor with save_pretrained().")
-    stops = {vocabulary.get(spelled.get("eos_token", ""))}
-    holders = [holder for holder in (files.checkpoint, files.adapter) if holder]
-    for path in (holder / name for holder in holders for name in ("config.json", "generation_config.json")):
+    stops = {vocabulary.get(spelled.get("eos_token", "")), *turn_ends(text, spelled)}
+    for path in (holder / name for holder in files.folders for name in ("config.json", "generation_config.json")):
         try:
             ends = _StopTokens.model_validate(read_json(path)).eos_token_id
         except ValidationError as error:
@@ -110,7 +104,7 @@ def open_checkpoint(
     stop_tokens = sorted(stop for stop in stops if stop is not None)
     generation = files.newest("generation_config.json")
     sampling = sampling_defaults(read_json(generation), generation)
-    return Checkpoint(files.source, config, architecture, text, spelled, stop_tokens, sampling, adapter)
+    return Checkpoint(files, config, architecture, text, spelled, stop_tokens, sampling, adapter)
 
 
 def _merged_config(config: LlamaConfig, adapter: Adapter | None) -> LlamaConfig:
@@ -118,32 +112,3 @@ def _merged_config(config: LlamaConfig, adapter: Adapter | None) -> LlamaConfig:
         return config
     changes = {"vocab_size": adapter.vocabulary(config.vocab_size), "tie_word_embeddings": adapter.is_tied()}
     return config.model_copy(update=changes)
-
-
-def _note_adapter(files: ModelFiles, progress: Progress) -> None:
-    if files.adapter == files.checkpoint:
-        progress.note(
-            f"Merging the adapter in {files.source.model} into the weights beside it. "
-            "If they hold it already, move the adapter's files out of the folder."
-        )
-    elif files.source.base:
-        progress.note(f"Merging the adapter {files.source.model} into {files.source.base.model}.")
-
-
-def _without_added(text: TextAssets, names: set[str]) -> TextAssets:
-    """The tokenizer then spells these out as it does any other text."""
-    definition = json.loads(text.tokenizer)
-    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["content"] not in names]
-    return replace(text, tokenizer=json.dumps(definition, ensure_ascii=False))
-
-
-def _text_assets(folder: Path, options: dict[str, Any]) -> tuple[TextAssets, dict[str, int]]:
-    path = folder / TOKENIZER_FILE
-    if not path.is_file():
-        raise DsaEdgeError(f"{folder} has no {TOKENIZER_FILE}. Save the tokenizer there with save_pretrained().")
-    definition = read_text(path)
-    try:
-        vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab()
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise DsaEdgeError(f"{path} is not a tokenizer ({error}). {AGAIN}") from error
-    return TextAssets(definition, *read_templates(folder, options)), vocabulary

@@ -3,16 +3,15 @@
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
+from dsa_edge.checkpoint_weights import AGAIN, UNUSED_SUFFIX, tensor_holders
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export import device
-from dsa_edge.hub import BRING_THE_ORIGINAL, nested_adapters, read_json, text_name
+from dsa_edge.hub import BRING_THE_ORIGINAL, nested_adapters, text_name
 from dsa_edge.lora.config import HOW_TO_MERGE, WEIGHTS_FILE
 from dsa_edge.lora.merge import EMBEDDING, HEAD, Adapter
-
-AGAIN = "Download or copy the checkpoint again."
 
 
 class TensorReader:
@@ -46,7 +45,7 @@ class TensorReader:
         head, embedding = f"{HEAD}.weight", f"{EMBEDDING}.weight"
         if tied and head in self._stored and not self._read(head).equal(self._read(embedding)):
             raise DsaEdgeError(f"{head} differs from the embedding. Set tie_word_embeddings to false.")
-        if unused := [n for n in self._stored if n not in self._seen and not n.endswith("rotary_emb.inv_freq")]:
+        if unused := [n for n in self._stored if n not in self._seen and not n.endswith(UNUSED_SUFFIX)]:
             raise DsaEdgeError(
                 f"The checkpoint has the tensor {unused[0]}, for which its config.json has no place. "
                 "Use a plain checkpoint."
@@ -67,22 +66,3 @@ class TensorReader:
             raise DsaEdgeError(f"{name} holds NaN or infinite values. {AGAIN}")
         self._seen.add(name)
         return tensor
-
-
-def tensor_holders(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor. As in transformers, a single file is preferred to shards."""
-    single = folder / "model.safetensors"
-    index = {} if single.is_file() else read_json(folder / "model.safetensors.index.json")
-    holders: dict[str, Path] = {}
-    for path in [folder / name for name in sorted(set(index.get("weight_map", {}).values()))] or [single]:
-        if not path.is_file():
-            raise DsaEdgeError(f"{path} is missing. dsa-edge reads safetensors only: save the model as such.")
-        try:
-            with safe_open(path, "pt") as file:
-                held = dict.fromkeys(file.keys(), path)
-        except SafetensorError as error:
-            raise DsaEdgeError(f"{path} is cut or damaged ({error}). {AGAIN}") from error
-        if twice := min(held.keys() & holders.keys(), default=None):
-            raise DsaEdgeError(f"{twice} is in both {holders[twice].name} and {path.name}. Save the model again.")
-        holders |= held
-    return holders

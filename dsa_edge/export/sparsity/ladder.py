@@ -8,11 +8,13 @@ from torch import Tensor
 
 from dsa_edge.bundle.manifest import Expected, Rung
 from dsa_edge.evaluate.divergence import Divergence
+from dsa_edge.evaluate.passage import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.progress import Progress
+from dsa_edge.runtime.tokenizer import Tokenizer
 
 _FIT_WINDOWS = 4
 _SAMPLE_STRIDE = 61  # of the scores, for their quantiles; a prime, so that it meets every channel
@@ -94,9 +96,11 @@ def measure_gates(
     ]
 
 
-def expected_outputs(model: Simulation, text: Tensor, threshold: float) -> Expected:
-    """What a sound back end computes for the start of a text."""
-    window, dense, gated = text[None, :_EXPECTED_TOKENS], Gate(0.0), Gate(threshold)
+def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) -> Expected:
+    """What a sound back end computes for the start of the fixed passage."""
+    window = torch.tensor([passage_tokens(tokenizer, min(_EXPECTED_TOKENS, model.shape.max_context))])
+    dense = Gate(0.0)
+    gated = Gate(threshold)
     model.run(window, [dense, gated], "Storing expected outputs")
     log_probabilities = torch.log_softmax(model.logits(dense.hidden[0][0, -_EXPECTED_ROWS:]), dim=-1)
     values, tokens = log_probabilities.topk(min(_EXPECTED_CHOICES, model.shape.vocabulary))

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.windows import windows_in
+from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, windows_in
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.source.calibration import MIN_WINDOWS, CalibrationText
+from dsa_edge.export.source.calibration import MIN_WINDOWS
 from dsa_edge.export.tuning.writer import ChatFrame, Continuation, Conversation, write
 from dsa_edge.files import RECIPES, read_text
 from dsa_edge.progress import Progress
@@ -25,19 +26,24 @@ _PASSAGE_SHARE = 8  # of a window, for a passage that the model continues
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 200, 32  # windows of each kind
 
 
+def read_tuning_text(path: Path, tokenizer: Tokenizer, window: int, count: int) -> UserText:
+    """Reads as much of the user's text as a run of `count` windows can use."""
+    return UserText.read(path, tokenizer, window, int(USERS_SHARE * count) + _MOST_HELD_OUT)
+
+
 class Corpus:
     """Refuses a short text when it is made, which is before any weight is loaded."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[int], text: CalibrationText | None, window: int, seed: int
+        self, tokenizer: Tokenizer, stops: Sequence[int], text: UserText | None, window: int, seed: int
     ) -> None:
         self._tokenizer, self._stops, self._window, self._seed = tokenizer, frozenset(stops), window, seed
         self._random, self._frame = np.random.default_rng(seed), ChatFrame.of(tokenizer)
         openings = json.loads(read_text(OPENINGS))
         self._openings = {kind: list(map(tokenizer.encode_plain, openings[kind])) for kind in SHARES}
         self._has_text, self._body = text is not None, window - len(tokenizer.opening)
-        self._tokens = np.array((text or CalibrationText.read(None)).tokens(tokenizer), np.int64)
-        if text and windows_in(self._tokens.tolist(), window, tokenizer.opening) < MIN_WINDOWS:
+        self._tokens = (text or UserText.read(BUILT_IN_TEXT, tokenizer, window, 1)).tokens
+        if text and windows_in(self._tokens, window, tokenizer.opening) < MIN_WINDOWS:
             raise DsaEdgeError(
                 f"{text.name} is too short to tune on: {len(self._tokens):,} tokens, where {MIN_WINDOWS * window:,} "
                 "are needed. Give a longer text, or none."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, Comparison, HeadSettings, Provenance, Tuning
+from dsa_edge.bundle.manifest import DEFAULT_MODE, TUNED_DEFAULT_MODE, Comparison, HeadSettings, Provenance, Tuning
 from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
@@ -17,19 +17,17 @@ from dsa_edge.export.device import computing
 from dsa_edge.export.journal import Journal, discard_journal
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.packed import unpack_table
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.export.quantized import Quantized
 from dsa_edge.export.recipe import MAX_TUNING_TOKENS, Recipe
-from dsa_edge.export.source.calibration import CalibrationText
-from dsa_edge.export.source.checkpoint import Checkpoint, open_checkpoint
+from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.sparsity.formats import head_threshold
 from dsa_edge.export.sparsity.ladder import measure_rungs
-from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus
+from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus, read_tuning_text
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
-from dsa_edge.export.tuning.verdict import Verdict
+from dsa_edge.export.tuning.verdict import Verdict, refuse_harm
 from dsa_edge.export.vision.chats import PICTURES, encode_pictures, write_chats
 from dsa_edge.export.vision.pictures import Pictures
 from dsa_edge.progress import SILENT, Progress
@@ -52,6 +50,7 @@ class TuningRequest:
     tokens: int | None = None  # None is the recipe's
     reference: str | None = None  # the source checkpoint, if it has moved
     images: Path | None = None  # a folder, for a vision-language model
+    max_kl: float | None = None  # None is the recipe's
 
     def __post_init__(self) -> None:
         if self.tokens is not None and not 1 <= self.tokens <= MAX_TUNING_TOKENS:
@@ -69,30 +68,31 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     model = replace(model, tensors={name: array for name, array in model.tensors.items() if not of_draft(name)})
     if shape.bypass:
         raise DsaEdgeError(NO_BYPASS)
-    text = CalibrationText.read(request.text) if request.text else None
     window = min(recipe.calibration.window, shape.max_context)
     tokenizer = Tokenizer(model.text, facts.template_tokens)
-    corpus = Corpus(tokenizer, facts.stop_tokens, text, window, recipe.seed)
     schedule = Schedule.of(shape)
     count = ceil_div(request.tokens or recipe.tuning.tokens or schedule.tokens, window)
     count -= count % schedule.batch_for(count)
+    text = read_tuning_text(request.text, tokenizer, window, count) if request.text else None
+    corpus = Corpus(tokenizer, facts.stop_tokens, text, window, recipe.seed)
     for_draft = round(count * schedule.draft_text) if shape.draft else 0
     shown = int(count * _PICTURED_SHARE) if shape.vision else 0  # of the windows
     pictures = Pictures.for_model(shape, request.images, min(shown + 1, _MOST_PICTURES), progress)
     if not torch.cuda.is_available() and count * window > _SLOW_ON_A_CPU:
         progress.note(f"Without a GPU, {count * window:,} tokens take hours or days. Consider a smaller --tokens.")
     with computing(progress):
-        checkpoint, source = _open_source(model, request.reference, progress)
+        origin, source = open_source(model, request.reference, request.text, progress)
         teacher = as_teacher(source)
     inputs = (
-        checkpoint.fingerprint(),
+        origin.sha256,
         _digest(model.tensors),
-        recipe,
+        recipe.model_dump(exclude={"max_kl"}),  # so that a refused run resumes under a higher limit
         text and text.sha256,
         count,
         pictures and pictures.sha256,
     )
-    journal = Journal(request.output / "tuning", inputs, progress)
+    judged_rates = 1.0, recipe.tuning.modes[TUNED_DEFAULT_MODE].rate
+    journal = Journal(request.output / "tuning", inputs, progress, text.key if text else None)
     embeddings = None
     if pictures:
         with computing(SILENT):
@@ -108,6 +108,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
             mixed |= {TRAINING: together, PICTURES: chats[:held]}
             del write
         trained, student, batch = _train(model, teacher, mixed, embeddings, recipe, journal, progress)
+        refuse_harm(trained.comparisons, judged_rates, recipe.kl_limit(request.max_kl))
         student.drop_teacher()
         del teacher
         draft, acceptance = Tensors(), None
@@ -133,8 +134,8 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         default_rate=trained.default_rate,
         draft_acceptance=acceptance,
     )
-    changes = {"ladder": ladder, "tuning": record, "source": checkpoint.source, "architecture": shape}
-    return Quantized(facts.model_copy(update=changes), trained.tensors | draft, windows, model.text)
+    changes = {"ladder": ladder, "tuning": record, "source": origin, "architecture": shape}
+    return Quantized(facts.model_copy(update=changes), trained.tensors | draft, model.text, windows)
 
 
 class _Trained(NamedTuple):
@@ -188,29 +189,6 @@ def _head_thresholds(
     runs = {rate: Gate(threshold) for rate, threshold in thresholds.items() if rate < 1}
     model.run(torch.tensor(windows), list(runs.values()), "Fitting the head's gate")
     return {rate: head_threshold(model, run, head.rate_at(rate)) for rate, run in runs.items()}
-
-
-def _open_source(model: Quantized, reference: str | None, progress: Progress) -> tuple[Checkpoint, Network]:
-    """The bundle's embedding is the source's, rounded. That tells the source from another model of its shape."""
-    wanted = model.provenance.source.moved_to(reference)
-    try:
-        checkpoint = open_checkpoint(wanted.model, progress, wanted.revision, wanted.base)
-    except DsaEdgeError as error:
-        hint = "" if reference else " If the source checkpoint has moved, name it with `tune --reference`."
-        raise DsaEdgeError(f"{error}{hint}") from error
-    # The adapter's base would pass the checks below, and tuning would then undo the adapter.
-    if wanted.base and not checkpoint.adapter:
-        raise DsaEdgeError(
-            f"This bundle is of an adapter, and {wanted.model} is not one. Give --reference the adapter."
-        )
-    sizes = {"hidden", "heads", "kv_heads", "head_size", "vocabulary", "tied"}
-    ours, theirs = model.provenance.architecture, checkpoint.architecture
-    if (ours.layers, ours.model_dump(include=sizes)) == (theirs.layers, theirs.model_dump(include=sizes)):
-        source = checkpoint.load(progress)
-        errors = unpack_table(model.tensors, "embedding").sub_(source.embedding).abs_().amax(dim=1)
-        if (errors <= torch.tensor(model.tensors["embedding.row_scales"])).all():
-            return checkpoint, source
-    raise DsaEdgeError(f"{wanted.model} is not this bundle's source. Name the right one with --reference.")
 
 
 def _digest(tensors: Tensors) -> str:

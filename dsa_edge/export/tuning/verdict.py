@@ -1,4 +1,6 @@
-"""Judging a tuned model by held-out text: `dense` must keep its quality, and the default mode must gain."""
+"""Judging a tuned model by held-out text: `dense` must keep its quality, and `adaptive` must gain."""
+
+from collections.abc import Collection
 
 from dsa_edge.bundle.manifest import Comparison
 from dsa_edge.description.tensors import Tensors
@@ -13,8 +15,20 @@ SHARES_KEPT = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 _CHANGE_DENSE: tuple[Trainable, ...] = ("scales", "bias", "norm")  # means and saliencies matter only to the gate
 
 
+def refuse_harm(comparisons: list[Comparison], rates: Collection[float], max_kl: float | None) -> None:
+    """Refuses a tuning that made any kind of text worse at one of `rates`, unless its KL is within a stated limit."""
+    for found in comparisons:
+        if found.rate in rates and not found.after <= max(found.before + TOLERANCE, max_kl or 0):
+            where = "dense" if found.rate == 1 else f"the rate {found.rate}"
+            raise DsaEdgeError(
+                f"Nothing was written, since tuning made {where} worse: on held-out text ({found.text}), its KL went "
+                f"from {found.before:.3f} to {found.after:.3f}. Give more --tokens, or use the model untuned. To "
+                "accept the loss, run this again with a --max-kl above that. It resumes from the end of the training."
+            )
+
+
 class Verdict:
-    """It is made before training, and then measures the model. The two rates are those of the default mode."""
+    """It is made before training, and then measures the model. The two rates are those of `adaptive`."""
 
     def __init__(
         self, trainer: Trainer, held_out: Tensors, tuned_rate: float, untuned_rate: float, progress: Progress
@@ -42,7 +56,7 @@ class Verdict:
         return kept
 
     def compare(self, ladder: dict[float, float]) -> list[Comparison]:
-        """Refuses a model that is no better at the tuned rate, and warns of each kind of text on which it is worse."""
+        """Compares the KL before and after, by text and rate. Refuses a model that is no better at the tuned rate."""
         after, rate = self._kls_by_rate(ladder), self._tuned_rate
         old, new = (sum(kls[rate].values()) / len(self._held_out) for kls in (self._before, after))
         if not new < old:
@@ -50,20 +64,14 @@ class Verdict:
                 f"Nothing was written, since tuning did not help: on held-out text, the KL at the rate {rate} went "
                 f"from {old:.3f} to {new:.3f}. Give more --tokens, or use the model untuned."
             )
-        comparisons = [
+        return [
             Comparison(text=kind, rate=at, before=self._before[at][kind], after=kl)
             for at, kls in after.items()
             for kind, kl in kls.items()
         ]
-        for worse in (found for found in comparisons if found.after > found.before + TOLERANCE):
-            self._progress.note(
-                f"Warning: on held-out text ({worse.text}), tuning raised the KL at the rate {worse.rate} "
-                f"from {worse.before:.3f} to {worse.after:.3f}."
-            )
-        return comparisons
 
     def default_rate(self, ladder: dict[float, float]) -> float:
-        """The lowest rung, from the tuned rate up, at which held-out chats are no worse than in the old default."""
+        """The lowest rung, from the tuned rate up, at which held-out chats are no worse than in the untuned mode."""
         if CHATS not in self._held_out:
             return self._tuned_rate
         chats, usual = self._held_out[CHATS], self._before[self._untuned_rate][CHATS]
@@ -71,7 +79,7 @@ class Verdict:
         enough = (r for r in rungs if r >= self._untuned_rate or self._trainer.kl(chats, ladder[r]) <= usual)
         if (rate := next(enough)) > self._tuned_rate:
             self._progress.note(
-                f"The default mode gets the rate {rate}: at {self._tuned_rate}, held-out chats are further from the "
+                f"The mode adaptive gets the rate {rate}: at {self._tuned_rate}, held-out chats are further from the "
                 f"source than they were at {self._untuned_rate}. --rate {self._tuned_rate} takes that trade."
             )
         return rate

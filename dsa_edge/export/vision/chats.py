@@ -41,7 +41,7 @@ class _Questions(Continuation):
 
 def encode_pictures(pictures: Pictures, tensors: Tensors, shape: Architecture, seed: int, progress: Progress) -> Array:
     """[pictures, tokens, hidden]."""
-    encoder, frames = Encoder(tensors, shape), list(pictures.frames(np.random.default_rng(seed)))
+    encoder, frames = Encoder.of_bundle(tensors, shape), list(pictures.frames(np.random.default_rng(seed)))
     return np.stack([to_numpy(encoder(frame).sum(dim=1)) for frame in progress.track(frames, "Encoding pictures")])
 
 

@@ -17,13 +17,20 @@ from dsa_edge.ops.vision.frame_io import PIXELS, PLACES, frame_inputs
 
 
 class Encoder:
-    def __init__(self, tensors: Tensors, shape: Architecture) -> None:
+    def __init__(self, weights: dict[str, Tensor], shape: Architecture) -> None:
+        """`weights` are in FP32, as `read_encoder` names them."""
         assert shape.vision
-        self._vision, self._connectors = shape.vision, shape.vision.connectors(shape.hidden)
+        self._weights = weights
+        self._vision = shape.vision
+        self._connectors = shape.vision.connectors(shape.hidden)
+
+    @classmethod
+    def of_bundle(cls, tensors: Tensors, shape: Architecture) -> "Encoder":
+        assert shape.vision
         own = {name.removeprefix(f"{VISION}."): array for name, array in tensors.items() if of_vision(name)}
         for spec in shape.vision.products(shape.hidden):
-            own[f"{spec.name}.levels"] = unpack_levels(own[f"{spec.name}.levels"], own[f"{spec.name}.units"])
-        self._weights = {name: torch.tensor(array) for name, array in own.items()}
+            own[f"{spec.name}.weight"] = unpack_levels(own.pop(f"{spec.name}.levels"), own.pop(f"{spec.name}.units"))
+        return cls({name: torch.tensor(array) for name, array in own.items()}, shape)
 
     def __call__(self, frame: Array) -> Tensor:
         """[tokens, parts, hidden]."""
@@ -44,7 +51,7 @@ class Encoder:
 
     def _product(self, spec: DenseSpec, x: Tensor) -> Tensor:
         weight, bias, norm, shift = (
-            self._weights.get(f"{spec.name}.{key}") for key in ("levels", "bias", "norm", "norm_bias")
+            self._weights.get(f"{spec.name}.{key}") for key in ("weight", "bias", "norm", "norm_bias")
         )
         assert weight is not None
         if norm is not None:
@@ -63,6 +70,6 @@ class Encoder:
 def expected_frame(tensors: Tensors, shape: Architecture) -> EncodedFrame | None:
     if not shape.vision:
         return None
-    encoder, side = Encoder(tensors, shape), frame_side(shape.vision)
+    encoder, side = Encoder.of_bundle(tensors, shape), frame_side(shape.vision)
     features = pattern_features(lambda frame: to_numpy(encoder(frame).flatten(1)), side)
     return EncodedFrame(side=side, features=features.tolist())

@@ -1,0 +1,189 @@
+"""Comparing export's FP32 model with transformers' own, so that no setting that we do not read can change it unseen.
+
+Both run only the first layers of each kind, and transformers' model holds one layer at a time.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from dsa_edge.description.tensors import Array
+from dsa_edge.description.vision import Tiles, Vision
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.evaluate.passage import passage_tokens
+from dsa_edge.evaluate.reference import quietly
+from dsa_edge.export.device import to_numpy
+from dsa_edge.export.families.llama import Take
+from dsa_edge.export.families.vision import VisionLanguageConfig
+from dsa_edge.export.model.network import Network
+from dsa_edge.export.source.checkpoint import Checkpoint
+from dsa_edge.export.vision.encoder import Encoder
+from dsa_edge.export.vision.pictures import frame_side
+from dsa_edge.export.vision.weights import read_encoder
+from dsa_edge.hub import text_name
+from dsa_edge.lora.merge import HEAD
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+MAX_ERROR = 1e-3  # as a share of the outputs' size. Rounding in FP32 gives about a thousandth of this
+_TOKENS = 128
+_LAYERS_OF_A_KIND = 2  # the second shows what depends on a layer's number
+
+
+def check_parity(checkpoint: Checkpoint, network: Network) -> None:
+    """Fails unless `network`, and the checkpoint's vision encoder, compute what transformers does."""
+    config = checkpoint.config
+    shape = network.shape
+    tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
+    tokens = [passage_tokens(tokenizer, min(_TOKENS, shape.max_context))]
+    take = checkpoint.reader().take
+    side = frame_side(shape.vision) if shape.vision else 0
+    frame = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+
+    with _running_transformers(checkpoint):
+        model = _streaming_model(checkpoint.weights_folder(), network, take)
+        chosen = _skip_later_layers(model, network)
+        logits = model(input_ids=torch.tensor(tokens), use_cache=False).logits
+        features = _features(model, config, frame) if isinstance(config, VisionLanguageConfig) else None
+        del model
+
+    hidden = network.embedding[torch.tensor(tokens)]
+    for index in chosen:
+        hidden = network.layers[index](hidden)
+    _compare(checkpoint, "logits", to_numpy(network.logits(hidden)), to_numpy(logits))
+    if isinstance(config, VisionLanguageConfig) and features is not None:
+        encoder = Encoder(dict(read_encoder(config, take)), shape)
+        _compare(checkpoint, "image features", to_numpy(encoder(frame)), to_numpy(features))
+
+
+def _compare(checkpoint: Checkpoint, outputs: str, ours: Array, theirs: Array) -> None:
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) if ours.shape == theirs.shape else np.inf
+    if not error <= MAX_ERROR:
+        unknown = checkpoint.config.unknown_keys()
+        suspects = f"Of its config.json, dsa-edge does not know {', '.join(unknown)}. " if unknown else ""
+        raise DsaEdgeError(
+            f"dsa-edge does not compute {checkpoint.source.model} as transformers does: their {outputs} differ by "
+            f"{error:.1%}. {suspects}docs/models.md lists what is supported."
+        )
+
+
+@contextmanager
+def _running_transformers(checkpoint: Checkpoint) -> Iterator[None]:
+    """transformers runs on the CPU, wherever export computes."""
+    try:
+        with torch.no_grad(), torch.device("cpu"), quietly():
+            yield
+    except (DsaEdgeError, MemoryError, OSError):
+        raise
+    except Exception as error:  # transformers raises many kinds for a config that it does not take
+        raise DsaEdgeError(
+            f"transformers {transformers.__version__} cannot run {checkpoint.source.model}, so export cannot check its "
+            f"own reading of it: {' '.join(str(error).split()):.300} Correct config.json, or upgrade transformers."
+        ) from error
+
+
+def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
+    """transformers' model of the config in `folder`. A layer's weights are in memory only while it runs."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.get_text_config().vocab_size = network.shape.vocabulary  # an adapter may have added tokens
+    kind = transformers.AutoModelForImageTextToText if network.shape.vision else transformers.AutoModelForCausalLM
+    # Buffers, such as RoPE's table, are computed as usual. Only parameters are made without memory.
+    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+        model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+
+    def read(stored: str, size: torch.Size) -> Tensor | None:
+        name = text_name(stored)
+        return take(name, tuple(size)) if name else None
+
+    def fill(prefix: str, module: nn.Module, *_: object, names: Iterable[str] | None = None) -> None:
+        sizes = {name: parameter.shape for name, parameter in module.named_parameters(remove_duplicate=False)}
+        found = {name: read(prefix + name, sizes[name]) for name in (sizes if names is None else names)}
+        module.load_state_dict({name: x for name, x in found.items() if x is not None}, strict=False, assign=True)
+
+    stacks = {f"{name}.": module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    for prefix, stack in stacks.items():
+        for number, layer in enumerate(stack):
+            layer.register_forward_pre_hook(partial(fill, f"{prefix}{number}."))
+            layer.register_forward_hook(_release)
+    outside = [name for name, _ in model.named_parameters(remove_duplicate=False) if not name.startswith((*stacks,))]
+    shared = f"{HEAD}.weight" if network.shape.tied else None
+    fill("", model, names=[name for name in outside if name != shared])
+    if network.shape.tied:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    return model
+
+
+def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+def _release(layer: nn.Module, *_: object) -> None:
+    layer.to("meta")
+
+
+def _skip_later_layers(model: Any, network: Network) -> list[int]:
+    """Makes all but the first layers of each kind pass their input on, and returns those that still run.
+
+    Two layers are of one kind if our description and transformers' modules both give them the same settings.
+    """
+    layers = next(module for name, module in model.named_modules() if text_name(f"{name}.") == "model.layers.")
+    seen = Counter[str]()
+    chosen = []
+    for index, layer in enumerate(layers):
+        kind = repr([network.shape.windows.get(index), network.shape.rope_tables.get(index), _settings(layer)])
+        seen[kind] += 1
+        if seen[kind] <= _LAYERS_OF_A_KIND:
+            chosen.append(index)
+        else:
+            layers[index] = _Skipped(layer)
+    return chosen
+
+
+class _Skipped(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.attention_type = getattr(layer, "attention_type", None)  # by which some models choose a layer's mask
+
+    def forward(self, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
+        return hidden_states
+
+
+def _settings(layer: nn.Module) -> list[object]:
+    return [
+        (type(module).__name__, key, value)
+        for module in layer.modules()
+        for key, value in vars(module).items()
+        if isinstance(value, int | float | str) and key != "layer_idx"
+    ]
+
+
+def _features(model: Any, config: VisionLanguageConfig, frame: Array) -> Tensor:
+    """[tokens, parts, hidden]: what each connector of transformers' encoder gives for a frame."""
+    vision = config.architecture().vision
+    assert vision
+    names = [config.encoder_names["connectors.0.out"]]
+    names += [str(config.encoder_names["connectors.{}.out"]).format(tap) for tap in range(len(vision.taps))]
+    parts: dict[object, Tensor] = {}
+    for name in names:
+        model.get_submodule(name).register_forward_hook(lambda _, __, y, name=name: parts.update({name: y}))
+    model.model.get_image_features(*_image_inputs(config, vision, frame))
+    return torch.stack([parts[name].flatten(0, -2) for name in names], dim=1)
+
+
+def _image_inputs(config: VisionLanguageConfig, vision: Vision, frame: Array) -> list[Tensor]:
+    """A frame as the family's processor gives it: one tile, or else patches in the order of their tokens."""
+    pixels = torch.tensor(frame * np.array(vision.pixel_scale) + vision.pixel_offset).float().permute(2, 0, 1)
+    if isinstance(vision.framing, Tiles):
+        return [pixels[None, None]]
+    across = len(frame) // vision.token_side
+    cut = pixels.reshape(3, 1, across, vision.merge, vision.patch, across, vision.merge, vision.patch)
+    repeated = cut.repeat_interleave(getattr(config.vision_config, "temporal_patch_size", 1), dim=1)
+    patches = repeated.permute(2, 5, 3, 6, 0, 1, 4, 7).flatten(0, 3).flatten(1)
+    return [patches, torch.tensor([[1, across * vision.merge, across * vision.merge]])]
