@@ -81,7 +81,7 @@ def serve(
 
     A request's sampling settings come before those given here, and these before the bundle's. With none, it is greedy.
     """
-    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "re2", "wordllama")
+    require("serve", "serve", "fastapi", "uvicorn", "prometheus_client", "re2", "wordllama", "wsproto")
     from dsa_edge.serve.daemon import Daemon, ServerSettings
 
     check_gpu(options["backend"])

@@ -29,12 +29,12 @@ from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
-from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, listen
+from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen
 from dsa_edge.serve.monitoring.health import stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog
 from dsa_edge.serve.monitoring.metrics import Metrics
 from dsa_edge.serve.monitoring.systemd import Systemd
-from dsa_edge.serve.protocol.requests import SparsityParams
+from dsa_edge.serve.protocol.requests import MAX_BYTES_WITH_IMAGES, SparsityParams
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.input_processor import InputProcessor
 from dsa_edge.serve.scheduling.scheduler import Scheduler
@@ -113,7 +113,10 @@ class Daemon:
         self._server = _Server(
             uvicorn.Config(
                 app,
-                ws="none",
+                ws=WebSocketConnection,
+                ws_max_size=MAX_BYTES_WITH_IMAGES,
+                ws_per_message_deflate=False,
+                ws_ping_interval=None,  # TCP's keepalive finds a lost peer
                 lifespan="off",
                 http="h11",
                 log_config=None,

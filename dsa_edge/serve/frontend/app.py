@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any, TypeVar
 
@@ -116,7 +117,9 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
         finally:
             leaving.cancel()
 
-    async def answer(http: Request, wish: SparsityParams, preprocess: Preprocess, kind: type[Reply]) -> Response:
+    async def answer(
+        http: Request, wish: SparsityParams, preprocess: Preprocess, kind: Callable[..., Reply]
+    ) -> Response:
         with engine.admission(intake.allowances.sets_priorities or b'"priority"' in await http.body()) as placed:
             request, job = await beside(http, lambda body, aborted: intake.prepare(preprocess, body, wish, aborted))
             if not placed:
@@ -133,7 +136,9 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
 
     @app.post("/v1/responses")
     async def responses(http: Request, wish: InHeaders) -> Response:
-        return await answer(http, wish, Preprocessor.responses, ResponsesReply)
+        """A WebSocket may connect here too, and send each body as a message with the type `response.create`."""
+        preprocess = Preprocessor.response_event if "socket" in http.scope["state"] else Preprocessor.responses
+        return await answer(http, wish, preprocess, partial(ResponsesReply, intake.responses))
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:

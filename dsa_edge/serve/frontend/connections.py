@@ -11,9 +11,13 @@ from typing import Any
 import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
+from uvicorn.server import ServerState
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.serve.frontend import streaming
+from dsa_edge.serve.frontend.middleware import MAX_HELD_BYTES
+from dsa_edge.serve.frontend.sockets import SocketState
 from dsa_edge.serve.monitoring.log import RequestLog
 
 HEADER_TIMEOUT_S = 10.0  # from the connection's start, or from the end of its latest reply
@@ -80,6 +84,39 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
         return self.unread or not self.answering or self.cycle.more_body
 
 
+class WebSocketConnection(WSProtocol):
+    """What a connection becomes once it is upgraded. It may stay idle until another needs its place."""
+
+    def __init__(self, config: uvicorn.Config, server_state: ServerState, app_state: dict[str, Any]) -> None:
+        self.state = SocketState()
+        super().__init__(config, server_state, {"socket": self.state})
+
+    def data_received(self, data: bytes) -> None:
+        self.state.held_bytes += len(data)
+        super().data_received(data)
+
+    def pause_writing(self) -> None:
+        self.state.since = time.monotonic()
+        super().pause_writing()
+
+    def shutdown(self) -> None:
+        self.state.draining = True
+        if not self.state.answering:
+            super().shutdown()
+
+    @property
+    def since(self) -> float:
+        return self.state.since
+
+    @property
+    def unread(self) -> bool:
+        return not self.writable.is_set()
+
+    @property
+    def waits_for_client(self) -> bool:
+        return self.unread or not self.state.answering
+
+
 class Listener:
     """At the cap, a new connection takes the place of the one that has kept the server waiting longest."""
 
@@ -112,12 +149,18 @@ class Listener:
     def sweep(self) -> None:
         """To be called often. The guard times a body, and uvicorn an idle connection."""
         now = time.monotonic()
+        sockets: list[WebSocketConnection] = []
         for connection in self._open():
             if connection.unread:
                 if now - connection.since > streaming.SEND_TIMEOUT_S:
                     self._drop(connection, "unread replies", "it did not read its reply")
+            elif isinstance(connection, WebSocketConnection):
+                sockets.append(connection)
             elif not connection.answering and now - connection.since > HEADER_TIMEOUT_S:
                 self._drop(connection, "late headers", f"no request's headers came within {HEADER_TIMEOUT_S:g} s")
+        sockets.sort(key=lambda one: one.state.held_bytes)
+        while sum(one.state.held_bytes for one in sockets) > MAX_HELD_BYTES:
+            self._drop(sockets.pop(), "large messages", "too many large messages were arriving")
 
     def drop_all(self) -> None:
         for connection in self._open():
@@ -149,10 +192,10 @@ class Listener:
     def _connection(self) -> _Connection:
         return _Connection(self._server, self._log)
 
-    def _open(self) -> list[_Connection]:
+    def _open(self) -> list[_Connection | WebSocketConnection]:
         connections: set[Any] = self._server.server_state.connections
         return list(connections)
 
-    def _drop(self, connection: _Connection, kind: str, why: str) -> None:
+    def _drop(self, connection: _Connection | WebSocketConnection, kind: str, why: str) -> None:
         self._log.write(kind, f"A connection from {(connection.client or ['?'])[0]} was closed: {why}.")
         connection.transport.abort()

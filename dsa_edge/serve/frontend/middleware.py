@@ -13,12 +13,14 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dsa_edge.serve.frontend.sockets import RESPONSES, SOCKET_PATHS, serve_socket
 from dsa_edge.serve.monitoring.log import CLIENT_LEFT, RequestLog, record_of
 from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, too_large
 from dsa_edge.serve.protocol.requests import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 
-_HELD_BYTES, _SMALL_BYTES = 32 << 20, 64 << 10  # of all the bodies that are arriving; a small one is always taken
+MAX_HELD_BYTES = 32 << 20  # of all the bodies that are arriving
+_SMALL_BYTES = 64 << 10  # such a body is always taken
 BODY_TIMEOUT_S = 10.0
 _OPEN = {*PAGE_FILES, "/health", "/health/live", "/openapi.json"}  # they need no key
 
@@ -47,6 +49,25 @@ class GuardMiddleware:
         self._hosts = {name.lower() for name in ("localhost", own, f"{own}.local", *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._socket if scope["type"] == "websocket" else self._request)(scope, receive, send)
+
+    async def _socket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            self._check_sender(Headers(scope=scope), RESPONSES)
+            if scope["path"].rstrip("/") not in SOCKET_PATHS:
+                raise ApiError(f"Only {RESPONSES} takes a WebSocket.", status=404)
+        except ApiError as refusal:
+            refused = {**scope, "method": "GET"}
+            record = record_of(refused)
+            record.status = refusal.status
+            record.error = refusal
+            self._log.request(refused)
+            await refusal.response()(scope, receive, send)
+        else:
+            await serve_socket(self._request, scope, receive, send)
+
+    async def _request(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, posted, first = Headers(scope=scope), scope["method"] == "POST", list[Message]()
         record, started, left = record_of(scope), None, False
 
@@ -92,7 +113,7 @@ class GuardMiddleware:
         body = bytearray()
         try:
             while max(declared, len(body)) <= self._most:
-                if len(body) > _SMALL_BYTES and self._held > _HELD_BYTES:
+                if len(body) > _SMALL_BYTES and self._held > MAX_HELD_BYTES:
                     raise ApiError("Too many large bodies are arriving. Try again shortly.", status=429, retry_s=1)
                 message = await receive()
                 if message["type"] == "http.disconnect":

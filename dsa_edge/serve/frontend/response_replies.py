@@ -1,5 +1,6 @@
 """A job's results as the objects and events of /v1/responses."""
 
+import json
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -8,8 +9,8 @@ from dsa_edge.runtime.engine.request_state import TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.replies import ChatReply
 from dsa_edge.serve.protocol.errors import ApiError
-from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
 from dsa_edge.serve.protocol.responses import ResponseChat
+from dsa_edge.serve.protocol.stored_responses import ResponseStore
 from dsa_edge.serve.scheduling.request_state import RequestState
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
@@ -22,14 +23,17 @@ class ResponsesReply(ChatReply):
 
     def __init__(
         self,
-        request: ChatRequest | CompletionRequest,
+        store: ResponseStore,
+        request: ResponseChat,
         job: RequestState,
         model: str,
         bytes_of: Callable[[int], bytes],
         fingerprint: str | None = None,
     ) -> None:
         super().__init__(request, job, model, bytes_of, fingerprint)
-        self._settings = request.echo if isinstance(request, ResponseChat) else {}
+        self._settings = request.echo
+        self._store = store
+        self._to_store = request.to_store
         self._numbers, self._output = count(), list[Json]()
         self._open: Json | None = None  # the item that is being written
         self._texts, self._entries = list[str](), list[Json]()
@@ -66,6 +70,8 @@ class ResponsesReply(ChatReply):
             yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
             yield self._event("function_call_arguments.done", **place, **call["function"])
             yield self._item_event("done", item | {"status": "completed"})
+        if self._to_store:
+            self._store.add(self._id, self._to_store._replace(output=json.dumps(self._output).encode()))
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         final = {"incomplete_details": details, "usage": self._usage(), **self._ours()}
         yield self._event(status, response=self._response(status) | final)
@@ -117,8 +123,8 @@ class ResponsesReply(ChatReply):
     def _response(self, status: str) -> Json:
         head = {key: value for key, value in self._head.items() if key != "created"}
         head |= {"id": self._id, "object": "response", "created_at": self._head["created"], "status": status}
-        unset = dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id"))
-        return {**head, "output": list(self._output), **unset, **self._settings, "metadata": {}, "store": False}
+        unset = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return {**head, "output": list(self._output), **unset, **self._settings, "metadata": {}}
 
     def _usage(self) -> Json:
         usage = super()._usage()

@@ -1,12 +1,13 @@
-"""The body of /v1/responses, as the chat that it stands for. Nothing is stored, so it must carry its whole history."""
+"""The body of /v1/responses, as the chat that it stands for."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
-from dsa_edge.serve.protocol.errors import unsupported
+from dsa_edge.serve.protocol.errors import ApiError, unsupported
 from dsa_edge.serve.protocol.requests import (
     MAX_MESSAGES,
     ChatRequest,
@@ -15,10 +16,11 @@ from dsa_edge.serve.protocol.requests import (
     Verbosity,
     holding_the_image,
 )
+from dsa_edge.serve.protocol.stored_responses import StoredResponse
 
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
-_ECHOED |= {"max_tool_calls", "truncation"}
+_ECHOED |= {"max_tool_calls", "previous_response_id", "store", "truncation"}
 _Summary = Annotated[Literal["auto", "concise", "detailed"] | None, Field(description="Accepted and ignored.")]
 
 
@@ -72,6 +74,9 @@ class Item(LenientBody):
     name: str = ""
     arguments: str = ""
     output: Parts | str = ""
+
+
+_ITEMS = TypeAdapter(list[Item])
 
 
 class _OfAFunction(StrictBody):
@@ -130,6 +135,12 @@ class ReasoningOptions(StrictBody):
 
 class ResponseChat(ChatRequest):
     _echo: Json = PrivateAttr({})
+    _to_store: StoredResponse | None = PrivateAttr(None)
+
+    @property
+    def to_store(self) -> StoredResponse | None:
+        """What to keep of it, but for its output, unless the request said `store: false`."""
+        return self._to_store
 
     @property
     def echo(self) -> Json:
@@ -150,23 +161,29 @@ class ResponsesRequest(RequestOptions):
     include: list[str] = Field(default=[], max_length=16)
     top_logprobs: int = Field(default=0, ge=0, le=20)
     background: Literal[False] = False
-    previous_response_id: Any = Field(default=None, description="Refused, since nothing is stored.")
-    conversation: Any = Field(default=None, description="Refused, since nothing is stored.")
+    store: bool = Field(default=True, description="Keep its items in memory, for previous_response_id.")
+    previous_response_id: str | None = Field(default=None, max_length=128)
+    conversation: Any = Field(default=None, description="Refused.")
     truncation: Literal["auto", "disabled"] = Field(default="disabled", description="auto is refused.")
     max_tool_calls: int | None = Field(default=None, ge=0, description="It limits hosted tools, and there are none.")
     storage_routing: Ignored = None
 
-    def as_chat(self) -> ResponseChat:
-        for param in ("previous_response_id", "conversation"):
-            if getattr(self, param) is not None:
-                raise unsupported(param, "nothing is stored, so send the earlier items in input")
+    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
+        """Returns the chat that it stands for. `history` is `ResponseStore.history`."""
+        if self.conversation is not None:
+            raise unsupported("conversation", "give previous_response_id, or send the earlier items in input")
         if self.truncation == "auto":
             raise unsupported("truncation", "no message is ever dropped, so leave it out and shorten the input to fit")
+        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        earlier = [] if self.previous_response_id is None else history(self.previous_response_id)
+        if earlier is None:
+            message = "That response is unknown, or has been forgotten. Send the earlier items in input."
+            raise ApiError(message, "previous_response_id", "previous_response_not_found")
         shared = {*RequestOptions.model_fields, "parallel_tool_calls", "chat_template_kwargs", "top_logprobs"}
         values = self.model_dump(include=shared, exclude_unset=True, by_alias=True)
         functions = [t.model_dump(exclude={"type"}, exclude_unset=True) | {"strict": t.strict} for t in self.tools]
         values |= {
-            "messages": self._messages(),
+            "messages": self._messages([item for stored in earlier for item in _ITEMS.validate_json(stored)], items),
             "max_completion_tokens": self.max_output_tokens,
             "tools": [{"type": "function", "function": function} for function in functions],
             "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.in_chat(),
@@ -179,9 +196,11 @@ class ResponsesRequest(RequestOptions):
             values["response_format"] = {"type": form.type}
         chat = ResponseChat.model_validate(values)
         chat._echo = self.model_dump(include=_ECHOED, by_alias=True)
+        if self.store:
+            chat._to_store = StoredResponse(self.previous_response_id, _ITEMS.dump_json(items, exclude_defaults=True))
         return chat
 
-    def _messages(self) -> list[Json]:
+    def _messages(self, earlier: list[Item], added: list[Item]) -> list[Json]:
         """A thought, the text after it and the calls after that are one turn of the assistant's."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
@@ -190,7 +209,7 @@ class ResponsesRequest(RequestOptions):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = earlier + added
         latest_question = max((index for index, item in enumerate(items) if item.role == "user"), default=0)
         for index, item in enumerate(items):
             if item.type == "reasoning":
@@ -208,5 +227,16 @@ class ResponsesRequest(RequestOptions):
             elif item.role:
                 messages.append({"role": item.role, "content": _content(item.content)})
             else:
-                raise unsupported(f"input[{index}]", "a message needs a role, and no stored item can be named")
+                raise unsupported(
+                    f"input[{index - len(earlier)}]", "a message needs a role, and no item can be named by its id"
+                )
         return list(map(without_nulls, messages))
+
+
+class ResponseCreateEvent(ResponsesRequest):
+    """The same request as a WebSocket's message, whose reply is always streamed."""
+
+    type: Literal["response.create"]
+
+    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
+        return super().as_chat(history).model_copy(update={"stream": True})

@@ -20,6 +20,7 @@ from dsa_edge.runtime.worker import Deadline, WorkLimitError
 from dsa_edge.runtime.worker_pool import WorkerPool
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest, SparsityParams
+from dsa_edge.serve.protocol.stored_responses import ResponseStore
 from dsa_edge.serve.request_policy.policy import RequestFeatures
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.image_decoder import ImageDecoder
@@ -48,6 +49,7 @@ class InputProcessor:
     ) -> None:
         """`prepare_s` is the deadline for making one job. `sampling` holds where a request gives no value."""
         self._sampling = sampling
+        self.responses = ResponseStore()
         self.prompts, self.allowances, self.vocabulary = prompts, allowances, Vocabulary(bundle)
         self._manifest = bundle.manifest
         self.prepare_s = prepare_s or max(_PREPARE_S, prompts.context / _TOKENS_PER_S)
@@ -114,11 +116,12 @@ class InputProcessor:
     ) -> tuple[ChatRequest | CompletionRequest, RequestState]:
         """`source` is a body or a request, and `wish` holds for what that leaves unsaid."""
         deadline = Deadline.after(self.prepare_s, aborted)
+        history = self.responses.history
         try:
-            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source, callback=history)
         except VocabularyNeededError:
             deadline = self._preload(deadline, "vocabulary", load_vocabulary)
-            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source, callback=history)
         request = request.model_copy(update={key: value for key, value in wish if getattr(request, key) is None})
         request = request.with_defaults(self._manifest.sampling, self._sampling)
         most = request.most_tokens(self.prompts.context)

@@ -14,6 +14,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.answer_plan import AnswerPlan, GrammarSource
 from dsa_edge.runtime.chat.history import ChatEncoder
 from dsa_edge.runtime.errors import RequestError
+from dsa_edge.runtime.fork_server import ask_owner
 from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary
 from dsa_edge.runtime.images.parts import ImageInput, question_of, take_images
 from dsa_edge.runtime.images.reader import NO_IMAGES, Shown
@@ -30,7 +31,7 @@ from dsa_edge.serve.protocol.requests import (
     TokenizeChat,
     TokenizeText,
 )
-from dsa_edge.serve.protocol.responses import ResponsesRequest
+from dsa_edge.serve.protocol.responses import ResponseCreateEvent, ResponsesRequest
 from dsa_edge.serve.request_policy.policy import turns_of
 
 MAX_NESTING = 48
@@ -91,7 +92,10 @@ class Preprocessor:
         )
 
     def responses(self, body: bytes) -> Preprocessed:
-        return self.chat(_validated(lambda parsed: ResponsesRequest.model_validate(parsed).as_chat(), body))
+        return self.chat(_validated(lambda parsed: ResponsesRequest.model_validate(parsed).as_chat(ask_owner), body))
+
+    def response_event(self, body: bytes) -> Preprocessed:
+        return self.chat(_validated(lambda parsed: ResponseCreateEvent.model_validate(parsed).as_chat(ask_owner), body))
 
     def relaxed_grammar(self, plan: AnswerPlan) -> GrammarSource | None:
         return plan.relaxed_grammar(self.vocabulary)
