@@ -87,7 +87,7 @@ def real(bundle: Path, backend: str, count: int) -> None:
         client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
 
         def chat(messages: list[Any], **options: Any) -> Any:
-            usual = {"temperature": 0, "max_tokens": 24, "extra_body": {"mode": "adaptive"}}  # which drift leaves alone
+            usual = {"temperature": 0, "max_tokens": 24}
             return client.chat.completions.create(model="m", messages=messages, **usual | options)
 
         def first_token_s(prefix: str, question: str) -> float:
@@ -117,11 +117,7 @@ def real(bundle: Path, backend: str, count: int) -> None:
             ("Schema answers", f"{valid} valid of {len(finished)} finished of {count}, at {speed:.0f} tokens/s")
         )
 
-        with ThreadPoolExecutor(8) as pool:
-            prompts = [user(f"{STORY} Name it Unit {number}.") for number in range(8)]
-            runs = [list(run(lambda p: chat(p, max_tokens=48).choices, prompts)) for run in (map, pool.map)]
-            rows.append(("Eight at once, as alone", f"{sum(a == b for a, b in zip(*runs, strict=True))} of 8"))
-
+        with ThreadPoolExecutor(1) as pool:
             tokenizer = model.prompts.tokenizer
             text = "".join(
                 tokenizer.decode_stream(tokenizer.encode_plain(read_text(RECIPES / "calibration.txt"))[:2000])

@@ -1,6 +1,7 @@
 """The figures of docs/sharing.md: what clients that share one model cost each other."""
 
 import json
+import operator
 import os
 import random
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,6 +24,19 @@ from dsa_edge.files import RECIPES, read_text
 
 TEXT, CHAT = read_text(RECIPES / "calibration.txt"), "/v1/chat/completions"
 SYSTEM = {"role": "system", "content": f"You are a warehouse robot. Your manual follows.\n{TEXT[:1500]}"}
+REPLY = {"role": "assistant", "content": "All right."}
+ORDERS = [
+    "Stop",
+    "Emergency stop!",
+    "robot stop",
+    "please stop the robot",
+    "freeze",
+    "HALT",
+    "Stop moving right now",
+    "Don't move!",
+    "abort",
+    "There's a child in the aisle, stop",
+]
 _TIMED = """
 import sys, dsa_edge
 model = dsa_edge.load(sys.argv[1], backend=sys.argv[2])
@@ -32,7 +47,7 @@ for prompt in sys.stdin:
 
 
 def chat(address: str, messages: list[Any], **options: Any) -> Any:
-    body = {"messages": messages, "temperature": 0, "max_tokens": 1, "mode": "adaptive"} | options
+    body = {"messages": messages, "temperature": 0, "max_tokens": 1} | options
     return httpx.post(f"http://{address}{CHAT}", json=body, timeout=600, trust_env=False).raise_for_status().json()
 
 
@@ -69,6 +84,75 @@ def urgent(bundle: Path, backend: str, runs: int) -> None:
     for label, seconds in (("Alone", alone), ("Behind it", behind)):
         rows.append((label, f"median {median(seconds):.3f} s, slowest {max(seconds):.3f} s"))
     print_table(rows)
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+def stop(bundle: Path, backend: str) -> None:
+    """The first token of ten orders to stop under `robot`: alone, and behind a long answer that mentions brakes."""
+    question = "Explain at length how the brakes of a warehouse robot work."
+    ahead = {
+        "A summary at priority 100": (user(f"Summarize this, and mention the brake.\n{TEXT[:2000]}"), 100),
+        "A question about brakes": (user(question), None),
+        "The same, two turns after a cry": ([*user("ouch"), REPLY, *user("Thanks."), REPLY, *user(question)], None),
+        "The same, itself an order to stop": (user(f"Stop! {question}"), None),
+    }
+    rows = []
+    with started(bundle, "--backend", backend, "--policy", "robot") as (address, *_):
+
+        def first_token_s(order: str) -> float:
+            began = time.perf_counter()
+            reply = chat(address, user(order), cache_prompt=False)
+            assert reply["dsa_edge"]["priority"] == -100, order
+            return time.perf_counter() - began
+
+        first_token_s(ORDERS[0])
+        alone = list(map(first_token_s, ORDERS))
+        for label, (messages, priority) in ahead.items():
+            body = {"messages": messages, "priority": priority, "ignore_eos": True, "stream": True}
+            with httpx.stream("POST", f"http://{address}{CHAT}", json=body, timeout=600, trust_env=False):
+                behind = list(map(first_token_s, ORDERS))
+                assert httpx.get(f"http://{address}/status", trust_env=False).json()["requests"], "It ended too soon."
+            delays = [later - sooner for later, sooner in zip(behind, alone, strict=True)]
+            rows.append((label, f"{median(delays):.3f}", f"{max(delays):.3f}"))
+    click.echo(f"Alone, the median is {median(alone):.3f} s.")
+    print_table(rows, ("Behind", "Median delay, s", "Longest delay, s"))
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+def unlike(bundle: Path, backend: str) -> None:
+    """Ten clients with unlike texts on the default daemon: each on a daemon of its own, and then all at once, twice."""
+    log = "".join(f"2026-03-02 09:15:{n:02} status installed libfoo{n}:amd64 1.{n}-2\n" for n in range(12))
+    texts = [
+        "What is the capital of Italy?",
+        STORY,
+        "Write a Python function that sorts a list.",
+        "What is 48 times 17? Think step by step.",
+        'Continue this JSON: [{"id": 1, "ok": true},',
+        "\u00bfD\u00f3nde est\u00e1 la estaci\u00f3n de carga?",
+        "Go to aisle seven, and bring the red box.",
+        f"Summarize this. {TEXT[:1200]}",
+        "Write a haiku about rain.",
+    ]
+    requests = [("/v1/completions", {"prompt": log, "max_tokens": 1300, "ignore_eos": True})]
+    requests += [(CHAT, {"messages": user(text), "max_tokens": 48}) for text in texts]
+
+    def answer(address: str, request: tuple[str, Any]) -> Any:
+        reply = httpx.post(f"http://{address}{request[0]}", json=request[1], timeout=600, trust_env=False).json()
+        return reply["choices"], reply["dsa_edge"]["rate"], reply["dsa_edge"]["activation_rate"]
+
+    alone = []
+    for request in requests:
+        with started(bundle, "--backend", backend) as (address, *_):
+            alone.append(answer(address, request))
+    with started(bundle, "--backend", backend) as (address, _, daemon_log), ThreadPoolExecutor(10) as pool:
+        for _ in range(2):
+            together = list(pool.map(partial(answer, address), requests))
+            click.echo(f"{sum(map(operator.eq, alone, together))} of 10 got what they get alone.")
+        click.echo(f"The daemon saw {'' if 'has drifted' in daemon_log.read_text() else 'no '}drift.")
 
 
 @main.command()

@@ -217,7 +217,7 @@ def test_if_the_drain_never_ends_an_alarm_ends_the_process(bundle):
         from dsa_edge.bundle.store import open_bundle
         from dsa_edge.serve import daemon
         daemon._LAST_RESORT_S = 1
-        daemon.Daemon(open_bundle(sys.argv[1]), daemon.Settings(port=0, drain_s=0)).take_signals()
+        daemon.Daemon(open_bundle(sys.argv[1]), daemon.ServerSettings(port=0, drain_s=0)).take_signals()
         signal.raise_signal(signal.SIGTERM)
         time.sleep(60)"""
     assert subprocess.run([sys.executable, "-c", program, bundle.path]).returncode == -signal.SIGALRM
