@@ -21,6 +21,6 @@ def context_asked(fit: Fit, conversations: int | None) -> str:
 def conversations_that_fit(fit: Fit) -> str:
     most = fit.max_conversations
     count = f"{most or 'none'} would fit" + ", the most that `serve` takes" * (most == MAX_SLOTS)
-    if not (fit.fits and fit.served):
+    if not fit.fits:
         return count
     return f"{count}; `serve` would keep {fit.conversations}, and need {megabytes(fit.served.total)} in all"

@@ -91,7 +91,7 @@ def plan(
 def _memory_figures(fit: Fit) -> dict[str, Any]:
     parts = {f"{name}_mb": size / 1e6 for name, size in asdict(fit.needed).items()}
     sizes = {"memory_mb": fit.needed.total / 1e6, **parts, "room_mb": fit.room / 1e6}
-    served = {"conversations": fit.conversations, "served_memory_mb": fit.served and fit.served.total / 1e6}
+    served = {"conversations": fit.conversations, "served_memory_mb": fit.served.total / 1e6}
     limits = {"max_context": fit.longest_context, "max_conversations": fit.max_conversations}
     return {"fits": fit.fits, **sizes, **served, **limits}
 

@@ -30,9 +30,9 @@ class Fit:
     needed: Footprint
     room: int  # an estimate: what the board has free, less the process and the reserve
     longest_context: int | None
-    conversations: int = 1  # that `serve` would keep in its cache, each with a whole context
-    served: Footprint | None = None  # with that many
-    max_conversations: int | None = None  # that fit at this context
+    conversations: int  # that `serve` would keep in its cache, each with a whole context
+    served: Footprint  # with that many
+    max_conversations: int  # that fit at this context
 
 
 @dataclass(frozen=True)

@@ -194,7 +194,7 @@ def test_a_broken_sensor_gives_the_safe_clock_until_it_recovers(changes, fault):
         ("cap:watts=5", {}, "over the cap"),
         ("cap", {"ceiling": 408}, "may never bind"),
         ("cap", {"rate": 0.62}, "the rate stays"),
-        ("shared", {"rate": 1}, "`dense` is never lowered"),
+        ("shared", {"rate": 1}, "the rate 1 is a floor"),
         ("efficient", {"ceiling": 612}, "the clock may stay at 612"),
         ("efficient:floor_mhz=900", {"ceiling": 612}, "above the 612"),
     ],

@@ -106,6 +106,14 @@ def test_the_log_gives_the_rate_that_ran_and_the_controller_the_one_that_reads_a
     assert {point.rate for point in read_log(tmp_path / "p.csv").points} == {None, 1}
 
 
+@pytest.mark.parametrize("named", [("--mode", "dense"), ("--rate", 0.7)])
+def test_a_named_rate_is_not_said_to_fall_and_brings_no_warning(board, bundle, command, caplog, named):
+    with caplog.at_level(logging.INFO):
+        result = command("run", bundle.path, "Hi", "--max-tokens", 2, "--power", "cap:watts=20", *named)
+    said = caplog.text + result.stderr
+    assert "to 20 W" in said and "may fall" not in said and "rung" not in said
+
+
 def test_chat_and_bench_report_joules(board, bundle, command):
     assert "J a token" in command("chat", bundle.path, "--power", "efficient", "--max-tokens", 4, stdin="Hi\n").stderr
     result = command("bench", bundle.path, "--power", "shared", "--context", 16, "--tokens", 4, "--json")

@@ -157,6 +157,12 @@ def test_another_program_is_held_to_the_cap_without_hunting_and_then_released(lo
     assert all(later - earlier > 5 for (earlier, _), (later, _) in pairwise(changes))
 
 
+def test_under_a_load_that_stays_the_step_above_is_tried_now_and_then(monkeypatch):
+    monkeypatch.setattr(rest, "_PROBE_S", 50)
+    changes, _ = ceilings(other_program(29, 1), seconds=120)
+    assert [mhz for _, mhz in changes] == [612, 714, 612]
+
+
 def test_a_settled_load_that_grazes_the_cap_loses_one_step():
     changes, _ = ceilings(lambda time, mhz: other_program(29, 1)(time, mhz) + 0.5 * (time > 100), seconds=190)
     assert [mhz for _, mhz in changes] == [612, 510]

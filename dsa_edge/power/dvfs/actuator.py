@@ -252,10 +252,11 @@ class Actuator:
             self._read_board()
             return f"someone else set {mode.name if mode else 'no mode'}"
         news = None
-        if self._written is None and not self._shows(self._free):
-            self._free = jetson.requested_limits()
-            transaction.amend(limits=self._free)
-            news = f"someone else set GPU limits of {self._free.low:g} to {self._free.high:g} MHz"
+        moved = self._written is None and not self._shows(self._free)
+        if moved and (limits := jetson.requested_limits()) != self._free:
+            self._free = limits
+            transaction.amend(limits=limits)
+            news = f"someone else set GPU limits of {limits.low:g} to {limits.high:g} MHz"
         if (mhz := jetson.memory_cap_mhz()) and mhz != (self._written_memory or self._free_memory):
             self._free_memory = mhz
             self._written_memory = None

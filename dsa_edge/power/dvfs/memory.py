@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from dsa_edge.power.dvfs.plan import ControlPlan
 from dsa_edge.power.dvfs.policy import Cap, Policy
-from dsa_edge.power.estimation.kernels import KernelModel
 from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.estimation.steady import fastest_memory_step
 from dsa_edge.power.hardware.boards import Board
@@ -22,7 +21,7 @@ def choose_step(plan: ControlPlan, steps: Sequence[float], model: BoardModel | N
     if not isinstance(policy.memory_mhz, str):
         return snap_down(policy.memory_mhz or allowed[-1], allowed)
     assert isinstance(policy, Cap)
-    model = model or (KernelModel.on(plan.model, plan.rates.cost) if plan.rates.cost else plan.model)
+    model = model or plan.bundle_model
     return fastest_memory_step(model, plan.steps, allowed, plan.rates.asked, policy.watts, plan.rates.modes.values())
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import AUTO, Activation, Cap, Efficient, Policy, Shared, Targeted
-from dsa_edge.power.estimation.kernels import ModelCost
+from dsa_edge.power.estimation.kernels import KernelModel, ModelCost
 from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.hardware.devfreq import snap_down, snap_up
 
@@ -62,6 +62,11 @@ class ControlPlan:
         floor = self.policy.rate_floor if isinstance(self.policy, Targeted) else 1
         return self.rates.modes[floor] if isinstance(floor, str) else floor
 
+    @property
+    def bundle_model(self) -> BoardModel:
+        """The board model with this bundle on our kernels, where its cost is known. `plan` estimates by the same."""
+        return KernelModel.on(self.model, self.rates.cost) if self.rates.cost else self.model
+
     def with_memory(self, mhz: float) -> "ControlPlan":
         return replace(self, model=replace(self.model, memory_mhz=mhz))
 
@@ -111,20 +116,20 @@ class ControlPlan:
             yield from self._activation_notes(policy)
         elif isinstance(policy, Efficient):
             yield from self._efficient_notes(policy)
-        elif self.rates.asked >= 1:
+        elif self.rates.asked >= 1 or min(self.rates.rungs) >= self.rates.asked:
             if isinstance(policy, Shared):
-                yield "it acts by the rate alone, and `dense` is never lowered"
+                yield f"it acts by the rate alone, and the rate {self.rates.asked:g} is a floor"
         elif self.rate_floor < 1 and len(self.rates_under(self.rates.asked)) == 1:
             yield f"no rung lies between {self.rates.asked:g} and the floor {self.rate_floor:g}, so the rate stays"
         if isinstance(policy, Cap) and not policy.rails:
-            least, most = (self.model.watts(mhz) for mhz in (self.steps[0], top))
+            least, most = (self.bundle_model.watts(mhz, self.rates.asked) for mhz in (self.steps[0], top))
             if least > policy.watts:
                 yield (
-                    f"even {self.steps[0]:g} MHz may draw {least:.0f} W, which is over the cap. "
+                    f"even {self.steps[0]:g} MHz may draw {least:.1f} W, which is over the cap. "
                     "`dsa-edge plan` with --watts names the nearest nvpmodel mode"
                 )
             if most < policy.watts:
-                yield f"this mode's top clock, {top:g} MHz, is expected to draw {most:.0f} W, so the cap may never bind"
+                yield f"this mode's top clock, {top:g} MHz, is expected to draw {most:.1f} W, so the cap may never bind"
 
     def _efficient_notes(self, policy: Efficient) -> Iterator[str]:
         if len(self.steps) > 1 and policy.target_share and not policy.target_tokens_per_s:
@@ -134,7 +139,9 @@ class ControlPlan:
                 yield f"{below:g} MHz should keep only {share:.0%} of the speed, so the clock may stay at {top:g}"
 
     def _activation_notes(self, policy: Activation) -> Iterator[str]:
-        (low, high), lowest, top = self.thresholds, min(self.rates.rungs), self.steps[-1]
+        low, high = self.thresholds
+        lowest = min(self.rates.asked, *self.rates.rungs)
+        top = self.steps[-1]
         if lowest >= low:
             yield f"no rung lies under its low rate of {low:g} (the lowest is {lowest:g}), so the clock stays high"
         elif low <= self.rates.asked <= high:

@@ -37,7 +37,7 @@ def listed_steps(folder: Path) -> tuple[float, ...]:
 class GpuClock:
     folder: Path
     steps: tuple[float, ...]  # rising, in MHz; those above the mode's cap are listed too
-    cooling: Path | None = None  # the cooling device through which the kernel throttles this clock
+    cooling: Path | None  # the cooling device through which the kernel throttles this clock
 
     @classmethod
     def find(cls, root: Path) -> "GpuClock | None":

@@ -24,7 +24,7 @@ class Jetson:
     clock: GpuClock
     nvpmodel: Nvpmodel
     sensors: Sensors
-    memory: MemoryClock | None = None
+    memory: MemoryClock | None
 
     @property
     def title(self) -> str:

@@ -25,8 +25,8 @@ class PowerMode:
     name: str
     gpu_mhz: float  # the cap; infinite where there is none
     masks: dict[str, str]  # of the GPU's units, which cannot change once it has started
-    gpu_floor_mhz: float = 0  # Thor's modes set one, far above its lowest step
-    memory_mhz: float = math.inf  # the cap on the memory's clock
+    gpu_floor_mhz: float  # Thor's modes set one, far above its lowest step
+    memory_mhz: float  # the cap on the memory's clock
 
     def needs_reboot(self, current: "PowerMode | None") -> bool:
         return current is not None and any(current.masks.get(name, mask) != mask for name, mask in self.masks.items())

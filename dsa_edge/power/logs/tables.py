@@ -138,7 +138,7 @@ def _read_event(series: Series, decision: str, reason: str) -> None:
             series.logged_warnings[f"{reason}, since they could not be written."] += 1
         else:
             series.last_cap = None
-    elif decision == WARNING:
+    elif decision == WARNING and reason:
         series.logged_warnings["".join(filter(str.isprintable, reason))] += 1
     elif decision == CAP and (stated := _STATED_CAP.fullmatch(reason)):
         rails = stated[2].split(" + ") if stated[2] else []
