@@ -43,8 +43,9 @@ def sampler() -> Sampler:
 
 def sparsity_of(mode: str, benchmark: Benchmark) -> Sparsity:
     """The mode's budget, at this benchmark's rate."""
-    fitted = benchmark.fit_sparsity(RATES[mode], STEPS, default_head_rate(RATES[mode]))
-    return fitted.routed_as(default_modes(tuned=True)[mode])
+    tuned = default_modes(tuned=True)[mode]
+    rate = RATES.get(mode, tuned.rate)
+    return benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate)).routed_as(tuned)
 
 
 def our_rows(
@@ -155,7 +156,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
                 Benchmark(backend, shape.vocabulary, context, sampler()),
                 peer.timer(context, gpu.stream),
             )
-            modes = {mode: sparsity_of(mode, benchmark) for mode in RATES}
+            modes = {mode: sparsity_of(mode, benchmark) for mode in ("dense", "conservative", "adaptive")}
             turns = [(peer_run(), *(benchmark.measure(s, PEER_STEPS, 1) for s in modes.values())) for _ in range(RUNS)]
             theirs, *ours = zip(*turns, strict=True)
             results = {"PyTorch": (theirs, peer.bytes_per_token(context), "")}
