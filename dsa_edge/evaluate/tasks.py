@@ -15,6 +15,7 @@ from dsa_edge.evaluate.matching import gives, plain
 from dsa_edge.files import read_jsonl
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.errors import InvalidCallError
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.model import Model
@@ -151,15 +152,19 @@ def score_tasks(
     model.sparsity, misses, usages, seconds = sparsity, [], [], []
     for line, task in progress.track(list(tasks.items()), label):
         began = time.perf_counter()
-        answer = model.generate(
-            task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True, **options
-        )
+        stream = model.stream(task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True, **options)
+        withheld = ""
+        try:
+            list(stream)
+        except InvalidCallError as error:
+            withheld = str(error)
+        answer = stream.answer
         seconds.append(time.perf_counter() - began)
         usages.append(answer.usage)
-        if not (task.accepts(answer) and task.accepts_calls(answer.tool_calls)):
+        if withheld or not (task.accepts(answer) and task.accepts_calls(answer.tool_calls)):
             wanted = [call.model_dump() for call in task.expected_calls or ()] if task.tools else None
             made = [call["function"] for call in answer.tool_calls] if task.tools else None
-            misses.append(Miss(line, task.id, task.expected, str(answer), wanted, made))
+            misses.append(Miss(line, task.id, task.expected, withheld or str(answer), wanted, made))
     correct, rates = len(tasks) - len(misses), [rate for usage in usages for rate in usage.rates]
     rate, speed = (sum(rates) / len(rates), len(rates) / sum(u.decode_s for u in usages)) if rates else (None, None)
     latency = median(usage.first_token_s for usage in usages), median(seconds), max(seconds)

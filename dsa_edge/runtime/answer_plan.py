@@ -1,19 +1,27 @@
 """From a request's options to what chooses and reads its answer's tokens. Python and the daemon share all of it."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from dsa_edge.runtime.chat.history import ChatEncoder
+from dsa_edge.runtime.chat.pruning import answer_schema, tool_schemas
 from dsa_edge.runtime.chat.thinking import Thinking
 from dsa_edge.runtime.chat.tool_parser import ToolParser
 from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary, check_schema_size, json_rule
-from dsa_edge.runtime.logits_processors import LogitsProcessor, TokenConstraint
+from dsa_edge.runtime.grammar import GrammarMatcher, Matcher, Vocabulary, check_schema_size, json_rule
+from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import THOUGHT_BUDGETS, AllowedTools, ChatOptions, Json, NamedTool, SamplingOptions
 from dsa_edge.runtime.output_processor import OutputProcessor
+from dsa_edge.runtime.recent import Recent
+from dsa_edge.runtime.stop_strings import StopStrings
+from dsa_edge.runtime.tokenizer import Tokenizer
 
-Matcher = TypeVar("Matcher", bound=TokenConstraint)
+RELAXED_GRAMMARS = 16  # that are remembered
+_CONTINUED_TOKENS = 8
+
+Compiled = TypeVar("Compiled", bound=Matcher)
 
 
 class GrammarSource(NamedTuple):
@@ -27,6 +35,9 @@ class AnswerPlan:
     calls: ToolParser | None = None
     required: bool = False  # the answer must be a call
     thinking: Thinking | None = None
+    call_schemas: Mapping[str, str] = field(default_factory=dict)  # by tool, the whole schema of its calls, as JSON
+    special_stops: Mapping[str, int] = field(default_factory=dict)  # the special tokens that the stop strings spell
+    continued: Sequence[int] = ()  # the end of a message that the answer continues
 
     @classmethod
     def of_text(cls, options: SamplingOptions) -> "AnswerPlan":
@@ -38,12 +49,16 @@ class AnswerPlan:
             raise RequestError(message, param, "unsupported_parameter")
         schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
         check_schema_size([schema], "response_format")
-        return cls(schema)
+        return cls(answer_schema(schema))
 
     def in_chat(self, options: ChatOptions, encoder: ChatEncoder, prompt: Sequence[int], room: int) -> "AnswerPlan":
         """`room` is the most tokens that the answer may have. A bounded thought leaves half of them."""
         effort, tokenizer = options.reasoning_effort, encoder.tokenizer
-        thinking = Thinking.of(tokenizer, prompt, min(THOUGHT_BUDGETS[effort], room // 2) if effort else None)
+        budget = min(THOUGHT_BUDGETS[effort], room // 2) if effort else None
+        thinking = Thinking.of(tokenizer, prompt, budget, options.continue_final_message)
+        plan = replace(
+            self, thinking=thinking, continued=prompt[-_CONTINUED_TOKENS:] if options.continue_final_message else ()
+        )
         choice, functions = options.tool_choice, {tool.function.name: tool.function for tool in options.tools}
         if isinstance(choice, AllowedTools):
             mode, names = str(choice.allowed_tools.mode), [tool.function.name for tool in choice.allowed_tools.tools]
@@ -52,17 +67,22 @@ class AnswerPlan:
         required, forbidden = mode in ("required", "named"), mode == "none" or not names
         if functions.keys() < {*functions, *names} or (required and not names):
             raise RequestError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-        if not functions and mode != "none":
-            return replace(self, thinking=thinking)
+        if (form := encoder.support.form) is None or (not functions and mode != "none"):
+            return plan
+        schemas = {}
+        for name in () if forbidden else dict.fromkeys(names):
+            functions[name], schemas[name] = tool_schemas(functions[name])
         chosen = [functions[name] for name in (functions if forbidden else names)]
-        for function in () if forbidden else chosen:
-            if function.parameters.get("type", "object") != "object":
-                raise RequestError(f'The parameters of the tool {function.name} must have the type "object".', "tools")
         several = options.parallel_tool_calls and mode != "named"
-        calls = ToolParser(encoder.support.form, chosen, several, tokenizer, forbidden)
+        calls = ToolParser(form, chosen, several, tokenizer, forbidden)
         if forbidden and self.schema is not None:  # the schema leaves no room for a call
-            return replace(self, thinking=thinking)
-        return AnswerPlan(None if required else self.schema, calls, required, thinking)
+            return plan
+        return replace(
+            plan, schema=None if required else self.schema, calls=calls, required=required, call_schemas=schemas
+        )
+
+    def stopping_at(self, stops: Sequence[str], tokenizer: Tokenizer) -> "AnswerPlan":
+        return replace(self, special_stops=tokenizer.special_in("\0".join(stops)))
 
     @property
     def guided(self) -> bool:
@@ -90,32 +110,63 @@ class AnswerPlan:
         """For when `grammar` is refused. What a strict tool or a limit does not allow raises, with the tool's name."""
         assert self.calls
         calls = self.calls.relaxed()
-        for function in calls.functions.values():
-            try:
-                GrammarMatcher(vocabulary, f"start: calls\n{calls.keeping([function]).rules(vocabulary)}", "tools")
-            except RequestError as error:
-                raise RequestError(f"The tool {function.name} is refused. {error}", "tools", error.code) from None
+        if self._refusal(vocabulary, calls):
+            for function in calls.functions.values():
+                if error := self._refusal(vocabulary, calls.keeping([function])):
+                    raise RequestError(f"The tool {function.name} is refused. {error}", "tools", error.code)
         return replace(self, calls=calls).grammar(vocabulary)
 
-    def compiled(
-        self, grammar: GrammarSource, compile_: Callable[[str, str], Matcher], relax: Callable[["AnswerPlan"], Any]
-    ) -> Matcher:
-        """Most tools can be enforced whole, so their keywords are looked into only after a refusal."""
+    @staticmethod
+    def _refusal(vocabulary: Vocabulary, calls: ToolParser) -> RequestError | None:
         try:
-            return compile_(*grammar)
+            GrammarMatcher(vocabulary, f"start: calls\n{calls.rules(vocabulary)}", "tools")
         except RequestError as error:
-            if error.code != "invalid_schema" or not self.may_call:
-                raise
-        return compile_(*relax(self))
+            return error
+        return None
+
+    def compiled(
+        self,
+        grammar: GrammarSource,
+        compile_: Callable[[str, str], Compiled],
+        relax: Callable[["AnswerPlan"], Any],
+        relaxed: Recent[GrammarSource],
+    ) -> Compiled:
+        """Most tools can be enforced whole, so their keywords are looked into only after a refusal.
+
+        `relaxed` remembers what came of that, since a conversation sends the same tools with every turn.
+        """
+        if not (self.calls and self.may_call):
+            return compile_(*grammar)
+        strict = [function.strict for function in self.calls.functions.values()]
+        key = hashlib.sha256(repr((grammar, strict)).encode()).digest()
+        if (known := relaxed.get(key)) is None:
+            try:
+                return compile_(*grammar)
+            except RequestError as error:
+                if error.code != "invalid_schema":
+                    raise
+            relaxed.put(key, known := relax(self))
+        return compile_(*known)
 
     def reader(
         self,
         decode: Callable[[int], str],
         chooser: LogitsProcessor,
         stops: Sequence[str],
-        matcher: TokenConstraint | None,
+        matcher: Matcher | None,
         stop_tokens: Collection[int],
     ) -> OutputProcessor:
-        chooser.constraint, later = (matcher, None) if self.guided else (None, matcher)
+        for token in self.continued:  # the spacing of the answer's first token depends on them
+            decode(token)
+        chooser.constraint = matcher if self.guided else None
         thinking = None if self.guided and self.thinking and not self.thinking.expected else self.thinking
-        return OutputProcessor(decode, chooser, stops, self.calls, later, thinking, stop_tokens)
+        return OutputProcessor(
+            decode,
+            chooser,
+            StopStrings(stops, self.special_stops),
+            self.calls,
+            matcher,
+            thinking,
+            stop_tokens,
+            self.call_schemas,
+        )

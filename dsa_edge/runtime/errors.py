@@ -22,6 +22,10 @@ class AbortedError(RequestError):
     """Nobody waits for the result any longer."""
 
 
+class InvalidCallError(RequestError):
+    """The model wrote a call that breaks a keyword which no grammar could enforce."""
+
+
 class UnavailableError(RequestError):
     """The machine could not do the work now. The same request may succeed later."""
 

@@ -5,14 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.launching import FEW_ROWS
+from dsa_edge.runtime.chat.validation import violation
 from dsa_edge.runtime.errors import RequestError
+from dsa_edge.runtime.logits_processors import TokenConstraint
 
 if TYPE_CHECKING:  # it is imported where it is used, since most answers have no grammar
     from llguidance import LLTokenizer
@@ -84,11 +86,20 @@ def reason_of(error: str) -> str:
     """An error of llguidance's, without the grammar that it quotes."""
     reason = (re.findall(r"^error: (.*)", error, re.MULTILINE) or [error.strip().partition("\n")[0]])[0]
     reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?| in regex /.*", "", reason)[:300]
+    if "regex parse error" in error:
+        return f"a pattern does not parse ({reason})"
     return _STOP_REASONS.get(reason, reason)
 
 
 def unpack_mask(bits: bytes, size: int) -> Array:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
+
+
+class Matcher(TokenConstraint, Protocol):
+    """An answer's grammar, and the check of what that cannot enforce."""
+
+    def violation(self, schema: str, text: str) -> str:
+        """How a JSON text breaks a schema, or nothing if it follows it."""
 
 
 class GrammarMatcher:
@@ -137,6 +148,9 @@ class GrammarMatcher:
         tokens += inner.tokenize_str(text) if text else []
         self._matcher = self._start.deep_copy()  # its own reset keeps the latest mask, and may give that again
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    def violation(self, schema: str, text: str) -> str:
+        return violation(schema, text)
 
     def take_forced(self) -> None:
         """Passes the text that every answer must have from here, and checks that something can follow it."""

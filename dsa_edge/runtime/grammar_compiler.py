@@ -5,21 +5,22 @@ one from reaching the model.
 """
 
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Protocol
 
 from dsa_edge.description.tensors import Array
+from dsa_edge.runtime.chat.validation import normalized, violation
 from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary, schema_refusal, unpack_mask
+from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.worker import Deadline, Worker, WorkLimitError
 from dsa_edge.runtime.worker_pool import WorkerPool
 
 MAX_REMEMBERED = 1024
 STEP_S = 2.0  # the deadline for any one token's mask
 MEAN_STEP_S, CREDIT_S = 0.05, 1.0  # of processor time: a pace for the masks, and how far they may fall behind it
+_PASSED = "", None
 _PARTING_S = 0.02  # to wait for a mask that nobody needs, which is cheaper than a new worker
 _USUAL_CAUSES = "The usual causes are long chains of $ref, large repeats or multiples, and many patterns"
 
@@ -32,8 +33,9 @@ class GrammarState(Protocol):
 
 
 def load_vocabulary(state: GrammarState) -> None:
-    """For `WorkerPool.preload`."""
+    """For `WorkerPool.preload`. It loads the checker of schemas too."""
     state.vocabulary.bytes_of(0)
+    normalized({})
 
 
 class GrammarCompiler:
@@ -41,48 +43,35 @@ class GrammarCompiler:
 
     def __init__(self, pool: WorkerPool, vocabulary_size: int) -> None:
         self.pool, self.vocabulary_size = pool, vocabulary_size
-        self._results, self._lock = OrderedDict[bytes, tuple[str, str | None] | None](), threading.Lock()
+        self._results = Recent[tuple[str, str | None]](MAX_REMEMBERED)  # a refusal and its code, or _PASSED
 
     def compile(self, lark: str, param: str, deadline: Deadline) -> "IsolatedMatcher":
+        self.recheck(lark, param)
         key = _key(lark, param)
-        with self._lock:
-            known, refusal = key in self._results, self._results.get(key)
-        if refusal:
-            self._remember(key, refusal)
-            raise RequestError(refusal[0], param, refusal[1])
-        if not known:
+        if self._results.get(key) is None:
             try:
                 with self.pool.lease() as worker:
                     worker.call(deadline, _try, lark, param)
             except RequestError as error:
                 self.refuse(lark, param, error, in_trial=True)
-        self._remember(key, None)
+            self._results.put(key, self._results.get(key) or _PASSED)
         return IsolatedMatcher(self, lark, param, deadline.seconds)
 
     def refuse(self, lark: str, param: str, error: RequestError, in_trial: bool = False) -> NoReturn:
         """A failure is remembered only if it is the grammar's own, and not that of a busy machine."""
         lasting = in_trial and type(error) is RequestError
         if isinstance(error, WorkLimitError):
-            lasting, error = error.proven, schema_refusal(f"it {error}. {_USUAL_CAUSES}", param, error.code)
+            lasting, error = True, schema_refusal(f"it {error}. {_USUAL_CAUSES}", param, error.code)
         elif isinstance(error, InternalError):
             lasting, error = True, schema_refusal("llguidance fails on it", param, "crash")
         if lasting:
-            self._remember(_key(lark, param), (str(error), error.code))
+            self._results.put(_key(lark, param), (str(error), error.code))
         raise error from None
 
     def recheck(self, lark: str, param: str) -> None:
-        """For a request that has waited, while another with its grammar may have failed."""
-        with self._lock:
-            refusal = self._results.get(_key(lark, param))
-        if refusal:
+        """Raises if the grammar is known to fail, as another request may have found while this one waited."""
+        if (refusal := self._results.get(_key(lark, param)) or _PASSED) != _PASSED:
             raise RequestError(refusal[0], param, refusal[1])
-
-    def _remember(self, key: bytes, refusal: tuple[str, str | None] | None) -> None:
-        with self._lock:
-            self._results[key] = refusal or self._results.get(key)
-            self._results.move_to_end(key)
-            if len(self._results) > MAX_REMEMBERED:
-                self._results.popitem(last=False)
 
 
 class IsolatedMatcher:
@@ -122,11 +111,18 @@ class IsolatedMatcher:
         self._settled()
         return bool(self._bits)
 
+    def violation(self, schema: str, text: str) -> str:
+        """A failure is not held against the grammar, which other schemas may share."""
+        try:
+            return self._settled().call(Deadline.after(STEP_S, self._aborted, grace=False), _violation, schema, text)
+        except WorkLimitError as error:
+            raise schema_refusal(f"checking a call {error}", "tools", error.code) from None
+
     def close(self) -> None:
         worker, self._worker, self._aborted = self._worker, None, lambda: False
         with self._lease, suppress(RequestError):
             if worker and worker.pending and not worker.ended:
-                worker.result(Deadline.after(_PARTING_S))
+                worker.result(Deadline.after(_PARTING_S, grace=False))
 
     def _settled(self) -> Worker:
         """The worker, once its latest mask has come."""
@@ -139,11 +135,11 @@ class IsolatedMatcher:
         """Of the call that is pending, which is held to the deadline and the pace of a mask."""
         worker = self.open()
         try:
-            result = worker.result(Deadline.after(STEP_S if self._built else self._build_s, self._aborted))
+            result = worker.result(Deadline.after(STEP_S if self._built else self._build_s, self._aborted, grace=False))
             self._credit_s = min(self._credit_s + MEAN_STEP_S - worker.cpu_s * self._built, CREDIT_S)
             self._built = True
             if self._credit_s < 0:
-                raise WorkLimitError(f"takes more than {MEAN_STEP_S * 1e3:g} ms a token", "time_limit", True)
+                raise WorkLimitError(f"takes more than {MEAN_STEP_S * 1e3:g} ms a token", "time_limit")
         except RequestError as error:
             self._compiler.refuse(self._lark, self._param, error)
         return result
@@ -171,6 +167,10 @@ def _take(state: GrammarState, token: int) -> bytes:
     assert state.matcher
     state.matcher.take(token)
     return state.matcher.bitmask()
+
+
+def _violation(_: GrammarState, schema: str, text: str) -> str:
+    return violation(schema, text)
 
 
 def _take_text(state: GrammarState, text: str, markup: str) -> bytes:

@@ -1,14 +1,18 @@
 """From an answer's tokens to what its caller gets: a thought, text up to a stop string, and tool calls."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
+from itertools import groupby
+from typing import Any, Literal
 
 from dsa_edge.runtime.chat.call_scanner import CallScanner
-from dsa_edge.runtime.chat.markup import MARK, overlap, unmarked
+from dsa_edge.runtime.chat.markup import MARK, unmarked
 from dsa_edge.runtime.chat.thinking import Thinking, ThoughtScanner
 from dsa_edge.runtime.chat.tool_parser import ToolParser
-from dsa_edge.runtime.logits_processors import LogitsProcessor, TokenConstraint
+from dsa_edge.runtime.errors import InvalidCallError
+from dsa_edge.runtime.grammar import Matcher
+from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import Json
+from dsa_edge.runtime.stop_strings import StopStrings
 
 Segment = Literal["thought", "answer", "call"]
 
@@ -23,20 +27,24 @@ class OutputProcessor:
         self,
         decode: Callable[[int], str],
         chooser: LogitsProcessor,
-        stops: Sequence[str],
+        stops: StopStrings,
         calls: ToolParser | None = None,
-        after_trigger: TokenConstraint | None = None,
+        matcher: Matcher | None = None,
         thinking: Thinking | None = None,
         stop_tokens: Collection[int] = (),
+        call_schemas: Mapping[str, str] | None = None,
     ) -> None:
-        """`after_trigger` is the grammar of a call that an unconstrained answer begins."""
+        """Unless `chooser` has it from the start, `matcher` holds only in a call that the model begins."""
         self._decode, self._chooser, self._stops = decode, chooser, stops
-        self._guided, self._matcher = chooser.constraint is not None, chooser.constraint or after_trigger
+        self._guided = chooser.constraint is not None
+        self._matcher = matcher
+        self._call_schemas = call_schemas or {}
         self._thinking, self._stop_tokens = thinking, stop_tokens
         self._thought = ThoughtScanner(thinking) if thinking else None
         self._calls = CallScanner(calls, self, self._guided) if calls else None
-        self._marks = dict(calls.syntax.marks if calls else ()) | (thinking.marks if thinking else {})
-        self._held, self._unread, self._reasoning = "", "", ""
+        self._marks = dict(calls.syntax.marks if calls else ()) | (thinking.marks if thinking else {}) | stops.marks
+        self._unread = ""
+        self._reasoning = ""
         self.stopped, self.reasoning_tokens = False, 0
         self._tokens_read = 0
         self.tool_calls: list[Json] = []
@@ -53,6 +61,10 @@ class OutputProcessor:
         """The text that is now certain."""
         self._tokens_read += 1
         self.reasoning_tokens += self.segment == "thought"
+        if token in self._stops.tokens and self._may_stop:  # as the model's own stop tokens do, in a thought too
+            text = self.finish()
+            self.stopped = True
+            return text
         self._unread += self._marks.get(token) or self._decode(token)
         if self._matcher and not self._chooser.constraint and getattr(self._decode, "pending", False):
             return ""  # a grammar cannot take over inside a character
@@ -61,8 +73,7 @@ class OutputProcessor:
     def finish(self) -> str:
         """What was still held."""
         text = "" if self.stopped else self._scan(last=True)
-        text, self._held = text + self._held, ""
-        return text
+        return text + self._stops.finish()
 
     def take_reasoning(self) -> str:
         """The thought's text that has become certain since this was last called."""
@@ -77,16 +88,30 @@ class OutputProcessor:
         self._chooser.constraint = None
 
     def _scan(self, last: bool) -> str:
-        text, self._unread, certain = self._after_thought(self._unread, last), "", ""
-        for found in self._calls.read(text, last) if self._calls else [text]:
-            if isinstance(found, str):
-                certain += self._before_stop(unmarked(found, self._marks.values()))
+        text = self._after_thought(self._unread, last)
+        self._unread = ""
+        certain = ""
+        found = self._calls.read(text, last) if self._calls else [text]
+        for is_text, run in groupby(found, lambda one: isinstance(one, str)):
+            pieces: list[Any] = list(run)
+            if is_text:
+                certain += self._before_stop("".join(pieces))  # joined, since a piece may end inside a special token
             else:
-                self.tool_calls.append(found)
+                self.tool_calls += map(self._checked, pieces)
             if self.stopped:
                 break
         self.stopped = self.stopped or bool(self._calls and self._calls.ended and not last)
         return certain
+
+    def _checked(self, call: Json) -> Json:
+        """The call, if it follows its tool's whole schema, of which the grammar may have held only a part."""
+        assert self._matcher
+        function = call["function"]
+        name = function["name"]
+        if reason := self._matcher.violation(self._call_schemas[name], function["arguments"]):
+            message = f"The model's call of {name} was withheld, since {reason}. Ask again, or reword the request."
+            raise InvalidCallError(message, "tools", "invalid_tool_call")
+        return call
 
     def _after_thought(self, text: str, last: bool) -> str:
         if not (self._thought and self._thinking):
@@ -113,13 +138,13 @@ class OutputProcessor:
         if thinking.budget is not None and self.reasoning_tokens >= thinking.budget and not chooser.forced:
             chooser.forced.extend(thinking.closing_tokens)
 
+    @property
+    def _may_stop(self) -> bool:
+        return self._tokens_read > self._chooser.min_tokens
+
     def _before_stop(self, text: str) -> str:
-        if self._tokens_read <= self._chooser.min_tokens:
-            return text
-        held = self._held + text
-        if found := [held.index(stop) for stop in self._stops if stop in held]:
-            self.stopped, self._held = True, ""
-            return held[: min(found)]
-        certain = len(held) - max((overlap(held, stop) for stop in self._stops), default=0)
-        self._held = held[certain:]
-        return held[:certain]
+        if not self._may_stop:
+            return unmarked(text, self._marks.values())
+        certain = self._stops.read(unmarked(text, set(self._marks.values()).difference(self._stops.marks.values())))
+        self.stopped = self._stops.found
+        return certain

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from dsa_edge.backends.memory import MIN_CONTEXT
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.runtime.answer_plan import AnswerPlan
+from dsa_edge.runtime.answer_plan import RELAXED_GRAMMARS, AnswerPlan, GrammarSource
 from dsa_edge.runtime.chat.history import ChatEncoder
 from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary
 from dsa_edge.runtime.images.parts import question_of, take_images
@@ -15,11 +15,12 @@ from dsa_edge.runtime.images.prompt import ImagePrompt
 from dsa_edge.runtime.images.reader import NO_IMAGES, ImageReader, Shown
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.options import ChatOptions
+from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.template import Messages
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced, Tokenizer
 
 DEFAULT_CONTEXT = 4096
-_CHAT_ONLY = ("tools", "reasoning_effort", "chat_template_kwargs")
+_CHAT_ONLY = ("tools", "reasoning_effort", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 
 Prompt: TypeAlias = str | Messages
 
@@ -48,6 +49,7 @@ class Prompts:
         self.context = check_context(context, limit)
         self.tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
         self._vocabulary = Vocabulary(bundle)
+        self._relaxed = Recent[GrammarSource](RELAXED_GRAMMARS)
         self.images = ImageReader(bundle, self.tokenizer, self.context) if bundle.manifest.architecture.vision else None
         self.max_characters = self.context * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
 
@@ -60,14 +62,14 @@ class Prompts:
         if raw and (chat_only := [name for name, value in options if name in _CHAT_ONLY and value]):
             raise DsaEdgeError(f"{chat_only[0]} goes through the chat template, which a raw prompt skips. Drop one.")
         (tokens, images), plan = self._encode(prompt, raw, options), AnswerPlan.of_text(options)
+        plan = plan.stopping_at(options.stops, self.tokenizer)
         if not raw:
             plan = plan.in_chat(options, self._encoder, tokens, min(max_tokens, self.context - len(tokens)))
         if (grammar := plan.grammar(self._vocabulary)) is None:
             return PreparedPrompt(tokens, plan, None, images)
         relax = partial(AnswerPlan.relaxed_grammar, vocabulary=self._vocabulary)
-        return PreparedPrompt(
-            tokens, plan, plan.compiled(grammar, partial(GrammarMatcher, self._vocabulary), relax), images
-        )
+        matcher = plan.compiled(grammar, partial(GrammarMatcher, self._vocabulary), relax, self._relaxed)
+        return PreparedPrompt(tokens, plan, matcher, images)
 
     def encode(self, prompt: Prompt, raw: bool = False, options: ChatOptions | None = None) -> list[int]:
         """A string is one message from the user or, with `raw`, the text to continue."""
@@ -77,7 +79,7 @@ class Prompts:
         if raw and not isinstance(prompt, str):
             raise DsaEdgeError("A raw prompt is a string. Drop raw=True, or --raw, to send messages or images.")
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages, images = take_images(given, options.image_detail)
+        messages, images = take_images(given, options.image_detail, options.image_bits, options.image_channels)
         if images and not self.images:
             raise DsaEdgeError(NO_IMAGES)
         if not all(map(_is_message, messages)):

@@ -1,6 +1,7 @@
 """A checkpoint's chat template, rendered in Jinja's sandbox as transformers renders it."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,8 @@ from pydantic import BaseModel, Field
 from dsa_edge.errors import DsaEdgeError
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+CONTINUE = "continue_final_message"  # a variable, with which the text ends where the last message's does
 
 _PROBE = "CONTENTOFATURN"
 CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}]}'
@@ -74,6 +77,20 @@ class ChatTemplate:
 
     def render(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None = None) -> str:
         """`variables` are the template's other inputs, such as `tools`."""
+        if not (variables and variables.get(CONTINUE)):
+            return self._render(messages, answer_follows, variables)
+        end = secrets.token_hex(8)
+        last = dict(messages[-1])
+        if isinstance(content := last.get("content"), list):
+            last["content"] = [*content, {"type": "text", "text": f"{end} "}]
+        else:
+            last["content"] = f"{content or ''}{end} "
+        text, found, rest = self._render([*messages[:-1], last], False, variables).rpartition(end)
+        if not found:
+            raise TemplateRefusedError("The model's chat template drops the last message, so it cannot be continued.")
+        return text if rest.startswith(" ") else text.rstrip()  # as a template that trims the message would
+
+    def _render(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None) -> str:
         try:
             messages = [in_parts(message) for message in messages] if self._wants_parts else messages
             fixed = {"messages": messages, "add_generation_prompt": answer_follows}

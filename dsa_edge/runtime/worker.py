@@ -15,29 +15,36 @@ from dsa_edge.runtime.fork_server import COMMAND_S, Channel, ForkServer, no_work
 
 MAX_MEMORY = 256 << 20  # that the workers may add to what they share: each alone, and all together
 _TICK_S = 0.02
-_CPU_SHARE = 0.5  # of a deadline, that a call may compute for. The rest is slack for a busy machine
+_CPU_SHARE = 0.5  # of a deadline's seconds, that a call may compute for
+_GRACE = 3  # times those seconds, by which a call that waits for a processor may be late
+_MOST_GRACE_S = 6.0
 _HEAVY_S, _NICER = 0.05, 5  # in a crowd, a call that has computed for this long yields to the model and to quick calls
-_STARVED = 0.02  # a call that got less than this share is not to blame for being late
 
 Result = TypeVar("Result")
 
 
 class WorkLimitError(RequestError):
-    """The work passed a limit, or crashed. Its message is a predicate, such as "takes more than 2 s"."""
+    """The work passed a limit or crashed, as it would on an idle machine too.
 
-    def __init__(self, message: str, code: str, proven: bool) -> None:
+    Its message is a predicate, such as "takes more than 2 s".
+    """
+
+    def __init__(self, message: str, code: str) -> None:
         super().__init__(message, code=code)
-        self.proven = proven  # that it would fail on an idle machine too
 
 
 class Deadline(NamedTuple):
+    """Work that computes for too much of `seconds` is to blame. If it is only late for `at`, the machine is."""
+
     seconds: float
     at: float
     aborted: Callable[[], bool]  # whether it has ended early, as when a client leaves
 
     @classmethod
-    def after(cls, seconds: float, aborted: Callable[[], bool] = lambda: False) -> "Deadline":
-        return cls(seconds, time.monotonic() + seconds, aborted)
+    def after(cls, seconds: float, aborted: Callable[[], bool] = lambda: False, grace: bool = True) -> "Deadline":
+        """Without `grace`, it is for a call that the model waits for."""
+        late_s = min(_GRACE * seconds, _MOST_GRACE_S) if grace else 0
+        return cls(seconds, time.monotonic() + seconds + late_s, aborted)
 
 
 class _Pool(Protocol):
@@ -137,33 +144,32 @@ class Worker:
             self.end()
             raise AbortedError("The request was abandoned.")
         if self.look() and self._pool.must_give_way(self):
-            proven = self.memory > self._pool.max_memory * 0.9
+            alone = self.memory > self._pool.max_memory * 0.9
             self.end()
-            raise WorkLimitError(
-                f"needs more than its share of {self._pool.max_memory >> 20} MiB", "memory_limit", proven
-            )
+            raise self._out_of_memory() if alone else no_worker("other requests are using the workers' memory")
         if (used_s := self._running_s()) > (most := _CPU_SHARE * deadline.seconds):
             self.end()
-            raise WorkLimitError(f"takes more than {most:.2g} s of processor time", "time_limit", True)
+            raise WorkLimitError(f"takes more than {most:.2g} s of processor time", "time_limit")
         if used_s > _HEAVY_S and not self.yielded and self._pool.crowded:
             self.yielded = True  # for good, since only root could undo it
             with suppress(psutil.Error, OSError):
                 self._process.nice(self._process.nice() + _NICER)
         if time.monotonic() > deadline.at:
             self.end()
-            if used_s < _STARVED * deadline.seconds:
-                raise no_worker("the processor is too busy")
-            raise WorkLimitError(f"takes more than {deadline.seconds:.2g} s", "time_limit", False)
+            raise no_worker("the processor is too busy")
 
     def _running_s(self) -> float:
         with suppress(psutil.Error, OSError):
             return sum(self._process.cpu_times()[:2]) - self._clock
         return 0.0
 
+    def _out_of_memory(self) -> WorkLimitError:
+        return WorkLimitError(f"needs more than {self._pool.max_memory >> 20} MiB", "memory_limit")
+
     def _cause_of_death(self) -> RequestError:
         code = self.end()
         if code == -signal.SIGABRT:  # which is how a failed allocation ends
-            return WorkLimitError(f"needs more than {self._pool.max_memory >> 20} MiB", "memory_limit", True)
+            return self._out_of_memory()
         if code in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGTRAP, -signal.SIGFPE):
-            return WorkLimitError("crashes the process that works on it", "crash", True)
+            return WorkLimitError("crashes the process that works on it", "crash")
         return no_worker("its worker was killed")

@@ -3,8 +3,9 @@ import json
 import pytest
 
 import dsa_edge
-from dsa_edge.evaluate.tasks import Task, read_tasks
+from dsa_edge.evaluate.tasks import Task, read_tasks, score_tasks
 from dsa_edge.runtime.prompts import Prompts
+from tests.support.scripted import FORMS, rewritten, scripted_model
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,14 @@ def test_a_bad_line_is_named(bundle, tmp_path, line, message):
     (tmp_path / "tasks").write_text(f'{{"prompt": "Hi", "expected": "x"}}\n\n{json.dumps(line)}\n')
     with pytest.raises(dsa_edge.DsaEdgeError, match=f"line 3: .*{message}"):
         read_tasks(tmp_path / "tasks", Prompts(bundle))
+
+
+def test_a_withheld_call_is_a_miss(bundle):
+    model = scripted_model(rewritten(bundle, FORMS["tagged"]))
+    model.backend.wants = '<tool_call>{"name": "go", "arguments": {"to": 13}}</tool_call>'
+    tools = [{"name": "go", "parameters": {"properties": {"to": {"not": {"const": 13}}}}}]
+    score = score_tasks(model, {1: Task(prompt="Stay.", tools=tools, expected_calls=[])}, model.sparsity, "")
+    assert score.correct == 0 and "withheld" in score.misses[0].answer
 
 
 def test_each_mode_is_scored(command, bundle, tmp_path):

@@ -8,7 +8,18 @@ import pytest
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.keywords import Options
-from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, tokenizer_of
+from tests.support.scripted import (
+    FORMS,
+    SPECIAL,
+    TAGS,
+    TOOLS,
+    made,
+    rewritten,
+    said,
+    scripted_model,
+    tokenizer_of,
+    written,
+)
 
 HALL = {"on": True, "room": "hall"}  # which is not the schema's order
 ARGUMENTS = json.dumps(HALL)
@@ -19,13 +30,6 @@ XML = "<function=lamp>\n<parameter=on>\nTrue\n</parameter>\n<parameter=room>\nha
 @pytest.fixture(scope="module")
 def models(bundle):
     return {name: scripted_model(rewritten(bundle, source)) for name, source in FORMS.items()}
-
-
-def written(model, calls):
-    """As the model's own template writes them."""
-    turn = [{"id": "a23456789", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
-    text = model.prompts.tokenizer.render_chat([{"role": "x", "content": "", "tool_calls": turn}], False)
-    return text.removeprefix("<|s|>x\n").removesuffix("<|e|>")
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,13 @@ def written(model, calls):
         ("unwrapped", f"[TOOL_CALLS] lamp [ARGS] {ARGUMENTS}", ""),
         ("xml", f"Fine.\n<tool_call>\n{XML}\n</tool_call>", "Fine."),
         ("xml", XML.replace("\n", "").replace("True", "true"), ""),
+        (
+            "pairs",
+            "So.\n<call>lamp\n<key>on</key><value>true</value>\n<key>room</key> <value>hall</value></call>",
+            "So.",
+        ),
+        ("quoted", "<call>call:lamp{on: true, room: <escape>hall<escape>}</call>", ""),
+        ("quoted", "<call>call:lamp{on:true,room:<escape>hall<escape>}</call><result>An invented one", ""),
     ],
 )
 def test_a_call_is_known_however_it_is_spelled(models, form, text, words):
@@ -70,6 +81,8 @@ def test_a_call_is_known_however_it_is_spelled(models, form, text, words):
         ("listed", f"[TOOL_\0CALLS][{NAMED}]"),
         ("unwrapped", f"lamp[AR\0GS]{ARGUMENTS}"),
         ("xml", "<function=lampshade>\n</function>"),
+        ("pairs", "<call>lamps</call>"),
+        ("quoted", "call:lamp{on:true}"),
     ],
 )
 def test_what_only_resembles_a_call_stays_text(models, form, text):
@@ -114,7 +127,7 @@ def test_a_stop_string_does_not_cut_a_call(models):
     assert (answer, made(answer.tool_calls)) == ("In the ", [("lamp", HALL)])
 
 
-@pytest.mark.parametrize("form", ["tagged", "xml"])
+@pytest.mark.parametrize("form", ["tagged", "xml", "quoted"])
 @pytest.mark.parametrize(
     ("keyword", "schema", "value"),
     [
@@ -140,6 +153,35 @@ def test_a_schema_past_the_limit_is_refused_though_its_tool_is_not_strict(models
 def test_in_xml_the_schema_says_whether_a_value_is_text(models):
     calls = [("lamp", {"room": "42", "level": 4, "on": False, "colour": {"name": "true", "hue": 0.5}})]
     assert made(said(models["xml"], written(models["xml"], calls), tools=TOOLS).tool_calls) == calls
+
+
+@pytest.mark.parametrize("form", ["pairs", "quoted"])
+@pytest.mark.parametrize("special", [[], TAGS], ids=["as text", "as special tokens"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_any_value_is_read_from_arguments_that_are_not_json(bundle, form, special, choice):
+    model = scripted_model(rewritten(bundle, FORMS[form], tokenizer_of(special=SPECIAL + special)))
+    values = {
+        "text": ({"type": "string"}, '\n a:"1",{b}\\ é\n'),
+        "empty": ({"type": "string", "maxLength": 3}, ""),
+        "digits": ({"type": ["string", "null"], "pattern": "^[0-9]+$"}, "42"),
+        "choice": ({"enum": ["", 4, None, [1, "a"], {"b": True}]}, {"b": True}),
+        "none": ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, None),
+        "list": ({"type": "array", "items": {"type": "number"}}, [-1.5, 2]),
+        "free": ({"type": "object"}, {"a": [None, {"b c": "d"}], "e": 1}),
+    }
+    tool = {"name": "set", "parameters": {"properties": {key: schema for key, (schema, _) in values.items()}}}
+    calls = [("set", {key: value for key, (_, value) in values.items()}), ("set", {})]
+    answer = said(model, written(model, calls), tools=[tool], tool_choice=choice)
+    assert (answer, made(answer.tool_calls)) == ("", calls)
+
+
+def test_a_value_in_cdata_is_unwrapped(bundle):
+    source = FORMS["pairs"].replace(
+        "{{ value if", "{{ '<![CDATA[' ~ value ~ ']]>' if '<' in value | string else value if"
+    )
+    model, calls = scripted_model(rewritten(bundle, source)), [("lamp", {"room": "a < b", "on": True})]
+    assert "CDATA" in written(model, calls)
+    assert made(said(model, written(model, calls), tools=TOOLS).tool_calls) == calls
 
 
 WORDS = ["Yes", "é", "日本", "🙂", "<", "<tool", "{", '{"name":', "[", "lamp", "</think", "<b>", '"', "\\", "}", "]"]

@@ -8,7 +8,7 @@ import transformers
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.prompts import Prompts
-from tests.support.scripted import FORMS, TOOLS, rewritten, template, tokenizer_of
+from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
 TAKES_TURNS = (
@@ -41,6 +41,7 @@ def of_transformers(source, messages, **options):
 def test_tools_thoughts_calls_and_results_are_rendered_as_transformers_does(bundle, form):
     ours = prompt_of(bundle, FORMS[form], [SYSTEM, *exchange(["a23456789"])], tools=TOOLS, reasoning_effort="none")
     messages = [SYSTEM, *exchange(["a23456789"], dict)]
+    messages[-1]["name"] = "lamp"  # which one of the templates needs, and we find by the id
     assert ours == of_transformers(FORMS[form], messages, tools=TOOLS, enable_thinking=False)
     assert all(part in ours for part in ("<think>Dark.", "<é0>", "Lit 0"))
 
@@ -80,6 +81,67 @@ def test_turns_are_joined_for_a_template_that_has_no_system_and_no_tools(bundle)
     assert turns[0].startswith("Be brief.") and "It takes nothing." in turns[0] and turns[0].endswith("Hi\n\nHi")
     assert turns[1].count('"name": "lamp"') == 2
     assert turns[2] == "The function returned: Lit 0\nThe function returned: Lit 1\n\nHi"
+
+
+@pytest.mark.parametrize("source", [*FORMS.values(), TAKES_TURNS], ids=[*FORMS, "no tools"])
+@pytest.mark.parametrize("text", ["{'room': <|s|>hall", "[1, 2]", "[" * 300, "{room: hall}"], ids=range(4))
+def test_earlier_arguments_that_are_no_json_object_are_shown_as_text(bundle, source, text):
+    prompts = Prompts(rewritten(bundle, source))
+    options = Options.of_keywords(tools=TOOLS)
+    tokens = prompts.encode(exchange(["a"], lambda _: text), options=options)
+    assert text in prompts.tokenizer.spell(tokens) and "Lit 0" in prompts.tokenizer.spell(tokens)
+    start = prompts.tokenizer.encode_special("<|s|>")[0]
+    assert tokens.count(start) == prompts.encode(exchange(["a"]), options=options).count(start)
+
+
+def test_a_template_may_want_arguments_as_text_and_a_content(bundle):
+    source = template(
+        "{% for c in m.tool_calls %}{{ m.content + '<call>' + c.function.name + c.function.arguments }}{% endfor %}"
+    )
+    assert '<call>lamp{"room": "<é0>"}' in prompt_of(bundle, source, exchange(["a"]), tools=TOOLS)
+
+
+EACH_CALL = "{% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}"
+EACH_ARGUMENT = "{% for key, value in f.arguments.items() %}ARGUMENT{% endfor %}"
+PYTHON = "<call>{{ f.name }}(" + EACH_ARGUMENT.replace("ARGUMENT", "{{ key }}={{ value | tojson }}") + ")</call>"
+TYPED = '<arg name="{{ key }}" text="{{ value is string }}">{{ value }}</arg>'
+UNREADABLE = {
+    "python": template(EACH_CALL.replace("CALL", PYTHON)),
+    "typed elements": template(
+        EACH_CALL.replace("CALL", "<call>{{ f.name }}" + EACH_ARGUMENT.replace("ARGUMENT", TYPED) + "</call>")
+    ),
+    "no opening": template(EACH_CALL.replace("CALL", "{{ f.name }}\n{{ f.arguments | tojson }}")),
+}
+UNWRITTEN = {
+    "tools in a variable": template(),
+    "tools in a message": "{% for m in messages %}{% for t in m.tools %}{{ t.function }}{% endfor %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("name", [*UNREADABLE, *UNWRITTEN])
+def test_tools_are_refused_where_the_calls_could_not_be_read(bundle, name):
+    model = scripted_model(rewritten(bundle, (UNREADABLE | UNWRITTEN)[name]))
+    with pytest.raises(DsaEdgeError, match="form of tool call that cannot be read") as refusal:
+        said(model, "Hi.", tools=TOOLS)
+    assert refusal.value.param == "tools"
+    assert said(model, "Hi.") == said(model, "Hi.", tools=TOOLS, tool_choice="none") == "Hi."
+
+
+def test_earlier_calls_are_never_put_in_another_familys_form(bundle):
+    for source in UNREADABLE.values():
+        assert prompt_of(bundle, source, exchange(["a"])) == of_transformers(source, exchange(["a"], dict))
+    for source in UNWRITTEN.values():
+        with pytest.raises(DsaEdgeError, match=r"messages\[1\].tool_calls is not supported"):
+            prompt_of(bundle, source, exchange(["a"]))
+
+
+def test_a_template_that_only_describes_its_calls_gets_them_in_that_form(bundle):
+    model = scripted_model(rewritten(bundle, "Answer with <|tool_call|> followed by a JSON list." + template()))
+    call = '<|tool_call|>[{"name": "lamp", "arguments": {"room": "hall", "on": true}}]'
+    answer = said(model, call, tools=TOOLS)
+    assert made(answer.tool_calls) == [("lamp", {"room": "hall", "on": True})]
+    model.generate([USER, answer.message, USER], tools=TOOLS, max_tokens=1)
+    assert f"assistant\n{call}<|e|>" in model.backend.prompt
 
 
 def test_a_history_that_no_repair_mends_is_refused_in_the_templates_words(bundle):

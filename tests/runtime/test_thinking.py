@@ -62,6 +62,28 @@ def test_a_prompt_may_open_the_thought_and_the_thought_returns_as_history(bundle
     assert "assistant\n<think>Hm.</think>Yes.<|e|>" in model.backend.prompt
 
 
+@pytest.mark.parametrize("special", [False, True], ids=["as text", "as special tokens"])
+@pytest.mark.parametrize(
+    ("tags", "text", "words"),
+    [
+        ("<|channel> thought <channel|>", "<|channel>thought\nHm.\n<channel|>Yes.", "Yes."),
+        ("<start_working_out> <end_working_out>", "<start_working_out>Hm.<end_working_out>Yes.", "Yes."),
+        ("<think> </think> <response> </response>", "<think>Hm.</think>\n<response> a < b</response>", "a < b"),
+        ("<think> </think> <response> </response>", "<think>Hm.</think><b>Yes.", "<b>Yes."),
+    ],
+)
+def test_the_tags_that_a_template_names_are_those_of_a_thought(bundle, special, tags, text, words):
+    tokenizer = tokenizer_of(special=SPECIAL + [tag for tag in tags.split() if special and "<" in tag])
+    source = "{# " + tags.replace(" ", "") + " #}" + FORMS["tagged"].replace("think>", "")
+    model = scripted_model(rewritten(bundle, source, tokenizer))
+    answer = said(model, text, tools=TOOLS)
+    assert (answer.reasoning, answer) == ("Hm.", words)
+
+
+def test_a_stray_tag_after_the_thought_leaves_valid_text(model):
+    assert said(model, "<think>Hm.</think>Yes.</think> No.", tools=TOOLS).replace("</think>", "") == "Yes. No."
+
+
 def test_a_thought_and_a_call_each_run_in_a_mode_of_their_own(model):
     modes = {"mode": "adaptive", "thought_mode": "aggressive", "call_mode": "dense"}
     said(model, f"<think>TTTT</think>AAAA{CALL}", tools=TOOLS, **modes)

@@ -61,7 +61,8 @@ def lark(schema):
         ("sum(range(10**12))", 0.4, WorkLimitError, "time_limit"),
         ("bytearray(1 << 30)", 30, WorkLimitError, "memory_limit"),
         ("ctypes.string_at(0)", 30, WorkLimitError, "crash"),
-        ("time.sleep(99)", 0.3, UnavailableError, "no_worker"),
+        ("time.sleep(99)", 0.1, UnavailableError, "no_worker"),
+        ("sum(range(10**6)), time.sleep(99)", 0.3, UnavailableError, "no_worker"),
         ("os.kill(os.getpid(), 9)", 30, UnavailableError, "no_worker"),
         ("{}['my secret']", 30, InternalError, "internal_error"),
     ],
@@ -74,6 +75,10 @@ def test_a_call_that_fails_says_how_and_the_next_one_works(pool, code, seconds, 
     assert call(pool, "6 * 7") == 42
 
 
+def test_a_call_that_is_late_but_has_computed_little_is_served(pool):
+    assert call(pool, "time.sleep(0.6) or 42", 0.5) == 42
+
+
 def test_an_aborted_call_ends_its_worker(pool):
     worker = psutil.Process(call(pool, "os.getpid()"))
     with pytest.raises(AbortedError):
@@ -84,7 +89,7 @@ def test_an_aborted_call_ends_its_worker(pool):
 def test_workers_share_one_bound_on_memory_and_the_largest_gives_way(pool):
     with ThreadPoolExecutor(2) as threads:
         small, large = (threads.submit(call, pool, f"len((bytes({mb} << 20), time.sleep(0.7)))") for mb in (90, 200))
-    assert small.result() == 2 and large.exception().code == "memory_limit" and not large.exception().proven
+    assert small.result() == 2 and isinstance(large.exception(), UnavailableError)  # alone, it would have passed
 
 
 def test_a_worker_is_kept_unless_it_has_grown_or_died(pool):

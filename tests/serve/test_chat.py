@@ -7,6 +7,7 @@ import openai
 import pydantic
 import pytest
 
+from dsa_edge.serve.scheduling.preprocess import Preprocessor
 from tests.runtime.test_calls import random_answer
 from tests.support.scripted import FORMS, SPECIAL, TOOLS, made, rewritten, scripted_daemon, scripted_model, tokenizer_of
 from tests.support.serving import hello
@@ -130,3 +131,62 @@ def test_a_policy_runs_a_thought_and_a_call_in_modes_of_their_own(bundle, tmp_pa
     after, modes = {token: sparsity.rate for token, sparsity in served.backend.steps}, bundle.manifest.modes
     assert after["A"] < after["{"] == 1
     assert after["T"] == (modes["aggressive"].rate if policy == "own" else after["A"])
+
+
+def tools_of(part, count=1):
+    parameters = {"type": "object", "properties": {"it": part}}
+    return [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(count)]
+
+
+def test_a_malformed_keyword_is_a_400_that_names_it(daemon):
+    refusal = daemon.post(tools=tools_of({"type": "integer", "maximum": "5"}))
+    assert refusal.status_code == 400 and "properties.it.maximum" in refusal.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_breaks_its_schema_reaches_no_client(daemon, stream):
+    daemon.backend.wants = '<tool_call>{"name": "f0", "arguments": {"it": [1, 1]}}</tool_call>'
+    tools = tools_of({"type": "array", "uniqueItems": True})
+    chat = daemon.post(tools=tools, stream=stream, max_tokens=99)
+    flat = [{"type": "function", **tool["function"]} for tool in tools]
+    response = daemon.http.post("/v1/responses", json={"input": "Hi", "tools": flat, "stream": stream})
+    for reply in (chat, response):
+        assert reply.status_code == (200 if stream else 400) and "was withheld" in reply.text
+        assert '"arguments"' not in reply.text
+    assert "invalid_tool_call" in chat.text
+
+
+def test_the_most_tools_are_served_and_pruned_only_once(bundle, monkeypatch):
+    tools = tools_of({"uniqueItems": True, "items": {"format": "path"}}, 64)
+    with scripted_daemon(
+        rewritten(bundle, FORMS["tagged"].replace("tools | tojson", "tools[0]")), prepare_s=30
+    ) as served:
+        served.backend.wants = '<tool_call>{"name": "f63", "arguments": {"it": [1, 2]}}</tool_call>'
+        for _ in range(2):
+            [choice] = served.post(tools=tools, max_tokens=99).json()["choices"]
+            assert made(choice["message"]["tool_calls"]) == [("f63", {"it": [1, 2]})]
+            monkeypatch.setattr(Preprocessor, "relaxed_grammar", None)
+
+
+def test_a_special_token_stops_a_chat_and_a_completion(daemon):
+    daemon.backend.wants = "One.<|s|>Two."
+    assert daemon.post(stop="<|s|>", max_tokens=99).json()["choices"][0]["message"]["content"] == "One."
+    assert (
+        daemon.http.post("/v1/completions", json={"prompt": "Hi", "stop": "<|s|>"}).json()["choices"][0]["text"]
+        == "One."
+    )
+
+
+def test_a_final_message_is_continued(daemon):
+    daemon.backend.wants = " blue."
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "It is"}]
+    reply = daemon.post(messages=messages, continue_final_message=True, add_generation_prompt=False, max_tokens=99)
+    assert reply.json()["choices"][0]["message"]["content"] == " blue."
+    assert daemon.backend.prompt.endswith("<|s|>assistant\nIt is")
+
+
+def test_a_chat_goes_on_after_a_call_whose_arguments_are_not_json(daemon):
+    call = {"id": "a", "type": "function", "function": {"name": "lamp", "arguments": "{room: hall"}}
+    messages = [*hello()["messages"], {"role": "assistant", "tool_calls": [call]}, *hello()["messages"]]
+    assert daemon.post(messages=messages, tools=TOOLS).status_code == 200
+    assert "{room: hall" in daemon.backend.prompt

@@ -9,7 +9,8 @@ import pytest
 import tokenizers
 
 from dsa_edge.bundle.store import TextAssets
-from dsa_edge.runtime.chat.call_format import ToolCallFormat, find_format
+from dsa_edge.runtime.chat.call_format import ToolCallFormat
+from dsa_edge.runtime.chat.tool_support import find_support
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.hostile import shaped
 from tests.support.serving import hello, serving
@@ -62,9 +63,9 @@ def tooled(request, bundle):
     if request.param in TEMPLATES:
         turn, form = TEMPLATES[request.param]
         bundle = replace(bundle, text=TextAssets(bundle.text.tokenizer, _TURNS + turn + _END))
-        assert find_format(Tokenizer(bundle.text, {})) == form
+        assert find_support(Tokenizer(bundle.text, {})).form == form
     with serving(bundle) as running:
-        running.kind, running.form = request.param, find_format(Tokenizer(bundle.text, {}))
+        running.kind, running.form = request.param, find_support(Tokenizer(bundle.text, {})).form
         yield running
 
 
@@ -110,8 +111,8 @@ def test_an_answer_that_is_cut_says_so(served):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"$ref": "other.json"}, "cannot be enforced"),
-        ({"$ref": "#"}, "a $ref leads only back to itself"),
+        ({"$ref": "other.json"}, "points to nothing"),
+        ({"$ref": "#"}, "leads only back to itself"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced"),
         ({"enum": list(range(10_000))}, "limit is 32,000"),
     ],

@@ -19,6 +19,7 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.serving import serving
 
 SPECIAL = ["<|s|>", "<|e|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+TAGS = ["<call>", "</call>", "<result>", "<escape>", "<key>", "</key>", "<value>", "</value>"]  # of FORMS
 _CONTEXT = 4096
 
 _LAMP = {
@@ -51,6 +52,13 @@ def _each_call(text):
     return "{% for c in m.tool_calls %}{% set f = c.function %}" + text + "{% endfor %}"
 
 
+_UNQUOTED_JSON = (
+    "{% macro spell(v) %}{% if v is string %}<escape>{{ v }}<escape>{% elif v is mapping %}{{ '{' }}"
+    "{% for key in v %}{{ key }}:{{ spell(v[key]) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for item in v %}{{ spell(item) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v if v is none else v | tojson }}{% endif %}{% endmacro %}"
+)
+
 FORMS = {
     "tagged": template(_each_call("<tool_call>\n{{ f | tojson }}\n</tool_call>")),
     "bare": template(
@@ -70,6 +78,18 @@ FORMS = {
             "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n"
             "{{ value | tojson if value is mapping else value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
         )
+    ),
+    "pairs": template(
+        _each_call(
+            "<call>{{ f.name }}{% for key, value in f.arguments.items() %}<key>{{ key }}</key>\n"
+            "<value>{{ value if value is string else value | tojson }}</value>{% endfor %}</call>"
+        )
+    ),
+    "quoted": _UNQUOTED_JSON
+    + template(
+        _each_call("<call>call:{{ f.name }}{{ spell(f.arguments) }}</call>")
+        + "{{ '<result>' if m.tool_calls and loop.last }}"
+        + "{{ raise_exception('A result has a name') if m.role == 'tool' and not m.name }}"
     ),
 }
 
@@ -162,6 +182,13 @@ def scripted_daemon(bundle, **settings):
     ):
         served.backend = backend
         yield served
+
+
+def written(model, calls):
+    """Calls, each a name and its arguments, as the model's own template writes them."""
+    turn = [{"id": "a23456789", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    text = model.prompts.tokenizer.render_chat([{"role": "x", "content": "", "tool_calls": turn}], False)
+    return text.removeprefix("<|s|>x\n").removesuffix("<|e|>")
 
 
 def said(model, text, otherwise="", **options):

@@ -84,8 +84,12 @@ class CallScanner:
             if head is None or not self._parser.most:
                 self.ended = True
                 return
-            written = self._held[cursor.at :].partition(MARK)[0] if head.arguments is None else f":{head.arguments}"
-            if not self._guide.hold(self._syntax.spelled_head(head.name), written):
+            markup = self._syntax.spelled_head(head.name)
+            written = self._held[cursor.at :] if head.arguments is None else f":{head.arguments}"
+            if MARK in written:  # the token that showed the name to be whole has begun the arguments
+                markup += written.replace(MARK, "")
+                written = ""
+            if not self._guide.hold(markup, written):
                 self._guide.let_go()
                 raise MismatchError
             self._call = head, cursor.at
@@ -96,6 +100,7 @@ class CallScanner:
         def attempt(cursor: Cursor) -> None:
             cursor.need(word)
             self._held, self._closed = self._held[cursor.at :], word != "]" or self._syntax.bare
+            self.ended = word in self._syntax.handover
 
         return attempt
 

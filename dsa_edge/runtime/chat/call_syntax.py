@@ -35,10 +35,11 @@ class CallSyntax:
     name_keys: Words = ()  # none, if the name is not in a JSON object
     argument_keys: Words = ()
     marks: tuple[tuple[int, str], ...] = ()
+    handover: Words = ()  # closers after which the model expects a result, and would otherwise invent one
 
     @classmethod
     def of(cls, form: ToolCallFormat, tokenizer: Tokenizer) -> "CallSyntax":
-        special = tokenizer.special_in(f"{form.opening} {form.middle} {form.joint} {form.closing} {_PYTHON_TAG}")
+        special = tokenizer.special_in(f"{form.markup} {_PYTHON_TAG}")
         marks, whole = tuple(marks_of(special).items()), "|".join([*map(re.escape, special), TAG, PROBE_ID])
 
         def words(text: str) -> Words:
@@ -50,8 +51,13 @@ class CallSyntax:
 
         if not (start := re.search(r'(\[\s*)?\{\s*"', form.opening)):
             opening, closers = words(form.opening), words(form.closing)
-            openings = (opening, opening[-1:]) if form.xml else (opening,)  # Qwen3-Coder may leave out its first tag
-            return cls(openings, after_a_call(form.joint or "", closers), closers, words(form.middle), marks=marks)
+            openings: tuple[Words, ...] = (opening,)
+            if form.xml and len(opening) > 1 and opening[1].lstrip(MARK).startswith("<"):
+                openings += (opening[1:],)  # Qwen3-Coder may leave out its first tag
+            joint = after_a_call(form.joint or "", closers)
+            return cls(
+                openings, joint, closers, words(form.middle), marks=marks, handover=closers[1:] if form.quote else ()
+            )
         opening, closers = words(form.opening[: start.start()]), ("]", *words(form.closing.rpartition("}")[2]))
         between = re.search(r"\}([^{}]*)\{", form.joint or "")
         around = f"{form.opening}\0{form.middle}\0"
@@ -64,6 +70,11 @@ class CallSyntax:
             argument_keys=(*arguments, "arguments", "parameters", "args"),
             marks=marks,
         )
+
+    @property
+    def special(self) -> list[str]:
+        """The spellings of the special tokens in a call."""
+        return [mark.removeprefix(MARK) for _, mark in self.marks]
 
     @property
     def bare(self) -> bool:

@@ -2,21 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations, groupby
 from typing import Any, NamedTuple
 
-from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat, ToolSupport, find_support
+from pydantic_core import from_json
+
+from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat
+from dsa_edge.runtime.chat.tool_support import ToolSupport, find_support
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import check_schema_size
 from dsa_edge.runtime.options import ChatOptions, Function, Json, without_nulls
-from dsa_edge.runtime.template import Messages, TemplateRefusedError
+from dsa_edge.runtime.template import CONTINUE, Messages, TemplateRefusedError
 from dsa_edge.runtime.tokenizer import Markup, Spliced, Tokenizer
 
-_RESERVED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_RESERVED = {"messages", "tools", "add_generation_prompt", CONTINUE, "raise_exception", "strftime_now"}
 _INSTRUCTIONS = "You can call the functions below.\n<tools>{tools}</tools>\nTo call one, answer with "
-_EXAMPLE = {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}
 
 
 class History(NamedTuple):
@@ -38,12 +40,21 @@ class ChatEncoder:
         effort, tools = options.reasoning_effort, [] if options.tool_choice == "none" else options.tools
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
         variables |= options.chat_template_kwargs
+        if options.continue_final_message:
+            if options.add_generation_prompt:
+                raise RequestError(f"{CONTINUE} and add_generation_prompt cannot both be true. Drop one.", CONTINUE)
+            if messages[-1].get("tool_calls"):
+                raise RequestError("The last message ends in a tool call, so it cannot be continued.", CONTINUE)
+            variables[CONTINUE] = True
+        answer_follows = options.add_generation_prompt is not False
         history = template_history(messages, [tool.as_sent for tool in tools], self.support)
         if not history.tools and self.tokenizer.has_tool_template and any("tool_calls" in m for m in history.messages):
             history = history._replace(tools=[])  # which chooses the template that can write them
 
         def encoded(history: History) -> list[int]:
-            return self.tokenizer.encode_chat(history.messages, True, variables | {"tools": history.tools}, limit)
+            return self.tokenizer.encode_chat(
+                history.messages, answer_follows, variables | {"tools": history.tools}, limit
+            )
 
         try:
             return encoded(history)
@@ -55,18 +66,21 @@ class ChatEncoder:
 
 
 def template_history(messages: Messages, tools: Sequence[Json], support: ToolSupport) -> History:
+    if tools and support.form is None:
+        raise _unknown_form("tools", "Leave the tools out")
     turns = [_turn(dict(message), index, support) for index, message in enumerate(messages)]
     if not support.tool_role:
         runs = [(role == "tool", list(run)) for role, run in groupby(turns, lambda turn: turn["role"])]
         turns = [turn for results, run in runs for turn in ([_as_user(run)] if results else run)]
-    if not tools or support.tools_variable:
+    if not tools or support.tools_variable or support.form is None:
         return History(turns, list(tools) or None)
     system = turns.pop(0) if turns[0]["role"] == "system" else {"role": "system", "content": ""}
     functions = [Function.model_validate(tool["function"]).model_dump(exclude_none=True) for tool in tools]
     listed = json.dumps(functions, ensure_ascii=False)
     if support.system_tools:
         return History([system | {"tools": listed}, *turns], None)
-    told = Spliced([_INSTRUCTIONS.format(tools=listed), *_written([_EXAMPLE], support.form), "."])
+    example = {"name": "NAME", "arguments": support.form.example}
+    told = Spliced([_INSTRUCTIONS.format(tools=listed), *_written([example], support.form), "."])
     return History([system | {"content": _joined([system["content"], told])}, *turns], None)
 
 
@@ -75,41 +89,54 @@ def _turn(message: Json, index: int, support: ToolSupport) -> Json:
     turn |= {"role": "system" if turn["role"] == "developer" else turn["role"], "content": turn.get("content", "")}
     if thought := turn.get("reasoning_content") or turn.pop("reasoning", None):
         turn |= {"reasoning_content": thought, "thinking": thought}  # templates read it by either name
-    form = support.form
-    if not (calls := [_call(call, index, form.spelled) for call in turn.pop("tool_calls", ())]):
-        return turn
-    if not form.native:
-        return turn | {"content": Spliced([turn["content"], *_written([call["function"] for call in calls], form)])}
-    return turn | {"tool_calls": calls} | ({"content": None} if form.spelled else {})
-
-
-def _call(call: Json, index: int, spelled: bool) -> Json:
     param = f"messages[{index}].tool_calls"
+    if not (calls := [_call(call, param, support) for call in turn.pop("tool_calls", ())]):
+        return turn
+    if support.call_input:
+        return turn | {"tool_calls": calls} | ({"content": None} if support.call_input.null_content else {})
+    if support.form is None:
+        raise _unknown_form(param, "Send the call as the message's text")
+    return turn | {"content": Spliced([turn["content"], *_written([call["function"] for call in calls], support.form)])}
+
+
+def _unknown_form(param: str, fix: str) -> RequestError:
+    message = (
+        f"{param} is not supported: this model's chat template has a form of tool call that cannot be read. {fix}."
+    )
+    return RequestError(message, param, "unsupported_parameter")
+
+
+def _call(call: Json, param: str, support: ToolSupport) -> Json:
+    """The call as the template takes it. Arguments that are not a JSON object stay text."""
     try:
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The arguments in {param} are not JSON. Send them as they came.", param) from error
+        name = call["function"]["name"]
+        given = call["function"].get("arguments") or {}
     except (KeyError, TypeError) as error:
         raise RequestError(f"A call in {param} has no function with a name. Send it as it came.", param) from error
-    arguments = json.dumps(arguments, ensure_ascii=False) if spelled else arguments
+    arguments = given
+    if isinstance(given, str):
+        with suppress(ValueError, TypeError):
+            arguments = {} if (parsed := from_json(given)) is None else parsed
+    if not isinstance(arguments, Mapping):
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        arguments = text if support.text_arguments else {"arguments": text}
+    elif support.call_input is None or support.call_input.json_text:
+        arguments = json.dumps(arguments, ensure_ascii=False)
     return {**call, "function": {"name": name, "arguments": arguments}}
 
 
 def _written(functions: Sequence[Json], form: ToolCallFormat) -> list[str]:
+    """The pieces of these calls, whose arguments are text."""
     pieces: list[str] = []
     for function in functions:
-        arguments = function["arguments"]
-        if form.xml:
-            text = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-        else:
-            text = json.dumps(arguments, ensure_ascii=False)
-        pieces += Markup(form.joint if pieces else form.opening), function["name"], Markup(form.middle), text
+        opening = form.joint if pieces else form.opening
+        pieces += Markup(opening), function["name"], Markup(form.middle), function["arguments"]
     return [*pieces, Markup(form.closing)]
 
 
 def _as_user(results: Sequence[Json]) -> Json:
-    return {"role": "user", "content": "\n".join(f"The function returned: {turn['content']}" for turn in results)}
+    pieces = [piece for turn in results for piece in ("\n", "The function returned: ", turn["content"])]
+    return {"role": "user", "content": Spliced(pieces[1:])}
 
 
 def _joined(contents: Sequence[Any]) -> Spliced:
@@ -138,6 +165,17 @@ def _short_ids(history: History) -> History:
         return turn | {"tool_call_id": short(turn.get("tool_call_id"))} if turn["role"] == "tool" else turn
 
     return history._replace(messages=list(map(repaired, history.messages)))
+
+
+def _named_results(history: History) -> History:
+    """FunctionGemma's template wants a result to name its function, where OpenAI's API gives only the call's id."""
+    names: dict[str | None, str] = {}
+    turns = []
+    for turn in history.messages:
+        names |= {call.get("id"): call["function"]["name"] for call in turn.get("tool_calls", ())}
+        name = names.get(turn.get("tool_call_id")) if turn["role"] == "tool" else None
+        turns.append({"name": name} | turn if name else turn)
+    return history._replace(messages=turns)
 
 
 def _whole_tools(history: History) -> History:
@@ -193,6 +231,7 @@ def _without_system(history: History) -> History:
 
 _REPAIRS: list[Callable[[History], History]] = [
     _short_ids,
+    _named_results,
     _whole_tools,
     _one_call_a_turn,
     _taking_turns,

@@ -5,10 +5,11 @@ earlier one. Here objects, and what holds them, are rules of our own. Every othe
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from dsa_edge.runtime.chat.schemas import keywords, resolved, target, with_references
+from dsa_edge.runtime.chat.pruning import tool_refusal
+from dsa_edge.runtime.chat.schemas import keywords, of_unlisted_key, resolved, target, with_references
 from dsa_edge.runtime.grammar import json_rule
 from dsa_edge.runtime.options import Function, Json
 
@@ -72,16 +73,14 @@ class Rules:
         return self.define(f"{following}::0x0" + ("" if required or least else f" | {end}"))
 
 
-def is_plain_object(schema: Json) -> bool:
+def _is_plain_object(schema: Json) -> bool:
     """Whether `Rules.any_order` can enforce all of it."""
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    if not (isinstance(listed, dict) and isinstance(required, list) and all(type(key) is str for key in required)):
-        return False
-    keys, counts = listed.keys() | required, [schema[key] for key in _COUNTS & schema.keys()]
+    required = schema.get("required", [])
+    keys = schema.get("properties", {}).keys() | required
     least, most = schema.get("minProperties", 0), schema.get("maxProperties", len(keys))
     # With a most, an optional key could take the last place of a required one.
-    countable = all(type(count) is int for count in counts) and 0 <= least <= min(most, len(keys))
-    countable = countable and (most >= len(keys) or not required) and bool(keys or not counts)
+    countable = least <= min(most, len(keys)) and (most >= len(keys) or not required)
+    countable = countable and bool(keys or not _COUNTS & schema.keys())
     return schema.keys() <= _OF_OBJECTS | _COUNTS and len(keys) <= MAX_KEYS and countable
 
 
@@ -91,6 +90,8 @@ def unlisted_key(listed: Mapping[str, Any], pattern: str, spell: Callable[[str],
 
 
 class JsonArguments:
+    """The rules for one function, whose parameters are closed."""
+
     def __init__(self, rules: Rules, function: Function) -> None:
         self.rules, self.root, self._function = rules, function.parameters, function
         self._references, self._undefined = dict[str, str](), list[str]()
@@ -108,6 +109,21 @@ class JsonArguments:
             self.rules.lines.append(f"{self._references[reference]}: {body}")
         return name
 
+    def check_enforced(self, schema: Json, enforced: Collection[str]) -> None:
+        """Refuses a strict tool whose schema has any other keyword."""
+        if self._function.strict and (others := schema.keys() - enforced):
+            raise tool_refusal(self._function, f"the keyword {min(others)}", "this model's arguments are not JSON")
+
+    def plain_object(self, schema: Json) -> Json:
+        """The part of an object's schema that `Rules.any_order` can enforce."""
+        if not _is_plain_object(schema):
+            self.check_enforced(schema, _OF_OBJECTS)
+            kept = {key: value for key, value in schema.items() if key in _OF_OBJECTS}
+            schema = kept | {"additionalProperties": of_unlisted_key(schema)}
+        if not _is_plain_object(schema):
+            raise tool_refusal(self._function, "the keyword properties", f"it has too many keys, over {MAX_KEYS}")
+        return schema
+
     def _value(self, schema: Any) -> str:
         if not isinstance(schema, dict):
             return self._whole({} if schema is True else {"allOf": [schema]})
@@ -115,25 +131,23 @@ class JsonArguments:
         if '"properties"' not in text and '"$ref"' not in text:
             return self._whole(own)
         kind, others = own.get("type"), own.keys() - {"type"}
-        if own.keys() == {"$ref"} and target(own["$ref"], self.root) is not None:
+        if own.keys() == {"$ref"}:
             return self._reference(own["$ref"])
-        if own.keys() == {"allOf"} and isinstance(own["allOf"], list) and len(own["allOf"]) == 1:
-            return self._value(own["allOf"][0])
         if others == {"anyOf"} or (others == {"oneOf"} and not self._function.strict):
             branches = self._branches(own[others.pop()], kind)
             return self.rules.define(" | ".join(map(self._value, branches))) if branches else self._whole(own)
         if isinstance(kind, list) and kind and own.keys() <= _OF_OBJECTS | _OF_ARRAYS:
             return self.rules.define(" | ".join(self._value(_of_type(own, one)) for one in kind))
-        if kind in ("object", None) and others and is_plain_object(own):
+        if kind in ("object", None) and others and _is_plain_object(own):
             return self._object(own)
         if kind == "array" and own.keys() <= _OF_ARRAYS and isinstance(own.get("items"), dict):
             return self._array(own)
         return self._whole(own)
 
-    def _branches(self, branches: Any, kind: Any) -> list[Any]:
+    def _branches(self, branches: list[Any], kind: Any) -> list[Any]:
         """None, unless the type that stands beside them can be moved into each."""
-        if not isinstance(branches, list) or kind is None:
-            return branches if isinstance(branches, list) else []
+        if kind is None:
+            return branches
         inner = [resolved(branch, self.root) for branch in branches]
         if not all(isinstance(one, dict) and one.get("type", kind) == kind for one in inner):
             return []
@@ -146,19 +160,22 @@ class JsonArguments:
         return self._references[reference]
 
     def _object(self, schema: Json) -> str:
+        listed = {**dict.fromkeys(schema.get("required", [])), **schema.get("properties", {})}
+
         def member(key: str | None, value: Any) -> str:
-            listed = {**dict.fromkeys(schema.get("required", [])), **schema.get("properties", {})}
-            if key is None:
-                name = self.rules.define(unlisted_key(listed, r'/"[^"\\\x00-\x1F]{0,256}"/', quoted), "T")
-            else:
-                name = quoted(quoted(key))
-            return f"{name} COLON {self._value(value)}"
+            return f"{self._key(key, listed)} {self._value(value)}"
 
         return self.rules.define(f"OPEN {self.rules.any_order(schema, member, 'COMMA', 'CLOSE')}")
 
+    def _key(self, key: str | None, listed: Json) -> str:
+        """A key and its colon. None is any key that is not listed."""
+        if key is None:
+            return self.rules.define(unlisted_key(listed, r'/"[^"\\\x00-\x1F]{0,256}"/', quoted), "T") + " COLON"
+        return f"{quoted(quoted(key))} COLON"
+
     def _array(self, schema: Json) -> str:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        if type(least) is not int or least < 0 or not (most is None or (type(most) is int and most >= max(least, 1))):
+        if most is not None and most < max(least, 1):
             return self._whole(schema)
         item = self._value(schema["items"])
         more = "" if most == 1 else f"(COMMA {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
@@ -171,8 +188,7 @@ class JsonArguments:
             return with_references(part, self.root, lambda reference: {"$ref": f"#/$defs/tool{reference[1:]}"})
 
         if (inner := moved(schema)) != schema:
-            tool = {key: value for key, value in moved(self.root).items() if key not in ("$id", "$schema")}
-            inner["$defs"] = {"tool": tool}
+            inner["$defs"] = {"tool": moved(self.root)}
         scalar = schema.get("type") in ("string", "integer", "number", "boolean", "null")
         return self.rules.define(json_rule(inner, _ESCAPES if scalar else _ESCAPES | {"whitespace_pattern": _SPACE}))
 

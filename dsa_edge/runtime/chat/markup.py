@@ -96,6 +96,12 @@ def marks_of(special: Mapping[str, int]) -> dict[int, str]:
     return {token: MARK + spelling for spelling, token in special.items()}
 
 
+def marked(text: str, special: Iterable[str]) -> str:
+    """The text as it would be read, if it had those special tokens wherever it spells them."""
+    spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+    return re.sub(spellings, lambda found: MARK + found[0], text) if spellings else text
+
+
 def unmarked(text: str, marks: Iterable[str]) -> str:
     """As it would be decoded, with no special token."""
     for mark in sorted(marks, key=len, reverse=True) if MARK in text else ():

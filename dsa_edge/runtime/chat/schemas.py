@@ -1,25 +1,27 @@
-"""A tool's JSON schema: its references, and which of its keywords llguidance can enforce."""
+"""The parts of a JSON schema: its keywords, the schemas inside it, and its references."""
 
-import json
 import re
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.grammar import json_rule, reason_of
-from dsa_edge.runtime.options import Function, Json
+from dsa_edge.runtime.options import Json
 
-_ONE_SCHEMA = "items additionalItems additionalProperties propertyNames contains not if then else"
-_BY_NAME = "properties patternProperties dependentSchemas $defs definitions"
+DEFINITIONS = "#/$defs/"
+
+_ONE_SCHEMA = """items additionalItems additionalProperties propertyNames contains not if then else unevaluatedItems
+unevaluatedProperties"""
+_BY_NAME = "properties patternProperties dependentSchemas dependencies $defs definitions"
 _LISTS = "anyOf oneOf allOf prefixItems"
 _PLAIN = """$ref $dynamicRef $recursiveRef type const enum minItems maxItems uniqueItems minContains maxContains
-unevaluatedItems required minProperties maxProperties dependencies dependentRequired unevaluatedProperties minLength
-maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"""
+required minProperties maxProperties dependentRequired minLength maxLength pattern format minimum maximum
+exclusiveMinimum exclusiveMaximum multipleOf"""
+_BEYOND_GRAMMARS = """uniqueItems contains minContains maxContains unevaluatedItems propertyNames unevaluatedProperties
+dependencies dependentRequired dependentSchemas not if then else"""
+UNENFORCEABLE = frozenset(_BEYOND_GRAMMARS.split())  # by llguidance, whatever their values
 _KEYWORDS = frozenset(f"{_ONE_SCHEMA} {_BY_NAME} {_LISTS} {_PLAIN}".split()) - {"$defs", "definitions"}
-_HOLDS_SCHEMAS, _HOLDS_BY_NAME = frozenset(f"{_ONE_SCHEMA} {_LISTS}".split()), frozenset(_BY_NAME.split())
-_COSTLY = re.compile(r"too (large|big|complex|many|deep)|limit|fuel", re.IGNORECASE)
+_HOLDS_SCHEMAS = frozenset(f"{_ONE_SCHEMA} {_LISTS}".split())
+_HOLDS_BY_NAME = frozenset(_BY_NAME.split())
 
 
 def keywords(schema: Json) -> Json:
@@ -38,6 +40,24 @@ def mapped(schema: Json, change: Callable[[Any], Any]) -> Json:
         return value
 
     return {key: inside(key, value) for key, value in schema.items()}
+
+
+def subschemas(schema: Json) -> Iterator[Json]:
+    """The schema, and every one inside it."""
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), dict):
+            yield part
+            mapped(part, waiting.append)
+
+
+def of_unlisted_key(schema: Json) -> Any:
+    """A schema that admits the value of any key which an object's `properties` do not list."""
+    others = schema.get("additionalProperties", True)
+    if "patternProperties" not in schema:
+        return others
+    allowed = [one for one in (*schema["patternProperties"].values(), others) if one is not False]
+    return {"anyOf": allowed} if allowed else False
 
 
 def target(reference: Any, root: Json) -> Any:
@@ -69,44 +89,3 @@ def with_references(schema: Any, root: Json, change: Callable[[str], Json]) -> A
         return schema
     inner = mapped(schema, lambda part: with_references(part, root, change))
     return inner if target(inner.get("$ref"), root) is None else {**change(inner.pop("$ref")), **inner}
-
-
-def tool_refusal(function: Function, what: str, reason: str) -> RequestError:
-    fix = "Simplify it" if _COSTLY.search(reason) or not function.strict else "Remove it, or do not set strict"
-    message = f"In the tool {function.name}, {what} cannot be enforced: {reason}. {fix}."
-    return RequestError(message, "tools", "invalid_schema")
-
-
-def enforceable(function: Function) -> Function:
-    """Without the keywords that cannot be enforced. For a strict tool, the first of them is an error."""
-    root = function.parameters
-
-    def fault(schema: Any) -> str:
-        return _fault(json.dumps(with_references(schema, root, lambda _: {})))
-
-    def pruned(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return schema if isinstance(schema, bool) or function.strict else {}
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        if not fault(own := keywords(schema)):
-            return own | mapped(definitions, pruned)
-        kept: Json = {}
-        for key, value in mapped(own, pruned).items():
-            if not (reason := fault(kept | {key: value})):
-                kept[key] = value
-            elif function.strict or _COSTLY.search(reason):
-                raise tool_refusal(function, f"the keyword {key}", reason)
-            elif key == "oneOf" and "anyOf" not in own and not fault(kept | {"anyOf": value}):
-                kept["anyOf"] = value
-        return kept | mapped(definitions, pruned)
-
-    return function.model_copy(update={"parameters": pruned(root)})
-
-
-@lru_cache(maxsize=64)
-def _fault(schema: str) -> str:
-    """Why llguidance refuses it, or nothing."""
-    from llguidance import LLMatcher
-
-    lark = f"start: {json_rule(json.loads(schema))}"
-    return reason_of(LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)))

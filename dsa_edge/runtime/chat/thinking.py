@@ -3,10 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dsa_edge.runtime.chat.markup import MARK, marks_of, overlap
+from dsa_edge.runtime.chat.markup import marked, marks_of, overlap
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<thought>", "</thought>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<start_working_out>", "<end_working_out>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel>thought", "<channel|>"),
+    ("<thinking>", "</thinking>"),
+    ("<reasoning>", "</reasoning>"),
+)
+# Some models put these around what follows the thought.
+_ANSWER_TAGS = (
+    ("<response>", "</response>"),
+    ("<answer>", "</answer>"),
+    ("<|begin_of_solution|>", "<|end_of_solution|>"),
+    ("<SOLUTION>", "</SOLUTION>"),
+)
 _PROMPT_END = 32  # tokens, which are enough for a tag of single bytes and some whitespace
 
 
@@ -16,34 +34,55 @@ class Thinking:
 
     opening: str
     closing: str
-    marks: dict[int, str]  # for those of the two that are special tokens
+    marks: dict[int, str]  # for the special tokens in the tags
     closing_tokens: Sequence[int]
     opened: bool  # by the prompt
     expected: bool  # the model is known to think, so a grammar must leave it room to
     budget: int | None  # of tokens, after which the thought is closed for it
+    answer_tags: tuple[str, str] | None = None
+    continued: bool = False  # the prompt holds a part of the thought's text
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], budget: int | None) -> "Thinking":
-        known = [tags for tags in _TAGS if tokenizer.template_mentions(tags[1]) or tokenizer.template_mentions(tags[0])]
+    def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], budget: int | None, continues: bool) -> "Thinking":
+        """With `continues`, the prompt ends inside the model's own message, and so perhaps inside its thought."""
+        known = [tags for tags in _TAGS if any(map(tokenizer.template_mentions, tags))]
         known += [tags for tags in _TAGS if tokenizer.has_token(tags[1])]
         opening, closing = (*known, _TAGS[0])[0]
         end = tokenizer.spell(prompt[-_PROMPT_END:]).rstrip()
         opened = bool(known) and end.endswith(opening)
-        expected = opened or (bool(known) and budget != 0 and not end.endswith(closing))
-        marks = marks_of(tokenizer.special_in(opening + closing))
-        return cls(opening, closing, marks, tokenizer.encode_markup(closing), opened, expected, budget)
+        continued = continues and not opened and _ends_in_thought(tokenizer, prompt, opening, closing)
+        expected = opened or continued or (bool(known) and budget != 0 and not end.endswith(closing))
+        answer_tags = next((tags for tags in _ANSWER_TAGS if all(map(tokenizer.template_mentions, tags))), None)
+        marks = marks_of(tokenizer.special_in("".join([opening, closing, *(answer_tags or ())])))
+        closing_tokens = tokenizer.encode_markup(closing)
+        return cls(
+            opening, closing, marks, closing_tokens, opened or continued, expected, budget, answer_tags, continued
+        )
 
     def as_read(self, tag: str) -> str:
-        return MARK + tag if MARK + tag in self.marks.values() else tag
+        return marked(tag, [mark[1:] for mark in self.marks.values()])
+
+
+def _ends_in_thought(tokenizer: Tokenizer, prompt: Sequence[int], opening: str, closing: str) -> bool:
+    """Whether the last opening tag begins a line or follows another tag, and nothing has ended its thought since."""
+    before, found, thought = tokenizer.spell(prompt).rpartition(opening)
+    at_start = before.rstrip(" ").endswith(("\n", ">", "]"))
+    return bool(found) and at_start and closing not in thought and not tokenizer.special_in(thought)
 
 
 class ThoughtScanner:
     """Splits an answer's text into its thought and the rest. Whitespace around the thought is dropped."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._opening, self._closing = thinking.as_read(thinking.opening), thinking.as_read(thinking.closing)
-        self._held, self._undecided, self._trim = "", not thinking.opened, thinking.opened
-        self.inside, self.closed = thinking.opened, False
+        self._opening = thinking.as_read(thinking.opening)
+        self._closing = thinking.as_read(thinking.closing)
+        self._answer_tags = [thinking.as_read(tag) for tag in thinking.answer_tags or ()]
+        self._held = ""
+        self._undecided = not thinking.opened
+        self._trim = thinking.opened and not thinking.continued
+        self._wrapped = False  # the answer has begun with its own tag
+        self.inside = thinking.opened
+        self.closed = False
 
     def read(self, text: str, last: bool = False) -> tuple[str, str]:
         """What is now certain of the thought, and of what follows it."""
@@ -63,7 +102,26 @@ class ThoughtScanner:
                 return self._trimmed(certain), ""
             thought, self.inside, self.closed = self._trimmed(thought.rstrip()), False, True
             self._trim = True
-        return thought, self._trimmed(held)
+        return thought, self._trimmed(self._unwrapped(held, last) if self.closed and self._answer_tags else held)
+
+    def _unwrapped(self, text: str, last: bool) -> str:
+        """The text after a thought, without the tags around it."""
+        opening, closing = self._answer_tags
+        if not self._wrapped:
+            if opening.startswith(text.lstrip()) and text.lstrip() != opening and not last:
+                self._held = text
+                return ""
+            if not text.lstrip().startswith(opening):
+                self._answer_tags = []
+                return text
+            text = text.lstrip().removeprefix(opening)
+            self._wrapped = True
+        if closing in text:
+            self._answer_tags = []
+            return text.replace(closing, "", 1)
+        certain = len(text) - (0 if last else overlap(text, closing))
+        self._held = text[certain:]
+        return text[:certain]
 
     def _trimmed(self, text: str) -> str:
         text = text.lstrip() if self._trim else text

@@ -7,8 +7,9 @@ from copy import copy
 from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat
 from dsa_edge.runtime.chat.call_syntax import CallHead, CallSyntax, Words
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted
-from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor
-from dsa_edge.runtime.chat.schemas import enforceable
+from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor, marked
+from dsa_edge.runtime.chat.pruning import enforceable
+from dsa_edge.runtime.chat.quoted_arguments import QuotedArguments, read_quoted_arguments
 from dsa_edge.runtime.chat.xml_arguments import read_xml_arguments, xml_arguments_rule
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
@@ -27,15 +28,13 @@ class ToolParser:
         forbidden: bool = False,
     ) -> None:
         """With `forbidden`, calls are recognised only so that the answer can end where one begins."""
-        self.syntax, self._xml = CallSyntax.of(form, tokenizer), form.xml
+        self._form = form
+        self.syntax = CallSyntax.of(form, tokenizer)
         self.functions = {function.name: function for function in functions}
         self.most = 0 if forbidden else MAX_CALLS if several else 1
 
-    def rules(self, vocabulary: Vocabulary, announced: bool = False) -> str:
-        """Lark, whose rule `calls` is one call up to the end of its arguments, and then any text.
-
-        It serves for a call that the model has begun too, so `announced` changes nothing.
-        """
+    def rules(self, vocabulary: Vocabulary) -> str:
+        """Lark, whose rule `calls` is one call up to the end of its arguments, and then any text."""
         syntax, rules = self.syntax, Rules()
 
         def words(some: Words) -> str:
@@ -49,9 +48,9 @@ class ToolParser:
             return rules.define(" | ".join(quoted(quoted(key)) for key in dict.fromkeys(keys)), "T")
 
         def call(function: Function) -> str:
-            values = xml_arguments_rule(rules, function) if self._xml else JsonArguments(rules, function).arguments()
+            values = self._arguments_rule(rules, function, vocabulary)
             if not syntax.name_keys:
-                return f"{quoted(function.name)} WS? {words(syntax.middle)} {'' if self._xml else 'WS?'} {values}"
+                return f"{quoted(function.name)} WS? {words(syntax.middle)} {'' if self._form.xml else 'WS?'} {values}"
             name = f"{key(syntax.name_keys)} COLON {quoted(quoted(function.name))}"
             arguments = f"{key(syntax.argument_keys)} COLON {values}"
             return f"{name} COMMA {arguments} | {arguments} COMMA {name}"
@@ -73,13 +72,27 @@ class ToolParser:
 
     def read(self, head: CallHead, cursor: Cursor) -> Json:
         """The call, once the cursor's text holds the whole of its arguments."""
-        if (arguments := head.arguments) is None and self._xml:
-            arguments = read_xml_arguments(cursor, self.functions[head.name])
-        elif arguments is None:
-            cursor.need(*[":"] * bool(self.syntax.name_keys))
-            start = cursor.at
-            cursor.json()
-            arguments = cursor.text[start : cursor.at].strip()
+        arguments = head.arguments or self._read_arguments(self.functions[head.name], cursor)
         # Mistral's template takes back ids of nine letters and digits only.
         identifier = secrets.token_hex(len(PROBE_ID))[: len(PROBE_ID)]
         return {"id": identifier, "type": "function", "function": {"name": head.name, "arguments": arguments}}
+
+    def _arguments_rule(self, rules: Rules, function: Function, vocabulary: Vocabulary) -> str:
+        form = self._form
+        if form.xml:
+            return xml_arguments_rule(rules, function, form.xml, form.first_closer, vocabulary)
+        if form.quote:
+            return QuotedArguments(rules, function, vocabulary, form.quote).arguments()
+        return JsonArguments(rules, function).arguments()
+
+    def _read_arguments(self, function: Function, cursor: Cursor) -> str:
+        form = self._form
+        if form.xml:
+            return read_xml_arguments(cursor, function, form.xml, form.first_closer, self.syntax.special)
+        if form.quote:
+            return read_quoted_arguments(cursor, marked(form.quote, self.syntax.special))
+        if self.syntax.name_keys:
+            cursor.need(":")
+        start = cursor.at
+        cursor.json()
+        return cursor.text[start : cursor.at].strip()

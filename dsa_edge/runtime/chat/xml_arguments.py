@@ -1,73 +1,66 @@
-"""Arguments as Qwen3-Coder writes them: <parameter=KEY>VALUE</parameter>, where a string has no quotes."""
+"""Arguments as elements, such as Qwen3-Coder's <parameter=KEY>VALUE</parameter>, where a string has no quotes."""
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, is_plain_object, quoted, unlisted_key
-from dsa_edge.runtime.chat.markup import Cursor
-from dsa_edge.runtime.chat.schemas import keywords, resolved, tool_refusal
+from dsa_edge.runtime.chat.call_format import XmlTags
+from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, unlisted_key
+from dsa_edge.runtime.chat.markup import Cursor, marked
+from dsa_edge.runtime.chat.raw_text import raw_text_rule
+from dsa_edge.runtime.chat.schemas import keywords, of_unlisted_key, resolved
+from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
 
-_START, _END, _LAST = "<parameter=", "</parameter>", "</function>"
 _PYTHONIC = {"True": True, "False": False, "None": None}  # as the template itself writes them
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_TEXT = r"/(?s:.*)/"
+_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _MAX_ALTERNATIVES = 256
 
 
-def read_xml_arguments(cursor: Cursor, function: Function) -> str:
-    """The arguments as JSON. Only its schema says whether a value such as 42 is a string."""
-    root, arguments = function.parameters, {}
-    schema = JsonArguments(Rules(), function).schema
-    while not cursor.takes(_LAST):
-        cursor.need(_START)
-        key, text = cursor.until(">"), cursor.until(_END).removeprefix("\n").removesuffix("\n")
-        listed = schema.get("properties")
-        own = listed.get(key) if isinstance(listed, dict) else None
-        arguments[key] = _typed(text, _alternatives(own or schema.get("additionalProperties"), root))
+def read_xml_arguments(cursor: Cursor, function: Function, tags: XmlTags, last: str, special: Collection[str]) -> str:
+    """The arguments up to the tag `last`, as JSON. Only its schema says whether a value such as 42 is a string."""
+    root = function.parameters
+    objects = _alternatives(root, root)
+    key_end, *value_start = marked(tags.between, special).split()
+    arguments = {}
+    while not cursor.takes(marked(last, special)):
+        cursor.need(marked(tags.start, special))
+        key = cursor.until(key_end)
+        cursor.need(*value_start)
+        text = cursor.until(marked(tags.end, special))
+        if tags.between.endswith("\n"):
+            text = text.removeprefix("\n").removesuffix("\n")
+        schemas = [one.get("properties", {}).get(key, of_unlisted_key(one)) for one in objects]
+        alternatives = [one for schema in schemas if schema is not False for one in _alternatives(schema, root)]
+        arguments[key] = cdata[1] if tags.cdata and (cdata := _CDATA.fullmatch(text)) else _typed(text, alternatives)
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def xml_arguments_rule(rules: Rules, function: Function) -> str:
+def xml_arguments_rule(rules: Rules, function: Function, tags: XmlTags, last: str, vocabulary: Vocabulary) -> str:
     values = JsonArguments(rules, function)
-
-    def unenforceable(schema: Json, enforced: set[str]) -> None:
-        if function.strict and (others := schema.keys() - enforced):
-            raise tool_refusal(function, f"the keyword {min(others)}", "this model writes its arguments as XML")
-
-    def text(schema: Json) -> str:
-        """One terminal takes the closing tag too, since a lexer could not tell where free text ends."""
-        parts, pattern = [_TEXT, f"~({_TEXT} {quoted(_END)} {_TEXT})"], _whole_pattern(schema.get("pattern"))
-        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-        unenforceable(schema, {"type", "minLength", "maxLength", *["pattern"] * bool(pattern)})
-        parts += [f"/(?s:.{{{least},{most}}})/"] if type(least) is int and (least or most != "") else []
-        parts += [pattern] if pattern else []
-        parts += [rf'~("\n" {_TEXT})', rf'~({_TEXT} "\n")'] if len(parts) > 2 else []
-        return rules.define(rf'"\n"? ({" & ".join(parts)}) "\n"? {quoted(_END)}', "T")
+    root = function.parameters
+    between = " WS? ".join(map(vocabulary.literal, tags.between.split()))
 
     def value(schema: Json) -> list[str]:
-        if schema.get("type", "string") == "string" and "const" not in schema:
-            return [text(schema)]
-        if isinstance(schema.get("const"), str):
-            return [rules.define(rf'"\n"? {quoted(schema["const"])} "\n"? {quoted(_END)}', "T")]
+        if isinstance(schema.get("const", ""), str) and schema.get("type", "string") == "string":
+            return [raw_text_rule(values, vocabulary, schema, tags.end, padded=tags.between.endswith("\n"))]
         words = [quoted(word) for word, meant in _PYTHONIC.items() if _admits(schema, meant)]
-        return [f"WS? {one} WS? {quoted(_END)}" for one in (values.rule(schema), *words)]
+        return [f"WS? {one} WS? {vocabulary.literal(tags.end)}" for one in (values.rule(schema), *words)]
 
-    def member(key: str | None, own: Any) -> str:
-        other = unlisted_key(schema.get("properties", {}), "/[A-Za-z0-9_.-]{1,64}>/", lambda name: f"{name}>")
-        name = rules.define(other, "T") if key is None else quoted(f"{key}>")
-        ways = [way for one in _alternatives(own, function.parameters) for way in value(one)]
-        return f"WS? {quoted(_START)} {name} {rules.define(' | '.join(ways))}"
+    def member(listed: Json, key: str | None, own: Any) -> str:
+        name = rules.define(unlisted_key(listed, "/[A-Za-z0-9_.-]{1,64}/", str), "T") if key is None else quoted(key)
+        ways = [way for one in _alternatives(own, root) for way in value(one)]
+        return f"WS? {vocabulary.literal(tags.start)} {name} {between} {rules.define(' | '.join(ways))}"
 
-    schema = values.schema
-    if not is_plain_object(schema):
-        unenforceable(schema, {"type", "properties", "required", "additionalProperties"})
-        schema = {key: schema[key] for key in ("properties", "required", "additionalProperties") if key in schema}
-    if not is_plain_object(schema):
-        raise tool_refusal(function, "the keyword properties", "it has too many keys, or is malformed")
-    return rules.any_order(schema, member, "", rules.define(f"WS? {quoted(_LAST)}"))
+    values.check_enforced(values.schema, values.schema.keys() - {"oneOf"})
+    end = rules.define(f"WS? {vocabulary.literal(last)}")
+    objects = [values.plain_object(one) for one in _alternatives(values.schema, root)]
+    orders = [rules.any_order(one, partial(member, one.get("properties", {})), "", end) for one in objects]
+    return rules.define(" | ".join(orders))
 
 
 def _alternatives(schema: Any, root: Json) -> list[Json]:
@@ -77,11 +70,10 @@ def _alternatives(schema: Any, root: Json) -> list[Json]:
         if not waiting:
             break
         own = keywords(one) if isinstance(one := resolved(waiting.pop(0), root), dict) else {}
-        rest = {key: value for key, value in own.items() if key not in ("anyOf", "oneOf")}
-        if isinstance(branches := own.get("anyOf") or own.get("oneOf"), list):
-            waiting += [rest | inner for b in branches if isinstance(inner := resolved(b, root), dict)]
-        elif isinstance(own.get("enum"), list):
-            found += [{"const": value} for value in own["enum"]]
+        if branches := own.get("anyOf") or own.get("oneOf"):
+            waiting += branches
+        elif "const" in own or "enum" in own:
+            found += [{"const": value} for value in ([own["const"]] if "const" in own else own["enum"])]
         elif isinstance(own.get("type"), list):
             waiting += [own | {"type": kind} for kind in own["type"]]
         else:
@@ -104,13 +96,3 @@ def _typed(text: str, alternatives: list[Json]) -> Any:
         if {"const": text} not in alternatives and any(_admits(schema, value) for schema in alternatives):
             return value
     return text
-
-
-def _whole_pattern(pattern: Any) -> str | None:
-    """A Lark expression for the texts that hold a match. It cannot have an anchor in its midst."""
-    if not isinstance(pattern, str) or not (parts := re.fullmatch(r"(\^?)(.*?)((?<!\\)\$)?", pattern)):
-        return None
-    if re.search(r"(?<![\\\[])\^|(?<!\\)\$", parts[2]):
-        return None
-    body = re.sub(r"\\.|/", lambda found: r"\/" if found[0] == "/" else found[0], parts[2])
-    return f"({'' if parts[1] else _TEXT} /(?:{body})/ {'' if parts[3] else _TEXT})"

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dsa_edge.bundle.store import Bundle
-from dsa_edge.runtime.answer_plan import AnswerPlan, GrammarSource
+from dsa_edge.runtime.answer_plan import RELAXED_GRAMMARS, AnswerPlan, GrammarSource
 from dsa_edge.runtime.errors import AbortedError, RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.grammar_compiler import GrammarCompiler, IsolatedMatcher, load_vocabulary
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.worker import Deadline, WorkLimitError
 from dsa_edge.runtime.worker_pool import WorkerPool
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error
@@ -60,6 +61,7 @@ class InputProcessor:
         self.pool, self.reads_images = WorkerPool(partial(Preprocessor, *state, bool(vision))), bool(vision)
         self._decoder = ImageDecoder(vision, self.prepare_s, self._allow) if vision else None
         self._grammars, self._token_bytes = GrammarCompiler(self.pool, self.vocabulary.size), list[bytes]()
+        self._relaxed = Recent[GrammarSource](RELAXED_GRAMMARS)
         self._began = dict[int, float]()  # when each busy thread began
         self._probe: tuple[float, Future[None]] | None = None
         self._failing_since: float | None = None
@@ -146,6 +148,7 @@ class InputProcessor:
             self.pool.preload("vocabulary", load_vocabulary)
             self._token_bytes = self._call(Deadline.after(self.prepare_s, aborted), Preprocessor.token_bytes)
         decode = self.prompts.tokenizer.decoder(continued)
+        plan = plan.stopping_at(request.stops, self.prompts.tokenizer)
         reader = plan.reader(decode, processor, request.stops, matcher, self._manifest.stop_tokens)
         job = RequestState(tokens, most, processor, reader, allowance, matcher=matcher, images=images)
         job.priority = allowance.verdict.priority_for(request.priority)
@@ -153,9 +156,10 @@ class InputProcessor:
         return request, job
 
     def _compiled(self, plan: AnswerPlan, grammar: GrammarSource, deadline: Deadline) -> IsolatedMatcher:
-        deadline = Deadline(self._grammar_s, min(deadline.at, time.monotonic() + self._grammar_s), deadline.aborted)
+        own = Deadline.after(self._grammar_s, deadline.aborted)
+        deadline = own._replace(at=min(own.at, deadline.at))
         relax = partial(self._call, deadline, Preprocessor.relaxed_grammar)
-        return plan.compiled(grammar, partial(self._grammars.compile, deadline=deadline), relax)
+        return plan.compiled(grammar, partial(self._grammars.compile, deadline=deadline), relax, self._relaxed)
 
     def _call(
         self, deadline: Deadline, function: Callable[..., Result], *arguments: Any, callback: Any = None

@@ -1,0 +1,171 @@
+"""How a chat template tells of tools and writes a call, learned by rendering some."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.runtime.chat.call_format import PROBE_ID, TAG, ToolCallFormat, XmlTags
+from dsa_edge.runtime.chat.call_scanner import CallScanner
+from dsa_edge.runtime.chat.markup import marked
+from dsa_edge.runtime.chat.tool_parser import ToolParser
+from dsa_edge.runtime.options import Function, Json
+from dsa_edge.runtime.prefix import shared_length
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+_NAME = "probe_function"
+_RESULT = "probe_result"
+_ARGUMENTS = {"probe_key": "probe_value"}
+_MORE_ARGUMENTS = {"probe_count": 7, "probe_key": "other value"}
+_PROPERTIES = {
+    "probe_key": {"type": "string", "description": "A key."},
+    "probe_count": {"type": "integer", "description": "A count."},
+}
+_FUNCTION = {"name": _NAME, "description": "A probe.", "parameters": {"type": "object", "properties": _PROPERTIES}}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_QUESTION = {"role": "user", "content": "Hello"}
+
+_AS_JSON = r'\{\s*"probe_key"\s*:\s*"probe_value"\s*\}'
+_AS_QUOTED = rf"\{{probe_key:(?P<quote>{TAG})probe_value(?P=quote)\}}"
+_AS_XML = r"(?P<start><[^<>]*>?)probe_key(?P<between>\S.{0,80}?)probe_value\s*(?P<end></[^<>]+>)\s*"
+_ANY_ARGUMENTS = re.compile(f"{_AS_JSON}|{_AS_QUOTED}|{_AS_XML}", re.DOTALL)
+
+
+def _listed(opening: str, closing: str) -> ToolCallFormat:
+    return ToolCallFormat(opening + '[{"name": "', '", "arguments": ', '}, {"name": "', "}]" + closing)
+
+
+# For templates that write no calls. SmolLM2 was trained on the first, and a model that knows no tools is told of it.
+_LISTED = _listed("<tool_call>", "</tool_call>")
+_PHI = _listed("<|tool_call|>", "<|/tool_call|>")
+_TAGGED = ToolCallFormat(
+    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
+)
+_BY_INSTRUCTION = {
+    r"<tool_call>\s*\{": _TAGGED,
+    r"<tool_call>\s*\[": _LISTED,
+    r"<\|tool_call\|> followed by a JSON list": _listed("<|tool_call|>", ""),
+}
+
+
+class CallInput(NamedTuple):
+    """How a template wants a turn of calls."""
+
+    json_text: bool  # the arguments as text, and not as a mapping
+    null_content: bool
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a template does with tools. Whatever it does not do is put into the messages' text."""
+
+    form: ToolCallFormat | None  # None if the model has a form of its own, which cannot be read
+    call_input: CallInput | None  # None if it writes no calls
+    text_arguments: bool  # it shows arguments that are any text
+    tools_variable: bool  # it tells of the tools that are in the variable `tools`
+    system_tools: bool  # or of those in the system message's `tools`, as JSON text
+    tool_role: bool  # it shows a message of the role `tool`
+
+
+def find_support(tokenizer: Tokenizer) -> ToolSupport:
+    told = _render(tokenizer, [_QUESTION])
+    in_variable = _NAME in told
+    in_system = not in_variable and _tells_in_system(tokenizer, json.dumps([_TOOL]))
+    if call_input := _call_input(tokenizer):
+        form = _written_format(tokenizer, call_input)
+        turn = _turn_of_calls([_ARGUMENTS], call_input)
+    else:
+        form = _unwritten_format(tokenizer, told, in_system)
+        turn = {"role": "assistant", "content": "A call."}
+    text_arguments = call_input is None or "probe_value" in _written(tokenizer, ["probe_value"], call_input)
+    result = {"role": "tool", "tool_call_id": PROBE_ID, "name": _NAME, "content": _RESULT}
+    # A template that knows nothing of tools may print any role, but its model has never seen this one.
+    knows_tools = call_input is not None or in_variable or in_system
+    tool_role = knows_tools and _RESULT in _render(tokenizer, [_QUESTION, turn, result])
+    return ToolSupport(form, call_input, text_arguments, in_variable, in_system, tool_role)
+
+
+def _call_input(tokenizer: Tokenizer) -> CallInput | None:
+    """A template that wants JSON text fails on a mapping, or prints it as Python does."""
+    inputs = [CallInput(json_text, null) for null in (False, True) for json_text in (False, True)]
+    written = {one: text for one in inputs if _NAME in (text := _written(tokenizer, [_ARGUMENTS], one))}
+    whole = [one for one, text in written.items() if "probe_value" in text and str(_ARGUMENTS) not in text]
+    return next(iter(whole or written), None)
+
+
+def _tells_in_system(tokenizer: Tokenizer, tools: Any) -> bool:
+    return _NAME in _render(tokenizer, [{"role": "system", "content": "", "tools": tools}, _QUESTION])
+
+
+def _unwritten_format(tokenizer: Tokenizer, told: str, in_system: bool) -> ToolCallFormat | None:
+    """The form for a template that writes no calls: the one that its instructions give, or ours if it has no tools."""
+    if _NAME in told:
+        return next((form for pattern, form in _BY_INSTRUCTION.items() if re.search(pattern, told)), None)
+    if in_system:
+        return _PHI if tokenizer.has_token("<|tool_call|>") else None
+    if _tells_in_system(tokenizer, [_TOOL]):  # as GLM-4's does
+        return None
+    turn = _turn_of_calls([_ARGUMENTS], CallInput(False, False)) | {"content": "A call."}
+    fails_on_calls = tokenizer.template_mentions("tool_calls") and not _render(tokenizer, [_QUESTION, turn])
+    return None if fails_on_calls else _LISTED
+
+
+def _written_format(tokenizer: Tokenizer, call_input: CallInput) -> ToolCallFormat | None:
+    """The form of the template's calls, if other calls that it writes can be read back by it."""
+    for count in (2, 1):  # Llama's template refuses two calls
+        text = _written(tokenizer, [_ARGUMENTS] * count, call_input)
+        parts = _ANY_ARGUMENTS.sub(_NAME, text).split(_NAME)
+        if not ((found := _ANY_ARGUMENTS.search(text)) and len(parts) == 2 * count + 1 and parts[0].strip()):
+            continue
+        example = found[0].replace("probe_key", "PARAMETER").replace("probe_value", "VALUE")
+        xml = None
+        if found["start"]:
+            xml = XmlTags(found["start"], found["between"], found["end"], tokenizer.template_mentions("<![CDATA["))
+        joint = parts[2] if count == 2 else None
+        form = ToolCallFormat(parts[0].lstrip(), parts[1], joint, parts[-1], example, xml, found["quote"])
+        others = [_MORE_ARGUMENTS, _ARGUMENTS][:count]
+        return form if _read_back(form, tokenizer, _written(tokenizer, others, call_input)) == others else None
+    return None
+
+
+class _NoGrammar:
+    def hold(self, head: str, text: str) -> bool:
+        return True
+
+    def let_go(self) -> None:
+        pass
+
+
+def _read_back(form: ToolCallFormat, tokenizer: Tokenizer, text: str) -> list[Any]:
+    """The arguments of each call in the text, and any words between them."""
+    parser = ToolParser(form, [Function.model_validate(_FUNCTION)], True, tokenizer)
+    found = CallScanner(parser, _NoGrammar(), False).read(marked(text, parser.syntax.special), last=True)
+    return [one if isinstance(one, str) else json.loads(one["function"]["arguments"]) for one in found]
+
+
+def _written(tokenizer: Tokenizer, arguments: Sequence[Any], call_input: CallInput) -> str:
+    """What a turn with these calls has, that the same turn with plain text has not."""
+    plain = _pieces(_render(tokenizer, [_QUESTION, {"role": "assistant", "content": "\1"}]))
+    called = _pieces(_render(tokenizer, [_QUESTION, _turn_of_calls(arguments, call_input)]))
+    return "".join(called[shared_length(plain, called) : len(called) - shared_length(plain[::-1], called[::-1])])
+
+
+def _turn_of_calls(arguments: Sequence[Any], call_input: CallInput) -> Json:
+    functions = [{"name": _NAME, "arguments": json.dumps(one) if call_input.json_text else one} for one in arguments]
+    calls = [{"id": PROBE_ID, "type": "function", "function": function} for function in functions]
+    return {"role": "assistant", "content": None if call_input.null_content else "", "tool_calls": calls}
+
+
+def _render(tokenizer: Tokenizer, messages: list[Any]) -> str:
+    """The messages' text, or nothing if the template refuses them."""
+    with suppress(DsaEdgeError):
+        return tokenizer.render_chat(messages, False, {"tools": [_TOOL]})
+    return ""
+
+
+def _pieces(text: str) -> list[str]:
+    """Tags and single characters, so that a comparison never ends inside a tag."""
+    return re.findall(f"{TAG}|.", text, re.DOTALL)
