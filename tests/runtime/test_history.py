@@ -114,7 +114,7 @@ UNREADABLE = {
 }
 UNWRITTEN = {
     "tools in a variable": template(),
-    "tools in a message": "{% for m in messages %}{% for t in m.tools %}{{ t.function }}{% endfor %}{% endfor %}",
+    "tools in a message": "{% for m in messages %}{% for t in m.tools %}{{ t.function }}{% endfor %}.{% endfor %}",
 }
 
 

@@ -1,8 +1,11 @@
 """What a schema lets a model write: declared keys only, and nothing that breaks a keyword."""
 
+import json
 import random
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from dsa_edge import DsaEdgeError
@@ -96,6 +99,27 @@ def test_an_answer_to_a_schema_has_only_declared_keys_too(models):
     assert allows(model, '{"new": 3}', response_format={"type": "json_object"})
     with pytest.raises(DsaEdgeError, match="oneOf"):  # {"a": 1} would match both
         said(model, "", schema={"oneOf": [A, B]})
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    pups: list["Dog"] = []
+
+
+class Owner(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+def test_a_discriminated_union_is_enforced_even_strictly(models):
+    owner = {"pet": {"kind": "dog", "pups": [{"kind": "dog"}]}}
+    assert said(models["tagged"], json.dumps(owner), schema=Owner).parsed == Owner(**owner)
+    function = {"name": "go", "parameters": Owner.model_json_schema(), "strict": True}
+    for model in models.values():
+        assert made(said(model, written(model, [("go", owner)]), tools=[function]).tool_calls) == [("go", owner)]
 
 
 def random_schema(rng, depth):

@@ -12,6 +12,7 @@ from dsa_edge.runtime.chat.schemas import DEFINITIONS, UNENFORCEABLE, target
 from dsa_edge.runtime.options import Json
 
 _MAX_STEPS = 20_000  # since alternatives inside an allOf multiply
+_MAX_INLINED = 3  # merges inside each other, past which one becomes a definition
 
 _HOLDERS = {"properties", "additionalProperties", "patternProperties", "items", "prefixItems"}
 _NAMES_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames", "const", "enum")
@@ -25,7 +26,7 @@ def closed(schema: Json, is_call: bool) -> Json:
     """From a normalized schema, one without the UNENFORCEABLE keywords, whose objects take only declared keys.
 
     An object stays open if it allows other keys, or declares none. But with `is_call`, empty `properties` at the top
-    are a function without parameters.
+    are a function without parameters. A oneOf becomes an anyOf, which means the same only if its branches are disjoint.
     """
     return _Merger(schema).whole(is_call)
 
@@ -38,6 +39,7 @@ class _Merger:
         self._names: dict[str, str] = {}
         self._undefined: list[tuple[str, list[Any]]] = []
         self._steps = 0
+        self._depth = 0
 
     def whole(self, is_call: bool) -> Json:
         """References are defined in a loop, since they may form a cycle or a long chain."""
@@ -50,8 +52,14 @@ class _Merger:
 
     def _schema(self, parts: Sequence[Any]) -> Any:
         flat = self._flattened(parts)
-        if not any(isinstance(part, dict) and part.keys() & {"$ref", "allOf"} for part in parts):
+        if flat == [False] or not any(isinstance(part, dict) and part.keys() & {"$ref", "allOf"} for part in parts):
             return self._merged(flat)
+        # llguidance passes over a contradictory branch or member, but not if that is behind a $ref.
+        if len(flat) > 1 and self._depth < _MAX_INLINED:
+            self._depth += 1
+            merged = self._merged(flat)
+            self._depth -= 1
+            return merged
         if (key := json.dumps(flat)) not in self._names:
             self._names[key] = str(len(self._names))
             self._undefined.append((self._names[key], flat))
@@ -88,7 +96,7 @@ class _Merger:
                 others = [*parts[:index], rest, *parts[index + 1 :]]
                 branches = [self._schema([*others, branch]) for branch in part[choice]]
                 possible = [branch for branch in branches if branch is not False]
-                return {choice: possible} if possible else False
+                return {"anyOf": possible} if possible else False
         holders = [part for part in parts if part.keys() & _HOLDERS]
         if len(holders) > 1 and any(part.keys() & {"patternProperties", "prefixItems"} for part in holders):
             # Which schema governs a member then depends on its name or place, so llguidance intersects them.

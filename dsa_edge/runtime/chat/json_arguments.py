@@ -133,8 +133,8 @@ class JsonArguments:
         kind, others = own.get("type"), own.keys() - {"type"}
         if own.keys() == {"$ref"}:
             return self._reference(own["$ref"])
-        if others == {"anyOf"} or (others == {"oneOf"} and not self._function.strict):
-            branches = self._branches(own[others.pop()], kind)
+        if others == {"anyOf"}:
+            branches = self._branches(own["anyOf"], kind)
             return self.rules.define(" | ".join(map(self._value, branches))) if branches else self._whole(own)
         if isinstance(kind, list) and kind and own.keys() <= _OF_OBJECTS | _OF_ARRAYS:
             return self.rules.define(" | ".join(self._value(_of_type(own, one)) for one in kind))

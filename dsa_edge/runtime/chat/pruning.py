@@ -21,11 +21,8 @@ def answer_schema(schema: Json) -> Json:
     param = "response_format"
     try:
         whole = normalized(schema)
-        if keyword := _first_unenforceable(whole):
+        if keyword := _first_unenforceable(whole, schema):
             raise schema_refusal(f"a grammar cannot express {keyword}", param)
-        # Closed branches may be disjoint where the given ones overlap, and then an answer could match two of those.
-        if any("oneOf" in part for part in subschemas(whole)) and (reason := _fault(json.dumps(whole))):
-            raise schema_refusal(reason, param)
         return closed(whole, is_call=False)
     except MalformedSchemaError as error:
         raise RequestError(
@@ -42,7 +39,7 @@ def tool_schemas(function: Function) -> tuple[Function, str]:
     try:
         whole = normalized(function.parameters)
         check_patterns(whole)
-        if function.strict and (keyword := _first_unenforceable(whole)):
+        if function.strict and (keyword := _first_unenforceable(whole, function.parameters)):
             raise tool_refusal(function, f"the keyword {keyword}", "a grammar cannot express it")
         return function.model_copy(update={"parameters": closed(whole, is_call=True)}), json.dumps(whole)
     except MalformedSchemaError as error:
@@ -76,16 +73,20 @@ def enforceable(function: Function) -> Function:
                 kept[key] = value
             elif function.strict or _COSTLY.search(reason):
                 raise tool_refusal(function, f"the keyword {key}", reason)
-            elif key == "oneOf" and not fault(kept | {"anyOf": value}):
-                kept["anyOf"] = value
         return kept
 
     definitions = mapped({"$defs": root.get("$defs", {})}, pruned)
     return function.model_copy(update={"parameters": pruned(keywords(root)) | definitions})
 
 
-def _first_unenforceable(schema: Json) -> str | None:
-    return next((key for part in subschemas(schema) for key in part if key in UNENFORCEABLE), None)
+def _first_unenforceable(whole: Json, given: Json) -> str | None:
+    """A oneOf is among them, unless llguidance takes its branches for disjoint."""
+    keys = [key for part in subschemas(whole) for key in part]
+    if keyword := next((key for key in keys if key in UNENFORCEABLE), None):
+        return keyword
+    # llguidance trusts a `discriminator`, which only the given schema has.
+    overlaps = "oneOf" in keys and _fault(json.dumps(given)) and "oneOf" in _fault(json.dumps(whole))
+    return "oneOf" if overlaps else None
 
 
 @lru_cache(maxsize=64)

@@ -60,8 +60,7 @@ class QuotedArguments(JsonArguments):
             return self._reference(own["$ref"])
         if "const" in own or own.get("enum"):
             return self.rules.define(" | ".join(map(self._constant, [own["const"]] if "const" in own else own["enum"])))
-        if branches := own.get("anyOf") or own.get("oneOf"):
-            self.check_enforced(own, {"type", "anyOf"})
+        if branches := own.get("anyOf"):
             kind = {"type": own["type"]} if "type" in own else {}
             return self.rules.define(
                 " | ".join(self._value(kind | ({} if branch is True else branch)) for branch in branches)

@@ -56,7 +56,6 @@ def xml_arguments_rule(rules: Rules, function: Function, tags: XmlTags, last: st
         ways = [way for one in _alternatives(own, root) for way in value(one)]
         return f"WS? {vocabulary.literal(tags.start)} {name} {between} {rules.define(' | '.join(ways))}"
 
-    values.check_enforced(values.schema, values.schema.keys() - {"oneOf"})
     end = rules.define(f"WS? {vocabulary.literal(last)}")
     objects = [values.plain_object(one) for one in _alternatives(values.schema, root)]
     orders = [rules.any_order(one, partial(member, one.get("properties", {})), "", end) for one in objects]
@@ -70,7 +69,7 @@ def _alternatives(schema: Any, root: Json) -> list[Json]:
         if not waiting:
             break
         own = keywords(one) if isinstance(one := resolved(waiting.pop(0), root), dict) else {}
-        if branches := own.get("anyOf") or own.get("oneOf"):
+        if branches := own.get("anyOf"):
             waiting += branches
         elif "const" in own or "enum" in own:
             found += [{"const": value} for value in ([own["const"]] if "const" in own else own["enum"])]
