@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from PIL import Image
 import dsa_edge
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.images import selection
-from dsa_edge.runtime.images.encodings import largest_change
+from dsa_edge.runtime.images.encodings import Encodings, largest_change
 from dsa_edge.runtime.images.prompt import SettledPrompt
-from tests.support.seeing import data_url, picture, saved
+from dsa_edge.runtime.keywords import Options
+from dsa_edge.runtime.prompts import Prompts
+from tests.support.seeing import TEMPLATE, data_url, deep_png, picture, saved
 
 PHOTO = picture(144, 96)  # six tiles and an overview, of 16 tokens each
 
@@ -43,6 +46,39 @@ def test_every_form_of_an_image_gives_the_same_answer_and_is_encoded_once(model,
     assert [scores(answer) for answer in answers] == [scores(answers[0])] * 7
     assert [answer.usage.encoded_frames for answer in answers] == [7, 0, 0, 0, 0, 0, 0]
     assert ask(model, PHOTO, image_detail="low").usage.image_tokens == 16
+
+
+def test_a_frame_whose_depth_and_order_are_stated_gives_the_same_answer(model):
+    wanted, twelve_bits = scores(ask(model, PHOTO)), np.asarray(PHOTO, np.uint16) << 4
+    bgrx = np.dstack([twelve_bits[..., ::-1], np.full((96, 144), 77, np.uint16)])
+    assert scores(ask(model, bgrx, image_bits=12, image_channels="BGRx")) == wanted
+    assert scores(ask(model, deep_png(twelve_bits), image_bits=12)) == wanted
+    assert scores(ask(model, deep_png(twelve_bits), image_bits=14)) != wanted
+
+
+WITH_TOOLS = "{{ tools }}" + TEMPLATE.replace(
+    "{{ eos_token }}",
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{{ eos_token }}",
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [(TEMPLATE, "user\nThe function returned: Seen<fake_token_"), (WITH_TOOLS, "tool\nSeen<fake_token_")],
+    ids=["a template without tools", "one with them"],
+)
+def test_an_image_in_a_tools_result_stays_in_its_place(seeing, model, template, shown):
+    template = template.replace("PICTURE", "<image>")
+    prompts = Prompts(replace(seeing, text=replace(seeing.text, template=template)))
+    messages = [
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "camera", "arguments": "{}"}}]},
+        {"role": "tool", "content": [{"type": "text", "text": "Seen"}, {"type": "image", "image": PHOTO}]},
+    ]
+    images = prompts.prepare(messages, False, Options.of_keywords(image_detail="low"), 1).images
+    images.advance(encodings := Encodings(model.backend))
+    images.advance(encodings)
+    assert shown in prompts.tokenizer.spell(images.settled.tokens) and len(images.settled.embeddings) == 16
 
 
 def test_two_images_never_share_rows_and_one_image_does(model):
@@ -159,9 +195,10 @@ def test_a_bad_image_is_refused_by_its_cause(seeing, image, options, message):
 
 
 def test_run_chat_and_tasks_take_images(seeing, model, command, tmp_path):
-    PHOTO.save(path := tmp_path / "a.png")
-    words = "--mode", "dense", "--max-tokens", 3, "--backend", "onnxruntime"
-    wanted = model.generate("Hi", images=[path, path], image_rate=0.5, max_tokens=3)
+    (path := tmp_path / "a.png").write_bytes(deep_png(np.asarray(PHOTO, np.uint16) << 2))
+    assert "a.png is stored in 16 bits" in command("run", seeing.path, "Hi", "--image", path).stderr
+    words = "--mode", "dense", "--max-tokens", 3, "--backend", "onnxruntime", "--image-bits", 10
+    wanted = model.generate("Hi", images=[PHOTO, PHOTO], image_rate=0.5, max_tokens=3)
     ran = json.loads(
         command(
             "run", seeing.path, "Hi", "--image", path, "--image", path, "--image-rate", 0.5, "--json", *words
@@ -173,10 +210,9 @@ def test_run_chat_and_tasks_take_images(seeing, model, command, tmp_path):
     (tasks := tmp_path / "t.jsonl").write_text(
         json.dumps({"prompt": "", "image": "a.png", "expected": "zzz", "max_tokens": 3})
     )
-    scored = json.loads(
-        command("eval", seeing.path, "--tasks", tasks, "--mode", "dense", "--image-detail", "low", "--json").stdout
-    )
-    assert scored["modes"]["dense"]["misses"][0]["answer"] == ask(model, path, "", image_detail="low")
+    words = "--mode", "dense", "--image-detail", "low", "--image-bits", 10, "--json"
+    scored = json.loads(command("eval", seeing.path, "--tasks", tasks, *words).stdout)
+    assert scored["modes"]["dense"]["misses"][0]["answer"] == ask(model, PHOTO, "", image_detail="low")
     path.unlink()
     assert "t.jsonl, line 1: Cannot read" in command("eval", seeing.path, "--tasks", tasks).stderr
 

@@ -93,6 +93,27 @@ def test_ten_frames_and_a_ninth_picture_are_taken(served):
     assert served.chat(messages=turns).dsa_edge["image_tokens"] == 144
 
 
+def test_an_image_in_a_tools_result_is_seen_on_both_routes(served):
+    call = {"name": "camera", "arguments": "{}"}
+    turns = [
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": call}]},
+        {"role": "tool", "tool_call_id": "a", "content": showing(part())},
+    ]
+    chat = served.chat(messages=turns)
+    output = [{"type": "input_image", "image_url": data_url(PHOTO)}, {"type": "input_text", "text": "Hi"}]
+    items = [
+        turns[0],
+        {"type": "function_call", "call_id": "a", **call},
+        {"type": "function_call_output", "call_id": "a", "output": output},
+    ]
+    response = served.openai.responses.create(model="m", input=items, temperature=0, max_output_tokens=12)
+    assert chat.dsa_edge["image_tokens"] == response.dsa_edge["image_tokens"] == 112
+    assert response.output_text == chat.choices[0].message.content
+    refused = served.post(messages=[{"role": "system", "content": showing(part())}, turns[0]])
+    assert "not in a message from the user or a tool" in refused.json()["error"]["message"]
+
+
 def test_a_low_rate_does_not_let_frames_fill_the_memory(served, monkeypatch):
     monkeypatch.setattr(reader, "MAX_FRAME_PIXELS", 49 * 48 * 48)
     assert served.post(showing(*[part()] * 7), image_rate=0.1).status_code == 200

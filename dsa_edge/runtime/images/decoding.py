@@ -60,7 +60,7 @@ def _blaming(name: str) -> Iterator[None]:
     """Turns Pillow's errors into ours. It warns only of metadata, or of a size that our own limit covers."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", module=r"PIL\.")
             yield
     except (DsaEdgeError, MemoryError):
         raise

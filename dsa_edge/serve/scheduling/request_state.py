@@ -10,7 +10,7 @@ from dsa_edge.serve.request_policy.selection import SparsitySelection
 
 @dataclass(eq=False)
 class RequestState(GenerationState[SparsitySelection]):
-    id: str = field(default_factory=lambda: secrets.token_hex(12))  # its reply's id ends with this
+    id: str = field(default_factory=lambda: secrets.token_hex(12))  # /status shows it, so it must unlock nothing
 
     @property
     def rate(self) -> float:
