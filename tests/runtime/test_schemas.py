@@ -197,6 +197,7 @@ def test_a_malformed_keyword_is_refused_by_name(models, part, named):
         ({"type": "array", "items": [NUMBER], "additionalItems": False}, [1], [1, 2]),
         ({"type": "string", "maxLength": 2.0, "description": None, "enum": None, "examples": "a"}, "ab", "abc"),
         ({"type": "array", "maxItems": 1, "uniqueItems": False}, [1], [1, 2]),
+        ({"type": "string", "pattern": r"^[\w-\.]+@{x}a{,2}\Z"}, "a-b.c@{x}a", "a@{x}aaa"),
     ],
 )
 def test_older_and_careless_spellings_are_enforced(models, part, good, bad):

@@ -9,6 +9,8 @@ from dsa_edge.runtime.options import Json
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _COUNT = re.compile(r"(min|max)[A-Z]")
+# An escape, a quantifier, or a brace that is neither.
+_PATTERN_PART = re.compile(r"\\[pPxu]\{[^{}]*\}|\\[wdsWDS]-|\\.|\{(?:\d+,?\d*|,\d+)\}|\{", re.DOTALL)
 
 
 class MalformedSchemaError(Exception):
@@ -115,7 +117,23 @@ def _modern(given: Json) -> Json:
         del own["uniqueItems"]
     if isinstance(required := own.get("required"), list) and all(isinstance(key, str) for key in required):
         own["required"] = list(dict.fromkeys(required))
+    if isinstance(own.get("pattern"), str):
+        own["pattern"] = _portable(own["pattern"])
+    if isinstance(patterned := own.get("patternProperties"), dict):
+        own["patternProperties"] = {_portable(pattern): value for pattern, value in patterned.items()}
     for key, value in own.items():
         if _COUNT.match(key) and isinstance(value, float) and value.is_integer():
             own[key] = int(value)
     return own
+
+
+def _portable(pattern: str) -> str:
+    r"""The pattern without what JavaScript or Python takes and Rust does not: [\w-.], \Z, a{,3} and a bare brace."""
+
+    def respelled(match: re.Match[str]) -> str:
+        part = match[0]
+        if re.fullmatch(r"\\.-", part):
+            return part[:2] + r"\-"
+        return {r"\Z": "$", "{": r"\{"}.get(part, part.replace("{,", "{0,"))
+
+    return _PATTERN_PART.sub(respelled, pattern)
