@@ -7,6 +7,7 @@ from base64 import b64decode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from dsa_edge.power.dvfs.governor import PowerSettings
 from tests.support.jetson import eventually
 from tests.support.scripted import rewritten, scripted_daemon, template
 from tests.support.seeing import picture, saved
@@ -85,7 +86,8 @@ def polls(page, count):
 def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
-    with serving(bundle, api_key="sesame", name="<b>tiny</b>", context=200) as served:
+    power = PowerSettings.of("cap:watts=90", None, False)  # which the board never reaches
+    with serving(bundle, api_key="sesame", name="<b>tiny</b>", context=200, power=power) as served:
         page.goto(served.url)
         page.get_by_label("API key").fill("sesame\u201d")
         expect(page.locator("#key-hint")).to_contain_text("refuses this key. It holds \u201d (U+201D)")
@@ -93,6 +95,7 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
         page.get_by_label("API key").fill(" sesame ")
         expect(page.locator("#state")).to_contain_text("<b>tiny</b> · onnxruntime on CPU · 45 °C · ready")
         expect(page.locator("#summary, #key-hint")).to_have_text(["", ""])
+        expect(page.locator("[data-key=watts] small")).to_have_text("Cap 90 W, last minute")
         page.get_by_label("Mode").select_option("dense")
         with served.stepping("next_token") as (steps, _):
             page.get_by_label("Prompt").press("Enter")
@@ -329,7 +332,13 @@ def test_pictures_gather_as_thumbnails_that_can_be_removed_and_go_with_their_que
         (TIFF, "low"),
     ]
     assert second["content"] == "Why?"
-    choose(page, {"left over.png": PHOTO})
+    page.evaluate("""() => {
+        const files = new DataTransfer();
+        files.items.add(new File(["pixels"], "left over.png"));
+        dispatchEvent(new DragEvent("drop", { dataTransfer: files }));
+        dispatchEvent(new ClipboardEvent("paste", { clipboardData: files }));
+    }""")
+    expect(thumbnails).to_contain_text(["left over.png"] * 2)
     button(page, "New conversation").click()
     assert sent(page, lambda: send(page, "Anew")) == [{"role": "user", "content": "Anew"}]
 
