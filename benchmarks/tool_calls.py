@@ -17,6 +17,7 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.tasks import Task, TaskScore, score_tasks
+from dsa_edge.hub import weights_folder
 from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.prefix import shared_length
@@ -39,9 +40,9 @@ class SourceBackend:
 
         source = bundle.manifest.source
         self._torch, self._cache, self._prompt = torch, transformers.DynamicCache(), list[int]()
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            source.model, revision=source.revision, dtype=torch.float32
-        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(weights_folder(source), dtype=torch.float32).to(
+            "cuda" if torch.cuda.is_available() else "cpu"
+        )
 
     def prefill(self, tokens: Sequence[int], start: int, *_: object) -> Array:
         """The tools are the same in every prompt, so their rows are kept."""

@@ -81,6 +81,7 @@ class Source:
         import transformers
 
         name, device = reference or bundle.manifest.source.model, "cuda" if torch.cuda.is_available() else "cpu"
+        name = str(Path(name).expanduser())
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=getattr(torch, dtype)).to(
             device
         )

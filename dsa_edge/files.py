@@ -24,7 +24,7 @@ RECIPES = DATA / "export"
 REQUEST_POLICIES = Path(__file__).parent / "serve" / "policies"
 DEFAULT_RECIPE = "balanced"
 MAX_TEXT_BYTES = 32 << 20
-MAX_LINE = 4_000_000  # characters, in a file that is read a line at a time
+MAX_LINE = 2_000_000  # characters, in a file that is read a line at a time
 PARTIAL = ".partial-"  # begins the name of what a power cut may leave of `write_file`
 
 

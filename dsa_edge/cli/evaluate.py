@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
@@ -56,8 +55,8 @@ def evaluate(
         raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
     opened = open_bundle(bundle, cache)
     manifest, limit = opened.manifest, opened.manifest.architecture.max_context
-    mode_is_named = click.get_current_context().get_parameter_source("mode") != ParameterSource.DEFAULT
-    mode = mode if mode and mode_is_named else manifest.default_mode
+    mode_is_named = mode is not None
+    mode = mode or manifest.default_mode
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
     if tasks:
         if recall or (window, windows, reference) != (None, None, None):

@@ -12,7 +12,7 @@ import numpy as np
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.backends.select import check_backend, open_on_bundle
-from dsa_edge.bundle.store import Bundle
+from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.description.tensors import Array, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
@@ -157,5 +157,6 @@ def measure_quality(
 
 
 def _dense_kl(bundle: Bundle, source: ReferenceModel, backend: str, reserve: int, windows: Array) -> float:
-    with closing(open_on_bundle(backend, bundle, windows.shape[1], reserve)) as running:
+    """Scores the bundle as export did, so with its own type of cache, whatever --cache says."""
+    with closing(open_on_bundle(backend, open_bundle(bundle.path), windows.shape[1], reserve)) as running:
         return score_windows(running, source, windows, Sparsity()).kl

@@ -13,9 +13,9 @@ from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windo
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 # The right source's KL is at most the recorded one times a factor, plus a margin. Both depend on the text.
-_ON_THE_SAME_TEXT = 1.1, 0.005  # a back end's rounding is all that differs
-_ON_LIKE_TEXT = 2.0, 0.01
-_ON_OTHER_TEXT = 4.0, 0.3
+_ON_THE_SAME_TEXT = 1.2, 0.003  # a back end's rounding is all that differs
+_ON_LIKE_TEXT = 1.5, 0.003  # 64 tokens that were fitted to: usually well under the recorded KL, but few
+_ON_OTHER_TEXT = 4.0, 0.3  # the fixed passage, which may be quite unlike the calibration text
 
 
 def check_recorded_kl(

@@ -16,7 +16,7 @@ from dsa_edge.export.source.calibration import SamplingPlan
 from dsa_edge.export.vision.pictures import CHAT_TOKENS, frame_tokens
 from dsa_edge.progress import Progress
 
-_PROCESS_BYTES = 700 * 10**6  # Python, torch, the tokenizer, and what the allocator keeps back
+_PROCESS_BYTES = 830 * 10**6  # Python, torch, transformers, the tokenizer, and what the allocator keeps back
 # These were fitted to exports on a CPU. Work that is not a large FP32 product is counted in such a product's FLOPs.
 _SAMPLING_SLOWDOWN, _FP64_SLOWDOWN, _ROUNDING_FLOPS, _SCORE_FLOPS, _LOGIT_FLOPS = 2.5, 2, 1500, 1000, 1000
 _ROUNDING_CALLS, _ROUTER_CALLS, _LAYER_CALLS = 12, 100, 50  # of torch: for an input, a step and a layer

@@ -58,7 +58,7 @@ class Adapter:
 
     def merge_settings(self) -> dict[str, str]:
         """By the key of each tensor in the file: those settings of the config that decide what it does."""
-        settings = {}
+        settings: dict[str, str] = {}
         for module in self._modules.values():
             by_part = {
                 "a": self.config.scaling(module.name),

@@ -100,7 +100,7 @@ def test_a_pipe_is_read_once():
     ("name", "data", "message"),
     [
         ("a.jsonl", chat_line("Hi").encode() * 500 + b'{"text": "plain"}', "line 501: messages: Field required"),
-        ("a.jsonl", b"\n" + b"x" * (files.MAX_LINE + 1), "line 2: it is over the limit of 4,000,000 characters"),
+        ("a.jsonl", b"\n" + b"x" * (files.MAX_LINE + 1), "line 2: it is over the limit of 2,000,000 characters"),
         ("a.jsonl", b"\n \n", "is empty"),
         ("a.txt", b"word " * 5000 + b"caf\xe9", "is not UTF-8"),
         ("a.txt", b"word " * 5000 + b"\0", "holds NUL bytes"),

@@ -119,8 +119,9 @@ def test_the_token_with_which_the_template_ends_an_answer_stops_one(checkpoint_c
     assert open_checkpoint(str(checkpoint_copy)).stop_tokens == stops
 
 
-def test_a_token_that_only_the_tokenizers_config_lists_is_kept_and_stops_an_answer(checkpoint_copy, quick_recipe):
-    listed = {"258": {"content": "<|over|>", "special": True}, "259": {"content": "<pad>", "special": True}}
+@pytest.mark.parametrize("special", [True, False])
+def test_a_token_that_only_the_tokenizers_config_lists_stops_an_answer(checkpoint_copy, quick_recipe, special):
+    listed = {"258": {"content": "<|over|>", "special": special}, "259": {"content": "<pad>", "special": True}}
     template = TEMPLATE.replace("{{ eos_token }}", "<|over|>")
     edit_json(checkpoint_copy / "tokenizer_config.json", added_tokens_decoder=listed, chat_template=template)
     export(str(checkpoint_copy), out := checkpoint_copy.parent / "out", quick_recipe)
@@ -129,7 +130,7 @@ def test_a_token_that_only_the_tokenizers_config_lists_is_kept_and_stops_an_answ
     prompt = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert 258 in prompt and Tokenizer(bundle.text, {}).encode_chat(messages) == prompt
     with dsa_edge.load(out, backend="onnxruntime") as model:
-        assert model.generate("Hi", max_tokens=9, logit_bias={258: 100}) == ""
+        assert model.generate("Hi", max_tokens=9, logit_bias={258: 100}) == "" and len(model.usage.tokens) <= 1
     edit_json(checkpoint_copy / "tokenizer_config.json", eos_token="<pad>")  # for which the model has no row
     with pytest.raises(DsaEdgeError, match="tokenizer has 260 tokens"):
         open_checkpoint(str(checkpoint_copy))

@@ -95,7 +95,7 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
     config.get_text_config().vocab_size = network.shape.vocabulary  # an adapter may have added tokens
     kind = transformers.AutoModelForImageTextToText if network.shape.vision else transformers.AutoModelForCausalLM
     # Buffers, such as RoPE's table, are computed as usual. Only parameters are made without memory.
-    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
         model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
     def read(stored: str, size: torch.Size) -> Tensor | None:

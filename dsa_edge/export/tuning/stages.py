@@ -167,7 +167,7 @@ def _train(
         student.show(embeddings)
     trainer = Trainer(student, windows, rates, [_guess(facts, rate) for rate in rates])
     held_out, judged = {kind: texts[kind] for kind in texts if kind != TRAINING}, recipe.modes[DEFAULT_MODE].rate
-    verdict = Verdict(trainer, held_out, judged, untuned_rate, progress)
+    verdict = Verdict(trainer, held_out, judged, untuned_rate, recipe.modes[TUNED_DEFAULT_MODE].rate, progress)
     trainer.train(journal, progress)
     share_kept = verdict.protect_dense()
     ladder = progress.track(sorted({1.0, *recipe.ladder}, reverse=True), "Fitting the ladder")

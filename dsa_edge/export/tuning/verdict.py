@@ -28,13 +28,26 @@ def refuse_harm(comparisons: list[Comparison], rates: Collection[float], max_kl:
 
 
 class Verdict:
-    """It is made before training, and then measures the model. The two rates are those of `adaptive`."""
+    """Measures the model before training, when it is made, and again afterwards.
+
+    `tuned_rate` and `untuned_rate` are those of `adaptive`, and `usual_rate` is that of the tuned default mode.
+    """
 
     def __init__(
-        self, trainer: Trainer, held_out: Tensors, tuned_rate: float, untuned_rate: float, progress: Progress
+        self,
+        trainer: Trainer,
+        held_out: Tensors,
+        tuned_rate: float,
+        untuned_rate: float,
+        usual_rate: float,
+        progress: Progress,
     ) -> None:
-        self._trainer, self._held_out, self._progress = trainer, held_out, progress
-        self._tuned_rate, self._untuned_rate = tuned_rate, untuned_rate
+        self._trainer = trainer
+        self._held_out = held_out
+        self._progress = progress
+        self._tuned_rate = tuned_rate
+        self._untuned_rate = untuned_rate
+        self._usual_rate = usual_rate
         self._starts = {kind: trainer.optimizers[kind].values.to("cpu", copy=True) for kind in _CHANGE_DENSE}
         self._before = self._kls_by_rate({})
 
@@ -86,7 +99,7 @@ class Verdict:
 
     def _kls_by_rate(self, ladder: dict[float, float]) -> dict[float, dict[str, float]]:
         """`ladder` has the thresholds that are known already."""
-        rates = dict.fromkeys((1.0, self._untuned_rate, self._tuned_rate))
+        rates = dict.fromkeys((1.0, self._usual_rate, self._untuned_rate, self._tuned_rate))
         return {rate: self._kls(rate, ladder.get(rate) or self._trainer.threshold_for(rate)) for rate in rates}
 
     def _kls(self, rate: float, threshold: float) -> dict[str, float]:
