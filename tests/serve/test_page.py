@@ -182,7 +182,7 @@ def test_the_page_holds_a_conversation_and_a_refused_question_is_not_lost(page, 
 
 @pytest.mark.parametrize("whose", ["the page's", "another client's"])
 def test_plots_tell_no_sensor_from_idle_and_mark_an_answer_between_two_polls(page, served, whose):
-    idle = served.http.get("/status").json()
+    idle = page.request.get(f"{served.url}/status").json()
     page.route("**/status", lambda route: route.fulfill(json=idle))
     if whose == "the page's":
         page.route("**/metrics", lambda route: route.abort())
@@ -212,7 +212,7 @@ def test_after_an_outage_one_press_sends_the_question_again(page, served):
 
 
 def test_a_request_that_a_restarted_board_has_forgotten_does_not_hang(page, served):
-    idle = served.http.get("/status").json()
+    idle = page.request.get(f"{served.url}/status").json()
     page.add_init_script("{ const real = performance.now.bind(performance); performance.now = () => 50 * real(); }")
     page.route("**/status", lambda route: route.fulfill(json=idle))
     page.goto(served.url)
