@@ -1,10 +1,15 @@
 """Formats 1 and 2 in today's terms. This is the one place that knows them, and it changes no weight."""
 
-from dsa_edge.bundle.manifest import FORMAT_VERSION, Manifest
+from typing import Any
+
+from dsa_edge.bundle.manifest import FORMAT_VERSION, Manifest, Mode
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Tensors
 from dsa_edge.ops.builder import remake_graph
 from dsa_edge.ops.graph import Graph
+
+# Each mode's default budget in these formats, and the share of a long context to which that budget grows.
+_SHARES = {("conservative", 4096): 0.5, ("adaptive", 2048): 0.25, ("aggressive", 1024): 0.125}
 
 
 def lift_architecture(shape: Architecture, tensors: Tensors) -> Architecture:
@@ -18,9 +23,22 @@ def lift_architecture(shape: Architecture, tensors: Tensors) -> Architecture:
     return shape.model_copy(update=options)
 
 
+def lift_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored recipe whose default budgets grow with the context."""
+    return recipe | {"modes": {name: _growing(name, mode) for name, mode in recipe["modes"].items()}}
+
+
 def lift_bundle(manifest: Manifest, graph: Graph) -> tuple[Manifest, Graph]:
     """An old graph has the operators of opset 1. It is built again from the description, over the same weights file."""
     if manifest.format_version == FORMAT_VERSION:
         return manifest, graph
     shape = lift_architecture(manifest.architecture, graph.weights)
-    return manifest.model_copy(update={"architecture": shape}), remake_graph(shape, graph)
+    modes = {name: Mode(**_growing(name, mode.model_dump())) for name, mode in manifest.modes.items()}
+    lifted = manifest.model_copy(update={"architecture": shape, "modes": modes, "recipe": lift_recipe(manifest.recipe)})
+    return lifted, remake_graph(shape, graph)
+
+
+def _growing(name: str, mode: dict[str, Any]) -> dict[str, Any]:
+    """These formats had only fixed budgets, which lose facts past 8,192 tokens. One that a user chose stays fixed."""
+    share = _SHARES.get((name, mode["attention_budget"]))
+    return mode | {"attention_share": share} if share else mode

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from dsa_edge.bundle.lift import lift_architecture
+from dsa_edge.bundle.lift import lift_architecture, lift_recipe
 from dsa_edge.bundle.manifest import FORMAT_VERSION, Provenance, RouterReport
 from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextAssets
@@ -55,7 +55,7 @@ class Quantized:
         router = _pop_router(tensors) if _ROUTER_KLS in tensors else None
         if provenance.format_version < FORMAT_VERSION:
             shape = lift_architecture(provenance.architecture, tensors)
-            provenance = provenance.model_copy(update={"architecture": shape})
+            provenance = provenance.model_copy(update={"architecture": shape, "recipe": lift_recipe(provenance.recipe)})
         return cls(provenance, tensors, TextAssets.load(folder, files), windows, router)
 
 

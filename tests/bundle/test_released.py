@@ -97,6 +97,12 @@ def test_lifting_changes_no_weight_and_no_file(name, tmp_path):
     assert all(path.read_bytes() == (RELEASED / name / path.name).read_bytes() for path in folder.glob("*.*"))
 
 
+@each_bundle
+def test_an_older_bundles_budget_is_as_stored_up_to_8192_tokens_and_grows_beyond(name):
+    sparsity = open_bundle(RELEASED / name).manifest.sparsity()
+    assert [sparsity.budget_at(position) for position in (100, 8191, 32767)] == [2048, 2048, 8192]
+
+
 def test_a_bundle_of_format_1_takes_a_new_profile(tmp_path, command):
     folder = shutil.copytree(RELEASED / "bundle-1", tmp_path / "old")
     assert command("profile", "add", folder, "mine", "--text", TEXT).exit_code == 0
@@ -109,3 +115,4 @@ def test_a_bundle_of_format_1_takes_a_new_profile(tmp_path, command):
 def test_a_quantized_folder_of_format_1_still_exports(tmp_path):
     manifest = export(str(RELEASED / "quantized-1"), tmp_path / "out")
     assert (manifest.format_version, manifest.ladder) == (3, open_bundle(RELEASED / "bundle-1").manifest.ladder)
+    assert manifest.sparsity().budget_at(32767) == 8192
