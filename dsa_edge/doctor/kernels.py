@@ -12,7 +12,6 @@ from dsa_edge.backends.check import routed_states
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.tensorrt import builder, library
 from dsa_edge.backends.tensorrt.verify import verify_engine
-from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.isolation import SEND_IT
@@ -76,4 +75,5 @@ def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
 
     model = bundle.graph, shape, timing_context(shape)
     with closing(select.open_gpu()) as gpu, closing(TensorrtBackend(engine, *model, gpu, reserve)) as backend:
-        yield time_mode(f"engine, {DEFAULT_MODE}", bundle, backend, DEFAULT_MODE)
+        mode = bundle.manifest.default_mode
+        yield time_mode(f"engine, {mode}", bundle, backend, mode)

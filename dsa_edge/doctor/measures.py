@@ -12,7 +12,6 @@ from dsa_edge.backends import select
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import available_host_bytes
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.bundle.manifest import DEFAULT_MODE
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.doctor.comparison import Figure, beside_plan
@@ -108,7 +107,7 @@ def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Findin
         speed = benchmark.measure(sparsity, steps, REPEATS, steering=steering)
         details: dict[str, Any] = {"activation_rate": speed.activation_rate, "runs": speed.runs, **_clocks()}
     if isinstance(backend, CudaBackend):
-        by_kernel = mode == DEFAULT_MODE and backend.name == "cuda"
+        by_kernel = mode == bundle.manifest.default_mode and backend.name == "cuda"
         details |= asdict(gpu_use(backend, bundle.graph, shape, speed, steps, sparsity, by_kernel))
     plan = planned(bundle, backend, prompt)
     wanted = {**asdict(plan), **asdict(plan.modes[mode])} if plan else {}

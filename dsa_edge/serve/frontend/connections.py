@@ -21,7 +21,7 @@ from dsa_edge.serve.frontend.sockets import SocketState
 from dsa_edge.serve.monitoring.log import RequestLog
 
 HEADER_TIMEOUT_S = 10.0  # from the connection's start, or from the end of its latest reply
-IDLE_TIMEOUT_S = 5  # of silence after a reply
+IDLE_TIMEOUT_S = 8  # of silence after a reply. httpx reuses a connection for 5, and must not meet it closing
 MAX_HEADER_BYTES = 32 << 10
 MAX_CONNECTIONS = 256  # beside those of the queue
 _OWN_DESCRIPTORS = 128  # kept for the workers, the GPU and the board's files
