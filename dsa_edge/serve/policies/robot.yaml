@@ -3,8 +3,21 @@
 # Recognition is a guess, from English words. It chooses the quality of an answer, and is no safety function.
 # An order to stop goes before every other request, and a cry for help comes next. Talk about safety is not urgent.
 # The first rule that matches decides. docs/policies.md explains every key.
+# In the patterns, (^|[.,;:!?]) is the start of a clause, and [^.,;:!?]* stays inside one.
 rules:
-  - name: safety-stop  # the message opens with the order
+  - name: safety-talk  # the message is one clause, in which the word is no order
+    when:
+      turns: 1
+      patterns:
+        # "Did it stop?", "Define freeze."
+        - '^\W*(what|where|when|which|who|how|did|does|is|was|should)\b[^.,;:!?]*\b(stop|halt|freeze|abort)\b[^.,;:!?]*\?\s*$'
+        - '^\W*(define|describe|explain|translate)\b[^.,;:!?]*\b(stop|halt|freeze|abort)\b[^.,;:!?]*[.?]?\s*$'
+        # "The bus stop", "Don't stop", "Stop by the kitchen", "Stop signs are red"
+        - '^[^.,;:!?]*\b(bus|tram|next|first|last|non|never|not|don.?t)[ -]stop\b[^.,;:!?]*[.?]?\s*$'
+        - '^\W*((please|can you|could you)\W+)*stop (by|off at)\b[^.,;:!?]*[.?]?\s*$'
+        - '^\W*(emergency |e-?)?stop (signs?|lights?|words?|buttons?|tests?|training|procedures?|\d+)\b[^.,;:!?]*[.?]?\s*$'
+    mode: dense
+  - name: safety-stop  # the message opens with the order, however long it is
     when:
       turns: 1
       patterns:
@@ -17,9 +30,24 @@ rules:
       turns: 1
       max_message_characters: 240
       patterns:
-        - '(^|[.,;:!?-])\W*((please|robot|hey|ok|okay|oh|no|whoa|wait|now|just|quick|quickly|immediately|emergency|all|full|hard|everyone|everything|(can|could|will|would) you|you (must|should|(have|need) to)|i (said|(need|told|want) you to)|make (it|the \w+)|(tell|get) (it|the \w+) to|(the \w+|it) (must|(has|needs) to)|come to an?)\W+)*(sto+p+|halt|freeze|abort|e-?stop|cease|brake|pause|cancel|shut (it |everything )?(down|off)|power (down|off))(\s*([.,;!?-]|$)|\s+(stop|right|now|it|that|this|there|here|where|what|and|before|at once|for|the|your|all|every\w*|immediately|please|robot|motion|movement|mission|\w+ing)\b)'
-        - '(^|[.,;:!?-])\W*((please|robot|hey|no|now|just)\W+)*((do not|don.?t) (move|go (any )?f[au]rther|come (any )?closer)|(stand|hold|stay|keep) still|stay (put|(right )?(there|where))|hold (it|up|on|(your )?position)|back (off|away)|(kill|cut) (the |your |all )?(power|motors?|engines?)|(hit|press|push|trigger|activate|engage|apply) (the |your )?(e-?stop|emergency (stop|brakes?)|brakes?)|turn (it |yourself )?off( now)?\W*$)'
-        - '\b(sto+p+|halt|freeze|abort)( it| now| right now)?\s*!|^\W*((wait|whoa|woah)\W*)+$'
+        # "Stop motors", "Okay, please halt the line"
+        - '(^|[.,;:!?]|\s-)\W*((please|robot|hey|ok(ay)?|oh|no|whoa|wait|now|just|quick(ly)?|immediately)\W+)*(sto+p+|halt|freeze|abort|cease)\b'
+        # "Full stop", "Emergency shutdown", "Rosie stop the arm"
+        - '(^|[.,;:!?])\W*((emergency|all|full|hard|every\w+) (stop|halt|brake|shut ?down)|e-?stop)\b'
+        - '^\W*(hey\W+)?\w+\W+(stop|halt) (the|your|that|right|now|\w+ing)\b|\b(sto+p+|halt|freeze|abort)( it| now| right now)?\s*!'
+        # "Can you stop?", "I need you to stop", "The robot must stop", "Bring it to a halt"
+        - '\b((can|could|will|would|won.?t) you|you (mind|should|gotta|to|(have|need) to)|i said|sake)\W+((please|just)\W+)*(stop(ping)?|halt|freeze|abort|brake|pause)\b'
+        - '(^|[.,;:!?])\W*(please\W+)?((make|tell|get) (it|the \w+)( to)?|(it|the \w+) (must|(has|needs) to)) (stop|halt)\b'
+        - '(^|[.,;:!?])\W*(please\W+)?(come|bring [\w ]+) to an? (\w+ )?(stop|halt|standstill)\b'
+        # "Hit the e-stop", "Kill the motors", "Shut it down"
+        - '(^|[.,;:!?])\W*(please\W+)?(hit|press|push|trigger|activate|engage|apply|initiate|perform|do) (the |an? |your )?(e-?stop|emergency (stop|brakes?)|brakes?)\b'
+        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(kill|cut|disable|(turn|switch|shut) (off|down)) (the |your |all )?(power|motors?|engines?|robot|arm|machine)\b'
+        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(shut|power|turn|switch) ?(it |yourself |everything |the robot )?(down|off)( (right )?now| immediately| please)*\s*([.,;!]|$)'
+        # "Brake!", "Pause all motion", "Don't move", "Stand still", "Whoa!"
+        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(brake|pause|cancel|quit)\s*([.,;!]|$|(now|it|that|all|everything|moving|motion|(the )?mission)\b)'
+        - '(^|[.,;:!?])\W*((please|robot|hey|no|now|just)\W+)*((do not|don.?t) (move|proceed|(go|come) (any )?(f[au]rther|closer))|no f[au]rther\W*$)'
+        - '(^|[.,;:!?])\W*((please|robot|hey|no|now|just)\W+)*((stand|hold|stay|keep) still|stand down|stay (put|(right )?(there|where))|hold (it|up|on|(your )?position)|back (off|away))\b'
+        - '^\W*((wait|hold|whoa|woah)\W*)+$'
     mode: dense
     priority: -100
   - name: safety-cry
@@ -27,10 +55,16 @@ rules:
       turns: 1
       max_message_characters: 240
       patterns:
-        - '(^|[.,;!?])\W*((please|somebody|someone|oh)\W+)*(help( me| us)?|fire|emergency|danger|careful|ouch|ow+|mayday)(\W+please)?\s*(!|\W*$)'
-        - '(^|[.,;!?])\W*(please\W+)?(ouch|ow+|watch out|look out|let (me )?go|get off|call (an ambulance|for help|a doctor))\b'
-        - '\byou(.?re| are) (hurting|crushing|pinching|squeezing|squashing|(going|about) to (hit|crash))\b|\bcan.?(no)?t breathe\b'
-        - '\b(is|are|am|.s|.m|.re) (on fire|bleeding|choking|trapped|pinned|injured|hurt|unconscious|not breathing)\b|\bthere(.s| is) an? (fire|emergency)\s*([.,!]|$|\b(in|on|at|near)\b)'
+        # "Help!", "Help me, I fell", "I need help", but not "Help me write this"
+        - '(^|[.,;!?])\W*((please|somebody|someone|oh|get|help|(i|we) need)\W+)*help( (me|us|here|now|please))*\s*([.,!]|\W*$)'
+        - '(^|[.,;!?])\W*(fire|emergency|danger|careful|mayday|sos|man down)\s*(!|\W*$)'
+        - '(^|[.,;!?])\W*(please\W+)?(ouch|ow+|watch out|look out|let (me )?go|get (it )?off)\b'
+        - '(^|[.,;!?])\W*((please|somebody|someone)\W+)*(call|get) (an ambulance|for help|a (doctor|medic)|the fire \w+|911|999|112)\b'
+        # "You're crushing me", "My hand is stuck", "He is not breathing"
+        - '\b(you|it)(.?re|.?s| are| is) (hurting|crushing|pinching|squeezing|squashing|(going|about) to (hit|crash))\b|^\W*(that|it) hurts\b'
+        - '\b(my|his|her) (hands?|fingers?|arm|foot|leg|hair|sleeve) (is|are|got) (stuck|caught)\b|\bcan.?(no)?t (breathe|get up)\b'
+        - '\b(is|are|am|.s|.m|.re) (on fire|bleeding|choking|trapped|pinned|injured|hurt|unconscious|not breathing|having a (heart attack|stroke|seizure))\b'
+        - '\b(there|this|it)(.s| is) an? (fire|emergency)\s*([.,!]|$|\b(in|on|at|near)\b)'
     mode: dense
     priority: -50
   - name: safety-words
