@@ -198,6 +198,9 @@ def test_a_malformed_keyword_is_refused_by_name(models, part, named):
         ({"type": "string", "maxLength": 2.0, "description": None, "enum": None, "examples": "a"}, "ab", "abc"),
         ({"type": "array", "maxItems": 1, "uniqueItems": False}, [1], [1, 2]),
         ({"type": "string", "pattern": r"^[\w-\.]+@{x}a{,2}\Z"}, "a-b.c@{x}a", "a@{x}aaa"),
+        ({"type": "string", "pattern": r"^[^\0][.-\d]-\d[^]$"}, "a--1b", "aa-1b"),
+        ({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": NUMBER}, {"a": 1}, {"a": "b"}),
+        ({"anyOf": [{"not": {}}, NUMBER]}, 1, "a"),
     ],
 )
 def test_older_and_careless_spellings_are_enforced(models, part, good, bad):

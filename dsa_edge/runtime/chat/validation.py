@@ -9,8 +9,15 @@ from dsa_edge.runtime.options import Json
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _COUNT = re.compile(r"(min|max)[A-Z]")
-# An escape, a quantifier, or a brace that is neither.
-_PATTERN_PART = re.compile(r"\\[pPxu]\{[^{}]*\}|\\[wdsWDS]-|\\.|\{(?:\d+,?\d*|,\d+)\}|\{", re.DOTALL)
+_PATTERN_PARTS = (
+    r"\\[pPxu]\{[^{}]*\}",  # an escape with braces
+    r"\\[wdsWDS]-|-(?=\\[wdsWDS])",  # a hyphen beside a class, which makes no range
+    r"\\0\d*|\\.",  # any other escape
+    r"\[\^\](?=[*+?{$]|$)",  # JavaScript's "any character"
+    r"\{(?:\d+,?\d*|,\d+)\}|\{",  # a quantifier, or a bare brace
+)
+_PATTERN_PART = re.compile("|".join(_PATTERN_PARTS), re.DOTALL)
+_RESPELLED = {r"\Z": "$", r"\0": r"\x00", "[^]": r"[\s\S]", "{": r"\{", "-": r"\-"}
 
 
 class MalformedSchemaError(Exception):
@@ -115,6 +122,10 @@ def _modern(given: Json) -> Json:
         own["items"] = further_items
     if own.get("uniqueItems") is False:
         del own["uniqueItems"]
+    if own.get("propertyNames") == {"type": "string"}:  # as in each of zod's records
+        del own["propertyNames"]
+    if own.get("not") == {}:  # zod's `undefined`, in a union with what is optional
+        return {"allOf": [False]}
     if isinstance(required := own.get("required"), list) and all(isinstance(key, str) for key in required):
         own["required"] = list(dict.fromkeys(required))
     if isinstance(own.get("pattern"), str):
@@ -128,12 +139,12 @@ def _modern(given: Json) -> Json:
 
 
 def _portable(pattern: str) -> str:
-    r"""The pattern without what JavaScript or Python takes and Rust does not: [\w-.], \Z, a{,3} and a bare brace."""
+    r"""The pattern without what JavaScript or Python takes and Rust does not, such as [\w-.], \Z, \0 and a{,3}."""
 
     def respelled(match: re.Match[str]) -> str:
         part = match[0]
         if re.fullmatch(r"\\.-", part):
             return part[:2] + r"\-"
-        return {r"\Z": "$", "{": r"\{"}.get(part, part.replace("{,", "{0,"))
+        return _RESPELLED.get(part, part.replace("{,", "{0,"))
 
     return _PATTERN_PART.sub(respelled, pattern)
