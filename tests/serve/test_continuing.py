@@ -96,6 +96,29 @@ def test_a_socket_answers_its_messages_in_order_and_outlives_a_refusal_and_a_fai
     assert [word for word in ("One", "Two", "Three", "Four") if word in daemon.backend.prompt] == ["One", "Four"]
 
 
+def test_openais_client_warms_up_and_goes_on_without_storing_until_its_socket_closes(daemon):
+    def respond(**body):
+        connection.response.create(store=False, **body)
+        return next(event for event in connection if event.type in ENDS).response
+
+    daemon.backend.wants = "Hi"
+    with daemon.openai.responses.connect(websocket_connection_options={"proxy": None}) as connection:
+        warm = respond(input="One", generate=False)
+        first = respond(input=[], previous_response_id=warm.id)
+        second = respond(input="Two", previous_response_id=first.id)
+    assert (warm.status, warm.output, first.output_text) == ("completed", [], "Hi")
+    assert first.usage.input_tokens_details.cached_tokens >= warm.usage.input_tokens - 1
+    assert all(word in daemon.backend.prompt for word in ("One", "Hi", "Two"))
+    body = {"input": "Three", "previous_response_id": second.id, "store": False}
+    eventually(lambda: daemon.http.post("/v1/responses", json=body).status_code == 400)
+
+
+def test_prewarming_writes_nothing_and_an_empty_request_is_refused(daemon):
+    warm = daemon.openai.responses.create(input="One", prompt_cache_options={"prewarm": True})
+    assert (warm.status, warm.output, warm.usage.output_tokens) == ("completed", [], 0)
+    assert daemon.http.post("/v1/responses", json={"input": []}).json()["error"]["param"] == "input"
+
+
 def test_a_socket_meets_the_guard_and_frees_the_model_when_it_closes():
     key = {"additional_headers": {"Authorization": "Bearer k"}}
     with serving(open_bundle(BUNDLE_1), api_key="k") as served:

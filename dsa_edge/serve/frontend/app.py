@@ -137,8 +137,9 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
     @app.post("/v1/responses")
     async def responses(http: Request, wish: InHeaders) -> Response:
         """A WebSocket may connect here too, and send each body as a message with the type `response.create`."""
-        preprocess = Preprocessor.response_event if "socket" in http.scope["state"] else Preprocessor.responses
-        return await answer(http, wish, preprocess, partial(ResponsesReply, intake.responses))
+        socket = http.scope["state"].get("socket")
+        preprocess = Preprocessor.response_event if socket else Preprocessor.responses
+        return await answer(http, wish, preprocess, partial(ResponsesReply, intake.responses, socket))
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:

@@ -8,6 +8,7 @@ from itertools import count
 from dsa_edge.runtime.engine.request_state import TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.replies import ChatReply
+from dsa_edge.serve.frontend.sockets import SocketState
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.responses import ResponseChat
 from dsa_edge.serve.protocol.stored_responses import ResponseStore
@@ -24,6 +25,7 @@ class ResponsesReply(ChatReply):
     def __init__(
         self,
         store: ResponseStore,
+        socket: SocketState | None,
         request: ResponseChat,
         job: RequestState,
         model: str,
@@ -33,7 +35,9 @@ class ResponsesReply(ChatReply):
         super().__init__(request, job, model, bytes_of, fingerprint)
         self._settings = request.echo
         self._store = store
+        self._socket = socket
         self._to_store = request.to_store
+        self._generates = request.n_predict != 0
         self._numbers, self._output = count(), list[Json]()
         self._open: Json | None = None  # the item that is being written
         self._texts, self._entries = list[str](), list[Json]()
@@ -59,8 +63,9 @@ class ResponsesReply(ChatReply):
             yield from self._write("message", text, logprobs=entries)
 
     def closing(self) -> Iterator[Json]:
-        status = "incomplete" if self.job.finish_reason == "length" else "completed"
-        if not (self.job.tool_calls or (self._open and self._open["type"] == "message") or status == "incomplete"):
+        is_cut = self.job.finish_reason == "length"
+        status = "incomplete" if is_cut and self._generates else "completed"
+        if not (self.job.tool_calls or (self._open and self._open["type"] == "message") or is_cut):
             yield from self._write("message", "", logprobs=[])
         yield from self._close(status)
         for call in self.job.tool_calls:
@@ -70,8 +75,7 @@ class ResponsesReply(ChatReply):
             yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
             yield self._event("function_call_arguments.done", **place, **call["function"])
             yield self._item_event("done", item | {"status": "completed"})
-        if self._to_store:
-            self._store.add(self._id, self._to_store._replace(output=json.dumps(self._output).encode()))
+        self._keep()
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
         final = {"incomplete_details": details, "usage": self._usage(), **self._ours()}
         yield self._event(status, response=self._response(status) | final)
@@ -81,6 +85,15 @@ class ResponsesReply(ChatReply):
         failure = body | {"code": _failure_code(error)}
         yield self._event("failed", response=self._response("failed") | {"error": failure})
         yield {**body, "type": "error", "sequence_number": next(self._numbers), "error": body}
+
+    def _keep(self) -> None:
+        """A WebSocket's client may go on from a response that is not to be stored, until it closes."""
+        response = self._to_store._replace(output=json.dumps(self._output).encode())
+        if self._settings["store"]:
+            self._store.add(self._id, response)
+        elif self._socket:
+            self._store.add(self._id, response._replace(socket=self._socket))
+            self._socket.on_close = self._store.forget
 
     def _write(self, kind: str, text: str, **extra: object) -> Iterator[Json]:
         if not (self._open and self._open["type"] == kind):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ class SocketState:
     answering: bool = False
     held_bytes: int = 0  # that have arrived since a request last began
     draining: bool = False  # it closes once its answer has ended
+    on_close: Callable[["SocketState"], None] | None = None
 
 
 async def serve_socket(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,6 +45,8 @@ async def serve_socket(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
                 return
     finally:
         following.cancel()
+        if state.on_close:
+            state.on_close(state)
 
 
 def _as_post(scope: Scope) -> Scope:

@@ -1,9 +1,10 @@
 """The requests' bodies. A key that is not listed is refused, since it might have changed the answer."""
 
+import json
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import (
@@ -78,9 +79,17 @@ class ImagePart(LenientBody):
 ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
+def _as_text(arguments: Any) -> Any:
+    """Some clients send a call back with the arguments that they parsed."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+Arguments = Annotated[str, BeforeValidator(_as_text)]
+
+
 class FunctionCall(LenientBody):
     name: str
-    arguments: str
+    arguments: Arguments = ""
 
 
 class ToolCall(LenientBody):

@@ -10,6 +10,7 @@ from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json,
 from dsa_edge.serve.protocol.errors import ApiError, unsupported
 from dsa_edge.serve.protocol.requests import (
     MAX_MESSAGES,
+    Arguments,
     ChatRequest,
     LenientBody,
     RequestOptions,
@@ -72,7 +73,7 @@ class Item(LenientBody):
     summary: Parts | str = ""
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
+    arguments: Arguments = ""
     output: Parts | str = ""
 
 
@@ -135,11 +136,11 @@ class ReasoningOptions(StrictBody):
 
 class ResponseChat(ChatRequest):
     _echo: Json = PrivateAttr({})
-    _to_store: StoredResponse | None = PrivateAttr(None)
+    _to_store: StoredResponse = PrivateAttr()
 
     @property
-    def to_store(self) -> StoredResponse | None:
-        """What to keep of it, but for its output, unless the request said `store: false`."""
+    def to_store(self) -> StoredResponse:
+        """What there is to keep of it, but for its output."""
         return self._to_store
 
     @property
@@ -149,7 +150,7 @@ class ResponseChat(ChatRequest):
 
 
 class ResponsesRequest(RequestOptions):
-    input: Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)] | str
+    input: Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)] | str = Field(default=[])
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
@@ -168,6 +169,11 @@ class ResponsesRequest(RequestOptions):
     max_tool_calls: int | None = Field(default=None, ge=0, description="It limits hosted tools, and there are none.")
     storage_routing: Ignored = None
 
+    @property
+    def _generates(self) -> bool:
+        """Whether it wants an answer, and not only its prompt cached."""
+        return not (isinstance(self.prompt_cache_options, dict) and self.prompt_cache_options.get("prewarm"))
+
     def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
         """Returns the chat that it stands for. `history` is `ResponseStore.history`."""
         if self.conversation is not None:
@@ -179,12 +185,15 @@ class ResponsesRequest(RequestOptions):
         if earlier is None:
             message = "That response is unknown, or has been forgotten. Send the earlier items in input."
             raise ApiError(message, "previous_response_id", "previous_response_not_found")
+        if not (earlier or items or self.instructions):
+            raise ApiError("The input is empty. Give some text, or a message.", "input")
         shared = {*RequestOptions.model_fields, "parallel_tool_calls", "chat_template_kwargs", "top_logprobs"}
         values = self.model_dump(include=shared, exclude_unset=True, by_alias=True)
         functions = [t.model_dump(exclude={"type"}, exclude_unset=True) | {"strict": t.strict} for t in self.tools]
         values |= {
             "messages": self._messages([item for stored in earlier for item in _ITEMS.validate_json(stored)], items),
             "max_completion_tokens": self.max_output_tokens,
+            "n_predict": None if self._generates else 0,
             "tools": [{"type": "function", "function": function} for function in functions],
             "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.in_chat(),
             "reasoning_effort": self.reasoning.effort,
@@ -196,8 +205,7 @@ class ResponsesRequest(RequestOptions):
             values["response_format"] = {"type": form.type}
         chat = ResponseChat.model_validate(values)
         chat._echo = self.model_dump(include=_ECHOED, by_alias=True)
-        if self.store:
-            chat._to_store = StoredResponse(self.previous_response_id, _ITEMS.dump_json(items, exclude_defaults=True))
+        chat._to_store = StoredResponse(self.previous_response_id, _ITEMS.dump_json(items, exclude_defaults=True))
         return chat
 
     def _messages(self, earlier: list[Item], added: list[Item]) -> list[Json]:
@@ -237,6 +245,11 @@ class ResponseCreateEvent(ResponsesRequest):
     """The same request as a WebSocket's message, whose reply is always streamed."""
 
     type: Literal["response.create"]
+    generate: bool = True
+
+    @property
+    def _generates(self) -> bool:
+        return self.generate and super()._generates
 
     def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
         return super().as_chat(history).model_copy(update={"stream": True})

@@ -12,6 +12,7 @@ class StoredResponse(NamedTuple):
     previous_id: str | None
     input: bytes  # a JSON list of the items that its request added
     output: bytes = b"[]"
+    socket: object = None  # the WebSocket that it lasts as long as, if its request said `store: false`
 
     @property
     def size(self) -> int:
@@ -35,6 +36,12 @@ class ResponseStore:
             self._size += response.size
             while self._size > MAX_STORED_BYTES:
                 self._size -= self._responses.popitem(last=False)[1].size
+
+    def forget(self, socket: object) -> None:
+        """Forgets the responses that were kept only while that WebSocket was open."""
+        with self._lock:
+            for response_id in [key for key, response in self._responses.items() if response.socket is socket]:
+                self._size -= self._responses.pop(response_id).size
 
     def history(self, response_id: str) -> list[bytes] | None:
         """Returns the conversation up to that response's end, as JSON lists of items. None if any is forgotten."""
