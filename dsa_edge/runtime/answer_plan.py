@@ -37,19 +37,16 @@ class AnswerPlan:
     thinking: Thinking | None = None
     call_schemas: Mapping[str, str] = field(default_factory=dict)  # by tool, the whole schema of its calls, as JSON
     special_stops: Mapping[str, int] = field(default_factory=dict)  # the special tokens that the stop strings spell
+    stop_token_ids: Sequence[int] = ()  # that were given beside the schema
     continued: Sequence[int] = ()  # the end of a message that the answer continues
 
     @classmethod
     def of_text(cls, options: SamplingOptions) -> "AnswerPlan":
         if (form := options.response_format) is None or form.type == "text":
             return cls()
-        if options.stop or options.stop_token_ids:
-            param = "stop" if options.stop else "stop_token_ids"
-            message = f"{param} is not supported: it would cut the JSON that response_format asks for."
-            raise RequestError(message, param, "unsupported_parameter")
         schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
         check_schema_size([schema], "response_format")
-        return cls(answer_schema(schema))
+        return cls(answer_schema(schema), stop_token_ids=options.stop_token_ids)
 
     def in_chat(self, options: ChatOptions, encoder: ChatEncoder, prompt: Sequence[int], room: int) -> "AnswerPlan":
         """`room` is the most tokens that the answer may have. A bounded thought leaves half of them."""
@@ -82,7 +79,15 @@ class AnswerPlan:
         )
 
     def stopping_at(self, stops: Sequence[str], tokenizer: Tokenizer) -> "AnswerPlan":
-        return replace(self, special_stops=tokenizer.special_in("\0".join(stops)))
+        """Beside a schema only special tokens may be stops. JSON has none, so they stop nothing."""
+        if self.schema is None:
+            return replace(self, special_stops=tokenizer.special_in("\0".join(stops)))
+        spelled_ids = [tokenizer.spell([token]) for token in self.stop_token_ids]
+        for param, texts in (("stop", stops), ("stop_token_ids", spelled_ids)):
+            if any(text not in tokenizer.special_in(text) for text in texts):
+                message = f"{param} is not supported: it would cut the JSON that response_format asks for."
+                raise RequestError(message, param, "unsupported_parameter")
+        return self
 
     @property
     def guided(self) -> bool:
@@ -163,7 +168,7 @@ class AnswerPlan:
         return OutputProcessor(
             decode,
             chooser,
-            StopStrings(stops, self.special_stops),
+            StopStrings(stops if self.schema is None else (), self.special_stops),
             self.calls,
             matcher,
             thinking,

@@ -83,8 +83,9 @@ class LogitsProcessor(Sampler):
         return self._request.min_tokens
 
     def stops_at(self, token: int) -> bool:
-        """A grammar's end is the answer's, even with `ignore_eos`."""
-        return token in self._stops or (self.constraint is not None and token in self._own_stops)
+        """An answer that must follow a grammar ends where that does, whatever `ignore_eos` and `stop_token_ids` say."""
+        is_held = self.constraint is not None or self.in_place_of_stop is not None
+        return token in (self._own_stops if is_held else self._stops)
 
     def certain_tokens(self) -> Sequence[int]:
         return list(self.forced) or (self.constraint.forced_tokens() if self.constraint else ())

@@ -61,10 +61,16 @@ def test_cache_prompt_says_whether_a_cached_prompt_is_reused(daemon):
 
 
 @pytest.mark.parametrize(
-    "form", [{"json_schema": ANSWER}, {"response_format": {"type": "json_object", "schema": ANSWER}}]
+    "form",
+    [
+        {"json_schema": ANSWER},
+        {"response_format": {"type": "json_object", "schema": ANSWER}},
+        {"guided_json": ANSWER},
+        {"structured_outputs": {"json": ANSWER}},
+    ],
 )
 @pytest.mark.parametrize("length", [{}, {"ignore_eos": True}, {"min_tokens": 500}])
-def test_llama_cpps_schema_is_enforced_and_its_end_is_the_answers(daemon, form, length):
+def test_another_servers_schema_is_enforced_and_its_end_is_the_answers(daemon, form, length):
     text, _, reason = said(daemon, "No", **form, **length)
     assert (json.loads(text), reason) == ({"ok": 1}, "stop")
 
@@ -87,6 +93,27 @@ def test_the_ends_of_an_answer_are_vllms(daemon):
     assert said(daemon, "a;b;c", min_tokens=2, stop=";") == ("a;b", 4, "stop")
 
 
+@pytest.mark.parametrize("stop", [{"stop": ["<|e|>", "<|s|>"]}, {"stop_token_ids": [token("<|e|>"), token("<|s|>")]}])
+def test_a_special_token_may_be_a_stop_beside_a_schema_and_never_cuts_it(daemon, stop):
+    text = '{"a": "<|\0s|>"}'
+    answer = said(daemon, f"<think>Hm<|s|></think>{text}", json_schema={"type": "object"}, **stop)
+    assert answer[::2] == (text.replace("\0", ""), "stop")
+
+
+def test_a_stop_token_does_not_cut_a_call(daemon):
+    tools = [{"type": "function", "function": {"name": "halt"}}]
+    assert said(daemon, CALL, tools=tools, stop_token_ids=[token("}")])[2] == "tool_calls"
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [({"to": "é"}, '"arguments": {"to": "'), (None, '"arguments": {}')])
+def test_an_earlier_call_may_have_parsed_arguments_or_none(daemon, arguments, shown):
+    function = {"name": "halt", "arguments": arguments}
+    daemon.post(messages=[{"role": "assistant", "tool_calls": [{"function": function}]}]).raise_for_status()
+    in_chat = daemon.backend.prompt
+    daemon.http.post("/v1/responses", json={"input": [{"type": "function_call", **function}]}).raise_for_status()
+    assert shown in in_chat and in_chat == daemon.backend.prompt
+
+
 def test_min_tokens_holds_back_every_stop_token_until_it_is_reached():
     processor = LogitsProcessor(SamplingOptions(min_tokens=2, stop_token_ids=[1]), [2], 3, None, [0])
     assert [processor(np.array([3, 2, 1], np.float32)) for _ in range(3)] == [2, 2, 0]
@@ -95,6 +122,7 @@ def test_min_tokens_holds_back_every_stop_token_until_it_is_reached():
 
 def test_a_parameter_that_we_lack_is_taken_where_it_does_nothing(daemon):
     idle = {"typical_p": 1.0, "mirostat": 0, "id_slot": -1, "skip_special_tokens": True, "verbosity": "low"}
+    idle |= {"mirostat_tau": 5, "dry_base": 1.75, "bad_words": []}
     assert said(daemon, "ab", **idle) == ("ab", 2, "stop")
 
 

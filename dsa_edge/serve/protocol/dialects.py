@@ -8,6 +8,7 @@ from dsa_edge.serve.protocol.errors import ApiError
 _REPEAT_LAST_N = 64  # llama.cpp's default
 # Parameters that we lack, each with the value at which it does nothing. Any other value is refused by name.
 _NO_EFFECT: Json = {
+    "bad_words": [],
     "dry_multiplier": 0,
     "dynatemp_range": 0,
     "grammar": "",
@@ -18,23 +19,39 @@ _NO_EFFECT: Json = {
     "n_keep": 0,
     "n_probs": 0,
     "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
     "tfs_z": 1,
     "timings_per_token": False,
     "top_n_sigma": -1,
+    "typ_p": 1,
     "typical_p": 1,
     "use_beam_search": False,
     "xtc_probability": 0,
+}
+# Each of these tunes a sampler above, and so does nothing while that is off.
+_TUNING = {
+    "dry_allowed_length",
+    "dry_base",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
+    "dynatemp_exponent",
+    "mirostat_eta",
+    "mirostat_tau",
+    "xtc_threshold",
 }
 
 
 def translated(body: Json) -> Json:
     """Returns a body without nulls in our own terms."""
-    body = {key: value for key, value in body.items() if _NO_EFFECT.get(key) != value}
+    body = {key: value for key, value in body.items() if key not in _TUNING and _NO_EFFECT.get(key) != value}
     if "repeat_penalty" in body:
         body.setdefault("repeat_last_n", _REPEAT_LAST_N)
         _replace(body, "repeat_penalty", "repetition_penalty", body["repeat_penalty"])
-    if "json_schema" in body:
-        _replace(body, "json_schema", "response_format", schema_format(body["json_schema"]))
+    for name in ("json_schema", "guided_json"):
+        if name in body:
+            _replace(body, name, "response_format", schema_format(body[name]))
+    if isinstance(wanted := body.get("structured_outputs"), dict) and wanted.keys() == {"json"}:
+        _replace(body, "structured_outputs", "response_format", schema_format(wanted["json"]))
     return body
 
 
