@@ -210,6 +210,7 @@ SEVERAL = {
     "MJPEG over HTTP": JPEG + b"\r\n--frame\r\nContent-Type: image/jpeg\r\n\r\n" + JPEG,
     "a stereo pair": mpo(0x020002),
     "an animation that Pillow opened": Image.open(io.BytesIO(of_frames("WEBP"))),
+    "MJPEG that Pillow opened": Image.open(io.BytesIO(JPEG * 2)),
 }
 
 

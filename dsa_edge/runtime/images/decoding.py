@@ -15,6 +15,7 @@ from dsa_edge.runtime.images.parts import FORMAT_NAMES, Channels
 from dsa_edge.runtime.images.stills import has_several_frames, is_preview
 
 MAX_PIXELS = 50 << 20  # a phone's "50 megapixels" are a little over 50 million
+_SEARCHED_BYTES = 32 << 20  # for a second frame
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _TOO_LARGE = "and the limit is 50 megapixels. Scale it down."
 _TO_UPRIGHT = {  # by EXIF's orientation
@@ -96,11 +97,18 @@ def _opened(source: object, name: str) -> Image.Image | Array:
         raise DsaEdgeError(f"{name} holds floats, whose range is not known. Convert it to 8 bits.")
     if is_preview(opened):
         raise DsaEdgeError(f"{name} opens as a preview alone, as a camera's raw file does. Save it as a JPEG or PNG.")
-    data = source if isinstance(source, bytes) else None
-    if has_several_frames(opened, data):
-        how = "" if data else ", such as the copy() of one"
+    if has_several_frames(opened, source if isinstance(source, bytes) else _jpeg_file(opened)):
+        how = "" if isinstance(source, bytes) else ", such as the copy() of one"
         raise DsaEdgeError(f"{name} has several frames or pages. Give each as an image of its own{how}.")
     return opened
+
+
+def _jpeg_file(image: Image.Image) -> bytes | None:
+    """The start of the file of a JPEG that a program has opened and not loaded. Pillow opens MJPEG as a plain JPEG."""
+    if image.format != "JPEG" or (file := getattr(image, "fp", None)) is None:
+        return None
+    file.seek(0)  # Pillow seeks again before it decodes
+    return bytes(file.read(_SEARCHED_BYTES))
 
 
 def _size(opened: Image.Image | Array) -> tuple[int, int]:
