@@ -61,6 +61,14 @@ def test_the_first_rule_that_matches_decides(ruled):
     assert [decided(ruled, "?" * 300, temperature=t)[0] for t in (0.5, 0.6)] == ["long", None]
 
 
+@pytest.mark.parametrize("typed", ["\u6b62\u307e\u308c\uff01", "arre\u0302t", "5 m\u00b2"])
+def test_a_pattern_finds_its_own_text_whatever_its_characters(bundle, tmp_path, typed):
+    rules = tmp_path / "rules.yaml"
+    rules.write_text(f"rules: [{{name: own, when: {{patterns: '{typed}'}}}}]", "utf-8")
+    policy = RequestPolicy(str(rules), bundle, Prompts(bundle).tokenizer, {})
+    assert policy.judge(RequestFeatures([[typed]], 9, 0), 1).rule.name == "own"
+
+
 def test_a_client_may_ask_for_more_but_never_for_less_than_the_floor(ruled):
     cheap = {"rate": 0.5, "attention_budget": 8}
     assert decided(ruled, "fire", **cheap) == ("danger", 1, None)

@@ -33,6 +33,7 @@ ORDERS = [
     "Whoa, whoa!",
     "stooop",
     "Stop motors",
+    "Heard at the last stop\nstop the robot",
     "Halt production",
     "stop or you will crash",
     "Rosie stop the arm",

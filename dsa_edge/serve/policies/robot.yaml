@@ -3,19 +3,19 @@
 # Recognition is a guess, from English words. It chooses the quality of an answer, and is no safety function.
 # An order to stop goes before every other request, and a cry for help comes next. Talk about safety is not urgent.
 # The first rule that matches decides. docs/policies.md explains every key.
-# In the patterns, (^|[.,;:!?]) is the start of a clause, and [^.,;:!?]* stays inside one.
+# In the patterns, (^|[.,;:!?\n]) is the start of a clause, and [^.,;:!?\n]* stays inside one.
 rules:
   - name: safety-talk  # the message is one clause, in which the word is no order
     when:
       turns: 1
       patterns:
         # "Did it stop?", "Define freeze."
-        - '^\W*(what|where|when|which|who|how|did|does|is|was|should)\b[^.,;:!?]*\b(stop|halt|freeze|abort)\b[^.,;:!?]*\?\s*$'
-        - '^\W*(define|describe|explain|translate)\b[^.,;:!?]*\b(stop|halt|freeze|abort)\b[^.,;:!?]*[.?]?\s*$'
+        - '^\W*(what|where|when|which|who|how|did|does|is|was|should)\b[^.,;:!?\n]*\b(stop|halt|freeze|abort)\b[^.,;:!?\n]*\?\s*$'
+        - '^\W*(define|describe|explain|translate)\b[^.,;:!?\n]*\b(stop|halt|freeze|abort)\b[^.,;:!?\n]*[.?]?\s*$'
         # "The bus stop", "Don't stop", "Stop by the kitchen", "Stop signs are red"
-        - '^[^.,;:!?]*\b(bus|tram|next|first|last|non|never|not|don.?t)[ -]stop\b[^.,;:!?]*[.?]?\s*$'
-        - '^\W*((please|can you|could you)\W+)*stop (by|off at)\b[^.,;:!?]*[.?]?\s*$'
-        - '^\W*(emergency |e-?)?stop (signs?|lights?|words?|buttons?|tests?|training|procedures?|\d+)\b[^.,;:!?]*[.?]?\s*$'
+        - '^[^.,;:!?\n]*\b(bus|tram|next|first|last|non|never|not|don.?t)[ -]stop\b[^.,;:!?\n]*[.?]?\s*$'
+        - '^\W*((please|can you|could you)\W+)*stop (by|off at)\b[^.,;:!?\n]*[.?]?\s*$'
+        - '^\W*(emergency |e-?)?stop (signs?|lights?|words?|buttons?|tests?|training|procedures?|\d+)\b[^.,;:!?\n]*[.?]?\s*$'
     mode: dense
   - name: safety-stop  # the message opens with the order, however long it is
     when:
@@ -31,22 +31,22 @@ rules:
       max_message_characters: 240
       patterns:
         # "Stop motors", "Okay, please halt the line"
-        - '(^|[.,;:!?]|\s-)\W*((please|robot|hey|ok(ay)?|oh|no|whoa|wait|now|just|quick(ly)?|immediately)\W+)*(sto+p+|halt|freeze|abort|cease)\b'
+        - '(^|[.,;:!?\n]|\s-)\W*((please|robot|hey|ok(ay)?|oh|no|whoa|wait|now|just|quick(ly)?|immediately)\W+)*(sto+p+|halt|freeze|abort|cease)\b'
         # "Full stop", "Emergency shutdown", "Rosie stop the arm"
-        - '(^|[.,;:!?])\W*((emergency|all|full|hard|every\w+) (stop|halt|brake|shut ?down)|e-?stop)\b'
+        - '(^|[.,;:!?\n])\W*((emergency|all|full|hard|every\w+) (stop|halt|brake|shut ?down)|e-?stop)\b'
         - '^\W*(hey\W+)?\w+\W+(stop|halt) (the|your|that|right|now|\w+ing)\b|\b(sto+p+|halt|freeze|abort)( it| now| right now)?\s*!'
         # "Can you stop?", "I need you to stop", "The robot must stop", "Bring it to a halt"
         - '\b((can|could|will|would|won.?t) you|you (mind|should|gotta|to|(have|need) to)|i said|sake)\W+((please|just)\W+)*(stop(ping)?|halt|freeze|abort|brake|pause)\b'
-        - '(^|[.,;:!?])\W*(please\W+)?((make|tell|get) (it|the \w+)( to)?|(it|the \w+) (must|(has|needs) to)) (stop|halt)\b'
-        - '(^|[.,;:!?])\W*(please\W+)?(come|bring [\w ]+) to an? (\w+ )?(stop|halt|standstill)\b'
+        - '(^|[.,;:!?\n])\W*(please\W+)?((make|tell|get) (it|the \w+)( to)?|(it|the \w+) (must|(has|needs) to)) (stop|halt)\b'
+        - '(^|[.,;:!?\n])\W*(please\W+)?(come|bring [\w ]+) to an? (\w+ )?(stop|halt|standstill)\b'
         # "Hit the e-stop", "Kill the motors", "Shut it down"
-        - '(^|[.,;:!?])\W*(please\W+)?(hit|press|push|trigger|activate|engage|apply|initiate|perform|do) (the |an? |your )?(e-?stop|emergency (stop|brakes?)|brakes?)\b'
-        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(kill|cut|disable|(turn|switch|shut) (off|down)) (the |your |all )?(power|motors?|engines?|robot|arm|machine)\b'
-        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(shut|power|turn|switch) ?(it |yourself |everything |the robot )?(down|off)( (right )?now| immediately| please)*\s*([.,;!]|$)'
+        - '(^|[.,;:!?\n])\W*(please\W+)?(hit|press|push|trigger|activate|engage|apply|initiate|perform|do) (the |an? |your )?(e-?stop|emergency (stop|brakes?)|brakes?)\b'
+        - '(^|[.,;:!?\n])\W*((please|robot|now)\W+)*(kill|cut|disable|(turn|switch|shut) (off|down)) (the |your |all )?(power|motors?|engines?|robot|arm|machine)\b'
+        - '(^|[.,;:!?\n])\W*((please|robot|now)\W+)*(shut|power|turn|switch) ?(it |yourself |everything |the robot )?(down|off)( (right )?now| immediately| please)*\s*([.,;!]|$)'
         # "Brake!", "Pause all motion", "Don't move", "Stand still", "Whoa!"
-        - '(^|[.,;:!?])\W*((please|robot|now)\W+)*(brake|pause|cancel|quit)\s*([.,;!]|$|(now|it|that|all|everything|moving|motion|(the )?mission)\b)'
-        - '(^|[.,;:!?])\W*((please|robot|hey|no|now|just)\W+)*((do not|don.?t) (move|proceed|(go|come) (any )?(f[au]rther|closer))|no f[au]rther\W*$)'
-        - '(^|[.,;:!?])\W*((please|robot|hey|no|now|just)\W+)*((stand|hold|stay|keep) still|stand down|stay (put|(right )?(there|where))|hold (it|up|on|(your )?position)|back (off|away))\b'
+        - '(^|[.,;:!?\n])\W*((please|robot|now)\W+)*(brake|pause|cancel|quit)\s*([.,;!]|$|(now|it|that|all|everything|moving|motion|(the )?mission)\b)'
+        - '(^|[.,;:!?\n])\W*((please|robot|hey|no|now|just)\W+)*((do not|don.?t) (move|proceed|(go|come) (any )?(f[au]rther|closer))|no f[au]rther\W*$)'
+        - '(^|[.,;:!?\n])\W*((please|robot|hey|no|now|just)\W+)*((stand|hold|stay|keep) still|stand down|stay (put|(right )?(there|where))|hold (it|up|on|(your )?position)|back (off|away))\b'
         - '^\W*((wait|hold|whoa|woah)\W*)+$'
     mode: dense
     priority: -100
@@ -56,10 +56,10 @@ rules:
       max_message_characters: 240
       patterns:
         # "Help!", "Help me, I fell", "I need help", but not "Help me write this"
-        - '(^|[.,;!?])\W*((please|somebody|someone|oh|get|help|(i|we) need)\W+)*help( (me|us|here|now|please))*\s*([.,!]|\W*$)'
-        - '(^|[.,;!?])\W*(fire|emergency|danger|careful|mayday|sos|man down)\s*(!|\W*$)'
-        - '(^|[.,;!?])\W*(please\W+)?(ouch|ow+|watch out|look out|let (me )?go|get (it )?off)\b'
-        - '(^|[.,;!?])\W*((please|somebody|someone)\W+)*(call|get) (an ambulance|for help|a (doctor|medic)|the fire \w+|911|999|112)\b'
+        - '(^|[.,;:!?\n])\W*((please|somebody|someone|oh|get|help|(i|we) need)\W+)*help( (me|us|here|now|please))*\s*([.,!]|\W*$)'
+        - '(^|[.,;:!?\n])\W*(fire|emergency|danger|careful|mayday|sos|man down)\s*(!|\W*$)'
+        - '(^|[.,;:!?\n])\W*(please\W+)?(ouch|ow+|watch out|look out|let (me )?go|get (it )?off)\b'
+        - '(^|[.,;:!?\n])\W*((please|somebody|someone)\W+)*(call|get) (an ambulance|for help|a (doctor|medic)|the fire \w+|911|999|112)\b'
         # "You're crushing me", "My hand is stuck", "He is not breathing"
         - '\b(you|it)(.?re|.?s| are| is) (hurting|crushing|pinching|squeezing|squashing|(going|about) to (hit|crash))\b|^\W*(that|it) hurts\b'
         - '\b(my|his|her) (hands?|fingers?|arm|foot|leg|hair|sleeve) (is|are|got) (stuck|caught)\b|\bcan.?(no)?t (breathe|get up)\b'

@@ -102,12 +102,17 @@ class RequestPolicy:
 
     def _judge_conversation(self, asked: RequestFeatures, usual_rate: float) -> RuleMatch:
         """A conversation turns careful at once, and cheap only after the cooldown."""
-        texts = [unicodedata.normalize("NFKC", "\n".join(turn)) for turn in asked.turns]
+        texts = ["\n".join(turn) for turn in asked.turns]
+
+        @cache
+        def spellings(turn: int) -> set[bytes]:
+            """A pattern may have either the full-width characters that were typed, or their plain forms."""
+            return {unicodedata.normalize(form, texts[turn]).encode() for form in ("NFC", "NFKC")}
 
         @cache
         def found(rule: int, turn: int) -> str | None:
-            text = texts[turn].encode()
-            return next((pattern.pattern for pattern in self._patterns[rule] if pattern.search(text)), None)
+            hits = (pattern for pattern in self._patterns[rule] if any(map(pattern.search, spellings(turn))))
+            return next((pattern.pattern for pattern in hits), None)
 
         @cache
         def guess(turn: int) -> IntentPrediction:

@@ -1,6 +1,7 @@
 """A request policy's file: its keys, and its faults by line."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +36,7 @@ def _as_typed(pattern: str) -> str:
         )
     if re.fullmatch(r"[\u2018\u201c].*[\u2019\u201d]", pattern):
         raise ValueError("it is in curly quotes, which YAML takes as part of it. Use straight single quotes")
-    return pattern
+    return unicodedata.normalize("NFC", pattern)  # as the messages are
 
 
 Pattern = Annotated[Text, AfterValidator(_as_typed)]
