@@ -49,9 +49,21 @@ pip download --no-deps --only-binary :all: --python-version "$python" "${platfor
 
 cp -RPp "$bundle/." "$work/kit/bundle"
 # A link that leads out of the bundle would lead nowhere on the board, so the kit gets what it leads to.
+# One that leads back in, by whatever path, becomes relative. One that leads nowhere here may be meant for the board.
+inside=$(cd "$bundle" && pwd -P)
 (cd "$bundle" && find . -type l \( -lname '/*' -o -lname '*..*' \) -print0) | while IFS= read -r -d '' link; do
+  link=${link#./}
+  [ -e "$bundle/$link" ] || continue
+  target=$(readlink -f "$inside/$link")
   rm "$work/kit/bundle/$link"
-  cp -RLp "$bundle/$link" "$work/kit/bundle/$link"
+  if [[ $target/ == "$inside"/* ]]; then
+    slashes=${link//[^\/]/}
+    ln -s "${slashes//\//../}.${target#"$inside"}" "$work/kit/bundle/$link"
+  elif [[ $inside == "${target%/}"/* ]]; then
+    fail "$bundle/$link leads to $target, which holds the bundle itself. Remove the link."
+  else
+    cp -RLp "$target" "$work/kit/bundle/$link"
+  fi
 done
 cp "$source/devices/install.sh" "$source/devices/Containerfile" "$work/kit"
 cp -R "$source/power" "$work/kit/power"  # the unit, the udev rules, the tmpfiles entry and the policies

@@ -42,6 +42,30 @@ def test_the_kit_keeps_modes_and_inner_links_and_copies_what_lies_outside(tmp_pa
     assert (bundle / "my rules.yaml").read_text() == "outside" and not (bundle / "my rules.yaml").is_symlink()
 
 
+def test_links_that_lead_back_into_the_bundle_or_nowhere_stay_links(tmp_path):
+    write(tmp_path, {"bundle/profiles/site.npz": "mine"})
+    links = {
+        "latest": tmp_path / "bundle",
+        "profiles/up": "..",
+        "profiles/my default.npz": "../../bundle/profiles/site.npz",
+        "rules.yaml": tmp_path / "only on the board",
+    }
+    for name, text in links.items():
+        (tmp_path / "bundle" / name).symlink_to(text)
+    assert make_kit(tmp_path, _TOOLS).returncode == 0
+    bundle = (tmp_path / "kit/bundle").rename(tmp_path / "moved")
+    leads = [bundle, bundle, bundle / "profiles/site.npz", tmp_path / "only on the board"]
+    assert [(bundle / name).resolve() for name in links] == leads
+
+
+def test_a_link_to_a_folder_that_holds_the_bundle_is_refused(tmp_path):
+    (tmp_path / "bundle").mkdir()
+    (tmp_path / "bundle/models").symlink_to("..")
+    result = make_kit(tmp_path, _TOOLS)
+    assert result.returncode == 1 and "bundle/models leads to" in result.stderr
+    assert not list(tmp_path.glob("kit*"))
+
+
 def test_a_python_without_venv_is_named(tmp_path):
     result = make_kit(tmp_path, "#!/bin/sh\nexit 1\n")
     assert result.returncode == 1 and "apt install python3-venv" in result.stderr
