@@ -61,6 +61,17 @@ def cuda_version() -> tuple[int, int]:
     return major, rest // 10
 
 
+def _check_compiler() -> None:
+    """Refuse an NVRTC whose cubins the driver cannot load."""
+    compiler = nvrtc.version()[0]
+    supported = cuda_version()[0]
+    if compiler > supported:
+        raise DsaEdgeError(
+            f"The CUDA bindings and NVRTC are of CUDA {compiler}, and the driver is of CUDA {supported}. "
+            f"Install the 'cuda{supported}' extra. Another package, such as torch, may have replaced them."
+        )
+
+
 class DriverGpu:
     """The first visible GPU or, with `sms`, that many of its SMs as a green context.
 
@@ -70,6 +81,7 @@ class DriverGpu:
 
     def __init__(self, sms: int | None = None, blocking: bool | None = None) -> None:
         call(driver.cuInit, 0)
+        _check_compiler()
         self._device = device = call(driver.cuDeviceGet, 0)
         self.name: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
         self.sms = _attribute(device, "MULTIPROCESSOR_COUNT")

@@ -66,8 +66,6 @@ def check_cuda(root: Path) -> Finding:
         detail = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs; " + ", ".join(
             f"{n} {a}.{b}" for n, (a, b) in versions.items()
         )
-    if versions["NVRTC"][0] > (major := versions["driver"][0]):
-        return Finding("cuda", "fault", f"{detail}: the driver is too old", f"Install the 'cuda{major}' extra instead.")
     return Finding("cuda", "ok", detail)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.backends import nvrtc
+from dsa_edge.backends import driver, nvrtc
 from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
@@ -113,7 +113,7 @@ def test_a_newer_nvrtc_is_passed_over_though_it_is_first_on_the_path_and_loaded(
 import ctypes, sys
 sys.path.insert(0, {str(tmp_path)!r})
 ctypes.CDLL({str(newer)!r}, ctypes.RTLD_GLOBAL)
-from dsa_edge.backends import nvrtc
+from dsa_edge.backends import driver, nvrtc
 print(nvrtc.version())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(nvrtc.version())
@@ -123,6 +123,15 @@ def test_no_other_major_version_stands_in_for_a_missing_nvrtc(monkeypatch):
     monkeypatch.setattr(nvrtc, "_MAJOR", 99)
     with pytest.raises(DsaEdgeError, match="NVRTC 99 was not found"):
         nvrtc._library.__wrapped__()
+
+
+def test_bindings_that_are_too_new_for_the_driver_are_named_before_any_kernel_loads(monkeypatch):
+    success = driver.driver.CUresult.CUDA_SUCCESS
+    monkeypatch.setattr(driver.driver, "cuInit", lambda _: (success,))
+    monkeypatch.setattr(driver.driver, "cuDriverGetVersion", lambda: (success, 12060))
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
+    with pytest.raises(DsaEdgeError, match=r"CUDA 13, and the driver is of CUDA 12\. Install the 'cuda12' extra"):
+        driver.DriverGpu()
 
 
 def test_a_failed_compilation_gives_the_compiler_s_log():
