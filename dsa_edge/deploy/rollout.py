@@ -74,7 +74,15 @@ class Rollout:
             if (previous := self._layout.previous()) is None:
                 raise DsaEdgeError("There is no earlier version to go back to.")
             BUNDLE.verify(previous.bundle)
-            return self._deploy(Source(previous.bundle, previous.software, on_board=True), lock)
+            outcome = self._deploy(Source(previous.bundle, previous.software, on_board=True), lock)
+            left = self._layout.previous()
+            if left and previous.software_version == "0.1.0" != left.software_version:
+                logger.warning(
+                    "Release 0.1.0's `deploy` makes your files in the bundle's folder readable by all. "
+                    "To undo this rollback, run `sudo %s deploy rollback`.",
+                    left.software / "venv/bin/dsa-edge",
+                )
+            return outcome
 
     @contextmanager
     def _exclusive(self, installing: bool = False) -> Iterator[int]:

@@ -84,6 +84,14 @@ def test_an_update_ends_the_policy_that_nobody_asked_for_and_a_rollback_does_not
     assert old_board.unit == (POLICIES / "dsa-edge.service").read_text()
 
 
+def test_a_rollback_to_that_release_names_the_newer_command_that_undoes_it(old_board, new_kit, deploy, caplog):
+    for words in (["rollback"], ["update", new_kit]):
+        assert deploy(*words).exit_code == 0 and "To undo" not in caplog.text
+    newer = old_board.layout.current().software
+    assert deploy("rollback").exit_code == 0 and newer.is_dir()
+    assert f"`sudo {newer}/venv/bin/dsa-edge deploy rollback`" in caplog.text
+
+
 def test_a_policy_that_was_asked_for_holds_under_both_releases(old_board, new_kit, deploy):
     for words in (["install", new_kit, "--power", "cap:watts=15"], ["rollback"]):
         assert deploy(*words).exit_code == 0 and old_board.boot()
