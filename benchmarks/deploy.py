@@ -25,6 +25,8 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.deploy.bundles import identify
 
 SHARES = {"model": 42, "rollback": 42, "bad model": 11, "kit": 5}
+CAP = "cap:watts=2"  # which the board passes even at rest
+ODD_POLICY = """/etc/dsa-edge/the robot's "100%" $cap.yaml"""
 
 
 @click.group()
@@ -64,7 +66,7 @@ def service(rootfs: Path, kit: Path) -> None:
         )
 
         check(board.clock_limit() == top, "with no policy, the clock is as it was found")
-        machine.must("dsa-edge", "deploy", "install", "--power", "cap:watts=2")  # which the board passes even at rest
+        machine.must("dsa-edge", "deploy", "install", "--power", CAP)
         wait_until(lambda: board.clock_limit() < top, "the governor to lower the clock")
         machine.must("systemctl", "stop", "dsa-edge")
         check((board.unit("Result"), board.clock_limit()) == ("success", top), "stop: exit 0, and the clock restored")
@@ -110,8 +112,82 @@ def upgrade(rootfs: Path, kit: Path, released: Path) -> None:
         machine.cut_power()
         machine.boot()
         check(board.answering(profile="site") == "none", "after a rollback and a boot, the released version answers")
+        machine.must("sh", "-c", f"{HOME}/software/2-*/venv/bin/dsa-edge deploy rollback")
+        check(board.answering() == board.deployed(), "the newer software's own command undoes that")
+        machine.must("dsa-edge", "deploy", "rollback")
         machine.must("bash", "/mnt/next-kit/install.sh", "--service")
         check(board.answering() == board.deployed() and board.has_own_files(), "and it can be upgraded again")
+
+
+@main.command()
+@click.argument("rootfs", type=PATH)
+@click.argument("kit", type=PATH)
+@click.argument("released", type=PATH)
+def release(rootfs: Path, kit: Path, released: Path) -> None:
+    """Upgrade a board that RELEASED, a kit of release 0.1.0, installed. Then give it policies, and roll it back.
+
+    The upgrade brings KIT's own bundle, so give it one of today's format. The service has the unit's own OPTIONS.
+    """
+    with board_with(rootfs, kit) as board:
+        machine = board.machine
+        top = board.clock_limit()
+        shutil.copytree(released, board.shared / "released")
+        shutil.copytree(kit, board.shared / "new")
+        board.drop_options()
+        machine.must("bash", "/mnt/released/install.sh", "--service")
+        old = board.answering()
+        wait_until(lambda: board.clock_limit() < top, "release 0.1.0 to lower the clock unasked")
+        board.add_own_files()
+        machine.must("sh", "-c", f"cd {HOME}/bundle && install -m 600 /dev/null secret && ln -s . latest")
+
+        def has_private_files() -> bool:
+            folder = machine.path(f"{HOME}/bundle")
+            return (folder / "secret").stat().st_mode & 0o777 == 0o600 and (folder / "latest").readlink() == Path()
+
+        refused = machine.run("bash", "/mnt/new/install.sh", "--service", "--expect", "what it never says")
+        click.echo(refused.stdout)
+        check(refused.returncode == 1 and board.answering() == old, "an upgrade that fails leaves 0.1.0 serving")
+        check(board.policy() == "efficient:target_share=0.8", "with its own policy")
+
+        click.echo(machine.must("bash", "/mnt/new/install.sh", "--service"))
+        new = board.answering()
+        check(new == board.deployed() != old, f"upgrade: {new} answers")
+        check((board.policy(), board.clock_limit()) == (None, top), "it has no policy, and the clock is restored")
+        check(board.has_own_files() and has_private_files(), "the profile, the policy, a mode and a link are kept")
+
+        click.echo(machine.must("dsa-edge", "deploy", "rollback"))
+        machine.cut_power()
+        machine.boot()
+        check(board.answering(profile="site") == old, "after a rollback and a boot, 0.1.0 answers with its profile")
+        check((board.policy(), board.clock_limit()) == (None, top), "it has no policy either")
+        check(has_private_files(), "the mode and the link are kept")
+
+        click.echo(machine.must("bash", "/mnt/new/install.sh", "--service", "--power", CAP))
+        check((board.answering(), board.policy()) == (new, CAP), "upgraded again, with a policy")
+        wait_until(lambda: board.clock_limit() < top, "the governor to lower the clock")
+        pid = board.unit("MainPID")
+        machine.must("dsa-edge", "deploy", "install", "--power", CAP)
+        check(board.unit("MainPID") == pid, "the same policy again restarts nothing")
+
+        machine.path("/etc/dsa-edge").mkdir()
+        shutil.copyfile(Path(__file__).parents[1] / "power/cap.yaml", machine.path(ODD_POLICY))
+        machine.must("dsa-edge", "deploy", "install", "--power", f"{ODD_POLICY}:watts=2")
+        check(board.policy() == f"{ODD_POLICY}:watts=2", "a policy's file with quotes, % and $ in its name")
+        machine.must("chmod", "600", ODD_POLICY)
+        machine.must("dsa-edge", "deploy", "install", "--power", "none")
+        check((board.policy(), board.clock_limit()) == (None, top), "--power none restores the clock")
+        machine.must("dsa-edge", "deploy", "install", "--power", CAP)
+        refused = machine.run("dsa-edge", "deploy", "install", "--power", f"{ODD_POLICY}:watts=2")
+        click.echo(refused.stdout)
+        check((refused.returncode, board.policy()) == (1, CAP), "a file that the service cannot read leaves the cap")
+
+        click.echo(machine.must("dsa-edge", "deploy", "rollback"))
+        machine.cut_power()
+        machine.boot()
+        check((board.answering(), board.policy()) == (old, CAP), "a rollback to 0.1.0 keeps the cap")
+        click.echo(machine.must("dsa-edge", "deploy", "rollback"))
+        check((board.answering(), board.policy()) == (new, CAP), "and so does that release's own rollback")
+        click.echo(machine.must("dsa-edge", "deploy", "status"))
 
 
 @main.command()

@@ -19,6 +19,7 @@ from dsa_edge.deploy.bundles import identify
 from dsa_edge.deploy.host import Host
 from dsa_edge.deploy.layout import HOME, Layout
 from dsa_edge.deploy.service import UNSETTLED
+from dsa_edge.deploy.system import SETTINGS
 from dsa_edge.files import REQUEST_POLICIES
 from tests.support.bundles import resealed
 from tests.support.jetson import SimulatedBoard
@@ -26,6 +27,7 @@ from tests.support.released import BUNDLE_1
 
 PROFILE, RULES = "profiles/site.npz", "rules.yaml"
 _KEY, _NEXT = "a key with $pecial %signs", "99.0"
+_OPTIONS = "OPTIONS=--backend onnxruntime\n"
 _WITH_PROFILE = BUNDLE_1.with_name("bundle-2")
 
 # The command, which stops before its Nth write or subprocess. Of a tree that is deleted, only the start counts.
@@ -77,6 +79,16 @@ class Board:
 
     def clock_limit(self) -> int:
         return int(self.machine.path(self.clock).read_text() or 1 << 62)
+
+    def policy(self) -> str | None:
+        """The power policy on the daemon's command line."""
+        words = self.machine.path(f"/proc/{self.unit('MainPID')}/cmdline").read_text().split("\0")
+        return words[words.index("--power") + 1] if "--power" in words else None
+
+    def drop_options(self) -> None:
+        """Leave OPTIONS to the unit. The simulated Jetson has no GPU, so the service is let off needing one."""
+        settings = self.machine.path(SETTINGS)
+        settings.write_text(settings.read_text().replace(_OPTIONS, "DSA_EDGE_JETSON_NEEDS_GPU=0\n"))
 
     def answering(self, wait: bool = True, **changes: str) -> str:
         """The fingerprint of an answer. It waits for the service, and never starts it."""
@@ -134,8 +146,7 @@ def board_with(rootfs: Path, kit: Path) -> Iterator[Board]:
             shutil.copytree(jetson.root, machine.path("/srv/jetson"), symlinks=True)
             machine.must("chmod", "--recursive", "a+rwX", "/srv/jetson")
             settings = f"DSA_EDGE_ROOT=/srv/jetson\nDSA_EDGE_API_KEY='{_KEY}'\nOMP_NUM_THREADS=1\n"
-            settings += "OPTIONS=--backend onnxruntime\n"
-            machine.path("/etc/default/dsa-edge").write_text(settings)
+            machine.path(SETTINGS).write_text(settings + _OPTIONS)
             yield Board(machine, work / "stick", kits, f"/srv/jetson/{jetson.node.relative_to(jetson.root)}/max_freq")
         finally:
             machine.cut_power()
