@@ -10,6 +10,7 @@ from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, image_options, model_options
+from dsa_edge.errors import require
 from dsa_edge.evaluate.quality import Quality, measure_quality, text_windows
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.ops.step import Sparsity
@@ -76,6 +77,11 @@ def evaluate(
             tokens = text_windows(opened, text, window, windows)
         if context is not None and tokens.shape[1] > check_context(context, limit):
             raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
+        if manifest.source.sha256 is None:
+            require("export", "eval --text", "torch", "transformers")
+            from dsa_edge.export.source.origin import check_source_tensors
+
+            check_source_tensors(opened, reference)
         quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve, recall)
         _print_quality(quality, {"mode": mode, "attention_budget": sparsity.budget_at(tokens.shape[1] - 1)}, as_json)
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
 from dsa_edge.ops.step import Row, Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from dsa_edge.evaluate.reference import Reference
 
 DEFAULT_WINDOW, DEFAULT_WINDOWS = 512, 16
 _ROWS = 256  # whose logits are held at once
@@ -156,7 +159,10 @@ def measure_quality(
     return replace(quality, recall=found)
 
 
-def _dense_kl(bundle: Bundle, source: ReferenceModel, backend: str, reserve: int, windows: Array) -> float:
+def _dense_kl(bundle: Bundle, source: "Reference", backend: str, reserve: int, windows: Array) -> float:
     """Scores the bundle as export did, so with its own type of cache, whatever --cache says."""
     with closing(open_on_bundle(backend, open_bundle(bundle.path), windows.shape[1], reserve)) as running:
-        return score_windows(running, source, windows, Sparsity()).kl
+        source.use_gpu(windows.shape[1])
+        kl = score_windows(running, source, windows, Sparsity()).kl
+    source.leave_gpu()  # the next back end may need more room
+    return kl

@@ -14,7 +14,8 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 
 # The right source's KL is at most the recorded one times a factor, plus a margin. Both depend on the text.
 _ON_THE_SAME_TEXT = 1.2, 0.003  # a back end's rounding is all that differs
-_ON_LIKE_TEXT = 1.5, 0.003  # 64 tokens that were fitted to: usually well under the recorded KL, but few
+_ON_TUNING_TEXT = 1.5, 0.003  # 64 tokens of one of the kinds of text on which tuning measured
+_ON_CALIBRATION_TEXT = 4.0, 0.03  # 64 tokens that the model may have written, and far more varied than a user's logs
 _ON_OTHER_TEXT = 4.0, 0.3  # the fixed passage, which may be quite unlike the calibration text
 
 
@@ -38,7 +39,8 @@ def check_recorded_kl(
     else:
         windows = sample
         is_passage = np.array_equal(sample, [passage_tokens(tokenizer, sample.shape[1])])
-        factor, margin = _ON_OTHER_TEXT if is_passage else _ON_LIKE_TEXT
+        own_text = _ON_TUNING_TEXT if model.tuning else _ON_CALIBRATION_TEXT
+        factor, margin = _ON_OTHER_TEXT if is_passage else own_text
         comparisons = model.tuning.comparisons if model.tuning else []
         recorded = max([recorded, *(found.after for found in comparisons if found.rate == 1)])
     measured = dense_kl(windows)

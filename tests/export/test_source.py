@@ -13,6 +13,7 @@ from dsa_edge.checkpoint_weights import weights_digest
 from dsa_edge.evaluate import reference
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.export import pipeline
+from dsa_edge.export.source.biases import bias_misfit
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.ops.step import Sparsity
 from tests.support.adapters import save_adapter
@@ -85,7 +86,7 @@ def test_another_fine_tune_or_another_rope_is_refused(command, bundle_copy, chec
     assert all("its weights differ" in said for said in refusals(command, bundle_copy, "--reference", checkpoint_copy))
 
 
-@pytest.mark.parametrize(("calibration", "step"), [("built in", 0.02), ("the user's", 0.06)])
+@pytest.mark.parametrize(("calibration", "step"), [("built in", 0.02), ("the user's", 0.12)])
 def test_an_older_bundle_tells_its_source_by_the_recorded_kl(
     command, bundle, checkpoint_copy, tmp_path, calibration, step
 ):
@@ -98,9 +99,34 @@ def test_an_older_bundle_tells_its_source_by_the_recorded_kl(
         bundle = open_bundle(tmp_path / "own")
     old = older_bundle(bundle, tmp_path / "old", windows[0])
     assert measure_quality(open_bundle(old), windows, Sparsity(), "onnxruntime", str(checkpoint_copy)).kl < 0.1
-    train(checkpoint_copy / "model.safetensors", MATRIX, step)
+    train(checkpoint_copy / "model.safetensors", "model.layers.1.mlp.down_proj.weight", step)  # which no bias shows
     recorded = f"where {bundle.manifest.ladder[0].kl:.3f} was recorded"
     assert all(recorded in said for said in refusals(command, old, "--reference", checkpoint_copy))
+
+
+def test_an_older_bundle_tells_even_a_light_fine_tune_by_its_biases(command, bundle, checkpoint_copy, tmp_path):
+    old = older_bundle(bundle, tmp_path / "old", text_windows(bundle, TEXT, 64, 1)[0])
+    (checkpoint_copy / "tokenizer.json").unlink()
+    assert command("eval", old, "--text", TEXT, "--windows", 1, "--reference", checkpoint_copy).exit_code == 0
+    train(checkpoint_copy / "model.safetensors", MATRIX, 1e-3)
+    assert all("its weights differ" in said for said in refusals(command, old, "--reference", checkpoint_copy))
+
+
+def test_the_right_source_of_an_older_bundle_passes_though_it_was_scaled_and_fitted_to_logs(command, recipe, tmp_path):
+    def beyond_fp16(layers):
+        layers[0].self_attn.v_proj.weight *= 3e3
+        layers[0].self_attn.o_proj.weight /= 3e3
+
+    save_checkpoint(tmp_path / "model", family="qwen2", edit=beyond_fp16)
+    logs = tmp_path / "logs.txt"
+    logs.write_text("".join(f"[{line:06d}] INFO motor ok\n" for line in range(16)))
+    pipeline.export(str(tmp_path / "model"), tmp_path / "new", recipe, logs)
+    bundle = open_bundle(tmp_path / "new")
+    network = open_checkpoint(str(tmp_path / "model")).load()
+    assert bias_misfit(bundle.graph.weights, bundle.manifest.architecture, network) < 1e-5
+    written = torch.randint(256, (64,), generator=torch.Generator().manual_seed(0))  # as a random model writes
+    old = older_bundle(bundle, tmp_path / "old", written)
+    assert command("eval", old, "--text", TEXT, "--windows", 1).exit_code == 0
 
 
 @pytest.mark.parametrize(("free", "device"), [(3e9, "cuda"), (2e9, "cpu")])

@@ -29,15 +29,13 @@ class _StopTokens(BaseModel):
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Weights:
+    """The part of a checkpoint that computes, without its tokenizer."""
+
     files: ModelFiles
     config: LlamaConfig
     architecture: Architecture
-    text: TextAssets
-    template_tokens: dict[str, str]
-    stop_tokens: list[int]
-    sampling: SamplingDefaults | None = None
-    adapter: Adapter | None = None  # `architecture` is that of the merged model, and `config` the base's
+    adapter: Adapter | None  # `architecture` is that of the merged model, and `config` the base's
 
     @property
     def source(self) -> Source:
@@ -75,17 +73,30 @@ class Checkpoint:
         return weights_folder(self.source.base or self.source)
 
 
-def open_checkpoint(
-    model: str, progress: Progress = SILENT, revision: str | None = None, base: Source | None = None
-) -> Checkpoint:
-    """`model` may be a LoRA adapter. `base` then replaces the base that it names."""
-    files = locate(Source(model=model, revision=revision, base=base))
+@dataclass(frozen=True)
+class Checkpoint(Weights):
+    text: TextAssets
+    template_tokens: dict[str, str]
+    stop_tokens: list[int]
+    sampling: SamplingDefaults | None
+
+
+def open_weights(wanted: Source, progress: Progress = SILENT) -> Weights:
+    files = locate(wanted)
     config = read_config(files.checkpoint, (files.source.base or files.source).model, files.adapter)
     adapter = Adapter(files.adapter, config.tie_word_embeddings) if files.adapter else None
     architecture = _merged_config(config, adapter).architecture()
     if files.source.base:
         progress.note(f"Merging the adapter {files.source.model} into {files.source.base.model}.")
+    return Weights(files, config, architecture, adapter)
 
+
+def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None = None) -> Checkpoint:
+    """`model` may be a LoRA adapter. `base` then replaces the base that it names."""
+    weights = open_weights(Source(model=model, revision=None, base=base), progress)
+    files = weights.files
+    config = weights.config
+    architecture = weights.architecture
     spelled = template_tokens(files)
     templates = read_templates(files)
     needed = "\n".join(filter(None, [*templates, spelled.get("eos_token")]))
@@ -104,7 +115,7 @@ def open_checkpoint(
     stop_tokens = sorted(stop for stop in stops if stop is not None)
     generation = files.newest("generation_config.json")
     sampling = sampling_defaults(read_json(generation), generation)
-    return Checkpoint(files, config, architecture, text, spelled, stop_tokens, sampling, adapter)
+    return Checkpoint(files, config, architecture, weights.adapter, text, spelled, stop_tokens, sampling)
 
 
 def _merged_config(config: LlamaConfig, adapter: Adapter | None) -> LlamaConfig:
