@@ -50,7 +50,24 @@ def test_matching(expected, match, answer, right):
             ["4", "3 + 1 = 4", "First 7, then it is **4**.", "4, not 5.", "She had 5, so 4 are left.", "4.0", "是4个"],
             ["3 + 4 = 7", "1, 2, 3, 4, 5", "3 or 4", "4 or 5", "Not 4.", "2 + 2 = 4. Add 1 to get 5.", "4 + 4", "B4"],
         ),
-        (-1000, ["It is -1,000."], ["1000", "2000-1000", "-1,000,000"]),
+        (
+            "No.",
+            ["No, it isn't", 'My answer is "no" given the picture.', "No. 5 people are in it."],
+            ["Aisle No. 5 is on fire.", "There is no **safe** path.", "It has no (visible) damage.", "I can't say no."],
+        ),
+        ("yes", ['Yes, there is no "danger".', "Yes, in aisle no. 5."], ["I can't say yes.", "I can't say no."]),
+        ("true", ["**True**"], ["It is not **true**.", "That cannot be true.", "It is not always true."]),
+        ("left", ["Turn *left*."], ["Do not turn left.", "Left or right?", "Left is wrong.", "Neither left nor up."]),
+        ("A", ["A", "The answer is (A).", "A. B is wrong."], ["B, a good one.", "A cat is in C.", "A or B", "Not A."]),
+        (
+            4,
+            ["Four.", "The answer is 4. They have 2 cars.", "That one has 4."],
+            ["More than 4.", "It is not **4**.", "Five people are in aisle 4.", "\u22124", "It is 3 or it is 4."],
+        ),
+        (4, ["#### 4\nIt took 2 steps."], ["The answer is 5. (4 are dogs.)", "The answer is 4. No, it's 5."]),
+        (0.5, ["0.50", "It is .5"], ["0.55", "5", "50"]),
+        ("4 kg", ["1 kg + 3 kg = 4 kg"], ["4 kg + 3 kg = 7 kg"]),
+        (-1000, ["It is -1,000.", "\u22121000.0"], ["1000", "2000-1000", "-1,000,000"]),
         (["1", "one"], ["One.", "There is one person."], ["Two people, one with a hat.", "Twenty-one"]),
     ],
 )
@@ -65,10 +82,12 @@ def test_an_answer_that_only_passes_by_the_expected_one_is_wrong(expected, right
         ("Add 53 and 31.", 84, "84 is the sum of 53 and 31.", "It is near 84. The sum is 53."),
         ("What is 8 - 4?", 4, "8 - 4 = 4", "8 - 4 = 8"),
         ("What is 8 minus 4?", 4, "8 minus 4 is 4.", "What is 8 minus 4?"),
+        ("Are there any people?", "no", "No people are here.", "Yes, but no people are hurt."),
+        ("Is there danger?", "no", "There is no danger.", "There is no exit."),
         ("Order 582 has 6 cups. How many?", 6, "Order 582 has 6 cups.", "It has 6 cups. So, 582."),
     ],
 )
-def test_the_questions_own_numbers_are_passed_over(prompt, expected, right, wrong):
+def test_an_answer_is_read_in_the_light_of_its_question(prompt, expected, right, wrong):
     task = Task(messages=[{"role": "user", "content": prompt}], expected=expected)
     assert task.accepts(right) and not task.accepts(wrong)
 
