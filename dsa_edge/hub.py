@@ -20,8 +20,10 @@ BRING_THE_ORIGINAL = (
     "dsa-edge does its own rounding, so bring the FP16 or BF16 safetensors checkpoint that it was made from. "
     "On Hugging Face, the model card names that as its base model."
 )
-ADAPTER_FILE = re.compile(r"adapter_config\.json|(adapter|(.*[_.-])?lora(?![a-z])).*\.(safetensors|bin|pth?|npz)", re.I)
-_MLX_FILE = re.compile(r"adapters\.(safetensors|npz)")
+ADAPTER_FILE = re.compile(
+    r"adapter_config\.json|((\d+_)?adapter|(.*[_.-])?lora(?![a-z])).*\.(safetensors|bin|pth?|npz)", re.I
+)
+_MLX_FILE = re.compile(r"(\d+_)?adapters\.(safetensors|npz)")  # with a number, it is a step of the training
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ HOW_TO_FUSE = (
 )
 Value = TypeVar("Value")
 
-_OF_MLX = {"lora_parameters", "fine_tune_type", "lora_layers", "adapter_path"}
 # These initializations take something out of the base's weights, and the adapter is trained against the rest.
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga", re.I)
 # Labels, the settings of training, and choices that the saved tensors show for themselves. With any other key set,
@@ -28,6 +27,7 @@ _HARMLESS = re.compile(
     r"_.*|auto_mapping|peft_version|task_type|inference_mode|lora_dropout|bias|lora_bias|fan_in_fan_out"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|megatron_core|qalora_group_size"
     r"|(target_)?modules_to_tie|(megatron|loftq|eva|corda|lora_ga|velora|monteclora|runtime)_config"
+    r"|merge_weights|lora_dtype|(unsloth|lorap|loraplus)_.*"
 )
 
 
@@ -61,9 +61,12 @@ class AdapterConfig(BaseModel, extra="allow"):
     @classmethod
     def of(cls, settings: dict[str, Any], path: Path) -> "AdapterConfig":
         """Refuses what cannot be merged."""
-        if "peft_type" not in settings and settings.keys() & _OF_MLX:
-            raise DsaEdgeError(f"{path} is of an mlx-lm adapter, and dsa-edge merges only PEFT's LORA. {HOW_TO_FUSE}")
-        if (kind := settings.get("peft_type")) != "LORA":
+        if "peft_type" not in settings:
+            raise DsaEdgeError(
+                f"{path} has no peft_type, and dsa-edge merges only PEFT's LORA. Merge it with the tool that trained "
+                f"it. Is it an mlx-lm adapter? {HOW_TO_FUSE}"
+            )
+        if (kind := settings["peft_type"]) != "LORA":
             raise DsaEdgeError(f"{path} has peft_type = {kind!r}, and dsa-edge merges only PEFT's LORA. {HOW_TO_MERGE}")
         try:
             config = cls.model_validate(settings)

@@ -38,10 +38,10 @@ def test_an_adapter_that_is_not_pefts_is_refused(read, checkpoint_copy, name):
 
 
 @pytest.mark.parametrize(
-    "config", [None, {"fine_tune_type": "lora", "lora_parameters": {"rank": 8}}, {"lora_layers": 16}]
+    "config", [None, {"fine_tune_type": "lora", "lora_parameters": {"rank": 8}}, {"rank": 8, "alpha": 0.1}]
 )
 def test_an_adapter_of_mlx_lm_is_to_be_fused(read, tmp_path, config):
-    add(tmp_path, ["adapters.safetensors", "0000100_adapters.safetensors"])
+    add(tmp_path, ["0000100_adapters.safetensors"])
     if config:
         (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(DsaEdgeError, match=r"mlx-lm adapter.*`mlx_lm\.fuse ") as refused:

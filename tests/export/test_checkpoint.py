@@ -109,6 +109,9 @@ def with_tokens(folder, *special):
         ("{{ m.content | trim }} \n<|over|>{% if loop.last %}{{ eos_token }}{% endif %}", [257, 258]),
         ("<|over|>{{ m.role }}: {{ m.content }}\n", [257, 258]),  # only the next turn's start ends an answer
         ("{{ m.content }}{{ '<|over|>' if m.role == 'user' else eos_token }}", [257]),
+        ("{{ m.content | lower }}{{ eos_token if loop.last else '<|over|>' }}", [257, 258]),
+        ("{{ m.content if messages[0].role == 'system' else raise_exception('no') }}<|over|>", [257, 258]),
+        ("{{ tools | length }}{{ m.content }}<|over|>", [257, 258]),
         ("{{ m.role }}: {{ m.content }}\n", [257]),
         ("{{ raise_exception('no') }}", [257]),
     ],
@@ -147,6 +150,13 @@ def test_a_token_that_only_the_tokenizers_config_lists_stops_an_answer(checkpoin
 def test_so_is_one_that_another_file_lists(checkpoint_copy, name, settings):
     (checkpoint_copy / name).write_text(json.dumps(settings), "utf-8-sig")
     assert Tokenizer(open_checkpoint(str(checkpoint_copy)).text, {}).encode_raw("<|over|>") == [258]
+
+
+def test_a_tokenizers_other_settings_are_neither_refused_nor_stored(checkpoint_copy):
+    odd = {"unk_token": "", "eos_token": {"content": "<|e|>"}, "add_special_tokens": True, "padding_side": "Left"}
+    edit_json(checkpoint_copy / "tokenizer_config.json", use_auth_token="hf_secret", **odd)
+    opened = open_checkpoint(str(checkpoint_copy))
+    assert opened.template_tokens == {"eos_token": "<|e|>"} and "hf_secret" not in opened.text.tokenizer
 
 
 def test_sampling_without_a_temperature_is_at_1(checkpoint_copy):

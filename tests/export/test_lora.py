@@ -116,6 +116,9 @@ def test_each_text_file_that_an_adapter_lacks_is_the_bases(adapter, checkpoint_c
         return opened.text.template, opened.text.tool_template, opened.template_tokens["eos_token"]
 
     assert found() == ("the base's", "for tools", "<|e|>")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"padding_side": "left"}))
+    edit_json(folder / "adapter_config.json", merge_weights=True, unsloth_fixed=True, loraplus_lr_ratio=16)
+    assert found() == ("the base's", "for tools", "<|e|>")
     (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|call|>"}}))
     assert found() == ("the base's", "for tools", "<|call|>")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|s|>"}))

@@ -78,7 +78,9 @@ def test_a_vision_encoder_is_compared_too(export_seeing, family, tmp_path, monke
         check(folder)
 
 
-def test_a_config_that_transformers_refuses_is_named(checkpoint_copy):
-    edit_json(checkpoint_copy / "config.json", pad_token_id=999)
+def test_a_config_that_transformers_refuses_is_named_unless_only_a_label_is_at_fault(checkpoint_copy):
+    edit_json(checkpoint_copy / "config.json", pad_token_id=999, use_cache=None, return_dict=False, dtype="auto")
+    check(checkpoint_copy)
+    edit_json(checkpoint_copy / "config.json", attention_dropout="none")
     with pytest.raises(DsaEdgeError, match=r"transformers .* cannot run"):
         check(checkpoint_copy)

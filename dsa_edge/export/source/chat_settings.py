@@ -1,5 +1,6 @@
 """What a checkpoint says about chatting: its templates, the tokens that they name, and how to sample."""
 
+import re
 from collections import ChainMap
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from dsa_edge.files import read_text
 from dsa_edge.hub import ModelFiles, read_json
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# transformers has saved the key to a user's account beside the tokens, as use_auth_token.
+_TOKEN_NAME = re.compile(r"(?!(.*_)?(auth|access|api|hf)_token$).+_token")
 
 
 def read_templates(files: ModelFiles) -> tuple[str | None, str | None]:
@@ -38,14 +41,18 @@ def _templates_in(folder: Path) -> dict[str, str]:
 
 
 def template_tokens(files: ModelFiles) -> dict[str, str]:
-    """bos_token and the like. tokenizer_config.json has the last word, unless the adapter has only the other file."""
-    paths = [files.newest(name) for name in ("special_tokens_map.json", "tokenizer_config.json")]
-    paths.sort(key=lambda path: path.parent == files.adapter)
+    """bos_token and the like. tokenizer_config.json outranks the other file, and an adapter's outrank the base's."""
+    names = "special_tokens_map.json", "tokenizer_config.json"
+    paths = [folder / name for folder in reversed(files.folders) for name in names]
     options = {key: value for path in paths for key, value in read_json(path).items()}
     extra = options.get("extra_special_tokens")
     given = {**options, **(extra if isinstance(extra, dict) else {})}
     spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in given.items()}
-    return {key: value for key, value in spelled.items() if key.endswith("_token") and value and isinstance(value, str)}
+    return {key: value for key, value in spelled.items() if names_a_token(key) and value and isinstance(value, str)}
+
+
+def names_a_token(key: str) -> bool:
+    return bool(_TOKEN_NAME.fullmatch(key))
 
 
 def sampling_defaults(settings: dict[str, Any], path: Path) -> SamplingDefaults | None:

@@ -3,11 +3,13 @@
 Both run only the first layers of each kind, and transformers' model holds one layer at a time.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -28,13 +30,16 @@ from dsa_edge.export.source.checkpoint import Checkpoint
 from dsa_edge.export.vision.encoder import Encoder
 from dsa_edge.export.vision.pictures import frame_side
 from dsa_edge.export.vision.weights import read_encoder
-from dsa_edge.hub import text_name
+from dsa_edge.hub import read_json, text_name
 from dsa_edge.lora.merge import HEAD
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 MAX_ERROR = 1e-3  # as a share of the outputs' size. Rounding in FP32 gives about a thousandth of this
 _TOKENS = 128
 _LAYERS_OF_A_KIND = 2  # the second shows what depends on a layer's number
+# transformers refuses some values of these, though none of them can change a logit.
+_NOT_SHOWN = {"use_cache", "return_dict", "initializer_range", "dtype", "torch_dtype"}
+_NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 
 
 def check_parity(checkpoint: Checkpoint, network: Network) -> None:
@@ -91,7 +96,9 @@ def _running_transformers(checkpoint: Checkpoint) -> Iterator[None]:
 
 def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
     """transformers' model of the config in `folder`. A layer's weights are in memory only while it runs."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(_arithmetic(read_json(folder / "config.json"))))
+        config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
     config.get_text_config().vocab_size = network.shape.vocabulary  # an adapter may have added tokens
     kind = transformers.AutoModelForImageTextToText if network.shape.vision else transformers.AutoModelForCausalLM
     # Buffers, such as RoPE's table, are computed as usual. Only parameters are made without memory.
@@ -118,6 +125,12 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
     if network.shape.tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     return model
+
+
+def _arithmetic(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config without the settings of training and generation that could keep transformers from running it."""
+    shown = {key: value for key, value in settings.items() if key not in _NOT_SHOWN} | _NO_TOKENS
+    return shown | {"text_config": _arithmetic(shown["text_config"])} if shown.get("text_config") else shown
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
