@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.deploy.host import Host
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_text
@@ -22,7 +23,9 @@ _SAY_TARGET = "import platform, sys; print('%d.%d' % sys.version_info[:2], platf
 
 
 def is_kit(folder: Path) -> bool:
-    return (folder / "wheels").is_dir() or (folder / "install.sh").is_file()
+    """Whether a folder is a kit, whole or not. A bundle is none, whatever files its user has put in it."""
+    has_parts = (folder / "wheels").is_dir() or (folder / "install.sh").is_file()
+    return has_parts and ((folder / "bundle").is_dir() or not (folder / BUNDLE.index).exists())
 
 
 @dataclass(frozen=True)

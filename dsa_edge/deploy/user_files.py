@@ -95,11 +95,14 @@ def bring(source: Path, target: Path, name: Path, reader: int) -> None:
         _copy_bytes(old, new)
     status = old.stat()
     os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+    mode = status.st_mode & _WIDEST_MODE
+    if any(is_private(source / folder) and not is_private(target / folder) for folder in name.parents[:-1]):
+        mode &= stat.S_IRWXU  # its folder hid it, and the board's folder of that name would not
     if replaced:
         os.chown(new, replaced.st_uid, replaced.st_gid)
-    elif is_private(old):
+    elif not mode & stat.S_IROTH:
         os.chown(new, reader, -1)
-    new.chmod(stat.S_IMODE(replaced.st_mode) if replaced else status.st_mode & _WIDEST_MODE)
+    new.chmod(stat.S_IMODE(replaced.st_mode) if replaced else mode)
 
 
 def copy_access(old: Path, new: Path) -> None:

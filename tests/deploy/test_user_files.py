@@ -160,6 +160,23 @@ def test_a_file_that_was_made_private_in_the_kit_becomes_so_on_the_board(install
     assert mode(folder / "secret") == 0o600
 
 
+def test_a_file_that_only_its_folder_hid_stays_private_in_the_board_s_open_folder(installed, folder, kit, run):
+    (folder / "notes").mkdir()
+    (folder / "notes").chmod(0o755)
+    write(kit / "bundle", {"notes/key": "secret"})
+    (kit / "bundle/notes").chmod(0o700)
+    run("update", kit)
+    assert (mode(folder / "notes"), mode(folder / "notes/key")) == (0o755, 0o600)
+    assert "Still serving" in run("update", kit)
+
+
+def test_a_script_named_as_the_installer_does_not_make_a_kit_of_a_bundle(installed, folder, third, run):
+    write(third, {"install.sh": "mine", "wheels/left.yaml": "mine"})
+    run("update", third)
+    run("install", "--power", "cap:watts=15")
+    assert (folder / "install.sh").read_text() == "mine" and "cap:watts=15" in installed.words
+
+
 def test_nothing_is_written_through_a_link_or_over_a_folder(installed, folder, kit, run, tmp_path):
     outside = write(tmp_path / "outside", {"a.txt": "mine"})
     (folder / "notes").symlink_to(outside)
