@@ -8,9 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.files import PARTIAL, sync, write_file
-
-__all__ = ["PARTIAL", "replace_with_link", "staged_folder", "write_file"]
+from dsa_edge.files import sync
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2

@@ -27,9 +27,12 @@ _SOUGHT = re.compile(r"\b(is|are) there (an? |any )?(?P<thing>\w+)")
 _CHOICE = re.compile(r"(?<![\w.'-])(a(?! (?!(is|or|and|because)\b)\w)|[b-h])(?![\w'-]|\.\w)")
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_DIGITS = rf"(?:(?<![\w)])-)?(?<!{_LETTER})(?<!\d[.,])(?:(?<![\w.])\.)?\d+(?:[.,]\d+)*(?!{_LETTER}|[.,]\d)"
+_UNIT = r"(?:[kcm]?m|[km]?[gwv]|m?[sl]|h|min|[kmg]?hz|[kmg]b|lbs?|ft|mph)\b"
+_DIGITS = (
+    rf"(?:(?<![\w)])-)?(?<!{_LETTER})(?<!\d[.,])(?:(?<![\w.])\.)?\d+(?:[.,]\d+)*(?:(?!{_LETTER}|[.,]\d)|(?={_UNIT}))"
+)
 _NUMBER = re.compile(rf"{_DIGITS}|(?<![\w-])(?:{'|'.join(_NUMBER_WORDS)})(?![\w-])")
-_CLAUSE_END = re.compile(r"[.!?;](?: |$)|[\n\u3002]|\b(?:so|but|therefore|thus)\b")
+_CLAUSE_END = re.compile(r"[.!;](?: |$)|(?<=\?) |[\n\u3002]|\b(?:so|but|therefore|thus)\b")
 _RESULT = re.compile(r"(=|####|boxed|'s|\b(is|are|was|be|equals?|equal to|gives|makes|get|answer|total))[ :$\\({]*$")
 _ANSWER = re.compile(r"(####|boxed|\banswer( is)?)[ :$\\({]*$")
 
@@ -48,7 +51,7 @@ def gives(answer: str, expected: Sequence[str], question: str) -> bool:
     if numbers:
         values = set(map(_value, numbers))
         passed_over = set(map(_value, _NUMBER.findall(asked))) - values
-        if _concluding_number(said, passed_over, one_counts="one" in numbers) in values:
+        if _concluding_number(_without_list_numbers(said), passed_over, one_counts="one" in numbers) in values:
             return True
     others = [text for text in wanted if text.removesuffix(".") not in numbers]
     return any(_gives_words(said, text, asked) for text in others)
@@ -77,11 +80,14 @@ def _gives_words(said: str, text: str, asked: str) -> bool:
 
 
 def _is_asserted(match: re.Match[str], asked: str = "") -> bool:
-    """Whether it is neither denied nor one of several guesses. "X is not" may answer a question that has a "not"."""
+    """Whether it is neither denied, asked nor one of several guesses.
+
+    "X is not" may answer a question that has a "not".
+    """
     before = _before(match)
     after = match.string[match.end() :]
     is_denied = _DENIAL.search(before) or (_DENIAL_AFTER.match(after) and not re.search(_NOT, asked))
-    return not (is_denied or _HEDGE.search(before) or after.startswith(" or "))
+    return not (is_denied or _HEDGE.search(before) or after.startswith((" or ", "?")))
 
 
 def _is_operand(match: re.Match[str]) -> bool:
@@ -102,6 +108,16 @@ def _has_verdict(said: str, verdict: str, asked: str) -> bool:
     if not found and (sought := _SOUGHT.search(asked)) and re.search(rf"\bno {sought['thing']}\b", said):
         found.add("no")
     return verdict in found and _OPPOSITES[verdict] not in found
+
+
+def _without_list_numbers(said: str) -> str:
+    """Drops the 1., 2. and so on that begin the items of a list."""
+    items: list[str] = []
+    rest = said
+    while marker := re.search(rf"(?<!\S){len(items) + 1}[.)] (?=\S)", rest):
+        items.append(rest[: marker.start()])
+        rest = rest[marker.end() :]
+    return "\n".join([*items, rest]) if len(items) > 1 else said
 
 
 def _concluding_number(said: str, passed_over: Collection[str], one_counts: bool) -> str | None:

@@ -44,7 +44,11 @@ def test_matching(expected, match, answer, right):
         ),
         ("yes", ["Yes, there is no danger.", "No doubt: yes.", "Yes it is"], ["No. I cannot say yes.", "Yes or no?"]),
         ("true", ["True.", "That is not false."], ["That is not true.", "False. The opposite is true."]),
-        ("Rome", ["Rome, not Milan.", "Not Milan but Rome."], ["It is not Rome.", "It isn't in Rome, but in Milan."]),
+        (
+            "Rome",
+            ["Rome, not Milan.", "Not Milan but Rome."],
+            ["It is not Rome.", "Is it Rome? No, Milan.", "It isn't in Rome, but in Milan."],
+        ),
         (
             4,
             ["4", "3 + 1 = 4", "First 7, then it is **4**.", "4, not 5.", "She had 5, so 4 are left.", "4.0", "是4个"],
@@ -65,6 +69,7 @@ def test_matching(expected, match, answer, right):
             ["More than 4.", "It is not **4**.", "Five people are in aisle 4.", "\u22124", "It is 3 or it is 4."],
         ),
         (4, ["#### 4\nIt took 2 steps."], ["The answer is 5. (4 are dogs.)", "The answer is 4. No, it's 5."]),
+        (3, ["3kg", "1. Add 1 and 2.\n2. That is 3."], ["1. Apples 2. Pears 3. Figs", "3rd", "3k", "Is it 3?"]),
         (0.5, ["0.50", "It is .5"], ["0.55", "5", "50"]),
         ("4 kg", ["1 kg + 3 kg = 4 kg"], ["4 kg + 3 kg = 7 kg"]),
         (-1000, ["It is -1,000.", "\u22121000.0"], ["1000", "2000-1000", "-1,000,000"]),

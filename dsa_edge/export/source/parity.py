@@ -130,7 +130,9 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
 def _arithmetic(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns a config without the settings of training and generation that could keep transformers from running it."""
     shown = {key: value for key, value in settings.items() if key not in _NOT_SHOWN} | _NO_TOKENS
-    return shown | {"text_config": _arithmetic(shown["text_config"])} if shown.get("text_config") else shown
+    if text := settings.get("text_config"):
+        shown["text_config"] = _arithmetic(text)
+    return shown
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
