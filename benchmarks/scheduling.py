@@ -14,7 +14,9 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.runtime.answer import Stream
 from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, State
+from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
 
@@ -49,14 +51,15 @@ def urgent(name: str, sms: int, runs: int) -> None:
         open_backend("cuda", random_graph(shape), shape, 4096, sms=sms, slots=2),
         random_tokens(shape.vocabulary),
     )
-    system, generator = tokens(SYSTEM), Generator(backend)
+    system = tokens(SYSTEM)
+    engine = Engine(Generator(backend))
 
     def first_token_s(prompt: list[int], priority: int) -> float:
         began = time.perf_counter()
-        list(generator.follow(request(prompt, 1, Sparsity(), priority)))
+        Stream(request(prompt, 1, Sparsity(), priority), engine, None, None).finish()
         return time.perf_counter() - began
 
-    with closing(generator), ThreadPoolExecutor(1) as pool:
+    with closing(backend), ThreadPoolExecutor(1) as pool:
         for _ in range(2):
             first_token_s(system + tokens(QUESTION), -1)
         long, alone, behind = first_token_s(tokens(LONG), 0), [], []

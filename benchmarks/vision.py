@@ -109,7 +109,7 @@ def forced_logits(
     model: dsa_edge.Model, encodings: Encodings, file: bytes, text: str, detail: str, tokens: list[int]
 ) -> Any:
     """Ours for the same answer, in each mode."""
-    images = model.prompts.prepare(with_images(text, file), False, Options.of_keywords(image_detail=detail), 1).images
+    images = model.prompts.prepare(with_images(text, file), Options.of_keywords(image_detail=detail)).images
     while not (prompt := images.settled):
         images.advance(encodings)
     first = model.backend.prefill(prompt.tokens, 0, images=prompt.rows)[None]

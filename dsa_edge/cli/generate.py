@@ -30,8 +30,8 @@ from dsa_edge.files import read_json_value
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Stream
 from dsa_edge.runtime.images.parts import FORMAT_NAMES, ImageFile, with_images
-from dsa_edge.runtime.keywords import Options
-from dsa_edge.runtime.model import DEFAULT_MAX_TOKENS, Model, start
+from dsa_edge.runtime.keywords import DEFAULT_MAX_TOKENS, Options
+from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.options import THOUGHT_BUDGETS, Json
 from dsa_edge.runtime.prompts import Prompt, Prompts
 
@@ -76,7 +76,6 @@ class _Setup:
         self,
         bundle: Path,
         system: str | None,
-        max_tokens: int,
         reserve: int,
         backend: str,
         mode: str | None,
@@ -93,17 +92,17 @@ class _Setup:
     ) -> None:
         source = click.get_current_context().get_parameter_source  # what is left unsaid is the bundle's to choose
         asked = {name: value for name, value in asked.items() if source(name) != ParameterSource.DEFAULT}
-        self._asked, self._max_tokens = Options.of_keywords(**asked), max_tokens
+        Options.of_keywords(**asked)
         self._power, self._speculate = PowerSettings.of(power, power_log, allow_mode_switch), speculate
         self._bundle, self._backend, self._reserve = open_bundle(bundle, cache), backend, reserve
         self._sparsity = choose_sparsity(self._bundle, mode, rate, attention_budget, profile)
         self._rate_floor = 0 if mode is None and rate is None else self._sparsity.rate
         self.prompts = Prompts(self._bundle, context)
         self.opening = [] if system is None else [{"role": "system", "content": system}]
-        self.generation = {"max_tokens": max_tokens, **asked}
+        self.generation = asked
 
     def check(self, prompt: Prompt, raw: bool = False) -> None:
-        self.prompts.prepare(prompt, raw, self._asked, self._max_tokens)
+        self.prompts.prepare(prompt, Options.of_keywords(raw=raw, **self.generation))
 
     def start(self) -> Model:
         return start(

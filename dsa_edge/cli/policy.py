@@ -18,7 +18,7 @@ from dsa_edge.runtime.prompts import Prompts
 @click.argument("bundle", type=PATH)
 @click.argument("policy")
 @click.argument("prompts", nargs=-1, required=True)
-@click.option("--temperature", type=FiniteRange(0, 2), help="The request's.  [default: the bundle's, or else 0]")
+@click.option("--temperature", type=FiniteRange(min=0), help="The request's.  [default: the bundle's, or else 0]")
 @click.option("--mode", type=click.Choice(MODES), help="The server's.  [default: the bundle's]")
 @as_json
 def policy(

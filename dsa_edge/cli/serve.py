@@ -15,11 +15,11 @@ from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.options import without_nulls
 
 _SAMPLING = {
-    "temperature": FiniteRange(0, 2),
-    "top_k": click.IntRange(min=0),
+    "temperature": FiniteRange(min=0),
+    "top_k": click.IntRange(min=-1),
     "top_p": FiniteRange(0, 1),
     "min_p": FiniteRange(0, 1),
-    "seed": click.IntRange(min=0),
+    "seed": click.INT,
     "repetition_penalty": FiniteRange(0.1, 10),
     "presence_penalty": FiniteRange(-2, 2),
     "frequency_penalty": FiniteRange(-2, 2),

@@ -139,7 +139,7 @@ def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
     for line, task in tasks.items():
         task.images = [path.parent / image.expanduser() for image in task.images]
         try:
-            prompts.prepare(task.question, False, Options.of_keywords(tools=task.tools, **options), task.max_tokens)
+            prompts.prepare(task.question, Options.of_keywords(tools=task.tools, max_tokens=task.max_tokens, **options))
         except DsaEdgeError as error:
             raise DsaEdgeError(f"{path}, line {line}: {error}") from error
     return tasks

@@ -1,15 +1,23 @@
 """What Python's `generate` and `stream` return."""
 
+import asyncio
 import json
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.engine.request_state import State, TokenOutput, Usage
+from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.sampling import Logprob
+
+READ_AHEAD = 8  # tokens that are written for a stream before it waits for its reader
 
 Schema = Json | type[BaseModel]
 
@@ -40,22 +48,87 @@ class Answer(str):
         return {"role": "assistant", "content": str(self), **{key: value for key, value in extra.items() if value}}
 
 
-class Stream(Iterator[str]):
-    """Yields an answer's text in pieces of whole characters."""
+class _Doorbell:
+    """Lets the engine's thread wake a stream's reader, which is a thread or a task. It takes no lock."""
 
-    def __init__(self, state: State, turns: Generator[None, None, None], schema: Schema | None) -> None:
-        self._state, self._turns, self._schema = state, turns, schema
-        self._read: list[TokenOutput] = []
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._rings = SimpleQueue[None]()
+        self._wake_task: Callable[[], object] | None = None
+        self.for_each_piece = True
+
+    def ring(self) -> None:
+        if not (self.for_each_piece or self._state.done):
+            return
+        if self._rings.empty():
+            self._rings.put(None)
+        if wake_task := self._wake_task:
+            with suppress(RuntimeError):  # its loop has closed
+                wake_task()
+
+    def wait(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            self._rings.get()
+        if self._state.done:
+            self._rings.put(None)  # for another thread that waits, or for the wait that a signal handler interrupted
+
+    async def wait_async(self, ready: Callable[[], object]) -> None:
+        rung = asyncio.Event()
+        self._wake_task = partial(asyncio.get_running_loop().call_soon_threadsafe, rung.set)
+        try:
+            while not ready():
+                await rung.wait()
+                rung.clear()
+        finally:
+            self._wake_task = None
+
+
+class Stream(Iterator[str], AsyncIterator[str]):
+    """Yields an answer's text in pieces of whole characters, to `for` or to `async for`, in any thread."""
+
+    def __init__(self, state: State, engine: Engine, schema: Schema | None, model: object) -> None:
+        """Submits the request. `model` is kept for as long as the stream is, since its engine ends with it."""
         self.usage = state.usage
+        self._state = state
+        self._engine = engine
+        self._schema = schema
+        self._model = model
+        self._read: list[TokenOutput] = []
+        self._doorbell = _Doorbell(state)
+        state.read_ahead = READ_AHEAD
+        state.wake = self._doorbell.ring
+        self._cancel = weakref.finalize(self, _cancel, state, engine)
+        engine.submit(state)
 
     def __next__(self) -> str:
         return next(filter(None, (piece.text for piece in self.outputs())))
 
+    async def __anext__(self) -> str:
+        self._engine.check_usable()
+        while True:
+            await self._doorbell.wait_async(self._has_news)
+            if (piece := self._take()) is None:
+                raise StopAsyncIteration
+            if piece.text:
+                return piece.text
+
     def outputs(self) -> Iterator[TokenOutput]:
-        """In the place of the text alone, each token's `text`, `reasoning` and `logprob`."""
-        for _ in self._turns:
-            self._read.append(piece := self._state.pieces[0])
+        """Yields each token's `text`, `reasoning` and `logprob`, in the place of the text alone."""
+        while True:
+            self._wait(self._has_news)
+            if (piece := self._take()) is None:
+                return
             yield piece
+
+    def finish(self) -> Answer:
+        """Waits for the rest of the answer, and returns the whole of it."""
+        self._doorbell.for_each_piece = False
+        self._state.read_ahead = None
+        self._engine.wake()
+        self._wait(lambda: self._state.done)
+        while self._take():
+            pass
+        return self.answer
 
     @property
     def answer(self) -> Answer:
@@ -69,7 +142,39 @@ class Stream(Iterator[str]):
 
     def cancel(self) -> None:
         """Any thread may call it. The answer ends within a token, or a chunk of prefill."""
-        self._state.cancelled = True
+        self._cancel()
 
     def close(self) -> None:
-        self._turns.close()
+        """Ends the answer, waits until its `usage` is final, and drops what has not been read."""
+        self._cancel()
+        if not self._engine.forked:
+            self._doorbell.wait(lambda: self._state.done)
+        self._state.pieces.clear()
+
+    def _has_news(self) -> bool:
+        return bool(self._state.pieces) or self._state.done
+
+    def _wait(self, ready: Callable[[], object]) -> None:
+        self._engine.check_usable()
+        try:
+            self._doorbell.wait(ready)
+        except BaseException:  # as from Ctrl-C
+            self._cancel()
+            raise
+
+    def _take(self) -> TokenOutput | None:
+        """Returns the next piece, once there is one or the answer is done. After the last, it raises any error."""
+        state = self._state
+        if not state.pieces:
+            if state.error:
+                raise state.error
+            return None
+        self._read.append(state.pieces.popleft())
+        if state.read_ahead is not None:
+            self._engine.wake()
+        return self._read[-1]
+
+
+def _cancel(state: State, engine: Engine) -> None:
+    state.cancelled = True
+    engine.wake()

@@ -1,13 +1,10 @@
 """The generation loop, on tokens. Each turn serves the requests that the scheduler chooses."""
 
-import threading
 import time
-from collections import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from dsa_edge.backends.protocol import Backend
-from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
@@ -15,13 +12,13 @@ from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState,
 from dsa_edge.runtime.engine.scheduler import Turn, account, schedule
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.engine.turns import TurnRunner, flush
-from dsa_edge.runtime.errors import AbortedError, RequestError, blaming_the_request
+from dsa_edge.runtime.errors import RequestError, blaming_the_request
 from dsa_edge.runtime.sampling import Sampler
 from dsa_edge.runtime.steering import EnergyShares, Steering
 
 
 class Generator:
-    """Owns a back end's cache. Any thread may add a request, and the threads that wait for one take the turns."""
+    """Owns a back end's cache. Any thread may add a request or list them, and one thread takes the turns."""
 
     def __init__(
         self,
@@ -39,19 +36,20 @@ class Generator:
         self._runner, self._cache = TurnRunner(backend, meter, drafts), PrefixCache(self._slots)
         self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
         self._steering, self._energy = steering, EnergyShares()
-        self.requests: list[State] = []  # in order of arrival. It is replaced and never changed, so any thread may read
+        self._requests: list[State] = []
         self.served: list[State] = []  # by the latest turn
         self.active: list[State] = []  # those, and the others that take turns with them
-        self.latest = Sparsity()  # that the latest decode step ran with
         self.on_end: Callable[[State], None] = lambda state: None  # called just before a request is done
-        self._latest_of_thread = threading.local()
-        self._turns, self._changed, self._driving, self._closed = 0, threading.Condition(), False, False
+        self._turns = 0
+
+    @property
+    def requests(self) -> list[State]:
+        """Those that have not ended, in order of arrival."""
+        return self._requests.copy()
 
     def add(self, state: State) -> None:
-        with self._changed:
-            if self._closed:
-                raise DsaEdgeError("The model is closed. Load it again.")
-            state.usage.prompt_tokens, self.requests = len(state.prompt), [*self.requests, state]
+        state.usage.prompt_tokens = len(state.prompt)
+        self._requests.append(state)
 
     def run(
         self,
@@ -62,84 +60,59 @@ class Generator:
         usage: Usage,
         reuse: bool,
         steering: Steering | None = None,
-    ) -> abc.Generator[int, None, None]:
-        """Yields one request's tokens, for a benchmark. Its prompt is prefilled in one turn."""
+    ) -> Iterator[int]:
+        """Yields one request's tokens, and takes the turns itself, for a benchmark. Its prefill is one turn."""
         state = GenerationState(prompt, max_tokens, sampler, None, FixedCompute(sparsity), usage=usage, reuse=reuse)
         state.chunked = False
         self._steering = steering
-        for index, _ in enumerate(self.follow(state)):
-            yield usage.tokens[index]
-
-    def follow(self, state: State) -> abc.Generator[None, None, None]:
-        """Adds the request and takes turns. It yields for each of `state.pieces`, which is there until it resumes."""
-        earlier, self._latest_of_thread.state = getattr(self._latest_of_thread, "state", None), state
-        if earlier and not earlier.done and self._slots == 1:  # nobody reads it, and it would hold the only slot
-            earlier.error, earlier.cancelled = _superseded(), True
-            earlier.pieces.clear()
         self.add(state)
         try:
-            while state.pieces or not state.done:
-                if state.pieces:
-                    yield
-                    with suppress(IndexError):  # it was cleared meanwhile
-                        state.pieces.popleft()
-                    continue
-                self._drive(state)
-            if state.error:
-                raise state.error
+            while not state.done:
+                written = len(usage.tokens)
+                self.turn()
+                yield from usage.tokens[written:]
         finally:
             state.cancelled = True
-            self._drive(state, waits=False)
+            self._end_finished()
+        if state.error:
+            raise state.error
 
-    def turn(self) -> bool:
-        """For a thread that takes every turn itself. It is False if there was nothing to do.
+    def turn(self) -> list[State]:
+        """Schedules a turn, runs it, and ends what has finished. Returns the requests that it served, if any.
 
-        If the back end fails, the requests that it was serving end with the error, and the error is raised too.
+        If the back end fails, those requests end with the error.
         """
         self._end_finished()
-        if not (requests := self.requests):
-            self.served = []
-            return False
-        turn, began = schedule(requests, self._slots, self.parallel, self._turns), time.monotonic()
+        everyone = self.requests
+        requests = [state for state in everyone if not state.paused]
+        if not requests:
+            return []
+        turn = schedule(requests, self._slots, self.parallel, self._turns)
+        if turn.requests[0].slot is None and not turn.evicted:
+            turn.evicted = self._paused_victim(everyone, requests)
         self._turns += 1
+        began = time.monotonic()
         try:
             self._take(turn)
-        except BaseException as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             for state in turn.requests:
                 state.error = error
-            raise
-        finally:
-            account(requests, turn, self._turns, time.monotonic() - began)
-            self._end_finished()
-        return True
+        account(requests, turn, self._turns, time.monotonic() - began)
+        self._end_finished()
+        return turn.requests
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.wait_for(lambda: not self._driving)
-            for state in self.requests:
-                state.error = state.error or _superseded()
-            self._end_finished()
-            self._changed.notify_all()
-        self.backend.close()
+    def abort(self, error: BaseException) -> None:
+        """Ends every request that has not finished with that error."""
+        for state in self.requests:
+            state.error = state.error or error
+        self._end_finished()
 
-    def _drive(self, state: State, waits: bool = True) -> None:
-        """Takes a turn, or waits for the thread that is taking one. Without `waits`, it only tidies up."""
-        with self._changed:
-            if self._driving or state.done or self._closed:
-                if waits and not (state.done or state.pieces):
-                    self._changed.wait()
-                return
-            self._driving = True
-        try:
-            self.turn() if waits else self._end_finished()
-        except Exception as error:
-            if not any(other.error is error for other in self.served):  # each of those raises it in its own thread
-                raise
-        finally:
-            with self._changed:
-                self._driving = False
-                self._changed.notify_all()
+    def _paused_victim(self, everyone: Sequence[State], running: Sequence[State]) -> State | None:
+        """The scheduler counts a paused request's slot as free. Returns the one to evict, if no other slot is."""
+        holders = [state for state in everyone if state.slot is not None]
+        if len(holders) < self._slots:
+            return None
+        return min((state for state in holders if state not in running), key=lambda state: state.latest_turn)
 
     def _take(self, turn: Turn[State]) -> None:
         first, steering, changed = turn.requests[0], self._steering, turn.requests != self.served
@@ -153,7 +126,7 @@ class Generator:
             fresh = [first.usage] if first.started is None else []
             self._energy.charge(steering, [state.usage for state in turn.requests], fresh)
         if turn.evicted:
-            turn.evicted.slot, turn.evicted.position = None, 0
+            turn.evicted.lose_slot()
         if first.started is None and not self._begin(first):
             return
         if first.slot is None and not first.encoding:
@@ -165,12 +138,9 @@ class Generator:
             self._runner.encode(first)
         elif first.prefilled:
             self._runner.decode(turn.requests, steering)
-            self.latest = first.steps[-1].sparsity if first.steps else self.latest
         else:
             self._runner.prefill(first)
             self._cache.fill(first.slot or 0, first.cache_keys[: first.position])
-            if steering and first.prefilled:  # so that an answer that nobody reads on comes to count as rest
-                steering.governor.decoding()
 
     def _begin(self, state: State) -> bool:
         state.started = time.monotonic()
@@ -205,8 +175,7 @@ class Generator:
                 self._end(state)
 
     def _end(self, state: State) -> None:
-        with self._changed:
-            self.requests = [other for other in self.requests if other is not state]
+        self._requests.remove(state)
         if state in self.served and self._steering:
             self._energy.charge(self._steering, [other.usage for other in self.served if other in self.requests])
         if self._steering and not self.requests:
@@ -217,8 +186,6 @@ class Generator:
                 flush(state)
         state.waited_s = state.waited_s if state.started else time.monotonic() - state.arrived
         self.on_end(state)
-        state.slot, state.done = None, True
-
-
-def _superseded() -> AbortedError:
-    return AbortedError("The model was closed or began another answer. Finish one stream at a time.")
+        state.slot = None
+        state.done = True
+        state.wake()

@@ -3,53 +3,74 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.answer import Schema
 from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.images.parts import Channels
-from dsa_edge.runtime.options import ChatOptions, ImageOptions, Json, SamplingOptions, schema_format, without_nulls
-from dsa_edge.runtime.sampling import Sampler
+from dsa_edge.runtime.options import (
+    DEFAULT_CALL_MODE,
+    ChatOptions,
+    ImageOptions,
+    Json,
+    Priority,
+    SamplingOptions,
+    TopLogprobs,
+    schema_format,
+)
 
+DEFAULT_MAX_TOKENS = 256
 _CHOICES = ("none", "auto", "required")
 
 
+def _as_count(logprobs: Any) -> Any:
+    """True asks for each token's own logprob and no others, and False for none."""
+    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+
 class Options(SamplingOptions, ChatOptions, ImageOptions):
+    """The keywords of `generate` and `stream`. Those that a request over HTTP has too have the same ranges there."""
+
+    max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1)
+    raw: bool = False  # the prompt is text to continue
+    reuse_cache: bool = False  # skip the start that the prompt shares with a cached one
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None  # of the likeliest tokens, beside each
+    priority: Priority = 0
+    mode: str | None = None
+    profile: str | None = None
+    thought_mode: str | None = None
+    call_mode: str = DEFAULT_CALL_MODE
     image_detail: Detail = "auto"  # of an image that does not give its own
     image_channels: Annotated[Channels, BeforeValidator(lambda given: str(given).upper())] = "RGB"  # of an array
 
     @classmethod
     def of_keywords(
         cls,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
+        temperature: float | None = None,
         schema: Schema | None = None,
         tools: Sequence[Json] | None = None,
         tool_choice: str | Json = "auto",
         logit_bias: dict[int, float] | None = None,
         **others: Any,
     ) -> "Options":
-        """The first four may go past the limits of OpenAI's API."""
+        """Validates Python's keywords. It is greedy until it is given a temperature, whatever the bundle's is."""
         if unknown := others.keys() - cls.model_fields.keys():
             raise TypeError(f"There is no option {min(unknown)!r}.")
-        Sampler(temperature, top_k or 0, 1.0 if top_p is None else top_p, seed)
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             schema = schema.model_json_schema()
         if schema is not None:
             others["response_format"] = schema_format(schema)
         if isinstance(tool_choice, str) and tool_choice not in _CHOICES:
             tool_choice = {"type": "function", "function": {"name": tool_choice}}
-        others |= {"tool_choice": tool_choice, "logit_bias": {str(key): b for key, b in (logit_bias or {}).items()}}
+        others["temperature"] = temperature or 0
+        others["tool_choice"] = tool_choice
+        others["logit_bias"] = {str(token): bias for token, bias in (logit_bias or {}).items()}
         others["tools"] = [_as_tool(tool) for tool in tools or ()]
         try:
-            options = cls.model_validate(others, strict=False)
+            return cls.model_validate(others, strict=False)
         except ValidationError as error:
             raise DsaEdgeError(f"An option is invalid: {explain(error)}.") from error
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return options.model_copy(update=without_nulls(sampling))
 
 
 def _as_tool(tool: Any) -> Any:

@@ -1,6 +1,7 @@
 """The Python API: `load` a bundle, then `generate` or `stream`."""
 
 import threading
+import weakref
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,10 +15,11 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
-from dsa_edge.runtime.answer import Answer, Schema, Stream
+from dsa_edge.runtime.answer import Answer, Stream
 from dsa_edge.runtime.engine.drafting import Sources, choose_speculate
 from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
+from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.images.parts import with_images
@@ -25,10 +27,6 @@ from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.steering import Steering
-
-DEFAULT_MAX_TOKENS = 256
-DEFAULT_CALL_MODE = "dense"  # a call may move something
-MAX_TOP_LOGPROBS = 20
 
 
 class Model:
@@ -49,71 +47,60 @@ class Model:
         self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
         meter, drafts = TrafficMeter(bundle.manifest), Sources.of(speculate, bundle.manifest.architecture)
         self.generator = Generator(backend, parallel, steering, meter, drafts)
+        self.engine = Engine(self.generator)
+        weakref.finalize(self, self.engine.stop)
         self.usage = Usage()  # of the latest answer that any thread began
 
     def stream(
-        self,
-        prompt: Prompt,
-        *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
-        raw: bool = False,
-        reuse_cache: bool = False,
-        schema: Schema | None = None,
-        logprobs: int | None = None,
-        mode: str | None = None,
-        profile: str | None = None,
-        thought_mode: str | None = None,
-        call_mode: str | None = None,
-        priority: int = 0,
-        cancel: threading.Event | None = None,
-        images: Any = None,
-        **options: Any,
+        self, prompt: Prompt, *, cancel: threading.Event | None = None, images: Any = None, **keywords: Any
     ) -> Stream:
-        """Yield the answer in pieces of whole characters. Bad arguments raise before the first piece.
+        """Begins an answer, and returns it as a stream. Bad arguments raise here.
 
-        `prompt` is a user's message, or a list of {"role", "content"} messages. With `raw` it is text to continue.
-        `reuse_cache` skips the start that this prompt shares with a cached one. `logprobs` is how many of the likeliest
-        tokens to report beside each. `images` are a path, a file's bytes, a PIL image or an RGB array, or a list of
-        those, and go before the user's latest text. The other `options` are those of `Options.of_keywords`.
+        `prompt` is a user's message, or a list of {"role", "content"} messages. `images` are a path, a file's bytes, a
+        PIL image or an array, or a list of those, and go before the user's latest text. The `keywords` are the fields
+        of `Options`.
         """
-        if max_tokens < 1:
-            raise DsaEdgeError(f"max_tokens {max_tokens} is out of range. It must be 1 or more.")
-        if logprobs is not None and not 0 <= logprobs <= MAX_TOP_LOGPROBS:
-            raise DsaEdgeError(f"logprobs {logprobs} is out of range. It must be from 0 to {MAX_TOP_LOGPROBS}.")
-        asked = Options.of_keywords(schema=schema, **options).with_defaults(self.manifest.sampling)
-        asked.check_length(max_tokens)
-        compute = self._compute(mode, profile, {"thought": thought_mode, "call": call_mode or DEFAULT_CALL_MODE})
+        self.engine.check_usable()
+        options = Options.of_keywords(**keywords).with_defaults(self.manifest.sampling)
+        options.check_length(options.max_tokens)
+        compute = self._compute(options)
         if images is not None:
             prompt = with_images(prompt, images)
-        tokens, plan, matcher, pictured = self.prompts.prepare(prompt, raw, asked, max_tokens)
-        top = None if logprobs is False else 0 if logprobs is True else logprobs
-        chooser = LogitsProcessor(asked, tokens, self.manifest.architecture.vocabulary, top, self.manifest.stop_tokens)
-        decode = self.prompts.tokenizer.decoder(tokens if raw else ())
-        reader = plan.reader(decode, chooser, asked.stops, matcher, self.manifest.stop_tokens)
-        state = GenerationState(tokens, max_tokens, chooser, reader, compute, priority=priority, reuse=reuse_cache)
-        state.cancel_asked = cancel.is_set if cancel else state.cancel_asked
-        state.images, self.usage = pictured, state.usage
-        return Stream(state, self.generator.follow(state), schema)
+        tokens, plan, matcher, pictured = self.prompts.prepare(prompt, options)
+        stop_tokens = self.manifest.stop_tokens
+        processor = LogitsProcessor(
+            options, tokens, self.manifest.architecture.vocabulary, options.logprobs, stop_tokens
+        )
+        decode = self.prompts.tokenizer.decoder(tokens if options.raw else ())
+        reader = plan.reader(decode, processor, options.stops, matcher, stop_tokens)
+        state = GenerationState(tokens, options.max_tokens, processor, reader, compute, images=pictured)
+        state.priority = options.priority
+        state.reuse = options.reuse_cache
+        if cancel:
+            state.cancel_asked = cancel.is_set
+        self.usage = state.usage
+        return Stream(state, self.engine, keywords.get("schema"), self)
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:
         """The whole answer. It takes the options of `stream`."""
-        stream = self.stream(prompt, **options)
-        for _ in stream:
-            pass
-        return stream.answer
+        return self.stream(prompt, **options).finish()
 
     def cancel(self) -> None:
         """Ends every answer that is being written or is waiting, within a token or a chunk of prefill."""
         for state in self.generator.requests:
             state.cancelled = True
+        self.engine.wake()
 
     @cached_property
     def _profiles(self) -> dict[str, Profile]:
         return read_profiles(self._bundle)
 
-    def _compute(self, mode: str | None, profile: str | None, segments: dict[str, str | None]) -> FixedCompute:
+    def _compute(self, options: Options) -> FixedCompute:
         """Chooses an answer's sparsity. A `mode` is a floor, and an empty `profile` is the bundle's calibration."""
         usual, manifest = self.sparsity, self.manifest
+        mode = options.mode
+        profile = options.profile
+        segments = {"thought": options.thought_mode, "call": options.call_mode}
         if profile and profile not in self._profiles:
             known = ", ".join(self._profiles) or "none"
             raise DsaEdgeError(f"There is no profile {profile!r}. The bundle has: {known}.")
@@ -126,9 +113,13 @@ class Model:
         return FixedCompute(usual, rungs if mode is None else (), None, own)
 
     def close(self) -> None:
-        """Release the back end's memory, and leave the board as it was found."""
+        """Releases the back end's memory, and leaves the board as it was found. A signal handler may call it."""
+        if self.engine.forked:  # they are the parent's
+            return
         try:
-            self.generator.close()
+            self.engine.stop()
+            self.engine.join()
+            self.backend.close()
         finally:
             if self.steering:
                 self.steering.close()

@@ -8,7 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator,
 from dsa_edge.bundle.manifest import SamplingDefaults
 from dsa_edge.runtime.errors import RequestError
 
+DEFAULT_CALL_MODE = "dense"  # a call may move something
 MAX_TOOLS = 64
+MAX_TOP_LOGPROBS = 20
+_MOST_PRIORITY = 2**31
 _MAX_BIASES = 1024
 _MAX_STOP_TOKENS = 1024
 # The most tokens that a thought may have, by `reasoning_effort`.
@@ -19,6 +22,8 @@ Ignored = Annotated[Any, Field(description="Accepted and ignored.")]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Priority = Annotated[int, Field(ge=-_MOST_PRIORITY, le=_MOST_PRIORITY)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -129,7 +134,7 @@ Sampled = TypeVar("Sampled", bound="SamplingOptions")
 
 
 class SamplingOptions(StrictBody):
-    temperature: float = Field(default=0, ge=0, le=2, description="By default the server's or the bundle's, or else 0.")
+    temperature: float = Field(default=0, ge=0, description="By default the server's or the bundle's, or else 0.")
     top_p: float = Field(default=1, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1, description="0 or -1 is no limit.")
     min_p: float = Field(default=0, ge=0, le=1, description="A share of the likeliest token's probability.")

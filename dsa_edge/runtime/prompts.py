@@ -57,14 +57,15 @@ class Prompts:
     def _encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer)
 
-    def prepare(self, prompt: Prompt, raw: bool, options: Options, max_tokens: int) -> PreparedPrompt:
+    def prepare(self, prompt: Prompt, options: Options) -> PreparedPrompt:
         """A program trusts its own schemas and images, so no worker is used."""
+        raw = options.raw
         if raw and (chat_only := [name for name, value in options if name in _CHAT_ONLY and value]):
             raise DsaEdgeError(f"{chat_only[0]} goes through the chat template, which a raw prompt skips. Drop one.")
         (tokens, images), plan = self._encode(prompt, raw, options), AnswerPlan.of_text(options)
         plan = plan.stopping_at(options.stops, self.tokenizer)
         if not raw:
-            plan = plan.in_chat(options, self._encoder, tokens, min(max_tokens, self.context - len(tokens)))
+            plan = plan.in_chat(options, self._encoder, tokens, min(options.max_tokens, self.context - len(tokens)))
         if (grammar := plan.grammar(self._vocabulary)) is None:
             return PreparedPrompt(tokens, plan, None, images)
         relax = partial(AnswerPlan.relaxed_grammar, vocabulary=self._vocabulary)

@@ -75,7 +75,7 @@ def test_an_image_in_a_tools_result_stays_in_its_place(seeing, model, template, 
         {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "camera", "arguments": "{}"}}]},
         {"role": "tool", "content": [{"type": "text", "text": "Seen"}, {"type": "image", "image": PHOTO}]},
     ]
-    images = prompts.prepare(messages, False, Options.of_keywords(image_detail="low"), 1).images
+    images = prompts.prepare(messages, Options.of_keywords(image_detail="low")).images
     images.advance(encodings := Encodings(model.backend))
     images.advance(encodings)
     assert shown in prompts.tokenizer.spell(images.settled.tokens) and len(images.settled.embeddings) == 16

@@ -95,22 +95,17 @@ def test_modes_count_their_rates(bundle):
         ("x" * 10**7, {}, "far longer"),
         ("a\udc80", {}, "not UTF-8"),
         ([{"role": "user"}], {}, "malformed"),
-        ("Hi", {"max_tokens": 0}, "max_tokens 0"),
-        ("Hi", {"top_p": 0}, "top-p 0"),
+        ("Hi", {"max_tokens": 0}, "max_tokens"),
+        ("Hi", {"max_tokens": 2.5}, "max_tokens"),
+        ("Hi", {"top_p": 1.5}, "top_p"),
+        ("Hi", {"priority": "high"}, "priority"),
+        ("Hi", {"logprobs": 21}, "logprobs"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_bad_arguments_raise_before_the_first_piece(model, prompt, options, message):
     with pytest.raises(DsaEdgeError, match=message):
         model.stream(prompt, **options)
-
-
-def test_a_stream_does_not_go_on_from_another_answers_cache(model):
-    first = model.stream("Hi", temperature=1, seed=0)
-    next(first)
-    model.generate("Other", max_tokens=2)
-    with pytest.raises(DsaEdgeError, match="another answer"):
-        list(first)
 
 
 def test_a_closed_model_says_so(model):

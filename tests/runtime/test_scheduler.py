@@ -83,7 +83,7 @@ def test_under_endless_urgent_requests_every_request_ends_and_no_slot_is_shared(
         chosen = schedule(requests, slots, parallel, turn)
         assert 1 <= len(chosen.requests) <= parallel
         if lost := chosen.evicted:
-            lost.slot, lost.prefilled, done[lost] = None, False, 0
+            lost.slot, lost.prefilled, lost.slot_s, done[lost] = None, False, 0, 0
         account(requests, chosen, turn + 1, 1.0)
         for one in chosen.requests:
             one.slot = min({*range(slots)} - {other.slot for other in requests}) if one.slot is None else one.slot

@@ -54,7 +54,7 @@ def calls_of(model, schema, arguments, **more):
 
 def allows(model, text, **options):
     """Whether the grammar lets the model write it."""
-    return model.prompts.prepare("Hi", False, Options.of_keywords(**options), 99).matcher.take_text(text)
+    return model.prompts.prepare("Hi", Options.of_keywords(**options)).matcher.take_text(text)
 
 
 def allows_call(model, schema, arguments):

@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 
 import dsa_edge
+from dsa_edge.runtime.answer import READ_AHEAD
 from tests.support.sharing import LONG, SAMPLED, model_of, queued, spy
 
 
@@ -90,8 +91,10 @@ def test_a_cancelled_answer_keeps_what_it_had_written(bundle):
     stream = model_of(bundle, 1).stream("Hello", **SAMPLED)
     list(islice(stream.outputs(), 5))
     stream.cancel()
-    list(stream)
-    assert (len(stream.usage.tokens), stream.usage.finish_reason) == (5, "cancelled")
+    rest = list(stream.outputs())
+    assert (
+        5 <= len(stream.usage.tokens) == 4 + len(rest) <= 5 + READ_AHEAD and stream.usage.finish_reason == "cancelled"
+    )
 
 
 def test_more_conversations_than_fit_are_refused_with_the_number_that_would(bundle, monkeypatch):

@@ -187,7 +187,7 @@ def test_special_token_text_stays_text_in_a_message_and_in_a_tool(served):
         ({"typical_p": 0.1}, "typical_p"),
         ({"reasoning_effort": "utmost"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities[0]"),
-        ({"temperature": 3}, "temperature"),
+        ({"temperature": -1}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": ""}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),

@@ -9,7 +9,7 @@ def test_openapi_describes_the_bodies(served):
     document = served.http.get("/openapi.json").json()
     body = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     described = document["components"]["schemas"][body["$ref"].removeprefix("#/components/schemas/")]
-    assert described["properties"]["temperature"]["maximum"] == 2
+    assert described["properties"]["top_p"]["maximum"] == 1
 
 
 def test_schemathesis_gets_no_server_error(served, tmp_path):

@@ -114,8 +114,9 @@ class GenerationState(Generic[Given]):
     allowance: Given
     arrived: float = field(default_factory=time.monotonic)
     usage: Usage = field(default_factory=Usage)
-    pieces: deque[TokenOutput] = field(default_factory=deque)  # the context bounds it, so nothing waits for a reader
-    wake: Callable[[], None] = lambda: None
+    pieces: deque[TokenOutput] = field(default_factory=deque)  # that its caller has not read yet
+    read_ahead: int | None = None  # the unread pieces at which it pauses. With None, the context alone bounds them
+    wake: Callable[[], None] = lambda: None  # called on the engine's thread, for each piece and at its end
     waited_s: float = 0.0  # in the queue
     cancelled: bool = False
     done: bool = False
@@ -138,6 +139,18 @@ class GenerationState(Generic[Given]):
     steps: list[DecodeStep] = field(default_factory=list, init=False)  # one for each row of the answer
     drafter: Drafter | None = field(default=None, init=False)
     draft_entry: int = field(default=0, init=False)  # that the draft layer's cache is filled up to
+
+    def lose_slot(self) -> None:
+        """Gives up its cache. It never pauses afterwards, or two slow readers would take one slot in turns."""
+        self.slot = None
+        self.position = 0
+        self.slot_s = 0.0
+        self.read_ahead = None
+
+    @property
+    def paused(self) -> bool:
+        """Whether it waits for its reader. It then takes no turn, and any other request may have its slot."""
+        return self.read_ahead is not None and len(self.pieces) >= self.read_ahead
 
     @property
     def prefilled(self) -> bool:

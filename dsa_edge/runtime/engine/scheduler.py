@@ -70,8 +70,6 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
 def account(requests: Sequence[Request], turn: Turn[Request], number: int, seconds: float) -> None:
     """Records who had a turn, and who waited behind it. `number` counts the turns from 1."""
     priority = min(request.priority for request in turn.requests)
-    if turn.evicted:
-        turn.evicted.slot_s = 0.0
     for request in requests:
         lost_its_slot = request.admitted and request.slot is None
         if request in turn.requests:

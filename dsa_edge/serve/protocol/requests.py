@@ -13,8 +13,10 @@ from dsa_edge.runtime.options import (
     Ignored,
     ImageOptions,
     Json,
+    Priority,
     SamplingOptions,
     StrictBody,
+    TopLogprobs,
     without_nulls,
 )
 from dsa_edge.serve.protocol.dialects import translated
@@ -22,7 +24,6 @@ from dsa_edge.serve.protocol.dialects import translated
 MAX_MESSAGES = 1024
 MAX_IMAGES = 512
 MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 1 << 20, 16 << 20
-_MOST_PRIORITY = 2**31
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
@@ -154,9 +155,7 @@ class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     """What every route that generates takes."""
 
     model: str = Field("", description="Any name means the model that is served.")
-    priority: int | None = Field(
-        default=None, ge=-_MOST_PRIORITY, le=_MOST_PRIORITY, description="Lower goes first. It is 0 unless a rule says."
-    )
+    priority: Priority | None = Field(default=None, description="Lower goes first. It is 0 unless a rule says.")
     cache_prompt: bool = Field(default=True, description="Start from a cached prompt. The answer is the same.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -198,7 +197,7 @@ class Conversation(ChatOptions):
 class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=20)
+    top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)
     prediction: Ignored = None
     verbosity: Verbosity = None
@@ -210,7 +209,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
 class CompletionRequest(GenerationRequest):
     prompt: str | Annotated[list[int], Field(fail_fast=True)]
-    logprobs: int | None = Field(default=None, ge=0, le=20)
+    logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: Literal[1] = 1
 

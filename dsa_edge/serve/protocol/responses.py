@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from dsa_edge.runtime.images.framing import Detail
-from dsa_edge.runtime.options import MAX_TOOLS, Effort, Function, Ignored, Json, JsonSchema, StrictBody, without_nulls
+from dsa_edge.runtime.options import (
+    MAX_TOOLS,
+    Effort,
+    Function,
+    Ignored,
+    Json,
+    JsonSchema,
+    StrictBody,
+    TopLogprobs,
+    without_nulls,
+)
 from dsa_edge.serve.protocol.errors import ApiError, unsupported
 from dsa_edge.serve.protocol.requests import (
     MAX_MESSAGES,
@@ -160,7 +170,7 @@ class ResponsesRequest(RequestOptions):
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: Json = Field(default={})
     include: list[str] = Field(default=[], max_length=16)
-    top_logprobs: int = Field(default=0, ge=0, le=20)
+    top_logprobs: TopLogprobs = 0
     background: Literal[False] = False
     store: bool = Field(default=True, description="Keep its items in memory, for previous_response_id.")
     previous_response_id: str | None = Field(default=None, max_length=128)

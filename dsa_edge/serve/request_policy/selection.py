@@ -10,7 +10,7 @@ from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
-from dsa_edge.runtime.model import DEFAULT_CALL_MODE
+from dsa_edge.runtime.options import DEFAULT_CALL_MODE
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import SparsityParams

@@ -1,4 +1,4 @@
-"""The one thread that takes the model's turns, and the limit on the requests that wait for them."""
+"""The daemon's hold on its model: loading it, the limit on the requests that wait for it, and giving it up."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from dsa_edge.runtime.engine.request_state import State
+from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.model import Model
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, unavailable
@@ -28,7 +29,7 @@ def _chore(work: Callable[[], None]) -> None:
 
 
 class Scheduler:
-    """After an error in the model nothing about it is trusted, so the thread ends.
+    """Admits jobs to the model's engine. After an error in the model nothing about it is trusted, so it stops.
 
     An error in what belongs to one job (its sampling, its grammar or its text) fails that job alone.
     """
@@ -45,7 +46,7 @@ class Scheduler:
         self.on_turn: Callable[[list[State]], None] = lambda served: None
         self.beats = 0  # turns and moments of rest: what the watchdog is fed by
         self._beaten = time.monotonic()
-        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="model", daemon=True)
 
     @property
     def ready(self) -> bool:
@@ -111,8 +112,7 @@ class Scheduler:
             if self._stopping or not self.model:
                 raise unavailable("is stopping" if self._stopping else "is still loading the model")
             job.cancel_asked = lambda: self._stopping
-            self.model.generator.add(job)
-            self._changed.notify()
+            self.model.engine.submit(job)
 
     def cancel(self, job: RequestState) -> None:
         job.cancelled = True
@@ -146,27 +146,31 @@ class Scheduler:
         try:
             with self._open_model() as model:
                 self._beat()
-                self.model, model.generator.on_end = model, self._end
-                while self._wait():
-                    model.generator.turn()
-                    self.on_turn(model.generator.served)
-                    self._beat()
+                model.generator.on_end = self._end
+                model.engine.on_turn = self._after_turn
+                self.model = model
+                self._wait_for_stop(model.engine)
         except BaseException as error:
             self.fault = self.fault or error  # closing a faulted GPU fails too
         finally:
             self.stop()
 
-    def _wait(self) -> bool:
+    def _after_turn(self, served: list[State]) -> None:
+        _chore(lambda: self.on_turn(served))
+        self._beat()
+
+    def _wait_for_stop(self, engine: Engine) -> None:
         with self._changed:
-            while not (self.jobs or self._stopping):
-                self._beat()
+            while not self._stopping:
+                if not (self.jobs or engine.working):
+                    self._beat()
                 self._changed.wait(_IDLE_BEAT_S)
-            return not self._stopping
 
     def _end(self, state: State) -> None:
         job, error = cast(RequestState, state), state.error
         if error and not isinstance(error, RequestError):
-            self.fault, self._stopping = error, True
+            self.fault = error
+            self.stop()
             job.error = ApiError(f"The model failed, and the server is stopping: {error}", code="fault", status=500)
         elif error:
             job.error = as_api_error(error).with_traceback(None)
@@ -175,7 +179,7 @@ class Scheduler:
         if job.started:
             self._job_s += 0.2 * (time.monotonic() - job.started - self._job_s)
             _chore(lambda: self._observe(job))
-        job.done = True
+        job.done = True  # before the grammar's worker is given back, which its client need not wait for
         _chore(job.wake)
         if job.matcher:
             _chore(job.matcher.close)
