@@ -170,7 +170,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
                 raise state.error
             return None
         self._read.append(state.pieces.popleft())
-        if state.read_ahead is not None:
+        if len(state.pieces) >= READ_AHEAD - 1:  # it may have paused
             self._engine.wake()
         return self._read[-1]
 

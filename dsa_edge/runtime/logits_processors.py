@@ -56,7 +56,7 @@ class LogitsProcessor(Sampler):
         self._stops = set(request.stop_token_ids) | (set() if request.ignore_eos else self._own_stops)
         self._counts: dict[int, int] = {}  # of the answer's tokens
         self._in_prompt = np.unique(prompt)
-        self._prompt_length = len(prompt)
+        self._least_length = len(prompt) + request.min_tokens
         self._tokens = list(prompt)  # and then those of the answer that were chosen here
         self.constraint: TokenConstraint | None = None
         self.forced = deque[int]()  # the next tokens, whatever the model would choose
@@ -76,7 +76,7 @@ class LogitsProcessor(Sampler):
 
     @property
     def _too_short(self) -> bool:
-        return len(self._tokens) - self._prompt_length < self._request.min_tokens
+        return len(self._tokens) < self._least_length
 
     @property
     def min_tokens(self) -> int:

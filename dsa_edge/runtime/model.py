@@ -100,7 +100,7 @@ class Model:
         usual, manifest = self.sparsity, self.manifest
         mode = options.mode
         profile = options.profile
-        segments = {"thought": options.thought_mode, "call": options.call_mode}
+        segments = {"thought": options.thought_mode, "call": options.call_mode if options.tools else None}
         if profile and profile not in self._profiles:
             known = ", ".join(self._profiles) or "none"
             raise DsaEdgeError(f"There is no profile {profile!r}. The bundle has: {known}.")

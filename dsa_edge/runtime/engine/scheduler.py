@@ -38,6 +38,8 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
 
     `requests` are in order of arrival, and `turn` counts the turns. There is at least one request.
     """
+    if len(requests) == 1:  # the usual case, and this runs for every token
+        return Turn([*requests], [*requests])
     ranked = sorted(requests, key=lambda request: (request.priority, request.latest_turn if _urgent(request) else 0))
     holders = [request for request in ranked if request.slot is not None]
     starved = next((request for request in requests if request.overtaken_s >= STARVED_S), None)
@@ -69,13 +71,12 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
 
 def account(requests: Sequence[Request], turn: Turn[Request], number: int, seconds: float) -> None:
     """Records who had a turn, and who waited behind it. `number` counts the turns from 1."""
-    priority = min(request.priority for request in turn.requests)
     for request in requests:
         lost_its_slot = request.admitted and request.slot is None
         if request in turn.requests:
             request.latest_turn = number
             request.slot_s += seconds
-        elif request.priority > priority or lost_its_slot:
+        elif lost_its_slot or any(request.priority > served.priority for served in turn.requests):
             request.overtaken_s += seconds
 
 
