@@ -157,7 +157,7 @@ def test_a_users_images_calibrate_and_tune_it_and_drafts_change_no_answer(tmp_pa
     assert "pictures" in {comparison.text for comparison in tuned.manifest.tuning.comparisons}
     assert np.array_equal(*(one.graph.weights["vision.patches.levels"] for one in (tuned, own)))
     backend = OrtBackend(tuned.graph, tuned.manifest.architecture, 400, exact=True)
-    plain = Model(tuned, Prompts(tuned, 400), Sparsity(), backend).generate(MESSAGES, max_tokens=40)
+    plain = Model(tuned, Prompts(tuned, 400), Sparsity(), backend, speculate="off").generate(MESSAGES, max_tokens=40)
     drafted = Model(tuned, Prompts(tuned, 400), Sparsity(), backend, speculate="auto").generate(MESSAGES, max_tokens=40)
     assert drafted.usage.tokens == plain.usage.tokens and drafted.usage.steps < plain.usage.steps
 

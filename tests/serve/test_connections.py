@@ -111,7 +111,7 @@ def test_it_serves_on_when_its_descriptors_run_out(bundle):
 
 
 def test_large_bodies_that_arrive_together_are_bounded(served, monkeypatch):
-    monkeypatch.setattr(middleware, "_HELD_BYTES", 100_000)
+    monkeypatch.setattr(middleware, "MAX_HELD_BYTES", 100_000)
     with connect(served.address, POST + b"Content-Length: 999999\r\n\r\n" + b" " * 90_000):
         assert served.post().status_code == 200  # by which time that body is held, and cannot be the one refused
         assert eventually(lambda: served.post(user="x" * 90_000).status_code == 429)

@@ -48,11 +48,13 @@ def test_an_urgent_request_preempts_and_takes_the_place_of_a_lesser_one_in_a_ful
     assert found["preemptions_total",] == found["queue_seconds_count", "-1"] == found["queue_seconds_count", "3"] == 1
 
 
-def test_a_rules_priority_wins_over_the_requests_and_robot_makes_safety_urgent(bundle):
+def test_robot_makes_a_stop_urgent_and_the_waits_are_counted_by_priority(bundle):
     with serving(bundle, policy="robot") as served:
+        served.chat("Stop!")
         served.chat("There is smoke!", extra_body={"priority": 7})
         served.chat("Tell me a joke.", extra_body={"priority": 3})
-        assert {key[1] for key in metrics_of(served) if key[0] == "queue_seconds_count"} == {"-100", "3"}
+        counts = {key[1]: count for key, count in metrics_of(served).items() if key[0] == "queue_seconds_count"}
+        assert {priority: count for priority, count in counts.items() if count} == {"-100": 1, "7": 1, "3": 1}
 
 
 def test_a_stranger_leaves_a_conversation_cached(bundle):
