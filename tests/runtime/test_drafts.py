@@ -138,10 +138,10 @@ def test_a_round_ends_where_a_segment_with_its_own_mode_begins(bundle, guessing,
     model = model_of(bundle, 1, speculate="lookup")
     guessing(model_of(bundle, 1).generate("Hello", **SAMPLED).usage.tokens)
     monkeypatch.setattr(
-        OutputProcessor, "segment", property(lambda _: "call" if len(model.usage.tokens) % 3 else "answer")
+        OutputProcessor, "segment", property(lambda _: "thought" if len(model.usage.tokens) % 3 else "answer")
     )
     model.sparsity, model.generator.on_end = Sparsity(attention_budget=512), (ended := []).append
-    assert model.generate("Hello", call_mode="dense", **SAMPLED).usage.tokens_per_step > 1
+    assert model.generate("Hello", thought_mode="dense", **SAMPLED).usage.tokens_per_step > 1
     assert [step.sparsity.attention_budget for step in ended[0].steps] == ([None, None, 512] * 8)[:23]
 
 
