@@ -22,6 +22,7 @@ from dsa_edge.export.journal import discard_journal
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.export.quantized import Quantized, Router
 from dsa_edge.export.recipe import Recipe
+from dsa_edge.export.source.chat_settings import names_a_token
 from dsa_edge.export.source.tokens import turn_ends
 from dsa_edge.export.sparsity.ladder import expected_outputs
 from dsa_edge.export.sparsity.modes import pick_modes
@@ -40,6 +41,7 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
         "architecture": with_router(before.architecture, recipe),
         "recipe": recipe.model_dump(),
         "stop_tokens": sorted({*before.stop_tokens, *turn_ends(model.text, before.template_tokens)}),
+        "template_tokens": {key: text for key, text in before.template_tokens.items() if names_a_token(key)},
         "format_version": FORMAT_VERSION,
     }
     facts = before.model_copy(update=changes)

@@ -115,4 +115,5 @@ def test_what_is_made_from_an_older_folder_or_bundle_loses_the_text_and_the_path
     assert {"expected.json", "quantized.safetensors"} <= set(leaks(tmp_path / "old"))
     assert pipeline.export(str(quantized), tmp_path / "new/exported").source == one_step.source
     assert pipeline.tune(bundle, tmp_path / "new/tuned", tokens=96).source == one_step.source
+    assert not [path for path in (tmp_path / "new").rglob("*.json") if "hf_secret" in path.read_text()]
     assert one_step.source.model == "~/model" and leaks(tmp_path / "new") == []

@@ -31,5 +31,6 @@ def _without_digest(kind, folder):
     (folder / kind.index).unlink()
     source = {"model": str(Path(index["source"]["model"]).expanduser())}
     index["source"] |= source | {"sha256": None}
+    index["template_tokens"]["use_auth_token"] = "hf_secret"  # as from a tokenizer_config.json that had it
     kind.seal(folder, kind.content.model_validate({key: index[key] for key in index.keys() - {"files", "checksum"}}))
     return folder
