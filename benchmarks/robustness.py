@@ -17,13 +17,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 import psutil
-from daemon import MOVE, started, user
+from daemon import started, user
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
@@ -122,7 +121,7 @@ def inputs(bundle: Path) -> None:
     cases["Repeats that explode six characters in"] = [hostile.shaped(hostile.LATE) | {"max_tokens": 12}]
     cases["The three multiples again"] = cases["Three large multiples"]
     cases["Twelve other multiples at once"] = [
-        hostile.shaped(hostile.multiples(*hostile.PRIMES) | {"title": str(number)}) for number in range(12)
+        hostile.shaped(hostile.multiples(*hostile.PRIMES) | {"minimum": number}) for number in range(12)
     ]
     rows = []
     with started(bundle, before=CAPPED) as (address, daemon, _), ThreadPoolExecutor(12) as pool:
@@ -168,42 +167,6 @@ def schemas(bundle: Path, count: int, clients: int) -> None:
         spread = f"(spread {max(series) / min(series) - 1:.1%})"
         rows.append((f"{name}, MB", f"{' '.join(f'{size:.0f}' for size in series)} {spread}"))
     print_table(rows)
-
-
-@main.command()
-@click.argument("bundle", type=PATH)
-@click.option("--baseline", type=PATH, required=True, help="Another source folder of dsa-edge, to compare with.")
-@click.option("--runs", default=30)
-def ordinary(bundle: Path, baseline: Path, runs: int) -> None:
-    """The median time of a request with an ordinary schema. The two daemons take turns.
-
-    Give it a tiny bundle: a large model's own time would hide the schema's.
-    """
-
-    def tools(run: int) -> dict[str, Any]:
-        listed = [{"type": "function", "function": {"name": f"move_{run}_{n}", "parameters": MOVE}} for n in range(4)]
-        return {"tools": listed, "tool_choice": "required"}
-
-    kinds = {
-        "No schema": lambda _: {},
-        "A repeated schema": lambda _: hostile.shaped(MOVE),
-        "A repeated schema, 16 tokens": lambda _: hostile.shaped(MOVE) | {"max_tokens": 16},
-        "A new schema": lambda run: hostile.shaped(MOVE | {"title": str(run)}),
-        "The same four tools": lambda _: tools(0),
-        "Four new tools": tools,
-    }
-    theirs, rows = {"cwd": baseline, "env": os.environ | {"PYTHONPATH": str(baseline.resolve())}}, []
-    with started(bundle, **theirs) as old, started(bundle) as new:
-        for name, body in kinds.items():
-            pairs = []
-            for run in range(-2, runs):
-                replies = {one: ask(one.address, body(run)) for one in ((old, new) if run % 2 else (new, old))}
-                assert {status for _, status, _ in replies.values()} == {200}, replies
-                pairs += [(1e3 * replies[old][0], 1e3 * replies[new][0])] * (run >= 0)
-            columns = *zip(*pairs, strict=True), [after - before for before, after in pairs]
-            rows.append((name, *(f"{median(column):.1f}" for column in columns)))
-        rows.append(("Memory, MB", f"{megabytes(old.process):.0f}", f"{megabytes(new.process):.0f}", ""))
-    print_table(rows, ("Request", "Baseline, ms", "This source, ms", "More, ms"))
 
 
 @main.command()
