@@ -6,7 +6,7 @@ import numpy as np
 
 from dsa_edge.backends.protocol import Backend
 from dsa_edge.description.tensors import Array
-from dsa_edge.runtime.images.recent import Recent
+from dsa_edge.runtime.recent import Recent
 
 ENCODED_BYTES, LATEST_BYTES = 48 << 20, 32 << 20
 SQUARE = 8  # pixels along the side of the squares in which a change is measured
@@ -27,8 +27,8 @@ class Encodings:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._by_key = Recent[Array](ENCODED_BYTES)
-        self._latest = Recent[_Encoded](LATEST_BYTES)
+        self._by_key = Recent[Array](ENCODED_BYTES, lambda held: held.nbytes)
+        self._latest = Recent[_Encoded](LATEST_BYTES, lambda held: held.nbytes)
 
     def encode(self, frame: Array, key: bytes, place: tuple[int, int], tolerance: float) -> tuple[Array, bytes, bool]:
         """The embeddings, the key of the pixels that they are of, and whether the encoder ran.

@@ -16,8 +16,8 @@ from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.images.framing import Detail, Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
 from dsa_edge.runtime.images.prompt import ImagePrompt
-from dsa_edge.runtime.images.recent import Recent
 from dsa_edge.runtime.images.selection import kept_counts
+from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 PICTURE_BYTES = 32 << 20
@@ -56,7 +56,7 @@ class ImageReader:
         self._tokenizer = tokenizer
         self._context = context
         self._weights = bundle.graph.weights
-        self._pictures = Recent[Picture](PICTURE_BYTES)
+        self._pictures = Recent[Picture](PICTURE_BYTES, lambda held: held.nbytes)
         self.auto_detail: Detail = "auto"  # what "auto" stands for, which a server may choose for its clients
 
     def prompt(
