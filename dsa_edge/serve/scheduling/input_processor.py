@@ -34,7 +34,7 @@ _PROBE_S = 2.0
 
 Result = TypeVar("Result")
 Aborted = Callable[[], bool]
-Preprocess = Callable[[Preprocessor, Any], Preprocessed]
+Preprocess = Callable[[Preprocessor, bytes], Preprocessed]
 
 logger = logging.getLogger(__name__)
 
@@ -114,16 +114,16 @@ class InputProcessor:
         return self._token_bytes[token]
 
     def prepare(
-        self, preprocess: Preprocess, source: Any, wish: SparsityParams, aborted: Aborted
+        self, preprocess: Preprocess, body: bytes, wish: SparsityParams, aborted: Aborted
     ) -> tuple[ChatRequest | CompletionRequest, RequestState]:
-        """`source` is a body or a request, and `wish` holds for what that leaves unsaid."""
+        """Makes a job of a request's body. `wish` holds for what that leaves unsaid."""
         deadline = Deadline.after(self.prepare_s, aborted)
         history = self.responses.history
         try:
-            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source, callback=history)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, body, callback=history)
         except VocabularyNeededError:
             deadline = self._preload(deadline, "vocabulary", load_vocabulary)
-            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, source, callback=history)
+            request, tokens, turns, grammar, plan, shown = self._call(deadline, preprocess, body, callback=history)
         request = request.model_copy(update={key: value for key, value in wish if getattr(request, key) is None})
         request = request.with_defaults(self._manifest.sampling, self._sampling)
         most = request.most_tokens(self.prompts.context)

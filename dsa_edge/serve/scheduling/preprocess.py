@@ -100,8 +100,8 @@ class Preprocessor:
     def relaxed_grammar(self, plan: AnswerPlan) -> GrammarSource | None:
         return plan.relaxed_grammar(self.vocabulary)
 
-    def completion(self, source: bytes | CompletionRequest) -> Preprocessed:
-        request = _validated(CompletionRequest.model_validate, source) if isinstance(source, bytes) else source
+    def completion(self, body: bytes) -> Preprocessed:
+        request = _validated(CompletionRequest.model_validate, body)
         prompt, size = request.prompt, self.vocabulary.size
         if request.echo and (request.logprobs is not None or not isinstance(prompt, str)):
             raise unsupported("echo", "it works with a prompt of text, and without logprobs")
