@@ -63,11 +63,15 @@ def check_weights(recorded: Source, files: ModelFiles) -> str:
         )
     digest = weights_digest(files)
     if recorded.sha256 not in (None, digest):
-        raise DsaEdgeError(
-            f"{found} is not this bundle's source: its weights differ from those that were exported. "
-            "Name the right one with --reference, or export the new weights."
-        )
+        raise other_weights(found)
     return digest
+
+
+def other_weights(model: str) -> DsaEdgeError:
+    return DsaEdgeError(
+        f"{model} is not this bundle's source: its weights differ from those that were exported. "
+        "Name the right one with --reference, or export the new weights."
+    )
 
 
 def _tensor_digest(path: Path, name: str) -> str:

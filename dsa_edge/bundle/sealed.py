@@ -31,7 +31,7 @@ class FolderFormat(Generic[Content]):
     def seal(self, folder: Path, content: Content) -> None:
         """Write the index for the files now in `folder`."""
         files = {
-            path.name: {"bytes": path.stat().st_size, "sha256": _file_digest(path)} for path in sorted(folder.iterdir())
+            path.name: {"bytes": path.stat().st_size, "sha256": file_digest(path)} for path in sorted(folder.iterdir())
         }
         index = {"format_version": self.version, **content.model_dump(mode="json"), "files": files}
         text = json.dumps({**index, "checksum": _index_digest(index)}, indent=2)
@@ -92,7 +92,7 @@ class FolderFormat(Generic[Content]):
                 raise self._damaged(path, "is missing")
             if (size := path.stat().st_size) != expected["bytes"]:
                 raise self._damaged(path, f"has {size:,} bytes, not {expected['bytes']:,}: cut or altered")
-            if _file_digest(path) != expected["sha256"]:
+            if file_digest(path) != expected["sha256"]:
                 raise self._damaged(path, "was altered: its checksum differs")
 
     def _read_index(self, folder: Path, any_version: bool = False) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _index_digest(index: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     digest, block = hashlib.sha256(), memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):

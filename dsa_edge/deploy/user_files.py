@@ -3,13 +3,13 @@
 Names are relative to the bundle's folder. A symbolic link is never followed.
 """
 
-import hashlib
 import os
 import shutil
 import stat
 from collections.abc import Collection
 from pathlib import Path
 
+from dsa_edge.bundle.sealed import file_digest
 from dsa_edge.bundle.store import BUNDLE, PROFILES_FOLDER
 from dsa_edge.deploy import bundles
 from dsa_edge.files import PARTIAL, sync
@@ -51,13 +51,7 @@ def fingerprint(folder: Path, name: Path) -> str | None:
     path = folder / name
     if path.is_symlink():
         return f"link to {_destination(folder, name)}"
-    if not path.is_file():
-        return None
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+    return file_digest(path) if path.is_file() else None
 
 
 def carry(source: Path, target: Path, name: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from dsa_edge.bundle.manifest import Provenance, Source
 from dsa_edge.bundle.store import Bundle
-from dsa_edge.checkpoint_weights import check_weights
+from dsa_edge.checkpoint_weights import check_weights, other_weights
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.source_check import check_recorded_kl
@@ -66,10 +66,7 @@ def _check_tensors(facts: Provenance, tensors: Tensors, source: Network, name: s
     if facts.source.sha256 or facts.tuning:  # tuning moves the biases
         return
     if not bias_misfit(tensors, facts.architecture, source) <= MAX_MISFIT:
-        raise DsaEdgeError(
-            f"{name} is not this bundle's source: its weights differ from those that were exported. "
-            "Name the right one with --reference, or export the new weights."
-        )
+        raise other_weights(name)
 
 
 def _is_alike(facts: Provenance, tensors: Tensors, source: Network) -> bool:

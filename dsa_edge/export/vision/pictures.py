@@ -12,10 +12,10 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.progress import Progress
+from dsa_edge.runtime.images.parts import FORMAT_NAMES
 
 CHAT_TOKENS = 128  # of text, in a window of calibration that has a picture
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
-_KINDS = "JPEG, PNG, WebP, GIF, BMP or TIFF"
 _TOKENS_ACROSS = 8  # of a frame, where the model leaves that open
 
 
@@ -69,8 +69,8 @@ class Pictures:
 def _image_files(folder: Path) -> list[Path]:
     """Hidden files are left out, since macOS writes one beside each image that it copies."""
     if not folder.is_dir():
-        raise DsaEdgeError(f"{folder} is not a folder. Give --images a folder of {_KINDS} files.")
+        raise DsaEdgeError(f"{folder} is not a folder. Give --images a folder of {FORMAT_NAMES} files.")
     found = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
     if not (files := sorted(p for p in found if not any(part[0] == "." for part in p.relative_to(folder).parts))):
-        raise DsaEdgeError(f"{folder} holds no {_KINDS} file. Give another folder, or omit --images.")
+        raise DsaEdgeError(f"{folder} holds no {FORMAT_NAMES} file. Give another folder, or omit --images.")
     return files
