@@ -8,8 +8,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from dsa_edge.cli.console import print_table
-from dsa_edge.power.estimation.model import BoardModel, ChipCoefficients, RuntimeCoefficients
 from dsa_edge.power.hardware.boards import load_boards
+from dsa_edge.power.model import BoardModel, ChipCoefficients, RuntimeCoefficients
 
 
 def read_points(name: str) -> list[dict[str, str]]:

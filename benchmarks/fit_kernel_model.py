@@ -12,7 +12,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.evaluate.shapes import SHAPES, default_head_rate
 from dsa_edge.export.preview import preview
 from dsa_edge.export.recipe import load_recipe
-from dsa_edge.power.estimation.kernels import ModelCost
+from dsa_edge.power.model import ModelCost
 from dsa_edge.runtime.costs import FITTED, Cycles, model_cost
 
 POINTS = read_points("kernel_points.csv")

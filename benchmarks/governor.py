@@ -19,9 +19,7 @@ from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import load_policy
 from dsa_edge.power.hardware.boards import find_board
-from dsa_edge.power.simulator.comparison import compare, outcome
-from dsa_edge.power.simulator.scenario import set_up
-from dsa_edge.power.simulator.simulation import governed, run
+from dsa_edge.power.simulation import compare, governed, outcome, run, set_up
 from dsa_edge.runtime.steering import Steering
 from tests.support.jetson import SimulatedBoard
 

@@ -21,9 +21,8 @@ from dsa_edge.evaluate.fit import fit_shape
 from dsa_edge.evaluate.forecast import BoardSetup
 from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark
-from dsa_edge.power.estimation.kernels import KernelModel
-from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.hardware.boards import StockMode, find_board
+from dsa_edge.power.model import BoardModel, KernelModel
 
 STEPS, RUNS, LIMIT = 32, 5, 0.15
 

@@ -17,8 +17,7 @@ from dsa_edge.evaluate.policies import CONTEXT, check_policies
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction, has_journal
 from dsa_edge.power.hardware.status import board_status
-from dsa_edge.power.logs.log import DEFAULT_MAX_BYTES
-from dsa_edge.power.logs.recorder import DEFAULT_INTERVAL_S, PowerRecorder
+from dsa_edge.power.logs.recorder import DEFAULT_INTERVAL_S, DEFAULT_MAX_BYTES, PowerRecorder
 from dsa_edge.power.logs.series import LONGEST_STEP_S
 
 _MOST_STEPS_SHOWN = 16

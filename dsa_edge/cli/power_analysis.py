@@ -16,15 +16,12 @@ from dsa_edge.evaluate.fit import alternatives, fit_shape
 from dsa_edge.evaluate.shapes import default_ladder, default_modes
 from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import Cap, load_policy, policy_names
-from dsa_edge.power.estimation.model import DENSE_GB, BoardModel
 from dsa_edge.power.hardware.boards import Board, find_board
-from dsa_edge.power.logs.caps import CapSummary
-from dsa_edge.power.logs.report import read_log
-from dsa_edge.power.logs.series import LONGEST_STEP_S
-from dsa_edge.power.simulator.comparison import CAVEAT, compare
-from dsa_edge.power.simulator.plots import check_plot, plot_series, plot_traces
-from dsa_edge.power.simulator.scenario import default_policy, modelled_boards, set_up
-from dsa_edge.power.simulator.simulation import WORKLOADS
+from dsa_edge.power.logs.reader import read_log
+from dsa_edge.power.logs.series import LONGEST_STEP_S, CapSummary
+from dsa_edge.power.model import DENSE_GB, BoardModel
+from dsa_edge.power.plots import check_plot, plot_series, plot_traces
+from dsa_edge.power.simulation import CAVEAT, WORKLOADS, compare, default_policy, modelled_boards, set_up
 
 _plot = click.option(
     "--plot", type=PATH, callback=lambda _, __, path: path and check_plot(path), help="Draw it into this file."

@@ -6,15 +6,13 @@ from typing import Literal
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.outline import ModelOutline
-from dsa_edge.power.dvfs.memory import allowed_steps
-from dsa_edge.power.estimation import steady
-from dsa_edge.power.estimation.kernels import KernelModel
-from dsa_edge.power.estimation.model import BoardModel
+from dsa_edge.power.dvfs.plan import allowed_memory_steps
 from dsa_edge.power.hardware.boards import Board, StockMode, find_board, is_super
-from dsa_edge.power.hardware.devfreq import snap_down
+from dsa_edge.power.hardware.clocks import snap_down
 from dsa_edge.power.hardware.jetson import Jetson, open_jetson
 from dsa_edge.power.hardware.journal import is_changed
-from dsa_edge.power.simulator.scenario import modelled_boards
+from dsa_edge.power.model import BoardModel, KernelModel, fastest_memory_step, steady_decode, steady_prefill
+from dsa_edge.power.simulation import modelled_boards
 
 _AS_FAST = 0.95  # of a speed. The board model cannot tell smaller differences
 
@@ -107,12 +105,12 @@ def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: 
     models = {name: KernelModel.on(replace(board, memory_mhz=memory_mhz), cost) for name, cost in costs.items()}
     modes = {}
     for name, mode in outline.modes.items():
-        state = steady.decoding(models[name], steps, mode.rate, setup.watts)
+        state = steady_decode(models[name], steps, mode.rate, setup.watts)
         watts, mb = state.watts if setup.board.draw else None, 1e3 * costs[name].gb_at(mode.rate)
         joules = watts and watts / state.tokens_per_s
         budget = mode.budget_at(prompt)
         modes[name] = ModeForecast(mode.rate, budget, mb, state.tokens_per_s, state.mhz, watts, joules)
-    first_token_s = prompt / steady.prefilling(models["dense"], steps, prompt, setup.watts).tokens_per_s
+    first_token_s = prompt / steady_prefill(models["dense"], steps, prompt, setup.watts).tokens_per_s
     holds = not setup.watts or all((mode.watts or 0) <= setup.watts for mode in modes.values())
     return Forecast(board.sms, memory_mhz, models["dense"].read_ceiling(steps[-1]), first_token_s, holds, modes)
 
@@ -149,9 +147,9 @@ def nearest_setup(outline: ModelOutline, setup: BoardSetup, prompt: int, mode: s
 
 
 def _memory_step(model: BoardModel, setup: BoardSetup, outline: ModelOutline, usual_mode: str) -> float:
-    allowed = allowed_steps(setup.board.fastest_clocks.memory_steps_mhz or (), model.memory_mhz)
+    allowed = allowed_memory_steps(setup.board.fastest_clocks.memory_steps_mhz or (), model.memory_mhz)
     if isinstance(setup.memory_mhz, str):
         assert setup.watts
         rates = {name: mode.rate for name, mode in outline.modes.items()}
-        return steady.fastest_memory_step(model, setup.steps, allowed, rates[usual_mode], setup.watts, rates.values())
+        return fastest_memory_step(model, setup.steps, allowed, rates[usual_mode], setup.watts, rates.values())
     return snap_down(setup.memory_mhz or math.inf, allowed)

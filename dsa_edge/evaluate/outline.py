@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dsa_edge.bundle.manifest import Manifest, Mode
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.power.dvfs.plan import Rates
-from dsa_edge.power.estimation.kernels import ModelCost
+from dsa_edge.power.model import ModelCost
 from dsa_edge.runtime.costs import Reads, counted_reads, model_cost
 
 

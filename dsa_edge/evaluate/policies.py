@@ -11,10 +11,10 @@ from dsa_edge.bundle.manifest import Manifest
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.power.dvfs.policy import Activation, load_policy
-from dsa_edge.power.hardware.devfreq import Limits, snap_down
+from dsa_edge.power.hardware.clocks import Limits, snap_down
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
-from dsa_edge.power.logs.caps import SENSOR_SLACK
+from dsa_edge.power.logs.series import SENSOR_SLACK
 from dsa_edge.runtime.steering import Steering
 
 _PROMPT, _STEPS = 32, 32

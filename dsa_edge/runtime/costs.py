@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
-from dsa_edge.power.estimation.kernels import ModelCost
+from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
 

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from dsa_edge.bundle.manifest import Manifest, Mode
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.power.dvfs.estimators import Energy
 from dsa_edge.power.dvfs.governor import Governor, PowerSettings
 from dsa_edge.power.dvfs.plan import Rates
-from dsa_edge.power.estimation.energy import Energy
-from dsa_edge.power.estimation.kernels import ModelCost
+from dsa_edge.power.model import ModelCost
 from dsa_edge.runtime.costs import counted_reads, model_cost
 
 

@@ -18,7 +18,7 @@ from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.isolation import Part, run_apart
 from dsa_edge.doctor.privacy import Redactor
 from dsa_edge.evaluate.policies import PolicyTrial
-from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
 from tests.support.doomed_part import meet

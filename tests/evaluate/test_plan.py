@@ -12,7 +12,7 @@ from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
 from dsa_edge.power.hardware.boards import board_names
-from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
 from dsa_edge.runtime.costs import FITTED

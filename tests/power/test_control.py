@@ -9,11 +9,10 @@ import pytest
 
 from dsa_edge.power.dvfs.plan import ControlPlan, Rates
 from dsa_edge.power.dvfs.policy import load_policy
-from dsa_edge.power.estimation.model import BoardModel
-from dsa_edge.power.estimation.signals import Reading, Work
 from dsa_edge.power.hardware.boards import find_board
-from dsa_edge.power.simulator.comparison import compare
-from dsa_edge.power.simulator.simulation import Plant, fixed, governed, run
+from dsa_edge.power.model import BoardModel
+from dsa_edge.power.signals import Reading, Work
+from dsa_edge.power.simulation import Plant, compare, fixed, governed, run
 
 MODES = {"dense": 1, "conservative": 0.85, "adaptive": 0.74, "aggressive": 0.62}
 CAPS = [("agx-orin-64", 20), ("agx-orin-64", 25), ("agx-orin-64", 30), ("orin-nano-8", 11), ("orin-nano-8", 13)]

@@ -10,9 +10,7 @@ from dsa_edge.export.preview import preview
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.power.dvfs.policy import load_policy
 from dsa_edge.power.hardware.boards import find_board
-from dsa_edge.power.simulator.comparison import outcome
-from dsa_edge.power.simulator.scenario import set_up
-from dsa_edge.power.simulator.simulation import governed, run
+from dsa_edge.power.simulation import governed, outcome, run, set_up
 
 
 def simulated(policy, board, mode, tokens_per_step, **changes):

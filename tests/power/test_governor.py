@@ -11,15 +11,15 @@ import pytest
 import dsa_edge
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.policies import check_policies
+from dsa_edge.power.dvfs import estimators
+from dsa_edge.power.dvfs.estimators import Energy
 from dsa_edge.power.dvfs.governor import Governor, PowerSettings
 from dsa_edge.power.dvfs.plan import Rates
-from dsa_edge.power.estimation import draw
-from dsa_edge.power.estimation.energy import Energy
-from dsa_edge.power.estimation.signals import Decision
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import has_journal
 from dsa_edge.power.hardware.sensors import Sensors
-from dsa_edge.power.logs.report import read_log
+from dsa_edge.power.logs.reader import read_log
+from dsa_edge.power.signals import Decision
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.sampling import Sampler
 from tests.support.doomed_governor import MODES
@@ -129,7 +129,7 @@ def test_a_short_burst_s_joules_include_what_the_sensor_has_yet_to_show():
 
 
 def test_a_dead_sensor_gives_the_safe_clock_and_a_warning(board, caplog, start, monkeypatch):
-    monkeypatch.setattr(draw, "_DEAD_S", 0.1)
+    monkeypatch.setattr(estimators, "_DEAD_S", 0.1)
     with start("cap") as running:
         running.prefilling(1, 1)
         eventually(lambda: board.limits[1] in (408, 510, 612, 714))

@@ -9,7 +9,7 @@ import pytest
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware import nvpmodel
-from dsa_edge.power.hardware.devfreq import Limits, snap_down
+from dsa_edge.power.hardware.clocks import Limits, snap_down
 from dsa_edge.power.hardware.jetson import open_jetson
 from tests.support.jetson import write
 

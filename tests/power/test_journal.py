@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction, has_journal
 from tests.support.jetson import eventually

@@ -13,7 +13,7 @@ import pytest
 
 from dsa_edge.power.hardware.boards import is_jetson
 from dsa_edge.power.hardware.jetson import open_jetson
-from dsa_edge.power.logs import telemetry
+from dsa_edge.power.logs import recorder as recorder_module
 from dsa_edge.power.logs.recorder import PowerRecorder
 from tests.support.jetson import eventually, write
 
@@ -45,7 +45,7 @@ def clients():
 
 def test_the_log_survives_a_restart_of_the_service(board, tmp_path, monkeypatch):
     """github.com/rbonghi/jetson_stats/issues/414: an interval under 0.5 s, and a log that ended silently."""
-    monkeypatch.setattr(telemetry, "_RETRY_S", (0.1, 0.2))
+    monkeypatch.setattr(recorder_module, "_RETRY_S", (0.1, 0.2))
     path = tmp_path / "p.csv"
     with closing(PowerRecorder(open_jetson(), path, 0.1)):
         with service(board):
@@ -74,6 +74,6 @@ def test_one_client_serves_and_a_hung_service_holds_up_nothing(board, tmp_path):
 def test_a_user_outside_the_group_jtop_is_told_once(board, monkeypatch, caplog):
     write(board.root, {"run/jtop.sock": ""})
     monkeypatch.setattr(os, "access", lambda *_: False)
-    with closing(telemetry.Jtop(board.root, 0.5)) as jtop:
+    with closing(recorder_module.Jtop(board.root, 0.5)) as jtop:
         assert (jtop.poll(0), jtop.poll(100), clients()) == (None, None, [])
     assert caplog.text.count("not in the group jtop") == 1

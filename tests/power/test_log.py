@@ -5,8 +5,8 @@ import os
 import pytest
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.logs.log import LogFile, columns
-from dsa_edge.power.logs.report import read_log
+from dsa_edge.power.logs.reader import read_log
+from dsa_edge.power.logs.recorder import LogFile, columns
 
 NAMES = columns(["VDD_IN"])
 

@@ -16,16 +16,15 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import Governor, PowerSettings
 from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import load_policy
-from dsa_edge.power.estimation import steady
-from dsa_edge.power.estimation.model import BoardModel
 from dsa_edge.power.hardware.boards import find_board
-from dsa_edge.power.hardware.emc import MemoryClock
+from dsa_edge.power.hardware.clocks import MemoryClock
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction, has_journal
 from dsa_edge.power.hardware.sysfs import in_root
-from dsa_edge.power.logs.log import MEMORY_CAP, LogFile, columns
-from dsa_edge.power.logs.report import read_log
-from dsa_edge.power.simulator.scenario import modelled_boards, set_up
+from dsa_edge.power.logs.reader import read_log
+from dsa_edge.power.logs.recorder import MEMORY_CAP, LogFile, columns
+from dsa_edge.power.model import BoardModel, steady_decode
+from dsa_edge.power.simulation import modelled_boards, set_up
 from tests.support.doomed_governor import MODES
 from tests.support.jetson import eventually, write
 from tests.support.jetson_kinds import MEMORY_FILES
@@ -143,7 +142,7 @@ def test_auto_never_takes_a_step_that_costs_more_joules(name, gb):
         plan, world, _ = set_up(load_policy(f"cap:watts={watts},memory_mhz=auto"), board, rates, gb)
         faster = [mhz for mhz in board.fastest_clocks.memory_steps_mhz if mhz >= world.model.memory_mhz]
         for rate in MODES.values():
-            states = [steady.decoding(replace(world.model, memory_mhz=mhz), plan.steps, rate, watts) for mhz in faster]
+            states = [steady_decode(replace(world.model, memory_mhz=mhz), plan.steps, rate, watts) for mhz in faster]
             joules = [state.watts / state.tokens_per_s for state in states]
             assert joules[0] == min(joules)
 
@@ -243,7 +242,7 @@ def test_the_steady_state_is_where_the_simulated_controller_settles(command):
     assert found["memory_mhz"] == 2133 and "memory left at 3199" in free["name"]
     for run, memory_mhz in ((capped, 2133), (free, 3199)):
         model = replace(BoardModel.of(board), memory_mhz=memory_mhz)
-        expected = steady.decoding(model, board.fastest_clocks.gpu_steps_mhz, 0.74, 12)
+        expected = steady_decode(model, board.fastest_clocks.gpu_steps_mhz, 0.74, 12)
         assert (run["tokens_per_s"], run["mean_watts"]) == pytest.approx(expected[1:], rel=0.04)
     assert capped["tokens_per_s"] > 1.1 * free["tokens_per_s"]
 

@@ -4,9 +4,8 @@ import pytest
 
 from benchmarks import fit_board_model
 from benchmarks.fit_board_model import BOARDS, POINTS, errors
-from dsa_edge.power.estimation.kernels import BYTES_PER_GPU_CYCLE
-from dsa_edge.power.estimation.model import ChipCoefficients, RuntimeCoefficients
-from dsa_edge.power.simulator.scenario import modelled_boards
+from dsa_edge.power.model import BYTES_PER_GPU_CYCLE, ChipCoefficients, RuntimeCoefficients
+from dsa_edge.power.simulation import modelled_boards
 
 
 @pytest.fixture(scope="module")

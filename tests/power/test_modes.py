@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
 from dsa_edge.power.hardware.sysfs import in_root

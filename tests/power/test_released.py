@@ -13,7 +13,7 @@ import pytest
 from dsa_edge.power.dvfs.policy import load_policy, policy_names
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import has_journal
-from dsa_edge.power.logs.report import read_log
+from dsa_edge.power.logs.reader import read_log
 from tests.support.jetson import write
 
 RELEASED = Path(__file__).parent / "released"

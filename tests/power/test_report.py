@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.logs.report import MAX_LOG_BYTES, read_log
+from dsa_edge.power.logs.reader import MAX_LOG_BYTES, read_log
 
 AGX = "VDD_GPU_SOC 6000mW/1mW VDD_CPU_CV 1000mW/1mW VIN_SYS_5V0 3000mW/1mW VDDQ_VDD2_1V8AO 700mW/1mW NC 0mW/0mW"
 THOR = "VDD_GPU 3000mW/1mW VDD_CPU_SOC_MSS 2000mW/1mW VIN_SYS_5V0 1000mW/1mW VIN 10000mW/5000mW"

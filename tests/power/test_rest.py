@@ -8,8 +8,8 @@ import pytest
 
 from dsa_edge.power.dvfs import actuator, rest, state
 from dsa_edge.power.dvfs.policy import policy_names
-from dsa_edge.power.estimation.signals import Reading, Work
-from dsa_edge.power.simulator.simulation import governed
+from dsa_edge.power.signals import Reading, Work
+from dsa_edge.power.simulation import governed
 from tests.power.test_control import setup, trace
 from tests.support.jetson import eventually
 

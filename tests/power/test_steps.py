@@ -8,11 +8,10 @@ import pytest
 
 from dsa_edge.power.dvfs.plan import ControlPlan, Rates
 from dsa_edge.power.dvfs.policy import load_policy
-from dsa_edge.power.estimation.model import BoardModel
-from dsa_edge.power.estimation.signals import Reading, Work
 from dsa_edge.power.hardware.boards import find_board, load_boards
-from dsa_edge.power.simulator.scenario import set_up
-from dsa_edge.power.simulator.simulation import Plant, governed, run
+from dsa_edge.power.model import BoardModel
+from dsa_edge.power.signals import Reading, Work
+from dsa_edge.power.simulation import Plant, governed, run, set_up
 from tests.support.doomed_governor import MODES
 
 RATES = Rates([1, 0.85, 0.74, 0.62, 0.5], MODES, 0.74)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from dsa_edge.power.hardware.devfreq import Limits
+from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.power.hardware.journal import BoardTransaction
 from tests.support.jetson import eventually, write

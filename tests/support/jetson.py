@@ -9,9 +9,9 @@ import uuid
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from dsa_edge.power.estimation.model import SENSOR_LAG_S, BoardModel
 from dsa_edge.power.hardware.boards import find_board
 from dsa_edge.power.hardware.sysfs import in_root
+from dsa_edge.power.model import SENSOR_LAG_S, BoardModel
 from tests.support.jetson_kinds import AGX_RAILS, KINDS, MEMORY_FILES, NVPMODEL
 
 

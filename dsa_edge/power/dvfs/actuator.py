@@ -10,11 +10,11 @@ from contextlib import closing
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import AUTO, Activation, Policy
-from dsa_edge.power.estimation.signals import Decision
-from dsa_edge.power.hardware.devfreq import Limits, snap_down, snap_up
+from dsa_edge.power.hardware.clocks import Limits, snap_down, snap_up
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.journal import PERMISSION_FIX, BoardTransaction, may_write
 from dsa_edge.power.hardware.nvpmodel import PowerMode, same_mode
+from dsa_edge.power.signals import Decision
 
 MODE_DWELL_S = 10.0  # between two of a policy's own modes, and between tries at returning to the one found
 _CHECK_S = 1.0  # between looks at whether someone else has written

@@ -4,16 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dsa_edge.power.dvfs import cap
+from dsa_edge.power.dvfs.estimators import OperatingPoint, features
 from dsa_edge.power.dvfs.plan import ControlPlan
 from dsa_edge.power.dvfs.policy import Activation, Cap, Efficient, Shared, Targeted
-from dsa_edge.power.dvfs.state import DWELL_S, ControllerState
-from dsa_edge.power.estimation.signals import Decision, Reading, Stage, Work
-from dsa_edge.power.estimation.speeds import OperatingPoint
-from dsa_edge.power.hardware.devfreq import snap_down
+from dsa_edge.power.dvfs.state import DWELL_S, TICK_S, ControllerState
+from dsa_edge.power.hardware.clocks import snap_down
+from dsa_edge.power.model import BoardModel
+from dsa_edge.power.signals import WINDOW_S, Decision, Reading, Stage, Work
 
 _BOOST_S = 0.5  # a prefill that is expected to last longer gets the high clock
 _SPARE = 1.03  # of the target, that a slower setting must promise before it is taken
+
+_AIM = 0.998  # of the cap
+_MIXED_AIM = 0.992  # while requests come and go, since prefill is harder to predict
+_BURST_S = 2.0
+_BURST_AIM = 1.02  # for that long after a rest, which has paid for it
+_TOLERATED = 1.035  # the most for any one second of a burst
 
 
 class Setpoint(NamedTuple):
@@ -34,7 +40,7 @@ def step(plan: ControlPlan, state: ControllerState, reading: Reading) -> Control
         return replace(state, decision=_outside_work(plan, state, stage, faults))
     wish = _wish(plan, state)
     if isinstance(plan.policy, Cap) and wish.mhz == plan.steps[0] and state.spans and not state.draw.fault:
-        faults.append(cap.shortfall(plan.model, plan.steps[0], plan.policy.watts, state))
+        faults.append(_cap_shortfall(plan.model, plan.steps[0], plan.policy.watts, state))
     woke = last.stage != "work"
     mhz = wish.mhz if wish.urgent or woke or now - state.clock_since >= DWELL_S - 1e-6 else last.mhz
     rate = wish.rate if now - state.rate_since >= DWELL_S - 1e-6 else last.rate
@@ -99,7 +105,7 @@ def _activation(plan: ControlPlan, policy: Activation, state: ControllerState, s
 
 
 def _cap(plan: ControlPlan, policy: Cap, state: ControllerState, steps: Sequence[float]) -> Setpoint:
-    choice = cap.choose(plan.model, steps, policy.watts, state)
+    choice = _choose_cap_clock(plan.model, steps, policy.watts, state)
 
     def speed_at(rate: float) -> float:
         low, high = (
@@ -162,3 +168,57 @@ def _rate(
     rates = plan.rates_under(work.rate, work.rate_floor)
     rate = next((r for r in rates if speed_at(r) >= target * (_SPARE if r > (last or 1) else 1)), rates[-1])
     return None if rate == work.rate else rate, f"; {speed_at(rate):.1f} tokens/s for a target of {target:.1f}"
+
+
+class CapChoice(NamedTuple):
+    mhz: float
+    base: float  # the highest step that fits by itself
+    above: float
+    duty: float  # the share of the time for which `above` is affordable
+    watts: float  # predicted at `mhz`
+    urgent: bool
+
+
+def _choose_cap_clock(model: BoardModel, steps: Sequence[float], cap: float, state: ControllerState) -> CapChoice:
+    def next_second(mhz: float) -> float:
+        prefill = min(1, state.prefill_left_s(mhz) / DWELL_S)
+        return state.draw.at_most(
+            prefill * features(model, mhz, "prefill") + (1 - prefill) * features(model, mhz, "decode")
+        )
+
+    fresh = not state.spans or state.time - state.spans[0].start < _BURST_S
+    mixed = any(span.phase == "prefill" for span in state.spans[1:])
+    aim, current = (_BURST_AIM if fresh else _MIXED_AIM if mixed else _AIM) * cap, state.decision.mhz or steps[0]
+    index = min(len(steps) - 1, sum(step < current for step in steps))
+    while index > 0 and next_second(steps[index]) > aim:
+        index -= 1
+    while index < len(steps) - 1 and next_second(steps[index + 1]) <= aim:
+        index += 1
+    base, above = steps[index], steps[min(index + 1, len(steps) - 1)]
+    low, high = next_second(base), next_second(above)
+    in_burst = state.work.phase == "prefill" or state.time - state.work.since < _BURST_S
+    allowed = high <= _TOLERATED * cap or not in_burst
+    duty = max(0, (aim - low) / (high - low)) if high > max(low, aim) else 0
+
+    ahead = (0 if current == above else DWELL_S) + 1.25 * TICK_S  # until the next chance to step down
+    if allowed and duty and _saved(model, state, aim, low, WINDOW_S - ahead) >= (high - aim) * ahead:
+        return CapChoice(above, base, above, duty, high, current > above)
+    too_high = next_second(current) > _TOLERATED * cap and (in_burst or current > above)
+    return CapChoice(base, base, above, duty, low, current > base and too_high)
+
+
+def _saved(model: BoardModel, state: ControllerState, aim: float, low: float, seconds: float) -> float:
+    """Joules under the aim. Time under `low` earns no more, or the sum would jump as that time left the window."""
+    saved, end = 0.0, state.time
+    for span in reversed(state.spans):
+        start = max(span.start, state.time - seconds)
+        watts = max(low, state.draw.at_most(features(model, span.mhz, span.phase)))
+        saved += max(0, end - start) * (aim - watts)
+        end = start
+    return saved
+
+
+def _cap_shortfall(model: BoardModel, lowest_mhz: float, cap: float, state: ControllerState) -> str | None:
+    over = state.draw.watts(features(model, lowest_mhz, state.work.phase)) > cap
+    settled = state.time - state.spans[0].start > DWELL_S
+    return "the lowest clock allowed draws more than the cap" if over and settled else None

@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.dvfs import control, memory
+from dsa_edge.power.dvfs import control
 from dsa_edge.power.dvfs.actuator import Actuator
-from dsa_edge.power.dvfs.plan import ControlPlan, Rates, check_rails
+from dsa_edge.power.dvfs.estimators import Energy
+from dsa_edge.power.dvfs.plan import ControlPlan, Rates, check_rails, choose_memory_step, why_no_auto_memory
 from dsa_edge.power.dvfs.policy import Cap, Policy, load_policy
 from dsa_edge.power.dvfs.state import TICK_S, ControllerState
-from dsa_edge.power.estimation.energy import Energy
-from dsa_edge.power.estimation.model import BoardModel
-from dsa_edge.power.estimation.signals import Decision, Reading, Work
 from dsa_edge.power.hardware.jetson import open_jetson
-from dsa_edge.power.hardware.rails import total_watts
-from dsa_edge.power.logs.log import WARNING
-from dsa_edge.power.logs.recorder import PowerRecorder
+from dsa_edge.power.hardware.sensors import total_watts
+from dsa_edge.power.logs.recorder import WARNING, PowerRecorder
+from dsa_edge.power.model import BoardModel
+from dsa_edge.power.signals import Decision, Reading, Work
 
 _THERMAL_S = 1.0  # between readings of the zones
 _STALL_S = 2.0  # without a token, after which an answer that nobody reads counts as rest
@@ -124,11 +123,11 @@ class Governor:
 
     def _cap_memory(self, plan: ControlPlan, actuator: Actuator) -> bool:
         """Chooses the memory's cap for requests. False where it cannot be set: the governor goes on without it."""
-        if obstacle := actuator.why_no_memory_cap() or memory.why_no_choice(plan.policy, self.jetson.profile):
+        if obstacle := actuator.why_no_memory_cap() or why_no_auto_memory(plan.policy, self.jetson.profile):
             actuator.notes.append(f"the memory's clock is not capped as asked, since {obstacle}")
             return False
         assert self.jetson.memory
-        actuator.cap_memory_at(memory.choose_step(_as_the_board_is(plan, actuator), self.jetson.memory.steps))
+        actuator.cap_memory_at(choose_memory_step(_as_the_board_is(plan, actuator), self.jetson.memory.steps))
         if self._recorder:
             self._recorder.event(f"memory {actuator.memory_mhz:g} MHz", f"the policy asks for {plan.policy.memory_mhz}")
         return True

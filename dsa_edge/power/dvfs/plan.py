@@ -6,9 +6,9 @@ from functools import cached_property
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import AUTO, Activation, Cap, Efficient, Policy, Shared, Targeted
-from dsa_edge.power.estimation.kernels import KernelModel, ModelCost
-from dsa_edge.power.estimation.model import BoardModel
-from dsa_edge.power.hardware.devfreq import snap_down, snap_up
+from dsa_edge.power.hardware.boards import Board
+from dsa_edge.power.hardware.clocks import snap_down, snap_up
+from dsa_edge.power.model import BoardModel, KernelModel, ModelCost, fastest_memory_step
 
 _STRIDE = 0.9  # the share of a clock that the controller's next step down keeps, where the board's steps are finer
 
@@ -167,3 +167,29 @@ def check_rails(policy: Policy | None, present: Sequence[str], total: tuple[str,
             f"Its rails are {', '.join(present) or 'not readable'}."
         )
     return tuple(dict.fromkeys(policy.rails))
+
+
+def allowed_memory_steps(steps: Sequence[float], ceiling_mhz: float) -> list[float]:
+    """The ceiling is one of them, whether or not it is listed."""
+    return [*(step for step in steps if step < ceiling_mhz), ceiling_mhz]
+
+
+def choose_memory_step(plan: ControlPlan, steps: Sequence[float], model: BoardModel | None = None) -> float:
+    """At most the plan's own memory clock. `auto` judges by `model`, or else by the bundle's cost on the plan's."""
+    policy, allowed = plan.policy, allowed_memory_steps(steps, plan.model.memory_mhz)
+    if not isinstance(policy.memory_mhz, str):
+        return snap_down(policy.memory_mhz or allowed[-1], allowed)
+    assert isinstance(policy, Cap)
+    model = model or plan.bundle_model
+    return fastest_memory_step(model, plan.steps, allowed, plan.rates.asked, policy.watts, plan.rates.modes.values())
+
+
+def why_no_auto_memory(policy: Policy, board: Board | None) -> str | None:
+    """Why the board model cannot settle a `memory_mhz` of `auto` here."""
+    if not isinstance(policy.memory_mhz, str):
+        return None
+    if not (board and board.draw):
+        return "this board's power was never measured, so auto has no model to choose by"
+    if policy.rails and set(policy.rails) != set(board.rails.total):
+        return "auto knows only the board's total, and the policy holds other rails"
+    return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dsa_edge.power.dvfs.plan import ControlPlan
-from dsa_edge.power.estimation.signals import WINDOW_S
+from dsa_edge.power.signals import WINDOW_S
 
 _SETTLE_S = 1.0  # after a move, for which the sensor still shows the clock before it
 _AIM = 0.98  # of the cap, that a new ceiling must promise

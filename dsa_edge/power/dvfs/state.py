@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from dsa_edge.power.dvfs.estimators import OperatingPoint, PowerEstimate, SpeedEstimate, ThermalBackoff, features
 from dsa_edge.power.dvfs.plan import ControlPlan
 from dsa_edge.power.dvfs.policy import Activation, Cap
 from dsa_edge.power.dvfs.rest import RestingCap, Sample
-from dsa_edge.power.estimation.draw import PowerEstimate, features
-from dsa_edge.power.estimation.signals import WINDOW_S, Decision, Phase, Reading, Stage, Work
-from dsa_edge.power.estimation.speeds import OperatingPoint, SpeedEstimate
-from dsa_edge.power.estimation.thermal import ThermalBackoff
+from dsa_edge.power.signals import WINDOW_S, Decision, Phase, Reading, Stage, Work
 
 TICK_S = 0.2  # between readings, and there is one more at each change of phase
 DWELL_S = 1.0  # between changes of the clock

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.boards import Board, StockMode, detect_board, device_tree, is_jetson
-from dsa_edge.power.hardware.devfreq import GpuClock, Limits, snap_down
-from dsa_edge.power.hardware.emc import MemoryClock
+from dsa_edge.power.hardware.clocks import GpuClock, Limits, MemoryClock, snap_down
 from dsa_edge.power.hardware.nvpmodel import Nvpmodel, PowerMode
-from dsa_edge.power.hardware.rails import total_rails
-from dsa_edge.power.hardware.sensors import Sensors
+from dsa_edge.power.hardware.sensors import Sensors, total_rails
 from dsa_edge.power.hardware.sysfs import board_root
 
 NODE_WAIT_S = 10.0

@@ -11,8 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import PARTIAL, sync, write_file
-from dsa_edge.power.hardware.devfreq import Limits
-from dsa_edge.power.hardware.emc import MemoryClock
+from dsa_edge.power.hardware.clocks import Limits, MemoryClock
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.nvpmodel import SWITCH_TIMEOUT_S, PowerMode
 from dsa_edge.power.hardware.sysfs import in_root, read_word

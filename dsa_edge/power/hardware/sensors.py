@@ -1,16 +1,24 @@
-"""The power rails and the thermal zones, from sysfs."""
+"""The power rails and the thermal zones, and which rails make up a board's total.
+
+Some rails feed others, so a plain sum would count twice.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.power.hardware.boards import load_boards
 from dsa_edge.power.hardware.sysfs import in_root, read_number, read_word
 
 DEFAULT_TRIP_C = 99.0  # where Orin throttles
 COLDEST_C = -100  # tools and drivers give -256 for a zone that is off
 _REAL_TRIP_C = 0, 200  # outside these, a trip is unset: drivers give 0, -274, -32,768 or the largest integer
 _SOC_ZONE = re.compile(r"(cpu|gpu|cv|soc|tj)\d*([-_]therm(al)?)?", re.IGNORECASE)
+
+_OLDER_BOARDS = (("POM_5V_IN",), ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"))  # the first Nano; AGX Xavier
 
 
 def is_soc_zone(name: str) -> bool:
@@ -89,3 +97,42 @@ def _trip_c(zone: Path) -> float | None:
     }
     bound = [celsius for number, celsius in passive.items() if number in throttling]
     return min(bound) if bound else max(passive.values(), default=None)
+
+
+@cache
+def _rules() -> list[tuple[str, ...]]:
+    """An input rail comes before any sum."""
+    return sorted({*(tuple(board.rails.total) for board in load_boards().values()), *_OLDER_BOARDS}, key=len)
+
+
+@cache
+def _known() -> set[str]:
+    included = (name for board in load_boards().values() for name in board.rails.included)
+    return {*included, *(name for rule in _rules() for name in rule)}
+
+
+def rail_name(written: str) -> str:
+    """A known board's rail as that board spells it, in whatever case a log has it."""
+    spelled = written.upper().replace(" ", "_")
+    return spelled if spelled in _known() else written
+
+
+def total_rails(names: Collection[str]) -> tuple[str, ...]:
+    """Those of `names` whose sum is the total; none if they are no known board's."""
+    return next((rule for rule in _rules() if all(name in names for name in rule)), ())
+
+
+def total_watts(watts: Mapping[str, float], rails: Sequence[str]) -> float | None:
+    """A missing rail is not zero, and no running board draws nothing."""
+    return (sum(watts[name] for name in rails) or None) if all(name in watts for name in rails) else None
+
+
+def choose_total(names: Collection[str], asked: Sequence[str]) -> list[str]:
+    """For a log: the rails that the user asked for, or else a known board's."""
+    listed, spelled = ", ".join(sorted(names)), {name.upper(): name for name in names}
+    asked = [spelled.get(name.upper(), name) for name in asked]
+    if names and (missing := [name for name in asked if name not in names]):
+        raise DsaEdgeError(f"it has no rail {missing[0]}. Choose among {listed}")
+    if names and not (asked or total_rails(names)):
+        raise DsaEdgeError(f"its rails ({listed}) are no known board's. Name those of the total with --rails")
+    return list(dict.fromkeys(asked) or total_rails(names))

@@ -5,7 +5,7 @@ from typing import Any
 
 from dsa_edge.power.hardware.jetson import Jetson
 from dsa_edge.power.hardware.journal import is_changed, may_write
-from dsa_edge.power.hardware.rails import total_watts
+from dsa_edge.power.hardware.sensors import total_watts
 
 
 def board_status(jetson: Jetson) -> dict[str, Any]:

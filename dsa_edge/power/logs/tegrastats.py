@@ -8,8 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.power.hardware.rails import choose_total, total_watts
-from dsa_edge.power.hardware.sensors import COLDEST_C, is_soc_zone
+from dsa_edge.power.hardware.sensors import COLDEST_C, choose_total, is_soc_zone, total_watts
 from dsa_edge.power.logs.series import LONGEST_STEP_S, Point, Series
 
 DEFAULT_INTERVAL_S = 1.0  # tegrastats' own

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector, generate_latest
 
-from dsa_edge.power.hardware.rails import total_watts
+from dsa_edge.power.hardware.sensors import total_watts
 from dsa_edge.runtime.engine.request_state import State
 from dsa_edge.runtime.engine.slots import MAX_PARALLEL
 from dsa_edge.runtime.options import Json

@@ -1,4 +1,4 @@
-"""The controller against a modelled board: its power, its lagging sensor, its heat and its tokens."""
+"""`power simulate`: the controller against a modelled board's power, lagging sensor, heat and tokens."""
 
 import math
 import random
@@ -10,17 +10,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.control import step
-from dsa_edge.power.dvfs.plan import ControlPlan
+from dsa_edge.power.dvfs.plan import ControlPlan, Rates, choose_memory_step
+from dsa_edge.power.dvfs.policy import AUTO, Activation, Cap, Efficient, Policy, load_policy
 from dsa_edge.power.dvfs.state import TICK_S, ControllerState
-from dsa_edge.power.estimation.kernels import KernelModel
-from dsa_edge.power.estimation.model import PREFILL_POWER, SENSOR_LAG_S, BoardModel
-from dsa_edge.power.estimation.signals import WINDOW_S, Decision, Phase, Reading, Work
+from dsa_edge.power.hardware.boards import Board, StockMode, load_boards
 from dsa_edge.power.hardware.sensors import DEFAULT_TRIP_C
+from dsa_edge.power.model import DENSE_GB, PREFILL_POWER, SENSOR_LAG_S, BoardModel, KernelModel
+from dsa_edge.power.signals import WINDOW_S, Decision, Phase, Reading, Work
 
 SETTLE_S, FIRST_BURSTS = 3.0, 3  # that the figures of a cap leave out
 _RESOLUTION_W, _NOISE = 0.04, 0.004
 _HEAT_S, _RISE_C = 40.0, 45.0  # assumed: the heat sink's time constant, and how much decode at the top clock warms it
+
+CAVEAT = "Simulated, not measured. The effect of the activation rate on speed and power is assumed, as is prefill's."
 
 
 class SimulatedRequest(NamedTuple):
@@ -181,3 +185,123 @@ def run(world: Plant, controller: Controller, rate: float) -> Trace:
         )
         now, left, made = now + seconds, left - seconds * pace, (tokens, seconds, used)
     return Trace(slices)
+
+
+class Scenario(NamedTuple):
+    plan: ControlPlan
+    world: Plant
+    mode: StockMode | None  # None is the board's fastest
+
+
+def modelled_boards() -> list[str]:
+    """The names of the boards whose power was measured, which alone can be simulated."""
+    return [name for name, board in load_boards().items() if board.draw and board.fastest_clocks.gpu_steps_mhz]
+
+
+def default_policy(board: Board) -> Policy:
+    """A cap that binds on this board."""
+    agx = load_policy("agx-orin-25w")
+    return agx if agx.rails == board.rails.total else load_policy("cap:watts=15")
+
+
+def set_up(policy: Policy, board: Board, rates: Rates, gb: float = DENSE_GB, power_error: float = 0) -> Scenario:
+    """A dense token truly reads `gb`, and the board draws `power_error` more than its model says.
+
+    Where `rates` has a model's cost, that model runs on our kernels instead. The controller must learn either.
+    """
+    steps = board.fastest_clocks.gpu_steps_mhz
+    if not (board.draw and steps):
+        raise DsaEdgeError(f"No model was fitted for {board.name}. Choose one of {', '.join(modelled_boards())}.")
+    if policy.rails and set(policy.rails) != set(board.rails.total):
+        raise DsaEdgeError(f"The model has only the total of {board.name}, {' + '.join(board.rails.total)}. Use that.")
+    plan = ControlPlan(policy, rates, BoardModel.of(board), steps, math.inf)
+
+    def truth(mode: StockMode | None) -> BoardModel:
+        model = BoardModel.of(board, gb, mode)
+        return KernelModel.on(model, rates.cost) if rates.cost else model
+
+    world = Plant(truth(None), steps[-1], power_error=power_error)
+    world = replace(world, rated_watts=world.watts(world.top_mhz, 1, "decode"))  # no setting changes the heat sink
+    if mode := _mode_of(plan, board):
+        plan = replace(plan, model=BoardModel.of(board, mode=mode), ceiling_mhz=mode.gpu_mhz or math.inf)
+        world = replace(world, model=truth(mode), top_mhz=plan.steps[-1])
+    mhz = choose_memory_step(plan, board.fastest_clocks.memory_steps_mhz or (), world.model)
+    return Scenario(plan.with_memory(mhz), replace(world, model=replace(world.model, memory_mhz=mhz)), mode)
+
+
+def _mode_of(plan: ControlPlan, board: Board) -> StockMode | None:
+    """The rate asked for never changes in a simulation, so an activation policy stays in one of its two modes."""
+    policy = plan.policy
+    if isinstance(policy, Activation) and not policy.nvpmodel:
+        low, high = _named(policy.low_nvpmodel, board), _named(policy.high_nvpmodel, board)
+        return low if plan.rates.asked < plan.thresholds[0] else high
+    return _named(policy.nvpmodel, board)
+
+
+def _named(name: str | None, board: Board) -> StockMode | None:
+    return None if name is None or name == AUTO else board.named_mode(name)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    tokens_per_s: float
+    mean_watts: float
+    worst_watts: float | None  # the highest mean of ten seconds, or with rests between requests, of a request
+    joules_per_token: float | None
+    mean_mhz: float  # while working
+    activation_rate: float
+    clock_changes_per_s: float
+    peak_c: float
+
+
+def outcome(name: str, trace: Trace, world: Plant) -> Outcome:
+    seconds, tokens = trace.column("seconds"), trace.column("tokens")
+    working = seconds * (trace.column("request") >= 0)
+    means = trace.window_means() if working.sum() == seconds.sum() else trace.burst_means()
+    return Outcome(
+        name=name,
+        tokens_per_s=trace.tokens_per_s,
+        mean_watts=trace.joules / float(seconds.sum()),
+        worst_watts=float(means.max()) if len(means) else None,
+        joules_per_token=trace.joules / float(tokens.sum()) if tokens.any() else None,
+        mean_mhz=float(np.average(trace.column("mhz"), weights=working + 1e-12)),
+        activation_rate=float(np.average(trace.column("rate"), weights=tokens + 1e-12)),
+        clock_changes_per_s=len(trace.clock_changes) / world.seconds,
+        peak_c=float(trace.column("temperature_c").max()),
+    )
+
+
+def compare(plan: ControlPlan, world: Plant, free_memory_mhz: float | None = None) -> list[tuple[Outcome, Trace]]:
+    """The policy comes first, the top clock and the best fixed clock last.
+
+    If the policy has lowered the memory's clock from `free_memory_mhz`, those two run without that cap, and the policy
+    runs once more without it.
+    """
+    policy, rate = plan.policy, plan.rates.asked
+    traces = {policy.name: run(world, governed(plan), rate)}
+    if isinstance(policy, Cap) and len(plan.rates_under(rate)) > 1:
+        held = replace(plan, policy=policy.model_copy(update={"rate_floor": 1}))
+        traces[f"{policy.name}, rate held"] = run(world, governed(held), rate)
+    if free_memory_mhz and free_memory_mhz != world.model.memory_mhz:
+        world = replace(world, model=replace(world.model, memory_mhz=free_memory_mhz))
+        free = governed(plan.with_memory(free_memory_mhz))
+        traces[f"{policy.name}, memory left at {free_memory_mhz:g} MHz"] = run(world, free, rate)
+    by_clock = {mhz: run(world, fixed(mhz), rate) for mhz in plan.steps}
+    best, why = _best_clock(plan, {mhz: outcome("", trace, world) for mhz, trace in by_clock.items()})
+    traces[f"top clock, {plan.steps[-1]:g} MHz"] = by_clock[plan.steps[-1]]
+    traces[f"best fixed, {best:g} MHz: {why}"] = by_clock[best]
+    return [(outcome(name, trace, world), trace) for name, trace in traces.items()]
+
+
+def _best_clock(plan: ControlPlan, outcomes: dict[float, Outcome]) -> tuple[float, str]:
+    """Chosen with hindsight, by the policy's own aim."""
+    policy, lowest, top = plan.policy, plan.steps[0], plan.steps[-1]
+    if isinstance(policy, Cap):
+        holding = [mhz for mhz, found in outcomes.items() if (found.worst_watts or found.mean_watts) <= policy.watts]
+        return (max(holding), "the highest under the cap") if holding else (lowest, "none holds the cap")
+    if isinstance(policy, Efficient):
+        target = policy.target_tokens_per_s or (policy.target_share or 1) * outcomes[top].tokens_per_s
+        holding = [mhz for mhz, found in outcomes.items() if found.tokens_per_s >= target * (1 - 1e-9)]
+        return (min(holding), "the lowest on target") if holding else (top, "none holds the target")
+    return min(outcomes, key=lambda mhz: outcomes[mhz].joules_per_token or 0), "the fewest joules a token"

@@ -7,7 +7,7 @@ from typing import Any
 
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.power.logs.series import Point, Series
-from dsa_edge.power.simulator.simulation import Trace
+from dsa_edge.power.simulation import Trace
 
 _LABELS = {
     "watts": "Watts",

@@ -1,1 +1,0 @@
-"""The board model, and the estimators of power, speed, heat and energy that readings feed. They touch no file."""

@@ -1,1 +1,0 @@
-"""The controller against a modelled board, and the plots of simulations and logs."""
