@@ -15,7 +15,7 @@ from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, def
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.answer import Stream
-from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, State
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
@@ -30,9 +30,9 @@ def random_tokens(vocabulary: int) -> Callable[[int], list[int]]:
     return lambda count: random.integers(vocabulary, size=count).tolist()
 
 
-def request(prompt: Sequence[int], tokens: int, sparsity: Sparsity, priority: int = 0) -> State:
+def request(prompt: Sequence[int], tokens: int, sparsity: Sparsity, priority: int = 0) -> Request:
     sampler = Sampler(temperature=0.8, top_k=40, top_p=0.95, seed=prompt[0])
-    return GenerationState(prompt, tokens, sampler, None, FixedCompute(sparsity), priority=priority)
+    return Request(prompt, tokens, sampler, None, SparsitySelection(sparsity), priority=priority)
 
 
 @click.group(help=__doc__)

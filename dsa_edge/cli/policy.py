@@ -34,12 +34,12 @@ def policy(
     reader = Prompts(opened, opened.manifest.architecture.max_context)
     turns = [{"role": role, "content": text} for one in prompts for role, text in (("user", one), ("assistant", ""))]
     tokens = reader.encode(turns[:-1]) if reader.tokenizer.has_template else reader.encode("\n".join(prompts), True)
-    allowances = SparsitySelector(opened, reader.tokenizer, SparsityParams(mode=mode), policy)
+    selector = SparsitySelector(opened, reader.tokenizer, SparsityParams(mode=mode), policy)
     sampling = SamplingOptions.model_validate({"temperature": temperature}).with_defaults(opened.manifest.sampling)
     asked = RequestFeatures([[one] for one in prompts], len(tokens), sampling.temperature)
-    found = allowances.allow(SparsityParams(), asked)
-    verdict, sparsity = found.verdict, found.sparsity
-    rule, floor = verdict.rule and verdict.rule.name, min(sparsity.rate, *(rung.rate for rung in found.rungs))
+    selection, verdict = selector.select(SparsityParams(), asked)
+    sparsity = selection.sparsity
+    rule, floor = verdict.rule and verdict.rule.name, min(sparsity.rate, *(rung.rate for rung in selection.rungs or ()))
     floor = 1.0 if sparsity.rate == 1 else floor
     profile = sparsity.profile and sparsity.profile.name
     priority = verdict.priority_for(None)

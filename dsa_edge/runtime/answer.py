@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.runtime.engine.request_state import State, TokenOutput, Usage
+from dsa_edge.runtime.engine.request_state import Request, TokenOutput, Usage
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.sampling import Logprob
@@ -51,14 +51,14 @@ class Answer(str):
 class _Doorbell:
     """Lets the engine's thread wake a stream's reader, which is a thread or a task. It takes no lock."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._rings = SimpleQueue[None]()
         self._wake_task: Callable[[], object] | None = None
         self.for_each_piece = True
 
     def ring(self) -> None:
-        if not (self.for_each_piece or self._state.done):
+        if not (self.for_each_piece or self._request.finished):
             return
         if self._rings.empty():
             self._rings.put(None)
@@ -69,7 +69,7 @@ class _Doorbell:
     def wait(self, ready: Callable[[], object]) -> None:
         while not ready():
             self._rings.get()
-        if self._state.done:
+        if self._request.finished:
             self._rings.put(None)  # for another thread that waits, or for the wait that a signal handler interrupted
 
     async def wait_async(self, ready: Callable[[], object]) -> None:
@@ -86,22 +86,25 @@ class _Doorbell:
 class Stream(Iterator[str], AsyncIterator[str]):
     """Yields an answer's text in pieces of whole characters, to `for` or to `async for`, in any thread."""
 
-    def __init__(self, state: State, engine: Engine, schema: Schema | None, model: object) -> None:
+    def __init__(self, request: Request, engine: Engine, schema: Schema | None, model: object) -> None:
         """Submits the request. `model` is kept for as long as the stream is, since its engine ends with it."""
-        self.usage = state.usage
-        self._state = state
+        self.usage = request.usage
+        self._request = request
         self._engine = engine
         self._schema = schema
         self._model = model
         self._read: list[TokenOutput] = []
-        self._doorbell = _Doorbell(state)
-        state.read_ahead = READ_AHEAD
-        state.wake = self._doorbell.ring
-        self._cancel = weakref.finalize(self, _cancel, state, engine)
-        engine.submit(state)
+        self._doorbell = _Doorbell(request)
+        request.read_ahead = READ_AHEAD
+        request.wake = self._doorbell.ring
+        self._cancel = weakref.finalize(self, _cancel, request, engine)
+        engine.submit(request)
 
     def __next__(self) -> str:
-        return next(filter(None, (piece.text for piece in self.outputs())))
+        while output := self._next_output():
+            if output.text:
+                return output.text
+        raise StopIteration
 
     async def __anext__(self) -> str:
         self._engine.check_usable()
@@ -114,18 +117,14 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     def outputs(self) -> Iterator[TokenOutput]:
         """Yields each token's `text`, `reasoning` and `logprob`, in the place of the text alone."""
-        while True:
-            self._wait(self._has_news)
-            if (piece := self._take()) is None:
-                return
-            yield piece
+        return iter(self._next_output, None)
 
     def finish(self) -> Answer:
         """Waits for the rest of the answer, and returns the whole of it."""
         self._doorbell.for_each_piece = False
-        self._state.read_ahead = None
+        self._request.read_ahead = None
         self._engine.wake()
-        self._wait(lambda: self._state.done)
+        self._wait(lambda: self._request.finished)
         while self._take():
             pass
         return self.answer
@@ -136,7 +135,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
         answer = Answer("".join(piece.text for piece in self._read))
         answer.reasoning = "".join(piece.reasoning for piece in self._read)
         answer.logprobs = [piece.logprob for piece in self._read if piece.logprob]
-        answer.tool_calls, answer.usage = list(self._state.tool_calls), self.usage
+        answer.tool_calls, answer.usage = list(self._request.tool_calls), self.usage
         answer._schema = self._schema
         return answer
 
@@ -148,11 +147,16 @@ class Stream(Iterator[str], AsyncIterator[str]):
         """Ends the answer, waits until its `usage` is final, and drops what has not been read."""
         self._cancel()
         if not self._engine.forked:
-            self._doorbell.wait(lambda: self._state.done)
-        self._state.pieces.clear()
+            self._doorbell.wait(lambda: self._request.finished)
+        self._request.outputs.clear()
+
+    def _next_output(self) -> TokenOutput | None:
+        if not self._request.outputs:
+            self._wait(self._has_news)
+        return self._take()
 
     def _has_news(self) -> bool:
-        return bool(self._state.pieces) or self._state.done
+        return bool(self._request.outputs) or self._request.finished
 
     def _wait(self, ready: Callable[[], object]) -> None:
         self._engine.check_usable()
@@ -164,17 +168,17 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     def _take(self) -> TokenOutput | None:
         """Returns the next piece, once there is one or the answer is done. After the last, it raises any error."""
-        state = self._state
-        if not state.pieces:
-            if state.error:
-                raise state.error
+        request = self._request
+        if not request.outputs:
+            if request.error:
+                raise request.error
             return None
-        self._read.append(state.pieces.popleft())
-        if len(state.pieces) >= READ_AHEAD - 1:  # it may have paused
+        self._read.append(request.outputs.popleft())
+        if len(request.outputs) >= READ_AHEAD - 1:  # it may have paused
             self._engine.wake()
         return self._read[-1]
 
 
-def _cancel(state: State, engine: Engine) -> None:
-    state.cancelled = True
+def _cancel(request: Request, engine: Engine) -> None:
+    request.cancelled = True
     engine.wake()

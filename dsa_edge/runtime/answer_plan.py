@@ -153,21 +153,21 @@ class AnswerPlan:
             relaxed.put(key, known := relax(self))
         return compile_(*known)
 
-    def reader(
+    def output_processor(
         self,
         decode: Callable[[int], str],
-        chooser: LogitsProcessor,
+        logits_processor: LogitsProcessor,
         stops: Sequence[str],
         matcher: Matcher | None,
         stop_tokens: Collection[int],
     ) -> OutputProcessor:
         for token in self.continued:  # the spacing of the answer's first token depends on them
             decode(token)
-        chooser.constraint = matcher if self.guided else None
+        logits_processor.constraint = matcher if self.guided else None
         thinking = None if self.guided and self.thinking and not self.thinking.expected else self.thinking
         return OutputProcessor(
             decode,
-            chooser,
+            logits_processor,
             StopStrings(stops if self.schema is None else (), self.special_stops),
             self.calls,
             matcher,

@@ -17,7 +17,7 @@ from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Stream
 from dsa_edge.runtime.engine.drafting import Sources, choose_speculate
-from dsa_edge.runtime.engine.request_state import FixedCompute, GenerationState, Usage
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
@@ -63,23 +63,23 @@ class Model:
         self.engine.check_usable()
         options = Options.of_keywords(**keywords).with_defaults(self.manifest.sampling)
         options.check_length(options.max_tokens)
-        compute = self._compute(options)
+        selection = self._select(options)
         if images is not None:
             prompt = with_images(prompt, images)
-        tokens, plan, matcher, pictured = self.prompts.prepare(prompt, options)
+        tokens, plan, matcher, multimodal = self.prompts.prepare(prompt, options)
         stop_tokens = self.manifest.stop_tokens
-        processor = LogitsProcessor(
+        logits_processor = LogitsProcessor(
             options, tokens, self.manifest.architecture.vocabulary, options.logprobs, stop_tokens
         )
         decode = self.prompts.tokenizer.decoder(tokens if options.raw else ())
-        reader = plan.reader(decode, processor, options.stops, matcher, stop_tokens)
-        state = GenerationState(tokens, options.max_tokens, processor, reader, compute, images=pictured)
-        state.priority = options.priority
-        state.reuse = options.reuse_cache
+        output_processor = plan.output_processor(decode, logits_processor, options.stops, matcher, stop_tokens)
+        request = Request(tokens, options.max_tokens, logits_processor, output_processor, selection, images=multimodal)
+        request.priority = options.priority
+        request.reuse = options.reuse_cache
         if cancel:
-            state.cancel_asked = cancel.is_set
-        self.usage = state.usage
-        return Stream(state, self.engine, keywords.get("schema"), self)
+            request.cancel_asked = cancel.is_set
+        self.usage = request.usage
+        return Stream(request, self.engine, keywords.get("schema"), self)
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:
         """The whole answer. It takes the options of `stream`."""
@@ -87,15 +87,15 @@ class Model:
 
     def cancel(self) -> None:
         """Ends every answer that is being written or is waiting, within a token or a chunk of prefill."""
-        for state in self.generator.requests:
-            state.cancelled = True
+        for request in self.generator.requests:
+            request.cancelled = True
         self.engine.wake()
 
     @cached_property
     def _profiles(self) -> dict[str, Profile]:
         return read_profiles(self._bundle)
 
-    def _compute(self, options: Options) -> FixedCompute:
+    def _select(self, options: Options) -> SparsitySelection:
         """Chooses an answer's sparsity. A `mode` is a floor, and an empty `profile` is the bundle's calibration."""
         usual, manifest = self.sparsity, self.manifest
         mode = options.mode
@@ -110,7 +110,7 @@ class Model:
             usual = of_mode("dense", usual.rate).routed_as(usual) if mode is None else of_mode(mode)
         own = {segment: of_mode(name) for segment, name in segments.items() if name is not None}
         rungs = None if profile is None else manifest.ladder_under(profile=chosen)
-        return FixedCompute(usual, rungs if mode is None else (), None, own)
+        return SparsitySelection(usual, rungs if mode is None else (), None, own)
 
     def close(self) -> None:
         """Releases the back end's memory, and leaves the board as it was found. A signal handler may call it."""

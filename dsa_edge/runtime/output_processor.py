@@ -20,13 +20,13 @@ Segment = Literal["thought", "answer", "call"]
 class OutputProcessor:
     """Text that may yet turn out to begin a thought, a call or a stop string is held back.
 
-    It also tells `chooser` when its grammar holds: never inside a thought, and not between calls.
+    It also tells `logits_processor` when its grammar holds: never inside a thought, and not between calls.
     """
 
     def __init__(
         self,
         decode: Callable[[int], str],
-        chooser: LogitsProcessor,
+        logits_processor: LogitsProcessor,
         stops: StopStrings,
         calls: ToolParser | None = None,
         matcher: Matcher | None = None,
@@ -34,9 +34,9 @@ class OutputProcessor:
         stop_tokens: Collection[int] = (),
         call_schemas: Mapping[str, str] | None = None,
     ) -> None:
-        """Unless `chooser` has it from the start, `matcher` holds only in a call that the model begins."""
-        self._decode, self._chooser, self._stops = decode, chooser, stops
-        self._guided = chooser.constraint is not None
+        """Unless `logits_processor` has it from the start, `matcher` holds only in a call that the model begins."""
+        self._decode, self._logits_processor, self._stops = decode, logits_processor, stops
+        self._guided = logits_processor.constraint is not None
         self._matcher = matcher
         self._call_schemas = call_schemas or {}
         self._thinking, self._stop_tokens = thinking, stop_tokens
@@ -66,7 +66,7 @@ class OutputProcessor:
             self.stopped = True
             return text
         self._unread += self._marks.get(token) or self._decode(token)
-        if self._matcher and not self._chooser.constraint and getattr(self._decode, "pending", False):
+        if self._matcher and not self._logits_processor.constraint and getattr(self._decode, "pending", False):
             return ""  # a grammar cannot take over inside a character
         return self._scan(last=False)
 
@@ -81,11 +81,11 @@ class OutputProcessor:
         return reasoning
 
     def hold(self, head: str, text: str) -> bool:
-        self._chooser.constraint = self._matcher
+        self._logits_processor.constraint = self._matcher
         return self._matcher is None or self._matcher.take_text(text, head)
 
     def let_go(self) -> None:
-        self._chooser.constraint = None
+        self._logits_processor.constraint = None
 
     def _scan(self, last: bool) -> str:
         text = self._after_thought(self._unread, last)
@@ -127,20 +127,20 @@ class OutputProcessor:
         return text
 
     def _steer_thought(self) -> None:
-        thinking, chooser = self._thinking, self._chooser
-        chooser.in_place_of_stop = None
+        thinking, logits_processor = self._thinking, self._logits_processor
+        logits_processor.in_place_of_stop = None
         if not (thinking and self._thought and self._thought.inside):
-            chooser.forced.clear()
+            logits_processor.forced.clear()
             return
         self.let_go()
         if self._guided:  # an answer that ended here would not follow its grammar
-            chooser.in_place_of_stop = self._stop_tokens, thinking.closing_tokens
-        if thinking.budget is not None and self.reasoning_tokens >= thinking.budget and not chooser.forced:
-            chooser.forced.extend(thinking.closing_tokens)
+            logits_processor.in_place_of_stop = self._stop_tokens, thinking.closing_tokens
+        if thinking.budget is not None and self.reasoning_tokens >= thinking.budget and not logits_processor.forced:
+            logits_processor.forced.extend(thinking.closing_tokens)
 
     @property
     def _may_stop(self) -> bool:
-        return self._tokens_read > self._chooser.min_tokens
+        return self._tokens_read > self._logits_processor.min_tokens
 
     def _before_stop(self, text: str) -> str:
         if not self._may_stop:

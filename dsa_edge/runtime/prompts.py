@@ -102,8 +102,8 @@ class Prompts:
         if not (images and self.images):
             return tokens, None
         shown = Shown(images, question_of(messages))
-        pictured = self.images.prompt(tokens, shown, options.image_rate or 1, options.image_tolerance)
-        return pictured.longest, pictured
+        image_prompt = self.images.prompt(tokens, shown, options.image_rate or 1, options.image_tolerance)
+        return image_prompt.longest, image_prompt
 
 
 def _characters(content: str | Spliced) -> int:

@@ -30,6 +30,7 @@ from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen
+from dsa_edge.serve.model_manager import ModelManager
 from dsa_edge.serve.monitoring.health import stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog
 from dsa_edge.serve.monitoring.metrics import Metrics
@@ -37,7 +38,6 @@ from dsa_edge.serve.monitoring.systemd import Systemd
 from dsa_edge.serve.protocol.requests import MAX_BYTES_WITH_IMAGES, SparsityParams
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.input_processor import InputProcessor
-from dsa_edge.serve.scheduling.scheduler import Scheduler
 from dsa_edge.version import BuildInfo
 
 _TICK_S, _LAST_WORDS_S = 0.1, 3
@@ -96,9 +96,9 @@ class Daemon:
         check_slots(settings.conversations, settings.parallel)
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
-        allowances = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
-        self._intake = InputProcessor(bundle, prompts, allowances, settings.prepare_s, settings.sampling)
-        sparsity = allowances.usual
+        selector = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
+        self._intake = InputProcessor(bundle, prompts, selector, settings.prepare_s, settings.sampling)
+        sparsity = selector.usual
         power, name = settings.power or _watching(), settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:
@@ -106,10 +106,10 @@ class Daemon:
             sharing = settings.conversations, settings.parallel, settings.speculate
             return start(bundle, prompts, sparsity, settings.backend, settings.reserve, power, *sharing)
 
-        self.engine, self._log = Scheduler(open_model, settings.queue, metrics.observe), RequestLog()
-        self.engine.on_turn = metrics.observe_turn
+        self.manager, self._log = ModelManager(open_model, settings.queue, metrics.observe), RequestLog()
+        self.manager.on_turn = metrics.observe_turn
         hosts = [settings.host, *settings.allow_host]
-        app = make_app(name, self._intake, self.engine, metrics, settings.api_key, hosts, self._log, _cap_watts(power))
+        app = make_app(name, self._intake, self.manager, metrics, settings.api_key, hosts, self._log, _cap_watts(power))
         self._server = _Server(
             uvicorn.Config(
                 app,
@@ -146,7 +146,7 @@ class Daemon:
 
         def reload() -> None:
             with self._reloading:
-                reloaded.set_result(self._intake.allowances.reload())
+                reloaded.set_result(self._intake.selector.reload())
 
         if self._reloading.locked():
             logger.warning("The previous reload is still running. This one waits for it.")
@@ -156,13 +156,13 @@ class Daemon:
     def run(self) -> None:
         """Until it has drained. If the model has failed it raises, so that the process is started again."""
         logger.info("Starting %s.", self._build)
-        self.engine.thread.start()
+        self.manager.thread.start()
         try:
             asyncio.run(self._serve())
         finally:
-            self.engine.stop()
-            self.engine.thread.join(_LAST_WORDS_S)  # one that hangs in a driver is left behind
-            fault = self.engine.fault
+            self.manager.stop()
+            self.manager.thread.join(_LAST_WORDS_S)  # one that hangs in a driver is left behind
+            fault = self.manager.fault
             self._intake.close()
             self._log.summarize(at_once=True)
             if self._signalled and not self._intake.busy:  # the interpreter's exit would wait for a stuck thread
@@ -203,30 +203,30 @@ class Daemon:
 
     async def _supervise(self, accepting: "asyncio.Future[None]") -> None:
         """It runs on the event loop, so the watchdog starves if that is stuck too."""
-        engine, notify, announced, beats, deadline = self.engine, Systemd().notify, False, 0, None
+        manager, notify, announced, beats, deadline = self.manager, Systemd().notify, False, 0, None
         while True:
             await asyncio.sleep(_TICK_S)
-            if engine.ready and self._server.started and not announced:
+            if manager.ready and self._server.started and not announced:
                 announced = True
                 self._announce()
                 notify("READY=1")
             stalled = self._look_after_threads()
-            if engine.beats != beats and not stalled and (deadline or not accepting.done()):
-                beats = engine.beats
+            if manager.beats != beats and not stalled and (deadline or not accepting.done()):
+                beats = manager.beats
                 notify("WATCHDOG=1")
-            if engine.fault:
+            if manager.fault:
                 self.drain()
             if self._server.should_exit and deadline is None:
                 deadline = time.monotonic() + self._settings.drain_s
                 accepting.cancel()
                 notify("STOPPING=1")
             if deadline is not None and time.monotonic() >= deadline:
-                engine.stop()
+                manager.stop()
             if deadline is not None and time.monotonic() >= deadline + _LAST_WORDS_S:
                 self._listener.drop_all()
 
     def _announce(self) -> None:
-        if (model := self.engine.model) and model.backend.slots <= model.generator.parallel:
+        if (model := self.manager.model) and model.backend.slots <= model.generator.parallel:
             logger.warning(
                 "There is no spare slot, so a request that an urgent one preempts must compute its rows again. "
                 "Raise --conversations, and lower --context if need be."
@@ -238,14 +238,14 @@ class Daemon:
         try:
             self._listener.sweep()
             self._log.summarize()
-            if self.engine.ready:
+            if self.manager.ready:
                 self._intake.probe()
             if self._hangups:
                 self._hangups.clear()
                 self.reload()
         except Exception as error:  # as when no thread can be started
             self._log.write("supervisor", f"A reload or a check could not begin: {error!r}", logging.ERROR)
-        if (stalled := stalled_threads(self.engine, self._intake)) != self._stalled:
+        if (stalled := stalled_threads(self.manager, self._intake)) != self._stalled:
             self._stalled = stalled
             line = f"Stuck: the {' and the '.join(stalled)}." if stalled else "Nothing is stuck any longer."
             self._log.write("health", line, logging.ERROR if stalled else logging.INFO)

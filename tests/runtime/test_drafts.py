@@ -125,7 +125,7 @@ def test_a_token_after_which_the_logits_are_needed_ends_the_round(bundle, guessi
         def emit(self, state, token):
             real(self, state, token)
             if len(state.usage.tokens) % 4 == 2:
-                state.chooser.forced.append(77)
+                state.sampler.forced.append(77)
 
         with mock.patch.object(turns.TurnRunner, "_emit", emit):
             return model.generate("Hello", **SAMPLED).usage.tokens

@@ -84,8 +84,10 @@ def test_a_continuation_keeps_its_first_space_where_the_tokenizer_would_strip_it
     prompts = Prompts(rewritten(bundle, template(), spaced))
     options = Options.of_keywords(continue_final_message=True)
     tokens, plan, *_ = prompts.prepare(begun("It is"), options)
-    reader = plan.reader(prompts.tokenizer.decoder(), LogitsProcessor(options, tokens, 999, None), [], None, [])
-    assert "".join(map(reader.read, prompts.tokenizer.encode_plain(" so"))) == " so"
+    output_processor = plan.output_processor(
+        prompts.tokenizer.decoder(), LogitsProcessor(options, tokens, 999, None), [], None, []
+    )
+    assert "".join(map(output_processor.read, prompts.tokenizer.encode_plain(" so"))) == " so"
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,17 @@
 """Whose turn it is, and which slot a prompt takes. Neither needs a model."""
 
 import random
-from dataclasses import dataclass
 
 import pytest
 
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
+from dsa_edge.runtime.engine.request_state import Request, Status
 from dsa_edge.runtime.engine.scheduler import QUANTUM_S, STARVED_S, STARVED_SHARE, account, schedule
 
 
-@dataclass(eq=False)
-class Request:
-    priority: int = 0
-    slot: int | None = None
-    prefilled: bool = False
-    overtaken_s: float = 0.0
-    admitted: bool = False
-    latest_turn: int = 0
-    slot_s: float = 0.0
+def request(priority=0, slot=None, prefilled=False, overtaken_s=0.0, **others):
+    status = Status.WAITING if slot is None else Status.DECODING if prefilled else Status.PREFILLING
+    return Request([], 1, None, None, None, priority, status=status, slot=slot, overtaken_s=overtaken_s, **others)
 
 
 def served(requests, slots, parallel, turns=4):
@@ -28,18 +22,18 @@ def served(requests, slots, parallel, turns=4):
 
 
 def test_equals_go_in_order_of_arrival():
-    assert served([Request(slot=0, prefilled=True), Request(), Request()], 3, 1) == [[0]] * 4
+    assert served([request(slot=0, prefilled=True), request(), request()], 3, 1) == [[0]] * 4
 
 
 @pytest.mark.parametrize("prefilled", [False, True])
 def test_an_urgent_request_takes_the_next_turn_and_evicts_only_if_no_slot_is_spare(prefilled):
-    requests = [Request(0, 0, prefilled), Request(0), Request(-1)]
+    requests = [request(0, 0, prefilled), request(0), request(-1)]
     assert served(requests, 2, 1) == served(requests, 1, 1) == [[2]] * 4
     assert (schedule(requests, 2, 1, 0).evicted, schedule(requests, 1, 1, 0).evicted) == (None, requests[0])
 
 
 def test_urgent_equals_take_turns():
-    requests, order = [Request(-1, slot, True) for slot in range(3)] + [Request(0, 3, True)], []
+    requests, order = [request(-1, slot, True) for slot in range(3)] + [request(0, 3, True)], []
     for number in range(1, 7):
         turn = schedule(requests, 4, 1, number)
         account(requests, turn, number, 0.01)
@@ -48,25 +42,25 @@ def test_urgent_equals_take_turns():
 
 
 def test_a_new_urgent_request_takes_the_slot_of_the_equal_that_has_run_longest_but_only_once():
-    holders = [Request(-1, slot, True, admitted=True, latest_turn=slot + 1) for slot in range(2)]
-    requests = [*holders, newcomer := Request(-1)]
+    holders = [request(-1, slot, True, latest_turn=slot + 1) for slot in range(2)]
+    requests = [*holders, newcomer := request(-1)]
     assert served(requests, 2, 1, 1) == [[0]]
     holders[0].slot_s, holders[1].slot_s = 2 * QUANTUM_S, QUANTUM_S
     turn = schedule(requests, 2, 1, 0)
     assert (turn.requests, turn.evicted) == ([newcomer], holders[0])
-    newcomer.admitted = True
+    newcomer.status = Status.PREEMPTED
     assert served(requests, 2, 1, 1) == [[0]]
 
 
 def test_a_prefill_alternates_with_its_equals_and_waits_for_its_betters():
-    batch = [Request(0, 0, True), Request(0, 1, True)]
-    assert served([*batch, Request(0)], 4, 4) == [[0, 1], [2]] * 2
-    assert served([*batch, Request(1)], 4, 4) == [[0, 1]] * 4
-    assert served([*batch, Request(-1)], 4, 4) == [[2]] * 4
+    batch = [request(0, 0, True), request(0, 1, True)]
+    assert served([*batch, request(0)], 4, 4) == [[0, 1], [2]] * 2
+    assert served([*batch, request(1)], 4, 4) == [[0, 1]] * 4
+    assert served([*batch, request(-1)], 4, 4) == [[2]] * 4
 
 
 def test_a_starved_request_gets_a_share_of_the_turns_and_keeps_its_slot():
-    requests = [Request(5, 0, True, STARVED_S), Request(0, 1, True), Request(-1)]
+    requests = [request(5, 0, True, STARVED_S), request(0, 1, True), request(-1)]
     assert served(requests, 2, 1, 2 * STARVED_SHARE).count([0]) == 2
     assert schedule(requests, 2, 1, 1).evicted is requests[1]
 
@@ -75,21 +69,21 @@ def test_a_starved_request_gets_a_share_of_the_turns_and_keeps_its_slot():
 def test_under_endless_urgent_requests_every_request_ends_and_no_slot_is_shared(seed):
     rng = random.Random(seed)
     parallel = rng.randint(1, 4)
-    slots, first = parallel + rng.randrange(2), [Request(rng.randrange(-2, 4)) for _ in range(6)]
+    slots, first = parallel + rng.randrange(2), [request(rng.randrange(-2, 4)) for _ in range(6)]
     requests, done = list(first), dict.fromkeys(first, 0)
     for turn in range(5000):
         while sum(one.priority < 0 for one in requests) < 6:
-            requests.append(Request(-rng.randint(1, 2)))
+            requests.append(request(-rng.randint(1, 2)))
         chosen = schedule(requests, slots, parallel, turn)
         assert 1 <= len(chosen.requests) <= parallel
         if lost := chosen.evicted:
-            lost.slot, lost.prefilled, lost.slot_s, done[lost] = None, False, 0, 0
+            lost.preempt()
+            done[lost] = 0
         account(requests, chosen, turn + 1, 1.0)
         for one in chosen.requests:
             one.slot = min({*range(slots)} - {other.slot for other in requests}) if one.slot is None else one.slot
-            one.admitted = True
             done[one] = done.get(one, 0) + 1
-            one.prefilled = done[one] >= 2
+            one.status = Status.DECODING if done[one] >= 2 else Status.PREFILLING
         requests = [one for one in requests if done.get(one, 0) < 5]
         if not set(first) & set(requests):
             return

@@ -127,7 +127,7 @@ def test_each_request_has_one_line_with_its_figures(bundle, tmp_path, caplog):
             left = served.send(hello())
             eventually(lambda: calls)
             waiting = served.send(hello(logit_bias={"257": -100}))
-            eventually(lambda: served.engine.waiting)
+            eventually(lambda: served.manager.waiting)
             left.close()
             lines(caplog, 1)
         answer = json.load(waiting.getresponse())

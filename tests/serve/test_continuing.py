@@ -128,7 +128,7 @@ def test_a_socket_meets_the_guard_and_frees_the_model_when_it_closes():
         with served.stepping("next_token") as (_, calls), opened(served, **key) as socket:
             create(socket, input="Hi", ignore_eos=True)
             eventually(lambda: calls)
-            [job] = served.engine.jobs
+            [job] = served.manager.jobs
             socket.close()
             eventually(lambda: job.cancelled)
         with opened(served, **key) as socket:

@@ -77,7 +77,7 @@ def test_clients_with_unlike_texts_each_get_what_they_get_alone(path):
         open_bundle(path),
     ) as served:
         alone = list(map(answer, texts))
-        for drift in served.daemon._intake.allowances.drifts.values():
+        for drift in served.daemon._intake.selector.drifts.values():
             drift.drifting = True
         with ThreadPoolExecutor(len(texts)) as pool:
             assert list(pool.map(answer, texts)) == alone

@@ -17,4 +17,4 @@ def test_schemathesis_gets_no_server_error(served, tmp_path):
     words += ["--checks", "not_a_server_error", "--max-examples", "15", "--phases", "fuzzing"]
     result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert served.engine.ready
+    assert served.manager.ready

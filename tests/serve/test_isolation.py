@@ -134,7 +134,7 @@ def test_the_policys_matching_is_bounded(mute):
         (OutputProcessor, "finish", True),
         (LogitsProcessor, "_shaped", False),
         (Drift, "observe", False),
-        (selection.SparsitySelector, "allow", False),
+        (selection.SparsitySelector, "select", False),
         (ChatReply, "whole", False),
     ],
 )
@@ -168,7 +168,7 @@ def test_a_stuck_thread_fails_health_and_starves_the_watchdog(bundle, systemd, m
     monkeypatch.setattr(health, f"{thread.upper()}_STALL_S", 0.7 if thread == "engine" else 0)
     free, (owner, method) = (
         threading.Event(),
-        (OutputProcessor, "read") if thread == "engine" else (input_processor, "RequestState"),
+        (OutputProcessor, "read") if thread == "engine" else (input_processor, "Request"),
     )
     real = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments, **more: free.wait() and real(*arguments, **more))

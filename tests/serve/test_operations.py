@@ -48,7 +48,7 @@ def test_a_full_queue_answers_429_while_health_answers(bundle):
     with serving(bundle, queue=2) as served, ThreadPoolExecutor(3) as pool:
         with served.stepping("prefill") as (_, calls):
             admitted = [pool.submit(served.post) for _ in range(3)]
-            eventually(lambda: calls and served.engine.waiting == 2)
+            eventually(lambda: calls and served.manager.waiting == 2)
             refused = served.post()
             assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
             assert int(refused.headers["Retry-After"]) >= 1 and served.http.get("/health").status_code == 200
@@ -63,19 +63,19 @@ def test_a_client_that_leaves_frees_the_model_within_one_step(served, method, st
         client = served.send(hello(f"{method} {stream} " * 20, stream=stream, **ENDLESS))
         eventually(lambda: calls)
         waiting = served.send(hello())
-        eventually(lambda: served.engine.waiting)
+        eventually(lambda: served.manager.waiting)
         waiting.close()
         client.close()
-        eventually(lambda: served.engine.current.cancelled and not served.engine.waiting)
+        eventually(lambda: served.manager.current.cancelled and not served.manager.waiting)
         steps.release()
-        eventually(lambda: served.engine.current is None)
+        eventually(lambda: served.manager.current is None)
         assert len(calls) == 1
 
 
 def test_a_client_that_stops_reading_cannot_hold_the_model(served):
     idle = served.send(hello(stream=True, logprobs=True, top_logprobs=20, **ENDLESS))
     idle.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-    eventually(lambda: served.engine.current)
+    eventually(lambda: served.manager.current)
     assert served.post().status_code == 200
     idle.close()
 
@@ -91,11 +91,11 @@ def test_a_body_that_never_comes_is_given_up(served, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"response_format": {"type": "json_object"}}])
 def test_logits_that_are_not_finite_fail_the_request_and_end_the_server(bundle, options):
     with serving(bundle) as served:
-        served.engine.model.backend.logits = lambda *_: np.where(np.arange(259) == 5, np.nan, 0)[None]
+        served.manager.model.backend.logits = lambda *_: np.where(np.arange(259) == 5, np.nan, 0)[None]
         response = served.post(**options)
         assert response.status_code == (200 if "stream" in options else 500) and '"server_error"' in response.text
-        assert eventually(lambda: not served.engine.thread.is_alive())
-    assert "not finite" in str(served.engine.fault)
+        assert eventually(lambda: not served.manager.thread.is_alive())
+    assert "not finite" in str(served.manager.fault)
 
 
 def test_a_fault_exits_non_zero(bundle, command, monkeypatch):
@@ -141,15 +141,15 @@ def test_what_outlasts_the_drain_gets_503(bundle):
     with serving(bundle) as served, ThreadPoolExecutor(2) as pool:
         with served.stepping("decode"):
             late = [pool.submit(served.post, **ENDLESS) for _ in range(2)]
-            eventually(lambda: served.engine.current and served.engine.waiting)
+            eventually(lambda: served.manager.current and served.manager.waiting)
             served.daemon.drain()
-            eventually(lambda: not served.engine.ready)
+            eventually(lambda: not served.manager.ready)
         assert [future.result().status_code for future in late] == [503, 503]
 
 
 def test_under_a_cap_the_clock_and_the_rate_move_and_at_rest_the_limits_are_as_found(bundle, board):
     power = PowerSettings.of("cap:target_tokens_per_s=1e9,rate_floor=0.5,idle_s=0.3", None, False)
-    with serving(bundle, power=power) as served, board.drawing(lambda: bool(served.engine.current)):
+    with serving(bundle, power=power) as served, board.drawing(lambda: bool(served.manager.current)):
 
         def ours():
             return served.post(temperature=1, seed=0, **ENDLESS).json()["dsa_edge"]

@@ -103,7 +103,7 @@ def test_a_rules_floor_holds_in_a_long_context_too(bundle, tmp_path):
     selector = SparsitySelector(bundle, tokenizer, SparsityParams(mode="adaptive"), str(tmp_path / "r.yaml"))
 
     def budget(text, **wish):
-        return selector.allow(SparsityParams(**wish), RequestFeatures([[text]], 1, 0)).sparsity.budget_at(32767)
+        return selector.select(SparsityParams(**wish), RequestFeatures([[text]], 1, 0))[0].sparsity.budget_at(32767)
 
     assert [budget("a", attention_budget=8), budget("b"), budget("c", attention_budget=8)] == [16384, 8192, 8]
 

@@ -111,16 +111,16 @@ def test_an_order_to_stop_never_waits_for_a_whole_answer(first, conversations, m
     with serving(open_bundle(BUNDLE_1), policy="robot", conversations=conversations) as served:
         alone = served.post("Emergency stop!").json()["choices"]
         served.post(**long)
-        expected = served.engine.model.generator.active[0].usage.tokens
+        expected = served.manager.model.generator.active[0].usage.tokens
         with served.stepping("next_token") as (steps, calls):
             connections = [served.send(hello(**long))]
             eventually(lambda: calls)
             connections.append(served.send(hello("Emergency stop!")))
-            eventually(lambda: len(served.engine.jobs) == 2)
-            summary, stop = served.engine.jobs
+            eventually(lambda: len(served.manager.jobs) == 2)
+            summary, stop = served.manager.jobs
             steps.release(30)
-            eventually(lambda: stop.done)
-            assert (summary.done, stop.priority) == (False, -100)
-        eventually(lambda: summary.done)
+            eventually(lambda: stop.finished)
+            assert (summary.finished, stop.priority) == (False, -100)
+        eventually(lambda: summary.finished)
         assert json.load(connections[1].getresponse())["choices"] == alone
         assert summary.usage.tokens == expected

@@ -40,7 +40,7 @@ def _shared_pool(pickled):
 
 class Served:
     def __init__(self, daemon):
-        self.daemon, self.engine, self.url = daemon, daemon.engine, daemon.url
+        self.daemon, self.manager, self.url = daemon, daemon.manager, daemon.url
         self.address = "127.0.0.1", httpx.URL(self.url).port
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         client = openai.DefaultHttpxClient(trust_env=False)
@@ -61,7 +61,7 @@ class Served:
     @contextmanager
     def stepping(self, method):
         """Each call of that method of the back end waits for a `release()` of the semaphore that is given."""
-        backend, steps, calls = self.engine.model.backend, threading.Semaphore(0), []
+        backend, steps, calls = self.manager.model.backend, threading.Semaphore(0), []
         real = getattr(backend, method)
         setattr(backend, method, lambda *arguments: (calls.append(arguments), steps.acquire(), real(*arguments))[-1])
         try:
@@ -97,7 +97,7 @@ def serving(bundle, ready=True, **settings):
     thread, served = threading.Thread(target=run, daemon=True), Served(daemon)
     thread.start()
     try:
-        eventually(lambda: daemon.engine.ready or daemon.engine.fault or not ready)
+        eventually(lambda: daemon.manager.ready or daemon.manager.fault or not ready)
         yield served
     finally:
         served.http.close()

@@ -1,10 +1,12 @@
-"""One request's work, which the generator fills in and its caller reads."""
+"""A request in the engine: what was asked, how far it has come, and what its caller reads."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.drift import Drift
@@ -76,118 +78,117 @@ class DecodeStep(NamedTuple):
     guessed: bool = False  # whether the draft layer was given the step
 
 
-class Compute(Protocol):
-    """How much of the model a request's tokens get."""
-
-    @property
-    def sparsity(self) -> Sparsity: ...
-
-    @property
-    def rungs(self) -> Sequence[Sparsity] | None:
-        """Those that the governor may lower it to. None allows any, and an empty list makes its rate a floor."""
-
-    @property
-    def drift(self) -> Drift | None: ...
-
-    @property
-    def segments(self) -> Mapping[str, Sparsity]:
-        """For a thought or a call, in the place of `sparsity`."""
-
-
 @dataclass(frozen=True)
-class FixedCompute:
+class SparsitySelection:
+    """How much of the model a request's tokens get, and why."""
+
     sparsity: Sparsity
-    rungs: Sequence[Sparsity] | None = None
-    drift: Drift | None = None
-    segments: Mapping[str, Sparsity] = field(default_factory=dict)
+    rungs: Sequence[Sparsity] | None = None  # that the governor may lower it to. None allows any
+    drift: Drift | None = None  # that its tokens count towards
+    segments: Mapping[str, Sparsity] = field(default_factory=dict)  # in the place of `sparsity`, by segment
+    rule: str | None = None  # the name of the policy's rule that decided
+    cooldown: bool = False  # an earlier turn met that rule
+    stepped_up: bool = False  # drift raised the rate
 
 
-Given = TypeVar("Given", bound=Compute)
+class Status(Enum):
+    """A request's phase. It goes down this list, and from PREEMPTED back to PREFILLING."""
+
+    WAITING = auto()  # it has had no turn
+    ENCODING = auto()  # its images are being encoded, or have been, and it has no slot yet
+    PREFILLING = auto()
+    DECODING = auto()
+    PREEMPTED = auto()  # it lost its slot, and must compute its rows again
+    FINISHED = auto()
 
 
 @dataclass(eq=False)
-class GenerationState(Generic[Given]):
+class Request:
+    """One answer's work. The engine's thread fills it in, and its caller reads it."""
+
     prompt: Sequence[int]
     max_tokens: int
-    chooser: Sampler
-    reader: OutputProcessor | None  # None for a caller that wants only the tokens
-    allowance: Given
-    arrived: float = field(default_factory=time.monotonic)
-    usage: Usage = field(default_factory=Usage)
-    pieces: deque[TokenOutput] = field(default_factory=deque)  # that its caller has not read yet
-    read_ahead: int | None = None  # the unread pieces at which it pauses. With None, the context alone bounds them
-    wake: Callable[[], None] = lambda: None  # called on the engine's thread, for each piece and at its end
-    waited_s: float = 0.0  # in the queue
-    cancelled: bool = False
-    done: bool = False
-    error: BaseException | None = None
-    matcher: IsolatedMatcher | None = None  # its grammar, which holds a worker while the request runs
-    priority: int = 0  # lower goes first
+    sampler: Sampler
+    output_processor: OutputProcessor | None  # None for a caller that wants only the tokens
+    selection: SparsitySelection
+    priority: int = 0  # lower goes first, and under 0 is urgent
     reuse: bool = True  # whether it may start from a cached prompt
     chunked: bool = True  # whether its prefill takes a turn for each chunk
+    images: ImagePrompt | None = None  # until these are encoded, `prompt` only stands in for the tokens
+    matcher: IsolatedMatcher | None = None  # its grammar, which holds a worker while the request runs
+    id: str = field(default_factory=lambda: secrets.token_hex(12))  # /status shows it, so it must unlock nothing
+    arrived: float = field(default_factory=time.monotonic)
+
+    # Between the engine and the caller.
+    status: Status = Status.WAITING
+    usage: Usage = field(default_factory=Usage)
+    error: BaseException | None = None
+    outputs: deque[TokenOutput] = field(default_factory=deque)  # that its caller has not read yet
+    read_ahead: int | None = None  # the unread outputs at which it pauses. With None, the context alone bounds them
+    wake: Callable[[], None] = lambda: None  # called on the engine's thread, for each output and at its end
+    cancelled: bool = False
     cancel_asked: Callable[[], bool] = lambda: False  # polled, for a caller that cannot set `cancelled`
-    images: ImagePrompt | None = None  # until these are settled, `prompt` only stands in for the tokens
+    started: float | None = None  # the time of its first turn
+    waited_s: float = 0.0  # in the queue
 
-    # The generator's own.
-    started: float | None = field(default=None, init=False)
-    admitted: bool = field(default=False, init=False)  # whether it has ever had a slot
-    slot: int | None = field(default=None, init=False)
-    position: int = field(default=0, init=False)  # that its slot is filled up to
-    overtaken_s: float = field(default=0.0, init=False)  # spent waiting behind requests that came ahead of it
-    latest_turn: int = field(default=0, init=False)  # 0 before its first
-    slot_s: float = field(default=0.0, init=False)  # of the turns that it has had since it got its slot
-    steps: list[DecodeStep] = field(default_factory=list, init=False)  # one for each row of the answer
-    drafter: Drafter | None = field(default=None, init=False)
-    draft_entry: int = field(default=0, init=False)  # that the draft layer's cache is filled up to
+    # The engine's own.
+    slot: int | None = None
+    position: int = 0  # that its slot is filled up to
+    overtaken_s: float = 0.0  # spent waiting behind requests that came ahead of it
+    latest_turn: int = 0  # 0 before its first
+    slot_s: float = 0.0  # of the turns that it has had since it got its slot
+    steps: list[DecodeStep] = field(default_factory=list)  # one for each row of the answer
+    drafter: Drafter | None = None
+    draft_entry: int = 0  # that the draft layer's cache is filled up to
 
-    def lose_slot(self) -> None:
-        """Gives up its cache. It never pauses afterwards, or two slow readers would take one slot in turns."""
+    def preempt(self) -> None:
+        """Gives up its slot. It never pauses afterwards, or two slow callers would take one slot in turns."""
+        self.status = Status.PREEMPTED
         self.slot = None
         self.position = 0
         self.slot_s = 0.0
         self.read_ahead = None
 
     @property
+    def finished(self) -> bool:
+        return self.status is Status.FINISHED
+
+    @property
     def paused(self) -> bool:
-        """Whether it waits for its reader. It then takes no turn, and any other request may have its slot."""
-        return self.read_ahead is not None and len(self.pieces) >= self.read_ahead
-
-    @property
-    def prefilled(self) -> bool:
-        return self.position >= len(self.prompt)
-
-    @property
-    def encoding(self) -> bool:
-        return bool(self.images and not self.images.settled)
-
-    @property
-    def pictured(self) -> SettledPrompt | None:
-        return self.images.settled if self.images else None
-
-    @property
-    def cache_keys(self) -> Sequence[Hashable]:
-        """Two prompts may share the rows of a start in which these are equal."""
-        return self.pictured.keys if self.pictured else self.prompt
-
-    def rope_position(self, position: int) -> int | None:
-        """Of a row of the answer. An image may span more or fewer places than it has rows."""
-        shift = self.pictured.next_rope - len(self.prompt) if self.pictured else 0
-        return position + shift if shift else None
+        """Whether it waits for its caller to read. It then takes no turn, and any other request may have its slot."""
+        return self.read_ahead is not None and len(self.outputs) >= self.read_ahead
 
     @property
     def abandoned(self) -> bool:
         return self.cancelled or self.cancel_asked()
 
     @property
+    def multimodal(self) -> SettledPrompt | None:
+        """Its prompt with the images' embeddings, once those are encoded."""
+        return self.images.settled if self.images else None
+
+    @property
+    def cache_keys(self) -> Sequence[Hashable]:
+        """A key for each row of the prompt. Two prompts may share a prefix in which these are equal."""
+        return self.multimodal.keys if self.multimodal else self.prompt
+
+    def rope_position(self, position: int) -> int | None:
+        """Returns RoPE's position for a row of the answer, if an image spans more or fewer places than it has rows."""
+        shift = self.multimodal.next_rope - len(self.prompt) if self.multimodal else 0
+        return position + shift if shift else None
+
+    @property
+    def rate(self) -> float:
+        """The rate that it ran at. With no decode step yet, it is the rate that it was given."""
+        return self.usage.rate or self.selection.sparsity.rate
+
+    @property
     def finish_reason(self) -> str:
-        """In OpenAI's words."""
-        if not (self.usage.finish_reason == "stop" or (self.reader and self.reader.stopped)):
+        """Why it ended, in OpenAI's words."""
+        if not (self.usage.finish_reason == "stop" or (self.output_processor and self.output_processor.stopped)):
             return "length"
         return "tool_calls" if self.tool_calls else "stop"
 
     @property
     def tool_calls(self) -> list[Json]:
-        return self.reader.tool_calls if self.reader else []
-
-
-State = GenerationState[Any]
+        return self.output_processor.tool_calls if self.output_processor else []

@@ -4,36 +4,23 @@
 """
 
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+
+from dsa_edge.runtime.engine.request_state import Request, Status
 
 STARVED_S = 30.0  # behind more urgent requests, after which the oldest such request gets a share of the turns
 STARVED_SHARE = 5  # it then gets one turn in this many. It is odd, so prefill and decode lose alike
 QUANTUM_S = 0.25  # of turns, after which an urgent request may lose its slot to an equal that has never had one
 
 
-class Schedulable(Protocol):
-    priority: int  # lower goes first, and under 0 is urgent
-    slot: int | None
-    admitted: bool  # whether it has ever had a slot
-    overtaken_s: float
-    latest_turn: int
-    slot_s: float
-
-    @property
-    def prefilled(self) -> bool: ...
+@dataclass
+class Turn:
+    requests: list[Request]  # the one to prefill, or else those to decode
+    active: list[Request]  # these, and the others that take turns with them
+    evicted: Request | None = None  # it gives its slot to the one that prefills, and must compute its rows again
 
 
-Request = TypeVar("Request", bound=Schedulable)
-
-
-class Turn(Generic[Request]):
-    def __init__(self, requests: list[Request], active: list[Request], evicted: Request | None = None) -> None:
-        self.requests = requests  # the one to prefill, or else those to decode
-        self.active = active  # these, and the others that take turns with them
-        self.evicted = evicted  # it gives its slot to the one that prefills, and will have to compute its rows again
-
-
-def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) -> Turn[Request]:
+def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) -> Turn:
     """Chooses the next turn. Equals go in order of arrival, but urgent equals take turns.
 
     `requests` are in order of arrival, and `turn` counts the turns. There is at least one request.
@@ -53,8 +40,8 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
 
     runnable = [request for request in ranked if can_run(request)]
     served = runnable[:parallel]
-    decoding = [request for request in requests if request in served and request.prefilled]
-    chosen = next((request for request in served if not request.prefilled), None)
+    decoding = [request for request in requests if request in served and request.status is Status.DECODING]
+    chosen = next((request for request in served if request.status is not Status.DECODING), None)
     # A prefill and the decodes beside it alternate, unless one side is more urgent.
     if chosen and decoding and (min(request.priority for request in decoding), turn % 2) < (chosen.priority, 1):
         chosen = None
@@ -69,28 +56,27 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
     return Turn([chosen], active, victim if chosen.slot is None and len(holders) == slots else None)
 
 
-def account(requests: Sequence[Request], turn: Turn[Request], number: int, seconds: float) -> None:
+def account(requests: Sequence[Request], turn: Turn, number: int, seconds: float) -> None:
     """Records who had a turn, and who waited behind it. `number` counts the turns from 1."""
     for request in requests:
-        lost_its_slot = request.admitted and request.slot is None
         if request in turn.requests:
             request.latest_turn = number
             request.slot_s += seconds
-        elif lost_its_slot or any(request.priority > served.priority for served in turn.requests):
+        elif request.status is Status.PREEMPTED or any(request.priority > served.priority for served in turn.requests):
             request.overtaken_s += seconds
 
 
-def _urgent(request: Schedulable) -> bool:
+def _urgent(request: Request) -> bool:
     return request.priority < 0
 
 
-def _eviction_order(request: Schedulable) -> tuple[int, float]:
+def _eviction_order(request: Request) -> tuple[int, float]:
     """The least urgent holder is evicted first. Of urgent equals, it is the one that has run longest."""
     return request.priority, request.slot_s if _urgent(request) else 0
 
 
-def _may_evict(request: Schedulable, holder: Schedulable) -> bool:
+def _may_evict(request: Request, holder: Request) -> bool:
     """An equal evicts only once, so two requests never take one slot from each other in a loop."""
     if holder.priority != request.priority:
         return holder.priority > request.priority
-    return _urgent(request) and not request.admitted and holder.slot_s >= QUANTUM_S
+    return _urgent(request) and request.status is not Status.PREEMPTED and holder.slot_s >= QUANTUM_S

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.runtime.engine.request_state import State
+from dsa_edge.runtime.engine.request_state import Request
 from dsa_edge.runtime.errors import AbortedError
 from dsa_edge.runtime.generation import Generator
 
@@ -22,7 +22,7 @@ class Engine:
 
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
-        self.on_turn: Callable[[list[State]], None] = lambda served: None
+        self.on_turn: Callable[[list[Request]], None] = lambda served: None
         self.working = False  # whether it is in a turn
         self._stopping = False
         self._pid = os.getpid()
@@ -43,8 +43,8 @@ class Engine:
                 'and start that with multiprocessing.get_context("spawn").'
             )
 
-    def submit(self, state: State) -> None:
-        self.generator.add(state)
+    def submit(self, request: Request) -> None:
+        self.generator.add(request)
         if self._stopping:  # checked afterwards, so that the thread cannot end between the check and the adding
             raise DsaEdgeError("The model is closed. Load it again.")
         self.wake()

@@ -11,7 +11,7 @@ from dsa_edge.backends.protocol import Backend
 from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.ops.step import DraftStep, Guess, Row, Sparsity
 from dsa_edge.runtime.engine.drafting import Sources
-from dsa_edge.runtime.engine.request_state import DecodeStep, State, TokenOutput
+from dsa_edge.runtime.engine.request_state import DecodeStep, Request, Status, TokenOutput
 from dsa_edge.runtime.engine.speculation import Speculator
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
@@ -43,75 +43,81 @@ class TurnRunner:
         self._speculator = Speculator(backend, drafts or Sources(), meter)
         self._encodings = Encodings(backend)
 
-    def encode(self, state: State) -> None:
-        assert state.images
-        state.images.advance(self._encodings)
-        state.usage.encoded_frames = state.images.encoded_frames
-        if pictured := state.pictured:
-            state.prompt, state.usage.prompt_tokens = pictured.tokens, len(pictured.tokens)
-            state.usage.image_tokens = len(pictured.embeddings)
+    def encode(self, request: Request) -> None:
+        assert request.images
+        request.images.advance(self._encodings)
+        request.usage.encoded_frames = request.images.encoded_frames
+        if multimodal := request.multimodal:
+            request.prompt, request.usage.prompt_tokens = multimodal.tokens, len(multimodal.tokens)
+            request.usage.image_tokens = len(multimodal.embeddings)
 
-    def chunk_end(self, state: State) -> int:
+    def chunk_end(self, request: Request) -> int:
         """Chunks end at fixed places, so no bit of a row depends on when its prefill was interrupted."""
-        stop = round_up(state.position + 1, self.backend.prefill_rows) if state.chunked else len(state.prompt)
-        return min(stop, len(state.prompt))
+        stop = round_up(request.position + 1, self.backend.prefill_rows) if request.chunked else len(request.prompt)
+        return min(stop, len(request.prompt))
 
-    def prefill(self, state: State) -> None:
-        stop, has_layer = self.chunk_end(state), self._speculator.sources.layer
+    def prefill(self, request: Request) -> None:
+        stop, has_layer = self.chunk_end(request), self._speculator.sources.layer
         # After the last chunk, any token holds the place.
-        following = state.prompt[min(stop, len(state.prompt) - 1)] if has_layer else None
-        images = state.pictured.rows if state.pictured else None
-        logits = self.backend.prefill(state.prompt[:stop], state.position, state.slot or 0, following, images)
-        state.position = stop
-        if state.prefilled and state.max_tokens == 0:
-            state.usage.finish_reason = "length"
-        elif state.prefilled and not state.usage.tokens:
-            self._advance(state, partial(state.chooser, logits))
-            state.usage.first_token_s = time.monotonic() - (state.started or 0)
-        if state.prefilled and has_layer:
+        following = request.prompt[min(stop, len(request.prompt) - 1)] if has_layer else None
+        images = request.multimodal.rows if request.multimodal else None
+        logits = self.backend.prefill(request.prompt[:stop], request.position, request.slot or 0, following, images)
+        request.position = stop
+        if stop < len(request.prompt):
+            return
+        request.status = Status.DECODING
+        if request.max_tokens == 0:
+            request.usage.finish_reason = "length"
+        elif not request.usage.tokens:
+            self._advance(request, partial(request.sampler, logits))
+            request.usage.first_token_s = time.monotonic() - (request.started or 0)
+        if has_layer:
             started = time.perf_counter()
-            guesses = self._speculator.after_prefill(state)
-            if not state.steps and not state.usage.finish_reason:  # they count towards the first decode step
-                state.usage.decode_s += time.perf_counter() - started
-                state.usage.bytes_read += self._meter.draft_bytes(guesses, stop) if self._meter else 0.0
+            guesses = self._speculator.after_prefill(request)
+            if not request.steps and not request.usage.finish_reason:  # they count towards the first decode step
+                request.usage.decode_s += time.perf_counter() - started
+                request.usage.bytes_read += self._meter.draft_bytes(guesses, stop) if self._meter else 0.0
 
-    def decode(self, states: Sequence[State], steering: Steering | None) -> None:
+    def decode(self, requests: Sequence[Request], steering: Steering | None) -> None:
         """A request that lost its slot first runs its earlier steps again, each as it ran before."""
         started = time.perf_counter()
-        rows, before = [self._row(state, steering) for state in states], [len(state.steps) for state in states]
+        rows, before = (
+            [self._row(request, steering) for request in requests],
+            [len(request.steps) for request in requests],
+        )
         set_rates = [row.sparsity.rate for row in rows]
-        if len(states) > 1:
-            outcomes = self._together(states, rows)
-            for state, row, outcome in zip(states, rows, outcomes, strict=True):
-                self._take(state, row, outcome)
+        if len(requests) > 1:
+            outcomes = self._together(requests, rows)
+            for request, row, outcome in zip(requests, rows, outcomes, strict=True):
+                self._take(request, row, outcome)
             rate, guesses = outcomes[0].rate, 0
         else:
-            rows, rate, guesses = self._round(states[0], rows[0])
-        given = {state: len(state.steps) - earlier for state, earlier in zip(states, before, strict=True)}
-        for state, set_rate in zip(states, set_rates, strict=True):
-            state.usage.set_rate_sum += set_rate * given[state]
+            rows, rate, guesses = self._round(requests[0], rows[0])
+        given = {request: len(request.steps) - earlier for request, earlier in zip(requests, before, strict=True)}
+        for request, set_rate in zip(requests, set_rates, strict=True):
+            request.usage.set_rate_sum += set_rate * given[request]
         self._count(given, rows, rate, guesses, time.perf_counter() - started, steering)
 
-    def _round(self, state: State, row: Row) -> tuple[list[Row], float, int]:
+    def _round(self, request: Request, row: Row) -> tuple[list[Row], float, int]:
         """A step that one request has to itself. Returns its rows, their rate, and the draft layer's guesses."""
-        draft = self._draft(state, row)
+        draft = self._draft(request, row)
         rows = _checking(row, draft) if draft else [row]
-        then = self._speculator.plan(state, rows)
+        then = self._speculator.plan(request, rows)
         if draft:
-            first = self._check(state, rows, draft, then)[0]
+            first = self._check(request, rows, draft, then)[0]
         else:
-            as_step = (then and _drawable([state], rows)) or row.rope_position is not None
-            first = self._together([state], rows, then)[0] if as_step else self._alone(state, row)
-            self._take(state, row, first)
-        if not then or state.error:
+            as_step = (then and _drawable([request], rows)) or row.rope_position is not None
+            first = self._together([request], rows, then)[0] if as_step else self._alone(request, row)
+            self._take(request, row, first)
+        if not then or request.error:
             return rows, first.rate, 0
-        step = row.position - len(state.prompt)
-        state.steps[step] = state.steps[step]._replace(guessed=True)
-        return rows, first.rate, self._speculator.after_step(state, then, row, first.guess)
+        step = row.position - len(request.prompt)
+        request.steps[step] = request.steps[step]._replace(guessed=True)
+        return rows, first.rate, self._speculator.after_step(request, then, row, first.guess)
 
     def _count(
         self,
-        given: dict[State, int],
+        given: dict[Request, int],
         rows: Sequence[Row],
         rate: float,
         guesses: int,
@@ -121,7 +127,7 @@ class TurnRunner:
         """`given` is the tokens that the step gave each request. The governor is told what one of them cost."""
         meter, tokens = self._meter, sum(given.values())
         read = meter.step_bytes(rows, rate) + meter.draft_bytes(guesses, rows[0].position) if meter else 0.0
-        for usage in (state.usage for state, count in given.items() if count):
+        for usage in (request.usage for request, count in given.items() if count):
             usage.steps += 1
             usage.decode_s += seconds
             usage.bytes_read += read / len(given)
@@ -130,114 +136,122 @@ class TurnRunner:
         equivalent_rate = None
         if len(rows) > 1 or guesses:
             equivalent_rate = meter.rate_of(read / tokens, rows[0]) if meter else 1 / tokens
-        for state, count in given.items():
-            for counted_rate in state.usage.rates[len(state.usage.rates) - count :]:
+        for request, count in given.items():
+            for counted_rate in request.usage.rates[len(request.usage.rates) - count :]:
                 steering.count(counted_rate, seconds / tokens, equivalent_rate)
 
-    def _draft(self, state: State, row: Row) -> Sequence[int]:
+    def _draft(self, request: Request, row: Row) -> Sequence[int]:
         if not row.logits:
-            return state.steps[row.position - len(state.prompt)].draft
+            return request.steps[row.position - len(request.prompt)].draft
         if not any(self._speculator.sources):
             return ()
         forced = list[int]()
-        _for_itself(state, lambda: forced.extend(state.chooser.certain_tokens()))
-        return self._speculator.draft(state, row, forced)
+        _for_itself(request, lambda: forced.extend(request.sampler.certain_tokens()))
+        return self._speculator.draft(request, row, forced)
 
-    def _check(self, state: State, rows: Sequence[Row], draft: Sequence[int], then: DraftStep | None) -> list[_Outcome]:
+    def _check(
+        self, request: Request, rows: Sequence[Row], draft: Sequence[int], then: DraftStep | None
+    ) -> list[_Outcome]:
         """Each row's token is chosen as it would be alone. The next row counts only if it was run on that token,
         and if the token began nothing, such as a call, that needs the row to run in another way."""
-        outcomes = self._together([state] * len(rows), rows, then)
-        step, usage, own = state.position - len(state.prompt), state.usage, _of_segment(state)
+        outcomes = self._together([request] * len(rows), rows, then)
+        step, usage, own = request.position - len(request.prompt), request.usage, _of_segment(request)
         if not rows[0].logits:
-            state.position += 1 + state.steps[step].accepted
+            request.position += 1 + request.steps[step].accepted
             return outcomes
         for index, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
-            unfit = (outcome.drawn and state.chooser.needs_logits) or _of_segment(state) is not own
-            if state.error or usage.finish_reason or usage.tokens[-1] != row.token or unfit:
+            unfit = (outcome.drawn and request.sampler.needs_logits) or _of_segment(request) is not own
+            if request.error or usage.finish_reason or usage.tokens[-1] != row.token or unfit:
                 break
-            self._take(state, row, outcome)
-            state.steps[step] = DecodeStep(row.sparsity, draft, index)
+            self._take(request, row, outcome)
+            request.steps[step] = DecodeStep(row.sparsity, draft, index)
         return outcomes
 
-    def _take(self, state: State, row: Row, outcome: _Outcome) -> None:
-        state.position += 1
-        if row.logits and not state.error:
-            state.steps.append(DecodeStep(row.sparsity))
-            state.usage.rates.append(outcome.rate)
-            if (drift := state.allowance.drift) and outcome.hidden is not None:
-                _for_itself(state, partial(drift.observe, outcome.hidden, outcome.rate, row.sparsity.rate))
-            self._advance(state, outcome.choose)
+    def _take(self, request: Request, row: Row, outcome: _Outcome) -> None:
+        request.position += 1
+        if row.logits and not request.error:
+            request.steps.append(DecodeStep(row.sparsity))
+            request.usage.rates.append(outcome.rate)
+            if (drift := request.selection.drift) and outcome.hidden is not None:
+                _for_itself(request, partial(drift.observe, outcome.hidden, outcome.rate, row.sparsity.rate))
+            self._advance(request, outcome.choose)
 
-    def _row(self, state: State, steering: Steering | None) -> Row:
-        step, allowance = state.position - len(state.prompt), state.allowance
-        token, slot, turned_as = state.usage.tokens[step], state.slot or 0, state.rope_position(state.position)
-        if step < len(state.steps):
-            return Row(token, state.position, state.steps[step].sparsity, slot, turned_as)
-        own = _of_segment(state)
-        sparsity = own or allowance.sparsity
+    def _row(self, request: Request, steering: Steering | None) -> Row:
+        step, selection = request.position - len(request.prompt), request.selection
+        token, slot, turned_as = request.usage.tokens[step], request.slot or 0, request.rope_position(request.position)
+        if step < len(request.steps):
+            return Row(token, request.position, request.steps[step].sparsity, slot, turned_as)
+        own = _of_segment(request)
+        sparsity = own or selection.sparsity
         if steering:  # the mode of a thought or a call is a floor
-            sparsity = steering.sparsity(sparsity, () if own else allowance.rungs)
-        if state.chooser.needs_whole_head:
+            sparsity = steering.sparsity(sparsity, () if own else selection.rungs)
+        if request.sampler.needs_whole_head:
             sparsity = replace(sparsity, head_threshold=0.0)
-        return Row(token, state.position, sparsity, slot, turned_as, logits=True, state=bool(allowance.drift))
+        return Row(token, request.position, sparsity, slot, turned_as, logits=True, state=bool(selection.drift))
 
-    def _alone(self, state: State, row: Row) -> _Outcome:
+    def _alone(self, request: Request, row: Row) -> _Outcome:
         """A lone row is one captured graph on a GPU, which also draws the token."""
         assert isinstance(row.token, int)
-        if row.logits and not state.chooser.needs_logits:
-            token, rate = self.backend.next_token(row.token, row.position, row.sparsity, state.chooser.draw(), row.slot)
+        if row.logits and not request.sampler.needs_logits:
+            token, rate = self.backend.next_token(
+                row.token, row.position, row.sparsity, request.sampler.draw(), row.slot
+            )
             choose: Callable[[], int] = partial(int, token)
         else:
             logits, rate = self.backend.decode(row.token, row.position, row.sparsity, row.slot)
-            choose = partial(state.chooser, logits)
+            choose = partial(request.sampler, logits)
         return _Outcome(choose, rate, self.backend.state if row.state else None)
 
-    def _together(self, states: Sequence[State], rows: Sequence[Row], then: DraftStep | None = None) -> list[_Outcome]:
-        """`states` are the rows' owners."""
-        if _drawable(states, rows):
-            draws = [draw for state, count in Counter(states).items() for draw in state.chooser.upcoming(count)]
+    def _together(
+        self, requests: Sequence[Request], rows: Sequence[Row], then: DraftStep | None = None
+    ) -> list[_Outcome]:
+        """`requests` are the rows' owners."""
+        if _drawable(requests, rows):
+            draws = [draw for request, count in Counter(requests).items() for draw in request.sampler.upcoming(count)]
             token, final, rates, guess = self.backend.next_tokens(rows, draws, then)
             return [
-                _Outcome(partial(_use_draw, state, token, index), rates[index], final[index], True, guess)
-                for index, state in enumerate(states)
+                _Outcome(partial(_use_draw, request, token, index), rates[index], final[index], True, guess)
+                for index, request in enumerate(requests)
             ]
         result = self.backend.step(rows)
         logits, hidden = iter(result.logits), iter(result.states)
         return [
             _Outcome(
-                partial(state.chooser, next(logits)) if row.logits else int, rate, next(hidden) if row.state else None
+                partial(request.sampler, next(logits)) if row.logits else int, rate, next(hidden) if row.state else None
             )
-            for state, row, rate in zip(states, rows, result.rates.tolist(), strict=True)
+            for request, row, rate in zip(requests, rows, result.rates.tolist(), strict=True)
         ]
 
-    def _advance(self, state: State, choose: Callable[[], int]) -> None:
+    def _advance(self, request: Request, choose: Callable[[], int]) -> None:
         try:
             token = choose()  # it raises another error if the logits are at fault
         except RequestError as error:
-            state.error = error
+            request.error = error
         else:
-            _for_itself(state, partial(self._emit, state, token))
+            _for_itself(request, partial(self._emit, request, token))
 
-    def _emit(self, state: State, token: int) -> None:
-        usage, reader = state.usage, state.reader
-        if state.chooser.stops_at(token):
+    def _emit(self, request: Request, token: int) -> None:
+        usage, output_processor = request.usage, request.output_processor
+        if request.sampler.stops_at(token):
             usage.finish_reason = "stop"
         else:
             usage.tokens.append(token)
-            text = reader.read(token) if reader else ""
-            state.pieces.append(TokenOutput(text, state.chooser.latest, reader.take_reasoning() if reader else ""))
-            if len(usage.tokens) == state.max_tokens or state.position == self.backend.context:
-                usage.finish_reason = "length" if len(usage.tokens) == state.max_tokens else "context"
-        if reader and (usage.finish_reason or reader.stopped):
-            flush(state)
-            usage.finish_reason = "stop" if reader.stopped else usage.finish_reason
-        state.wake()
+            text = output_processor.read(token) if output_processor else ""
+            request.outputs.append(
+                TokenOutput(text, request.sampler.latest, output_processor.take_reasoning() if output_processor else "")
+            )
+            if len(usage.tokens) == request.max_tokens or request.position == self.backend.context:
+                usage.finish_reason = "length" if len(usage.tokens) == request.max_tokens else "context"
+        if output_processor and (usage.finish_reason or output_processor.stopped):
+            flush(request)
+            usage.finish_reason = "stop" if output_processor.stopped else usage.finish_reason
+        request.wake()
 
 
-def _of_segment(state: State) -> Sparsity | None:
+def _of_segment(request: Request) -> Sparsity | None:
     """That of the thought or the call that is being written, if it has its own."""
-    segments = state.allowance.segments
-    return segments.get(state.reader.segment) if segments and state.reader else None
+    segments = request.selection.segments
+    return segments.get(request.output_processor.segment) if segments and request.output_processor else None
 
 
 def _checking(first: Row, draft: Sequence[int]) -> list[Row]:
@@ -252,26 +266,26 @@ def _checking(first: Row, draft: Sequence[int]) -> list[Row]:
     return [row._replace(rope_position=at) for at, row in enumerate(rows, first.rope_position)]
 
 
-def _drawable(states: Sequence[State], rows: Sequence[Row]) -> bool:
+def _drawable(requests: Sequence[Request], rows: Sequence[Row]) -> bool:
     """Whether the back end can choose all their tokens."""
-    return all(row.logits and not state.chooser.needs_logits for state, row in zip(states, rows, strict=True))
+    return all(row.logits and not request.sampler.needs_logits for request, row in zip(requests, rows, strict=True))
 
 
-def _use_draw(state: State, token: Callable[[int], int], index: int) -> int:
-    state.chooser.draw()
+def _use_draw(request: Request, token: Callable[[int], int], index: int) -> int:
+    request.sampler.draw()
     return token(index)
 
 
-def flush(state: State) -> None:
+def flush(request: Request) -> None:
     """Gives the caller the text that was held back."""
-    if reader := state.reader:
-        state.pieces.append(TokenOutput(reader.finish(), None, reader.take_reasoning()))
+    if output_processor := request.output_processor:
+        request.outputs.append(TokenOutput(output_processor.finish(), None, output_processor.take_reasoning()))
 
 
-def _for_itself(state: State, work: Callable[[], None]) -> None:
+def _for_itself(request: Request, work: Callable[[], None]) -> None:
     """Its failure ends this request alone."""
     try:
         with blaming_the_request():
             work()
     except RequestError as error:
-        state.error = error
+        request.error = error

@@ -21,6 +21,7 @@ from dsa_edge.serve.frontend.middleware import GuardMiddleware
 from dsa_edge.serve.frontend.replies import ChatReply, CompletionReply, Reply
 from dsa_edge.serve.frontend.response_replies import ResponsesReply
 from dsa_edge.serve.frontend.streaming import GenerationResponse
+from dsa_edge.serve.model_manager import ModelManager
 from dsa_edge.serve.monitoring.health import stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog, record_of
 from dsa_edge.serve.monitoring.metrics import Metrics, live_readings, queue_of
@@ -38,7 +39,6 @@ from dsa_edge.serve.protocol.requests import (
 from dsa_edge.serve.protocol.responses import ResponsesRequest
 from dsa_edge.serve.scheduling.input_processor import InputProcessor, Preprocess
 from dsa_edge.serve.scheduling.preprocess import Preprocessor
-from dsa_edge.serve.scheduling.scheduler import Scheduler
 
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
@@ -68,7 +68,7 @@ InHeaders = Annotated[SparsityParams, Depends(_wish_in_headers)]
 def make_app(
     name: str,
     intake: InputProcessor,
-    engine: Scheduler,
+    manager: ModelManager,
     metrics: Metrics,
     api_key: str | None,
     hosts: Collection[str],
@@ -76,8 +76,8 @@ def make_app(
     cap_watts: float | None = None,
 ) -> GuardMiddleware:
     app = FastAPI(title="dsa-edge", version="v1", docs_url=None, redoc_url=None)
-    _add_api(app, name, intake, engine, metrics.build.fingerprint if metrics.build else None)
-    _add_operations(app, name, engine, metrics, intake, cap_watts)
+    _add_api(app, name, intake, manager, metrics.build.fingerprint if metrics.build else None)
+    _add_operations(app, name, manager, metrics, intake, cap_watts)
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -103,7 +103,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return refusal.response()
 
 
-def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler, fingerprint: str | None) -> None:
+def _add_api(app: FastAPI, name: str, intake: InputProcessor, manager: ModelManager, fingerprint: str | None) -> None:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dsa-edge"}
     card["max_model_len"] = intake.prompts.context
 
@@ -113,18 +113,18 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
         leaving = asyncio.ensure_future(http.receive())  # the body has been read, so only a disconnect can come
         leaving.add_done_callback(lambda _: left.set())
         try:
-            return await asyncio.wrap_future(intake.submit(work, body, lambda: left.is_set() or not engine.ready))
+            return await asyncio.wrap_future(intake.submit(work, body, lambda: left.is_set() or not manager.ready))
         finally:
             leaving.cancel()
 
     async def answer(
         http: Request, wish: SparsityParams, preprocess: Preprocess, kind: Callable[..., Reply]
     ) -> Response:
-        with engine.admission(intake.allowances.sets_priorities or b'"priority"' in await http.body()) as placed:
+        with manager.admission(intake.selector.sets_priorities or b'"priority"' in await http.body()) as placed:
             request, job = await beside(http, lambda body, aborted: intake.prepare(preprocess, body, wish, aborted))
             if not placed:
-                engine.make_room(job)
-            return GenerationResponse(engine, kind(request, job, name, intake.bytes_of, fingerprint))
+                manager.make_room(job)
+            return GenerationResponse(manager, kind(request, job, name, intake.bytes_of, fingerprint))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request, wish: InHeaders) -> Response:
@@ -144,7 +144,7 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:
         """The tokens that a prompt, or a conversation, would be run as."""
-        with engine.admission():
+        with manager.admission():
             return Response(await beside(http, intake.tokenize), media_type="application/json")
 
     @app.get("/v1/models")
@@ -159,15 +159,15 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, engine: Scheduler,
 
 
 def _add_operations(
-    app: FastAPI, name: str, engine: Scheduler, metrics: Metrics, intake: InputProcessor, cap_watts: float | None
+    app: FastAPI, name: str, manager: ModelManager, metrics: Metrics, intake: InputProcessor, cap_watts: float | None
 ) -> None:
     def ready() -> bool:
-        return engine.ready and not stalled_threads(engine, intake)
+        return manager.ready and not stalled_threads(manager, intake)
 
     @app.get("/health")
     async def health() -> Response:
         """200 while it can answer requests. It is 503 before and after, and while a thread that they need is stuck."""
-        stalled = {"stalled": threads} if (threads := stalled_threads(engine, intake)) else {}
+        stalled = {"stalled": threads} if (threads := stalled_threads(manager, intake)) else {}
         return JSONResponse({"alive": True, "ready": ready(), **stalled}, 200 if ready() else 503)
 
     @app.get("/health/live")
@@ -176,12 +176,12 @@ def _add_operations(
 
     @app.get("/metrics")
     def prometheus() -> Response:
-        return Response(metrics.text(live_readings(engine), intake.allowances), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(live_readings(manager), intake.selector), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status")
     def status() -> Json:
         """The readings of this moment, which the page plots."""
-        backend = f"{engine.model.backend.name} on {engine.model.backend.device}" if engine.model else None
+        backend = f"{manager.model.backend.name} on {manager.model.backend.device}" if manager.model else None
         return {
             "model": name,
             **metrics.versions,
@@ -191,8 +191,8 @@ def _add_operations(
             "max_body_bytes": MAX_BYTES_WITH_IMAGES if intake.reads_images else MAX_BODY_BYTES,
             "cap_watts": cap_watts,
             "ready": ready(),
-            **live_readings(engine),
-            "requests": queue_of(engine),
+            **live_readings(manager),
+            "requests": queue_of(manager),
         }
 
     async def page(request: Request) -> Response:

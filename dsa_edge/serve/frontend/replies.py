@@ -4,12 +4,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
-from dsa_edge.runtime.engine.request_state import TokenOutput
+from dsa_edge.runtime.engine.request_state import Request, TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.sampling import Logprob
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
-from dsa_edge.serve.scheduling.request_state import RequestState
 
 
 class Reply(ABC):
@@ -20,7 +19,7 @@ class Reply(ABC):
     def __init__(
         self,
         request: ChatRequest | CompletionRequest,
-        job: RequestState,
+        job: Request,
         model: str,
         bytes_of: Callable[[int], bytes],
         fingerprint: str | None = None,
@@ -83,7 +82,7 @@ class Reply(ABC):
         return {**self._head, "object": self.objects[1], "choices": choices, **usage}
 
     def _usage(self) -> Json:
-        usage, thought = self.job.usage, self.job.reader.reasoning_tokens if self.job.reader else 0
+        usage, thought = self.job.usage, self.job.output_processor.reasoning_tokens if self.job.output_processor else 0
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": len(usage.tokens),
@@ -97,15 +96,15 @@ class Reply(ABC):
         names += "joules", "joules_per_token", "preemptions"
         names += ["image_tokens", "encoded_frames"] if self.job.images else []
         figures = {name: getattr(self.job.usage, name) for name in names} | {"queue_s": self.job.waited_s}
-        allowance = self.job.allowance
-        sparsity, rule = allowance.sparsity, allowance.verdict.rule
+        selection = self.job.selection
+        sparsity = selection.sparsity
         settings = {
             "rate": self.job.rate,
             "attention_budget": sparsity.attention_budget,
             "profile": sparsity.profile.name if sparsity.profile else None,
-            "rule": rule.name if rule else None,
-            "cooldown": allowance.verdict.turns_ago > 0,
-            "drift": allowance.stepped_up,
+            "rule": selection.rule,
+            "cooldown": selection.cooldown,
+            "drift": selection.stepped_up,
             "priority": self.job.priority,
             **({"image_rate": self.job.images.rate} if self.job.images else {}),
         }

@@ -5,14 +5,13 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
-from dsa_edge.runtime.engine.request_state import TokenOutput
+from dsa_edge.runtime.engine.request_state import Request, TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.replies import ChatReply
 from dsa_edge.serve.frontend.sockets import SocketState
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.responses import ResponseChat
 from dsa_edge.serve.protocol.stored_responses import ResponseStore
-from dsa_edge.serve.scheduling.request_state import RequestState
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 
@@ -27,7 +26,7 @@ class ResponsesReply(ChatReply):
         store: ResponseStore,
         socket: SocketState | None,
         request: ResponseChat,
-        job: RequestState,
+        job: Request,
         model: str,
         bytes_of: Callable[[int], bytes],
         fingerprint: str | None = None,

@@ -10,12 +10,12 @@ from itertools import takewhile
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dsa_edge.runtime.engine.request_state import TokenOutput
+from dsa_edge.runtime.engine.request_state import Request, TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.replies import Reply
+from dsa_edge.serve.model_manager import ModelManager
 from dsa_edge.serve.monitoring.log import record_of
-from dsa_edge.serve.protocol.errors import as_api_error
-from dsa_edge.serve.scheduling.scheduler import Scheduler
+from dsa_edge.serve.protocol.errors import ApiError, as_api_error
 
 SEND_TIMEOUT_S = 30.0  # for a client that has stopped reading
 _GATHER_S = 0.015  # tokens that come faster share a chunk, since each wake-up takes the interpreter from the engine
@@ -26,21 +26,21 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 class GenerationResponse(Response):
-    def __init__(self, engine: Scheduler, reply: Reply) -> None:
+    def __init__(self, manager: ModelManager, reply: Reply) -> None:
         """Submits the job."""
         super().__init__()
-        self._engine, self._reply, self._job = engine, reply, reply.job
+        self._manager, self._reply, self._job = manager, reply, reply.job
         self._news, self._hungry, self._left = asyncio.Event(), False, False
         loop = asyncio.get_running_loop()
 
         def wake() -> None:
-            if self._hungry or reply.job.done:
+            if self._hungry or reply.job.finished:
                 self._hungry = False
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(self._news.set)
 
         self._job.wake = wake
-        engine.submit(self._job)
+        manager.submit(self._job)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
@@ -55,9 +55,9 @@ class GenerationResponse(Response):
                 with suppress(asyncio.TimeoutError, OSError):
                     sending.result()
         finally:
-            record.error = self._job.refusal
+            record.error = _refusal(self._job)
             self._left = True
-            self._engine.cancel(self._job)
+            self._manager.cancel(self._job)
             self._job.wake = lambda: None  # or the two would keep each other, and a grammar, alive
             self._news.set()  # before Python 3.12, wait_for can swallow the cancellation
             sending.cancel()
@@ -65,7 +65,7 @@ class GenerationResponse(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._news.wait()
-        pieces, error = self._job.pieces, self._job.refusal
+        pieces, error = self._job.outputs, _refusal(self._job)
         body = None if error else await self._encoded(pieces, lambda: [self._reply.whole(pieces)])
         await (error.response() if error else Response(body, media_type="application/json"))(scope, receive, send)
 
@@ -85,10 +85,10 @@ class GenerationResponse(Response):
         while not self._left:
             self._news.clear()
             self._hungry = True
-            if not (job.pieces or job.done):
+            if not (job.outputs or job.finished):
                 await self._news.wait()
-            self._hungry, done = False, job.done and len(job.pieces) <= _CHUNK_PIECES
-            pieces = [job.pieces.popleft() for _ in range(min(len(job.pieces), _CHUNK_PIECES))]
+            self._hungry, done = False, job.finished and len(job.outputs) <= _CHUNK_PIECES
+            pieces = [job.outputs.popleft() for _ in range(min(len(job.outputs), _CHUNK_PIECES))]
             try:
                 await events(pieces, partial(reply.chunks, pieces))
             except (asyncio.TimeoutError, OSError):
@@ -96,10 +96,13 @@ class GenerationResponse(Response):
             except Exception as error:  # the status has gone, so the stream itself must say it
                 job.error, done = as_api_error(error), True
             if done:
-                return await events([], partial(reply.failure, job.refusal) if job.refusal else reply.closing, True)
+                refusal = _refusal(job)
+                return await events([], partial(reply.failure, refusal) if refusal else reply.closing, True)
             self._news.clear()
             with suppress(asyncio.TimeoutError):  # only the job's end wakes it sooner
-                await asyncio.wait_for(self._news.wait(), 0 if job.done or len(pieces) == _CHUNK_PIECES else _GATHER_S)
+                await asyncio.wait_for(
+                    self._news.wait(), 0 if job.finished or len(pieces) == _CHUNK_PIECES else _GATHER_S
+                )
 
     async def _encoded(
         self,
@@ -119,3 +122,8 @@ class GenerationResponse(Response):
         if sum(1 + len(piece.logprob.top) for piece in pieces if piece.logprob) <= _FEW_LOGPROBS:
             return encode(_JSON.encode)
         return await asyncio.to_thread(encode, bit_by_bit)
+
+
+def _refusal(job: Request) -> ApiError | None:
+    """Returns its error as a client gets it."""
+    return as_api_error(job.error) if job.error else None

@@ -11,11 +11,11 @@ from http import HTTPStatus
 
 from starlette.types import Scope
 
+from dsa_edge.runtime.engine.request_state import Request
 from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
 from dsa_edge.serve.protocol.responses import ResponsesRequest
-from dsa_edge.serve.scheduling.request_state import RequestState
 
 CLIENT_LEFT = 499  # as in nginx
 _ANSWERS, _OTHERS = (1000, 20.0), (100, 1.0)  # lines at once, and then lines a second
@@ -35,7 +35,7 @@ class RequestRecord:
 
     began: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
-    job: RequestState | None = None
+    job: Request | None = None
     error: ApiError | None = None
 
     @property
@@ -64,10 +64,10 @@ class RequestLog:
         client = re.sub(r"[^0-9a-f.:]", "", (scope.get("client") or ["?"])[0].partition("%")[0])[:45]
         fields = {"client": client or None, "status": status, "time_s": time.monotonic() - record.began}
         if job:
-            usage, rule = job.usage, job.allowance.verdict.rule
+            usage, rule = job.usage, job.selection.rule
             fields |= {"prompt_tokens": len(job.prompt), "cached_tokens": usage.cached_tokens}
             fields |= {"completion_tokens": len(usage.tokens), "queue_s": job.waited_s}
-            fields |= {"first_token_s": usage.first_token_s or None, "rule": json.dumps(rule.name) if rule else "none"}
+            fields |= {"first_token_s": usage.first_token_s or None, "rule": json.dumps(rule) if rule else "none"}
             fields |= {"rate": job.rate, "activation_rate": usage.activation_rate}
             fields |= {"priority": job.priority or None, "preemptions": usage.preemptions or None}
             fields["tokens_per_step"] = usage.tokens_per_step if len(usage.rates) > usage.steps else None

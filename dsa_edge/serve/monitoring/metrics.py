@@ -8,17 +8,17 @@ from statistics import fmean
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector, generate_latest
 
 from dsa_edge.power.hardware.sensors import total_watts
-from dsa_edge.runtime.engine.request_state import State
+from dsa_edge.runtime.engine.request_state import Request, Status
 from dsa_edge.runtime.engine.slots import MAX_PARALLEL
 from dsa_edge.runtime.options import Json
+from dsa_edge.serve.model_manager import ModelManager
 from dsa_edge.serve.request_policy.selection import SparsitySelector
-from dsa_edge.serve.scheduling.request_state import RequestState
-from dsa_edge.serve.scheduling.scheduler import Scheduler
 from dsa_edge.version import BuildInfo
 
 _RECENT_TOKENS = 16
 _MOST_PRIORITIES = 16  # that get a label of their own, since clients choose them
 _STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 415, 429, 499, 500, 503)
+_PHASES = {Status.ENCODING: "encode", Status.DECODING: "decode"}
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _OF_AN_ANSWER = {
     "tokens_per_s": ("tokens_per_second", "Decode speed of the latest answer"),
@@ -45,13 +45,13 @@ _DRIFT = {
 Readings = Mapping[str, float | None]
 
 
-def live_readings(engine: Scheduler) -> Readings:
+def live_readings(manager: ModelManager) -> Readings:
     """None for what there is no sensor for, or while nothing is decoded. It reads sysfs, so it may block."""
-    job, steering = engine.current, engine.model.steering if engine.model else None
+    job, steering = manager.current, manager.model.steering if manager.model else None
     rates = job.usage.rates[-_RECENT_TOKENS:] if job else []
     readings = {
         **dict.fromkeys(_LIVE),
-        "queue": engine.waiting,
+        "queue": manager.waiting,
         "busy": int(job is not None),
         "activation_rate": fmean(rates) if rates else None,
         "tokens_per_s": job.usage.tokens_per_s if job else None,
@@ -64,16 +64,14 @@ def live_readings(engine: Scheduler) -> Readings:
     return readings
 
 
-def queue_of(engine: Scheduler) -> list[Json]:
+def queue_of(manager: ModelManager) -> list[Json]:
     """Each request that has not ended, the most urgent first. It holds no text of theirs."""
-    running, now = engine.running, time.monotonic()
+    running, now = manager.running, time.monotonic()
 
-    def state(job: RequestState) -> str:
-        if job in running and job.encoding:
-            return "encode"
+    def state(job: Request) -> str:
         if job in running:
-            return "decode" if job.prefilled else "prefill"
-        return "preempted" if job.started else "waiting"
+            return _PHASES.get(job.status, "prefill")
+        return "waiting" if job.status is Status.WAITING else "preempted"
 
     return [
         {
@@ -85,7 +83,7 @@ def queue_of(engine: Scheduler) -> list[Json]:
             "completion_tokens": len(job.usage.tokens),
             "age_s": now - job.arrived,
         }
-        for job in sorted(engine.jobs, key=lambda job: job.priority)
+        for job in sorted(manager.jobs, key=lambda job: job.priority)
         if not job.cancelled
     ]
 
@@ -132,11 +130,11 @@ class Metrics:
     def count(self, status: int) -> None:
         self._requests.labels(status).inc()
 
-    def observe_turn(self, served: Sequence[State]) -> None:
+    def observe_turn(self, served: Sequence[Request]) -> None:
         if served and served[0].position > len(served[0].prompt):
             self._batches.observe(len(served))
 
-    def observe(self, job: RequestState) -> None:
+    def observe(self, job: Request) -> None:
         usage = job.usage
         self._tokens.labels("prompt").inc(usage.prompt_tokens)
         self._tokens.labels("completion").inc(len(usage.tokens))
@@ -147,8 +145,8 @@ class Metrics:
         self._preemptions.inc(usage.preemptions)
         self._waits_of(job.priority).observe(job.waited_s)
         self._joules.inc(usage.joules or 0)
-        if rule := job.allowance.verdict.rule:
-            self._rules.labels(rule.name).inc()
+        if rule := job.selection.rule:
+            self._rules.labels(rule).inc()
         if usage.first_token_s:
             self._first_token.observe(job.waited_s + usage.first_token_s)
         if usage.rates:

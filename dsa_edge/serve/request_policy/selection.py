@@ -1,8 +1,8 @@
 """How much compute a request gets: the server's setting, a rule's, the client's wish, and a step up for drift."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dsa_edge.bundle.profiles import read_profiles
@@ -10,6 +10,7 @@ from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
+from dsa_edge.runtime.engine.request_state import SparsitySelection
 from dsa_edge.runtime.options import DEFAULT_CALL_MODE
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
@@ -21,16 +22,6 @@ from dsa_edge.serve.request_policy.rules import Rule
 _NO_RULE = Rule.model_validate({"name": "none"})
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class SparsitySelection:
-    sparsity: Sparsity
-    rungs: Sequence[Sparsity]  # that the governor may lower it to
-    verdict: RuleMatch
-    drift: Drift | None  # that its tokens count towards
-    stepped_up: bool
-    segments: Mapping[str, Sparsity] = field(default_factory=dict)  # for a thought or a call
 
 
 class _Loaded(NamedTuple):
@@ -87,10 +78,10 @@ class SparsitySelector:
         logger.info("Reloaded the policy and the profiles.")
         return True
 
-    def allow(
+    def select(
         self, wish: SparsityParams, asked: RequestFeatures, in_worker: InWorker | None = None
-    ) -> SparsitySelection:
-        """With `in_worker`, the policy's matching is done there."""
+    ) -> tuple[SparsitySelection, RuleMatch]:
+        """Returns a request's sparsity, and the rule that it met. With `in_worker`, the rules are matched there."""
         (profiles, policy, isolated, drifts), manifest = self._loaded, self._bundle.manifest
         if isolated and in_worker:
             verdict = isolated.judge(asked, self.usual.rate, in_worker)
@@ -130,7 +121,9 @@ class SparsitySelector:
         sparsity = floored(rate, wished)
         rungs = [] if named else list(map(forced, manifest.ladder_under(floor, profile)))
         uncalibrated = rule.keep_blocks or rule.skip_blocks
-        return SparsitySelection(sparsity, rungs, verdict, None if uncalibrated else drift, stepped_up, segments)
+        name = verdict.rule.name if verdict.rule else None
+        counted = None if uncalibrated else drift
+        return SparsitySelection(sparsity, rungs, counted, segments, name, verdict.turns_ago > 0, stepped_up), verdict
 
     def _wished(
         self, profiles: dict[str, Profile], rule: Rule, wish: SparsityParams

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.runtime.answer_plan import RELAXED_GRAMMARS, AnswerPlan, GrammarSource
+from dsa_edge.runtime.engine.request_state import Request
 from dsa_edge.runtime.errors import AbortedError, RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.grammar_compiler import GrammarCompiler, IsolatedMatcher, load_vocabulary
@@ -26,7 +27,6 @@ from dsa_edge.serve.request_policy.policy import RequestFeatures
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from dsa_edge.serve.scheduling.image_decoder import ImageDecoder
 from dsa_edge.serve.scheduling.preprocess import Preprocessed, Preprocessor, VocabularyNeededError
-from dsa_edge.serve.scheduling.request_state import RequestState
 
 MAX_PREPARING = 24  # requests at once
 _PREPARE_S, _TOKENS_PER_S = 2.0, 16_384  # a larger context gets longer, since a prompt that fills it is honest
@@ -44,14 +44,14 @@ class InputProcessor:
         self,
         bundle: Bundle,
         prompts: Prompts,
-        allowances: SparsitySelector,
+        selector: SparsitySelector,
         prepare_s: float | None = None,
         sampling: Json | None = None,
     ) -> None:
         """`prepare_s` is the deadline for making one job. `sampling` holds where a request gives no value."""
         self._sampling = sampling
         self.responses = ResponseStore()
-        self.prompts, self.allowances, self.vocabulary = prompts, allowances, Vocabulary(bundle)
+        self.prompts, self.selector, self.vocabulary = prompts, selector, Vocabulary(bundle)
         self._manifest = bundle.manifest
         self.prepare_s = prepare_s or max(_PREPARE_S, prompts.context / _TOKENS_PER_S)
         self._grammar_s = prepare_s or _PREPARE_S
@@ -115,7 +115,7 @@ class InputProcessor:
 
     def prepare(
         self, preprocess: Preprocess, body: bytes, wish: SparsityParams, aborted: Aborted
-    ) -> tuple[ChatRequest | CompletionRequest, RequestState]:
+    ) -> tuple[ChatRequest | CompletionRequest, Request]:
         """Makes a job of a request's body. `wish` holds for what that leaves unsaid."""
         deadline = Deadline.after(self.prepare_s, aborted)
         history = self.responses.history
@@ -133,13 +133,13 @@ class InputProcessor:
         else:
             top_logprobs, continued = request.logprobs, tokens
         processor = LogitsProcessor(request, tokens, self.vocabulary.size, top_logprobs, self._manifest.stop_tokens)
-        if policy := self.allowances.isolated_policy:
+        if policy := self.selector.isolated_policy:
             deadline = self._preload(deadline, "policy", policy.load)
         asked = RequestFeatures(turns, len(tokens), request.temperature)
-        allowance = self.allowances.allow(request, asked, partial(self._call, deadline))
+        selection, match = self.selector.select(request, asked, partial(self._call, deadline))
         images = None
         if shown and self._decoder and self.prompts.images:
-            rule, began = allowance.verdict.rule, time.monotonic()
+            rule, began = match.rule, time.monotonic()
             rate, run = request.image_rate or (rule and rule.image_rate) or 1, partial(self._decoder.run, aborted)
             images = self.prompts.images.prompt(tokens, shown, rate, request.image_tolerance, run)
             tokens, deadline = images.longest, deadline._replace(at=deadline.at + time.monotonic() - began)
@@ -149,9 +149,9 @@ class InputProcessor:
             self._token_bytes = self._call(Deadline.after(self.prepare_s, aborted), Preprocessor.token_bytes)
         decode = self.prompts.tokenizer.decoder(continued)
         plan = plan.stopping_at(request.stops, self.prompts.tokenizer)
-        reader = plan.reader(decode, processor, request.stops, matcher, self._manifest.stop_tokens)
-        job = RequestState(tokens, most, processor, reader, allowance, matcher=matcher, images=images)
-        job.priority = allowance.verdict.priority_for(request.priority)
+        output_processor = plan.output_processor(decode, processor, request.stops, matcher, self._manifest.stop_tokens)
+        job = Request(tokens, most, processor, output_processor, selection, matcher=matcher, images=images)
+        job.priority = match.priority_for(request.priority)
         job.reuse = request.cache_prompt
         return request, job
 

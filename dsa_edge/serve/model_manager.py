@@ -6,15 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
 
-from dsa_edge.runtime.engine.request_state import State
+from dsa_edge.runtime.engine.request_state import Request, Status
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.model import Model
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, unavailable
 from dsa_edge.serve.scheduling.input_processor import MAX_PREPARING
-from dsa_edge.serve.scheduling.request_state import RequestState
 
 _IDLE_BEAT_S = 0.5
 
@@ -28,22 +26,20 @@ def _chore(work: Callable[[], None]) -> None:
         logger.error("After an answer: %s", InternalError.of(error))
 
 
-class Scheduler:
+class ModelManager:
     """Admits jobs to the model's engine. After an error in the model nothing about it is trusted, so it stops.
 
     An error in what belongs to one job (its sampling, its grammar or its text) fails that job alone.
     """
 
-    def __init__(
-        self, open_model: Callable[[], Model], queue_limit: int, observe: Callable[[RequestState], None]
-    ) -> None:
+    def __init__(self, open_model: Callable[[], Model], queue_limit: int, observe: Callable[[Request], None]) -> None:
         self._open_model, self._queue_limit, self._observe = open_model, queue_limit, observe
         self._changed = threading.Condition()
         self._placed, self._hopeful = 0, 0  # requests that are being prepared, with a place in the queue and without
         self._stopping, self._job_s = False, 1.0
         self.model: Model | None = None
         self.fault: BaseException | None = None
-        self.on_turn: Callable[[list[State]], None] = lambda served: None
+        self.on_turn: Callable[[list[Request]], None] = lambda served: None
         self.beats = 0  # turns and moments of rest: what the watchdog is fed by
         self._beaten = time.monotonic()
         self.thread = threading.Thread(target=self._run, name="model", daemon=True)
@@ -53,17 +49,17 @@ class Scheduler:
         return self.model is not None and not self._stopping
 
     @property
-    def jobs(self) -> list[RequestState]:
+    def jobs(self) -> list[Request]:
         """Those that have not ended, in order of arrival."""
-        return cast(list[RequestState], self.model.generator.requests) if self.model else []
+        return self.model.generator.requests if self.model else []
 
     @property
-    def running(self) -> list[RequestState]:
+    def running(self) -> list[Request]:
         active = self.model.generator.active if self.model else []
         return [job for job in self.jobs if job in active]
 
     @property
-    def current(self) -> RequestState | None:
+    def current(self) -> Request | None:
         return next(iter(self.running), None)
 
     @property
@@ -94,27 +90,27 @@ class Scheduler:
             with self._changed:
                 self._placed, self._hopeful = self._placed - placed, self._hopeful - (not placed)
 
-    def make_room(self, job: RequestState) -> None:
+    def make_room(self, job: Request) -> None:
         """The newest of the least urgent jobs that have not begun is refused in its place. Raises if there is none."""
         with self._changed:
             if self._has_room():
                 return
             others = [other for other in self.jobs if not other.cancelled]
-            lesser = [other for other in others if other.priority > job.priority and other.started is None]
+            lesser = [other for other in others if other.priority > job.priority and other.status is Status.WAITING]
             if lesser:
                 refused = max(reversed(lesser), key=lambda other: other.priority)
                 refused.error, refused.cancelled = self._full(), True
             elif job.priority >= min((other.priority for other in others), default=0):
                 raise self._full()
 
-    def submit(self, job: RequestState) -> None:
+    def submit(self, job: Request) -> None:
         with self._changed:
             if self._stopping or not self.model:
                 raise unavailable("is stopping" if self._stopping else "is still loading the model")
             job.cancel_asked = lambda: self._stopping
             self.model.engine.submit(job)
 
-    def cancel(self, job: RequestState) -> None:
+    def cancel(self, job: Request) -> None:
         job.cancelled = True
         job.waited_s = job.waited_s if job.started else time.monotonic() - job.arrived
 
@@ -125,7 +121,8 @@ class Scheduler:
             self._changed.notify()
         for job in self.jobs:
             if job not in running:
-                job.error, job.done = job.error or unavailable("is stopping"), True
+                job.error = job.error or unavailable("is stopping")
+                job.status = Status.FINISHED
                 job.wake()
 
     def _has_room(self) -> bool:
@@ -155,7 +152,7 @@ class Scheduler:
         finally:
             self.stop()
 
-    def _after_turn(self, served: list[State]) -> None:
+    def _after_turn(self, served: list[Request]) -> None:
         _chore(lambda: self.on_turn(served))
         self._beat()
 
@@ -166,8 +163,8 @@ class Scheduler:
                     self._beat()
                 self._changed.wait(_IDLE_BEAT_S)
 
-    def _end(self, state: State) -> None:
-        job, error = cast(RequestState, state), state.error
+    def _end(self, job: Request) -> None:
+        error = job.error
         if error and not isinstance(error, RequestError):
             self.fault = error
             self.stop()
@@ -179,7 +176,7 @@ class Scheduler:
         if job.started:
             self._job_s += 0.2 * (time.monotonic() - job.started - self._job_s)
             _chore(lambda: self._observe(job))
-        job.done = True  # before the grammar's worker is given back, which its client need not wait for
+        job.status = Status.FINISHED  # before the grammar's worker is given back, which its client need not wait for
         _chore(job.wake)
         if job.matcher:
             _chore(job.matcher.close)
