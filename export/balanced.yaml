@@ -33,7 +33,8 @@ router:
 
 # Small learned gates that replace a whole FFN block by its mean output, token by token.
 bypass:
-  use: never          # or winning: on the rungs where it beats the channel gate alone; or always
+  use: never          # winning: on the rungs where it lowers the KL by 3%. always: on every rung but 1.0, which
+                      # `skip` and a request policy's `skip_blocks` need
   steps: 200          # Adam steps for each gate
   shares: [0.01, 0.04] # of the blocks, to try on each rung. The best is kept
   keep: []            # blocks, from 0, that are never skipped

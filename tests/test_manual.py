@@ -21,7 +21,7 @@ from dsa_edge.power.hardware.boards import Board, find_board
 from dsa_edge.runtime.template import Chat
 from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
 from dsa_edge.serve.request_policy.rules import RulesFile
-from tests.support.manual import ROOT, command_lines, examples, is_placeholder, parse
+from tests.support.manual import MANUAL, ROOT, anchors, command_lines, examples, is_placeholder, local_links, parse
 from tests.support.released import BUNDLE_1
 from tests.support.seeing import picture
 from tests.support.serving import serving
@@ -125,9 +125,27 @@ def test_a_command_line_parses_and_names_what_exists(example, words):
 
 
 def test_the_benchmarks_that_are_named_exist():
-    current = [found.text for found in examples(*SHELLS, "inline") if not found.page.startswith("tests/")]
-    named = {name for text in current for name in re.findall(r"benchmarks/[\w/]+\.py", text)}
-    assert named and [name for name in named if not (ROOT / name).is_file()] == []
+    current = "\n".join(found.text for found in examples(*SHELLS, "inline") if not found.page.startswith("tests/"))
+    named = set(re.findall(r"benchmarks[/.](\w+)", current))
+    assert named and [name for name in named if not (ROOT / f"benchmarks/{name}.py").is_file()] == []
+
+
+@pytest.mark.parametrize("page", [*MANUAL, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for link in local_links(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_pages_and_benchmarks_that_shipped_files_name_exist():
+    folders = ("dsa_edge", "devices", "export", "plugins", "power")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    text = "\n".join(path.read_text(errors="replace") for path in files if path.suffix != ".pyc")
+    named = set(re.findall(r"docs/[\w-]+\.md|benchmarks/\w+\.\w+", text))
+    assert "docs/power.md" in named
+    assert [name for name in named if not (ROOT / name).is_file()] == []
 
 
 def test_command_lines_are_found_wherever_a_shell_would_run_them():

@@ -24,7 +24,7 @@ class StepCosts(NamedTuple):
         return StepCosts((1 - cache) * self.skippable, tuple(checks), draft * self.guess)
 
 
-# `benchmarks/drafts.py costs` times the steps, and docs/drafts.md has its results. Where memory is the wall, checks are
+# `benchmarks/drafts.py costs` times the steps, on an H100 or a CPU. Where memory is the wall, checks are
 # taken to cost a little more than on a starved card, since a board's SMs are slower.
 ON_A_GPU = StepCosts(0.6, (1.25, 1.29, 1.33, 1.5, 1.54, 1.57, 1.6), 1.2)
 BOUND_BY_MEMORY = StepCosts(0.9, (1.04, 1.05, 1.06, 1.09, 1.1, 1.11, 1.12), 1.0)

@@ -22,7 +22,7 @@ _max_kl = click.option(
     help=f"Fail if the default mode's KL from the source is higher.  [default: the recipe's, or {DEFAULT_MAX_KL}]",
 )
 _tokens = click.option(
-    "--tokens", type=click.IntRange(1, MAX_TUNING_TOKENS), help="Tokens to tune on.  [default: 2.5 to 4 million]"
+    "--tokens", type=click.IntRange(1, MAX_TUNING_TOKENS), help="Tokens to tune on.  [default: 2 to 4 million]"
 )
 _images = click.option(
     "--images", type=PATH, metavar="FOLDER", help="Pictures like those that a vision model will see.  [default: drawn]"

@@ -25,7 +25,8 @@ HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to
 # Below a knee, the GPU's clock limits even a kernel that only reads. It is what the matrix-vector points of
 # benchmarks/board_points.csv give for each bit of the memory's bus.
 BYTES_PER_GPU_CYCLE = 0.732
-# A step that checks four rows, with four guesses of the draft layer, in lone dense rows. docs/drafts.md has both.
+# A step that checks four rows, with four guesses of the draft layer, in lone dense rows.
+# `benchmarks/drafts.py costs` timed both on an H100: starved, and on 8 SMs.
 ROUND_OF_MEMORY, ROUND_OF_CYCLES = 1.22, 1.54
 
 

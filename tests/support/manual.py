@@ -1,11 +1,13 @@
 """The examples in README.md and docs/, and the `dsa-edge` command lines among them.
 
-`tests/released_manual` has the examples of each page as version 0.1.0 published them. They count too.
+`tests/released_manual` has the examples of each page as version 0.1.0 published them, and in 0.2.0.md those that
+the next release added. They count too.
 """
 
 import re
 import shlex
-from itertools import takewhile
+from functools import cache
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from dsa_edge.cli.main import cli
 from dsa_edge.errors import DsaEdgeError
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("tests/released_manual/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, *sorted(ROOT.glob("tests/released_manual/*.md"))]
 _PLACEHOLDER = re.compile(r"[A-Z][A-Z_]*(\|[A-Z][A-Z_]*)*|\.\.\.")  # such as BUNDLE, or NAME|FILE
 _COMMAND = re.compile(r"(?:^|[;&|]\s+|\$ )(?:sudo\s+|\w+=\S*\s+)*(?:\S*/bin/)?dsa-edge(?=\s+(?![^\w\s-]))(.*)")
 
@@ -31,9 +34,27 @@ class Example(NamedTuple):
         return f"{self.page}:{self.line}"
 
 
+@cache
+def _tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def local_links(page):
+    """The targets of a page's links and images, but for those on the web."""
+    children = [child for token in _tokens(page) for child in token.children or ()]
+    targets = [child.attrGet("href") or child.attrGet("src") for child in children]
+    return [target for target in targets if target and "://" not in target]
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    titles = [title.content for token, title in pairwise(_tokens(page)) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 def examples(*languages):
     for path in PAGES:
-        for token in MarkdownIt().enable("table").parse(path.read_text(encoding="utf-8")):
+        for token in _tokens(path):
             found = [(token.info.strip(), token.content)] if token.type == "fence" else []
             found += [("inline", child.content) for child in token.children or () if child.type == "code_inline"]
             for language, text in found:

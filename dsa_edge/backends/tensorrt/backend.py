@@ -1,4 +1,8 @@
-"""The `tensorrt` back end: the `cuda` one, with an engine in place of its list of launches."""
+"""The `tensorrt` back end: the `cuda` one, with an engine in place of its list of launches.
+
+No engine has run on a GPU. The calls to TensorRT's runtime here have met only the tests' stand-in, which enforces their
+documented rules. Each was checked against NvInferRuntime.h and the Python bindings of TensorRT 10.3.0.
+"""
 
 from typing import Any
 

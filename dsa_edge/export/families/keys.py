@@ -119,7 +119,7 @@ def text_section(settings: Mapping[str, Any]) -> dict[str, Any]:
 def unsupported(feature: str) -> DsaEdgeError:
     return DsaEdgeError(
         f"The checkpoint's config.json has {feature}, which dsa-edge does not support. "
-        "Use a plain, unquantized checkpoint; docs/models.md lists what is supported."
+        "Use a plain, unquantized checkpoint; docs/export.md lists what is supported."
     )
 
 

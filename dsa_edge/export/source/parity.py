@@ -75,7 +75,7 @@ def _compare(checkpoint: Checkpoint, outputs: str, ours: Array, theirs: Array) -
         suspects = f"Of its config.json, dsa-edge does not know {', '.join(unknown)}. " if unknown else ""
         raise DsaEdgeError(
             f"dsa-edge does not compute {checkpoint.source.model} as transformers does: their {outputs} differ by "
-            f"{error:.1%}. {suspects}docs/models.md lists what is supported."
+            f"{error:.1%}. {suspects}docs/export.md lists what is supported."
         )
 
 

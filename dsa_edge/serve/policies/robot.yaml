@@ -2,7 +2,7 @@
 # safety, a sum or a part number runs dense, and what is not recognised runs in the server's own mode.
 # Recognition is a guess, from English words. It chooses the quality of an answer, and is no safety function.
 # An order to stop goes before every other request, and a cry for help comes next. Talk about safety is not urgent.
-# The first rule that matches decides. docs/policies.md explains every key.
+# The first rule that matches decides. docs/serve.md explains every key.
 # In the patterns, (^|[.,;:!?\n]) is the start of a clause, and [^.,;:!?\n]* stays inside one.
 rules:
   - name: safety-talk  # the message is one clause, in which the word is no order
