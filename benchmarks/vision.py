@@ -30,7 +30,7 @@ from dsa_edge.runtime.images import selection
 from dsa_edge.runtime.images.encodings import Encodings
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.images.selection import Weights
-from dsa_edge.runtime.keywords import Options
+from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 
 BRIEFLY, DESCRIBE = " Answer briefly.", "Describe this image."

@@ -30,9 +30,8 @@ from dsa_edge.files import read_json_value
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Stream
 from dsa_edge.runtime.images.parts import FORMAT_NAMES, ImageFile, with_images
-from dsa_edge.runtime.keywords import DEFAULT_MAX_TOKENS, Options
 from dsa_edge.runtime.model import Model, start
-from dsa_edge.runtime.options import THOUGHT_BUDGETS, Json
+from dsa_edge.runtime.options import DEFAULT_MAX_TOKENS, THOUGHT_BUDGETS, Json, Options
 from dsa_edge.runtime.prompts import Prompt, Prompts
 
 _options = together(

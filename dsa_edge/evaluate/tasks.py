@@ -17,9 +17,8 @@ from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.errors import InvalidCallError
 from dsa_edge.runtime.images.parts import with_images
-from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.model import Model
-from dsa_edge.runtime.options import Json
+from dsa_edge.runtime.options import Json, Options
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.template import Message
 

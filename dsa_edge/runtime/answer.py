@@ -9,17 +9,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.engine.request_state import Request, TokenOutput, Usage
 from dsa_edge.runtime.engine.thread import Engine
-from dsa_edge.runtime.options import Json
+from dsa_edge.runtime.options import Json, Schema
 from dsa_edge.runtime.sampling import Logprob
 
 READ_AHEAD = 8  # tokens that are written for a stream before it waits for its reader
-
-Schema = Json | type[BaseModel]
 
 
 class Answer(str):

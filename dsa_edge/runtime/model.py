@@ -23,8 +23,8 @@ from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.images.parts import with_images
-from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.logits_processors import LogitsProcessor
+from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.steering import Steering
 

@@ -1,14 +1,26 @@
 """What a request may ask of an answer, from Python, the command line or HTTP. The names are those of OpenAI's API."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dsa_edge.bundle.manifest import SamplingDefaults
+from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.errors import RequestError
 
 DEFAULT_CALL_MODE = "dense"  # a call may move something
+DEFAULT_MAX_TOKENS = 256
 MAX_TOOLS = 64
 MAX_TOP_LOGPROBS = 20
 _MOST_PRIORITY = 2**31
@@ -18,6 +30,7 @@ _MAX_STOP_TOKENS = 1024
 THOUGHT_BUDGETS = {"none": 0, "minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384, "max": 65536}
 
 Json = dict[str, Any]
+Schema = Json | type[BaseModel]
 Ignored = Annotated[Any, Field(description="Accepted and ignored.")]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -25,6 +38,8 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Priority = Annotated[int, Field(ge=-_MOST_PRIORITY, le=_MOST_PRIORITY)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Detail = Literal["auto", "low", "high", "original"]  # of an image. All but "low" are the checkpoint's own setting
+Channels = Literal["RGB", "RGBA", "RGBX", "BGR", "BGRA", "BGRX"]  # X is padding
 
 
 class StrictBody(BaseModel):
@@ -199,3 +214,57 @@ class ChatOptions(StrictBody):
         if len({tool.function.name for tool in tools}) < len(tools):
             raise ValueError("two tools have the same name")
         return tools
+
+
+def _as_count(logprobs: Any) -> Any:
+    """True asks for each token's own logprob and no others, and False for none."""
+    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+
+class Options(SamplingOptions, ChatOptions, ImageOptions):
+    """The keywords of `generate` and `stream`. Those that a request over HTTP has too have the same ranges there."""
+
+    max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1)
+    raw: bool = False  # the prompt is text to continue
+    reuse_cache: bool = False  # skip the start that the prompt shares with a cached one
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None  # of the likeliest tokens, beside each
+    priority: Priority = 0
+    mode: str | None = None
+    profile: str | None = None
+    thought_mode: str | None = None
+    call_mode: str = DEFAULT_CALL_MODE
+    image_detail: Detail = "auto"  # of an image that does not give its own
+    image_channels: Annotated[Channels, BeforeValidator(lambda given: str(given).upper())] = "RGB"  # of an array
+
+    @classmethod
+    def of_keywords(
+        cls,
+        temperature: float | None = None,
+        schema: Schema | None = None,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        logit_bias: dict[int, float] | None = None,
+        **others: Any,
+    ) -> "Options":
+        """Validates Python's keywords. It is greedy until it is given a temperature, whatever the bundle's is."""
+        if unknown := others.keys() - cls.model_fields.keys():
+            raise TypeError(f"There is no option {min(unknown)!r}.")
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            schema = schema.model_json_schema()
+        if schema is not None:
+            others["response_format"] = schema_format(schema)
+        if isinstance(tool_choice, str) and tool_choice not in ("none", "auto", "required"):
+            tool_choice = {"type": "function", "function": {"name": tool_choice}}
+        others["temperature"] = temperature or 0
+        others["tool_choice"] = tool_choice
+        others["logit_bias"] = {str(token): bias for token, bias in (logit_bias or {}).items()}
+        others["tools"] = [_as_tool(tool) for tool in tools or ()]
+        try:
+            return cls.model_validate(others, strict=False)
+        except ValidationError as error:
+            raise DsaEdgeError(f"An option is invalid: {explain(error)}.") from error
+
+
+def _as_tool(tool: Any) -> Any:
+    """A function alone stands for the tool that wraps it."""
+    return {"type": "function", "function": tool} if isinstance(tool, dict) and "function" not in tool else tool

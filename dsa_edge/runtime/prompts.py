@@ -13,8 +13,7 @@ from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary
 from dsa_edge.runtime.images.parts import question_of, take_images
 from dsa_edge.runtime.images.prompt import ImagePrompt
 from dsa_edge.runtime.images.reader import NO_IMAGES, ImageReader, Shown
-from dsa_edge.runtime.keywords import Options
-from dsa_edge.runtime.options import ChatOptions
+from dsa_edge.runtime.options import ChatOptions, Options
 from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.template import Messages
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced, Tokenizer

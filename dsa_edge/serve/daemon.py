@@ -24,9 +24,8 @@ from dsa_edge.power.hardware.jetson import open_jetson
 from dsa_edge.runtime.engine.drafting import choose_speculate
 from dsa_edge.runtime.engine.slots import check_slots
 from dsa_edge.runtime.errors import InternalError
-from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.model import Model, start
-from dsa_edge.runtime.options import Json
+from dsa_edge.runtime.options import Detail, Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.runtime.keywords import Options
+from dsa_edge.runtime.options import Options
 from tests.support.scripted import (
     FORMS,
     SPECIAL,

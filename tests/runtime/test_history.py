@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.runtime.keywords import Options
+from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
 

@@ -5,8 +5,8 @@ import tokenizers
 import transformers
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.runtime.keywords import Options
 from dsa_edge.runtime.logits_processors import LogitsProcessor
+from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
 

@@ -11,8 +11,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.images.depth import deep_samples, in_8_bits, recorded_bits
-from dsa_edge.runtime.images.parts import FORMAT_NAMES, Channels
+from dsa_edge.runtime.images.parts import FORMAT_NAMES
 from dsa_edge.runtime.images.stills import has_several_frames, is_preview
+from dsa_edge.runtime.options import Channels
 
 MAX_PIXELS = 50 << 20  # a phone's "50 megapixels" are a little over 50 million
 _SEARCHED_BYTES = 32 << 20  # for a second frame

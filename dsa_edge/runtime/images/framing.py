@@ -1,12 +1,12 @@
 """The sizes that an image is scaled to. They are those of the checkpoint's processor, to the pixel."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.description.vision import Tiles, Vision, WholeImage
+from dsa_edge.runtime.options import Detail
 
-Detail: TypeAlias = Literal["auto", "low", "high", "original"]  # all but "low" are the checkpoint's own setting
 Size: TypeAlias = tuple[int, int]  # width and height
 
 LOW_DETAIL_PIXELS = 512 * 512  # of a whole image

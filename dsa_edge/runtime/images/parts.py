@@ -6,15 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, get_args
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.runtime.images.framing import Detail
-from dsa_edge.runtime.options import Json
+from dsa_edge.runtime.options import Channels, Detail, Json
 from dsa_edge.runtime.template import Messages
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced
-
-Channels: TypeAlias = Literal["RGB", "RGBA", "RGBX", "BGR", "BGRA", "BGRX"]  # X is padding
 
 FORMAT_NAMES = "JPEG, PNG, WebP, GIF, BMP or TIFF"
 MAX_FILE_BYTES = 512 << 20

@@ -13,10 +13,11 @@ from dsa_edge.description.weights import unpack_table
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.ops.mapping import read_rows
 from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.images.framing import Detail, Picture, Size, framing_of
+from dsa_edge.runtime.images.framing import Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
 from dsa_edge.runtime.images.prompt import ImagePrompt
 from dsa_edge.runtime.images.selection import kept_counts
+from dsa_edge.runtime.options import Detail
 from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.tokenizer import Tokenizer
 

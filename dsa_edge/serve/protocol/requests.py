@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import (
     MAX_TOOLS,
     ChatOptions,
+    Detail,
     Ignored,
     ImageOptions,
     Json,

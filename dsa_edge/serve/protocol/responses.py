@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from dsa_edge.runtime.images.framing import Detail
 from dsa_edge.runtime.options import (
     MAX_TOOLS,
+    Detail,
     Effort,
     Function,
     Ignored,
