@@ -7,12 +7,14 @@ import fcntl
 import os
 import struct
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from checking import wait_until
 
-_EXT4_IOC_SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2  # as xfstests cuts the power: what is not on the disk is lost
+_EXT4_IOC_SHUTDOWN = 0x8004587D
+_NO_LOG_FLUSH = 2  # as xfstests cuts the power: what is not on the disk is lost
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "container": "other", "LANG": "C.UTF-8"}
 _MASKED = ("systemd-timesyncd", "systemd-sysctl", "systemd-binfmt", "systemd-logind", "console-getty", "systemd-pstore")
 _ENTER = 'echo $$ >"$1/cgroup.procs" && shift && exec unshare --mount --pid --fork --net --uts --ipc --cgroup "$@"'
@@ -29,11 +31,21 @@ exec setpriv --bounding-set=-sys_time,-sys_module,-sys_boot,-sys_rawio,-mknod,-s
 """
 
 
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 180) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {seconds:g} s for {what}.")
+        time.sleep(0.25)
+
+
 class Container:
-    """Its disk is a copy of `rootfs`. It sees the folder `shared` as /mnt."""
+    """A machine whose disk is a copy of `rootfs`, and which sees the folder `shared` as /mnt."""
 
     def __init__(self, rootfs: Path, work: Path, shared: Path) -> None:
-        self._disk, self._mount_point, self._shared = work / "disk.img", work / "disk", shared
+        self._disk = work / "disk.img"
+        self._mount_point = work / "disk"
+        self._shared = shared
         self._mount_point.mkdir()
         subprocess.run(["mkfs.ext4", "-q", "-d", rootfs, self._disk, "6G"], check=True, capture_output=True)
         unified = next(part.mountpoint for part in psutil.disk_partitions(all=True) if part.fstype == "cgroup2")
@@ -52,7 +64,7 @@ class Container:
         wait_until(lambda: self.run("systemctl", "is-active", "basic.target").returncode == 0, "the boot")
 
     def path(self, name: str) -> Path:
-        """A file of the machine. An absolute link in `name` would lead out of it."""
+        """Returns the host's path to a file of the machine. An absolute link in `name` would lead out of it."""
         return Path(f"/proc/{self._init.pid}/root", name.lstrip("/"))
 
     def start(self, *words: str) -> "subprocess.Popen[str]":
@@ -66,12 +78,13 @@ class Container:
         return subprocess.CompletedProcess(words, process.returncode, said.strip())
 
     def must(self, *words: str) -> str:
-        if (result := self.run(*words)).returncode:
+        result = self.run(*words)
+        if result.returncode:
             raise RuntimeError(f"{' '.join(words)[:200]} exited {result.returncode}:\n{result.stdout}")
         return result.stdout
 
     def cut_power(self) -> None:
-        """Nothing more reaches the disk, and every process dies. It may be booted again."""
+        """Stops all writes to the disk, and kills every process. The machine may be booted again."""
         if self._outer and self._outer.poll() is None:
             disk = os.open(self.path("/"), os.O_RDONLY)
             try:

@@ -1,23 +1,23 @@
-"""The daemon's figures in docs/serve.md. Each command starts `dsa-edge serve` as a process of its own."""
+"""Measures the daemon through HTTP. Each command starts `dsa-edge serve` as a process of its own."""
 
 import http.client
 import json
-import os
 import random
 import re
-import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
+import httpx
 import jsonschema
 import openai
 import psutil
@@ -27,7 +27,12 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.files import RECIPES, read_text
 
-STORY, STEPS, RUNS = "Write a long story about a robot that repairs a lighthouse.", 200, 7
+CHAT = "/v1/chat/completions"
+TEXT = read_text(RECIPES / "calibration.txt")
+STORY = "Write a long story about a robot that repairs a lighthouse."
+STORY_TOKENS = 200
+RUNS = 7
+PROBES = 40
 MOVE = {
     "type": "object",
     "properties": {
@@ -38,38 +43,70 @@ MOVE = {
     "required": ["place", "speed", "carry"],
     "additionalProperties": False,
 }
-SHAPED = {"type": "json_schema", "json_schema": {"name": "move", "schema": MOVE}}
 TOOLS = [{"type": "function", "function": {"name": "move", "description": "Drive somewhere.", "parameters": MOVE}}]
+ORDER = "Take the box to the loading dock, slowly."
+
+Json = dict[str, Any]
+TableRow = tuple[str, ...]
 
 
-class Started(NamedTuple):
-    address: str
-    process: psutil.Process
-    log: Path
+class Daemon:
+    """A running daemon, with OpenAI's client for it."""
+
+    def __init__(self, address: str, pid: int) -> None:
+        self.address = address
+        self.process = psutil.Process(pid)
+        self.http = httpx.Client(base_url=f"http://{address}", timeout=600, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", http_client=self.http)
+
+    def chat(self, messages: list[Any], temperature: float = 0, max_tokens: int = 24, **options: Any) -> Any:
+        return self.openai.chat.completions.create(
+            model="m", messages=messages, temperature=temperature, max_tokens=max_tokens, **options
+        )
+
+    def send(self, method: str, path: str, body: str | None = None, disconnect: bool = False) -> int | str:
+        """Sends a raw request on a new connection, and returns its status. A stream that fails counts as 500."""
+        with closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            if disconnect:
+                time.sleep(random.uniform(0, 0.03))
+                return "disconnected"
+            response = connection.getresponse()
+            return 500 if b'"server_error"' in response.read() else response.status
 
 
 @contextmanager
-def started(bundle: Path, *options: str, before: Sequence[str] = (), **popen: Any) -> Iterator[Started]:
-    """`before` is a command that runs the daemon, such as prlimit."""
-    words = [*before, sys.executable, "-m", "dsa_edge", "serve", bundle.resolve(), "--port", "0", *options]
-    with NamedTemporaryFile() as log, subprocess.Popen(words, stderr=log, start_new_session=True, **popen) as process:
+def serving(bundle: Path, *options: str) -> Iterator[Daemon]:
+    words = [sys.executable, "-m", "dsa_edge", "serve", bundle, "--port", "0", *options]
+    with NamedTemporaryFile() as log, subprocess.Popen(words, stderr=log) as process:
         try:
-            while not (found := re.search(r"Serving on http://(\S+)\n", text := Path(log.name).read_text())):
-                if process.poll() is not None:
-                    raise click.ClickException(f"The daemon did not start: {text}")
-                time.sleep(0.1)
-            yield Started(found[1], psutil.Process(process.pid), Path(log.name))
+            yield Daemon(wait_for_address(process, Path(log.name)), process.pid)
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
+            process.terminate()
 
 
-def user(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]
+def wait_for_address(process: "subprocess.Popen[bytes]", log: Path) -> str:
+    while process.poll() is None:
+        found = re.search(r"Serving on http://(\S+)\n", log.read_text())
+        if found:
+            return found[1]
+        time.sleep(0.1)
+    raise click.ClickException(f"The daemon did not start: {log.read_text()}")
 
 
-def speed_of(times: list[float], steps: int) -> float:
-    return steps / (times[-1] - times[0])
+def user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def tool_result(message: Any, text: str) -> Json:
+    return {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": text}
+
+
+def summary(message: Any) -> str:
+    """Returns the end of a message's text and tool calls, on one line."""
+    calls = [f"{call.function.name} {call.function.arguments}" for call in message.tool_calls or ()]
+    words = (message.content or "").split()
+    return " ".join(words + calls)[-160:]
 
 
 @click.group(help=__doc__)
@@ -77,76 +114,78 @@ def main() -> None:
     pass
 
 
+def sample_answers(daemon: Daemon) -> Iterator[TableRow]:
+    yield "Chat", summary(daemon.chat([user("What is the capital of Italy?")]).choices[0].message)
+    yield "Completion", daemon.openai.completions.create(model="m", prompt="Paris is", temperature=0).choices[0].text
+    call = daemon.chat([user(ORDER)], tools=TOOLS, tool_choice="required", max_tokens=200).choices[0].message
+    yield "Call", summary(call)
+    history = [user(ORDER), call, tool_result(call, "The box is at the dock.")]
+    yield "After it", summary(daemon.chat(history, tools=TOOLS, max_tokens=40).choices[0].message)
+
+
+def schema_figures(daemon: Daemon, count: int) -> TableRow:
+    response_format = {"type": "json_schema", "json_schema": {"name": "move", "schema": MOVE}}
+    replies = [
+        daemon.chat([user(ORDER)], response_format=response_format, temperature=1, seed=seed, max_tokens=200)
+        for seed in range(count)
+    ]
+    finished = [reply.choices[0].message.content for reply in replies if reply.choices[0].finish_reason == "stop"]
+    validator = jsonschema.Draft202012Validator(MOVE)
+    valid = [text for text in finished if validator.is_valid(json.loads(text))]
+    speed = median(reply.dsa_edge["tokens_per_s"] for reply in replies)
+    return "Schema answers", f"{len(valid)} valid of {len(finished)} finished of {count}, at {speed:.0f} tokens/s"
+
+
+def prefill_figures(daemon: Daemon, prefix: str) -> Iterator[TableRow]:
+    def first_token_ms(system: str, question: str) -> float:
+        began = time.perf_counter()
+        daemon.chat([{"role": "system", "content": system}, user(question)], max_tokens=1)
+        return 1e3 * (time.perf_counter() - began)
+
+    new = []
+    cached = []
+    for run in range(3):
+        new.append(first_token_ms(f"{run}. {prefix}", "What is this about?"))
+        cached.append(first_token_ms(f"{run}. {prefix}", "Who wrote it?"))
+    yield "First token, new; cached", f"{median(new):.1f} ms; {median(cached):.1f} ms"
+
+    waits = []
+    with ThreadPoolExecutor(1) as pool:
+        prefill = pool.submit(first_token_ms, f"Twice. {prefix}{prefix}", "Why?")
+        while not prefill.done():
+            began = time.perf_counter()
+            assert daemon.send("GET", "/health") == 200
+            waits.append(time.perf_counter() - began)
+            time.sleep(0.002)
+    yield "/health during a prefill", f"at most {1e3 * max(waits):.1f} ms in {len(waits)} tries"
+
+
+def decode_figures(daemon: Daemon, model: dsa_edge.Model) -> TableRow:
+    """Times the same greedy answer through Python and through HTTP, in turns."""
+    direct = []
+    served = []
+    for _ in range(RUNS):
+        times = [time.perf_counter() for _ in model.stream(STORY, max_tokens=STORY_TOKENS)]
+        tokens = len(model.usage.rates)
+        direct.append(tokens / (times[-1] - times[0]))
+        times = [time.perf_counter() for _ in daemon.chat([user(STORY)], max_tokens=STORY_TOKENS, stream=True)]
+        served.append(tokens / (times[-1] - times[1]))  # the first chunk holds only the role
+    return "Tokens/s, Python; HTTP", f"{median(direct):.1f}; {median(served):.1f} on {model.backend.device}"
+
+
 @main.command()
 @click.argument("bundle", type=PATH)
 @click.option("--backend", default="auto")
-@click.option("--answers", "count", default=200, help="To a schema.")
+@click.option("--answers", "count", default=200, help="Answers to sample under a schema.")
 def real(bundle: Path, backend: str, count: int) -> None:
-    """With the official client and a real model: every kind of request, and the timings."""
-    with started(bundle, "--backend", backend) as (address, *_), dsa_edge.load(bundle, backend=backend) as model:
-        client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
-
-        def chat(messages: list[Any], **options: Any) -> Any:
-            usual = {"temperature": 0, "max_tokens": 24}
-            return client.chat.completions.create(model="m", messages=messages, **usual | options)
-
-        def first_token_s(prefix: str, question: str) -> float:
-            began = time.perf_counter()
-            usage = chat([{"role": "system", "content": prefix}, *user(question)], max_tokens=1).usage
-            counts.append(f"{usage.prompt_tokens_details.cached_tokens} of {usage.prompt_tokens}")
-            return time.perf_counter() - began
-
-        order = user("Take the box to the loading dock, slowly.")
-        call = chat(order, tools=TOOLS, tool_choice="required", max_tokens=200).choices[0].message
-        result = {"role": "tool", "tool_call_id": call.tool_calls[0].id, "content": "The box is at the dock."}
-        rows += [
-            ("Chat", chat(user("What is the capital of Italy?")).choices[0].message.content),
-            ("Completion", client.completions.create(model="m", prompt="Paris is", temperature=0).choices[0].text),
-            ("Call", "; ".join(f"{one.function.name} {one.function.arguments}" for one in call.tool_calls)),
-            (
-                "After it",
-                chat([*order, call, result], tools=TOOLS, max_tokens=40).choices[0].message.content or "a call",
-            ),
-        ]
-
-        answers = [chat(order, response_format=SHAPED, temperature=1, seed=n, max_tokens=200) for n in range(count)]
-        finished = [a.choices[0].message.content for a in answers if a.choices[0].finish_reason == "stop"]
-        valid = sum(jsonschema.Draft202012Validator(MOVE).is_valid(json.loads(text)) for text in finished)
-        speed = median(answer.dsa_edge["tokens_per_s"] for answer in answers)
-        rows.append(
-            ("Schema answers", f"{valid} valid of {len(finished)} finished of {count}, at {speed:.0f} tokens/s")
-        )
-
-        with ThreadPoolExecutor(1) as pool:
-            tokenizer = model.prompts.tokenizer
-            text = "".join(
-                tokenizer.decode_stream(tokenizer.encode_plain(read_text(RECIPES / "calibration.txt"))[:2000])
-            )
-            cold, warm, counts, waits = [], [], list[str](), []
-            for run in range(3):
-                cold.append(first_token_s(f"{run}. {text}", "What is this about?"))
-                warm.append(first_token_s(f"{run}. {text}", "Who wrote it?"))
-            prefill = pool.submit(first_token_s, f"Twice. {text}{text}", "Why?")
-            while not prefill.done():
-                began = time.perf_counter()
-                assert fetch(address, "GET", "/health") == 200
-                waits.append(time.perf_counter() - began)
-                time.sleep(0.002)
-        rows += [
-            (
-                "First token, cold; shared",
-                f"{1e3 * median(cold):.1f} ms; {1e3 * median(warm):.1f} ms, {counts[1]} cached",
-            ),
-            ("/health during a prefill", f"at most {1e3 * max(waits):.1f} ms in {len(waits)} tries"),
-        ]
-
-        direct, served = [], []
-        for _ in range(RUNS):
-            times = [time.perf_counter() for _ in model.stream(STORY, max_tokens=STEPS)]
-            direct.append(speed_of(times, len(model.usage.rates)))
-            stream = chat(user(STORY), max_tokens=STEPS, stream=True)
-            served.append(speed_of([time.perf_counter() for _ in stream][1:], len(model.usage.rates)))
-        rows.append(("Tokens/s, Python; HTTP", f"{median(direct):.1f}; {median(served):.1f} on {model.backend.device}"))
+    """Send each kind of request to a real model, and time prefill and decoding."""
+    with serving(bundle, "--backend", backend) as daemon, dsa_edge.load(bundle, backend=backend) as model:
+        tokenizer = model.prompts.tokenizer
+        prefix = "".join(tokenizer.decode_stream(tokenizer.encode_plain(TEXT)[:2000]))
+        rows = list(sample_answers(daemon))
+        rows.append(schema_figures(daemon, count))
+        rows.extend(prefill_figures(daemon, prefix))
+        rows.append(decode_figures(daemon, model))
     print_table(rows)
 
 
@@ -156,39 +195,134 @@ def real(bundle: Path, backend: str, count: int) -> None:
 @click.option("--mode", "modes", multiple=True, default=["dense", "adaptive"])
 @click.option("--max-tokens", default=2000)
 def reasoning(bundle: Path, backend: str, modes: Sequence[str], max_tokens: int) -> None:
-    """A model that thinks: a sum with and without a thought, and a call that it chooses to make, with its result."""
-    with started(bundle, "--backend", backend) as (address, *_):
-        client, rows = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"), []
+    """Ask for a product with and without reasoning, and then for a tool call that the model must choose to make."""
+    question = user("A robot carries 17 crates of 23 kg each. How many kilograms is that in all?")
+    order = user("Drive to the loading dock at 0.5 m/s, and carry the box.")
+    rows = []
+    with serving(bundle, "--backend", backend) as daemon:
 
-        def chat(label: str, mode: str, messages: list[Any], **options: Any) -> Any:
-            options |= {"temperature": 0, "max_tokens": max_tokens, "extra_body": {"mode": mode}}
-            reply = client.chat.completions.create(model="m", messages=messages, **options)
-            [choice], thought = reply.choices, reply.usage.completion_tokens_details.reasoning_tokens
-            calls = [f"{call.function.name} {call.function.arguments}" for call in choice.message.tool_calls or ()]
-            said = " ".join([*(choice.message.content or "").split(), *calls])
-            rows.append((mode, label, str(thought), choice.finish_reason, said[-160:]))
+        def ask(label: str, mode: str, messages: list[Any], **options: Any) -> Any:
+            reply = daemon.chat(messages, max_tokens=max_tokens, extra_body={"mode": mode}, **options)
+            choice = reply.choices[0]
+            reasoning_tokens = reply.usage.completion_tokens_details.reasoning_tokens
+            rows.append((mode, label, str(reasoning_tokens), choice.finish_reason, summary(choice.message)))
             return choice.message
 
-        question = user("A robot carries 17 crates of 23 kg each. How many kilograms is that in all?")
-        order = user("Drive to the loading dock at 0.5 m/s, and carry the box.")
         for mode in modes:
-            chat("A sum", mode, question)
-            chat("The same, without a thought", mode, question, reasoning_effort="none")
-            call = chat("An order", mode, order, tools=TOOLS)
-            for made in (call.tool_calls or ())[:1]:
-                result = {"role": "tool", "tool_call_id": made.id, "content": "Arrived after 42 seconds."}
-                chat("Its result", mode, [*order, call, result], tools=TOOLS)
-    print_table(rows, ("Mode", "Request", "Tokens of thought", "Finish", "The end of the answer"))
+            ask("A product", mode, [question])
+            ask("The same, without reasoning", mode, [question], reasoning_effort="none")
+            call = ask("An order", mode, [order], tools=TOOLS)
+            if call.tool_calls:
+                ask("Its result", mode, [order, call, tool_result(call, "Arrived after 42 seconds.")], tools=TOOLS)
+    print_table(rows, ("Mode", "Request", "Reasoning tokens", "Finish", "The end of the answer"))
 
 
-def fetch(address: str, method: str, path: str, body: str | None = None, leave: bool = False) -> int | str:
-    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-        connection.request(method, path, body, {"Content-Type": "application/json"})
-        if leave:
-            time.sleep(random.uniform(0, 0.03))
-            return "left"
-        response = connection.getresponse()
-        return 500 if b'"server_error"' in response.read() else response.status
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+@click.option("--turns", default=6)
+def conversations(bundle: Path, backend: str, turns: int) -> None:
+    """Measure prefix reuse when four chats take turns in five slots, with a stranger's request after each turn."""
+    chats = [[{"role": "system", "content": TEXT[1000 * index :][: 300 + 200 * index]}] for index in range(4)]
+    previous_tokens = {}
+    reused = []
+    with serving(bundle, "--backend", backend, "--conversations", "5") as daemon:
+        for turn in range(len(chats) * turns):
+            index = turn % len(chats)
+            chats[index].append(user(f"Tell me fact number {turn}."))
+            reply = daemon.chat(chats[index], max_tokens=16)
+            chats[index].append(reply.choices[0].message)
+            if index in previous_tokens:
+                reused.append(reply.usage.prompt_tokens_details.cached_tokens / previous_tokens[index])
+            previous_tokens[index] = reply.usage.prompt_tokens
+            daemon.chat([user(f"Hi, I am visitor {turn}. {TEXT[6000 + 50 * turn :][:80]}")], max_tokens=1)
+    click.echo(f"Each of {len(reused)} turns reused at least {min(reused):.1%} of its previous prompt.")
+
+
+def probe(number: int, priority: int = 0) -> Json:
+    """Returns a request whose logprobs under load are compared with those that it gets alone."""
+    text = "Hi. " * (number % 7 * 4) + f"Probe {number}."
+    options = {"temperature": 0, "max_tokens": 6, "mode": "dense", "logprobs": True}
+    return {"messages": [user(text)], "priority": priority, **options}
+
+
+def logprob_gap(reply: Json, reference: Json) -> float:
+    """Returns the largest difference of logprobs, up to the first token in which the answers differ."""
+    tokens = reply["choices"][0]["logprobs"]["content"]
+    expected_tokens = reference["choices"][0]["logprobs"]["content"]
+    gap = 0.0
+    for token, expected in zip(tokens, expected_tokens, strict=False):
+        gap = max(gap, abs(token["logprob"] - expected["logprob"]))
+        if token["bytes"] != expected["bytes"]:
+            break
+    return gap
+
+
+def random_body(rng: random.Random, seed: int, priority: int) -> str:
+    """Returns a chat request of a random kind. Some are invalid, and a tenth are cut short."""
+    kinds = [
+        {},
+        {},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {**MOVE, "title": str(seed)}}}},
+        {"logprobs": True, "top_logprobs": 5},
+        {"stop": "e"},
+        {"tools": [{"type": "function", "function": {"name": f"f{seed}"}}], "tool_choice": "required"},
+        {"n": 3},
+        {"messages": [user("x" * 5000)]},
+        {"rate": rng.uniform(0.3, 1)},
+    ]
+    request = {
+        "messages": [user("Hi. " * rng.randint(1, 30))],
+        "max_tokens": rng.randint(1, 12),
+        "stream": rng.random() < 0.5,
+        "priority": priority,
+    }
+    body = json.dumps(request | rng.choice(kinds))
+    return body[: rng.randrange(len(body))] if rng.random() < 0.1 else body
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--requests", default=50_000)
+def soak(bundle: Path, requests: int) -> None:
+    """Send mixed requests from twelve clients to a tiny model, after a tenth as many to warm up."""
+    outcomes = Counter[int | str]()
+    resident_mb = []
+    gaps = []
+
+    def send_one(seed: int) -> int | str:
+        rng = random.Random(seed)
+        priority = rng.choice([-2, -1, 0, 0, 0, 1, 5])
+        number = rng.randrange(PROBES)
+        if rng.random() < 0.15:
+            reply = daemon.http.post(CHAT, json=probe(number, priority), timeout=60)
+            if reply.is_success:
+                gaps.append(logprob_gap(reply.json(), references[number]))
+            return reply.status_code
+        body = random_body(rng, seed, priority)
+        if rng.random() < 0.05:
+            return daemon.send("GET", rng.choice(["/metrics", "/status", "/health", "/", "/absent"]))
+        status = daemon.send("POST", CHAT, body, disconnect=rng.random() < 0.15)
+        if status == 429:
+            time.sleep(0.1)
+        return status
+
+    with serving(bundle, "--queue", "6", "--parallel", "4", "--conversations", "5") as daemon:
+        references = [daemon.http.post(CHAT, json=probe(number)).json() for number in range(PROBES)]
+        tenth = requests // 10
+        with ThreadPoolExecutor(12) as pool:
+            for first in range(-tenth, requests, tenth):
+                statuses = list(pool.map(send_one, range(first, first + tenth)))
+                if first >= 0:
+                    outcomes.update(statuses)
+                resident_mb.append(daemon.process.memory_info().rss / 1e6)
+        metrics = daemon.http.get("/metrics").text.splitlines()
+    counters = ("dsa_edge_preemptions_total", "dsa_edge_batch_size_sum", "dsa_edge_batch_size_count")
+    rows = [line.split() for line in metrics if line.startswith(counters)]
+    rows.append(["Outcomes", str(dict(outcomes))])
+    rows.append(["Resident MB", " ".join(f"{size:.1f}" for size in resident_mb)])
+    rows.append(["Probes", f"{len(gaps)}, whose logprobs moved by at most {max(gaps):.2g}"])
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The unit and `dsa-edge deploy` under a real systemd: the figures in docs/fleet.md.
+"""Checks the unit and `dsa-edge deploy` under a real systemd.
 
 Run it as root from the source folder, with PYTHONPATH=. for the tests' bundles and simulated board. ROOTFS is a
 Debian or Ubuntu tree with systemd, whose /usr/bin/python3 is the kit's Python. KIT is made for this machine's
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import click
 import psutil
-from checking import check, wait_until
+from container import wait_until
 from deploy_board import HOME, PAUSING, PROFILE, RULES, Board, board_with
 
 from dsa_edge.cli.console import note, print_table
@@ -29,7 +29,13 @@ CAP = "cap:watts=2"  # which the board passes even at rest
 ODD_POLICY = """/etc/dsa-edge/the robot's "100%" $cap.yaml"""
 
 
-@click.group()
+def check(holds: object, what: str) -> None:
+    print(f"{'ok    ' if holds else 'FAILED'} {what}", flush=True)
+    if not holds:
+        raise SystemExit(1)
+
+
+@click.group(help=__doc__)
 def main() -> None:
     pass
 
@@ -38,15 +44,17 @@ def main() -> None:
 @click.argument("rootfs", type=PATH)
 @click.argument("kit", type=PATH)
 def service(rootfs: Path, kit: Path) -> None:
-    """Install, start, reload, watchdog, stop, and updates that must fail."""
+    """Check an install, a reload, the watchdog, a stop, a boot, and good and bad updates."""
     with board_with(rootfs, kit) as board:
-        machine, top = board.machine, board.clock_limit()
+        machine = board.machine
+        top = board.clock_limit()
         click.echo(machine.must("systemctl", "--version").splitlines()[0])
         click.echo(machine.must("bash", "/mnt/kit/install.sh", "--service", "--dry-run"))
         check(machine.run("id", "dsa-edge").returncode and not machine.path(HOME).exists(), "a dry run changes nothing")
         click.echo(machine.must("sh", "-c", "umask 077 && bash /mnt/kit/install.sh --service"))
         click.echo(machine.must("dsa-edge", "deploy", "status"))
-        first, pid = board.answering(), board.unit("MainPID")
+        first = board.answering()
+        pid = board.unit("MainPID")
         check(machine.must("stat", "-c", "%U", f"/proc/{pid}") == "dsa-edge", f"start: {first} answers, as dsa-edge")
         check(
             machine.run("setpriv", "--reuid=65534", "dsa-edge", "deploy", "status").returncode == 0, "status, no root"
@@ -76,47 +84,20 @@ def service(rootfs: Path, kit: Path) -> None:
         check(board.answering() == first, "it is ready after a boot")
 
         for name in ("damaged", "not-finite", "bad-template"):
-            pid, result = board.unit("MainPID"), machine.run("dsa-edge", "deploy", "update", f"/mnt/{name}")
+            pid = board.unit("MainPID")
+            result = machine.run("dsa-edge", "deploy", "update", f"/mnt/{name}")
             click.echo(result.stdout)
-            same = ", never stopped" * (board.unit("MainPID") == pid)
+            same = ", never stopped" if board.unit("MainPID") == pid else ""
             check(
                 (result.returncode, board.answering(wait=False)) == (1, first), f"{name}: exit 1, the old serves{same}"
             )
         for words in (["update", "/mnt/other"], ["update", "/mnt/next-kit"], ["rollback"]):
-            began, _ = time.monotonic(), click.echo(machine.must("dsa-edge", "deploy", *words))
-            seconds, serving = time.monotonic() - began, board.answering(wait=False)
+            began = time.monotonic()
+            click.echo(machine.must("dsa-edge", "deploy", *words))
+            seconds = time.monotonic() - began
+            serving = board.answering(wait=False)
             check(serving == board.deployed(), f"{' '.join(words)}: {serving} in {seconds:.0f} s")
         check(board.has_own_files(), "the profile and the policy are still there")
-
-
-@main.command()
-@click.argument("rootfs", type=PATH)
-@click.argument("kit", type=PATH)
-@click.argument("released", type=PATH)
-def upgrade(rootfs: Path, kit: Path, released: Path) -> None:
-    """Take over a board that was set up by the manual of commit 75da6e0, from RELEASED, a kit of that commit."""
-    with board_with(rootfs, kit) as board:
-        machine = board.machine
-        shutil.copytree(released, machine.path(HOME))
-        machine.must("bash", f"{HOME}/install.sh")
-        manual = f"""set -e; cd {HOME}/venv/lib/python*/site-packages/dsa_edge/data/power
-            groupadd --system dsa-edge; useradd --system --gid dsa-edge --no-create-home dsa-edge
-            cp 99-dsa-edge.rules /etc/udev/rules.d/; cp dsa-edge.tmpfiles /etc/tmpfiles.d/dsa-edge.conf
-            cp dsa-edge.service /etc/systemd/system/; systemctl enable --now dsa-edge"""
-        machine.must("sh", "-c", manual)
-        board.add_own_files()
-        check(board.answering() == "none", "the released version answers, with no fingerprint")
-        click.echo(machine.must("bash", "/mnt/next-kit/install.sh", "--service"))
-        check(board.answering(profile="site") == board.deployed(), "the new version answers, with the board's profile")
-        click.echo(machine.must("dsa-edge", "deploy", "rollback"))
-        machine.cut_power()
-        machine.boot()
-        check(board.answering(profile="site") == "none", "after a rollback and a boot, the released version answers")
-        machine.must("sh", "-c", f"{HOME}/software/2-*/venv/bin/dsa-edge deploy rollback")
-        check(board.answering() == board.deployed(), "the newer software's own command undoes that")
-        machine.must("dsa-edge", "deploy", "rollback")
-        machine.must("bash", "/mnt/next-kit/install.sh", "--service")
-        check(board.answering() == board.deployed() and board.has_own_files(), "and it can be upgraded again")
 
 
 @main.command()
@@ -201,19 +182,27 @@ def kills(rootfs: Path, kit: Path, wanted: int, seed: int) -> None:
     Half of each come at a random time. The others come before a random one of the command's writes and subprocesses,
     since the moments that matter are short. SIGTERM ends the run early, with the figures so far.
     """
-    chance, counts, stop = random.Random(seed), Counter[tuple[str, str, str]](), threading.Event()
+    chance = random.Random(seed)
+    counts = Counter[tuple[str, str, str]]()
+    stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     with board_with(rootfs, kit) as board:
-        began, _ = time.monotonic(), board.machine.must("bash", "/mnt/kit/install.sh", "--service")
+        began = time.monotonic()
+        board.machine.must("bash", "/mnt/kit/install.sh", "--service")
         install_s = time.monotonic() - began
         board.add_own_files()
         # These first guesses are too long on purpose. A command that ends before its kill corrects its own, with a
         # margin, since the next may have more to delete.
         steps, seconds = interrupt(board, plan(board, "model")[0], False, 0, 900)[1:]
         lengths = dict.fromkeys(SHARES, (steps * 3 // 2, seconds * 1.5)) | {"kit": (steps * 2, install_s)}
-        while (done := counts.total()) < wanted and not stop.is_set():
-            [kind], cut, timed = chance.choices(list(SHARES), list(SHARES.values())), done % 2 == 0, done % 4 < 2
-            (words, target), before, (steps, seconds) = plan(board, kind), board.deployed(), lengths[kind]
+        while counts.total() < wanted and not stop.is_set():
+            done = counts.total()
+            [kind] = chance.choices(list(SHARES), list(SHARES.values()))
+            cut = done % 2 == 0
+            timed = done % 4 < 2
+            words, target = plan(board, kind)
+            before = board.deployed()
+            steps, seconds = lengths[kind]
             moment = (0, chance.uniform(0, seconds)) if timed else (chance.randint(1, steps), 900)
             killed, steps, seconds = interrupt(board, words, cut, *moment)
             if not killed:
@@ -228,12 +217,12 @@ def kills(rootfs: Path, kit: Path, wanted: int, seed: int) -> None:
         board.machine.must("dsa-edge", "deploy", "update", "/mnt/other")
         left = {kind: len(list(board.machine.path(f"{HOME}/{kind}").iterdir())) for kind in ("bundles", "software")}
     print_table([(*key, str(count)) for key, count in sorted(counts.items())], ("Command", "By", "Serves", "Kills"))
-    click.echo(f"All {done} left one whole version that answered, with {PROFILE} and {RULES} kept.")
+    click.echo(f"All {counts.total()} left one whole version that answered, with {PROFILE} and {RULES} kept.")
     check(max(left.values()) <= 2, f"one more update leaves {json.dumps(left)}")
 
 
 def plan(board: Board, kind: str) -> tuple[list[str], str]:
-    """A command that changes the version, and the fingerprint that may answer after it in place of today's."""
+    """Returns a command that changes the version, and the fingerprint that may answer after it in place of today's."""
     now = board.deployed()
     software, _, bundle_id = now.rpartition("-")
     if kind == "rollback":
@@ -251,11 +240,14 @@ def interrupt(board: Board, words: list[str], cut: bool, step: int, seconds: flo
     """Kill the command before that step or after that time. Returns whether it did, or else its steps and its time."""
     process = board.machine.start(f"{HOME}/venv/bin/python", "-I", "-c", PAUSING, str(step), "deploy", *words)
     assert process.stdout
-    began, said = time.monotonic(), ""
-    if select.select([process.stdout], [], [], seconds)[0] and (said := process.stdout.readline()) != "paused\n":
+    began = time.monotonic()
+    readable, _, _ = select.select([process.stdout], [], [], seconds)
+    said = process.stdout.readline() if readable else None
+    if said not in (None, "paused\n"):
         process.wait()
         steps, status = map(int, said.split())
-        if status != ("/mnt/not-finite" in words):
+        expected_status = 1 if "/mnt/not-finite" in words else 0
+        if status != expected_status:
             check(False, f"{words} exited {status}: {board.machine.path('/run/deploy.log').read_text()}")
         return False, steps, time.monotonic() - began
     if cut:

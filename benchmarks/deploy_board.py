@@ -11,8 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from checking import wait_until
-from container import Container
+from container import Container, wait_until
 
 from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.deploy.bundles import identify
@@ -25,15 +24,19 @@ from tests.support.bundles import resealed
 from tests.support.jetson import SimulatedBoard
 from tests.support.released import BUNDLE_1
 
-PROFILE, RULES = "profiles/site.npz", "rules.yaml"
-_KEY, _NEXT = "a key with $pecial %signs", "99.0"
+PROFILE = "profiles/site.npz"
+RULES = "rules.yaml"
+_KEY = "a key with $pecial %signs"
+_NEXT = "99.0"  # the version of the second kit's software
 _OPTIONS = "OPTIONS=--backend onnxruntime\n"
 _WITH_PROFILE = BUNDLE_1.with_name("bundle-2")
 
 # The command, which stops before its Nth write or subprocess. Of a tree that is deleted, only the start counts.
 PAUSING = """
 import os, sys, time
-pause_at, steps, in_tree, out = int(sys.argv.pop(1)), 0, 0, os.dup(1)
+pause_at = int(sys.argv.pop(1))
+steps = in_tree = 0
+out = os.dup(1)
 for stream in (1, 2):
     os.dup2(os.open("/run/deploy.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
 from dsa_edge.cli.main import main
@@ -42,7 +45,8 @@ def hook(event, values):
     global steps, in_tree
     if event in EVENTS or (event == "open" and values[2] & (os.O_WRONLY | os.O_RDWR)):
         in_tree = in_tree + 1 if event in ("os.remove", "os.rmdir") and values[1] != -1 else 0
-        steps += in_tree < 3
+        if in_tree < 3:
+            steps += 1
         if steps == pause_at:
             os.write(out, b"paused\\n")
             time.sleep(900)
@@ -69,7 +73,7 @@ class Board:
     shared: Path
     kits: dict[str, str]  # the software's version in each
     clock: str
-    verified: Path | None = None  # the software that was checked last
+    verified: str | None = None  # the software that was checked last
 
     def unit(self, name: str) -> str:
         return self.machine.must("systemctl", "show", "--value", f"--property={name}", "dsa-edge")
@@ -81,7 +85,7 @@ class Board:
         return int(self.machine.path(self.clock).read_text() or 1 << 62)
 
     def policy(self) -> str | None:
-        """The power policy on the daemon's command line."""
+        """Returns the power policy on the daemon's command line."""
         words = self.machine.path(f"/proc/{self.unit('MainPID')}/cmdline").read_text().split("\0")
         return words[words.index("--power") + 1] if "--power" in words else None
 
@@ -91,13 +95,13 @@ class Board:
         settings.write_text(settings.read_text().replace(_OPTIONS, "DSA_EDGE_JETSON_NEEDS_GPU=0\n"))
 
     def answering(self, wait: bool = True, **changes: str) -> str:
-        """The fingerprint of an answer. It waits for the service, and never starts it."""
+        """Asks the service a question, and returns the answer's fingerprint. It never starts the service."""
         if wait:
             wait_until(lambda: not self.machine.path(UNSETTLED).exists() and self.unit("ActiveState") == "active", "it")
         return self.machine.must("python3", "-I", "-S", "-c", _ASK, json.dumps(changes), _KEY)
 
     def deployed(self, previous: bool = False) -> str:
-        """The fingerprint that the version on the disk should give. Its bundle is verified."""
+        """Verifies the bundle of the version on the disk, and returns the fingerprint that it should give."""
         layout = Layout(Host(self.machine.path("/")))
         version = layout.previous() if previous else layout.current()
         assert version
@@ -108,9 +112,11 @@ class Board:
         """Whether each file of a newly current venv has its recorded hash. NumPy ships a .pyc, which pip rewrites."""
         version = Layout(Host(self.machine.path("/"))).current()
         assert version
-        fresh, self.verified = Path(version.software.name) != self.verified, Path(version.software.name)
+        if version.software.name == self.verified:
+            return True
+        self.verified = version.software.name
         records = list(version.software.glob("venv/lib/python*/site-packages/*.dist-info/RECORD"))
-        for record in records * fresh:
+        for record in records:
             for name, digest, _ in (line.rsplit(",", 2) for line in record.read_text().splitlines()):
                 path = record.parent.parent / name.strip('"')
                 if digest and path.suffix != ".pyc" and digest != _digest(path.read_bytes()):
@@ -118,14 +124,14 @@ class Board:
         return bool(records) and all(record.stat().st_size for record in records)
 
     def add_own_files(self) -> None:
-        """A profile and a policy, as if they had been made on the board."""
+        """Adds a profile and a policy, as if they had been made on the board."""
         folder = self.machine.path(f"{HOME}/bundle")
         shutil.copyfile(_WITH_PROFILE / "profiles/prose.npz", folder / PROFILE)
         shutil.copyfile(REQUEST_POLICIES / "careful.yaml", folder / RULES)
         self.machine.must("sync", "--file-system", HOME)
 
     def has_own_files(self) -> bool:
-        """The policy must be beside whatever runs. The profile must be beside its own model, or else kept."""
+        """Whether the policy is beside the current bundle, and the profile beside its own model or else kept."""
         home = self.machine.path(HOME)
         own_model = identify(home / "bundle") == identify(_WITH_PROFILE)
         copies = home.glob(f"bundle/{PROFILE}" if own_model else f"*/*-{identify(_WITH_PROFILE)}/{PROFILE}")
@@ -135,7 +141,7 @@ class Board:
 
 @contextmanager
 def board_with(rootfs: Path, kit: Path) -> Iterator[Board]:
-    """Booted, with nothing installed. The service will see a simulated Jetson, and run on the CPU."""
+    """Boots a board with nothing installed. The service will see a simulated Jetson, and run on the CPU."""
     with TemporaryDirectory() as name:
         work = Path(name)
         kits = _fill_stick(kit, work / "stick")
@@ -153,7 +159,7 @@ def board_with(rootfs: Path, kit: Path) -> Iterator[Board]:
 
 
 def _fill_stick(kit: Path, stick: Path) -> dict[str, str]:
-    """Two kits whose software differs in its version, another model, and three bad ones."""
+    """Writes two kits whose software differs in its version, another model, and three bad models."""
     for name in ("kit", "next-kit"):
         shutil.copytree(kit, stick / name, ignore=shutil.ignore_patterns("bundle", "venv"))
         shutil.copytree(_WITH_PROFILE, stick / name / "bundle")

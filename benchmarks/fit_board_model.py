@@ -30,13 +30,17 @@ class Constants(NamedTuple):
 
 
 def errors(constants: Constants, point: dict[str, str]) -> dict[str, float]:
-    """The model's ms and watts against a point's, as shares."""
-    draw, mhz = BOARDS[point["board"]].draw, float(point["gpu_mhz"])
-    memory_watts = constants.top_memory_watts * (draw.bus_bits == 128)
+    """Returns the model's relative errors in the point's time and watts, where the point has them."""
+    draw = BOARDS[point["board"]].draw
+    mhz = float(point["gpu_mhz"])
+    memory_watts = constants.top_memory_watts if draw.bus_bits == 128 else 0
     model = BoardModel(
         draw.model_copy(update={"gain": constants.gains[point["board"]], "top_memory_watts": memory_watts}),
-        *(int(point["sms"]), float(point["memory_mhz"]), float(point["gb"])),
-        *(constants.programs[point["program"]], constants.silicon),
+        int(point["sms"]),
+        float(point["memory_mhz"]),
+        float(point["gb"]),
+        constants.programs[point["program"]],
+        constants.silicon,
     )
     idle = float(point["idle_watts"] or draw.idle_watts)
     modelled = {"ms": 1e3 * model.token_s(mhz), "watts": idle + model.decode_watts(mhz)}
@@ -48,7 +52,7 @@ def fitted_errors(constants: Constants) -> list[float]:
 
 
 def fit() -> Constants:
-    """What all boards share comes first. The memory's top step is then fitted with the boards' own gains."""
+    """Fits what all boards share, and then the watts of the memory's top step with the boards' own gains."""
     shared = _fit_shared()
 
     def unpack(values: np.ndarray) -> Constants:
@@ -59,7 +63,8 @@ def fit() -> Constants:
 
 
 def _fit_shared() -> Constants:
-    programs, boards = (sorted({point[key] for point in POINTS}) for key in ("program", "board"))
+    programs = sorted({point["program"] for point in POINTS})
+    boards = sorted({point["board"] for point in POINTS})
     guess = np.log([0.9, 1, 0.7, 2, 0.15, *[0.1, 2, 4] * len(programs), *[1] * len(boards)])
 
     def unpack(logs: np.ndarray) -> Constants:
@@ -76,20 +81,22 @@ def _fit_shared() -> Constants:
     return unpack(least_squares(residuals, guess).x)
 
 
+def error_rows(constants: Constants, label: str, points: list[dict[str, str]]) -> list[tuple[str, ...]]:
+    rows = []
+    for figure in ("ms", "watts"):
+        sizes = [abs(errors(constants, point)[figure]) for point in points if point[figure]]
+        rows.append((label, figure, str(len(sizes)), f"{np.mean(sizes):.1%}", f"{max(sizes):.1%}"))
+    return rows
+
+
 def main() -> None:
-    constants, rows = fit(), []
-    for held_out in ("", "yes"):
-        for name in ("ms", "watts"):
-            found = [abs(errors(constants, p)[name]) for p in POINTS if p["held_out"] == held_out and p[name]]
-            kind = "held out" if held_out else "fitted"
-            rows.append((kind, name, str(len(found)), f"{np.mean(found):.1%}", f"{max(found):.1%}"))
-    for mhz in sorted({float(point["memory_mhz"]) for point in POINTS if point["held_out"]}):
-        held = [errors(constants, p) for p in POINTS if p["held_out"] and float(p["memory_mhz"]) == mhz]
-        for name in ("ms", "watts"):
-            found = [abs(each[name]) for each in held if name in each]
-            rows.append(
-                (f"held out, memory at {mhz:g}", name, str(len(found)), f"{np.mean(found):.1%}", f"{max(found):.1%}")
-            )
+    constants = fit()
+    held_out = [point for point in POINTS if point["held_out"]]
+    rows = error_rows(constants, "fitted", [point for point in POINTS if not point["held_out"]])
+    rows += error_rows(constants, "held out", held_out)
+    for mhz in sorted({float(point["memory_mhz"]) for point in held_out}):
+        points = [point for point in held_out if float(point["memory_mhz"]) == mhz]
+        rows += error_rows(constants, f"held out, memory at {mhz:g}", points)
     print(*constants, sep="\n")
     print_table(rows, ("Points", "Figure", "Count", "Mean error", "Worst"))
 

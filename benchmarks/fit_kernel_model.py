@@ -38,25 +38,27 @@ def exported(shape: Architecture, cache: str | None = None) -> Architecture:
 
 
 def cost_of(shape: Architecture, budget: int | None, rate: float, context: int, cycles: Cycles = FITTED) -> ModelCost:
-    """At one rate, with the default recipe's head."""
+    """Returns a token's cost at one rate, with the default recipe's head."""
     return model_cost(shape, {rate: (rate, _head_rate(rate))}, budget, context, cycles)
 
 
 @cache
 def _unit_costs(shape: str, cache: str, budget: int | None, rate: float, context: int) -> list[ModelCost]:
-    """A cost is linear in the cycles, so each one's part is computed once."""
+    """Returns the cost of one unit of each constant. A cost is linear in them, so this is computed once."""
     sizes = exported(MODELS[shape], cache)
     return [cost_of(sizes, budget, rate, context, Cycles(*row)) for row in np.eye(len(Cycles._fields))]
 
 
 def modelled(constants: Cycles, point: dict[str, str]) -> float:
-    """Tokens/s. On the card's own memory, all of the time is put down to instructions."""
-    prefill, rate = point["mode"] == "prefill", float(point["rate"])
-    context, sms = int(point["context"]), int(point["sms"])
-    units = _unit_costs(point["shape"], point["cache"], int(point["budget"] or 0) or None, rate, context)
+    """Returns the model's tokens/s at a point. On the card's own memory, all the time is put down to instructions."""
+    rate = float(point["rate"])
+    context = int(point["context"])
+    sms = int(point["sms"])
+    budget = int(point["budget"]) if point["budget"] else None
+    units = _unit_costs(point["shape"], point["cache"], budget, rate, context)
     parallel, *others = np.dot(constants, [(u.megacycles[0], *u[3:]) for u in units])
     cost = ModelCost(units[0].rates, units[0].gb, (parallel,), *others)
-    if prefill:
+    if point["mode"] == "prefill":
         return context / cost.prefill_s(context, sms, H100_MHZ)
     return 1 / cost.gpu_s(rate, sms, H100_MHZ, float(point["ceiling"] or math.inf))
 
@@ -76,14 +78,12 @@ def fit() -> Cycles:
 
 def main() -> None:
     print(fit())
-    rows = [
-        (
-            *(p["shape"], p["sms"], "starved" if p["ceiling"] else "its own", p["context"], p["mode"]),
-            *(p["tokens_per_s"], f"{modelled(FITTED, p):,.1f}", f"{error(FITTED, p):+.1%}"),
-            "held out" if p["held_out"] else "fitted",
-        )
-        for p in POINTS
-    ]
+    rows = []
+    for point in POINTS:
+        memory = "starved" if point["ceiling"] else "its own"
+        setting = [point["shape"], point["sms"], memory, point["context"], point["mode"]]
+        speeds = [point["tokens_per_s"], f"{modelled(FITTED, point):,.1f}", f"{error(FITTED, point):+.1%}"]
+        rows.append([*setting, *speeds, "held out" if point["held_out"] else "fitted"])
     print_table(rows, ("Shape", "SMs", "Memory", "Context", "Mode", "Tokens/s", "Shipped model", "Error", ""))
 
 

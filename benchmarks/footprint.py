@@ -1,4 +1,4 @@
-"""What building an engine and running a model cost in time and memory, at a real model's size."""
+"""Measures the time and memory of building an engine and of running a model, at a real model's size."""
 
 import json
 import resource
@@ -31,11 +31,12 @@ def main() -> None:
 @click.option("-o", "--output", type=PATH, required=True)
 def make(shape: str, like: Path, output: Path) -> None:
     """Write a bundle of random weights. Its quality figures and expected outputs mean nothing."""
-    lender, sizes = open_bundle(like), SHAPES[shape]
-    manifest = lender.manifest.model_copy(update={"architecture": sizes, "stop_tokens": []})
+    lender = open_bundle(like)
+    architecture = SHAPES[shape]
+    manifest = lender.manifest.model_copy(update={"architecture": architecture, "stop_tokens": []})
     BUNDLE.check_replaceable(output)
     with staged_folder(output) as folder:
-        write_bundle(folder, manifest, random_graph(sizes), lender.text, lender.expected())
+        write_bundle(folder, manifest, random_graph(architecture), lender.text, lender.expected())
 
 
 @main.command()
@@ -52,7 +53,7 @@ def build(bundle: Path) -> None:
 @click.argument("bundle", type=PATH)
 @click.option("--context", default=4096)
 def run(bundle: Path, context: int) -> None:
-    """Fill the context on the cuda back end. CUDA's own share is what an empty context takes."""
+    """Fill the KV cache on the cuda back end, and print the memory in use apart from CUDA's own."""
     from cuda.bindings import driver
 
     from dsa_edge.backends.driver import call
@@ -63,10 +64,18 @@ def run(bundle: Path, context: int) -> None:
     cuda_host = peak_mb() - before
     with load(bundle, backend="cuda", context=context) as model:
         model.generate("1\n" * (context // 2 - 32), raw=True)
-        on_gpu, host = (free - gpu.free_bytes()) / 1e6, peak_mb() - cuda_host
-        report = {"host_mb": host, "gpu_mb": on_gpu, "total_mb": host + on_gpu, "planned": str(model.backend.footprint)}
-        report |= {"tokens": model.usage.prompt_tokens + len(model.usage.rates)}
-        print(json.dumps({**report, "cuda_host_mb": cuda_host, "cuda_gpu_mb": (total - free) / 1e6}))
+        gpu_mb = (free - gpu.free_bytes()) / 1e6
+        host_mb = peak_mb() - cuda_host
+        report = {
+            "host_mb": host_mb,
+            "gpu_mb": gpu_mb,
+            "total_mb": host_mb + gpu_mb,
+            "planned": str(model.backend.footprint),
+            "tokens": model.usage.prompt_tokens + len(model.usage.rates),
+            "cuda_host_mb": cuda_host,
+            "cuda_gpu_mb": (total - free) / 1e6,
+        }
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `robot` policy on intent_prompts.yaml: how often its classifier is right, and which prompts it runs cheap."""
+"""Scores the `robot` policy on intent_prompts.yaml: how often its intent is right, and which prompts it runs cheap."""
 
 import tempfile
 import time
@@ -25,24 +25,28 @@ from dsa_edge.serve.request_policy.rules import RulesFile
 @click.option("--policy", "spec", default="robot", help="A changed copy of `robot`, to compare.")
 def main(bundle: Path, part: str, encoder: Path | None, spec: str) -> None:
     opened = open_bundle(bundle)
-    tokenizer, settings = Prompts(opened).tokenizer, read_yaml(RulesFile(spec).path)
+    tokenizer = Prompts(opened).tokenizer
+    settings = read_yaml(RulesFile(spec).path)
+    sentence_encoder = None
+    if encoder:
+        settings["encoder"] = str(encoder.resolve())
+        sentence_encoder = SentenceEncoder(encoder)
     with tempfile.NamedTemporaryFile("w") as file:
-        yaml.safe_dump(settings | ({"encoder": str(encoder.resolve())} if encoder else {}), file, sort_keys=False)
+        yaml.safe_dump(settings, file, sort_keys=False)
         policy = RequestPolicy(file.name, opened, tokenizer, {})
-    intents, rows, seconds = (
-        IntentClassifier(policy.settings.intents, opened, tokenizer, encoder and SentenceEncoder(encoder)),
-        [],
-        [],
-    )
+    classifier = IntentClassifier(policy.settings.intents, opened, tokenizer, sentence_encoder)
+    rows = []
+    seconds = []
     for label, prompts in read_yaml(Path(__file__).with_name("intent_prompts.yaml"))[part].items():
-        guesses, modes = [], []
+        guesses = []
+        modes = []
         for prompt in prompts:
-            intent = intents.guess(prompt, policy.settings.least_intent_score).intent or "none"
+            intent = classifier.guess(prompt, policy.settings.least_intent_score).intent or "none"
             guesses.append("safety" if intent == "distress" else intent)  # one rule takes both
             started = time.perf_counter()
             rule = policy.judge(RequestFeatures([[prompt]], 0, 1), opened.manifest.sparsity().rate).rule
             seconds.append(time.perf_counter() - started)
-            modes.append(rule and rule.mode)
+            modes.append(rule.mode if rule else None)
         right = len(prompts) - guesses.count("small_talk") if label == "not_small_talk" else guesses.count(label)
         counts = len(prompts), right, guesses.count("none"), modes.count("aggressive"), modes.count("dense")
         rows.append((label, *map(str, counts)))

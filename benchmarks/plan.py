@@ -1,4 +1,4 @@
-"""`plan`'s estimates beside real bundles, a starved GPU and published figures: `python -m benchmarks.plan`."""
+"""Compares `plan`'s estimates with real bundles, a starved GPU and published figures: `python -m benchmarks.plan`."""
 
 from collections import defaultdict
 from contextlib import closing
@@ -24,9 +24,9 @@ from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.power.hardware.boards import StockMode, find_board
 from dsa_edge.power.model import BoardModel, KernelModel
 
-STEPS, RUNS, LIMIT = 32, 5, 0.15
-
-
+STEPS = 32
+RUNS = 5
+MAX_ERROR = 0.15
 STARVED = ("llama-3.2-1b", "smollm2-1.7b", "qwen3-0.6b")
 _BY_GB = {"0.98": sized(1536, 28, 12, 2, 8960), "4.62": sized(4096, 32, 32, 8, 14336, 128_256)}  # llama.cpp's models
 
@@ -45,12 +45,13 @@ def main() -> None:
 @click.option("--recipe", help="That the bundles were made with.")
 @click.option("--context", default=4096)
 def memory(pairs: tuple[tuple[str, Path], ...], recipe: str | None, context: int) -> None:
-    """The plan from each model's config, beside the block that the cuda back end allocates for its bundle."""
+    """Compare the memory planned from each model's config with what the cuda back end lays out for its bundle."""
     rows = []
     for model, path in pairs:
         planned = fit_shape(find_board("orin-nano-8"), open_outline(model, None, recipe, None, False).shape, context, 0)
         bundle = open_bundle(path)
-        real, weights = MemoryPlan(bundle.graph, context).footprint.total, bundle.files["weights.bin"]
+        real = MemoryPlan(bundle.graph, context).footprint.total
+        weights = bundle.files["weights.bin"]
         sizes = (f"{size / 1e6:,.1f}" for size in (planned.needed.weights, weights, planned.needed.total, real))
         rows.append((model, *sizes, f"{planned.needed.total / real - 1:+.2%}"))
     print_table(rows, ("Model", "Weights, planned", "weights.bin", "MB, planned", "MB, the bundle's", "Error"))
@@ -62,10 +63,13 @@ def memory(pairs: tuple[tuple[str, Path], ...], recipe: str | None, context: int
 @click.option("--sms", default=16)
 @click.option("--mhz", default=H100_MHZ, help="The clock of this GPU's SMs.")
 def starved(names: tuple[str, ...], contexts: tuple[int, ...], sms: int, mhz: int) -> None:
-    """The speed model, given this GPU's starved ceiling, beside what `bench --starved` measures. A miss exits 1."""
-    rows, worst, modes = [], 0.0, default_modes()
+    """Compare the speed model, given this GPU's read ceiling, with what `bench --starved` measures. A miss exits 1."""
+    rows = []
+    worst = 0.0
+    modes = default_modes()
     for name in names:
-        shape, gpu = exported(MODELS[name]), open_gpu(sms)
+        shape = exported(MODELS[name])
+        gpu = open_gpu(sms)
         note(f"{name} on {gpu.sms} SMs")
         with closing(StarvedBackend(random_graph(shape), shape, max(contexts) + STEPS, gpu)) as backend:
             for context in contexts:
@@ -81,36 +85,43 @@ def starved(names: tuple[str, ...], contexts: tuple[int, ...], sms: int, mhz: in
                     figures = (f"{value:.1f}" for value in (ceiling, measured, planned))
                     rows.append((name, f"{context:,}", mode, *figures, f"{planned / measured - 1:+.1%}"))
     print_table(rows, ("Shape", "Context", "Mode", "Ceiling, GB/s", "Tokens/s", "Planned", "Error"))
-    click.get_current_context().exit(int(worst > LIMIT))
+    click.get_current_context().exit(int(worst > MAX_ERROR))
 
 
 @main.command()
 def published() -> None:
-    """The speed model, given another runtime's bytes, beside that runtime's published figures on boards."""
-    decode, prefill, watts = (defaultdict[tuple[str, str], list[float]](list) for _ in range(3))
+    """Compare the speed model, given another runtime's bytes, with that runtime's published figures on boards."""
+    decode = defaultdict(list)  # relative errors, by runtime and board
+    prefill = defaultdict(list)
+    watts = defaultdict(list)
 
     def modelled(shape: Architecture, gb: float, context: int, board: BoardModel) -> KernelModel:
         return KernelModel.on(board, cost_of(exported(shape), None, 1, context)._replace(gb=(gb,)))
 
     for point in read_points("edge_llm_points.csv"):
-        setup, shape = BoardSetup.named(point["board"], plain=point["flashed"] == "plain"), MODELS[point["model"]]
+        setup = BoardSetup.named(point["board"], plain=point["flashed"] == "plain")
+        shape = MODELS[point["model"]]
         # It is taken to have an FP16 scale for 128 weights, an FP16 head and an FP16 cache.
         weights = shape.layer_weights * (1 / 2 + 2 / 128) + 2 * shape.hidden * shape.vocabulary
-        gb, mhz = (weights + cache_bytes_read(shape, 2048, None)) / 1e9, setup.steps[-1]
+        gb = (weights + cache_bytes_read(shape, 2048, None)) / 1e9
+        mhz = setup.steps[-1]
         model = modelled(shape, gb, 2048, BoardModel.of(setup.board))
         key = "TensorRT Edge-LLM", setup.board.flashed_title
         decode[key].append(1 / model.token_s(mhz) / float(point["tokens_per_s"]) - 1)
         prefill[key].append(1e3 * 2048 / model.prefill_pace(mhz, 2048) / float(point["prefill_ms"]) - 1)
     for point in POINTS:
-        board, mhz, idle = find_board(point["board"]), float(point["gpu_mhz"]), float(point["idle_watts"] or 0)
         if point["program"] == "matvec":
             continue
+        board = find_board(point["board"])
+        mhz = float(point["gpu_mhz"])
+        idle = float(point["idle_watts"] or 0)
         mode = StockMode(name="", memory_mhz=float(point["memory_mhz"]), sms=int(point["sms"]), idle_watts=idle)
         shape = _BY_GB.get(point["gb"], SHAPES["llama-3.2-1b"])
         model = modelled(shape, float(point["gb"]), 128, BoardModel.of(board, mode=mode))
         key = point["program"], board.flashed_title
         decode[key].append(float(point["ms"]) / 1e3 / model.token_s(mhz) - 1)
-        watts[key] += [model.watts(mhz) / float(point["watts"]) - 1] if point["watts"] else []
+        if point["watts"]:
+            watts[key].append(model.watts(mhz) / float(point["watts"]) - 1)
     rows = [
         (*key, str(len(errors)), span(errors), span(prefill[key]), span(watts[key])) for key, errors in decode.items()
     ]

@@ -1,4 +1,4 @@
-"""A domain profile beside the bundle's own calibration, and drift on the same change of text."""
+"""Measures what a domain profile gains, and how soon a change of text counts as drift."""
 
 import shutil
 import time
@@ -10,7 +10,7 @@ import click
 
 from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.profiles import profile_path, read_profile
-from dsa_edge.bundle.store import open_bundle
+from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.evaluate.profiling import add_profile
@@ -30,33 +30,43 @@ def main() -> None:
 @click.option("--held-out", type=PATH, required=True, help="Other text of that kind.")
 @click.option("--windows", default=6)
 def gain(bundle: Path, text: Path, held_out: Path, windows: int) -> None:
-    """The bundle's own KL is read off its curve, at the rate that the profile counted."""
+    """Compare the KL with a new profile and without it, at the same counted rate."""
     with TemporaryDirectory() as folder:
-        opened, started = open_bundle(shutil.copytree(bundle, Path(folder, "bundle"))), time.monotonic()
+        opened = open_bundle(shutil.copytree(bundle, Path(folder, "bundle")))
+        started = time.monotonic()
         add_profile(opened, "trial", text)
         share = profile_path(opened.path, "trial").stat().st_size / sum(opened.files.values())
         click.echo(f"The profile took {time.monotonic() - started:.0f} s, and adds {share:.2%}.")
-        tokens, manifest, profile = (
-            text_windows(opened, held_out, None, windows),
-            opened.manifest,
-            read_profile(opened, "trial")[1],
-        )
-        own, rows = [], []
+        tokens = text_windows(opened, held_out, None, windows)
+        manifest = opened.manifest
+        _, profile = read_profile(opened, "trial")
+        own = []  # the ladder without the profile, as measured on this text
+        rows = []
         for rung in manifest.ladder:
             found = measure_quality(opened, tokens, manifest.sparsity(rate=rung.rate), "auto")
             own.append(rung.model_copy(update={"counted_rate": found.activation_rate, "kl": found.kl}))
         for rung in own[1:]:
             found = measure_quality(opened, tokens, manifest.sparsity(rate=rung.rate, profile=profile), "auto")
-            figures = (
-                rung.rate,
-                rung.counted_rate,
-                found.activation_rate,
-                plain_kl(own, found.activation_rate),
-                found.kl,
-            )
+            kl_without = plain_kl(own, found.activation_rate)
+            figures = (rung.rate, rung.counted_rate, found.activation_rate, kl_without, found.kl)
             rows.append([f"{figure:.3f}" for figure in figures])
     print_table(rows, ("Rung", "Counted without", "With", "KL without, at that rate", "With"))
     click.echo(f"In dense the KL is {own[0].kl:.3f}.")
+
+
+def drift_figures(bundle: Bundle, before: list[tuple], steps: list[tuple]) -> list[str]:
+    """Shows the drift monitor each step's hidden state and rate. Tokens are counted from the end of `before`."""
+    monitor = Drift(bundle, None, DriftLimits())
+    usual_rate = bundle.manifest.sparsity().rate
+    drifted_at = None
+    largest = {"rate_gap": 0.0, "mean_distance": 0.0}
+    for count, (state, rate) in enumerate(before + steps, 1 - len(before)):
+        monitor.observe(state, rate, usual_rate)
+        if monitor.drifting and drifted_at is None:
+            drifted_at = count
+        for name in largest:
+            largest[name] = max(largest[name], abs(monitor.figures.get(name, 0)))
+    return [str(len(steps)), str(drifted_at or "never"), *(f"{value:.3f}" for value in largest.values())]
 
 
 @main.command()
@@ -64,8 +74,9 @@ def gain(bundle: Path, text: Path, held_out: Path, windows: int) -> None:
 @click.argument("texts", type=PATH, nargs=-1, required=True)
 @click.option("--windows", default=40, help="Of the first text, which is of the calibration's kind.")
 def drift(bundle: Path, texts: tuple[Path, ...], windows: int) -> None:
-    """Each later text follows four windows of the first. Every token runs as `adaptive` decode would run it."""
-    opened, rows = open_bundle(bundle), []
+    """Count the tokens until drift in the first text, and in each later text after four windows of the first."""
+    opened = open_bundle(bundle)
+    rows = []
     sparsity = opened.manifest.sparsity()
     with closing(open_on_bundle("auto", opened, 512, 0)) as backend:
 
@@ -74,14 +85,9 @@ def drift(bundle: Path, texts: tuple[Path, ...], windows: int) -> None:
             return [step for states, rates in scored for step in zip(states[1:], rates[1:], strict=True)]
 
         usual = steps(texts[0], windows)
-        for path in texts:
-            monitor, fired, most = Drift(opened, None, DriftLimits()), None, {"rate_gap": 0.0, "mean_distance": 0.0}
-            before, judged = ([], usual) if path == texts[0] else (usual[: 4 * 511], steps(path, 4))
-            for count, (state, rate) in enumerate(before + judged, 1 - len(before)):
-                monitor.observe(state, rate, sparsity.rate)
-                fired = fired or (count if monitor.drifting else None)
-                most = {name: max(value, abs(monitor.figures.get(name, 0))) for name, value in most.items()}
-            rows.append([path.name, str(len(judged)), str(fired or "never"), *(f"{v:.3f}" for v in most.values())])
+        rows.append([texts[0].name, *drift_figures(opened, [], usual)])
+        for path in texts[1:]:
+            rows.append([path.name, *drift_figures(opened, usual[: 4 * 511], steps(path, 4))])
     print_table(rows, ("Text", "Tokens", "Fires after", "Largest rate gap", "Largest distance"))
 
 

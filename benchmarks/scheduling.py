@@ -1,4 +1,4 @@
-"""The GPU figures of docs/sharing.md. They use the daemon's generation loop on random weights, with no HTTP."""
+"""Times priorities and batches on a GPU, with the daemon's generation loop, random weights and no HTTP."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +20,12 @@ from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
 
-SYSTEM, QUESTION, LONG, PROMPT, STEPS = 400, 20, 2400, 512, 32  # tokens
+# Lengths, in tokens.
+SYSTEM = 400
+QUESTION = 20
+LONG = 2400
+PROMPT = 512
+STEPS = 32
 
 shape_option = click.option("--shape", "name", type=click.Choice(list(SHAPES)), default="llama-3.2-1b")
 
@@ -45,12 +50,10 @@ def main() -> None:
 @click.option("--sms", default=8)
 @click.option("--runs", default=20)
 def urgent(name: str, sms: int, runs: int) -> None:
-    """The first token of an urgent question whose system prompt is cached: alone, and behind a long prompt."""
+    """Time the first token of an urgent question whose system prompt is cached: alone, and behind a long prompt."""
     shape = as_exported(name)
-    backend, tokens = (
-        open_backend("cuda", random_graph(shape), shape, 4096, sms=sms, slots=2),
-        random_tokens(shape.vocabulary),
-    )
+    backend = open_backend("cuda", random_graph(shape), shape, 4096, sms=sms, slots=2)
+    tokens = random_tokens(shape.vocabulary)
     system = tokens(SYSTEM)
     engine = Engine(Generator(backend))
 
@@ -62,7 +65,9 @@ def urgent(name: str, sms: int, runs: int) -> None:
     with closing(backend), ThreadPoolExecutor(1) as pool:
         for _ in range(2):
             first_token_s(system + tokens(QUESTION), -1)
-        long, alone, behind = first_token_s(tokens(LONG), 0), [], []
+        long = first_token_s(tokens(LONG), 0)
+        alone = []
+        behind = []
         for run in range(runs):
             alone.append(first_token_s(system + tokens(QUESTION), -1))
             lesser = pool.submit(first_token_s, tokens(LONG), 0)
@@ -79,13 +84,14 @@ def urgent(name: str, sms: int, runs: int) -> None:
 @click.option("--sms", default=16)
 @click.option("--rate", default=default_modes(tuned=True)["adaptive"].rate)
 def batch(name: str, sms: int, rate: float) -> None:
-    """The total tokens/s of 1 to 8 answers at once on a starved card."""
+    """Measure the total tokens/s of 1 to 8 answers at once on a starved card."""
     shape = as_exported(name)
     backend = open_backend("cuda", random_graph(shape), shape, PROMPT + 4 * STEPS, sms=sms, slots=8, starved=True)
     with closing(backend):
         backend.warm_up(8)
         sparsity = Benchmark(backend, shape.vocabulary, PROMPT).fit_sparsity(rate, STEPS, default_head_rate(rate))
-        tokens, speeds = random_tokens(shape.vocabulary), {}
+        tokens = random_tokens(shape.vocabulary)
+        speeds = {}
         for parallel in (1, 2, 4, 8):
             generator = Generator(backend, parallel=parallel)
             states = [request(tokens(PROMPT), 4 * STEPS, sparsity) for _ in range(parallel)]

@@ -1,4 +1,4 @@
-"""The share of right tool calls in each mode of a bundle, and in its source. It is the table in docs/quality.md."""
+"""Counts the right tool calls for tool_requests.yaml, in each mode of a bundle and in its source."""
 
 import inspect
 from collections.abc import Sequence
@@ -23,11 +23,12 @@ from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.prompts import Prompts
 
-REQUESTS, CONTEXT = Path(__file__).with_name("tool_requests.yaml"), 1024
+REQUESTS = Path(__file__).with_name("tool_requests.yaml")
+CONTEXT = 1024
 
 
 class SourceBackend:
-    """transformers in FP32, so that the source gets the same prompts, grammar and parser as the bundle."""
+    """Runs the source in transformers and FP32, so that it gets the same prompts, grammar and parser as the bundle."""
 
     name = "transformers"
     context = prefill_rows = CONTEXT
@@ -38,15 +39,17 @@ class SourceBackend:
         import torch
         import transformers
 
-        source = bundle.manifest.source
-        self._torch, self._cache, self._prompt = torch, transformers.DynamicCache(), list[int]()
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(weights_folder(source), dtype=torch.float32).to(
-            "cuda" if torch.cuda.is_available() else "cpu"
-        )
+        folder = weights_folder(bundle.manifest.source)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._torch = torch
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+        self._cache = transformers.DynamicCache()
+        self._prompt: list[int] = []
 
     def prefill(self, tokens: Sequence[int], start: int, *_: object) -> Array:
-        """The tools are the same in every prompt, so their rows are kept."""
-        start, self._prompt = shared_length(self._prompt, tokens[:-1]), list(tokens)
+        """Runs a prompt from the end of the prefix that it shares with the last one, which holds the tools."""
+        start = shared_length(self._prompt, tokens[:-1])
+        self._prompt = list(tokens)
         return self._run(tokens[start:], start)
 
     def decode(self, token: int, position: int, *_: object) -> tuple[Array, float]:
@@ -56,7 +59,8 @@ class SourceBackend:
         return True
 
     def _run(self, tokens: Sequence[int], start: int) -> Array:
-        if stale := self._cache.get_seq_length() - start:
+        stale = self._cache.get_seq_length() - start
+        if stale:
             self._cache.crop(-stale)
         # The cache's keyword depends on transformers' version.
         keyword = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
@@ -83,11 +87,11 @@ def read_requests() -> dict[int, Task]:
 
 
 def row_of(label: str, score: TaskScore, tasks: dict[int, Task]) -> list[str]:
-    """It also prints each miss."""
+    """Prints each miss, and returns the table's row."""
     for miss in score.misses:
         click.echo(f"{label}: {tasks[miss.line].prompt} -> {miss.calls or miss.answer!r}", err=True)
-    unmade = sum(not miss.calls for miss in score.misses)
-    unwanted = sum(not miss.expected_calls for miss in score.misses)
+    unmade = len([miss for miss in score.misses if not miss.calls])
+    unwanted = len([miss for miss in score.misses if not miss.expected_calls])
     wrong = len(score.misses) - unmade - unwanted
     return [
         label,
@@ -97,17 +101,20 @@ def row_of(label: str, score: TaskScore, tasks: dict[int, Task]) -> list[str]:
     ]
 
 
-@click.command()
+@click.command(help=__doc__)
 @click.argument("path", type=PATH)
 @click.option("--backend", default="auto")
 @click.option("--only", multiple=True, type=click.Choice(["source", *MODES]), help="By default, all of them.")
 def main(path: Path, backend: str, only: tuple[str, ...]) -> None:
-    bundle, tasks, rows = open_bundle(path), read_requests(), []
+    bundle = open_bundle(path)
+    tasks = read_requests()
+    rows = []
     prompts = Prompts(bundle, CONTEXT)
     if "source" in only or not only:
         with Model(bundle, prompts, NO_SPARSITY, cast(Backend, SourceBackend(bundle)), speculate="off") as model:
             rows.append(row_of("source", score_tasks(model, tasks, NO_SPARSITY, "source"), tasks))
-    if modes := [mode for mode in MODES if mode in only or not only]:
+    modes = [mode for mode in MODES if mode in only or not only]
+    if modes:
         with start(bundle, prompts, NO_SPARSITY, backend, DEFAULT_RESERVE, speculate="off") as model:
             for mode in modes:
                 rows.append(row_of(mode, score_tasks(model, tasks, bundle.manifest.sparsity(mode), mode), tasks))

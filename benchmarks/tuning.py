@@ -1,4 +1,4 @@
-"""The figures of docs/tune.md and docs/quality.md. It needs a CUDA GPU, but for a trial on a tiny bundle.
+"""Measures tuning, and the quality of bundles. Any but a tiny bundle needs a CUDA GPU.
 
 Each result is one line of JSON. The scoring is that of `dsa-edge eval`, with the source in FP32 on the GPU.
 """
@@ -49,14 +49,15 @@ from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 TASKS = Path(__file__).with_name("tasks.jsonl")
-CHATS, CHAT_SEED = 64, 1001  # tuning's seed is the recipe's
+CHATS = 64
+CHAT_SEED = 1001  # unlike the recipe's, which tuning uses
 LLAMA_3B = {"hidden": 3072, "heads": 24, "head_size": 128, "ffn": [8192] * 28}  # beside llama-3.2-1b
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, Any]
 
 
 class RememberingReference(Reference):
-    """Many settings are scored on the same windows."""
+    """A reference that keeps its hidden states, since many settings are scored on the same windows."""
 
     def __init__(self, source: Source, shape: Architecture) -> None:
         super().__init__(source, shape)
@@ -68,17 +69,13 @@ class RememberingReference(Reference):
 
 
 def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Figures:
-    """`setting` is a mode, or the most that the counted rate may be. "/fp16" or "/int8" after it names a cache."""
+    """Scores a bundle in a mode or at a rate. "/fp16" or "/int8" after either names a type of cache."""
     name, _, cache_name = setting.partition("/")
     bundle = open_bundle(path, cache_name or None)
-    manifest, windows = bundle.manifest, text_windows(bundle, text)
+    manifest = bundle.manifest
+    windows = text_windows(bundle, text)
     sparsity = manifest.sparsity(name) if name in MODES else manifest.sparsity(rate=float(name))
     with closing(open_on_bundle("auto", bundle, windows.shape[1])) as backend:
-        while name not in MODES and sparsity.rate > manifest.ladder[-1].rate:
-            rates = [backend.score(window[:-1].tolist(), 1, sparsity)[1][1:].mean() for window in windows]
-            if (excess := sum(rates) / len(rates) - float(name)) <= 0:
-                break
-            sparsity = manifest.sparsity(rate=max(sparsity.rate - excess - 0.0005, manifest.ladder[-1].rate))
         found = score_windows(backend, source, windows, sparsity)
     counted = {"asked_rate": sparsity.rate, "rate": found.activation_rate, "head_rate": found.head_rate}
     read = weight_bytes_read(manifest.architecture, found.activation_rate, found.head_rate)
@@ -88,7 +85,7 @@ def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Fi
 
 
 def count_recalled(
-    path: Path, text: Path, cache_name: str, window: int, windows: int, budget: int, rate: float | None
+    path: Path, text: Path, cache_name: str, window: int, windows: int, budget: int | None, rate: float | None
 ) -> Figures:
     bundle = open_bundle(path, cache_name)
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
@@ -128,10 +125,11 @@ def main() -> None:
 @click.option("-o", "--output", type=PATH, required=True, help="A .jsonl file.")
 @click.option("--length", default=512)
 def chats(model: str, output: Path, length: int) -> None:
-    """The source writes conversations, from another seed than tuning's."""
+    """Have the source write conversations, from another seed than tuning's."""
     with computing(SILENT):
         checkpoint = open_checkpoint(model)
-        teacher, tokenizer = as_teacher(checkpoint.load()), Tokenizer(checkpoint.text, checkpoint.template_tokens)
+        teacher = as_teacher(checkpoint.load())
+    tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     corpus = Corpus(tokenizer, checkpoint.stop_tokens, None, length, CHAT_SEED)
     written = [corpus.conversation() for _ in range(CHATS)]
     write(teacher, written, length, CHAT_SEED, SILENT)
@@ -148,7 +146,7 @@ def chats(model: str, output: Path, length: int) -> None:
 @click.option("--text", type=PATH)
 @click.option("--tokens", type=int)
 def tune(bundle: Path, output: Path, text: Path | None, tokens: int | None) -> None:
-    """`dsa-edge tune`, with its time and its peak of GPU memory."""
+    """Run `dsa-edge tune`, and report its time and its peak of GPU memory."""
     started = time.monotonic()
     manifest = pipeline.tune(bundle, output, text, tokens, progress=ConsoleProgress())
     report({"seconds": time.monotonic() - started, **peak_memory(), **manifest.model_dump(include={"tuning", "modes"})})
@@ -157,9 +155,9 @@ def tune(bundle: Path, output: Path, text: Path | None, tokens: int | None) -> N
 @main.command()
 @click.argument("bundles", type=PATH, nargs=-1, required=True)
 @click.option("--text", "texts", type=PATH, multiple=True, required=True)
-@click.option("--setting", "settings", multiple=True, default=[*MODES, "0.62", "0.51", "dense/fp16", "adaptive/fp16"])
+@click.option("--setting", "settings", multiple=True, default=MODES, help="A mode or a rate, as in dense/fp16.")
 def quality(bundles: Sequence[Path], texts: Sequence[Path], settings: Sequence[str]) -> None:
-    """KL, rates and bytes for each setting, on each text. The bundles must have one source."""
+    """Report the KL, rates and bytes of each setting, on each text. The bundles must have one source."""
     manifest = open_bundle(bundles[0]).manifest
     source = RememberingReference(manifest.source, manifest.architecture)
     for bundle in bundles:
@@ -173,10 +171,10 @@ def quality(bundles: Sequence[Path], texts: Sequence[Path], settings: Sequence[s
 @click.option("--text", type=PATH, required=True)
 @click.option("--window", default=8192)
 @click.option("--windows", default=8, help="Each holds five facts.")
-@click.option("--budget", default=512)
+@click.option("--budget", type=int, help="In place of the mode's.")
 @click.option("--rate", type=float, help="In place of the mode's. 1, with the window as the budget, is dense.")
-def recall(bundle: Path, text: Path, window: int, windows: int, budget: int, rate: float | None) -> None:
-    """Planted facts that `adaptive` recalls, with each type of cache."""
+def recall(bundle: Path, text: Path, window: int, windows: int, budget: int | None, rate: float | None) -> None:
+    """Count the planted facts that the default mode recalls, with each type of cache."""
     for cache_name in ("int8", "fp16"):
         report(count_recalled(bundle, text, cache_name, window, windows, budget, rate))
 
@@ -185,7 +183,7 @@ def recall(bundle: Path, text: Path, window: int, windows: int, budget: int, rat
 @click.argument("bundle", type=PATH)
 @click.option("--mode", "modes", multiple=True, default=MODES)
 def tasks(bundle: Path, modes: Sequence[str]) -> None:
-    """Right answers to the model-labelled tasks in tasks.jsonl."""
+    """Count the right answers to the model-labelled tasks in tasks.jsonl."""
     for figures in score_modes(open_bundle(bundle), modes):
         report(figures)
 
@@ -193,7 +191,7 @@ def tasks(bundle: Path, modes: Sequence[str]) -> None:
 @main.command()
 @click.option("--limit-gb", default=22.0, help="For torch. A card of 24 GB also holds the CUDA context.")
 def memory(limit_gb: float) -> None:
-    """Writing, and a few steps of tuning and of the draft layer, on random weights in the shape of Llama 3.2 3B."""
+    """Report the peak memory of a few steps of each stage of tuning, on random weights in Llama 3.2 3B's shape."""
     limit = int(limit_gb * 1e9)
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     torch.cuda.mem_get_info = lambda: (limit - torch.cuda.memory_reserved(), limit)  # tuning sizes its batches by this
@@ -204,7 +202,8 @@ def memory(limit_gb: float) -> None:
     with computing(SILENT, by_default=False), TemporaryDirectory() as folder:
         samples = [Continuation(lambda: [1], ()) for _ in range(384)]
         windows = write(teacher, samples, 256, 0, SILENT).view(-1, 512).repeat(6, 1).numpy()
-        trainer = Trainer(student := Student(tensors, shape, teacher, compiled=True), windows, [1, 0.61], [0, 0.5])
+        student = Student(tensors, shape, teacher, compiled=True)
+        trainer = Trainer(student, windows, [1, 0.61], [0, 0.5])
         trainer.steps = 3
         trainer.train(Journal(Path(folder), None, SILENT), SILENT)
         batch = trainer.batch

@@ -10,7 +10,9 @@ import numpy as np
 import yaml
 from PIL import Image, ImageDraw
 
-SCENES, WIDTH, HEIGHT = 24, 1600, 1200
+SCENES = 24
+WIDTH = 1600
+HEIGHT = 1200
 _COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "black"]
 _CORNERS = {"triangle": 3, "square": 4, "circle": 90}
 _SIGNS = ["EXIT", "STOP", "DANGER", "OFFICE", "KITCHEN", "PARKING", "LIBRARY", "CLOSED"]
@@ -40,7 +42,8 @@ def subjects() -> list[Subject]:
 def _photographs() -> Iterator[Subject]:
     for name, kinds in yaml.safe_load(Path(__file__).with_name("photo_questions.yaml").read_text()).items():
         package, _, inside = name.partition("/")
-        if (found := find_spec(package)) is None:
+        found = find_spec(package)
+        if found is None:
             raise SystemExit(
                 "The photographs come with other packages: pip install scikit-image scikit-learn matplotlib"
             )
@@ -53,10 +56,11 @@ def _photographs() -> Iterator[Subject]:
 
 
 def _scene(seed: int) -> Subject:
-    """Three shapes, a sign and three labels on a wall. A label's letters are too small to read in one frame."""
+    """Draws three shapes, a sign and three labels on a wall. A label's letters are too small to read in one frame."""
     random = np.random.default_rng(seed)
     wall = Image.fromarray(random.integers(190, 245, (6, 8, 3), dtype=np.uint8)).resize((WIDTH, HEIGHT))
-    pen, questions = ImageDraw.Draw(wall), []
+    pen = ImageDraw.Draw(wall)
+    questions = []
     cells = [(cell % 4 * 400 + 200, cell // 4 * 400 + 200) for cell in random.permutation(12).tolist()]
     places = iter((np.array(cells) + random.integers(-60, 61, (12, 2))).tolist())
     for (shape, corners), colour in zip(_CORNERS.items(), random.permutation(_COLOURS).tolist(), strict=False):
@@ -64,11 +68,13 @@ def _scene(seed: int) -> Subject:
         questions.append(Question("shapes", f"What color is the {shape}?", [colour]))
 
     def write(text: str, size: int, ink: str, paper: str) -> None:
-        left, top, right, bottom = pen.textbbox(place := next(places), text, anchor="mm", font_size=size)
+        place = next(places)
+        left, top, right, bottom = pen.textbbox(place, text, anchor="mm", font_size=size)
         pen.rectangle((left - 14, top - 14, right + 14, bottom + 14), paper, "grey", 2)
         pen.text(place, text, ink, anchor="mm", font_size=size)
 
-    write(sign := str(random.choice(_SIGNS)), 60, "white", "brown")
+    sign = str(random.choice(_SIGNS))
+    write(sign, 60, "white", "brown")
     labels = {name: str(random.choice(values)) for name, values in _LABELS.items()}
     for name, value in labels.items():
         write(f"{name.title()}: {value}", 24, "black", "white")
@@ -78,5 +84,6 @@ def _scene(seed: int) -> Subject:
         Question("reading", "What word is on the large sign?", [sign]),
         Question("reading", f"What is the {name} on the label?", [labels[name]]),
     ]
-    wall.save(file := io.BytesIO(), "JPEG", quality=92)
+    file = io.BytesIO()
+    wall.save(file, "JPEG", quality=92)
     return Subject(f"scene {seed}", file.getvalue(), questions)

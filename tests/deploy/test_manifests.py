@@ -1,4 +1,4 @@
-"""That the manifests agree with the rest of the product. benchmarks/manifests.py gives them to a real API server."""
+"""That the manifests agree with the rest of the product."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Requests that would cost a naive server minutes, gigabytes or its life. The benchmarks send them too."""
+"""Requests that would cost a naive server minutes, gigabytes or its life."""
 
 import random
 

@@ -9,7 +9,7 @@ from dsa_edge.description.tensors import Array
 
 
 class Weights(NamedTuple):
-    """Of the logarithms that add up to a token's worth. benchmarks/vision.py compares others."""
+    """Of the logarithms that add up to a token's worth."""
 
     relevance: float  # how like a word of the question it is
     novelty: float  # how unlike every token that was chosen before it
