@@ -54,33 +54,6 @@ BODIES = {
 }
 
 
-def generated(seed):
-    """A request's schema or tool. Most are of sizes that are met in earnest, and some are far past them."""
-    draw = random.Random(seed)
-
-    def size(most):
-        return max(1, round(most ** (draw.random() ** 3)))
-
-    def leaf():
-        return draw.choice(
-            [
-                lambda: chain(size(60), size(38)),
-                lambda: multiples(*(size(70_000) + 1 for _ in range(draw.randint(1, 3)))),
-                lambda: many_patterns(size(2000)),
-                lambda: pattern("a?" * size(15_000)),
-                lambda: pattern(f"^[xy]{{{draw.randrange(4)}}}((a{{{size(1000)}}}){{{size(1000)}}}){{{size(1000)}}}$"),
-                lambda: pattern(f"^(a|b)*a(a|b){{{size(1000)}}}$"),
-                lambda: {"type": "array", "items": {"type": "boolean"}, "minItems": size(10**9)},
-                lambda: {"type": "number", "minimum": -size(10**18), "multipleOf": 1 / size(10**9)},
-                lambda: {"anyOf": [pattern(f"^k{n}[a-z]{{{size(50)}}}$") for n in range(size(500))]},
-                lambda: {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"][: seed % 2]},
-            ]
-        )()
-
-    schema = {**leaf(), "title": str(seed)}
-    return shaped(schema) if draw.random() < 0.6 else as_tool(schema, draw.choice(["auto", "required"]))
-
-
 def token_sequences(inner: tokenizers.Tokenizer, count, seed=0):
     """Half are any tokens at all, with lone bytes as common as the rest. Half spell valid text, in any script."""
     draw, vocabulary = random.Random(seed), inner.get_vocab()
