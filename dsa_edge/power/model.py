@@ -25,9 +25,10 @@ HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to
 # Below a knee, the GPU's clock limits even a kernel that only reads. It is what the matrix-vector points of
 # benchmarks/board_points.csv give for each bit of the memory's bus.
 BYTES_PER_GPU_CYCLE = 0.732
-# A step that checks four rows, with four guesses of the draft layer, in lone dense rows.
+# The cost of drafting four tokens and verifying four rows, in lone dense rows.
 # `benchmarks/drafts.py costs` timed both on an H100: starved, and on 8 SMs.
-ROUND_OF_MEMORY, ROUND_OF_CYCLES = 1.22, 1.54
+ROUND_OF_MEMORY = 1.22
+ROUND_OF_CYCLES = 1.54
 
 
 class ChipCoefficients(NamedTuple):
@@ -48,13 +49,8 @@ class RuntimeCoefficients(NamedTuple):
     knee: float = 1.88  # the higher, the better computing and reading overlap
 
 
-def work_at(rate: float) -> float:
-    """A token's bytes at an activation rate, as a share of a dense token's."""
-    return UNGATED_SHARE + (1 - UNGATED_SHARE) * rate
-
-
 def overlapped(computing_s: float, reading_s: float, knee: float) -> float:
-    """The time of both together, which lies between the longer one and their sum."""
+    """Return the time of computing and reading together, which lies between the longer one and their sum."""
     return float((computing_s**knee + reading_s**knee) ** (1 / knee))
 
 
@@ -69,7 +65,7 @@ class BoardModel:
 
     @classmethod
     def of(cls, board: Board | None, gb: float = DENSE_GB, mode: StockMode | None = None) -> "BoardModel":
-        """For a board that nobody measured it is only a first guess, which a controller then corrects."""
+        """Model a board in a mode. For one that nobody measured it is a first guess, which a controller corrects."""
         if board is None:
             return cls(PowerCoefficients(idle_watts=8, gain=1, bus_bits=256), 16, ORIN_MEMORY_MHZ, gb)
         memory_mhz = max(board.fastest_clocks.memory_steps_mhz or [4266])
@@ -85,19 +81,19 @@ class BoardModel:
         return self.program.overhead_ms / 1e3 + overlapped(self._computing_s(mhz, rate), reading, self.program.knee)
 
     def prefill_pace(self, mhz: float, tokens: int) -> float:
-        """The tokens/s at which a prompt of this length is read."""
+        """Return the tokens/s at which a prompt of this length is read."""
         return PREFILL_SPEED / self.token_s(mhz)
 
     def watts(self, mhz: float, rate: float = 1) -> float:
-        """The whole board's, while it decodes."""
+        """Return the whole board's power while it decodes."""
         return self.draw.idle_watts + self.decode_watts(mhz, rate)
 
     def decode_watts(self, mhz: float, rate: float = 1) -> float:
-        """Above idle."""
+        """Return the power that decoding adds to idle."""
         silicon = self.silicon
         computing = silicon.sm_watts * self.sms * float((mhz / 1e3) ** silicon.clock_exponent)
         joules = computing * self._computing_s(mhz, rate) + silicon.joules_per_gb * self._gb_at(rate)
-        memory = self.draw.top_memory_watts * (self.memory_mhz >= ORIN_MEMORY_MHZ)
+        memory = self.draw.top_memory_watts if self.memory_mhz >= ORIN_MEMORY_MHZ else 0
         return self.draw.gain * (silicon.busy_watts + joules / self.token_s(mhz, rate)) + memory
 
     @property
@@ -105,7 +101,7 @@ class BoardModel:
         return self.silicon.memory_efficiency * self.memory_mhz * self.draw.bus_bits / 4e3  # two transfers a cycle
 
     def _gb_at(self, rate: float) -> float:
-        return self.gb * work_at(rate)
+        return self.gb * (UNGATED_SHARE + (1 - UNGATED_SHARE) * rate)
 
     def _computing_s(self, mhz: float, rate: float) -> float:
         return 1e3 * self._gb_at(rate) * self.program.cycles_per_byte / (self.sms * mhz)
@@ -125,13 +121,19 @@ class ModelCost(NamedTuple):
         return float(np.interp(rate, self.rates, self.gb))
 
     def drafted(self, tokens_per_step: float) -> "ModelCost":
-        """Of one token of a round. Its rows run dense, so no rate changes it."""
-        gb, cycles = ROUND_OF_MEMORY / tokens_per_step, ROUND_OF_CYCLES / tokens_per_step
-        fixed = cycles * self.serial_megacycles, self.prefill_megacycles, gb * self.stall_gb
-        return ModelCost((1.0,), (gb * self.gb[-1],), (cycles * self.megacycles[-1],), *fixed)
+        """Return the cost of one token of a speculative step. Its rows run dense, so no rate changes it."""
+        gb = ROUND_OF_MEMORY / tokens_per_step
+        cycles = ROUND_OF_CYCLES / tokens_per_step
+        return self._replace(
+            rates=(1.0,),
+            gb=(gb * self.gb[-1],),
+            megacycles=(cycles * self.megacycles[-1],),
+            serial_megacycles=cycles * self.serial_megacycles,
+            stall_gb=gb * self.stall_gb,
+        )
 
     def rate_reading(self, gb: float) -> float:
-        """The rate at which a lone row would read as much, by a straight line through the ladder's ends."""
+        """Find the rate at which a lone row would read `gb`, by a straight line through the ladder's ends."""
         per_rate = (self.gb[-1] - self.gb[0]) / (1 - self.rates[0])
         return min(max(1 - (self.gb[-1] - gb) / per_rate, 0.0), 1.0)
 
@@ -139,7 +141,7 @@ class ModelCost(NamedTuple):
         return float(np.interp(rate, self.rates, self.megacycles)) / (sms * mhz)
 
     def gpu_s(self, rate: float, sms: int, mhz: float, ceiling_gb_per_s: float) -> float:
-        """Computing and reading are assumed to overlap as well as they were measured to in llama.cpp on a board."""
+        """Return a token's GPU time. Computing and reading are assumed to overlap as llama.cpp's do on a board."""
         reading = (self.gb_at(rate) + self.stall_gb) / ceiling_gb_per_s
         streaming = overlapped(self.computing_s(rate, sms, mhz), reading, RuntimeCoefficients().knee)
         return self.serial_megacycles / mhz + streaming
@@ -150,6 +152,11 @@ class ModelCost(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelModel(BoardModel):
+    """The board model with dsa-edge's own kernels. benchmarks/fit_kernel_model.py fits the constants.
+
+    The kernels were timed on an H100 only. An SM of a board is assumed to need as many cycles as one of that card.
+    """
+
     cost: ModelCost = field(kw_only=True)
 
     @classmethod
@@ -157,21 +164,21 @@ class KernelModel(BoardModel):
         return cls(board.draw, board.sms, board.memory_mhz, cost.gb_at(1), silicon=board.silicon, cost=cost)
 
     def read_ceiling(self, mhz: float) -> float:
-        """The GB/s of a kernel that only reads."""
+        """Return the GB/s of a kernel that only reads."""
         return min(self._memory_gb_per_s, BYTES_PER_GPU_CYCLE * self.draw.bus_bits * mhz / 1e3)
 
     def token_s(self, mhz: float, rate: float = 1) -> float:
         return HOST_S + self.cost.gpu_s(rate, self.sms, mhz, self.read_ceiling(mhz))
 
     def prefill_pace(self, mhz: float, tokens: int) -> float:
-        """However short a prompt is, every weight is read once."""
+        # However short a prompt is, every weight is read once.
         return tokens / (self.token_s(mhz) + self.cost.prefill_s(tokens, self.sms, mhz))
 
     def _gb_at(self, rate: float) -> float:
         return self.cost.gb_at(rate)
 
     def _computing_s(self, mhz: float, rate: float) -> float:
-        """For the watts. Every SM is at work while a kernel starts, since each lists all the inputs for itself."""
+        # Every SM draws power while a kernel starts, since each lists all the inputs for itself.
         return self.cost.computing_s(rate, self.sms, mhz) + self.cost.serial_megacycles / mhz
 
 
@@ -206,7 +213,7 @@ def fastest_memory_step(
     cap: float,
     other_rates: Iterable[float] = (),
 ) -> float:
-    """The step of the memory's clock that holds the cap, or comes nearest, and decodes fastest at `rate`.
+    """Choose the step of the memory's clock that holds the cap, or comes nearest, and decodes fastest at `rate`.
 
     A slower memory leaves more of the cap to the GPU. Going down from the top, it stops before the first step at which
     a token costs more joules, at `rate` or any of `other_rates`.
@@ -230,13 +237,14 @@ def fastest_memory_step(
 
 
 def _settle(steps: Sequence[float], cap: float | None, at: Callable[[float], tuple[float, float]]) -> SteadyState:
-    """`at` gives a clock's speed and watts. Without a cap it is the top clock, and under too low a cap the lowest."""
+    """Find where a cap settles between the lowest clock and the top one. `at` gives a clock's speed and watts."""
     states = [SteadyState(mhz, *at(mhz)) for mhz in steps]
-    over = next((index for index, state in enumerate(states) if cap is not None and state.watts > cap), None)
-    if cap is None or over is None:
+    if cap is None or all(state.watts <= cap for state in states):
         return states[-1]
+    over = next(index for index, state in enumerate(states) if state.watts > cap)
     if over == 0:
         return states[0]
     low, high = states[over - 1 : over + 1]
-    mhz, speed = (float(np.interp(cap, [low.watts, high.watts], pair)) for pair in zip(low[:2], high[:2], strict=True))
-    return SteadyState(mhz, speed, cap)
+    mhz = np.interp(cap, [low.watts, high.watts], [low.mhz, high.mhz])
+    speed = np.interp(cap, [low.watts, high.watts], [low.tokens_per_s, high.tokens_per_s])
+    return SteadyState(float(mhz), float(speed), cap)

@@ -26,26 +26,26 @@ def check_plot(path: Path) -> Path:
 
 
 def plot_series(series: Series, title: str, path: Path) -> None:
-    """Lines break at gaps. Stretches that go back in time are laid after the one before."""
+    """Plot a log. Lines break at gaps, and a stretch that goes back in time is laid after the one before."""
     fields = [name for name in _LABELS if any(getattr(point, name) is not None for point in series.points)]
     figure, panels = _figure(title, fields)
     summary = series.summary()
-    rails = list(summary.rail_watts)
     times: list[float] = []
     rows: list[dict[str, Any]] = []
     start = series.points[0].time
     for stretch in series.stretches:
         start = min(start, stretch[0].time - (times[-1] if times else 0))
         times += [point.time - start for point in (*stretch, stretch[-1])]
-        rows += [*(_plotted(point) for point in stretch), {}]
+        rows += [*map(_plotted, stretch), {}]
 
     def column(name: str) -> list[float]:
         return [math.nan if row.get(name) is None else row[name] for row in rows]
 
     for name, axes in panels.items():
         axes.plot(times, column(name), color="black", label="total", marker="." if len(rows) < 100 else "")
-    for name in (name for name in rails if [name] != series.total_of):
-        panels["watts"].plot(times, column(name), linewidth=0.8, label=_plain(name))
+    for name in summary.rail_watts:
+        if [name] != series.total_of:
+            panels["watts"].plot(times, column(name), linewidth=0.8, label=_plain(name))
     if summary.caps:
         panels["watts"].plot(times, column("cap"), color="black", linestyle=":", label="the cap")
     _save(figure, panels, path)
@@ -75,7 +75,7 @@ def _figure(title: str, fields: Sequence[str]) -> tuple[Any, dict[str, Any]]:
 
     figure = Figure((9, 2 + 1.5 * len(fields)), layout="constrained")
     figure.suptitle(_plain(title), fontsize=10)
-    ratios = [2, *[1] * (len(fields) - 1)]
+    ratios = [2 if name == "watts" else 1 for name in fields]
     panels = figure.subplots(len(fields), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
     for name, axes in zip(fields, panels, strict=True):
         axes.set_ylabel(_LABELS[name])

@@ -20,9 +20,13 @@ from dsa_edge.power.hardware.sensors import DEFAULT_TRIP_C
 from dsa_edge.power.model import DENSE_GB, PREFILL_POWER, SENSOR_LAG_S, BoardModel, KernelModel
 from dsa_edge.power.signals import WINDOW_S, Decision, Phase, Reading, Work
 
-SETTLE_S, FIRST_BURSTS = 3.0, 3  # that the figures of a cap leave out
-_RESOLUTION_W, _NOISE = 0.04, 0.004
-_HEAT_S, _RISE_C = 40.0, 45.0  # assumed: the heat sink's time constant, and how much decode at the top clock warms it
+# What the figures of a cap leave out.
+SETTLE_S = 3.0
+FIRST_BURSTS = 3
+_RESOLUTION_W = 0.04
+_NOISE = 0.004
+_HEAT_S = 40.0  # assumed: the heat sink's time constant
+_RISE_C = 45.0  # assumed: how much decode at the top clock warms it
 
 CAVEAT = "Simulated, not measured. The effect of the activation rate on speed and power is assumed, as is prefill's."
 
@@ -33,23 +37,21 @@ class SimulatedRequest(NamedTuple):
     decode_s: float
 
 
-def _bursts(draw: random.Random) -> Iterator[SimulatedRequest]:
-    return (SimulatedRequest(draw.uniform(1, 4), draw.randint(30, 150), draw.uniform(0.9, 1.7)) for _ in count())
+def _bursts(rng: random.Random) -> Iterator[SimulatedRequest]:
+    return (SimulatedRequest(rng.uniform(1, 4), rng.randint(30, 150), rng.uniform(0.9, 1.7)) for _ in count())
 
 
 WORKLOADS: dict[str, Callable[[random.Random], Iterator[SimulatedRequest]]] = {
     "steady": lambda _: iter([SimulatedRequest(0, 32, math.inf)]),
-    "back-to-back": lambda draw: (request._replace(wait_s=0) for request in _bursts(draw)),
+    "back-to-back": lambda rng: (request._replace(wait_s=0) for request in _bursts(rng)),
     "bursts": _bursts,
-    "long-prompts": lambda draw: (
-        request._replace(prompt_tokens=draw.randint(1000, 4000)) for request in _bursts(draw)
-    ),
+    "long-prompts": lambda rng: (request._replace(prompt_tokens=rng.randint(1000, 4000)) for request in _bursts(rng)),
 }
 
 
 @dataclass(frozen=True)
 class Plant:
-    """The truth, which the controller does not know."""
+    """The simulated board as it truly is, which the controller does not know."""
 
     model: BoardModel
     top_mhz: float
@@ -64,18 +66,20 @@ class Plant:
     others: Callable[[float, float], float] | None = None  # the watts that other programs add, by time and clock
 
     def decoding(self, rate: float) -> tuple[BoardModel, float]:
-        """What a token costs, and the rate that the governor is told. Drafts are used where they read less."""
+        """Return a token's model, and the rate that the governor is told. Drafts are used where they read less."""
         if self.tokens_per_step > 1 and isinstance(self.model, KernelModel):
-            lone, drafted = self.model.cost, self.model.cost.drafted(self.tokens_per_step)
+            lone = self.model.cost
+            drafted = lone.drafted(self.tokens_per_step)
             if drafted.gb_at(1) < lone.gb_at(rate):
                 return replace(self.model, cost=drafted), lone.rate_reading(drafted.gb_at(1))
         return self.model, rate
 
     def watts(self, mhz: float, rate: float, phase: Phase) -> float:
-        decode = (
-            self.decoding(rate)[0].decode_watts(mhz, rate) if phase == "decode" else self.model.decode_watts(mhz, 1)
-        )
-        above_idle = {"idle": 0, "prefill": PREFILL_POWER * decode, "decode": decode}[phase]
+        above_idle = 0.0
+        if phase == "prefill":
+            above_idle = PREFILL_POWER * self.model.decode_watts(mhz)
+        elif phase == "decode":
+            above_idle = self.decoding(rate)[0].decode_watts(mhz, rate)
         return (1 + self.power_error) * (self.model.draw.idle_watts + above_idle)
 
 
@@ -89,7 +93,6 @@ class Slice(NamedTuple):
     mhz: float
     rate: float
     watts: float
-    sensed_watts: float  # at its end
     temperature_c: float
     tokens: float
     ceiling_mhz: float | None  # that other programs are held to
@@ -113,11 +116,11 @@ class Trace:
 
     @property
     def clock_changes(self) -> NDArray[np.float64]:
-        """Their times. Outside work the clock's upper limit counts, though the kernel runs an idle GPU lower."""
+        """The times at which the clock changed. Outside work its upper limit counts, though an idle GPU runs lower."""
         return self.column("start")[np.flatnonzero(np.diff(self.column("mhz"))) + 1]
 
     def window_means(self) -> NDArray[np.float64]:
-        """The true watts over every ten seconds after the first three."""
+        """Average the true watts over every ten seconds after the first three."""
         edges = np.append(0, self.column("start") + self.column("seconds"))
         joules = np.append(0, np.cumsum(self.column("watts") * self.column("seconds")))
         starts = np.arange(SETTLE_S, edges[-1] - WINDOW_S, 0.05)
@@ -125,8 +128,9 @@ class Trace:
         return np.asarray((after - before) / WINDOW_S)
 
     def burst_means(self) -> NDArray[np.float64]:
-        """The true watts over each whole request after the first few."""
-        requests, seconds = self.column("request").astype(int) + 1, self.column("seconds")
+        """Average the true watts over each whole request after the first few."""
+        requests = self.column("request").astype(int) + 1
+        seconds = self.column("seconds")
         means = np.bincount(requests, self.column("watts") * seconds)[1:] / np.bincount(requests, seconds)[1:]
         return means[FIRST_BURSTS:-1]
 
@@ -150,29 +154,38 @@ def fixed(mhz: float) -> Controller:
 
 
 def run(world: Plant, controller: Controller, rate: float) -> Trace:
-    """It steps from one reading to the next, as the governor's thread does."""
-    noise, requests = random.Random(world.seed), WORKLOADS[world.workload](random.Random(world.seed))
-    number, request = 0, next(requests)
-    work, left = Work(rate=rate), request.wait_s  # in seconds, or for a prefill in tokens
+    """Simulate a workload, stepping from one reading to the next as the governor's thread does."""
+    noise = random.Random(world.seed)
+    requests = enumerate(WORKLOADS[world.workload](random.Random(world.seed)))
+    number, request = next(requests)
+    work = Work(rate=rate)
+    left = request.wait_s  # in seconds, or for a prefill in tokens
     ohms = _RISE_C / (world.rated_watts or world.watts(world.top_mhz, 1, "decode"))
-    now, sensed = 0.0, world.watts(world.top_mhz, rate, "idle")
-    temperature, made, slices = world.ambient_c + ohms * sensed, (0.0, 0.0, 0.0), []
+    sensed = world.watts(world.top_mhz, rate, "idle")
+    temperature = world.ambient_c + ohms * sensed
+    now = tokens = seconds = used = 0.0
+    slices = []
     while now < world.seconds:
         while left <= 1e-9:
             if work.phase == "decode":
-                number, request = number + 1, next(requests)
-                work, left = Work("idle", now, rate), request.wait_s
+                number, request = next(requests)
+                work = Work("idle", now, rate)
+                left = request.wait_s
             elif work.phase == "idle":
-                work, left = Work("prefill", now, rate, 0, request.prompt_tokens), request.prompt_tokens
+                work = Work("prefill", now, rate, 0, request.prompt_tokens)
+                left = request.prompt_tokens
             else:
-                work, left = work._replace(phase="decode", since=now, prefill_s=now - work.since), request.decode_s
+                work = work._replace(phase="decode", since=now, prefill_s=now - work.since)
+                left = request.decode_s
         shown = round(noise.gauss(sensed, _NOISE * sensed) / _RESOLUTION_W) * _RESOLUTION_W
-        decision = controller(Reading(now, work, shown, noise.gauss(DEFAULT_TRIP_C - temperature, 0.05), *made))
+        headroom_c = noise.gauss(DEFAULT_TRIP_C - temperature, 0.05)
+        decision = controller(Reading(now, work, shown, headroom_c, tokens, seconds, used))
 
         mhz = decision.mhz or decision.ceiling_mhz or world.top_mhz
         used = min(rate, decision.rate or 1)
         pace = world.model.prefill_pace(mhz, work.prompt_tokens) if work.phase == "prefill" else 1
-        seconds, watts = min(TICK_S, left / pace), world.watts(mhz, used, work.phase)
+        seconds = min(TICK_S, left / pace)
+        watts = world.watts(mhz, used, work.phase)
         if world.others and work.phase == "idle":  # a request saturates the GPU, so theirs is then within its power
             watts += world.others(now, mhz)
         model, used = world.decoding(used)
@@ -181,9 +194,10 @@ def run(world: Plant, controller: Controller, rate: float) -> Trace:
         temperature += (world.ambient_c + ohms * watts - temperature) * (1 - math.exp(-seconds / _HEAT_S))
         whose = -1 if work.phase == "idle" else number
         slices.append(
-            Slice(now, seconds, whose, work.phase, mhz, used, watts, sensed, temperature, tokens, decision.ceiling_mhz)
+            Slice(now, seconds, whose, work.phase, mhz, used, watts, temperature, tokens, decision.ceiling_mhz)
         )
-        now, left, made = now + seconds, left - seconds * pace, (tokens, seconds, used)
+        now += seconds
+        left -= seconds * pace
     return Trace(slices)
 
 
@@ -194,20 +208,21 @@ class Scenario(NamedTuple):
 
 
 def modelled_boards() -> list[str]:
-    """The names of the boards whose power was measured, which alone can be simulated."""
+    """Name the boards whose power was measured, which alone can be simulated."""
     return [name for name, board in load_boards().items() if board.draw and board.fastest_clocks.gpu_steps_mhz]
 
 
 def default_policy(board: Board) -> Policy:
-    """A cap that binds on this board."""
+    """Return a cap that binds on this board."""
     agx = load_policy("agx-orin-25w")
     return agx if agx.rails == board.rails.total else load_policy("cap:watts=15")
 
 
 def set_up(policy: Policy, board: Board, rates: Rates, gb: float = DENSE_GB, power_error: float = 0) -> Scenario:
-    """A dense token truly reads `gb`, and the board draws `power_error` more than its model says.
+    """Put a policy on a modelled board, in the nvpmodel mode that the policy names.
 
-    Where `rates` has a model's cost, that model runs on our kernels instead. The controller must learn either.
+    A dense token truly reads `gb`, or runs on our kernels where `rates` has a model's cost. The board draws
+    `power_error` more than its model says. The controller must learn both.
     """
     steps = board.fastest_clocks.gpu_steps_mhz
     if not (board.draw and steps):
@@ -230,10 +245,11 @@ def set_up(policy: Policy, board: Board, rates: Rates, gb: float = DENSE_GB, pow
 
 
 def _mode_of(plan: ControlPlan, board: Board) -> StockMode | None:
-    """The rate asked for never changes in a simulation, so an activation policy stays in one of its two modes."""
+    """Find the policy's mode. The rate asked for never changes here, so an activation policy stays in one."""
     policy = plan.policy
     if isinstance(policy, Activation) and not policy.nvpmodel:
-        low, high = _named(policy.low_nvpmodel, board), _named(policy.high_nvpmodel, board)
+        low = _named(policy.low_nvpmodel, board)
+        high = _named(policy.high_nvpmodel, board)
         return low if plan.rates.asked < plan.thresholds[0] else high
     return _named(policy.nvpmodel, board)
 
@@ -256,8 +272,9 @@ class Outcome:
 
 
 def outcome(name: str, trace: Trace, world: Plant) -> Outcome:
-    seconds, tokens = trace.column("seconds"), trace.column("tokens")
-    working = seconds * (trace.column("request") >= 0)
+    seconds = trace.column("seconds")
+    tokens = trace.column("tokens")
+    working = np.where(trace.column("request") >= 0, seconds, 0)
     means = trace.window_means() if working.sum() == seconds.sum() else trace.burst_means()
     return Outcome(
         name=name,
@@ -273,12 +290,13 @@ def outcome(name: str, trace: Trace, world: Plant) -> Outcome:
 
 
 def compare(plan: ControlPlan, world: Plant, free_memory_mhz: float | None = None) -> list[tuple[Outcome, Trace]]:
-    """The policy comes first, the top clock and the best fixed clock last.
+    """Run the policy, and then the top clock and the best fixed clock, on the same board and workload.
 
     If the policy has lowered the memory's clock from `free_memory_mhz`, those two run without that cap, and the policy
     runs once more without it.
     """
-    policy, rate = plan.policy, plan.rates.asked
+    policy = plan.policy
+    rate = plan.rates.asked
     traces = {policy.name: run(world, governed(plan), rate)}
     if isinstance(policy, Cap) and len(plan.rates_under(rate)) > 1:
         held = replace(plan, policy=policy.model_copy(update={"rate_floor": 1}))
@@ -295,11 +313,12 @@ def compare(plan: ControlPlan, world: Plant, free_memory_mhz: float | None = Non
 
 
 def _best_clock(plan: ControlPlan, outcomes: dict[float, Outcome]) -> tuple[float, str]:
-    """Chosen with hindsight, by the policy's own aim."""
-    policy, lowest, top = plan.policy, plan.steps[0], plan.steps[-1]
+    """Choose the best fixed clock with hindsight, by the policy's own aim."""
+    policy = plan.policy
+    top = plan.steps[-1]
     if isinstance(policy, Cap):
         holding = [mhz for mhz, found in outcomes.items() if (found.worst_watts or found.mean_watts) <= policy.watts]
-        return (max(holding), "the highest under the cap") if holding else (lowest, "none holds the cap")
+        return (max(holding), "the highest under the cap") if holding else (plan.steps[0], "none holds the cap")
     if isinstance(policy, Efficient):
         target = policy.target_tokens_per_s or (policy.target_share or 1) * outcomes[top].tokens_per_s
         holding = [mhz for mhz, found in outcomes.items() if found.tokens_per_s >= target * (1 - 1e-9)]

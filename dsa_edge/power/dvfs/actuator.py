@@ -59,7 +59,7 @@ class Actuator:
 
     @property
     def floor_mhz(self) -> float:
-        """The mode's. With no mode it is the minimum that was found, unless jetson_clocks raised that to the top."""
+        """The mode's lowest clock, or with no mode the minimum found, unless jetson_clocks raised that to the top."""
         if self._mode:
             return self._mode.gpu_floor_mhz
         return self._free.low if self._free.low < self._free.high else 0
@@ -81,19 +81,21 @@ class Actuator:
         return ceiling and min(ceiling, self._memory_step or math.inf)
 
     def why_no_memory_cap(self) -> str | None:
-        if (memory := self._jetson.memory) is None:
+        memory = self._jetson.memory
+        if memory is None:
             return "this board has no file that caps it"
         if not memory.steps:
             return "its steps are not known"
         return None if self._transaction and memory.writable else f"this user may not cap it. {PERMISSION_FIX[:-1]}"
 
     def cap_memory_at(self, mhz: float) -> None:
-        """Sets the cap for requests. It only ever lowers the one found, so the mode's holds, and so does a user's."""
+        """Set the cap for requests. It only ever lowers the one found, so the mode's holds, and so does a user's."""
         self._memory_step = mhz
 
     def apply(self, decision: Decision, now: float) -> list[str]:
-        """Brings the board to the decision. Returns what happened to it besides, for the log."""
-        if (transaction := self._transaction) is None:
+        """Bring the board to the decision. Returns what happened to it besides, for the log."""
+        transaction = self._transaction
+        if transaction is None:
             return []
         resting = decision.stage == "rest"
         settled = (
@@ -123,7 +125,7 @@ class Actuator:
                     self._transaction.restore()
 
     def _read_board(self) -> None:
-        """Takes the board for what it is without the governor's limits and cap."""
+        """Take the board for what it is without the governor's limits and cap."""
         self._mode = self._jetson.nvpmodel.current()
         self._free = self._jetson.requested_limits()
         self._free_memory = self._jetson.memory_cap_mhz()
@@ -140,7 +142,7 @@ class Actuator:
         return min(self._free.high, self._mode.gpu_mhz if self._mode else math.inf)
 
     def _limits(self, decision: Decision) -> Limits | None:
-        """None leaves them as they were found."""
+        """Choose the GPU's limits. None leaves them as they were found."""
         steps = self._jetson.clock.steps
 
         def allowed(mhz: float) -> float:
@@ -168,12 +170,13 @@ class Actuator:
             return None
         self._written = limits  # first, so that limits which were half written are put back too
         transaction.set_limits(limits)
-        if (found := clock.limits()) != limits and limits != before:
+        found = clock.limits()
+        if found != limits and limits != before:
             return f"asked for {limits.high:g} MHz, and the driver holds {found.low:g} to {found.high:g}"
         return None
 
     def _memory_cap(self, decision: Decision) -> float | None:
-        """None leaves it as it was found. It is set by work alone, and outlasts a pause."""
+        """Choose the memory's cap, which work sets and a pause keeps. None leaves it as it was found."""
         if decision.stage == "pause":
             return self._written_memory
         if decision.stage == "rest" or not (self._memory_step and self._free_memory):
@@ -225,7 +228,7 @@ class Actuator:
             self._read_board()
 
     def _return(self, transaction: BoardTransaction, now: float) -> str | None:
-        """Goes back to the mode that was found, with the limits and the cap that were found in it."""
+        """Go back to the mode that was found, with the limits and the cap that were found in it."""
         try:
             restored = transaction.restore()
         except DsaEdgeError as error:
@@ -240,9 +243,10 @@ class Actuator:
         return restored and f"restored {restored}"
 
     def _notice_others(self, transaction: BoardTransaction) -> str | None:
-        """What someone else has set is what will be left behind. Their mode or memory cap outranks the policy's."""
+        """Adopt what someone else has set as the state to leave. Their mode or memory cap outranks the policy's."""
         jetson = self._jetson
-        if (mode := jetson.nvpmodel.current()) != self._mode:
+        mode = jetson.nvpmodel.current()
+        if mode != self._mode:
             if self._written and self._shows(self._written):  # ours were written over nvpmodel's
                 jetson.clock.set_limits(jetson.mode_limits(mode))
             self._modes = {}
@@ -253,11 +257,13 @@ class Actuator:
             return f"someone else set {mode.name if mode else 'no mode'}"
         news = None
         moved = self._written is None and not self._shows(self._free)
-        if moved and (limits := jetson.requested_limits()) != self._free:
+        limits = jetson.requested_limits() if moved else self._free
+        if limits != self._free:
             self._free = limits
             transaction.amend(limits=limits)
             news = f"someone else set GPU limits of {limits.low:g} to {limits.high:g} MHz"
-        if (mhz := jetson.memory_cap_mhz()) and mhz != (self._written_memory or self._free_memory):
+        mhz = jetson.memory_cap_mhz()
+        if mhz and mhz != (self._written_memory or self._free_memory):
             self._free_memory = mhz
             self._written_memory = None
             self._memory_step = None
@@ -272,28 +278,29 @@ class Actuator:
         return clock.limits() == Limits(min(limits.low, throttled), min(limits.high, throttled))
 
     def _choose_modes(self, allowed: bool) -> dict[str, PowerMode]:
-        """By the activation policy's level. The others have only a high one."""
-        policy, nvpmodel = self._policy, self._jetson.nvpmodel
+        """Choose a mode for each level of the activation policy. The other policies have only a high one."""
+        policy = self._policy
+        nvpmodel = self._jetson.nvpmodel
         asked = {"high": (policy.nvpmodel, math.inf)}
         if isinstance(policy, Activation) and not policy.nvpmodel:
             asked = {"low": (policy.low_nvpmodel, policy.low_mhz), "high": (policy.high_nvpmodel, policy.high_mhz)}
         if not any(name for name, _ in asked.values()):
             return {}
-        named = {name: nvpmodel.named(name) for name, _ in asked.values() if name and name != AUTO and allowed}
-        if (current := self._mode) is None:
-            self.notes += ["the board has no mode to return to, so none is switched to"] * allowed
+        names = [name for name, _ in asked.values() if name and name != AUTO]
+        current = self._mode
+        if not allowed:
+            if current:
+                self._note_unused_modes(names, current)
+            return {}
+        named = {name: nvpmodel.named(name) for name in names}
+        if current is None:
+            self.notes.append("the board has no mode to return to, so none is switched to")
             return {}
         modes = {
             level: self._best_for(mhz, current) if name == AUTO else named.get(name or "", current)
             for level, (name, mhz) in asked.items()
         }
-        if not allowed:
-            for name in sorted({name for name, _ in asked.values() if name and name != AUTO}):
-                if not any(same_mode(name, mode.name) for mode in nvpmodel.modes):
-                    self.notes.append(f"it names the mode {name}, which this board lacks")
-                elif not same_mode(name, current.name):
-                    self.notes.append(f"it names the mode {name}, which needs --allow-mode-switch")
-        elif rebooting := [mode.name for mode in modes.values() if mode.needs_reboot(current)]:
+        if rebooting := [mode.name for mode in modes.values() if mode.needs_reboot(current)]:
             self.notes.append(f"{rebooting[0]} cannot follow {current.name} without a reboot, so the mode stays")
         elif not (self._transaction and nvpmodel.writable):
             self.notes.append("switching modes needs root, so the mode stays")
@@ -301,8 +308,15 @@ class Actuator:
             return modes
         return {}
 
+    def _note_unused_modes(self, names: list[str], current: PowerMode) -> None:
+        for name in sorted(set(names)):
+            if not any(same_mode(name, mode.name) for mode in self._jetson.nvpmodel.modes):
+                self.notes.append(f"it names the mode {name}, which this board lacks")
+            elif not same_mode(name, current.name):
+                self.notes.append(f"it names the mode {name}, which needs --allow-mode-switch")
+
     def _best_for(self, mhz: float, current: PowerMode) -> PowerMode:
-        """Of the modes that need no reboot, the tightest that allows a clock, or else the loosest."""
+        """Choose, of the modes that need no reboot, the tightest that allows a clock, or else the loosest."""
         steps = self._jetson.clock.steps
 
         def misfit(mode: PowerMode) -> tuple[bool, float, bool]:

@@ -53,18 +53,20 @@ class PowerSettings:
 
 
 class Governor:
-    """Runs from its making until `close`, or until the process exits."""
+    """Follows a policy, or only logs, from its making until `close` or the end of the process."""
 
     def __init__(self, settings: PowerSettings, rates: Rates) -> None:
         self.jetson = jetson = open_jetson()
         self.decision = Decision()
         self._rails = check_rails(settings.policy, list(jetson.sensors.rails), jetson.total_rails)
-        self._work, self._counted = Work(since=time.monotonic(), rate=rates.asked), deque[_Token]()
+        self._work = Work(since=time.monotonic(), rate=rates.asked)
+        self._counted = deque[_Token]()
         self._last_token = self._thermal_read = -math.inf
         self._headroom_c: float | None = None
         self._energy = Energy(time.monotonic(), total_watts(jetson.sensors.watts(), jetson.total_rails))
         self._warned: dict[str, float] = {}
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._control: tuple[Actuator, ControlPlan, ControllerState] | None = None
         with ExitStack() as stack:
             self._recorder = stack.enter_context(closing(PowerRecorder(jetson, settings.log))) if settings.log else None
@@ -83,14 +85,15 @@ class Governor:
         self._tell(Work("prefill", time.monotonic(), rate, rate_floor, tokens))
 
     def decoding(self) -> float | None:
-        """Call it before each step. Returns the rung to which the rate is lowered, if it is."""
+        """Note that a decode step begins. Returns the rung to which the rate is lowered, if it is."""
         self._last_token = now = time.monotonic()
-        if (work := self._work).phase == "prefill":
+        work = self._work
+        if work.phase == "prefill":
             self._tell(work._replace(phase="decode", since=now, prefill_s=now - work.since))
         return self.decision.rate
 
     def count(self, rate: float, seconds: float, equivalent_rate: float | None = None) -> None:
-        """Notes a token, with the rate at which its row ran. That one is logged.
+        """Note a token, with the rate at which its row ran. That one is logged.
 
         For drafts and batches, the controller goes by the `equivalent_rate` at which a lone row reads as many bytes.
         """
@@ -101,12 +104,12 @@ class Governor:
         self._tell(Work("idle", time.monotonic(), self._work.rate))
 
     def energy(self) -> Energy:
-        """Carried forward from the latest reading, since a caller must not wait for the sensor."""
+        """Return the joules so far, carried on from the latest reading, so that no caller waits for the sensor."""
         latest = self._energy
         return latest.after(time.monotonic(), latest.watts)
 
     def close(self) -> None:
-        """The thread restores the board, so a second Ctrl-C cannot cut that short."""
+        """Stop the thread. It restores the board itself, so a second Ctrl-C cannot cut that short."""
         self._closing = True
         self._wake.set()
         self._thread.join()
@@ -122,14 +125,13 @@ class Governor:
         return ControlPlan(policy, rates, model, steps, actuator.ceiling_mhz, actuator.floor_mhz)
 
     def _cap_memory(self, plan: ControlPlan, actuator: Actuator) -> bool:
-        """Chooses the memory's cap for requests. False where it cannot be set: the governor goes on without it."""
+        """Choose the memory's cap for requests. False where it cannot be set: the governor goes on without it."""
         if obstacle := actuator.why_no_memory_cap() or why_no_auto_memory(plan.policy, self.jetson.profile):
             actuator.notes.append(f"the memory's clock is not capped as asked, since {obstacle}")
             return False
         assert self.jetson.memory
         actuator.cap_memory_at(choose_memory_step(_as_the_board_is(plan, actuator), self.jetson.memory.steps))
-        if self._recorder:
-            self._recorder.event(f"memory {actuator.memory_mhz:g} MHz", f"the policy asks for {plan.policy.memory_mhz}")
+        self._log(f"memory {actuator.memory_mhz:g} MHz", f"the policy asks for {plan.policy.memory_mhz}")
         return True
 
     def _announce(self, plan: ControlPlan, actuator: Actuator, caps_memory: bool) -> None:
@@ -137,18 +139,17 @@ class Governor:
         logger.info("%s", plan.describe(self._rails, actuator.sets_clock, caps_memory))
         if isinstance(policy, Cap) and self._recorder:
             self._recorder.cap(policy.watts, self._rails)
-        self._pass_on_notes(policy, actuator)
-        notes = list(plan.notes())
+        notes = actuator.notes
+        notes += plan.notes()
         if isinstance(policy, Cap) and not self._rails:
             notes.append("it finds no power rails, so requests run at the lowest clock")
         if mhz := self.jetson.clock.throttled_mhz():
             notes.append(f"the kernel holds the GPU to {mhz:g} MHz until the board cools")
-        for note in notes:
-            self._warn(f"Policy {policy.name}: {note}.")
+        self._pass_on_notes(policy, actuator)
 
     def _pass_on_notes(self, policy: Policy, actuator: Actuator) -> None:
         while actuator.notes:
-            self._warn(f"Policy {policy.name}: {actuator.notes.pop(0)}.")
+            self._warn(policy, actuator.notes.pop(0))
 
     def _run(self, held: ExitStack) -> None:
         try:
@@ -161,14 +162,19 @@ class Governor:
         except Exception as error:  # generation goes on, ungoverned
             logger.error("The governor stopped: %s. Run `dsa-edge power restore`.", str(error).rstrip("."))
         finally:
-            self._closing, self.decision, self._energy = True, Decision(), self._energy.after(time.monotonic(), None)
+            self._closing = True
+            self.decision = Decision()
+            self._energy = self._energy.after(time.monotonic(), None)
 
     def _read(self) -> Reading:
-        sensors, total = self.jetson.sensors, self.jetson.total_rails
-        watts, work, now = sensors.watts({*self._rails, *total}), self._work, time.monotonic()
+        total = self.jetson.total_rails
+        watts = self.jetson.sensors.watts({*self._rails, *total})
+        work = self._work
+        now = time.monotonic()
         self._energy = self._energy.after(now, total_watts(watts, total))
         if self._control and now - self._thermal_read >= _THERMAL_S:
-            self._thermal_read, self._headroom_c = now, sensors.headroom_c()
+            self._thermal_read = now
+            self._headroom_c = self.jetson.sensors.headroom_c()
         if work.phase == "decode" and now - self._last_token > _STALL_S:
             work = Work("idle", self._last_token + _STALL_S, work.rate)
         counted = [self._counted.popleft() for _ in range(len(self._counted))]
@@ -184,29 +190,33 @@ class Governor:
             return
         actuator, plan, state = self._control
         plan = _as_the_board_is(plan, actuator)
-        state, before = control.step(plan, state, reading), self.decision
+        state = control.step(plan, state, reading)
+        self._control = actuator, plan, state
         decision = state.decision if actuator.sets_clock else state.decision._replace(mhz=None, ceiling_mhz=None)
-        self._control, self.decision = (actuator, plan, state), decision
-        if self._recorder and (words := _in_words(decision)) != _in_words(before):
-            self._recorder.event(words, decision.reason)
-        if decision.faults:
-            self._energy = self._energy.after(reading.time, None) if state.draw.fault else self._energy
-            for fault in decision.faults:
-                self._warn(f"Policy {plan.policy.name}: {fault}.")
+        if _in_words(decision) != _in_words(self.decision):
+            self._log(_in_words(decision), decision.reason)
+        self.decision = decision
+        if state.power.fault:
+            self._energy = self._energy.after(reading.time, None)
+        for fault in decision.faults:
+            self._warn(plan.policy, fault)
         try:
             for news in actuator.apply(decision, reading.time):
-                if self._recorder:
-                    self._recorder.event("board", news)
+                self._log("board", news)
         except OSError as error:
-            self._warn(f"Policy {plan.policy.name}: the clock was not set ({error}).")
+            self._warn(plan.policy, f"the clock was not set ({error})")
         self._pass_on_notes(plan.policy, actuator)
 
-    def _warn(self, message: str) -> None:
+    def _warn(self, policy: Policy, trouble: str) -> None:
+        message = f"Policy {policy.name}: {trouble}."
         if time.monotonic() - self._warned.get(message, -math.inf) > _WARN_AGAIN_S:
             self._warned[message] = time.monotonic()
             logger.warning("%s", message)
-            if self._recorder:
-                self._recorder.event(WARNING, message)
+            self._log(WARNING, message)
+
+    def _log(self, decision: str, reason: str) -> None:
+        if self._recorder:
+            self._recorder.event(decision, reason)
 
 
 def _in_words(decision: Decision) -> str:

@@ -35,7 +35,8 @@ class ControlPlan:
     @cached_property
     def allowed(self) -> tuple[float, ...]:
         """The board's clocks between the floors and the mode's cap, rising."""
-        top, floor = snap_down(self.ceiling_mhz, self.board_steps), max(self.policy.floor_mhz or 0, self.floor_mhz)
+        top = snap_down(self.ceiling_mhz, self.board_steps)
+        floor = max(self.policy.floor_mhz or 0, self.floor_mhz)
         return tuple(step for step in self.board_steps if min(floor, top) <= step <= top)
 
     @cached_property
@@ -53,9 +54,10 @@ class ControlPlan:
     def thresholds(self) -> tuple[float, float]:
         """The low and the high activation rate."""
         assert isinstance(self.policy, Activation)
-        modes, low, high = self.rates.modes, self.policy.low_rate, self.policy.high_rate
-        usual_low, usual_high = ((modes["adaptive"] + modes[name]) / 2 for name in ("aggressive", "conservative"))
-        return low or min(usual_low, high or 1), high or max(usual_high, low or 0)
+        modes = self.rates.modes
+        usual_low = min((modes["adaptive"] + modes["aggressive"]) / 2, self.policy.high_rate or 1)
+        usual_high = max((modes["adaptive"] + modes["conservative"]) / 2, self.policy.low_rate or 0)
+        return self.policy.low_rate or usual_low, self.policy.high_rate or usual_high
 
     @cached_property
     def rate_floor(self) -> float:
@@ -71,14 +73,16 @@ class ControlPlan:
         return replace(self, model=replace(self.model, memory_mhz=mhz))
 
     def rates_under(self, asked: float, floor: float = 0) -> list[float]:
-        """The rate asked for, and then the rungs that may replace it, falling. None replaces `dense`."""
+        """List the rate asked for, and then the rungs that may replace it, falling. No rung replaces `dense`."""
         if asked >= 1:
             return [asked]
         return [asked, *sorted((r for r in self.rates.rungs if max(floor, self.rate_floor) <= r < asked), reverse=True)]
 
     def describe(self, rails: Sequence[str], sets_clock: bool = True, caps_memory: bool = False) -> str:
-        """What the policy will do here, with this board's clocks and this bundle's rates. It holds `rails`."""
-        policy, lowest, top = self.policy, self.steps[0], self.steps[-1]
+        """Say what the policy will do here, with this board's clocks and this bundle's rates. It holds `rails`."""
+        policy = self.policy
+        lowest = self.steps[0]
+        top = self.steps[-1]
         if isinstance(policy, Shared) or not sets_clock:
             clock = "leaves the clock alone"
             if sets_clock and policy.floor_mhz:
@@ -96,8 +100,10 @@ class ControlPlan:
             )
         else:
             clock = f"keeps the clock at {lowest:g} MHz"
-        sentences, rates = [f"Policy {policy.name} {clock}"], self.rates_under(self.rates.asked)
-        if isinstance(policy, Cap | Shared) and len(rates) > 1 and (target := _target(policy)):
+        sentences = [f"Policy {policy.name} {clock}"]
+        rates = self.rates_under(self.rates.asked)
+        target = _target(policy) if isinstance(policy, Cap | Shared) else None
+        if target and len(rates) > 1:
             sentences.append(f"The activation rate may fall from {rates[0]:g} to {rates[-1]:g}, to keep {target}")
         if caps_memory:
             why = ", the step that the board model chooses" if policy.memory_mhz == AUTO else ""
@@ -108,8 +114,9 @@ class ControlPlan:
         return ". ".join(sentences) + "."
 
     def notes(self) -> Iterator[str]:
-        """What keeps the policy from doing as it says."""
-        policy, top = self.policy, self.steps[-1]
+        """Yield what keeps the policy from doing as it says."""
+        policy = self.policy
+        top = self.steps[-1]
         if (policy.floor_mhz or 0) > top:
             yield f"its floor of {policy.floor_mhz:g} MHz is above the {top:g} that the board allows"
         if isinstance(policy, Activation):
@@ -158,7 +165,7 @@ def _target(policy: Targeted) -> str | None:
 
 
 def check_rails(policy: Policy | None, present: Sequence[str], total: tuple[str, ...]) -> tuple[str, ...]:
-    """The rails whose sum the policy holds."""
+    """Return the rails whose sum the policy holds, which must be present."""
     if not (policy and policy.rails):
         return total
     if missing := [name for name in policy.rails if name not in present]:
@@ -170,13 +177,14 @@ def check_rails(policy: Policy | None, present: Sequence[str], total: tuple[str,
 
 
 def allowed_memory_steps(steps: Sequence[float], ceiling_mhz: float) -> list[float]:
-    """The ceiling is one of them, whether or not it is listed."""
+    """List the steps under a ceiling, and then the ceiling, whether or not it is a step."""
     return [*(step for step in steps if step < ceiling_mhz), ceiling_mhz]
 
 
 def choose_memory_step(plan: ControlPlan, steps: Sequence[float], model: BoardModel | None = None) -> float:
-    """At most the plan's own memory clock. `auto` judges by `model`, or else by the bundle's cost on the plan's."""
-    policy, allowed = plan.policy, allowed_memory_steps(steps, plan.model.memory_mhz)
+    """Choose the memory's cap, once, so that no request sees it move. `auto` judges by `model`, or else the plan's."""
+    policy = plan.policy
+    allowed = allowed_memory_steps(steps, plan.model.memory_mhz)
     if not isinstance(policy.memory_mhz, str):
         return snap_down(policy.memory_mhz or allowed[-1], allowed)
     assert isinstance(policy, Cap)
@@ -185,7 +193,7 @@ def choose_memory_step(plan: ControlPlan, steps: Sequence[float], model: BoardMo
 
 
 def why_no_auto_memory(policy: Policy, board: Board | None) -> str | None:
-    """Why the board model cannot settle a `memory_mhz` of `auto` here."""
+    """Say why the board model cannot settle a `memory_mhz` of `auto` here."""
     if not isinstance(policy.memory_mhz, str):
         return None
     if not (board and board.draw):

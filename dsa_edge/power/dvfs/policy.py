@@ -3,19 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.files import DATA, read_yaml
+from dsa_edge.files import DATA, read_yaml, shipped_names
+from dsa_edge.records import Record
 
 POLICIES = DATA / "power"
 AUTO = "auto"
@@ -24,9 +16,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Mhz = Annotated[float, Field(ge=50, le=5000)]  # so that GHz and Hz are refused
 
 
-class _Common(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class _Common(Record):
     name: str
     floor_mhz: Mhz | None = None
     thermal_margin_c: float = Field(10, ge=1, le=60)
@@ -98,12 +88,11 @@ _ADAPTER: TypeAdapter[Policy] = TypeAdapter(Annotated[Policy, Field(discriminato
 
 
 def policy_names() -> list[str]:
-    """The shipped policies' names. No file is opened, so it is cheap enough for `--help`."""
-    return sorted(path.stem for path in POLICIES.glob("*.yaml"))
+    return shipped_names(POLICIES)
 
 
 def load_policy(spec: str) -> Policy:
-    """`spec` is a shipped name or a file, with any changes behind it: `cap:watts=15,rate_floor=0.7`."""
+    """Load a shipped policy or a file, with any changes behind it: `cap:watts=15,rate_floor=0.7`."""
     name, _, changes = (spec, "", "") if Path(spec).is_file() else spec.partition(":")
     shipped = policy_names()
     path = POLICIES / f"{name}.yaml" if name in shipped else Path(name)
@@ -126,4 +115,6 @@ def _change(text: str) -> tuple[str, Any]:
     try:
         return key, float(value)
     except ValueError:
-        return key, value.split("+") if key == "rails" else None if value == "null" else value
+        if key == "rails":
+            return key, value.split("+")
+        return key, None if value == "null" else value

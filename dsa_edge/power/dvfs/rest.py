@@ -78,7 +78,7 @@ class RestingCap:
         return Load(self.ceiling_mhz or plan.steps[-1], joules / seconds, max(sample.watts for sample in self.samples))
 
     def _lowered(self, plan: ControlPlan, cap: float, load: Load, sample: Sample) -> "RestingCap":
-        """Takes back a rise that has just failed. A new load is judged by its latest watts, which its mean lags."""
+        """Lower the ceiling, or undo a failed rise. A new load is judged by its latest watts, which its mean lags."""
         start = sample.time + _SETTLE_S
         just_moved = sample.time - self.since <= 2 * WINDOW_S
         if self.before and self.before.mhz < load.mhz and just_moved:
@@ -111,17 +111,17 @@ def _exponent(plan: ControlPlan, before: Load | None, after: Load) -> float | No
 
 
 def _holding(plan: ControlPlan, cap: float, load: Load, steps: list[float], exponent: float | None) -> list[float]:
-    """Those of `steps` under which the load should hold the cap."""
+    """Keep those of `steps` under which the load should hold the cap."""
     return [mhz for mhz in steps if _predicted(plan, load, mhz, exponent).mean_watts <= _AIM * cap]
 
 
 def _predicted(plan: ControlPlan, load: Load, mhz: float, exponent: float | None) -> Load:
-    """The same load under another ceiling. Until its exponent is measured, it is taken to follow the clock."""
+    """Predict a load under another ceiling. Until its exponent is measured, it is taken to follow the clock."""
     fixed = min(_fixed_watts(plan), load.mean_watts)
     growth = math.pow(mhz / load.mhz, 1 if exponent is None else exponent)
     return Load(mhz, fixed + (load.mean_watts - fixed) * growth, fixed + (load.peak_watts - fixed) * growth)
 
 
 def _fixed_watts(plan: ControlPlan) -> float:
-    """The board model knows only the total, so a policy's own rails are taken to follow the clock entirely."""
+    """Return the watts that no clock changes. The model knows only the total, so a policy's own rails have none."""
     return 0.0 if plan.policy.rails else _FIXED_SHARE * plan.model.draw.idle_watts

@@ -1,6 +1,7 @@
 """What the controller remembers, and how a reading changes it."""
 
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -27,7 +28,7 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class ControllerState:
     time: float
-    draw: PowerEstimate
+    power: PowerEstimate
     work: Work
     resting: RestingCap
     decision: Decision = field(default_factory=Decision)
@@ -42,11 +43,11 @@ class ControllerState:
 
     @classmethod
     def first(cls, plan: ControlPlan, time: float) -> "ControllerState":
-        draw = PowerEstimate.first(features(plan.model, plan.steps[0], "idle"))
-        return cls(time, draw, Work(since=time), RestingCap(time))
+        power = PowerEstimate.first(features(plan.model, plan.steps[0], "idle"))
+        return cls(time, power, Work(since=time), RestingCap(time))
 
     def stage(self, plan: ControlPlan) -> Stage:
-        """Only work leads away from rest, so a governor that has had no request changes nothing."""
+        """Return the present stage. Only work leads away from rest, so nothing changes before the first request."""
         if self.work.phase != "idle":
             return "work"
         idle_s = self.time - self.work.since
@@ -55,27 +56,28 @@ class ControllerState:
         return "work" if self.decision.stage == "work" and idle_s < PAUSE_S else "pause"
 
     def mhz(self, plan: ControlPlan) -> float:
-        """A clock that is left alone is taken for the top one."""
+        """Return the present clock. One that is left alone is taken for the top one."""
         return self.decision.mhz or plan.steps[-1]
 
     def prefill_left_s(self, mhz: float) -> float:
-        """By the latest prefill. One that overruns is taken to go on as long again."""
+        """Predict the rest of a prefill by the latest one. One that overruns is taken to go on as long again."""
         if self.work.phase != "prefill":
             return 0.0
-        elapsed, tokens = self.time - self.work.since, self.work.prompt_tokens
+        elapsed = self.time - self.work.since
+        tokens = self.work.prompt_tokens
         expected = tokens / _LONG_PROMPT if self.prefill_cycles is None else tokens * self.prefill_cycles / mhz
         return expected - elapsed if elapsed <= expected else elapsed
 
     def after(self, plan: ControlPlan, reading: Reading) -> "ControllerState":
-        """The last decision and the last phase have held until now."""
-        seconds, mhz, before, work = reading.time - self.time, self.mhz(plan), self.work, reading.work
-        step = None if before.phase == "idle" else sum(step < mhz for step in plan.steps)
-        counted = self.counted_rate if work.rate == before.rate else work.rate  # a guess, until tokens are counted
+        """Take in a reading. The last decision and the last phase have held until now."""
+        seconds = reading.time - self.time
+        mhz = self.mhz(plan)
+        before = self.work
+        work = reading.work
+        step = None if before.phase == "idle" else bisect_left(plan.steps, mhz)
+        counted = self.counted_rate if work.rate == before.rate else work.rate  # assumed, until tokens are counted
         counted += (reading.counted_rate - counted) * (1 - math.exp(-reading.tokens / _RATE_TOKENS))
-        level, cycles = self.level, self.prefill_cycles
-        if isinstance(plan.policy, Activation):
-            low, high = plan.thresholds
-            level = "low" if counted < low else "high" if counted > high else level
+        cycles = self.prefill_cycles
         if work != before and work.prefill_s and work.prompt_tokens >= 16:  # fewer take no less time
             cycles = work.prefill_s * mhz / work.prompt_tokens
         setting = OperatingPoint(mhz, min(before.rate, max(self.decision.rate or 1, before.rate_floor)))
@@ -83,33 +85,43 @@ class ControllerState:
             self,
             time=reading.time,
             work=work,
-            draw=self.draw.after(seconds, features(plan.model, mhz, before.phase), reading.watts),
+            power=self.power.after(seconds, features(plan.model, mhz, before.phase), reading.watts),
             resting=self._resting(plan, reading),
             spans=self._spans(mhz, reading.time),
             speeds=self.speeds.after(plan.model, setting, reading),
             heat=self.heat.after(seconds, reading.headroom_c, plan.policy.thermal_margin_c, step, len(plan.steps) - 1),
             counted_rate=counted,
-            level=level,
+            level=self._level(plan, counted),
             prefill_cycles=cycles,
         )
 
+    def _level(self, plan: ControlPlan, rate: float) -> Literal["low", "high"]:
+        if not isinstance(plan.policy, Activation):
+            return self.level
+        low, high = plan.thresholds
+        if rate < low:
+            return "low"
+        return "high" if rate > high else self.level
+
     def _resting(self, plan: ControlPlan, reading: Reading) -> RestingCap:
-        """Without a sensor no cap is known to be passed, so the ceiling goes."""
         if not isinstance(plan.policy, Cap) or self.decision.stage == "work":
             return self.resting
-        if self.draw.fault:
+        if self.power.fault:  # without a sensor no cap is known to be passed, so the ceiling goes
             return RestingCap(reading.time)
-        watts, cap = reading.watts, plan.policy.watts
+        watts = reading.watts
+        cap = plan.policy.watts
         if watts is None:
             return self.resting
-        if self.time - self.work.since < _TAIL_S and cap < watts < (self.draw.last_watts or 0):
+        if self.time - self.work.since < _TAIL_S and cap < watts < (self.power.last_watts or 0):
             return self.resting
         return self.resting.after(plan, cap, Sample(reading.time, reading.time - self.time, watts))
 
     def _spans(self, mhz: float, now: float) -> tuple[Span, ...]:
-        spans, phase = self.spans, self.work.phase
+        spans = self.spans
+        phase = self.work.phase
         if phase == "idle":
             return spans if now - self.work.since < PAUSE_S else ()
         if not spans or spans[-1][1:] != (mhz, phase):
             spans = (*spans, Span(self.time, mhz, phase))
-        return spans[max(0, sum(span.start <= now - WINDOW_S for span in spans) - 1) :]
+        old = bisect_right(spans, now - WINDOW_S, key=lambda span: span.start)
+        return spans[max(0, old - 1) :]

@@ -1,23 +1,21 @@
 """The board profiles in devices/, and which of them this machine is."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.files import DATA, read_yaml
+from dsa_edge.files import DATA, read_yaml, shipped_names
 from dsa_edge.power.hardware.nvpmodel import same_mode
 from dsa_edge.power.hardware.sysfs import board_root, in_root
+from dsa_edge.records import Record
 
 PROFILES = DATA / "devices"
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class StockMode(_Strict):
+class StockMode(Record):
     """An nvpmodel mode as NVIDIA ships it, for the board model. A running board's limits come from its own conf."""
 
     name: str
@@ -27,21 +25,21 @@ class StockMode(_Strict):
     idle_watts: float | None = None
 
 
-class Clocks(_Strict):
+class Clocks(Record):
     bandwidth_gb_s: float
     gpu_top_mhz: float
     gpu_steps_mhz: list[float] | None  # None where no list is known
     memory_steps_mhz: list[float] | None
-    modes: list[StockMode] = []
+    modes: Sequence[StockMode] = ()
 
 
-class Rails(_Strict):
+class Rails(Record):
     total: list[str]  # their sum is the board's power
     included: list[str]  # already counted in the total
 
 
-class PowerCoefficients(_Strict):
-    """A board's own part of the model in model.py."""
+class PowerCoefficients(Record):
+    """A board's own constants in the board model."""
 
     idle_watts: float
     gain: float  # on the watts that work adds
@@ -49,7 +47,7 @@ class PowerCoefficients(_Strict):
     top_memory_watts: float = 0  # that the memory's top step adds while the GPU works, by its higher voltage
 
 
-class Board(_Strict):
+class Board(Record):
     name: str
     title: str
     modules: list[str]  # as the device tree names them
@@ -69,10 +67,9 @@ class Board(_Strict):
 
     @property
     def flashed_title(self) -> str:
-        return self.title + " Super" * bool(self.super_clocks)
+        return f"{self.title} Super" if self.super_clocks else self.title
 
     def without_super(self) -> "Board":
-        """The same board, flashed with its plain configuration."""
         return self.model_copy(update={"super_clocks": None})
 
     def stock_mode(self, name: str) -> StockMode | None:
@@ -95,18 +92,16 @@ class Board(_Strict):
 
 
 def board_names() -> list[str]:
-    """The names that `--device` takes. No file is opened, so it is cheap enough for `--help`."""
-    return sorted(path.stem for path in PROFILES.glob("*.yaml"))
+    return shipped_names(PROFILES)
 
 
 def load_boards() -> dict[str, Board]:
-    paths = {name: PROFILES / f"{name}.yaml" for name in board_names()}
-    return {name: _load_board(path, path.stat().st_mtime_ns) for name, path in paths.items()}
+    return {path.stem: _load_board(path, path.stat().st_mtime_ns) for path in sorted(PROFILES.glob("*.yaml"))}
 
 
 @cache
 def _load_board(path: Path, _modified_ns: int) -> Board:
-    """Each version of a file is parsed once, since every look at the board needs all the profiles."""
+    """Parse each version of a file once, since every look at the board needs all the profiles."""
     try:
         return Board.model_validate({"name": path.stem, **read_yaml(path)})
     except (ValidationError, TypeError) as error:
@@ -115,7 +110,7 @@ def _load_board(path: Path, _modified_ns: int) -> Board:
 
 
 def device_tree(root: Path, name: str) -> list[str]:
-    """The strings of one property, or none on a machine without a device tree."""
+    """Read the strings of one property, or none on a machine without a device tree."""
     path = in_root(root, f"proc/device-tree/{name}")
     return path.read_bytes().decode(errors="replace").strip("\0").split("\0") if path.is_file() else []
 
@@ -129,13 +124,13 @@ def is_super(root: Path) -> bool:
 
 
 def detect_board(root: Path | None = None) -> Board | None:
-    """By the module's number. The model's name does not tell one memory size from another."""
+    """Find this machine's profile by its module's number, since the model's name does not give the memory's size."""
     compatible = " ".join(device_tree(root or board_root(), "compatible"))
     return next((board for board in load_boards().values() if any(m in compatible for m in board.modules)), None)
 
 
 def find_board(name: str) -> Board:
-    """A profile by name, or this machine's for `auto`."""
+    """Find a profile by name, or this machine's for `auto`."""
     boards = load_boards()
     board = detect_board() if name == "auto" else boards.get(name)
     if board is None:

@@ -19,14 +19,14 @@ _NO_CAP_HZ = 10**11  # nvpmodel writes the largest integer for a mode without a 
 
 
 class Limits(NamedTuple):
-    """In MHz."""
+    """A clock's minimum and maximum, in MHz."""
 
     low: float
     high: float
 
 
 def snap_down(mhz: float, steps: Sequence[float]) -> float:
-    """The driver would round up, past what was asked."""
+    """Round a clock down to a step. The driver would round up, past what was asked."""
     return max((step for step in steps if step <= mhz), default=min(steps))
 
 
@@ -35,7 +35,7 @@ def snap_up(mhz: float, steps: Sequence[float]) -> float:
 
 
 def listed_steps(folder: Path) -> tuple[float, ...]:
-    """A devfreq node's clocks, rising, in MHz."""
+    """Read a devfreq node's clocks, rising, in MHz."""
     words = (read_word(folder / "available_frequencies") or "").split()
     return tuple(sorted({int(word) / 1e6 for word in words if word.isdecimal()}))
 
@@ -48,9 +48,10 @@ class GpuClock:
 
     @classmethod
     def find(cls, root: Path) -> "GpuClock | None":
-        for folder in (path for name in _NODES for path in sorted(in_root(root, "sys/class/devfreq").glob(name))):
-            if steps := listed_steps(folder):
-                return cls(folder, steps, _find_cooling(root, folder.name))
+        for pattern in _NODES:
+            for folder in sorted(in_root(root, "sys/class/devfreq").glob(pattern)):
+                if steps := listed_steps(folder):
+                    return cls(folder, steps, _find_cooling(root, folder.name))
         return None
 
     @property
@@ -61,19 +62,20 @@ class GpuClock:
         return self._read("cur_freq")
 
     def limits(self) -> Limits:
-        """Those in force. The kernel reports the lower of what was written and its own thermal limit."""
+        """Read the limits in force. The kernel reports the lower of what was written and its own thermal limit."""
         return Limits(self._read("min_freq") or self.steps[0], self._read("max_freq") or self.steps[-1])
 
     def throttled_mhz(self) -> float | None:
-        """The kernel's thermal limit, while it has one. Each state of the cooling device takes one step off the top."""
-        if not (self.cooling and (state := read_number(self.cooling / "cur_state"))):
+        """Read the kernel's thermal limit, if any. Each state of the cooling device takes one step off the top."""
+        state = read_number(self.cooling / "cur_state") if self.cooling else None
+        if not (self.cooling and state):
             return None
         if read_number(self.cooling / "max_state") != len(self.steps) - 1:  # its states are not our steps
             return self.limits().high
         return self.steps[-1 - state]
 
     def set_limits(self, limits: Limits) -> None:
-        """In an order in which the two never cross, and the clock never dips under both the old minimum and the new."""
+        """Write the limits so that they never cross, and the clock never dips under both minima."""
         lower = min(self.limits().low, limits.low)
         for name, mhz in (("min_freq", lower), ("max_freq", limits.high), ("min_freq", limits.low)):
             (self.folder / name).write_text(f"{round(mhz * 1e6)}\n")
@@ -84,28 +86,30 @@ class GpuClock:
 
 
 def _find_cooling(root: Path, node: str) -> Path | None:
-    """The kernel names it after the GPU's node. JetPack 5's numbers it instead."""
+    """Find the GPU's cooling device. The kernel names it after the GPU's node, but JetPack 5's numbers it."""
     devices = sorted(in_root(root, "sys/class/thermal").glob("cooling_device*"))
-    return next(
-        (path for path in devices if read_word(path / "type") in (f"devfreq-{node}", "thermal-devfreq-0")), None
-    )
+    types = f"devfreq-{node}", "thermal-devfreq-0"
+    return next((path for path in devices if read_word(path / "type") in types), None)
 
 
 @dataclass(frozen=True)
 class MemoryClock:
+    """The cap on the memory's clock. Under it, the firmware still moves that clock with the load."""
+
     name: str  # the cap's file, by the board's own path
     cap_file: Path
     steps: tuple[float, ...]  # rising, in MHz; none where neither the kernel nor the profile lists them
 
     @classmethod
     def find(cls, root: Path, names: Sequence[str], known_steps: Sequence[float] = ()) -> "MemoryClock | None":
-        """Takes the first of `names` that answers, or else of the usual files.
+        """Take the first of `names` that answers, or else of the usual files.
 
         JetPack 7 has both of those, and only nvpmodel's file says which one a mode sets. JetPack 6 lists no steps, so
         there they are the `known_steps` of the board's profile.
         """
         for name in (*names, *_USUAL_FILES):
-            if read_number(path := in_root(root, name)):
+            path = in_root(root, name)
+            if read_number(path):
                 return cls(name, path, listed_steps(in_root(root, _DEVFREQ)) or tuple(known_steps))
         return None
 
@@ -114,12 +118,12 @@ class MemoryClock:
         return os.access(self.cap_file, os.W_OK)
 
     def cap_mhz(self) -> float | None:
-        """A file that shows no cap, by -1 or by a number past every step, gives the top step."""
+        """Read the cap. A file that shows none, by -1 or by a number past every step, gives the top step."""
         if not (hertz := read_number(self.cap_file)):
             return None
         top = max(self.steps, default=None)
         return top if hertz < 0 or hertz > _NO_CAP_HZ else hertz / 1e6
 
     def set_cap(self, mhz: float) -> None:
-        """Give it one of the steps, since the driver rounds up."""
+        """Write the cap, which must be a step, since the driver rounds up."""
         self.cap_file.write_text(f"{round(mhz * 1e6)}\n")

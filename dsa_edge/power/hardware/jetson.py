@@ -30,7 +30,7 @@ class Jetson:
 
     @property
     def total_rails(self) -> tuple[str, ...]:
-        """By the profile first: on Thor, a missing input rail must not turn into some other sum."""
+        """The rails that add up to the board's power. On Thor, a missing input rail must not give some other sum."""
         if self.profile is None:
             return total_rails(self.sensors.rails)
         rails = tuple(self.profile.rails.total)
@@ -40,16 +40,18 @@ class Jetson:
         return self.memory.cap_mhz() if self.memory else None
 
     def present_mode(self) -> StockMode:
-        """For the board model: the profile's mode of this name, with the caps that the board has now."""
+        """Describe the present mode for the board model: the profile's, with the caps that the board has now."""
         mode = self.nvpmodel.current()
         stock = self.profile.stock_mode(mode.name) if self.profile and mode else None
         stock = stock or StockMode(name=mode.name if mode else "no mode")
-        memory = self.memory_cap_mhz() or (mode.memory_mhz if mode else math.inf)
-        caps = {"gpu_mhz": self.requested_limits().high, **({"memory_mhz": memory} if memory < math.inf else {})}
+        caps = {"gpu_mhz": self.requested_limits().high}
+        memory_mhz = self.memory_cap_mhz() or (mode.memory_mhz if mode else math.inf)
+        if memory_mhz < math.inf:
+            caps["memory_mhz"] = memory_mhz
         return stock.model_copy(update=caps)
 
     def mode_limits(self, mode: PowerMode | None) -> Limits:
-        """The limits that nvpmodel leaves when it sets a mode."""
+        """Return the limits that nvpmodel leaves when it sets a mode."""
         steps = self.clock.steps
         if mode is None:
             return Limits(steps[0], steps[-1])
@@ -57,13 +59,14 @@ class Jetson:
         return Limits(min(max(mode.gpu_floor_mhz, steps[0]), high), high)
 
     def requested_limits(self) -> Limits:
-        """The limits as they were last written, which are the ones to keep to and to put back.
+        """Return the limits as they were last written, which are the ones to keep to and to put back.
 
         A thermal limit hides them, and the mode's then stand in. A minimum that it has pushed down is taken for
         that of jetson_clocks, which is the mode's cap.
         """
-        before, found, after = self.clock.throttled_mhz(), self.clock.limits(), self.clock.throttled_mhz()
-        if all(limit is None or found.high < limit for limit in (before, after)):
+        before = self.clock.throttled_mhz()
+        found = self.clock.limits()
+        if all(limit is None or found.high < limit for limit in (before, self.clock.throttled_mhz())):
             return found
         floor, cap = self.mode_limits(self.nvpmodel.current())
         if found.low < found.high:
@@ -72,24 +75,22 @@ class Jetson:
 
 
 def open_jetson(root: Path | None = None, wait_s: float | None = None) -> Jetson:
-    """Early in boot the nodes are not there yet, so on a Jetson it waits for them."""
+    """Find the board's clocks and sensors. Early in boot they are not there yet, so on a Jetson it waits."""
     root = root or board_root()
-    deadline = time.monotonic() + (NODE_WAIT_S if wait_s is None else wait_s) * is_jetson(root)
-    profile, nvpmodel = detect_board(root), Nvpmodel(root)
-    memory_steps = (profile.fastest_clocks.memory_steps_mhz if profile else None) or ()
+    deadline = time.monotonic()
+    if is_jetson(root):
+        deadline += NODE_WAIT_S if wait_s is None else wait_s
+    profile = detect_board(root)
+    nvpmodel = Nvpmodel(root)
+    memory_steps = profile.fastest_clocks.memory_steps_mhz if profile else None
     while True:
-        clock, late = GpuClock.find(root), time.monotonic() >= deadline
-        found = clock and Jetson(
-            root,
-            profile,
-            clock,
-            nvpmodel,
-            Sensors.find(root),
-            MemoryClock.find(root, nvpmodel.memory_files, memory_steps),
-        )
-        if found and (late or (found.total_rails and found.sensors.zones)):
-            return found
-        if late:
+        late = time.monotonic() >= deadline
+        if clock := GpuClock.find(root):
+            memory = MemoryClock.find(root, nvpmodel.memory_files, memory_steps or ())
+            jetson = Jetson(root, profile, clock, nvpmodel, Sensors.find(root), memory)
+            if late or (jetson.total_rails and jetson.sensors.zones):
+                return jetson
+        elif late:
             fix = "In a container, mount /sys." if is_jetson(root) else "`power simulate` works on any machine."
             raise DsaEdgeError(f"There is no Jetson GPU under {root / 'sys/class/devfreq'}. {fix}")
         time.sleep(0.1)

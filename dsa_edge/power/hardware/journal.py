@@ -60,12 +60,13 @@ def is_changed(jetson: Jetson) -> bool:
 
 
 class BoardTransaction:
-    """One process holds it at a time. Call `restore` first, for what a killed holder left."""
+    """The right to change the board, which one process holds. Call `restore` first, for what a killed holder left."""
 
     def __init__(self, jetson: Jetson) -> None:
         if not may_write(jetson):
             raise DsaEdgeError(f"This user may not change the GPU's clock. {PERMISSION_FIX}")
-        self._jetson, folder = jetson, in_root(jetson.root, STATE)
+        self._jetson = jetson
+        folder = in_root(jetson.root, STATE)
         self._path = folder / _JOURNAL
         self._journal: BoardJournal | None = None
         self._found_limits: Limits | None = None  # as the holder read them, before a thermal limit could hide them
@@ -93,14 +94,15 @@ class BoardTransaction:
         self._jetson.nvpmodel.switch(mode, [self._lock])
 
     def amend(self, limits: Limits | None = None, memory_mhz: float | None = None) -> None:
-        """Notes what the board is without its holder. A journal that returns to another mode keeps what it has."""
+        """Note what the board is without its holder. A journal that returns to another mode keeps what it has."""
         self._found_limits = limits or self._found_limits
-        if (journal := self._journal) and not journal.tried:
+        journal = self._journal
+        if journal and not journal.tried:
             found = {"limits": limits or journal.limits, "memory_mhz": memory_mhz or journal.memory_mhz}
             self._write(journal.model_copy(update=found))
 
     def forget(self) -> None:
-        """Someone else has set a mode, and its limits with it. That is now the state to return to."""
+        """Drop the journal, so that the board's present state is the one to return to."""
         self._journal = None
         self._found_limits = None
         self._path.unlink(missing_ok=True)
@@ -117,11 +119,12 @@ class BoardTransaction:
                 f"{self._path} is damaged ({explain(error)}). Delete it, and set the mode with nvpmodel."
             ) from error
         nvpmodel = self._jetson.nvpmodel
-        name = mode.name if (mode := nvpmodel.current()) else None
+        name = nvpmodel.current_name()
         if name not in (journal.mode, *journal.tried) or journal.conf not in (None, nvpmodel.conf):
             self.forget()
             return f"nothing, since someone has set {name} in the meantime"
-        same_boot, restored = journal.boot_id == self._boot_id(), []
+        same_boot = journal.boot_id == self._boot_id()
+        restored = []
         try:
             if journal.mode and (name != journal.mode or (journal.tried and same_boot)):  # a switch may have half run
                 nvpmodel.switch(nvpmodel.named(journal.mode), [self._lock])
@@ -138,7 +141,7 @@ class BoardTransaction:
         os.close(self._lock)
 
     def _restore_memory(self, journal: BoardJournal) -> list[str]:
-        """A switch of mode writes that cap too, so it may have replaced one that the user had set."""
+        """Put the memory's cap back. A switch of mode writes it too, so it may have replaced the user's."""
         memory = MemoryClock.find(self._jetson.root, [journal.memory_file] if journal.memory_file else [])
         found = journal.memory_mhz
         if not (memory and found and (journal.memory_capped or journal.tried)) or memory.cap_mhz() == found:
@@ -147,11 +150,12 @@ class BoardTransaction:
         return [f"a memory cap of {found:g} MHz"]
 
     def _note(self, trying: str | None = None, memory: bool = False) -> None:
-        jetson, journal = self._jetson, self._journal
+        jetson = self._jetson
+        journal = self._journal
         if journal is None:
             journal = BoardJournal(
                 boot_id=self._boot_id(),
-                mode=mode.name if (mode := jetson.nvpmodel.current()) else None,
+                mode=jetson.nvpmodel.current_name(),
                 limits=self._found_limits or jetson.requested_limits(),
                 conf=jetson.nvpmodel.conf,
                 memory_mhz=jetson.memory_cap_mhz(),
@@ -172,8 +176,9 @@ class BoardTransaction:
         return read_word(in_root(self._jetson.root, "proc/sys/kernel/random/boot_id"))
 
     def _take_lock(self) -> None:
-        """A dead holder's nvpmodel may still have the lock, and is waited for."""
-        holder_path, deadline = self._path.with_name("holder"), time.monotonic() + SWITCH_TIMEOUT_S
+        """Lock the board. A dead holder's nvpmodel may still have the lock, and is waited for."""
+        holder_path = self._path.with_name("holder")
+        deadline = time.monotonic() + SWITCH_TIMEOUT_S
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,13 +13,12 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.sysfs import in_root, read_word
 
 SWITCH_TIMEOUT_S = 15.0
-_DEFAULT_CONF, _PROGRAM = "/etc/nvpmodel.conf", "/usr/sbin/nvpmodel"
-_STATUS, _CONF_RECORD = "/var/lib/nvpmodel/status", "/var/lib/nvpmodel/conf_file_path"
+_DEFAULT_CONF = "/etc/nvpmodel.conf"
 
 
 @dataclass(frozen=True)
 class PowerMode:
-    """Ids say nothing of speed, and a name of more watts can mean a lower clock."""
+    """One of nvpmodel's modes. Ids say nothing of speed, and a name of more watts can mean a lower clock."""
 
     id: int
     name: str
@@ -33,18 +32,18 @@ class PowerMode:
 
 
 def same_mode(one: str, other: str) -> bool:
-    """An AGX Orin's `MODE_15W` may be given as `15w`."""
+    """Compare two modes' names. An AGX Orin's `MODE_15W` may be given as `15w`."""
     return one.upper().removeprefix("MODE_") == other.upper().removeprefix("MODE_")
 
 
 def _sections(text: str, kind: str) -> Iterator[tuple[dict[str, str], list[list[str]]]]:
-    """The keys in each header of this kind, and the words of the lines under it."""
+    """Yield the keys in each header of this kind, and the words of the lines under it."""
     for header, body in re.findall(rf"<\s*{kind}\s([^>]*)>([^<]*)", re.sub(r"#.*", "", text)):
         yield dict(re.findall(r"(\w+)\s*=\s*(\S+)", header)), [line.split() for line in body.splitlines()]
 
 
 def parse_memory_files(text: str) -> list[str]:
-    """The files in which nvpmodel may cap the memory's clock. The one for newer kernels comes first."""
+    """List the files in which nvpmodel may cap the memory's clock. The one for newer kernels comes first."""
     paths = {
         words[0]: words[1]
         for keys, lines in _sections(text, "PARAM")
@@ -58,18 +57,20 @@ def parse_conf(text: str) -> list[PowerMode]:
     modes = []
     for keys, lines in _sections(text, "POWER_MODEL"):
         settings = {(words[0], words[1]): words[2] for words in lines if len(words) == 3}
-        low, high = (int(settings.get(("GPU", limit), 0)) / 1e6 for limit in ("MIN_FREQ", "MAX_FREQ"))
-        floor = math.inf if low < 0 else low  # -1 stands for the highest clock, as a minimum too
         masks = {argument: value for (_, argument), value in settings.items() if argument.endswith("_PG_MASK")}
-        memory = int(settings.get(("EMC", "MAX_FREQ"), 0)) / 1e6
-        high, memory = (cap if cap > 0 else math.inf for cap in (high, memory))
-        modes.append(PowerMode(int(keys["ID"]), keys["NAME"], high, masks, floor, memory))
+        low = int(settings.get(("GPU", "MIN_FREQ"), 0)) / 1e6
+        floor = math.inf if low < 0 else low  # -1 stands for the highest clock, as a minimum too
+        caps = (int(settings.get((unit, "MAX_FREQ"), 0)) / 1e6 for unit in ("GPU", "EMC"))
+        gpu, memory = (cap if cap > 0 else math.inf for cap in caps)
+        modes.append(PowerMode(int(keys["ID"]), keys["NAME"], gpu, masks, floor, memory))
     return modes
 
 
 class Nvpmodel:
     def __init__(self, root: Path) -> None:
-        self._root, self._status, self._record = root, in_root(root, _STATUS), in_root(root, _CONF_RECORD)
+        self._root = root
+        self._status = in_root(root, "/var/lib/nvpmodel/status")
+        self._record = in_root(root, "/var/lib/nvpmodel/conf_file_path")
         self._seen: tuple[str, str | None] | None = None
         self.conf = _DEFAULT_CONF  # the file in use, by the board's own path
         self.modes: list[PowerMode] = []
@@ -82,13 +83,18 @@ class Nvpmodel:
         return os.access(self._status if self._status.exists() else self._status.parent, os.W_OK)
 
     def current(self) -> PowerMode | None:
-        """The mode last asked for, which says nothing of the live clocks. A new board may have none."""
-        conf, status = (read_word(self._record) or "").rstrip("\0\n") or _DEFAULT_CONF, read_word(self._status)
+        """Read the mode last asked for, which says nothing of the live clocks. A new board may have none."""
+        conf = (read_word(self._record) or "").rstrip("\0\n") or _DEFAULT_CONF
+        status = read_word(self._status)
         if (conf, status) != self._seen:  # nvpmodel has run, perhaps with `-f` and another file
             self._load(conf)
             self._seen = conf, status
         match = re.search(r"pmode:(\d+)", status or "")
         return next((mode for mode in self.modes if match and mode.id == int(match[1])), None)
+
+    def current_name(self) -> str | None:
+        mode = self.current()
+        return mode.name if mode else None
 
     def named(self, name: str) -> PowerMode:
         for mode in self.modes:
@@ -99,9 +105,11 @@ class Nvpmodel:
         raise DsaEdgeError(f"This board has no power mode {name!r}. {fix}.")
 
     def switch(self, mode: PowerMode, keep_open: Sequence[int] = ()) -> None:
-        """nvpmodel inherits the `keep_open` descriptors, so a lock outlives a killed caller until nvpmodel ends."""
+        """Run nvpmodel. It inherits the `keep_open` descriptors, so a killed caller's lock lasts until it ends."""
         current = self.current()
-        words = ["-m", str(mode.id), *(["-f", self.conf] if self.conf != _DEFAULT_CONF else [])]
+        words = ["-m", str(mode.id)]
+        if self.conf != _DEFAULT_CONF:
+            words += ["-f", self.conf]
         if mode.needs_reboot(current):
             raise DsaEdgeError(
                 f"{mode.name} turns GPU units on or off, which needs a reboot. Nothing was changed. "
@@ -111,7 +119,7 @@ class Nvpmodel:
             raise DsaEdgeError(f"Switching to {mode.name} needs root. Run it with sudo.")
         try:  # with stdin closed, its offer of a reboot is declined
             result = subprocess.run(
-                [in_root(self._root, _PROGRAM), *words],
+                [in_root(self._root, "/usr/sbin/nvpmodel"), *words],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -127,7 +135,7 @@ class Nvpmodel:
             raise DsaEdgeError(f"nvpmodel did not switch to {mode.name} (exit {result.returncode}): {said}")
 
     def _load(self, conf: str) -> None:
-        """A file that cannot be read gives no modes. The default one would give wrong modes in its place."""
+        """Read a file's modes. One that cannot be read gives none, since the default file's would be wrong."""
         path = in_root(self._root, conf)
         text = ""
         fault = None

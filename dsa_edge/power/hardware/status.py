@@ -9,7 +9,9 @@ from dsa_edge.power.hardware.sensors import total_watts
 
 
 def board_status(jetson: Jetson) -> dict[str, Any]:
-    current, limits, memory = jetson.nvpmodel.current(), jetson.clock.limits(), jetson.memory
+    current = jetson.nvpmodel.current()
+    limits = jetson.clock.limits()
+    memory = jetson.memory
     watts = jetson.sensors.watts()
     modes = [
         {

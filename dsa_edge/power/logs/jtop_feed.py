@@ -21,7 +21,8 @@ def main(socket: str, interval: float) -> None:
         client.start()
         while client.ok():
             signal.alarm(_PATIENCE_S + round(3 * interval))
-            rails, total = dict(client.power.get("rail", {})), client.power.get("tot", {})
+            rails = dict(client.power.get("rail", {}))
+            total = client.power.get("tot", {})
             if "name" in total:  # jtop moves an input rail there. Without a name it is a sum that may count twice
                 rails[total["name"]] = total
             watts = {name: rail["power"] / 1e3 for name, rail in rails.items()}

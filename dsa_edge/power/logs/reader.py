@@ -4,6 +4,8 @@ import csv
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import zip_longest
 from pathlib import Path
@@ -35,20 +37,21 @@ _CAP_IN_REASON = re.compile(rf"\w+ at -?[\d.]+ W of {_WATTS}")  # all that versi
 
 
 def read_log(path: Path, rails: Sequence[str] = (), interval_s: float | None = None) -> Series:
-    """Reads a log, and before one of our own the part that was rotated out of it.
+    """Read a log, and before one of our own the part that was rotated out of it.
 
     `rails` replaces the board's own rule for the total. `interval_s` is for tegrastats' lines, where times lack it.
     """
     series = _read_file(path, rails, interval_s)
     emptied = not path.stat().st_size  # by a power cut as it turned
-    if (series.format == "dsa-edge" or emptied) and (older := older_part(path)).is_file():
-        series = _with_older_part(series, path, older, rails)
+    if (series.format == "dsa-edge" or emptied) and older_part(path).is_file():
+        series = _with_older_part(series, path, rails)
     if not series.points:
         raise DsaEdgeError(" ".join([f"{path} has no power readings: {_LACKS[series.format]}.", *series.warnings]))
     return series
 
 
-def _with_older_part(newer: Series, path: Path, older_path: Path, rails: Sequence[str]) -> Series:
+def _with_older_part(newer: Series, path: Path, rails: Sequence[str]) -> Series:
+    older_path = older_part(path)
     try:
         older = _read_file(older_path, rails)
         _check_precedes(older, newer)
@@ -97,20 +100,21 @@ def _read_file(
     return series
 
 
+@dataclass(frozen=True)
 class _Row:
-    """Its cells go by their columns' keys. `header` has the name that the file gives each."""
+    """A line's cells by their columns' keys. `header` has the name that the file gives each."""
 
-    def __init__(self, number: int, header: dict[str, str], cells: Sequence[str]) -> None:
-        self._number, self._header, self.cells = number, header, dict(zip(header, cells, strict=False))
+    line: int
+    header: dict[str, str]
+    cells: dict[str, str]
 
     def number(self, column: str) -> float | None:
-        if (text := self.cells.get(column, "")).upper() in ("", "OFF"):
+        text = self.cells.get(column, "")
+        if text.upper() in ("", "OFF"):
             return None
-        try:
-            if math.isfinite(value := float(text)):
-                return value
-        except ValueError:
-            pass
+        with suppress(ValueError):
+            if math.isfinite(float(text)):
+                return float(text)
         raise self.error(column, "a number such as 12.5")
 
     def numbers(self, columns: dict[str, str], scale: float = 1) -> dict[str, float]:
@@ -118,14 +122,12 @@ class _Row:
         return {name: value * scale for name, value in found.items() if value is not None}
 
     def error(self, column: str, wanted: str) -> DsaEdgeError:
-        found, name = self.cells[column][:40], self._header[column]
-        return DsaEdgeError(
-            f"line {self._number} has {found!r} for {name}, not {wanted}. Use the log as it was written"
-        )
+        found = f"{self.cells[column][:40]!r} for {self.header[column]}"
+        return DsaEdgeError(f"line {self.line} has {found}, not {wanted}. Use the log as it was written")
 
 
 def read_table(lines: Sequence[str], rails: Sequence[str], earlier: Series | None = None) -> Series | None:
-    """Reads a CSV log, or gives None if the lines have no header of either kind. A column's case does not matter.
+    """Read a CSV log, or give None if the lines have no header of either kind. A column's case does not matter.
 
     `earlier` is the part that was rotated out of our own log, whose last run these lines may continue.
     """
@@ -148,7 +150,7 @@ def read_table(lines: Sequence[str], rails: Sequence[str], earlier: Series | Non
 
 
 def _key(name: str) -> str:
-    """`Total W` is the column `total_w`."""
+    """Normalize a column's name: `Total W` is `total_w`."""
     return name.lower().replace(" ", "_")
 
 
@@ -160,25 +162,25 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(series: Series, header: list[str], lines: Sequence[str], start: int, delimiter: str) -> Iterator[_Row]:
-    """Line by line, so that a cut quotation cannot swallow the rows after it."""
+    """Parse line by line, so that a cut quotation cannot swallow the rows after it."""
     keys = [_key(name) or f"{index}" for index, name in enumerate(header)]
     if twice := [name for name, key in zip(header, keys, strict=True) if keys.count(key) > 1]:
         raise DsaEdgeError(f"it has two columns named {twice[0]}. Remove one")
-    skipped, width, named = [], len(header), dict(zip(keys, header, strict=True))
+    skipped = []
+    named = dict(zip(keys, header, strict=True))
     for number, line in enumerate(lines[start:], start + 1):
         cells = _cells(line, delimiter)
         if not any(cells) or all(_key(cell) == _key(name) for cell, name in zip_longest(cells, header, fillvalue="")):
             continue
-        if len(cells) < width or any(cells[width:]):
+        if len(cells) < len(header) or any(cells[len(header) :]):
             skipped.append(number)
         else:
-            yield _Row(number, named, cells)
+            yield _Row(number, named, dict(zip(keys, cells, strict=False)))
     if skipped:
         series.warnings.append(f"Skipped {len(skipped):,} of its lines, which are cut; the first is line {skipped[0]}.")
 
 
 def _read_ours(series: Series, header: dict[str, str], rows: Iterator[_Row], rails: Sequence[str]) -> None:
-    """`header` gives each column's name as it is written, by its key."""
     by_rail = (key for key in header if key.endswith(RAIL_SUFFIX) and key != "total_w")
     columns = {rail_name(header[key][: -len(RAIL_SUFFIX)]): key for key in by_rail}
     series.total_of = choose_total(columns, rails) if rails else list(total_rails(columns))
@@ -231,27 +233,25 @@ def _cap_reading(cap: LoggedCap | None, watts: dict[str, float], total: float | 
 
 
 def _read_jtop(series: Series, header: dict[str, str], rows: Iterator[_Row], rails: Sequence[str]) -> None:
-    """Its total is the input rail where there is one. On AGX Orin it is a sum that counts a rail twice."""
+    """Read jtop_logger's rows. Its total is the input rail, but on AGX Orin a sum that counts a rail twice."""
     by_rail = (key for key in header if key.startswith("power_") and key != _JTOP_MEAN)
     columns = {"TOT" if key in _JTOP_TOTALS else rail_name(header[key][len("power_") :]): key for key in by_rail}
     zones = {key: key for key in header if key.startswith("temp_") and is_soc_zone(key.removeprefix("temp_"))}
-    series.total_of = (
-        ["TOT"] if "TOT" in columns and not (rails or total_rails(columns)) else choose_total(columns, rails)
-    )
+    only_sum = "TOT" in columns and not (rails or total_rails(columns))
+    series.total_of = ["TOT"] if only_sum else choose_total(columns, rails)
     for row in rows:
         watts = row.numbers(columns, 1e-3)
-        if (total := total_watts(watts, series.total_of)) is not None:
+        total = total_watts(watts, series.total_of)
+        if total is not None:
             hottest = max((c for c in row.numbers(zones).values() if c > COLDEST_C), default=None)
             watts.pop("TOT", None)
             series.points.append(Point(_jtop_time(row), total, watts, temperature_c=hottest))
 
 
 def _jtop_time(row: _Row) -> float:
-    """Local time with no zone, so a change of the clocks shows as a gap."""
+    """Parse a row's time. It is local and has no zone, so a change of the clocks shows as a gap."""
     text = row.cells["time"]
-    try:
+    with suppress(ValueError):
         if text.count(":") >= 2:  # a spreadsheet drops the seconds
             return datetime.fromisoformat(text.removesuffix("Z")).replace(tzinfo=timezone.utc).timestamp()
-    except ValueError:
-        pass
     raise row.error("time", "a time such as 2026-01-31 14:05:09.250000")

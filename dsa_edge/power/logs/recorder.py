@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.jetson import Jetson
-from dsa_edge.power.hardware.sensors import COLDEST_C, is_soc_zone, total_watts
+from dsa_edge.power.hardware.sensors import soc_temperatures, total_watts
 from dsa_edge.power.hardware.sysfs import in_root
 
 DEFAULT_MAX_BYTES = 32_000_000
@@ -43,7 +43,7 @@ _BACKLOG = 10_000  # notes kept while the disk does not answer
 _CLOSE_S = 5.0
 
 
-Row = dict[str, str | float | None]
+Row = Mapping[str, str | float | None]
 
 logger = logging.getLogger(__name__)
 
@@ -55,41 +55,43 @@ def columns(rails: Iterable[str]) -> list[str]:
 
 
 def older_part(path: Path) -> Path:
-    """Where the log at `path` goes when it is full."""
+    """Return where the log at `path` goes when it is full."""
     return Path(f"{path.resolve()}.1")
 
 
+def _cell(value: str | float | None) -> str | float | None:
+    if not isinstance(value, str):
+        return None if value is None else round(value, 3)
+    text = " ".join(value.split())
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text  # which a spreadsheet would run as a formula
+
+
 def _line(cells: Iterable[str | float | None]) -> bytes:
-    """A spreadsheet would run text that starts like a formula."""
-
-    def cell(value: str | float | None) -> str | float | None:
-        if not isinstance(value, str):
-            return None if value is None else round(value, 3)
-        text = " ".join(value.split())
-        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(map(cell, cells))
+    csv.writer(text, lineterminator="\n").writerow(map(_cell, cells))
     return text.getvalue().encode()
 
 
 class LogFile:
-    """At half of `max_bytes`, the file becomes NAME.1 and a new one begins. A file keeps the columns that it has.
+    """A CSV file that is appended to, bounded in size, and whole after a full disk.
 
+    At half of `max_bytes`, the file becomes NAME.1 and a new one begins. A file keeps the columns that it has.
     A new file repeats the run's cap, since the row that stated it is lost at the next turn.
     """
 
     def __init__(self, path: Path, names: Sequence[str], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self._path, self._max_bytes, self._dropped = path, max_bytes, 0
-        self._cap: Mapping[str, str | float | None] | None = None
+        self._path = path
+        self._max_bytes = max_bytes
+        self._dropped = 0
+        self._cap: Row | None = None
         self._layouts = names, [name for name in names if name != MEMORY_CAP]
         try:
             self._descriptor = self._open()
         except OSError as error:
             raise DsaEdgeError(f"Cannot write the power log {path}: {error.strerror}. Check the path.") from error
 
-    def write(self, row: Mapping[str, str | float | None]) -> None:
-        """A row that does not fit on the disk is dropped whole, and the next is tried again."""
+    def write(self, row: Row) -> None:
+        """Append a row. One that does not fit on the disk is dropped whole, and the next is tried again."""
         notice = {"time_s": row["time_s"], "decision": START, "reason": f"{self._dropped} {ROWS_LOST}"}
         try:
             self._append([notice, row] if self._dropped else [row])
@@ -110,7 +112,8 @@ class LogFile:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise DsaEdgeError(f"The power log {self._path} is not a regular file. Name one.")
             headers = {_line(names): names for names in self._layouts}
-            if not (header := next((h for h in headers if h.startswith(os.pread(descriptor, len(h), 0))), None)):
+            header = next((line for line in headers if line.startswith(os.pread(descriptor, len(line), 0))), None)
+            if header is None:
                 raise DsaEdgeError(f"{self._path} exists, and is not a power log of this board. Name another file.")
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BaseException as error:
@@ -118,19 +121,23 @@ class LogFile:
             if isinstance(error, BlockingIOError):
                 raise DsaEdgeError(f"Another process is logging to {self._path}. Name another file.") from error
             raise
-        self._names, self._header = headers[header], header
+        self._names = headers[header]
+        self._header = header
         return descriptor
 
-    def _append(self, rows: Sequence[Mapping[str, str | float | None]]) -> None:
+    def _append(self, rows: Sequence[Row]) -> None:
         def lines() -> bytes:
             return b"".join(_line(map(row.get, self._names)) for row in rows)
 
-        size, line = os.fstat(self._descriptor).st_size, lines()
+        size = os.fstat(self._descriptor).st_size
+        line = lines()
         if size > len(self._header) and size + len(line) > self._max_bytes // 2:
             with suppress(FileNotFoundError):  # moved already, by a turn whose new file could not be made
                 self._path.resolve().replace(older_part(self._path))
-            full, self._descriptor, size = self._descriptor, self._open(), 0
+            full = self._descriptor
+            self._descriptor = self._open()
             os.close(full)
+            size = 0
             if self._cap:
                 rows = [{**self._cap, "time_s": rows[0]["time_s"], "utc": rows[0].get("utc")}, *rows]
             line = lines()  # in the new file's columns
@@ -152,20 +159,22 @@ class SensorSample(NamedTuple):
 
 
 class Jtop:
-    """One client, in a child process, which is started again whenever it ends."""
+    """A client of jetson-stats' service, in a child process that is started again whenever it ends. Nothing blocks."""
 
     def __init__(self, root: Path, interval_s: float) -> None:
-        self._socket, self._interval_s = in_root(root, "run/jtop.sock"), max(interval_s, MIN_INTERVAL_S)
+        self._socket = in_root(root, "run/jtop.sock")
+        self._interval_s = max(interval_s, MIN_INTERVAL_S)
         self._installed = find_spec("jtop") is not None
         self._child: subprocess.Popen[bytes] | None = None
         self._pending = b""
-        self._latest, self._latest_at = SensorSample({}, {}), -math.inf
-        self._retry_at, self._retry_s = -math.inf, _RETRY_S[0]
+        self._latest = SensorSample({}, {})
+        self._latest_at = self._retry_at = -math.inf
+        self._retry_s = _RETRY_S[0]
         self.trouble = "its service is not running" if self._installed else "it is not installed"
         self._refused = False
 
     def poll(self, now: float) -> SensorSample | None:
-        """The latest sample, if it is fresh."""
+        """Return the latest sample, if it is fresh."""
         if self._child:
             self._drain(self._child, now)
         elif self._installed and now >= self._retry_at and self._socket.exists():
@@ -183,9 +192,8 @@ class Jtop:
         self._child = None
 
     def _start(self) -> None:
-        words = [sys.executable, Path(__file__).with_name("jtop_feed.py"), self._socket, self._interval_s]
         self._child = subprocess.Popen(
-            list(map(str, words)),
+            [sys.executable, Path(__file__).with_name("jtop_feed.py"), self._socket, str(self._interval_s)],
             bufsize=0,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -194,7 +202,8 @@ class Jtop:
         )
         assert self._child.stdout
         os.set_blocking(self._child.stdout.fileno(), False)
-        self._pending, self.trouble = b"", "it sends nothing"
+        self._pending = b""
+        self.trouble = "it sends nothing"
 
     def _drain(self, child: "subprocess.Popen[bytes]", now: float) -> None:
         assert child.stdout
@@ -202,22 +211,29 @@ class Jtop:
         *lines, self._pending = (self._pending + (child.stdout.read(1 << 16) or b"")).split(b"\n")
         for message in (json.loads(line) for line in lines if line.startswith(b'{"')):
             if "error" in message:
-                self.trouble, self._latest_at = message["error"], -math.inf
+                self.trouble = message["error"]
+                self._latest_at = -math.inf
                 continue
-            zones = {name: c for name, c in message["temperatures"].items() if c > COLDEST_C and is_soc_zone(name)}
-            self._latest, self._latest_at, self._retry_s = SensorSample(message["watts"], zones), now, _RETRY_S[0]
+            self._latest = SensorSample(message["watts"], soc_temperatures(message["temperatures"].items()))
+            self._latest_at = now
+            self._retry_s = _RETRY_S[0]
         if ended:
             self.close()
-            self._retry_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _RETRY_S[1])
+            self._retry_at = now + self._retry_s
+            self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
 
 
 class PowerRecorder:
+    """The thread that writes a power log, so that a slow disk or a lost jtop holds up nothing else."""
+
     def __init__(
         self, jetson: Jetson, path: Path, interval_s: float = DEFAULT_INTERVAL_S, max_bytes: int = DEFAULT_MAX_BYTES
     ) -> None:
-        self._jetson, self._interval_s = jetson, interval_s
+        self._jetson = jetson
+        self._interval_s = interval_s
         self._file = LogFile(path, columns(jetson.sensors.rails), max_bytes)
-        self._jtop, self._source = Jtop(jetson.root, interval_s), "sysfs"
+        self._jtop = Jtop(jetson.root, interval_s)
+        self._source = "sysfs"
         self._events: deque[Row] = deque(maxlen=_BACKLOG)
         self._counted: deque[tuple[int, float]] = deque(maxlen=_BACKLOG)
         self._stop = threading.Event()
@@ -236,7 +252,7 @@ class PowerRecorder:
         self._counted.append((tokens, rate))
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether it is still logging afterwards."""
+        """Wait, and say whether it is still logging."""
         self._thread.join(seconds)
         return self._thread.is_alive()
 
@@ -255,31 +271,35 @@ class PowerRecorder:
             logger.error("The power log stopped: %s", error)
 
     def _record(self) -> None:
-        jetson, sample = self._jetson, self._sample()
+        jetson = self._jetson
+        sample = self._sample()
         counted = [self._counted.popleft() for _ in range(len(self._counted))]
-        tokens, mode = sum(count for count, _ in counted), jetson.nvpmodel.current()
+        tokens = sum(count for count, _ in counted)
         row: Row = {
             **{name + RAIL_SUFFIX: watts for name, watts in sample.watts.items()},
             "total_w": total_watts(sample.watts, jetson.total_rails),
             "gpu_mhz": jetson.clock.mhz(),
             MEMORY_CAP: jetson.memory_cap_mhz(),
-            "mode": mode.name if mode else None,
+            "mode": jetson.nvpmodel.current_name(),
             "temperature_c": max(sample.temperatures.values(), default=None),
             "activation_rate": sum(count * rate for count, rate in counted) / tokens if tokens else None,
             "tokens": tokens,
             "source": self._source,
         }
-        events, now = [self._events.popleft() for _ in range(len(self._events))], _now()
-        for each in (*events, {**now, **row}):
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        for each in (*events, {**_now(), **row}):
             self._file.write(each)
         self.samples += 1
 
     def _sample(self) -> SensorSample:
-        sensors, sample = self._jetson.sensors, self._jtop.poll(time.monotonic())
+        sensors = self._jetson.sensors
+        sample = self._jtop.poll(time.monotonic())
         trouble = self._jtop.trouble
         if sample and total_watts(sample.watts, self._jetson.total_rails) is None:
-            sample, trouble = None, "it lacks the rails of the total"
-        if (source := "jtop" if sample else "sysfs") != self._source:
+            sample = None
+            trouble = "it lacks the rails of the total"
+        source = "jtop" if sample else "sysfs"
+        if source != self._source:
             self._source = source
             self.event(f"reading {source}", "jtop answers" if sample else f"jtop was lost: {trouble}")
         if sample is None:
@@ -288,5 +308,5 @@ class PowerRecorder:
 
 
 def _now() -> Row:
-    """A board without a battery jumps by years when it finds a time server, so only `time_s` is computed with."""
+    """Stamp a row. Only `time_s` is computed with: a board without a battery jumps by years at a time server."""
     return {"time_s": time.monotonic(), "utc": datetime.now(timezone.utc).isoformat(timespec="milliseconds")}

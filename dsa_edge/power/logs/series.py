@@ -15,7 +15,8 @@ from dsa_edge.power.signals import WINDOW_S
 
 SENSOR_SLACK = 1.02  # of a cap, that a sensor's noise may show
 
-_GAP_STEPS, LONGEST_STEP_S = 3, 120.0
+LONGEST_STEP_S = 120.0
+_GAP_STEPS = 3  # usual steps, past which a step is a gap
 
 
 class LoggedCap(NamedTuple):
@@ -32,7 +33,7 @@ class CapReading(NamedTuple):
 
 @dataclass(frozen=True)
 class CapSummary:
-    """The figures are for the cap's own rails."""
+    """How well a cap was held, by its own rails."""
 
     watts: float
     rails: list[str]
@@ -51,7 +52,7 @@ class _Held(NamedTuple):
 
 
 def summarize_caps(stretches: Sequence[Sequence[tuple[float, CapReading]]]) -> list[CapSummary]:
-    """Sums up unbroken stretches of timed readings: once for each different cap, in the order in which they appear."""
+    """Sum up unbroken stretches of timed readings: once for each different cap, in the order in which they appear."""
     found: dict[LoggedCap, list[_Held]] = {}
     for stretch in stretches:
         for cap, readings in groupby(stretch, lambda timed: timed[1].cap):
@@ -174,7 +175,7 @@ class Series:
         )
 
     def _rail_mean(self, name: str, steps: list[tuple[Point, Point]]) -> float:
-        """Over time, as the total's mean is, so that a rail which is the total shows the same figure."""
+        """Average a rail over time, as the total is, so that a rail which is the total shows the same figure."""
         read = [(a, b) for a, b in steps if name in a.rails and name in b.rails]
         if seconds := sum(b.time - a.time for a, b in read):
             return sum((b.time - a.time) * (a.rails[name] + b.rails[name]) / 2 for a, b in read) / seconds

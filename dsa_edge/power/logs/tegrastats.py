@@ -22,18 +22,22 @@ _ZONE = re.compile(r"(?<!\S)(\w+)@(-?\d+(?:\.\d+)?)C")
 
 
 def read_tegrastats(lines: Sequence[str], rails: Sequence[str], interval_s: float | None) -> Series:
-    series, stamps = Series("tegrastats"), list[float | None]()
+    series = Series("tegrastats")
+    stamps: list[float | None] = []
     parsed = [(number, line, _rails(line)) for number, line in enumerate(lines, 1) if line.strip()]
     series.total_of = choose_total({name for *_, watts in parsed for name in watts}, rails)
     for number, line, watts in parsed:
-        if (total := total_watts(watts, series.total_of)) is None or line.count("RAM ") - line.count("IRAM ") > 1:
-            continue  # or two lines that ran together
+        total = total_watts(watts, series.total_of)
+        ran_together = line.count("RAM ") - line.count("IRAM ") > 1
+        if total is None or ran_together:
+            continue
         clocks = [int(mhz) for field in _CLOCK.findall(line) for mhz in field.split(",") if mhz]
         zones = [float(c) for name, c in _ZONE.findall(line) if float(c) > COLDEST_C and is_soc_zone(name)]
         point = Point(0, total, watts, max(clocks, default=0) or None, max(zones, default=None))
         series.points.append(point._replace(memory_mhz=max(map(int, _MEMORY_CLOCK.findall(line)), default=None)))
         stamps.append(_stamp(line, number))
-    if series.points and (skipped := len(parsed) - len(series.points)):
+    skipped = len(parsed) - len(series.points)
+    if series.points and skipped:
         series.warnings.append(f"Skipped {skipped:,} of its lines, which hold no whole power reading.")
     if None not in stamps:
         times, doubt_s = _times([stamp for stamp in stamps if stamp is not None], interval_s)
@@ -55,7 +59,7 @@ def read_tegrastats(lines: Sequence[str], rails: Sequence[str], interval_s: floa
 
 
 def _rails(line: str) -> dict[str, float]:
-    """The first value is the present one. A bare number is a clock, unless its name is a rail's."""
+    """Read a line's rails, each by its first value. A bare number is a clock, unless its name is a rail's."""
     return {
         name: int(now) / 1e3
         for name, now, unit, others in _RAIL.findall(line)
@@ -79,18 +83,18 @@ class _Second(NamedTuple):
 
 
 def _times(stamps: list[float], interval_s: float | None) -> tuple[list[float], float]:
-    """Gives each line a time, from stamps in whole seconds. Also returns the doubt in seconds, where that is large."""
+    """Give each line a time, from stamps in whole seconds. Also returns the doubt in seconds, where that is large."""
     seconds = [_Second(stamp, len(list(lines))) for stamp, lines in groupby(stamps)]
     if len(seconds) == len(stamps):
         times, doubt_s = _one_to_a_stamp(stamps, interval_s)
     else:
         times, doubt_s = _spread(seconds, interval_s)
-    length_s = sum(step for a, b in pairwise(times) if 0 < (step := b - a) <= LONGEST_STEP_S)
+    length_s = sum(b - a for a, b in pairwise(times) if 0 < b - a <= LONGEST_STEP_S)
     return times, doubt_s if doubt_s > _DOUBTFUL * length_s else 0.0
 
 
 def _by_interval(stamps: list[float], interval_s: float | None) -> list[float] | None:
-    """Spaces the lines by the interval that the user gave, unless their stamps contradict it."""
+    """Space the lines by the interval that the user gave, unless their stamps contradict it."""
     if interval_s is None:
         return None
     times = [stamps[0] + index * interval_s for index in range(len(stamps))]
@@ -98,16 +102,16 @@ def _by_interval(stamps: list[float], interval_s: float | None) -> list[float] |
 
 
 def _one_to_a_stamp(stamps: list[float], interval_s: float | None) -> tuple[list[float], float]:
-    """Times lines that are a second or more apart. Even steps are taken for the interval, and others to be rounded."""
-    if times := stamps and _by_interval(stamps, interval_s):
+    """Time lines that are a second or more apart. Even steps are taken for the interval, and others to be rounded."""
+    if times := _by_interval(stamps, interval_s):
         return times, 0.0
     steps = [b - a for a, b in pairwise(stamps)]
     rounded = len(steps) == 1 or any(abs(a - b) == 1 for a, b in pairwise(steps))
-    return stamps, float(rounded)
+    return stamps, 1.0 if rounded else 0.0
 
 
 def _spread(seconds: list[_Second], interval_s: float | None) -> tuple[list[float], float]:
-    """Spreads the lines of each second over it.
+    """Spread the lines of each second over it.
 
     A run's first and last second are only partly filled. They keep the spacing of the whole seconds between them, or
     else that of the file's other runs. With neither, they are spread as widely as can be.
@@ -124,7 +128,8 @@ def _spread(seconds: list[_Second], interval_s: float | None) -> tuple[list[floa
         whole = [second.lines for second in run[1:-1]]
         stamps = [second.stamp for second in run for _ in range(second.lines)]
         # tegrastats takes longer than its interval, so enough whole seconds tell more. Their count is off by up to one.
-        if sum(whole) * _DOUBTFUL < 1 and (given := _by_interval(stamps, interval_s)):
+        given = _by_interval(stamps, interval_s)
+        if given and sum(whole) * _DOUBTFUL < 1:
             times += given
             continue
         counts = whole or all_whole
