@@ -1,101 +1,139 @@
-"""A model's sizes and options, as a manifest stores them, and the layers that they describe."""
+"""A model as a manifest stores it: a list of blocks between an embedding and a head."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
-from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
-from dsa_edge.description.draft import DRAFT, Draft, of_draft
-from dsa_edge.description.layers import (
-    BUCKETS,
-    FREQUENCIES,
-    ROPE_AXES,
-    AttentionSpec,
-    BypassSpec,
-    GluType,
-    HeadSpec,
-    LayerSpec,
-    ProjectionSpec,
-    RopeTable,
-    Stage,
-)
-from dsa_edge.description.tensors import TensorSpecs, floats, prefixed
-from dsa_edge.description.vision import Vision, of_vision
-from dsa_edge.description.weights import WeightFormat, table_tensors
+from dsa_edge.description import blocks
+from dsa_edge.description.block import Block
+from dsa_edge.description.blocks.attention import FREQUENCIES, Attention
+from dsa_edge.description.blocks.mlp import Mlp
+from dsa_edge.description.cache import MARGIN, CacheType
+from dsa_edge.description.state import StateLayout
+from dsa_edge.description.tensors import TensorSpecs, floats, ints, prefixed, total_bytes
+from dsa_edge.description.vision import Vision
+from dsa_edge.description.weights import BUCKETS, GROUP, Head, Projection, WeightFormat, table_tensors
+from dsa_edge.discovery import import_submodules
 from dsa_edge.records import Record
 
+DRAFT = "draft"  # the prefix of the draft layer's tensors and nodes
+DRAFT_PARTS = 4  # of its input: the token's embedding, the two taps and the final state
+_DRAFT_WINDOW = 256
+_MOST_DRAFT_NEURONS = 4096
 
-def _stored_if_not(usual: Any, **limits: Any) -> Any:
-    """A manifest leaves out such a field's usual value, so that a release without the field still opens the bundle."""
-    return Field(default=usual, exclude_if=lambda value: value == usual, **limits)
+Kind = TypeVar("Kind", bound=Block)
+
+import_submodules(blocks.__name__)
+KINDS: dict[str, type[Block]] = {kind.model_fields["kind"].default: kind for kind in Block.__subclasses__()}
 
 
-def of_decoder(name: str) -> bool:
-    """Whether a tensor or a node takes part in every step. The draft layer and the vision encoder run on demand."""
-    return not (of_draft(name) or of_vision(name))
+def _read_block(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    kind = str(stored.get("kind"))
+    if kind not in KINDS:
+        raise ValueError(f"there is no block of the kind {kind!r} in this release, only {', '.join(KINDS)}")
+    return KINDS[kind].model_validate(stored)
 
 
 class LongRope(Record):
-    """LongRoPE has other frequencies for a long context. Every position of that context uses them."""
+    """LongRoPE's frequencies for a long context. Every position of that context uses them."""
 
     beyond: PositiveInt  # the longest context that keeps the usual ones
     frequencies: list[float]
 
 
+class Draft(Record):
+    """The draft layer: a model of one layer that predicts the next tokens from the real model's hidden states.
+
+    Its row for a position takes three of the model's states there, and the token that came next. The row for each
+    further draft token takes the layer's own output, and the token before it.
+    """
+
+    vocabulary: int = Field(gt=0, multiple_of=GROUP)  # the commonest tokens, which are all that it can predict
+    ffn: PositiveInt
+    window: PositiveInt
+    taps: tuple[NonNegativeInt, NonNegativeInt]  # the layers whose outputs it takes. Neither is the last
+
+
 class Architecture(Record):
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    ffn: list[int]  # neurons in each layer; pruning leaves them unequal
-    vocabulary: int
-    max_context: int
+    hidden: PositiveInt
+    vocabulary: PositiveInt
+    max_context: PositiveInt
     norm_epsilon: float
     tied: bool
-    head_norms: bool = False  # an RMSNorm on each query and each key
-    windows: dict[int, PositiveInt] = Field(default={})  # by layer, where attention slides. Such a layer has no router
-    window_margin: int = _stored_if_not(MARGIN, ge=64)  # positions that such a layer's cache holds beyond its window
-    post_norms: bool = _stored_if_not(False)  # an RMSNorm on the output of each attention block and each FFN block
-    activation: GluType = _stored_if_not("swiglu")
-    rope_tables: dict[int, RopeTable] = _stored_if_not({})  # by layer, where it does not turn by the usual table
-    long_rope: LongRope | None = _stored_if_not(None)
-    router: Literal["projected", "pooled"] = "projected"
-    bypass: bool = False  # a gate before each FFN block, which can skip it
+    blocks: tuple[Annotated[SerializeAsAny[Block], BeforeValidator(_read_block)], ...] = Field(min_length=1)
+    head_format: WeightFormat = WeightFormat()  # the draft layer has it too
     gated_head: bool = False
     head_buckets: PositiveInt = BUCKETS
-    weight_format: WeightFormat = WeightFormat()
-    cache_type: CacheType = "float16"
-    draft: Draft | None = _stored_if_not(None)
-    vision: Vision | None = _stored_if_not(None)
-    rope_axes: bool = _stored_if_not(False)  # some pairs of channels also turn by an image token's row or column
+    long_rope: LongRope | None = None
+    draft: Draft | None = None
+    vision: Vision | None = None
 
-    def layer(self, index: int) -> LayerSpec:
-        """The one statement of what a layer computes."""
-        hidden, ffn, form, window = self.hidden, self.ffn[index], self.weight_format, self.windows.get(index)
-        router, post_norm, bypass = "none" if window else self.router, self.post_norms, self.bypass
-        cache = CacheLayout(self.kv_heads, self.head_size, self.cache_type, window, router, self.window_margin)
-        table = f"rope.{self.rope_tables.get(index, 'frequencies')}"
-        stages: tuple[Stage, ...] = (
-            ProjectionSpec("qkv", hidden, (self.heads + 2 * self.kv_heads) * self.head_size, form, norm=True),
-            AttentionSpec(self.heads, cache, self.head_norms, table, rope_axes=self.rope_axes),
-            ProjectionSpec("out", self.heads * self.head_size, hidden, form, residual=True, post_norm=post_norm),
-            *([BypassSpec(hidden, norm_of="gate_up")] if bypass else []),
-            ProjectionSpec("gate_up", hidden, 2 * ffn, form, norm=True, activation=self.activation, bypassable=bypass),
-            ProjectionSpec("down", ffn, hidden, form, residual=True, bypassable=bypass, post_norm=post_norm),
-        )
-        return LayerSpec(index, stages)
+    @model_validator(mode="after")
+    def _check_blocks(self) -> "Architecture":
+        layers = [block.layer for block in self.blocks]
+        if layers != sorted(layers) or len(set(layers)) != self.layers:
+            raise ValueError("the blocks must be in the order of their layers, with none left out")
+        if any(block.hidden != self.hidden for block in self.blocks):
+            raise ValueError(f"every block must have the hidden size {self.hidden}")
+        return self
 
     @property
     def layers(self) -> int:
-        return len(self.ffn)
+        return self.blocks[-1].layer + 1
+
+    def layer(self, index: int) -> list[Block]:
+        return [block for block in self.blocks if block.layer == index]
+
+    def blocks_of(self, kind: type[Kind]) -> list[Kind]:
+        return [block for block in self.blocks if isinstance(block, kind)]
+
+    def with_options(self, **options: Any) -> "Architecture":
+        """Returns a copy in which each option is set on the model and on every block that has such a field."""
+        unknown = options.keys() - {name for owner in (Architecture, *KINDS.values()) for name in owner.model_fields}
+        if unknown:
+            raise ValueError(f"Neither a model nor a block has the option {min(unknown)!r}.")
+
+        def own(owner: Record) -> dict[str, Any]:
+            return {name: value for name, value in options.items() if name in type(owner).model_fields}
+
+        changed = tuple(block.model_copy(update=own(block)) for block in self.blocks)
+        return self.model_copy(update={"blocks": changed} | own(self))
 
     @property
-    def layer_specs(self) -> list[LayerSpec]:
-        return [self.layer(index) for index in range(self.layers)]
+    def neurons(self) -> list[int]:
+        """The width of each feed-forward block."""
+        return [block.neurons for block in self.blocks_of(Mlp)]
+
+    def with_neurons(self, neurons: list[int]) -> "Architecture":
+        """Returns a copy whose feed-forward blocks have these widths."""
+        widths = dict(zip(self.blocks_of(Mlp), neurons, strict=True))
+        changed = [b.model_copy(update={"neurons": widths[b]}) if isinstance(b, Mlp) else b for b in self.blocks]
+        return self.with_options(blocks=tuple(changed))
+
+    @property
+    def cache_type(self) -> CacheType:
+        return next((block.cache_type for block in self.blocks_of(Attention)), "float16")
+
+    @property
+    def states(self) -> dict[str, StateLayout]:
+        """Each block's state, by the prefix of its tensors."""
+        return {f"{block.prefix}.{block.kind}": state for block in self.blocks if (state := block.state)}
+
+    @property
+    def projections(self) -> dict[str, Projection]:
+        """Every block's gated matrices, by the prefix of their tensors."""
+        return {f"{block.prefix}.{one.name}": one for block in self.blocks for one in block.projections}
+
+    @property
+    def layer_weights(self) -> int:
+        """The weights in all blocks: what an activation rate of 1 reads."""
+        return sum(projection.inputs * projection.outputs for projection in self.projections.values())
 
     @property
     def embedding_parts(self) -> int:
-        """An image token has an embedding, and beside it one vector to add after each of the first layers."""
+        """The vectors that an image token has: its embedding, and DeepStack's features for the first layers."""
         return 1 + len(self.vision.taps) if self.vision else 1
 
     @property
@@ -103,54 +141,100 @@ class Architecture(Record):
         return self.embedding_parts * self.hidden
 
     @property
-    def head(self) -> HeadSpec:
-        table, buckets = "embedding" if self.tied else "head", min(self.head_buckets, self.vocabulary)
-        return HeadSpec(self.hidden, self.vocabulary, self.weight_format, table, buckets, self.gated_head)
+    def head(self) -> Head:
+        table = "embedding" if self.tied else "head"
+        buckets = min(self.head_buckets, self.vocabulary)
+        return Head(self.hidden, self.vocabulary, self.head_format, table, buckets, self.gated_head)
+
+    def why_no_kernels(self) -> str | None:
+        """Says which size the GPU kernels do not take, if any."""
+        return next(filter(None, (block.why_no_kernels() for block in self.blocks)), None)
+
+    def frequencies_for(self, context: int) -> dict[str, list[float]]:
+        """Returns the RoPE tables that a context of this length replaces, by name."""
+        long_rope = self.long_rope
+        return {FREQUENCIES: long_rope.frequencies} if long_rope and context > long_rope.beyond else {}
+
+    def with_draft(self, tokens: int) -> "Architecture":
+        """Returns a copy with a draft layer for at most so many tokens. With too few tokens or layers it has none."""
+        tokens = min(tokens, self.vocabulary) // GROUP * GROUP
+        if self.layers < 2 or not tokens or not self.blocks_of(Attention):
+            return self.with_options(draft=None)
+        taps = self.layers // 6, min(2 * self.layers // 3, self.layers - 2)
+        ffn = min(max(self.neurons), _MOST_DRAFT_NEURONS)
+        return self.with_options(draft=Draft(vocabulary=tokens, ffn=ffn, window=_DRAFT_WINDOW, taps=taps))
 
     @property
     def draft_model(self) -> "Architecture":
         """The draft layer as a model of its own. Its cache never wraps, so it can resume wherever this model can."""
         assert self.draft
-        shared = {"hidden", "heads", "kv_heads", "head_size", "max_context", "norm_epsilon", "weight_format"}
+        common = {"layer": 0, "hidden": self.hidden, "format": self.head_format}
+        heads = self.blocks_of(Attention)[0].model_dump(include={"heads", "kv_heads", "head_size", "cache_type"})
+        window = {"window": self.draft.window, "window_margin": max(self.max_context, MARGIN)}
         return Architecture(
-            **self.model_dump(include=shared | {"cache_type"}),
-            ffn=[self.draft.ffn],
+            **self.model_dump(include={"hidden", "max_context", "norm_epsilon", "head_format"}),
             vocabulary=self.draft.vocabulary,
             tied=False,
-            windows={0: self.draft.window},
-            window_margin=max(self.max_context, MARGIN),
+            blocks=(
+                Attention.model_validate(common | heads | window),
+                Mlp.model_validate(common | {"neurons": self.draft.ffn}),
+            ),
         )
 
-    def with_draft(self, tokens: int) -> "Architecture":
-        """With the draft layer that suits it, which chooses among at most so many tokens. 0 is no such layer."""
-        return self.model_copy(update={"draft": Draft.for_model(self.ffn, min(tokens, self.vocabulary))})
+    @property
+    def draft_fusion(self) -> Projection:
+        """The projection from the draft layer's inputs to its residual stream."""
+        return Projection("fusion", DRAFT_PARTS * self.hidden, self.hidden, self.head_format)
+
+    def block_tensors(self) -> TensorSpecs:
+        return {name: spec for block in self.blocks for name, spec in block.tensors().items()}
+
+    def decoder_tensors(self) -> TensorSpecs:
+        """Returns the weights that every step uses."""
+        table = table_tensors(self.vocabulary, self.hidden)
+        specs = prefixed("embedding", table) | self.block_tensors()
+        return specs | self.head.tensors() | prefixed(self.head.table, table)
 
     def draft_tensors(self) -> TensorSpecs:
+        """Returns the draft layer's weights, if there is one. Its head is some columns of the model's."""
         if not self.draft:
             return {}
-        layer = {FREQUENCIES: floats(self.head_size // 2), **self.draft_model.layer(0).tensors()}
-        return prefixed(DRAFT, layer | self.draft.outer_tensors(self.hidden, self.weight_format))
+        specs = self.draft_model.block_tensors()
+        specs["input.norm"] = floats(DRAFT_PARTS * self.hidden, role="norm")
+        specs |= self.draft_fusion.tensors()
+        specs |= self.draft_model.head.tensors()
+        specs["head.choices"] = ints(self.draft.vocabulary)
+        return prefixed(DRAFT, specs)
 
-    def frequencies_for(self, context: int) -> dict[str, list[float]]:
-        """The RoPE tables that a context of this length replaces, by name."""
-        long = self.long_rope
-        return {FREQUENCIES: long.frequencies} if long and context > long.beyond else {}
-
-    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
-        """The (inputs, outputs) of a layer's projections."""
-        return {name: (spec.inputs, spec.outputs) for name, spec in self.layer(layer).projections.items()}
-
-    @property
-    def layer_weights(self) -> int:
-        """The weights in all layers: what an activation rate of 1 reads."""
-        return sum(k * n for layer in range(self.layers) for k, n in self.projections(layer).values())
+    def vision_tensors(self) -> TensorSpecs:
+        return self.vision.tensors(self.hidden) if self.vision else {}
 
     def tensors(self) -> TensorSpecs:
-        """Every weight of a bundle, in the order of the weights file."""
-        table = table_tensors(self.vocabulary, self.hidden)
-        specs = prefixed("embedding", table)
-        for layer in self.layer_specs:
-            specs |= {layer.attention.frequencies: floats(self.head_size // 2), **layer.tensors()}
-        specs |= {ROPE_AXES: floats(2, self.head_size // 2)} if self.rope_axes else {}
-        specs |= self.head.tensors() | prefixed(self.head.table, table) | self.draft_tensors()
-        return specs | (self.vision.tensors(self.hidden) if self.vision else {})
+        """Returns every weight of a bundle, in the order of the weights file."""
+        return self.decoder_tensors() | self.draft_tensors() | self.vision_tensors()
+
+    def weight_bytes_read(self, rate: float, head_rate: float = 1.0) -> float:
+        """Returns the bytes of weights that the kernels read for one token. On a Jetson, bytes set the speed.
+
+        Codes count at their rates, tables by the rows looked up, and all else whole, even a bypassed block's scales.
+        """
+        specs = self.decoder_tensors()
+        whole = total_bytes(specs) - total_bytes(specs, "table", "table_scales")
+        looked_up = total_bytes(table_tensors(1 + self.head.buckets, self.hidden))
+        skipped = (1 - rate) * total_bytes(self.block_tensors(), "codes")
+        skipped += (1 - head_rate) * total_bytes(self.head.tensors(), "codes")
+        return whole + looked_up - skipped
+
+    def state_bytes_read(self, position: int, budget: int | None) -> int:
+        """Returns the bytes of state that the kernels read for the row at `position`."""
+        return sum(state.bytes_read(position, budget) for state in self.states.values())
+
+    def draft_bytes_read(self, tokens: int, position: int) -> float:
+        """Returns the bytes that the draft layer reads to predict so many tokens.
+
+        Every token but the first has zeros for the taps, and so skips half the codes of the fusion.
+        """
+        if not (self.draft and tokens):
+            return 0.0
+        each = total_bytes(self.draft_tensors()) + self.draft_model.state_bytes_read(position, None)
+        return tokens * each - (tokens - 1) * total_bytes(self.draft_fusion.tensors(), "codes") / 2

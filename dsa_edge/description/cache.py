@@ -1,10 +1,13 @@
-"""The layout of one layer's KV cache, and how much of it a row reads."""
+"""The KV cache of an attention block, with its router's sketches."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, cast, get_args
 
-from dsa_edge.description.tensors import TensorSpec, TensorSpecs, total_bytes
+import numpy as np
+
+from dsa_edge.description.state import Entry, StateLayout
+from dsa_edge.description.tensors import Tensors, TensorSpec, TensorSpecs, total_bytes
 from dsa_edge.errors import DsaEdgeError
 
 TILE = 8  # keys that the router takes or leaves together
@@ -12,7 +15,9 @@ FORCED_TILES = 3  # the first tile and the last two are read on top of the budge
 POOL = 4  # keys that the pooled router averages into one sketch
 RANK = 16  # INT8 values in a sketch of the projected router
 MARGIN = 1024  # positions that a sliding layer's cache holds beyond its window
-UP_TO = "_up_to_"  # in the name of a size of the graph, it comes before that size's limit
+WARP_HEADS = 8  # query heads that one warp of the attention kernels serves
+_MAX_GROUP = 16  # this and the next are the limits of attention.cuh
+_MAX_HEAD_SIZE = 256
 
 CacheType: TypeAlias = Literal["float16", "int8"]
 RouterType: TypeAlias = Literal["none", "projected", "pooled"]
@@ -20,24 +25,22 @@ CACHE_TYPES: dict[str, CacheType] = {"fp16": "float16", "int8": "int8"}  # by th
 
 
 def cache_type(name: str) -> CacheType:
-    if (dtype := CACHE_TYPES.get(name, name)) not in get_args(CacheType):
+    dtype = CACHE_TYPES.get(name, name)
+    if dtype not in get_args(CacheType):
         raise DsaEdgeError(f"There is no cache type {name!r}. Choose one of {', '.join(CACHE_TYPES)}.")
     return cast(CacheType, dtype)
 
 
 def skipped_tiles(position: int, budget: int | None) -> int:
-    """Of a layer that has a router, for the row at `position`."""
+    """Returns the tiles that a router leaves unread for the row at `position`."""
     return max(position // TILE + 1 - budget // TILE - FORCED_TILES, 0) if budget else 0
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    """Each tensor is [slots, KV heads, capacity, width]. A slot holds one sequence.
+class CacheLayout(StateLayout):
+    """A KV cache. With a window it is a ring. In INT8, each key and each value has an FP16 scale of its own."""
 
-    In an INT8 cache, each key and each value has an FP16 scale of its own. With a window the cache is a ring, in which
-    position p lies at p % capacity.
-    """
-
+    heads: int  # of the queries that read it
     kv_heads: int
     head_size: int
     dtype: CacheType = "float16"
@@ -45,12 +48,33 @@ class CacheLayout:
     router: RouterType = "projected"
     margin: int = MARGIN
 
-    def capacity(self, context: Any) -> Any:
-        """The positions that a slot has room for. In a graph, `context` is a name, and the result is one too."""
-        if self.window is None:
-            return context
-        most = self.window + self.margin
-        return f"{context}{UP_TO}{most}" if isinstance(context, str) else min(context, most)
+    @classmethod
+    def of(cls, attributes: Any) -> "CacheLayout":
+        """Reads the layout from the attributes of a node."""
+        sizes = attributes["heads"], attributes["kv_heads"], attributes["head_size"]
+        dtype = get_args(CacheType)[attributes["cache_type"]]
+        return cls(*sizes, dtype, attributes["window"] or None, get_args(RouterType)[attributes["router"]])
+
+    def attributes(self) -> dict[str, int]:
+        """Returns the layout as the attributes of a node."""
+        return {
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "head_size": self.head_size,
+            "cache_type": get_args(CacheType).index(self.dtype),
+            "window": self.window or 0,
+            "router": get_args(RouterType).index(self.router),
+        }
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def rows_per_read(self) -> int:
+        """The rows of a short step that share one read of a slot's cache, unless they are routed."""
+        return max(WARP_HEADS // self.group, 1)
 
     @property
     def sketch_span(self) -> int:
@@ -62,11 +86,23 @@ class CacheLayout:
         """The INT8 values in one sketch."""
         return {"none": 0, "projected": RANK, "pooled": self.head_size}[self.router]
 
-    def tensors(self, slots: Any, capacity: Any) -> TensorSpecs:
-        """`capacity` is that of a layer without a window."""
+    def why_no_kernels(self) -> str | None:
+        if self.group <= _MAX_GROUP and self.head_size <= _MAX_HEAD_SIZE:
+            return None
+        return (
+            f"The GPU kernels take up to {_MAX_GROUP} query heads per KV head, of size up to {_MAX_HEAD_SIZE}; "
+            f"this model has {self.group} of size {self.head_size}."
+        )
 
+    def capacity(self, context: Any) -> Any:
+        if self.window is None:
+            return context
+        most = self.window + self.margin
+        return f"{context}_up_to_{most}" if isinstance(context, str) else min(context, most)
+
+    def tensors(self, slots: Any, context: Any) -> TensorSpecs:
         def spec(dtype: str, width: int) -> TensorSpec:
-            return TensorSpec(dtype, (slots, self.kv_heads, self.capacity(capacity), width))
+            return TensorSpec(dtype, (slots, self.kv_heads, self.capacity(context), width))
 
         vectors = spec("int32", self.head_size // 4) if self.dtype == "int8" else spec("float16", self.head_size)
         specs = {"keys": vectors, "values": vectors}
@@ -76,9 +112,29 @@ class CacheLayout:
             specs["sketches"] = spec("int32", self.sketch_width // self.sketch_span // 4)
         return specs
 
+    def entries(self) -> dict[str, Entry]:
+        entries = dict.fromkeys(("keys", "values"), Entry(self.kv_heads, self.head_size))
+        if self.router != "none":
+            entries["sketches"] = Entry(self.kv_heads, self.sketch_width, self.sketch_span)
+        return entries
+
+    def as_entries(self, stored: Tensors) -> Tensors:
+        entries = {name: stored[name] for name in ("keys", "values")}
+        if self.dtype == "int8":
+            with np.errstate(invalid="ignore"):
+                for index, name in enumerate(entries):
+                    levels = stored[name].view(np.uint8).astype(np.float32) - 128
+                    entries[name] = levels * stored["cache_scales"][..., index, None]
+        if self.router != "none":
+            count = stored["keys"].shape[1] // self.sketch_span
+            levels = stored["sketches"].view(np.int8).reshape(self.kv_heads, -1)
+            entries["sketches"] = levels[:, : count * self.sketch_width].reshape(self.kv_heads, count, self.sketch_width)
+        return {name: array.swapaxes(0, 1) for name, array in entries.items()}
+
     def bytes_read(self, position: int, budget: int | None) -> int:
-        """The keys and values that the row at `position` attends to and, once the router works, every sketch."""
-        (entry, sketch), keys = self._position_bytes, min(position + 1, self.window or position + 1)
+        """Counts the keys and values that the row attends to and, once the router works, every sketch."""
+        entry, sketch = self._position_bytes
+        keys = min(position + 1, self.window or position + 1)
         skipped = skipped_tiles(position, budget)
         if not (sketch and skipped):
             return keys * entry
@@ -86,7 +142,7 @@ class CacheLayout:
 
     @cached_property
     def _position_bytes(self) -> tuple[int, int]:
-        """Of one position's keys and values, and of its sketches."""
+        """The bytes of one position's keys and values, and those of its sketches."""
         specs = self.tensors(1, 1)
         sketch = specs.pop("sketches", None)
         return total_bytes(specs), sketch.nbytes if sketch else 0

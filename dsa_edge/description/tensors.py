@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,16 @@ Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = dict[str, Array]
 Value = TypeVar("Value")
 
+# INT4 codes and their scales, an INT8 table and its scales, an INT8 matrix, RMSNorm's weights, or the router's.
+Role: TypeAlias = Literal["codes", "scales", "table", "table_scales", "levels", "norm", "router", "other"]
+
 
 class TensorSpec(NamedTuple):
-    """Packed bytes are declared as int32, which every TensorRT accepts as a plugin's input."""
+    """A tensor's type, shape and role. Packed bytes are int32, which every TensorRT accepts as a plugin's input."""
 
     dtype: str  # NumPy's name for it
     shape: tuple[Any, ...]  # in a graph, a size that varies is a name
+    role: Role = "other"
 
     @property
     def nbytes(self) -> int:
@@ -26,12 +30,17 @@ class TensorSpec(NamedTuple):
 TensorSpecs: TypeAlias = dict[str, TensorSpec]
 
 
-def floats(*shape: Any) -> TensorSpec:
-    return TensorSpec("float32", shape)
+def floats(*shape: Any, role: Role = "other") -> TensorSpec:
+    return TensorSpec("float32", shape, role)
 
 
-def total_bytes(specs: TensorSpecs) -> int:
-    return sum(spec.nbytes for spec in specs.values())
+def ints(*shape: Any, role: Role = "other") -> TensorSpec:
+    return TensorSpec("int32", shape, role)
+
+
+def total_bytes(specs: TensorSpecs, *roles: Role) -> int:
+    """Sums the sizes of the tensors with any of these roles, or of all if no role is given."""
+    return sum(spec.nbytes for spec in specs.values() if not roles or spec.role in roles)
 
 
 def ceil_div(count: int, size: int) -> int:

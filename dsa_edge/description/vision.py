@@ -9,12 +9,13 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dsa_edge.description.tensors import TensorSpec, TensorSpecs, floats, prefixed, round_up
+from dsa_edge.description.tensors import TensorSpecs, floats, ints, prefixed, round_up
 from dsa_edge.description.weights import GROUP
 from dsa_edge.records import Record
 
 VISION = "vision"  # the prefix of its tensors and its nodes
-POSITION_TABLE, AXIS_FREQUENCIES = "positions.table", "rope.frequencies"
+POSITION_TABLE = "positions.table"
+AXIS_FREQUENCIES = "rope.frequencies"
 
 NormPlace: TypeAlias = Literal["none", "rows", "joined"]  # LayerNorm on each row that is given, or on the joined row
 Gelu: TypeAlias = Literal["none", "tanh", "erf"]
@@ -35,7 +36,7 @@ class DenseSpec:
     def tensors(self) -> TensorSpecs:
         width = self.inputs // self.joins if self.norm == "rows" else self.inputs
         norm = {} if self.norm == "none" else {"norm": floats(width), "norm_bias": floats(width)}
-        matrix = {"levels": TensorSpec("int32", (self.outputs, self.inputs // 4)), "units": floats(self.outputs)}
+        matrix = {"levels": ints(self.outputs, self.inputs // 4, role="levels"), "units": floats(self.outputs)}
         return prefixed(self.name, norm | matrix | {"bias": floats(self.outputs)})
 
 
@@ -64,9 +65,9 @@ class Vision(Record):
     patch: PositiveInt  # pixels along a patch's side
     merge: PositiveInt  # patches along a token's side
     table_side: PositiveInt  # of the square of learned positions, which is stretched over a frame
-    rope: bool = False  # queries and keys also turn by their patch's row and column
+    rope: bool = False  # queries and keys get RoPE by their patch's row and column
     two_stage_connector: bool = False
-    taps: tuple[NonNegativeInt, ...] = ()  # layers whose outputs are added after the model's first layers, in order
+    taps: tuple[NonNegativeInt, ...] = ()  # for DeepStack: layers whose outputs are added after the model's first ones
     token: NonNegativeInt  # stands for an image in the chat template, and for each of its tokens in a prompt
     framing: Tiles | WholeImage
     resample: int = Field(ge=0, le=5)  # Pillow's number for the filter
@@ -83,7 +84,7 @@ class Vision(Record):
 
     @property
     def most_tokens(self) -> int:
-        """Of one frame."""
+        """The most tokens that one frame gives."""
         pixels = self.framing.side**2 if isinstance(self.framing, Tiles) else self.framing.most_pixels
         return pixels // self.token_side**2
 
@@ -93,12 +94,13 @@ class Vision(Record):
 
     @property
     def patch_projection(self) -> DenseSpec:
-        """Its residual is the patches' positions."""
+        """The product that embeds a patch. Its residual is the patch's position embedding."""
         return DenseSpec("patches", self.patch_values, self.hidden, residual=True)
 
     def layer(self, index: int) -> list[DenseSpec]:
-        """Attention comes between the first two."""
-        name, mixed = f"layers.{index}", self.heads * self.head_size
+        """Returns the products of one layer. Attention comes between the first two."""
+        name = f"layers.{index}"
+        mixed = self.heads * self.head_size
         return [
             DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, norm="rows"),
             DenseSpec(f"{name}.out", mixed, self.hidden, residual=True),
@@ -107,10 +109,12 @@ class Vision(Record):
         ]
 
     def connectors(self, outputs: int) -> list[tuple[int, list[DenseSpec]]]:
-        """Each with the layer that it reads. The first gives the embeddings, and the others follow the taps."""
-        joins, connectors = self.merge**2, []
+        """Returns each connector with the layer that it reads. The first gives embeddings, the others DeepStack's."""
+        joins = self.merge**2
+        wide = joins * self.hidden
+        connectors = []
         for index, layer in enumerate((self.layers - 1, *self.taps)):
-            name, wide = f"connectors.{index}", joins * self.hidden
+            name = f"connectors.{index}"
             norm: NormPlace = "joined" if index else "rows"
             if self.two_stage_connector:
                 up = DenseSpec(f"{name}.up", wide, wide, norm, joins, "erf")
@@ -124,13 +128,8 @@ class Vision(Record):
         return [self.patch_projection, *layers, *(spec for _, stages in self.connectors(outputs) for spec in stages)]
 
     def tensors(self, outputs: int) -> TensorSpecs:
-        """`outputs` is the model's hidden size."""
+        """Returns the encoder's weights, for a model whose hidden size is `outputs`."""
         specs = {POSITION_TABLE: floats(self.table_side, self.table_side, self.hidden)}
         specs |= {AXIS_FREQUENCIES: floats(2, self.head_size // 2)} if self.rope else {}
         specs |= {name: spec for product in self.products(outputs) for name, spec in product.tensors().items()}
         return prefixed(VISION, specs)
-
-
-def of_vision(name: str) -> bool:
-    """Whether a tensor or a node is the vision encoder's."""
-    return name.startswith(f"{VISION}.")

@@ -1,20 +1,27 @@
-"""The weight format: INT4 matrices with a scale for each group of inputs, and INT8 tables.
+"""The weight format, and the projections and the head that are stored in it.
 
 docs/bundle-format.md lists every tensor.
 """
 
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, floats
+from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, floats, ints, prefixed, round_up
 from dsa_edge.records import Record
 
 GROUP = 32  # inputs that share one INT4 scale
 ZERO_POINT = 8  # a weight is (code - ZERO_POINT) * scale
 INT8_LIMIT = 127
+BUCKETS = 1024  # tokens that the head rescores, unless the architecture says otherwise
 
 ScaleType: TypeAlias = Literal["float16", "int8"]
+# Each pair of outputs (gate, up) becomes the SiLU or the GELU of gate, times up.
+GluType: TypeAlias = Literal["swiglu", "geglu"]
+ActivationType: TypeAlias = Literal["none", GluType]
+SCALE_TYPES: tuple[ScaleType, ...] = get_args(ScaleType)
+ACTIVATIONS: tuple[ActivationType, ...] = get_args(ActivationType)
 
 
 class WeightFormat(Record):
@@ -23,11 +30,15 @@ class WeightFormat(Record):
     scale_type: ScaleType = "float16"
 
     def tensors(self, inputs: int, outputs: int) -> TensorSpecs:
-        codes, groups = TensorSpec("int32", (inputs, outputs // 8)), inputs // GROUP
+        codes = ints(inputs, outputs // 8, role="codes")
+        groups = inputs // GROUP
         if self.scale_type == "int8":
-            scales = TensorSpec("int32", (groups, outputs // 4))
-            return {"codes": codes, "scales": scales, "scale_units": floats(outputs)}
-        return {"codes": codes, "scales": TensorSpec("float16", (groups, outputs))}
+            return {"codes": codes, "scales": ints(groups, outputs // 4, role="scales"), "scale_units": floats(outputs)}
+        return {"codes": codes, "scales": TensorSpec("float16", (groups, outputs), "scales")}
+
+    def attributes(self) -> dict[str, int]:
+        """Returns the format as the attributes of a node."""
+        return {"scale_type": SCALE_TYPES.index(self.scale_type)}
 
     def pack_scales(self, scales: Array) -> Tensors:
         """Rounds float [groups, outputs] scales to the stored type."""
@@ -48,8 +59,55 @@ class WeightFormat(Record):
         return dequantize(tensors[f"{name}.codes"], self.unpack_scales(tensors, name))
 
 
+@dataclass(frozen=True)
+class Projection:
+    """A gated INT4 product, with what comes directly before and after it."""
+
+    name: str  # within its layer
+    inputs: int
+    outputs: int
+    format: WeightFormat
+    norm: bool = False  # its input passes through RMSNorm
+    activation: ActivationType = "none"
+    residual: bool = False  # its output is added to the residual stream
+    post_norm: bool = False  # its output passes through RMSNorm before that
+
+    def tensors(self) -> TensorSpecs:
+        specs = {"norm": floats(self.inputs, role="norm")} if self.norm else {}
+        specs |= self.format.tensors(self.inputs, self.outputs)
+        specs |= {"mean": floats(self.inputs), "saliency": floats(self.inputs), "bias": floats(self.outputs)}
+        if self.post_norm:
+            specs["post_norm"] = floats(self.outputs, role="norm")
+        return prefixed(self.name, specs)
+
+
+@dataclass(frozen=True)
+class Head:
+    """The LM head. It scores every token in INT4, then rescores each bucket's best token from an INT8 table."""
+
+    hidden: int
+    vocabulary: int
+    format: WeightFormat
+    table: str  # the name of that table
+    buckets: int
+    gated: bool = False  # the INT4 scan can drop inputs, as a projection does
+    name: str = "head"
+
+    @property
+    def outputs(self) -> int:
+        """The columns of the scan, which is padded to whole groups."""
+        return round_up(self.vocabulary, GROUP)
+
+    def tensors(self) -> TensorSpecs:
+        specs = self.format.tensors(self.hidden, self.outputs)
+        specs |= {"norm": floats(self.hidden, role="norm"), "mean": floats(self.hidden), "bias": floats(self.outputs)}
+        if self.gated:
+            specs["saliency"] = floats(self.hidden)
+        return prefixed(self.name, specs)
+
+
 def table_tensors(tokens: int, hidden: int) -> TensorSpecs:
-    return {"rows": TensorSpec("int32", (tokens, hidden // 4)), "row_scales": floats(tokens)}
+    return {"rows": ints(tokens, hidden // 4, role="table"), "row_scales": floats(tokens, role="table_scales")}
 
 
 def to_int8(values: Array, axis: int) -> tuple[Array, Array]:

@@ -1,0 +1,93 @@
+"""The base of every kind of block. A block reads the residual stream, and adds its result to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from dsa_edge.description.state import StateLayout
+from dsa_edge.description.tensors import TensorSpecs, prefixed
+from dsa_edge.description.weights import Projection, WeightFormat
+from dsa_edge.records import Record
+
+
+class Builder(Protocol):
+    """Adds a block's nodes to a graph."""
+
+    stream: str  # the residual stream so far
+    epsilon: float  # of RMSNorm
+
+    def local(self, name: str) -> str:
+        """Returns the graph's name for a tensor of the layer that is being built."""
+
+    def shared(self, name: str) -> str:
+        """Returns the graph's name for a tensor that layers share."""
+
+    def add(self, op: str, name: str, wiring: Mapping[str, str], attributes: Mapping[str, Any]) -> Mapping[str, str]:
+        """Adds a node, and returns the names of its tensors.
+
+        A tensor that `wiring` leaves out is the row input of that name, or else is named after the node.
+        """
+
+    def project(self, projection: Projection, x: str, threshold: str | None = None) -> str:
+        """Adds a projection of `x`, and returns its output. A `threshold` replaces the row's, and may drop all of x."""
+
+
+class Block(Record, ABC):
+    """A block owns its matrices and their format, its state, its nodes and its costs.
+
+    A new kind is one module of `dsa_edge.description.blocks`, and one of the same name in `dsa_edge.export.model.blocks`.
+    """
+
+    part: ClassVar[str]  # under which its weights are reported
+
+    kind: str
+    layer: NonNegativeInt
+    hidden: PositiveInt
+    format: WeightFormat = WeightFormat()
+    post_norm: bool = False  # its result passes through RMSNorm before it joins the stream
+
+    @property
+    def prefix(self) -> str:
+        """The start of its tensors' names. The blocks of a layer share it."""
+        return f"layers.{self.layer}"
+
+    @property
+    @abstractmethod
+    def projections(self) -> tuple[Projection, ...]:
+        """Its gated INT4 matrices, in the order in which they run."""
+
+    @property
+    def state(self) -> StateLayout | None:
+        """What it keeps between steps. Its tensors belong to the node that has the block's `kind` as its name."""
+        return None
+
+    @abstractmethod
+    def add_nodes(self, builder: Builder) -> None: ...
+
+    def own_tensors(self) -> TensorSpecs:
+        """Returns its weights beside those of its projections, by their names within the layer."""
+        return {}
+
+    def shared_tensors(self) -> TensorSpecs:
+        """Returns the weights that it shares with other layers."""
+        return {}
+
+    def tensors(self) -> TensorSpecs:
+        """Returns all its weights, by their names in a bundle."""
+        specs = self.own_tensors()
+        for projection in self.projections:
+            specs |= projection.tensors()
+        return self.shared_tensors() | prefixed(self.prefix, specs)
+
+    def prefill_products(self, prompt: int) -> float:
+        """Returns the multiply-adds for the mean token of a prompt of this length."""
+        return sum(projection.inputs * projection.outputs for projection in self.projections)
+
+    def why_no_kernels(self) -> str | None:
+        """Says which of its sizes the GPU kernels do not take, if any."""
+        return None
+
+    def _output(self, name: str, inputs: int) -> Projection:
+        return Projection(name, inputs, self.hidden, self.format, residual=True, post_norm=self.post_norm)

@@ -1,0 +1,1 @@
+"""The kinds of block, one in each module."""

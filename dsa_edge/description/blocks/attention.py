@@ -1,0 +1,91 @@
+"""Causal self-attention with RoPE, over a KV cache that a router reads sparsely."""
+
+from typing import ClassVar, Literal, TypeAlias
+
+from pydantic import Field, PositiveInt
+
+from dsa_edge.description.block import Block, Builder
+from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
+from dsa_edge.description.tensors import TensorSpecs, floats
+from dsa_edge.description.weights import Projection
+
+FREQUENCIES = "rope.frequencies"
+ROPE_AXES = "rope.axes"  # 1 for each pair of channels that rotates by an image token's row, and then by its column
+
+RopeTable: TypeAlias = Literal["frequencies", "sliding", "none"]  # the usual one, that of sliding layers, and zeros
+
+
+class Attention(Block):
+    part: ClassVar[str] = "attention"
+
+    kind: Literal["attention"] = "attention"
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    head_norms: bool = False  # each query and each key passes through RMSNorm before RoPE
+    rope_table: RopeTable = "frequencies"
+    rope_axes: bool = False  # multimodal RoPE: some pairs of channels also rotate by an image token's row or column
+    window: PositiveInt | None = None  # of sliding attention, which has no router
+    window_margin: int = Field(default=MARGIN, ge=64)  # positions that the cache holds beyond the window
+    router: Literal["projected", "pooled"] = "projected"
+    cache_type: CacheType = "float16"
+
+    @property
+    def projections(self) -> tuple[Projection, Projection]:
+        outputs = (self.heads + 2 * self.kv_heads) * self.head_size
+        qkv = Projection("qkv", self.hidden, outputs, self.format, norm=True)
+        return qkv, self._output("out", self.heads * self.head_size)
+
+    @property
+    def state(self) -> CacheLayout:
+        sizes = self.heads, self.kv_heads, self.head_size
+        router = "none" if self.window else self.router
+        return CacheLayout(*sizes, self.cache_type, self.window, router, self.window_margin)
+
+    @property
+    def frequencies(self) -> str:
+        """The name of its RoPE table."""
+        return f"rope.{self.rope_table}"
+
+    def add_nodes(self, builder: Builder) -> None:
+        qkv, out = self.projections
+        wiring = {name.replace(".", "_"): builder.local(name) for name in self.router_tensors()}
+        wiring["qkv"] = builder.project(qkv, builder.stream)
+        wiring["frequencies"] = builder.shared(self.frequencies)
+        wiring["rope_axes"] = builder.shared(ROPE_AXES)
+        flags = {"head_norms": int(self.head_norms), "rope_axes": int(self.rope_axes), "epsilon": builder.epsilon}
+        mixed = builder.add("SparseAttention", builder.local(self.kind), wiring, self.state.attributes() | flags)
+        builder.project(out, mixed["y"])
+
+    def router_tensors(self) -> TensorSpecs:
+        """Returns the router's weights: a matrix for each head if it is projected, and a vector if it is pooled."""
+        if self.window:
+            return {}
+        width = self.state.sketch_width
+        each = (self.head_size, width) if self.router == "projected" else (self.head_size,)
+        return {
+            "router.query": floats(self.heads, *each, role="router"),
+            "router.key": floats(self.kv_heads, *each, role="router"),
+            "router.bias": floats(self.kv_heads, width, role="router"),
+        }
+
+    def own_tensors(self) -> TensorSpecs:
+        specs = self.router_tensors()
+        if self.head_norms:
+            specs["attention.head_norms"] = floats(2, self.head_size, role="norm")
+        return specs
+
+    def shared_tensors(self) -> TensorSpecs:
+        specs = {self.frequencies: floats(self.head_size // 2)}
+        if self.rope_axes:
+            specs[ROPE_AXES] = floats(2, self.head_size // 2)
+        return specs
+
+    def prefill_products(self, prompt: int) -> float:
+        """Counts attention's own too. Prefill is not routed, so only a window limits its keys."""
+        most = min(prompt, self.window or prompt)
+        mean_keys = most * (1 - most / (2 * prompt))
+        return super().prefill_products(prompt) + 2 * self.heads * self.head_size * mean_keys
+
+    def why_no_kernels(self) -> str | None:
+        return self.state.why_no_kernels()
