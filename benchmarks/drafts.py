@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from dsa_edge.backends.plan import MemoryPlan
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.select import open_backend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
@@ -21,8 +21,8 @@ from dsa_edge.cli.options import PATH, together
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.builder import remake_graph
-from dsa_edge.ops.launching import FEW_ROWS
-from dsa_edge.ops.sample import Draw
+from dsa_edge.description.state import FEW_ROWS
+from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import MOST_GUESSES, DraftStep, Row, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.model import Model
@@ -47,7 +47,7 @@ def main() -> None:
 def run_step(backend: Backend, rows: list[Row], guesses: int = 0) -> None:
     """As generation does."""
     then = DraftStep(rows[0].position, guesses) if guesses else None
-    sampled = backend.next_tokens(rows, [Draw()] * len(rows), then)
+    sampled = backend.next_tokens(rows, [Sampling()] * len(rows), then)
     tokens = list(map(sampled.token, range(len(rows))))
     if then and not sampled.guess:
         backend.guess(tokens[:2], then)
@@ -64,7 +64,7 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
     bundle = None if model in SHAPES else open_bundle(Path(model))
     shape = bundle.manifest.architecture if bundle else as_exported(model).with_draft(8192)
     graph, context = bundle.graph if bundle else random_graph(shape), position + 4 * FEW_ROWS
-    with closing(open_backend(backend, graph, shape, context, bundle=bundle, **where)) as running:
+    with closing(open_backend(backend, graph, context, bundle=bundle, **where)) as running:
         benchmark = Benchmark(running, shape.vocabulary, position)
         gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
         running.prefill(list(range(position)), 0, following=0)
@@ -97,7 +97,7 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
     click.echo(
         "Prompts, temperature, way: tokens a step, MB a token, tokens/s, speed, same answers, tokens it can guess"
     )
-    with closing(open_backend(backend, bundle.graph, shape, CONTEXT, bundle=bundle, **where)) as running:
+    with closing(open_backend(backend, bundle.graph, CONTEXT, bundle=bundle, **where)) as running:
         for count, guesses in product(range(1, FEW_ROWS + 1), range(1 + MOST_GUESSES * bool(shape.draft))):
             run_step(running, [Row(0, at) for at in range(count)], guesses)
         model = cache(lambda speculate: Model(bundle, prompts, Sparsity(), running, speculate=speculate))

@@ -10,7 +10,7 @@ from benchmarks.fit_board_model import POINTS, read_points
 from benchmarks.fit_kernel_model import H100_MHZ, MODELS, cost_of, exported, sized
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.select import open_gpu
-from dsa_edge.backends.starved import StarvedBackend
+from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH

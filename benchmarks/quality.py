@@ -15,7 +15,7 @@ import click
 import numpy as np
 from quality_results import THEIRS, Point, Series, draw, read_results, resume, save, show
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.select import BACKENDS, open_on_bundle
 from dsa_edge.bundle.manifest import Source
 from dsa_edge.bundle.store import open_bundle

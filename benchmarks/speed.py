@@ -16,7 +16,7 @@ import yaml
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.driver import DriverGpu
 from dsa_edge.backends.select import open_gpu
-from dsa_edge.backends.starved import StarvedBackend
+from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
@@ -24,7 +24,7 @@ from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark, gpu_use
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.sample import Draw
+from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import Row as StepRow
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.sampling import Sampler
@@ -52,7 +52,7 @@ def our_rows(
     name: str, graph: Graph, shape: Architecture, sms: int | None, contexts: list[int], breakdown: bool
 ) -> Iterator[Row]:
     gpu = open_gpu(sms)
-    with closing(CudaBackend(graph, shape, max(*contexts, PREFILL) + STEPS, gpu)) as backend:
+    with closing(CudaBackend(graph, max(*contexts, PREFILL) + STEPS, gpu)) as backend:
         where = {"gpu": gpu.name, "sms": gpu.sms, "shape": name}
         for context in contexts:
             benchmark = Benchmark(backend, shape.vocabulary, context, sampler())
@@ -150,7 +150,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
 
     shape, rows = as_exported(name), []
     graph, peer, gpu = random_graph(shape), TorchPeer(shape, starved=True), open_gpu(sms)
-    with closing(StarvedBackend(graph, shape, max(contexts) + PEER_STEPS, gpu)) as backend:
+    with closing(StarvedBackend(graph, max(contexts) + PEER_STEPS, gpu)) as backend:
         for context in contexts:
             benchmark, peer_run = (
                 Benchmark(backend, shape.vocabulary, context, sampler()),
@@ -183,7 +183,7 @@ def wait(sms: int) -> None:
     shape, rows = as_exported("llama-3.2-1b"), []
     graph = random_graph(shape)
     for blocking in (False, True):
-        with closing(CudaBackend(graph, shape, 32 + STEPS, DriverGpu(sms, blocking))) as backend:
+        with closing(CudaBackend(graph, 32 + STEPS, DriverGpu(sms, blocking))) as backend:
             benchmark = Benchmark(backend, shape.vocabulary, 32, sampler())
             cpu, wall = time.process_time(), time.perf_counter()
             speed = benchmark.measure(Sparsity(), STEPS, RUNS)
@@ -229,10 +229,10 @@ def step(name: str, context: int, sms: int | None) -> None:
 
     shape = as_exported(name)
     graph = random_graph(shape)
-    with closing(CudaBackend(graph, shape, context + STEPS, open_gpu(sms))) as backend:
+    with closing(CudaBackend(graph, context + STEPS, open_gpu(sms))) as backend:
         sparsity = sparsity_of("adaptive", Benchmark(backend, shape.vocabulary, context, sampler()))
         driver.cuProfilerStart()
-        _, rate = backend.next_token(1, context, sparsity, Draw())
+        _, rate = backend.next_token(1, context, sparsity, Sampling())
         driver.cuProfilerStop()
         (scanned,) = backend.step([StepRow(1, context, sparsity, logits=True)]).head_rates
     read = weight_bytes_read(shape, rate, scanned) + cache_bytes_read(shape, context, sparsity.budget_at(context))

@@ -210,7 +210,7 @@ def speed(bundle: Path, sms: int | None, reference: str | None, runs: int) -> No
         gpu = open_gpu(sms)
         times = timed(partial(peer_first_token, theirs, gpu.stream), fresh_frames((512, 512)), runs)
         rows.append(("transformers, 512 x 512, low", *times))
-        backend = CudaBackend(opened.graph, opened.manifest.architecture, 4096, gpu)
+        backend = CudaBackend(opened.graph, 4096, gpu)
         model = dsa_edge.Model(opened, Prompts(opened), opened.manifest.sparsity(), backend)
     else:
         model = dsa_edge.load(bundle, backend="onnxruntime")

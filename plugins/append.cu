@@ -42,8 +42,9 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   const int in_row = is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv;
   qkv += (row * (heads + 2 * kv_heads) + in_row) * HEAD_SIZE;
   if (vector > GROUP_HEADS) {
-    const size_t cached = control[row].cache_entry(kv, kv_heads, capacity);
-    store_cached(values + cached * CACHED_WORDS, cache_scales + 2 * cached + 1, qkv);
+    const Control step = control[row];
+    const size_t cached = step.cache_entry(kv, kv_heads, capacity);
+    if (!step.padding()) store_cached(values + cached * CACHED_WORDS, cache_scales + 2 * cached + 1, qkv);
     if (lane < 2) tickets[2 * (row * kv_heads + kv) + lane] = 0;  // for route.cu and attend.cu
     return;
   }
@@ -88,6 +89,7 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   __syncwarp();
 
   const size_t cached = step.cache_entry(kv, kv_heads, capacity);
+  if (!is_query && step.padding()) return;
   if (is_query)
     store_halves(queries + query * PAIRS, rotated, LOG2_E * rsqrtf(HEAD_SIZE));
   else
@@ -124,7 +126,7 @@ extern "C" __global__ void pool(const Control* __restrict__ control, const u32* 
                                 const float* __restrict__ router_bias, signed char* sketches, int capacity) {
   const Control step = control[blockIdx.x];
   const int kv = blockIdx.y, channel = threadIdx.x, weight = kv * HEAD_SIZE + channel;
-  if (step.position % POOL != POOL - 1 || channel >= HEAD_SIZE) return;
+  if (step.padding() || step.position % POOL != POOL - 1 || channel >= HEAD_SIZE) return;
   const size_t first = step.cache_start(kv, gridDim.y, capacity) + step.position - (POOL - 1);
   float sum = 0;
   for (size_t at = first; at < first + POOL; ++at) {

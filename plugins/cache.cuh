@@ -28,11 +28,8 @@ constexpr float LARGEST_HALF = 65504.f;
 // Beyond FP16's range a value saturates, so the cache never holds an infinity.
 DEVICE float saturated(float value) { return fminf(fmaxf(value, -LARGEST_HALF), LARGEST_HALF); }
 
-// This is one row of the graph's `control` input. It lives on the device, so one captured graph serves every step.
-struct alignas(16) Control {
-  int slot, position, rope_position;
-  int budget;  // keys that attention reads, beyond the forced tiles
-
+// This is what a row's control means for attention.
+struct Control : RowControl {
   DEVICE int oldest() const { return WINDOW ? max(position - WINDOW + 1, 0) : 0; }
   DEVICE int tiles() const { return position / TILE + 1 - oldest() / TILE; }
   DEVICE int tiles_to_read() const { return ROUTER ? min(tiles(), budget / TILE + FORCED_TILES) : tiles(); }

@@ -12,6 +12,15 @@ constexpr float LOWEST = -1e30f;  // stands for minus infinity, but differences 
 
 constexpr float SUBNORMAL = 1.f / (1 << 24);  // a small integer, read as the bits of an FP16, is itself times this
 
+// This is one row of the graph's `control` input. It lives on the device, so one captured graph serves every step.
+struct alignas(16) RowControl {
+  int slot, position, rope_position;
+  int budget;  // keys that attention reads, beyond the forced tiles
+
+  // Padding only fills a run, after its real rows. It has the slot and the position of the last, and writes no state.
+  DEVICE bool padding() const { return rope_position < 0; }
+};
+
 DEVICE int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 template <typename T>

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.running import advance, prefill, score
 from dsa_edge.bundle.manifest import EncodedFrame, Expected
 from dsa_edge.description.cache import TILE
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array
-from dsa_edge.ops.launching import FEW_ROWS
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 
 MAX_KL = 0.02  # FP16 operands cost a hundredth of this, and the CPU's INT8 ones a tenth
 MAX_RATE_ERROR = 0.01
@@ -38,23 +40,25 @@ class Agreement:
 
 
 def check_outputs(backend: Backend, expected: Expected) -> Agreement:
-    """Rounding flips gates, so values are compared dense, and the gate by what it counts."""
-    tokens, first = expected.tokens, len(expected.tokens) - len(expected.likeliest) + 1
-    rows = [backend.prefill(tokens[:first], 0)]
-    rows += [backend.decode(tokens[at], at, Sparsity())[0] for at in range(first, len(tokens))]
-    later = [Row(tokens[at], at, logits=True) for at in range(first, len(tokens))]
-    steps = [later[:2], later[2:FEW_ROWS]]
-    few = [row for some in steps if some for row in backend.step(some).logits]
-    kl = float(np.max([_kl(logits, expected) for logits in (rows, [rows[0], *few, *rows[1 + len(few) :]])]))
+    """Compares a back end with the stored outputs: by value when dense, and by count when gated, as rounding flips gates."""
+    tokens = expected.tokens
+    first = len(tokens) - len(expected.likeliest) + 1
+    later = [Span([token], at, logits=[0]) for at, token in enumerate(tokens[first:], first)]
+    kls = []
+    for steps in ([], [later[:2], later[2:FEW_ROWS]]):
+        steps += [[row] for row in later[sum(map(len, steps)) :]]
+        logits = [prefill(backend, tokens[:first])]
+        logits += [row for batch in steps if batch for row in advance(backend, *batch).logits]
+        kls.append(_kl(logits, expected))
     gated = Sparsity(expected.threshold)
-    together = backend.score(tokens, 1, gated)[1][1:]
-    singly = [backend.decode(tokens[at], at, gated)[1] for at in range(1, len(tokens))]
+    together = score(backend, tokens, 1, gated)[1][1:]
+    singly = [advance(backend, Span([token], at, gated)).rates[0] for at, token in enumerate(tokens)][1:]
     rate_error = max(abs(float(np.mean(rates)) - expected.activation_rate) for rates in (together, singly))
-    return Agreement(kl, rate_error, _encoder_error(backend, expected.frame) if expected.frame else None)
+    return Agreement(float(np.max(kls)), rate_error, _encoder_error(backend, expected.frame) if expected.frame else None)
 
 
 def pattern_features(encode: Callable[[Array], Array], side: int) -> Array:
-    """[tokens, channels], for a square of coloured bars over a grey ramp."""
+    """Returns [tokens, channels] for a square of coloured bars over a grey ramp."""
     rows, columns, colours = np.indices((side, side, 3))
     bars = (8 * columns // side >> colours) % 2
     features = encode((128 * bars + 127 * rows // side).astype(np.uint8))
@@ -62,12 +66,13 @@ def pattern_features(encode: Callable[[Array], Array], side: int) -> Array:
 
 
 def routed_states(backend: Backend, expected: Expected) -> Array:
-    """Hidden states with gate and router both at work, from a step of many rows, one of a few, and one of a single row.
+    """Returns hidden states with gate and router at work, from a step of many rows, one of a few, and a single row.
 
     Back ends that share kernels give the same bits.
     """
-    rows = [Row(token, at, Sparsity(expected.threshold, TILE), state=True) for at, token in enumerate(expected.tokens)]
-    return np.concatenate([backend.step(some).states for some in (rows[:-3], rows[-3:-1], rows[-1:])])
+    span = Span(expected.tokens, 0, Sparsity(expected.threshold, TILE))
+    ends = 0, len(span.tokens) - 3, len(span.tokens) - 1, len(span.tokens)
+    return np.concatenate([advance(backend, span.part(*part), hidden=True).hidden for part in pairwise(ends)])
 
 
 def _encoder_error(backend: Backend, stored: EncodedFrame) -> float:
@@ -82,6 +87,6 @@ def _kl(logits: list[Array], expected: Expected) -> float:
     return float((wanted * np.log(wanted / got)).sum(axis=1).mean())
 
 
-def _with_rest(chances: Array) -> Array:
-    """All the other tokens count as one more outcome."""
-    return np.concatenate([chances, 1 - chances.sum(axis=1, keepdims=True)], axis=1).clip(1e-12)
+def _with_rest(probabilities: Array) -> Array:
+    """Adds all the other tokens as one more outcome."""
+    return np.concatenate([probabilities, 1 - probabilities.sum(axis=1, keepdims=True)], axis=1).clip(1e-12)

@@ -1,162 +1,110 @@
 """The `cuda` back end: the operators' launchers in order, with a step of a few rows as one captured CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
 import numpy as np
 
 from dsa_edge.backends import timing
-from dsa_edge.backends.cuda_draft import CudaDraft
-from dsa_edge.backends.cuda_encoder import CudaEncoder
-from dsa_edge.backends.entries import as_entries
+from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, queue
 from dsa_edge.backends.gpu import Gpu
-from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, Footprint, OutOfGpuMemoryError, check_fit, megabytes
+from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, OutOfGpuMemoryError, check_fit, megabytes
 from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS, MemoryPlan
 from dsa_edge.backends.staging import InputStaging
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU
-from dsa_edge.backends.stepping import SteppingBackend
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.tensors import Array, Tensors, prefixed
+from dsa_edge.description.cache import TILE
+from dsa_edge.description.state import FEW_ROWS, StateLayout
+from dsa_edge.description.tensors import Array, Tensors, TensorSpec, prefixed, round_up
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS, for_context
-from dsa_edge.ops.copy_prefix import copy_prefix_launch
+from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launch, is_memory_bound
-from dsa_edge.ops.sample import RESULT, Draw, read_result, sample_launch
-from dsa_edge.ops.step import DraftStep, Guess, PromptRows, Row, SampledStep, Sparsity, StepResult
+from dsa_edge.ops.launching import Buffer, Launch, copy_launch
+from dsa_edge.ops.operators.draft import draft_inputs
+from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample_launch
+from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, wanted_logits
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
 
 
-class CudaBackend(SteppingBackend):
+class CudaBackend(Backend):
     """All memory is allocated, and a prompt and a lone row have run once, by the time the constructor returns."""
 
     name = "cuda"
+    _mixes_slots = True
 
-    def __init__(
-        self, graph: Graph, shape: Architecture, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1
-    ) -> None:
-        super().__init__(shape, context, slots)
-        self._gpu, self.device = gpu, f"{gpu.name}, {gpu.sms} SMs"
-        check_fit(lambda length: self._make_plan(graph, length).footprint, context, gpu.free_bytes(), reserve)
-        self._plan = plan = self._make_plan(graph, context)
-        chunk = plan.rows if gpu.sms > _FEW_SMS else min(plan.rows, PREFILL_ROWS // 2)
-        self.footprint, self.prefill_rows = plan.footprint, min(chunk, self._rings.margin or chunk)
-        self._base = self._allocate(graph)
-        self.step_costs = BOUND_BY_MEMORY if is_memory_bound(gpu) else ON_A_GPU
-        self._launches = lru_cache(maxsize=16)(partial(plan.launches, gpu, self._base))
-        for name, offset, piece in for_context(graph, shape, context).pieces(evict=gpu.integrated):
+    def __init__(self, graph: Graph, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1) -> None:
+        super().__init__(graph, context, slots)
+        architecture = graph.architecture
+        self._graph = graph
+        self._gpu = gpu
+        self.device = f"{gpu.name}, {gpu.sms} SMs"
+        check_fit(lambda length: self._make_plan(length).footprint, context, gpu.free_bytes(), reserve)
+        self._plan = plan = self._make_plan(context)
+        self.footprint = plan.footprint
+        self._run_rows = plan.rows
+        self.prefill_rows = min(plan.rows, self._ring_margin, PREFILL_ROWS if gpu.sms > _FEW_SMS else PREFILL_ROWS // 2)
+        self._base = self._allocate()
+        self.step_costs = BOUND_BY_MEMORY if gpu.memory_bound else ON_A_GPU
+        self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))
+        for name, offset, piece in graph.for_context(context).pieces(evict=gpu.integrated):
             gpu.upload(self._address(name) + offset, piece)
             gpu.synchronize()
 
-        self._inputs = InputStaging(gpu, self._base, plan, shape, graph.weights)
-        self._states = gpu.pinned(4 * FEW_ROWS * shape.hidden).view(np.float32).reshape(FEW_ROWS, -1)
-        self._logits = gpu.pinned(4 * shape.vocabulary).view(np.float32)[None]
-        self._head_reads = gpu.pinned(4 * MAX_LOGIT_ROWS).view(np.float32)
+        self._inputs = InputStaging(gpu, self._base, plan, graph)
+        self._hidden = self._pinned_floats(FEW_ROWS, architecture.hidden)
+        self._logits = self._pinned_floats(MAX_LOGIT_ROWS, architecture.vocabulary)
+        self._no_logits = self._logits[:0]
+        self._head_reads = self._pinned_floats(MAX_LOGIT_ROWS)
         self._head_reads[:] = self._head_weights  # all of them, unless the head is gated
-        self._reads = gpu.pinned(4 * plan.rows).view(np.float32)
-        self._results = gpu.pinned(FEW_ROWS * RESULT.size).reshape(FEW_ROWS, -1)
+        self._reads = self._pinned_floats(plan.rows)
+        self._sampled = gpu.pinned(FEW_ROWS * RESULT.size)
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
-        if shape.draft:
-            self._draft = CudaDraft(gpu, self._base, plan)
-        if shape.vision:
-            self._encoder = CudaEncoder(gpu, self._base, plan, shape.vision)
+        if architecture.draft:
+            self._drafter = CudaDrafter(gpu, self._base, plan, graph.drafter)
+        if architecture.vision:
+            self._encoder = CudaEncoder(gpu, self._base, plan, graph.encoder, architecture.vision)
 
         # Every path runs once now, so that every kernel is compiled and loaded before the first prompt.
-        self.prefill([0], 0, following=0 if shape.draft else None)
-        self._inputs.write([Row(0, 0)], [0], profiled=True, draws=[Draw()])
-        self._queue_sampled()
-        gpu.synchronize()
-        self._decode, self._decode_sampled = gpu.capture(self._queue_decode), gpu.capture(self._queue_sampled)
-
-    def prefill(
-        self,
-        tokens: Sequence[int],
-        start: int,
-        slot: int = 0,
-        following: int | None = None,
-        images: PromptRows | None = None,
-    ) -> Array:
-        """The kernels for many rows give a row the same bits whatever runs with it, and those for few rows round
-        differently. So a short run is padded with copies of its last row, which write the same values again."""
-        self._check_prompt(tokens, start, slot, following)
-        with self._rings.prefilling(slot, start, len(tokens)) as start:
-            for first in range(start, len(tokens), self.prefill_rows):
-                count = max(min(len(tokens) - first, self.prefill_rows), FEW_ROWS + 1)
-                positions = np.arange(first, first + count).clip(max=len(tokens) - 1)
-                if images:
-                    rows = [images.row(tokens[at], at, slot) for at in positions.tolist()]
-                    self._inputs.write(rows, [count - 1], profiled=False)
-                else:
-                    self._inputs.write_prompt(tokens, positions, slot)
-                self._inputs.queue_upload(count)
-                self._queue_graph(count, 1, profiled=False)
-                self._download_head(self._logits)
-                if following is not None:
-                    entries = positions.tolist()
-                    after = [tokens[at + 1] if at + 1 < len(tokens) else following for at in entries]
-                    self._draft.fill_cache(after, entries, slot)
-                self._gpu.synchronize()
-                self._latest = range(count - 1, count)
-        logits: Array = self._logits[0].copy()
-        return logits
-
-    def next_token(self, token: int, position: int, sparsity: Sparsity, draw: Draw, slot: int = 0) -> tuple[int, float]:
-        rows = [Row(token, position, sparsity, slot)]
-        self._admit(rows)
-        self._inputs.write(rows, [0], profiled=True, draws=[draw])
-        self._decode_sampled()
-        self._gpu.synchronize()
-        self.state, (drawn, reads) = self._states[0], read_result(self._results[0])
-        return drawn, reads / self._layer_weights
-
-    def next_tokens(self, rows: Sequence[Row], draws: Sequence[Draw], then: DraftStep | None = None) -> SampledStep:
-        count = len(rows)
-        if count > FEW_ROWS or self._shape.vocabulary % 4 or len(list(self._runs(rows))) > 1:
-            return super().next_tokens(rows, draws)
-        self._admit(rows)
-        self._inputs.write(rows, list(range(count)), profiled=True, draws=draws)
-        if then:
-            self._check_draft(then, count)
-            self._draft.write([0] * count, range(count), range(then.entry, then.entry + count), rows[0].slot, 0)
-        self._replay(self._queue_sampled, count, then.guesses if then else 0)
-        self._gpu.synchronize()
-        tokens, reads = zip(*map(read_result, self._results[:count]), strict=True)
-        rates, guess = [read / self._layer_weights for read in reads], self._draft.read(then.guesses) if then else None
-        return SampledStep(tokens.__getitem__, self._states[:count], rates, guess)
+        row = Span([0], 0, logits=[0])
+        self.step([row._replace(next_token=0 if architecture.draft else None)], prefill=True)
+        self.step([row])
+        self.step([row], [Sampling()])
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
-        logits, rows = np.empty((len(hidden), self._shape.vocabulary), np.float32), self._plan.rows
-        for at in range(0, len(hidden), rows):
-            some = np.ascontiguousarray(hidden[at : at + rows], np.float32)
+        parts = [self._no_logits]
+        for at in range(0, len(hidden), self._plan.rows):
+            some = np.ascontiguousarray(hidden[at : at + self._plan.rows], np.float32)
             self._gpu.upload(self._address(HIDDEN), some)
-            self._run_head(range(len(some)), [head_threshold] * len(some), logits[at : at + rows])
-        return logits
+            parts += [logits for logits, _ in self._run_head(range(len(some)), [head_threshold] * len(some))]
+        return np.concatenate(parts)
 
-    def cache_entries(self, slot: int = 0) -> Tensors:
+    def state_entries(self, slot: int = 0) -> Tensors:
         entries: Tensors = {}
-        for layer in self._shape.layer_specs:
-            name, layout, stored = f"{layer.name}.{layer.attention.name}", layer.attention.cache, {}
-            for part, spec in layout.tensors(1, self.context).items():
-                stored[part] = np.empty(spec.shape[1:], spec.dtype)
-                self._gpu.download(stored[part], self._address(f"{name}.{part}") + slot * spec.nbytes)
+        for prefix, state in self._graph.decoder.states.items():
+            stored: Tensors = {}
+            for name, spec in state.tensors(1, self.context).items():
+                stored[name] = np.empty(spec.shape[1:], spec.dtype)
+                self._gpu.download(stored[name], self._address(f"{prefix}.{name}") + slot * spec.nbytes)
             self._gpu.synchronize()
-            entries |= prefixed(name, as_entries(layout, stored))
+            entries |= prefixed(prefix, state.as_entries(stored))
         return entries
 
     def read_ceiling(self) -> float:
-        """The bytes per second at which these SMs can read the weights, doing nothing else."""
-        return timing.read_ceiling(self._gpu, self._base, self.footprint.weights, self._results.ctypes.data)
+        """Returns the bytes per second at which these SMs can read the weights, doing nothing else."""
+        weights = self._base + self._plan.first_weight
+        return timing.read_ceiling(self._gpu, weights, self.footprint.weights, self._sampled.ctypes.data)
 
     def step_seconds(self) -> float:
-        """The GPU's own time for the latest `next_token`, which is run again."""
-        return timing.busy_seconds(self._gpu, self._decode_sampled)
+        """Returns the GPU's own time for the latest lone row that it sampled from, which is run again."""
+        return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1, 0))
 
     def step_breakdown(self) -> dict[str, float]:
-        """The same by kernel, and for the INT4 products by projection."""
-        launches = [*self._launches(1, profiled=True), self._sample_launch()]
-        matrices = {self._address(name): name.split(".")[-2] for name in self._plan.bound if name.endswith(".codes")}
+        """Returns that time by kernel, and for the INT4 products by projection."""
+        launches = [*self._launches(1, 1, True), self._sample_launch(1)]
+        labels = {name: projection.name for name, projection in self.architecture.projections.items()}
+        matrices = {self._address(f"{name}.codes"): label for name, label in (labels | {"head": "head"}).items()}
 
         def label(launch: Launch) -> str:
             addresses = (argument.address for argument in launch.arguments if isinstance(argument, Buffer))
@@ -167,129 +115,196 @@ class CudaBackend(SteppingBackend):
     def close(self) -> None:
         self._gpu.close()
 
-    def _copy_prefix(self, source: int, target: int, length: int) -> None:
-        for name, spec in self._plan.caches.items():
-            self._gpu.launch(copy_prefix_launch(self._address(name), spec, source, target, length))
+    def _run(
+        self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None, hidden: bool
+    ) -> StepResult:
+        count = len(sampling)
+        if count == 1 or (0 < count <= FEW_ROWS and self.architecture.vocabulary % 4 == 0):
+            return self._run_sampled(run, sampling, draft)
+        count = sum(len(span.tokens) for span in run)
+        # A captured graph's addresses are fixed, so it always reads the means and biases in the profile's place.
+        profiled = count <= FEW_ROWS or run[0].sparsity.profile is not None
+        self._inputs.write(run, profiled)
+        return self._run_written(run, count, profiled, hidden)
+
+    def _run_prompt(self, span: Span) -> StepResult:
+        """Pads a short run, since only the kernels for many rows give a row the same bits whatever runs with it."""
+        real = len(span.tokens)
+        count = max(real, FEW_ROWS + 1)
+        self._inputs.write_padded(span, count)
+        result = self._run_written([span], count, profiled=False, hidden=False)
+        if span.next_token is not None:
+            self._drafter.fill_cache([*span.tokens[1:], span.next_token], span.position, span.slot)
+        self._draftable = range(real - 1, real)
+        return result._replace(rates=result.rates[:real])
+
+    def _run_sampled(self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None) -> StepResult:
+        """Runs the rows, samples from them and drafts, as one captured graph with one wait."""
+        count = len(sampling)
+        self._inputs.write(run, True)
+        self._inputs.write_head(*wanted_logits(run), sampling)
+        if draft:
+            self._drafter.write(draft_inputs([0] * count, range(count), draft.entry, run[0].slot, 0))
+        self._replay(self._queue_sampled, count, draft.length if draft else 0)
+        self._gpu.synchronize()
+        tokens, rates = read_results(self._sampled, count, self._layer_weights)
+        drafted = self._drafter.read(draft.length) if draft else None
+        return StepResult(self._no_logits, self._hidden[:count], rates, (), tokens, drafted)
+
+    def _run_written(self, run: Sequence[Span], count: int, profiled: bool, hidden: bool) -> StepResult:
+        """Runs the rows whose inputs are written, and brings their results back."""
+        wanted, thresholds = wanted_logits(run)
+        # The graph always runs its head, and a captured one runs it on as many rows as the step has.
+        head_rows = count if count <= FEW_ROWS else min(max(len(wanted), 1), MAX_LOGIT_ROWS)
+        self._inputs.write_head((wanted + [0] * head_rows)[:head_rows], (thresholds + [0.0] * head_rows)[:head_rows])
+        states = np.empty((count if hidden else 0, self.architecture.hidden), np.float32)
+        if count <= FEW_ROWS:
+            self._replay(self._queue_few_rows, count)
+        else:
+            self._queue_run(count, head_rows, profiled)
+            self._queue_results(count, head_rows)
+        if hidden:
+            self._gpu.download(states, self._address(HIDDEN))
+        self._gpu.synchronize()
+        rates = [reads / self._layer_weights for reads in self._reads[:count].tolist()]
+        logits, head_rates = self._read_head(min(len(wanted), head_rows))
+        if len(wanted) > head_rows:
+            further = list(self._run_head(wanted[head_rows:], thresholds[head_rows:]))
+            logits = np.concatenate([logits, *(some for some, _ in further)])
+            head_rates += [rate for _, some in further for rate in some]
+        return StepResult(logits, states, rates, head_rates)
+
+    def _run_head(self, wanted: Sequence[int], thresholds: Sequence[float]) -> Iterator[tuple[Array, list[float]]]:
+        """Runs the head on some of the hidden states that are on the GPU, and yields a few rows' results at a time."""
+        head = self._graph.decoder.calls[-1:]
+        for at in range(0, len(wanted), MAX_LOGIT_ROWS):
+            rows = wanted[at : at + MAX_LOGIT_ROWS]
+            self._inputs.write_head(rows, thresholds[at : at + MAX_LOGIT_ROWS])
+            self._inputs.queue_upload(1)
+            queue(self._gpu, self._plan.launches(self._gpu, self._base, head, self._plan.rows, len(rows)))
+            self._queue_results(1, len(rows))
+            self._gpu.synchronize()
+            yield self._read_head(len(rows))
+
+    def _read_head(self, rows: int) -> tuple[Array, list[float]]:
+        return self._logits[:rows].copy(), [reads / self._head_weights for reads in self._head_reads[:rows].tolist()]
+
+    def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
+        """Runs all the step's rows, as a sampled step must, so that both give the same bits."""
+        count = len(self._draftable)
+        tokens = [*following, *[0] * (count - len(following))]
+        self._drafter.write(draft_inputs(tokens, self._draftable, step.entry, slot, len(following) - 1))
+        self._replay(self._drafter.queue_draft, count, step.length)
+        self._gpu.synchronize()
+        return self._drafter.read(step.length)
 
     def _encode(self, inputs: Tensors) -> list[Array]:
         return self._encoder.encode(inputs)
 
-    def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess:
-        """It runs all the step's rows, as `next_tokens` must, so that both give the same bits."""
-        count = len(self._latest)
-        tokens, entries = [*following, *[0] * (count - len(following))], range(step.entry, step.entry + count)
-        self._draft.write(tokens, self._latest, entries, slot, len(following) - 1)
-        self._replay(self._draft.queue_guesses, count, step.guesses)
+    def _copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Copies whole tiles, since a sketch may span several keys."""
+        for _, address, spec in self._state_tensors():
+            _, heads, capacity, _ = spec.shape
+            head_bytes = spec.nbytes // heads
+            size = head_bytes // capacity * min(round_up(length, TILE), capacity)
+            ends = address + source * spec.nbytes, address + target * spec.nbytes
+            self._gpu.launch(copy_launch(*ends, heads, head_bytes, size))
+
+    def _copy_recurrent(self, slot: int, source: int, target: int) -> None:
+        for state, address, spec in self._state_tensors():
+            if state.snapshots:
+                size = spec.nbytes // (1 + state.snapshots)
+                start = address + slot * spec.nbytes
+                self._gpu.launch(copy_launch(start + source * size, start + target * size, 1, size, size))
+
+    def _state_tensors(self) -> Iterator[tuple[StateLayout, int, TensorSpec]]:
+        """Yields each tensor of each state, with its address and the shape of one slot."""
+        for prefix, state in (self._graph.decoder.states | self._graph.drafter.states).items():
+            for name, spec in state.tensors(1, self.context).items():
+                yield state, self._address(f"{prefix}.{name}"), spec
+
+    def _replay(self, queue_work: Callable[..., None], *sizes: int) -> None:
+        """Queues some work. It is captured after its first run at these sizes, which has loaded its kernels."""
+        if replay := self._captured.get((queue_work, *sizes)):
+            replay()
+            return
+        queue_work(*sizes)
         self._gpu.synchronize()
-        return self._draft.read(step.guesses)
+        self._captured[(queue_work, *sizes)] = self._gpu.capture(partial(queue_work, *sizes))
 
-    def _extends(self, run: Sequence[Row], row: Row) -> bool:
-        return len(run) < self._plan.rows
+    def _queue_run(self, rows: int, logit_rows: int, profiled: bool) -> None:
+        self._inputs.queue_upload(rows)
+        self._queue_decoder(rows, logit_rows, profiled)
 
-    def _run(self, rows: Sequence[Row]) -> StepResult:
-        gpu, count = self._gpu, len(rows)
-        wanted, with_state = [at for at, row in enumerate(rows) if row.logits], [bool(row.state) for row in rows]
-        logits = np.empty((len(wanted), self._shape.vocabulary), np.float32)
-        states = np.empty((count * any(with_state), self._shape.hidden), np.float32)
-        # The graph always runs its head, and a captured one runs it on as many rows as the step has.
-        first = (wanted + [0] * count)[:count] if count <= FEW_ROWS else wanted[:MAX_LOGIT_ROWS] or [0]
-        profiled = count <= FEW_ROWS or rows[0].sparsity.profile is not None
-        self._inputs.write(rows, first, profiled)
-        if count == 1:
-            self._decode()
-            gpu.synchronize()
-            logits[:], states[:] = self._logits, self._states[0]
-        else:
-            if count <= FEW_ROWS:
-                self._replay(self._queue_few_rows, count)
-            else:
-                self._inputs.queue_upload(count)
-                self._queue_graph(count, len(first), profiled)
-            gpu.download(self._reads[:count], self._address(READS))
-            if wanted:
-                self._download_head(logits[:MAX_LOGIT_ROWS])
-            if len(states):
-                gpu.download(states, self._address(HIDDEN))
-            gpu.synchronize()
-        head_reads, rest = self._head_reads[: len(wanted)].tolist(), wanted[MAX_LOGIT_ROWS:]
-        head_reads += self._run_head(rest, [rows[at].sparsity.head_threshold for at in rest], logits[MAX_LOGIT_ROWS:])
-        rates = self._reads[:count].astype(np.float64) / self._layer_weights
-        return StepResult(logits, states[with_state[: len(states)]], rates, np.divide(head_reads, self._head_weights))
+    def _queue_decoder(self, rows: int, logit_rows: int, profiled: bool) -> None:
+        queue(self._gpu, self._launches(rows, logit_rows, profiled))
 
-    def _run_head(self, wanted: Sequence[int], thresholds: Sequence[float], logits: Array) -> list[float]:
-        """Fills `logits` from those rows of the hidden states that are on the GPU, and returns what each scan read."""
-        reads: list[float] = []
-        for some in (slice(at, at + MAX_LOGIT_ROWS) for at in range(0, len(wanted), MAX_LOGIT_ROWS)):
-            self._inputs.write_head(wanted[some], thresholds[some])
-            self._inputs.queue_upload(1)
-            for launch in self._launches(self._plan.rows, head_only=True, logit_rows=len(wanted[some])):
-                self._gpu.launch(launch)
-            self._download_head(logits[some])
-            self._gpu.synchronize()
-            reads += self._head_reads[: len(wanted[some])].tolist()
-        return reads
+    def _queue_results(self, rows: int, logit_rows: int) -> None:
+        self._gpu.download(self._reads[:rows], self._address(READS))
+        self._gpu.download(self._logits[:logit_rows], self._address(LOGITS))
+        if self.architecture.gated_head:
+            self._gpu.download(self._head_reads[:logit_rows], self._address(HEAD_READS))
 
-    def _download_head(self, logits: Array) -> None:
-        self._gpu.download(logits, self._address(LOGITS))
-        if HEAD_READS in self._plan.offsets:
-            self._gpu.download(self._head_reads[: len(logits)], self._address(HEAD_READS))
+    def _queue_few_rows(self, rows: int) -> None:
+        self._queue_run(rows, rows, True)
+        self._queue_results(rows, rows)
 
-    def _allocate(self, graph: Graph) -> int:
-        return _allocate(self._gpu, graph, self.footprint)
+    def _queue_sampled(self, rows: int, draft_length: int) -> None:
+        self._queue_run(rows, rows, True)
+        self._gpu.launch(self._sample_launch(rows))
+        if draft_length:
+            self._drafter.queue_draft(rows, draft_length, self._sampled)
 
-    def _make_plan(self, graph: Graph, context: int) -> MemoryPlan:
-        return MemoryPlan(graph, context, slots=self.slots)
+    def _sample_launch(self, rows: int) -> Launch:
+        return sample_launch(
+            logits=Buffer(self._address(LOGITS), (rows, self.architecture.vocabulary)),
+            sampling=Buffer(self._base + self._plan.sampling),
+            reads=Buffer(self._address(READS)),
+            result=Buffer(self._sampled.ctypes.data),
+            hidden=Buffer(self._address(HIDDEN), (rows, self.architecture.hidden)),
+            hidden_out=Buffer(self._hidden.ctypes.data),
+        )
 
-    def _queue_graph(self, rows: int, logit_rows: int, profiled: bool) -> None:
-        for launch in self._launches(rows, logit_rows=logit_rows, profiled=profiled):
-            self._gpu.launch(launch)
+    def _make_plan(self, context: int) -> MemoryPlan:
+        return MemoryPlan(self._graph, context, slots=self.slots)
+
+    def _allocate(self) -> int:
+        gpu = self._gpu
+        if not gpu.integrated:
+            return gpu.allocate(self.footprint.total)
+        with suppress(OutOfGpuMemoryError):
+            return gpu.allocate(self.footprint.total)
+        if self._graph.mapping:  # checking the bundle has just filled the page cache with the weights
+            self._graph.mapping.release(evict=True)
+        try:
+            return gpu.allocate(self.footprint.total)
+        except OutOfGpuMemoryError as error:
+            raise DsaEdgeError(
+                f"The GPU refused {self.footprint}, though {megabytes(gpu.free_bytes())} is available. {NVMAP_ADVICE}"
+            ) from error
+
+    def _pinned_floats(self, *shape: int) -> Array:
+        return self._gpu.pinned(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
     def _address(self, name: str) -> int:
         return self._base + self._plan.offsets[name]
 
-    def _sample_launch(self, rows: int = 1) -> Launch:
-        logits, reads = Buffer(self._address(LOGITS), (rows, self._shape.vocabulary)), Buffer(self._address(READS))
-        state, result = Buffer(self._address(HIDDEN), (rows, self._shape.hidden)), Buffer(self._results.ctypes.data)
-        draw, state_out = Buffer(self._base + self._plan.draw), Buffer(self._states.ctypes.data)
-        return sample_launch(logits, draw, reads, result, state, state_out)
 
-    def _replay(self, queue: Callable[..., None], *sizes: int) -> None:
-        """Work of these sizes is captured after its first run, which has loaded its kernels."""
-        if replay := self._captured.get((queue, *sizes)):
-            replay()
-            return
-        queue(*sizes)
-        self._gpu.synchronize()
-        self._captured[(queue, *sizes)] = self._gpu.capture(partial(queue, *sizes))
+class StarvedBackend(CudaBackend):
+    """The `cuda` back end with memory as the wall, as on a board, for timing a large card.
 
-    def _queue_few_rows(self, rows: int) -> None:
-        """A captured graph's addresses are fixed, so it always reads the means and biases in the profile's place."""
-        self._inputs.queue_upload(rows)
-        self._queue_graph(rows, rows, profiled=True)
+    The matrices and the state lie in pinned host memory, so their bytes cross PCIe. The rest stays on the card.
+    """
 
-    def _queue_decode(self) -> None:
-        self._queue_few_rows(1)
-        self._gpu.download(self._states[0], self._address(HIDDEN))
-        self._download_head(self._logits)
-        self._gpu.download(self._reads[:1], self._address(READS))
+    def read_ceiling(self) -> float:
+        return timing.read_ceiling(self._gpu, *self._on_host, self._sampled.ctypes.data)
 
-    def _queue_sampled(self, rows: int = 1, guesses: int = 0) -> None:
-        self._queue_few_rows(rows)
-        self._gpu.launch(self._sample_launch(rows))
-        if guesses:
-            self._draft.queue_guesses(rows, guesses, self._results)
-
-
-def _allocate(gpu: Gpu, graph: Graph, footprint: Footprint) -> int:
-    if not gpu.integrated:
-        return gpu.allocate(footprint.total)
-    with suppress(OutOfGpuMemoryError):
-        return gpu.allocate(footprint.total)
-    if graph.mapping:  # checking the bundle has just filled the page cache with the weights
-        graph.mapping.release(evict=True)
-    try:
-        return gpu.allocate(footprint.total)
-    except OutOfGpuMemoryError as error:
-        raise DsaEdgeError(
-            f"The GPU refused {footprint}, though {megabytes(gpu.free_bytes())} is available. {NVMAP_ADVICE}"
-        ) from error
+    def _allocate(self) -> int:
+        if self._gpu.integrated:
+            raise DsaEdgeError(f"{self._gpu.name} has no memory of its own to be starved of. Drop --starved.")
+        self._gpu.memory_bound = True  # so that it launches its kernels as a board does
+        base = super()._allocate()
+        offset, size = self._plan.move_to(self._plan.large, lambda size: self._gpu.pinned(size).ctypes.data - base)
+        self._on_host = base + offset, size
+        self.device += ", starved"
+        return base

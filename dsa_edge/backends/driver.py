@@ -189,7 +189,7 @@ class DriverGpu:
             self._context = None
 
     def _enter(self) -> None:
-        """The current context belongs to the thread, and another model may have set its own."""
+        """Makes its context the thread's current one, since another model may have set its own."""
         call(driver.cuCtxSetCurrent, self._context)
 
     def _allocate_in_pieces(self, size: int) -> int:
@@ -232,7 +232,8 @@ class DriverGpu:
         flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         green = call(driver.cuGreenCtxCreate, description, device, flags)
         self._owned.callback(driver.cuGreenCtxDestroy, green)
-        self._context, self.sms = call(driver.cuCtxFromGreenCtx, green), sms
+        self._context = call(driver.cuCtxFromGreenCtx, green)
+        self.sms = sms
         return green
 
     def _function(self, kernel: Kernel) -> Any:

@@ -12,7 +12,7 @@ class Gpu(Launcher, Protocol):
     name: str
     arch: str  # such as sm_87
     integrated: bool  # it shares the system's memory, as on a Jetson
-    memory_bound: bool  # true of an integrated GPU, and of one that is starved
+    memory_bound: bool
 
     @property
     def stream(self) -> int: ...
@@ -20,22 +20,22 @@ class Gpu(Launcher, Protocol):
     def free_bytes(self) -> int: ...
 
     def on_stream(self, stream: int) -> Launcher:
-        """The same GPU, launching on a stream that someone else owns."""
+        """Returns the same GPU, launching on a stream that someone else owns."""
 
     def allocate(self, size: int) -> int:
-        """Device memory, not cleared, that lasts until `close`."""
+        """Allocates device memory, not cleared, that lasts until `close`."""
 
     def pinned(self, size: int) -> Array:
-        """Host bytes that a captured graph can copy to and from, and that kernels can address, until `close`."""
+        """Allocates host bytes that a captured graph can copy and that kernels can address, until `close`."""
 
     def upload(self, address: int, array: Array) -> None:
-        """Queue a copy of a contiguous array. A pinned one is read when the copy runs."""
+        """Queues a copy of a contiguous array. A pinned one is read when the copy runs."""
 
     def download(self, array: Array, address: int) -> None:
-        """Queue a copy into a contiguous array, which is complete after `synchronize`."""
+        """Queues a copy into a contiguous array, which is complete after `synchronize`."""
 
     def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
-        """Record what `queue` queues. Calling the result queues all of it again, as one launch."""
+        """Records what `queue` queues. Calling the result queues all of it again, as one launch."""
 
     def synchronize(self) -> None: ...
 

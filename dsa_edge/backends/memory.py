@@ -44,11 +44,12 @@ class Footprint:
 
 
 class DoesNotFitError(DsaEdgeError):
-    """`room` is the memory that is free, less the reserve."""
+    """A model needs more than `room`, the memory that is free, less the reserve."""
 
     def __init__(self, message: str, needed: Footprint, room: int) -> None:
         super().__init__(message)
-        self.needed, self.room = needed, room
+        self.needed = needed
+        self.room = room
 
     def __reduce__(self) -> tuple[type, tuple[str, Footprint, int]]:
         return type(self), (str(self), self.needed, self.room)
@@ -59,7 +60,7 @@ def megabytes(size: int) -> str:
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from 500, 500M or 1.5GB and the like. A bare number is in megabytes."""
+    """Reads bytes from 500, 500M or 1.5GB and the like. A bare number is in megabytes."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
     if not match or match[2] not in _UNITS:
         raise DsaEdgeError(f"{text!r} is not a size. Write one such as 500M or 1.5G.")
@@ -67,12 +68,12 @@ def parse_size(text: str) -> int:
 
 
 def available_host_bytes() -> int:
-    """Free memory, with the page cache that can be given up, and without swap."""
+    """Returns the free memory, with the page cache that can be given up, and without swap."""
     return psutil.virtual_memory().available
 
 
 def longest_context(footprint: Callable[[int], Footprint], limit: int, room: int) -> int | None:
-    """The longest context up to `limit` that takes no more than `room` bytes, if there is one."""
+    """Returns the longest context up to `limit` that takes no more than `room` bytes, if there is one."""
     contexts = range(MIN_CONTEXT, limit + 1)
     fitting = bisect_right(contexts, room, key=lambda context: footprint(context).total)
     return contexts[fitting - 1] if fitting else None

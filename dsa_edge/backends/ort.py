@@ -2,38 +2,22 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
-from dsa_edge.backends.ort_draft import OrtDraft
 from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
-from dsa_edge.backends.stepping import SteppingBackend
-from dsa_edge.description.architecture import Architecture, of_decoder
-from dsa_edge.description.draft import of_draft
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, total_bytes
-from dsa_edge.description.vision import of_vision
-from dsa_edge.ops.attention.lowering import lowered_caches
-from dsa_edge.ops.builder import CUTOFFS, HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, ROPE_OFFSETS, for_context
+from dsa_edge.ops.builder import HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, Subgraph
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.registry import calls
-from dsa_edge.ops.sparse_attention import attention_spec
-from dsa_edge.ops.step import (
-    CONTROL_WIDTH,
-    DraftStep,
-    Guess,
-    PromptRows,
-    Row,
-    StepInputs,
-    StepResult,
-    cutoffs_of,
-    embeddings_of,
-)
-from dsa_edge.ops.vision.frame_io import PIXELS, PLACES, feature_names
+from dsa_edge.ops.operators import draft as draft_io
+from dsa_edge.ops.sample import Sampling
+from dsa_edge.ops.step import POSITION, ROW_INPUTS, DraftResult, DraftStep, Span, StepResult, row_values, wanted_logits
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
@@ -41,60 +25,73 @@ _HEAD_ROWS = 32
 logger = logging.getLogger(__name__)
 
 
-def _caches(graph: Graph, margin: int, slots: int, context: int) -> tuple[TensorSpecs, dict[str, int]]:
-    """The lowering's caches by their names in the graph, and the positions that an entry of each stands for.
+class _Store(NamedTuple):
+    """One tensor of a state, as the lowering keeps it. A run takes its past, and gives only the new entries."""
 
-    They follow the graph, since a description from an earlier release does not name its router.
-    """
-    specs, spans = {}, {}
-    for call in (call for part in (of_decoder, of_draft) for call in calls(graph.model, part) if call.in_place):
-        layout = attention_spec(call.attributes).cache
-        layout = replace(layout, margin=context if of_draft(call.tensors["keys"]) else margin)
-        for key, (span, width) in lowered_caches(layout).items():
-            name = call.tensors[key]
-            specs[name], spans[name] = floats(slots, 1 + layout.capacity(context) // span, layout.kv_heads, width), span
+    array: Array  # [slots, the live copy and any snapshots, a spare entry of zeros and the others, heads, width]
+    span: int  # the positions that one entry stands for
+
+    def past(self, slot: int, position: int) -> Array:
+        return self.array[slot, 0, : 1 + position // self.span]
+
+    def append(self, slot: int, position: int, entries: Array) -> None:
+        ring = self.array[slot, 0, 1:]
+        skipped = max(len(entries) - len(ring), 0)  # a run may be longer than a recurrent state
+        entries = entries[skipped:]
+        at = (position // self.span + skipped) % max(len(ring), 1)
+        fitting = min(len(entries), len(ring) - at)
+        ring[at : at + fitting] = entries[:fitting]
+        if fitting < len(entries):
+            ring[: len(entries) - fitting] = entries[fitting:]
+
+
+def _state_specs(graph: Graph, slots: int, context: int) -> tuple[TensorSpecs, dict[str, int]]:
+    """Returns the shape of each store and its span, by its name in the graph."""
+    specs = {}
+    spans = {}
+    for prefix, state in (graph.decoder.states | graph.drafter.states).items():
+        for name, (heads, width, span) in state.entries().items():
+            entries = 1 + state.capacity(context) // span
+            specs[f"{prefix}.{name}"] = floats(slots, 1 + state.snapshots, entries, heads, width)
+            spans[f"{prefix}.{name}"] = span
     return specs, spans
 
 
-def _allocate(specs: TensorSpecs) -> Tensors:
-    """Zeros, with every page touched. They share one block, since NumPy asks for huge pages only for a large one."""
+def _allocate(specs: TensorSpecs, spans: dict[str, int]) -> dict[str, _Store]:
+    """Returns zeros, with every page touched. They share one block, since NumPy takes huge pages only for a large one."""
     ends = np.cumsum([spec.nbytes for spec in specs.values()])
     parts = np.split(np.full(ends[-1], 0, np.uint8), ends[:-1])
-    return {
-        name: part.view(spec.dtype).reshape(spec.shape) for (name, spec), part in zip(specs.items(), parts, strict=True)
-    }
+    pairs = zip(specs.items(), parts, strict=True)
+    return {name: _Store(part.view(spec.dtype).reshape(spec.shape), spans[name]) for (name, spec), part in pairs}
 
 
-def _append(ring: Array, first: int, entries: Array) -> None:
-    """Only a sliding layer's cache ever wraps."""
-    at = first % max(len(ring), 1)
-    fitting = min(len(entries), len(ring) - at)
-    ring[at : at + fitting] = entries[:fitting]
-    if fitting < len(entries):
-        ring[: len(entries) - fitting] = entries[fitting:]
+def footprint(graph: Graph, context: int, slots: int = 1) -> Footprint:
+    """Estimates the memory, since ONNX Runtime allocates for itself. It holds the INT4 weights in two layouts."""
+    architecture = graph.architecture
+    weights = 0
+    for spec in architecture.tensors().values():
+        widened = 8 if spec.dtype == "int32" else 4
+        weights += spec.nbytes * {"codes": 2, "levels": 2, "scales": widened}.get(spec.role, 1)
+    rows = min(_ROWS, context)
+    heads = max((block.heads for block in architecture.blocks_of(Attention)), default=0)
+    workspace = 4 * 4 * heads * rows * context  # four FP32 tensors of scores are alive at once
+    workspace += 4 * 3 * rows * max(projection.outputs for projection in architecture.projections.values())
+    if vision := architecture.vision:
+        workspace += 4 * 6 * vision.most_patches * vision.ffn
+    return Footprint(weights, total_bytes(_state_specs(graph, slots, context)[0]), workspace)
 
 
-def footprint(graph: Graph, shape: Architecture, context: int, slots: int = 1) -> Footprint:
-    """An estimate, since ONNX Runtime allocates for itself. It holds the INT4 weights in two layouts."""
-    copies = {"codes": 2, "levels": 2, "scales": 8 if shape.weight_format.scale_type == "int8" else 4}
-    weights = sum(array.nbytes * copies.get(name.rpartition(".")[2], 1) for name, array in graph.weights.items())
-    scores = 4 * 4 * shape.heads * min(_ROWS, context)  # four FP32 tensors of them are alive at once
-    activations = 4 * 6 * min(_ROWS, context) * max(shape.ffn)
-    if vision := shape.vision:
-        activations += 4 * 6 * vision.most_patches * vision.ffn
-    cache = total_bytes(_caches(graph, shape.window_margin, slots, context)[0])
-    return Footprint(weights, cache, scores * context + activations)
-
-
-class OrtBackend(SteppingBackend):
+class OrtBackend(Backend):
     name = "onnxruntime"
-    prefill_rows = 64
     step_costs = ON_A_CPU
+    prefill_rows = 64
+    alignment = 64  # a row's last bits depend on the rows that run with it
+    _run_rows = _ROWS
+    _mixes_slots = False
 
     def __init__(
         self,
         graph: Graph,
-        shape: Architecture,
         context: int,
         exact: bool = False,
         reserve: int = DEFAULT_RESERVE,
@@ -106,146 +103,145 @@ class OrtBackend(SteppingBackend):
 
         `observe` gets each run's first position, and its projections' centred inputs by the names of their means.
         """
-        super().__init__(shape, context, slots)
-        self.coverage, self._observe = np.ones(context), observe
-        self._step_thresholds: list[float] = []  # of the head, for each wanted row of the run that is under way
-        self._head_rates = np.ones(0)  # of the latest call of `logits`
-        check_fit(partial(footprint, graph, shape, slots=slots), context, available_host_bytes(), reserve)
-        self.footprint = footprint(graph, shape, context, slots)
-        *layers, head = calls(graph.model)
-        specs, self._spans = _caches(graph, shape.window_margin, slots, context)
-        self._caches = _allocate(specs)
-        self._appended = {out: name for call in layers for out, name in call.in_place.items() if name in specs}
-        self._draft = OrtDraft(graph, shape, self._caches, exact) if shape.draft else None
-        self._taps = dict.fromkeys(self._draft.taps if self._draft else (), np.zeros(0))  # of the latest run
-        real, whole = TensorProto.FLOAT, TensorProto.INT32
-        self._bypasses = any(CUTOFFS in call.tensors for call in layers)
-        means, biases = ([c.tensors[key] for c in layers if "saliency" in c.tensors] for key in ("mean", "bias"))
+        super().__init__(graph, context, slots)
+        check_fit(partial(footprint, graph, slots=slots), context, available_host_bytes(), reserve)
+        self.footprint = footprint(graph, context, slots)
+        self.coverage = np.ones(context)
+        self._observe = observe
+        self._stores = _allocate(*_state_specs(graph, slots, context))
+        self._appended = self._outputs_to_stores(graph.decoder)
+        self._draft_appended = self._outputs_to_stores(graph.drafter)
+        self._row_inputs = [name for name in ROW_INPUTS if name in graph.decoder.inputs]
+        self._taps = [name for name in graph.drafter.inputs if name in graph.decoder.outputs]
+        self._latest: Tensors = {}  # their values in the latest run
+
+        *layers, head = graph.decoder.calls
+        weights = graph.for_context(context).weights
+        means = [f"{name}.mean" for name in self.architecture.projections]
+        biases = [f"{name}.bias" for name in self.architecture.projections]
         self._observed = means if observe else []
-        measure_coverage &= len(shape.windows) < shape.layers  # a model whose layers all slide has no router
-        fed = ["threshold", "embeddings", *self._appended.values(), *[CUTOFFS] * self._bypasses]
-        fed += [ROPE_OFFSETS] * shape.rope_axes
-        wanted = [HIDDEN, READS, *self._appended, *[COVERAGE] * measure_coverage, *self._observed, *self._taps]
-        self._layers = Session(
-            layers,
-            for_context(graph, shape, context).weights,
-            {"tokens": whole, "control": whole, **dict.fromkeys(fed, real)},
-            dict.fromkeys(wanted, real),
-            exact,
-            [*means, *biases],
-        )
-        self._gates_head = HEAD_THRESHOLD in head.tensors.values()
-        given = {HIDDEN: real, "logit_rows": whole, HEAD_THRESHOLD: real}
-        results = dict.fromkeys([LOGITS, *[HEAD_READS] * self._gates_head], real)
-        self._head = Session([head], graph.weights, given, results, exact)
-        if shape.vision:
-            given, results = (dict.fromkeys(names, real) for names in ((PIXELS, PLACES), feature_names(shape.vision)))
-            self._encoder = Session(calls(graph.model, of_vision), graph.weights, given, results, exact)
+        wanted = [HIDDEN, READS, *self._appended, *self._observed, *self._taps]
+        if measure_coverage:
+            wanted.append(COVERAGE)
+        given = [*self._row_inputs, *self._appended.values()]
+        self._layers = Session(layers, weights, given, wanted, exact, [*means, *biases])
+        given = [name for name in head.inputs if name not in weights]
+        self._head = Session([head], weights, given, head.outputs, exact)
+        self._drafter = self._start(graph.drafter, weights, exact)
+        self._encoder = self._start(graph.encoder, weights, exact)
         self.device = "GPU (CUDA provider)" if self._layers.on_gpu else "CPU"
         if has_cuda_provider() and not (exact or self._layers.on_gpu):
             logger.warning("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU.")
 
-    def prefill(
-        self,
-        tokens: Sequence[int],
-        start: int,
-        slot: int = 0,
-        following: int | None = None,
-        images: PromptRows | None = None,
-    ) -> Array:
-        """A row's last bits depend on the rows that run with it, so blocks always begin at the same places."""
-        size = self.prefill_rows
-        self._check_prompt(tokens, start, slot, following)
-        with self._rings.prefilling(slot, start // size * size, len(tokens)) as start:
-            row_of = images.row if images else Row
-            rows = [row_of(tokens[at], at, slot=slot) for at in range(start, len(tokens))]
-            rows[-1] = rows[-1]._replace(logits=True)
-            for block in (rows[at : at + size] for at in range(0, len(rows), size)):
-                result, first, self._latest = self._run(block), block[0].position, range(len(block))
-                if following is not None:
-                    self._guess([*tokens[first + 1 : first + 1 + size], following][:size], DraftStep(first, 1), slot)
-        self._latest = self._latest[-1:]
-        logits: Array = result.logits[0]
-        return logits
-
-    def can_resume(self, position: int, slot: int = 0) -> bool:
-        return super().can_resume(position // self.prefill_rows * self.prefill_rows, slot)
-
-    def cache_entries(self, slot: int = 0) -> Tensors:
-        return {name: self._caches[name][slot, 1:].copy() for name in self._appended.values()}
-
-    def load_cache(self, entries: Tensors, length: int, slot: int = 0) -> None:
-        """Takes the first `length` positions from the `cache_entries` of any back end that has the same context."""
-        with self._rings.prefilling(slot, 0, length):
-            for name in self._appended.values():
-                written = entries[name][: length // self._spans[name]]
-                self._caches[name][slot, 1 : 1 + len(written)] = written
-
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
-        """Every step's logits come from here, by `hidden` alone, so that a subclass may override it in that form."""
-        thresholds = np.full(len(hidden), self._step_thresholds or head_threshold, np.float32)[:, None]
-        logits, self._head_rates = np.empty((len(hidden), self._shape.vocabulary), np.float32), np.ones(len(hidden))
-        for some in (slice(at, at + _HEAD_ROWS) for at in range(0, len(hidden), _HEAD_ROWS)):
-            every_row = np.arange(len(hidden[some]), dtype=np.int32)
-            outputs = self._head.run({HIDDEN: hidden[some], "logit_rows": every_row, HEAD_THRESHOLD: thresholds[some]})
-            logits[some] = outputs[LOGITS]
-            if self._gates_head:
-                self._head_rates[some] = outputs[HEAD_READS][:, 0].astype(np.float64) / self._head_weights
-        return logits
+        return self._run_head(hidden, [head_threshold] * len(hidden))[0]
+
+    def state_entries(self, slot: int = 0) -> Tensors:
+        return {name: self._stores[name].array[slot, 0, 1:].copy() for name in self._appended.values()}
+
+    def load_state(self, entries: Tensors, length: int, slot: int = 0) -> None:
+        """Fills a slot from the `state_entries` of any back end that has the same context and has run `length` rows."""
+        ledger = self._ledgers[slot]
+        ledger.clear()
+        ledger.write(length)
+        for name in self._appended.values():
+            store = self._stores[name]
+            store.append(slot, 0, entries[name][: length // store.span])
+        ledger.commit(length)
 
     def close(self) -> None:
-        self._caches.clear()
-        self._layers.close()
-        self._head.close()
-        if self._draft:
-            self._draft.close()
-        if self._shape.vision:
-            self._encoder.close()
+        self._stores.clear()
+        for session in filter(None, (self._layers, self._head, self._drafter, self._encoder)):
+            session.close()
+
+    def _outputs_to_stores(self, part: Subgraph) -> dict[str, str]:
+        return {output: name for output, name in part.in_place.items() if name in self._stores}
+
+    def _start(self, part: Subgraph, weights: Tensors, exact: bool) -> Session | None:
+        if not part.calls:
+            return None
+        unkept = {name for pair in part.in_place.items() for name in pair if pair[1] not in self._stores}
+        inputs, outputs = ([name for name in side if name not in unkept] for side in (part.inputs, part.outputs))
+        return Session(part.calls, weights, inputs, outputs, exact)
+
+    def _run(
+        self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None, hidden: bool
+    ) -> StepResult:
+        """Runs the layers and then the head. It leaves sampling and drafting to its caller, who may need few rows'."""
+        _, position, sparsity, slot, *_ = run[0]
+        inputs = {name: row_values(name, run, self.architecture) for name in self._row_inputs}
+        inputs |= {name: self._stores[name].past(slot, position) for name in self._appended.values()}
+        outputs = self._layers.run(inputs | (sparsity.profile.tensors if sparsity.profile else {}))
+        for output, name in self._appended.items():
+            self._stores[name].append(slot, position, outputs[output])
+        self._latest = {name: outputs[name] for name in self._taps}
+        if self._observe:
+            self._observe(position, {name: outputs[name] for name in self._observed})
+        states = outputs[HIDDEN]
+        self.coverage[position : position + len(states)] = outputs.get(COVERAGE, 1)
+        wanted, thresholds = wanted_logits(run)
+        logits, head_rates = self._run_head(states[wanted], thresholds)
+        rates = [reads / self._layer_weights for reads in outputs[READS][:, 0].tolist()]
+        return StepResult(logits, states if hidden else states[:0], rates, head_rates)
+
+    def _run_prompt(self, span: Span) -> StepResult:
+        result = self._run([span], (), None, False)
+        rows = range(len(span.tokens))
+        if span.next_token is not None:
+            self._run_drafter([*span.tokens[1:], span.next_token], rows, span.position, span.slot)
+        self._draftable = rows[-1:]
+        return result
+
+    def _run_head(self, hidden: Array, thresholds: Sequence[float]) -> tuple[Array, list[float]]:
+        logits = np.empty((len(hidden), self.architecture.vocabulary), np.float32)
+        reads = np.full(len(hidden), self._head_weights, np.float64)
+        for at in range(0, len(hidden), _HEAD_ROWS):
+            some = slice(at, at + _HEAD_ROWS)
+            inputs = {HIDDEN: hidden[some], "logit_rows": np.arange(len(hidden[some]), dtype=np.int32)}
+            if self.architecture.gated_head:
+                inputs[HEAD_THRESHOLD] = np.array(thresholds[some], np.float32)[:, None]
+            outputs = self._head.run(inputs)
+            logits[some] = outputs[LOGITS]
+            if self.architecture.gated_head:
+                reads[some] = outputs[HEAD_READS][:, 0]
+        return logits, (reads / self._head_weights).tolist()
+
+    def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
+        result = DraftResult(len(following), [], [])
+        outputs = self._run_drafter(following, self._draftable[: len(following)], step.entry, slot)
+        while True:
+            result.tokens.append(int(outputs[draft_io.DRAFT_TOKEN][0]))
+            result.probabilities.append(float(outputs[draft_io.DRAFT_PROBABILITY][0]))
+            if len(result.tokens) == step.length:
+                return result
+            entry = step.entry + len(following) + len(result.tokens) - 1
+            outputs = self._run_drafter(result.tokens[-1:], [-1], entry, slot, outputs[draft_io.DRAFT_HIDDEN][-1:])
+
+    def _run_drafter(
+        self, tokens: Sequence[int], sources: Sequence[int], entry: int, slot: int, previous: Array | None = None
+    ) -> Tensors:
+        """Shows the lowering only the window, as though the cache began there. RoPE keeps the true positions."""
+        assert self._drafter and self.architecture.draft
+        oldest = max(entry - self.architecture.draft.window, 0)
+        inputs = draft_io.draft_inputs(tokens, sources, entry, slot, len(tokens) - 1) | self._latest
+        inputs[draft_io.CONTROL][:, POSITION] -= oldest
+        inputs[draft_io.PREVIOUS] = self._latest[HIDDEN][:1] if previous is None else previous  # the first is not read
+        inputs |= {name: self._stores[name].past(slot, entry)[oldest:] for name in self._draft_appended.values()}
+        outputs = self._drafter.run(inputs)
+        for output, name in self._draft_appended.items():
+            self._stores[name].append(slot, entry, outputs[output])
+        return outputs
 
     def _encode(self, inputs: Tensors) -> list[Array]:
+        assert self._encoder
         return list(self._encoder.run(inputs).values())
 
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
-        for name, cache in self._caches.items():
-            entries = 1 + length // self._spans[name]
-            cache[target, :entries] = cache[source, :entries]
+        for array, span in self._stores.values():
+            entries = 1 + length // span
+            array[target, :, :entries] = array[source, :, :entries]
 
-    def _guess(self, following: Sequence[int], step: DraftStep, slot: int) -> Guess:
-        assert self._draft
-        return self._draft.guess(self._taps, self._latest, following, step, slot)
-
-    def _extends(self, run: Sequence[Row], row: Row) -> bool:
-        return len(run) < _ROWS and row.slot == run[0].slot
-
-    def _run(self, rows: Sequence[Row]) -> StepResult:
-        (_, position, sparsity, slot, *_), (tokens, control, threshold) = rows[0], StepInputs.of(rows)
-        inputs = {
-            "tokens": np.array(tokens, np.int32),
-            "control": np.array(control, np.int32).reshape(-1, CONTROL_WIDTH),
-            "threshold": np.array(threshold, np.float32)[:, None],
-            "embeddings": embeddings_of(rows, self._embedding_width),
-            **(
-                {ROPE_OFFSETS: np.array([row.rope_offsets for row in rows], np.float32)}
-                if self._shape.rope_axes
-                else {}
-            ),
-            **({CUTOFFS: cutoffs_of(rows, self._shape.layers)} if self._bypasses else {}),
-            **(sparsity.profile.tensors if sparsity.profile else {}),
-            **{name: self._caches[name][slot, : 1 + position // self._spans[name]] for name in self._appended.values()},
-        }
-        outputs = self._layers.run(inputs)
-        self._taps = {name: outputs[name] for name in self._taps}
-        if self._observe:
-            self._observe(position, {name: outputs[name] for name in self._observed})
-        for output, name in self._appended.items():
-            _append(self._caches[name][slot, 1:], position // self._spans[name], outputs[output])
-        self.coverage[position : position + len(rows)] = outputs.get(COVERAGE, 1)
-        hidden, rates = outputs[HIDDEN], outputs[READS][:, 0].astype(np.float64) / self._layer_weights
-        wanted = [index for index, row in enumerate(rows) if row.logits]
-        logits, self._head_rates = np.empty((0, self._shape.vocabulary), np.float32), np.ones(len(wanted))
-        try:
-            self._step_thresholds = [rows[index].sparsity.head_threshold for index in wanted]
-            logits = self.logits(hidden[wanted]) if wanted else logits
-        finally:
-            self._step_thresholds = []
-        return StepResult(logits, hidden[[bool(row.state) for row in rows]], rates, self._head_rates)
+    def _copy_recurrent(self, slot: int, source: int, target: int) -> None:
+        for array, _ in self._stores.values():
+            if array.shape[1] > 1:
+                array[slot, target] = array[slot, source]

@@ -1,8 +1,8 @@
 """Some of a graph's calls, lowered to stock operators and loaded into ONNX Runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from dsa_edge.backends.interrupts import signals_deferred
 from dsa_edge.description.tensors import Tensors
@@ -13,52 +13,64 @@ with signals_deferred():
     import onnxruntime
 
 COVERAGE = "coverage"
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
 
 onnxruntime.disable_telemetry_events()  # a program may have imported it before dsa_edge could set the variable
 
 
 def has_cuda_provider() -> bool:
-    """True of onnxruntime-gpu, whether or not its libraries will load."""
+    """Whether this is onnxruntime-gpu, even if its libraries will not load."""
     return _CUDA in onnxruntime.get_available_providers()
 
 
 def _providers(exact: bool) -> list[str]:
-    """The reference stays on the CPU, where no product is rounded to TF32."""
+    """Returns the providers to try. The reference stays on the CPU, where no product is rounded to TF32."""
     if exact or not has_cuda_provider():
         return [_CPU]
     onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
     return [_CUDA, _CPU]
 
 
-class Session:
-    """Some calls, lowered. `inputs` and `outputs` give each tensor's ONNX element type.
+def _whole_numbers(calls: Sequence[Call]) -> set[str]:
+    """Returns the tensors that are INT32 in the lowering too. All others are FP32 there, as every state is."""
+    names = set()
+    for call in calls:
+        types = call.operator.inputs_with(call.attributes) | call.operator.outputs_with(call.attributes)
+        states = {*call.operator.in_place, *call.operator.in_place.values()}
+        names |= {call.tensors[key] for key, kind in types.items() if kind == "int32" and key not in states}
+    return names
 
-    A run may be given other values for the `replaceable` weights. An output named after a mean is the
-    input that it was taken from, centred.
+
+class Session:
+    """Some calls, lowered and ready to run.
+
+    A run may be given other values for the `replaceable` weights. An output named after a mean is the input that it was
+    taken from, centred. COVERAGE is left out where no call has a router.
     """
 
     def __init__(
         self,
-        some: Sequence[Call],
+        calls: Sequence[Call],
         weights: Tensors,
-        inputs: Mapping[str, int],
-        outputs: Mapping[str, int],
+        inputs: Collection[str],
+        outputs: Collection[str],
         exact: bool,
         replaceable: Sequence[str] = (),
     ) -> None:
         lowering = Lowering(weights, exact, COVERAGE in outputs)
-        for call in some:
+        for call in calls:
             call.operator.lower(lowering, call.tensors, call.attributes)
         if lowering.coverage:
             lowering.define(COVERAGE, lowering("Mean", *lowering.coverage))
-        self._names = [lowering.centred.get(name, name) for name in outputs]
-        declare = helper.make_tensor_value_info
-        declared = [
-            [declare(name, kind, None) for name, kind in tensors]
-            for tensors in (inputs.items(), zip(self._names, outputs.values(), strict=True))
-        ]
-        declared[0] += [declare(name, TensorProto.FLOAT, weights[name].shape) for name in replaceable]
+        self._outputs = [name for name in dict.fromkeys(outputs) if name != COVERAGE or lowering.coverage]
+        self._names = [lowering.centred.get(name, name) for name in self._outputs]
+        whole = _whole_numbers(calls)
+
+        def declare(name: str, shape: Sequence[int] | None = None) -> ValueInfoProto:
+            return helper.make_tensor_value_info(name, TensorProto.INT32 if name in whole else TensorProto.FLOAT, shape)
+
+        given = [*map(declare, inputs), *(declare(name, weights[name].shape) for name in replaceable)]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # the cache's shape is new at every step
@@ -66,10 +78,9 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         constants = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in lowering.constants.values()]
         options.add_external_initializers(list(lowering.constants), constants)  # the session copies them
-        model = lowering.model(*declared).SerializeToString()
+        model = lowering.model(given, list(map(declare, self._names))).SerializeToString()
         self._session = onnxruntime.InferenceSession(model, options, providers=_providers(exact))
         self.on_gpu = self._session.get_providers()[0] == _CUDA
-        self._outputs = list(outputs)
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._outputs, self._session.run(self._names, inputs), strict=True))

@@ -4,17 +4,15 @@ import logging
 from contextlib import ExitStack
 from importlib.util import find_spec
 
-from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.protocol import Backend
-from dsa_edge.backends.starved import StarvedBackend
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.build import current_engine
 from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.backends.tensorrt.store import has_engine
 from dsa_edge.bundle.store import Bundle
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.ops.graph import Graph
 
@@ -40,7 +38,7 @@ def open_gpu(sms: int | None = None) -> Gpu:
 
 
 def check_backend(name: str, sms: int | None = None) -> None:
-    """Refuse a back end that cannot run here, before any slow work is done for it."""
+    """Refuses a back end that cannot run here, before any slow work is done for it."""
     if name not in BACKENDS:
         raise DsaEdgeError(f"There is no back end {name!r}. Choose one of {', '.join(BACKENDS)}.")
     if name == "onnxruntime" and sms:
@@ -61,7 +59,6 @@ def check_backend(name: str, sms: int | None = None) -> None:
 def open_backend(
     name: str,
     graph: Graph,
-    shape: Architecture,
     context: int,
     *,
     bundle: Bundle | None = None,
@@ -70,39 +67,38 @@ def open_backend(
     slots: int = 1,
     starved: bool = False,
 ) -> Backend:
-    """`bundle`, if the graph has one, is where its engine is kept. `auto` says what it chose and why.
+    """Starts a back end. `auto` says what it chose and why.
 
-    `starved` is for timing the cuda back end.
+    `bundle`, if the graph has one, is where its engine is kept. `starved` is for timing the cuda back end.
     """
     check_backend(name, sms)
     obstacle = why_no_cuda() if name == "auto" else None
     if name == "onnxruntime" or obstacle:
         from dsa_edge.backends.ort import OrtBackend
 
-        backend = OrtBackend(graph, shape, context, reserve=reserve, slots=slots)
+        backend = OrtBackend(graph, context, reserve=reserve, slots=slots)
         if obstacle:
             logger.warning("Using the onnxruntime back end on the %s, since %s.", backend.device, obstacle)
         return backend
 
     engine = _verified_engine(bundle, reserve) if name == "auto" else None
     if name == "tensorrt":
-        engine = _any_engine(bundle, reserve) if bundle else build_engine(graph.model, shape.max_context)[0]
+        engine = _any_engine(bundle, reserve) if bundle else build_engine(graph)[0]
     with ExitStack() as on_failure:
         gpu = open_gpu(sms)
         on_failure.callback(gpu.close)
         if engine is None:
-            running = (StarvedBackend if starved else CudaBackend)(graph, shape, context, gpu, reserve, slots)
+            running = (StarvedBackend if starved else CudaBackend)(graph, context, gpu, reserve, slots)
         else:
             from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 
-            running = TensorrtBackend(engine, graph, shape, context, gpu, reserve, slots)
+            running = TensorrtBackend(engine, graph, context, gpu, reserve, slots)
         on_failure.pop_all()
     return running
 
 
 def open_on_bundle(name: str, bundle: Bundle, context: int, reserve: int = DEFAULT_RESERVE, slots: int = 1) -> Backend:
-    shape = bundle.manifest.architecture
-    return open_backend(name, bundle.graph, shape, context, bundle=bundle, reserve=reserve, slots=slots)
+    return open_backend(name, bundle.graph, context, bundle=bundle, reserve=reserve, slots=slots)
 
 
 def _any_engine(bundle: Bundle, reserve: int) -> bytes:

@@ -1,84 +1,91 @@
-"""Getting a run's inputs to the GPU: its rows by way of pinned memory, and the profile that they use."""
+"""A step's inputs on their way to the GPU."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from dsa_edge.backends.gpu import Gpu
-from dsa_edge.backends.plan import STEP_INPUTS, MemoryPlan
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.tensors import Array, Tensors
-from dsa_edge.ops.builder import CUTOFFS, HEAD_THRESHOLD, ROPE_OFFSETS
-from dsa_edge.ops.sample import DRAW, Draw
-from dsa_edge.ops.step import CONTROL_WIDTH, NEVER, NO_TOKEN, Profile, Row, StepInputs, cutoffs_of, embeddings_of
+from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.description.tensors import Array
+from dsa_edge.ops.builder import HEAD_THRESHOLD
+from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.sample import SAMPLING, Sampling
+from dsa_edge.ops.step import PADDING, ROPE_POSITION, ROW_INPUTS, Profile, Span, row_values
 
 
 class InputStaging:
-    """The pinned memory mirrors the start of the plan's block, so a captured graph can copy it at each replay."""
+    """Mirrors the first bytes of the plan in pinned memory, so that one copy sets a run's inputs."""
 
-    def __init__(self, gpu: Gpu, base: int, plan: MemoryPlan, shape: Architecture, weights: Tensors) -> None:
-        self._gpu, self._base, self._plan, self._shape, self._weights = gpu, base, plan, shape, weights
+    def __init__(self, gpu: Gpu, base: int, plan: MemoryPlan, graph: Graph) -> None:
+        self._gpu = gpu
+        self._base = base
+        self._plan = plan
+        self._graph = graph
+        inputs = graph.decoder.inputs
+        staged = [name for name, row_input in ROW_INPUTS.items() if name in inputs and not row_input.only_images]
+        self._of_images = [name for name in ROW_INPUTS if name in inputs and name not in staged]
+        self._last = plan.offsets[staged[-1]], plan.spec(staged[-1]).nbytes // plan.rows  # and the bytes of its row
         self._pinned = gpu.pinned(self._bytes(plan.rows))
-        views = (self._pinned[plan.offsets[name] :].view(np.int32) for name in STEP_INPUTS)
-        self._logit_rows, self._tokens, threshold, self._control = views
-        self._threshold, self._draws = threshold.view(np.float32), self._pinned[plan.draw :].data
-        self._head_threshold = None
-        if HEAD_THRESHOLD in plan.offsets:
-            self._head_threshold = self._pinned[plan.offsets[HEAD_THRESHOLD] :].view(np.float32)
-        self._cutoffs = None
-        if CUTOFFS in plan.offsets:
-            self._cutoffs = gpu.pinned(4 * plan.rows * shape.layers).view(np.float32).reshape(plan.rows, -1)
-        self._rope_offsets = gpu.pinned(8 * plan.rows).view(np.float32).reshape(-1, 2) if shape.rope_axes else None
+        self._views = [(self._view(name), ROW_INPUTS[name].values) for name in staged]
+        self._logit_rows = self._view("logit_rows")
+        self._head_thresholds = self._view(HEAD_THRESHOLD) if HEAD_THRESHOLD in inputs else None
+        self._sampling = self._pinned[plan.sampling :].data
         self._load_profile(None)
 
-    def write(self, rows: Sequence[Row], logit_rows: list[int], profiled: bool, draws: Sequence[Draw] = ()) -> None:
-        """With `profiled`, the run will read the profile's place, which then gets the rows' means and biases."""
-        inputs = StepInputs.of(rows)
-        self._write_rows(inputs)
-        self.write_head(logit_rows, [rows[at].sparsity.head_threshold for at in logit_rows])
-        self._draws[: DRAW.size * len(draws)] = b"".join(map(Draw.packed, draws))
-        if self._cutoffs is not None:
-            self._cutoffs[: len(rows)] = cutoffs_of(rows, self._shape.layers)
-        if self._rope_offsets is not None:
-            self._rope_offsets[: len(rows)] = [row.rope_offsets for row in rows]
-        if NO_TOKEN in inputs.tokens:
-            embeddings = embeddings_of(rows, self._shape.embedding_width)
-            self._gpu.upload(self._base + self._plan.offsets["embeddings"], embeddings)
-            self._gpu.synchronize()
-        if profiled and rows[0].sparsity.profile is not self._profile:
-            self._load_profile(rows[0].sparsity.profile)
+    def write(self, run: Sequence[Span], profiled: bool) -> None:
+        """Writes the row inputs. With `profiled`, the run will read the profile's place, which gets the rows' own."""
+        architecture = self._graph.architecture
+        for view, values_of in self._views:
+            end = 0
+            for span in run:
+                values = values_of(span, architecture)
+                start = end
+                end += len(values)
+                view[start:end] = values
+        for span in run:
+            if span.images:
+                self._upload_images(run)
+                break
+        if profiled and run[0].sparsity.profile is not self._profile:
+            self._load_profile(run[0].sparsity.profile)
 
-    def write_prompt(self, tokens: Sequence[int], positions: Array, slot: int) -> None:
-        self._write_rows(StepInputs.of_prompt(tokens, positions, slot))
-        self.write_head([len(positions) - 1], [0.0])
-        if self._cutoffs is not None:
-            self._cutoffs[:] = NEVER
-        if self._rope_offsets is not None:
-            self._rope_offsets[:] = 0
+    def write_padded(self, span: Span, rows: int) -> None:
+        """Writes a span, and after it as much padding as makes `rows`."""
+        real = len(span.tokens)
+        self.write([span, Span([0] * (rows - real), 1)] if rows > real else [span], profiled=False)
+        mark_padding(self._view("control").reshape(self._plan.rows, -1)[:rows], real)
 
-    def write_head(self, logit_rows: Sequence[int], thresholds: Sequence[float]) -> None:
-        self._logit_rows[: len(logit_rows)] = logit_rows
-        if self._head_threshold is not None:
-            self._head_threshold[: len(thresholds)] = thresholds
+    def write_head(self, rows: Sequence[int], thresholds: Sequence[float], sampling: Sequence[Sampling] = ()) -> None:
+        """Writes which rows the head takes, and what it and the sampler do with each."""
+        self._logit_rows[: len(rows)] = rows
+        if self._head_thresholds is not None:
+            self._head_thresholds[: len(thresholds)] = thresholds
+        self._sampling[: SAMPLING.size * len(sampling)] = b"".join(map(Sampling.packed, sampling))
 
     def queue_upload(self, rows: int) -> None:
         self._gpu.upload(self._base, self._pinned[: self._bytes(rows)])
-        if self._cutoffs is not None:
-            self._gpu.upload(self._base + self._plan.offsets[CUTOFFS], self._cutoffs[:rows])
-        if self._rope_offsets is not None:
-            self._gpu.upload(self._base + self._plan.offsets[ROPE_OFFSETS], self._rope_offsets[:rows])
 
-    def _write_rows(self, inputs: StepInputs) -> None:
-        tokens, control, threshold = inputs
-        self._tokens[: len(tokens)], self._threshold[: len(tokens)] = tokens, threshold
-        self._control[: len(control)] = control
+    def _view(self, name: str) -> Array:
+        spec = self._plan.spec(name)
+        return self._pinned[self._plan.offsets[name] :][: spec.nbytes].view(spec.dtype)
 
     def _bytes(self, rows: int) -> int:
-        return self._plan.offsets["control"] + 4 * CONTROL_WIDTH * rows
+        offset, row_bytes = self._last
+        return offset + rows * row_bytes
+
+    def _upload_images(self, run: Sequence[Span]) -> None:
+        for name in self._of_images:
+            values = row_values(name, run, self._graph.architecture)
+            self._gpu.upload(self._base + self._plan.offsets[name], values)
+            self._gpu.synchronize()
 
     def _load_profile(self, profile: Profile | None) -> None:
-        replaced = profile.tensors if profile else {}
+        tensors = self._graph.weights | (profile.tensors if profile else {})
         for name, offset in self._plan.profile_offsets.items():
-            self._gpu.upload(self._base + offset, replaced[name] if name in replaced else self._weights[name])
+            self._gpu.upload(self._base + offset, tensors[name])
         self._gpu.synchronize()
         self._profile = profile
+
+
+def mark_padding(control: Array, real: int) -> None:
+    """Makes padding of the rows of `control` after the first `real`."""
+    control[real:] = control[real - 1]
+    control[real:, ROPE_POSITION] = PADDING

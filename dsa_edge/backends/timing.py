@@ -9,8 +9,10 @@ from statistics import median
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
 
-_TIMINGS, _IN_A_ROW = 7, 8
-_PIECE, _MOST_PIECES = 16, 1 << 28  # what one load reads, and how many of them the ceiling is taken over
+_TIMINGS = 7
+_IN_A_ROW = 8
+_PIECE = 16  # the bytes that one load reads
+_MOST_PIECES = 1 << 28  # that the ceiling is taken over
 
 
 def read_all_launch(sms: int, address: int, size: int, sink: int) -> Launch:
@@ -18,18 +20,18 @@ def read_all_launch(sms: int, address: int, size: int, sink: int) -> Launch:
 
 
 def read_ceiling(gpu: Gpu, address: int, size: int, sink: int) -> float:
-    """Bytes per second, over memory that the caller already holds. Four bytes at `sink` may be overwritten."""
+    """Returns bytes per second, over memory that the caller already holds. Four bytes at `sink` may be overwritten."""
     size = min(size // _PIECE, _MOST_PIECES) * _PIECE
     return size / busy_seconds(gpu, partial(gpu.launch, read_all_launch(gpu.sms, address, size, sink)))
 
 
 def busy_seconds(gpu: Gpu, queue: Callable[[], None]) -> float:
-    """The GPU's own time for some work. It is queued many times over, so the GPU never waits for the host."""
+    """Returns the GPU's own time for some work. It is queued many times over, so the GPU never waits for the host."""
     return _seconds(gpu, [queue] * _IN_A_ROW) / _IN_A_ROW
 
 
 def seconds_by_label(gpu: Gpu, launches: Sequence[Launch], labels: Sequence[str]) -> dict[str, float]:
-    """Each launch costs what it adds to the time of those before it, the gap between them included.
+    """Times each launch as what it adds to the time of those before it, the gap between them included.
 
     So every kernel sees its real inputs, and no timer runs between two of them. A whole step goes
     ahead of each timing, to leave the caches as decode does.
@@ -40,7 +42,8 @@ def seconds_by_label(gpu: Gpu, launches: Sequence[Launch], labels: Sequence[str]
             gpu.launch(launch)
 
     whole = gpu.capture(partial(queue, len(launches)))
-    earlier, seconds = _seconds(gpu, [whole]), defaultdict[str, float](float)
+    earlier = _seconds(gpu, [whole])
+    seconds = defaultdict[str, float](float)
     for count, label in enumerate(labels, 1):
         through = _seconds(gpu, [whole, gpu.capture(partial(queue, count))])
         seconds[label] += through - earlier

@@ -1,6 +1,7 @@
 """What manifest.json says about a bundle."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,31 @@ from pydantic import Field
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
-from dsa_edge.description.layers import BUCKETS
+from dsa_edge.description.weights import BUCKETS
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, Profile, Sparsity, grown_budget
 from dsa_edge.records import Record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MODES = ("dense", "conservative", "adaptive", "aggressive")
 DEFAULT_MODE = "adaptive"  # of an untuned bundle
 TUNED_DEFAULT_MODE = "conservative"
 
 
+def _stored_if_set() -> Any:
+    """Returns a field that a manifest leaves out while it is None."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class Source(Record):
     model: str  # a Hugging Face name, or a folder: absolute, or from ~ if it is under the home folder
     revision: str | None
-    base: "Source | None" = Field(default=None, exclude_if=lambda base: base is None)  # if `model` is an adapter
+    base: "Source | None" = _stored_if_set()  # if `model` is an adapter
     # Of all the weights, with the base's. Version 0.1.0 stored none.
-    sha256: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    sha256: str | None = _stored_if_set()
 
     def relative_to_home(self) -> "Source":
-        """The same source with `~` for the home folder, whose path tells the user's name."""
+        """Returns the same source with `~` for the home folder, whose path tells the user's name."""
         model = self.model
         for home in (Path.home(), Path.home().resolve()):
             if Path(model).is_relative_to(home):
@@ -36,7 +42,7 @@ class Source(Record):
         return self.model_copy(update={"model": model, "base": self.base and self.base.relative_to_home()})
 
     def moved_to(self, model: str | None) -> "Source":
-        """The same model under another name, if one is given. An adapter keeps its base."""
+        """Returns the same model under another name, if one is given. An adapter keeps its base."""
         return self.model_copy(update={"model": model, "revision": None}) if model else self
 
 
@@ -46,7 +52,7 @@ class Calibration(Record):
     tokens: int
     sampled_tokens: int  # those of `tokens` that the model wrote itself
     held_out_tokens: int
-    images_sha256: str | None = Field(default=None, exclude_if=lambda digest: digest is None)  # of the user's images
+    images_sha256: str | None = _stored_if_set()  # of the user's images
 
 
 class HeadSettings(Record):
@@ -61,7 +67,7 @@ class HeadSettings(Record):
         return self.rate < 1
 
     def rate_at(self, rate: float) -> float:
-        """The share of the scan to read when the layers run at `rate`."""
+        """Returns the share of the scan to read when the layers run at `rate`."""
         return float(np.interp(rate, [self.reached_at, 1], [self.rate, 1]))
 
 
@@ -81,7 +87,7 @@ class Tuning(Record):
     held_out_tokens: int  # on which the ladder was measured
     comparisons: list[Comparison]
     default_rate: float | None = None  # the lowest that `adaptive` may take, judged by chats
-    draft_acceptance: float | None = None  # how often the draft layer's first guess was the likeliest token
+    draft_acceptance: float | None = None  # how often the draft layer's first token was the likeliest token
 
 
 class Rung(Record):
@@ -129,7 +135,7 @@ DENSE = Mode(rate=1, attention_budget=None)
 
 
 class SamplingDefaults(Record):
-    """From the checkpoint's generation_config.json. None leaves the request's own default."""
+    """Sampling settings from the checkpoint's generation_config.json. None leaves the request's own default."""
 
     temperature: float | None = Field(default=None, ge=0)
     top_k: int | None = Field(default=None, ge=0)
@@ -149,9 +155,9 @@ class Provenance(Record):
     template_tokens: dict[str, str]  # bos_token and the like, for the chat template
     ungated: list[str]  # projections that break when gated
     ladder: list[Rung]  # from rate 1 downwards
-    bypass: Bypass | None = Field(default=None, exclude_if=lambda bypass: bypass is None)
-    tuning: Tuning | None = Field(default=None, exclude_if=lambda tuning: tuning is None)
-    sampling: SamplingDefaults | None = Field(default=None, exclude_if=lambda sampling: sampling is None)
+    bypass: Bypass | None = _stored_if_set()
+    tuning: Tuning | None = _stored_if_set()
+    sampling: SamplingDefaults | None = _stored_if_set()
     format_version: int = Field(default=FORMAT_VERSION, exclude=True)  # of the folder that it was read from
 
     @property
@@ -189,7 +195,7 @@ class Expected(Record):
     log_probabilities: list[list[float]]
     threshold: float
     activation_rate: float  # the mean from position 1 on, at `threshold`
-    frame: EncodedFrame | None = Field(default=None, exclude_if=lambda frame: frame is None)
+    frame: EncodedFrame | None = _stored_if_set()
 
 
 class Manifest(Provenance):
@@ -203,7 +209,7 @@ class Manifest(Provenance):
         attention_budget: int | None = None,
         profile: Profile | None = None,
     ) -> Sparsity:
-        """A mode's settings, with its rate or its budget overridden where one is given. None is `default_mode`.
+        """Returns a mode's settings, with its rate or its budget overridden where one is given. None is `default_mode`.
 
         Bypass was calibrated on the bundle's own text, so a profile goes without it.
         """
@@ -213,30 +219,29 @@ class Manifest(Provenance):
             raise DsaEdgeError(
                 f"The rate {chosen.rate} is below this bundle's lowest rung. Choose one from {rungs[0].rate} to 1."
             )
-        rate, budget, share = chosen.rate, chosen.attention_budget, chosen.attention_share
-        head = float(np.interp(rate, [r.rate for r in rungs], [r.head_threshold for r in rungs]))
+        rate = chosen.rate
+        rates = [rung.rate for rung in rungs]
+        head = float(np.interp(rate, rates, [rung.head_threshold for rung in rungs]))
+        routed = Sparsity(rate=rate, head_threshold=head).routed_as(chosen)
         if profile and rate < 1:
-            thresholds = [profile.thresholds[r.rate] for r in rungs]
-            return Sparsity(
-                float(np.interp(rate, [r.rate for r in rungs], thresholds)), budget, (), profile, rate, head, share
-            )
-        below = next(r for r in self.rungs if r.rate <= rate)
-        above = next(r for r in reversed(self.rungs) if r.rate >= rate)
+            threshold = np.interp(rate, rates, [profile.thresholds[each] for each in rates])
+            return replace(routed, threshold=float(threshold), profile=profile)
+        below = next(rung for rung in self.rungs if rung.rate <= rate)
+        above = next(rung for rung in reversed(self.rungs) if rung.rate >= rate)
         if self.bypass and isinstance(below, BypassRung) and isinstance(above, BypassRung):
             cutoff = float(np.interp(rate, [below.rate, above.rate], [below.cutoff, above.cutoff]))
-            rungs, cutoffs = [below, above], self.bypass.cutoffs(cutoff, self.architecture.layers)
-        else:
-            cutoffs = ()
-        threshold = np.interp(rate, [r.rate for r in rungs], [r.threshold for r in rungs])
-        return Sparsity(float(threshold), budget, cutoffs, None, rate, head, share)
+            routed = replace(routed, cutoffs=self.bypass.cutoffs(cutoff, self.architecture.layers))
+            rungs = [below, above]
+        threshold = np.interp(rate, [rung.rate for rung in rungs], [rung.threshold for rung in rungs])
+        return replace(routed, threshold=float(threshold))
 
     def ladder_under(self, floor: float = 0, profile: Profile | None = None) -> list[Sparsity]:
-        """Each rung down to `floor`, for a governor to choose among."""
+        """Returns each rung down to `floor`, for a governor to choose among."""
         return [self.sparsity(rate=rung.rate, profile=profile) for rung in self.ladder if rung.rate >= floor]
 
 
 def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:
-    """Look a mode up and apply the user's overrides to it. A budget that the user gives does not grow."""
+    """Looks a mode up and applies the user's overrides to it. A budget that the user gives does not grow."""
     if name not in modes:
         raise DsaEdgeError(f"There is no mode {name!r}. Choose one of {', '.join(modes)}.")
     if rate is not None and not 0 < rate <= 1:
@@ -247,5 +252,6 @@ def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attent
             f"Choose a multiple of {TILE} from {TILE} to {MAX_BUDGET:,}."
         )
     mode = modes[name]
-    budget, share = (attention_budget, 0.0) if attention_budget else (mode.attention_budget, mode.attention_share)
-    return Mode(rate=rate or mode.rate, attention_budget=budget, attention_share=share)
+    if attention_budget:
+        mode = Mode(rate=mode.rate, attention_budget=attention_budget)
+    return mode.model_copy(update={"rate": float(rate or mode.rate)})

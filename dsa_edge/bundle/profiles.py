@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from dsa_edge.bundle.store import PROFILES_FOLDER, Bundle
-from dsa_edge.description.layers import PROJECTIONS
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import PARTIAL, clear_partial, write_file
@@ -34,10 +33,6 @@ class ProfileRecord(Record):
     thresholds: dict[float, float]
 
 
-def projections(bundle: Bundle) -> list[str]:
-    return [f"layers.{index}.{name}" for index in range(bundle.manifest.architecture.layers) for name in PROJECTIONS]
-
-
 def bundle_digest(bundle: Bundle) -> str:
     parts = (_joined(bundle, bundle.graph.weights, part).tobytes() for part in ("mean", "bias"))
     return hashlib.sha256(b"".join(parts)).hexdigest()
@@ -56,8 +51,9 @@ def profile_names(folder: Path) -> list[str]:
 
 
 def save_profile(bundle: Bundle, name: str, record: ProfileRecord, shifts: Tensors, state_mean: Array) -> None:
-    """`shifts` has what is added to each mean, in FP16, and to each bias."""
-    data, text = io.BytesIO(), np.frombuffer(record.model_dump_json().encode(), np.uint8)
+    """Writes a profile. `shifts` has what is added to each mean, in FP16, and to each bias."""
+    data = io.BytesIO()
+    text = np.frombuffer(record.model_dump_json().encode(), np.uint8)
     mean, bias = (_joined(bundle, shifts, part) for part in ("mean", "bias"))
     np.savez(data, record=text, state=state_mean, mean=mean, bias=bias)
     bundle.check_in_place()
@@ -75,14 +71,14 @@ def read_profile(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
 
 
 def read_profiles(bundle: Bundle) -> dict[str, Profile]:
-    """All that the bundle has now. Those of a folder that took its place are never returned, even if it has none."""
+    """Reads the profiles that the bundle has now, and never those of a folder that took its place."""
     profiles = {name: read_profile(bundle, name)[1] for name in profile_names(bundle.path)}
     bundle.check_in_place()
     return profiles
 
 
 def profile_faults(bundle: Bundle) -> dict[str, str]:
-    """Why each profile that would keep the daemon from starting cannot be used."""
+    """Says why each profile that would keep the daemon from starting cannot be used."""
     faults = {}
     for name in profile_names(bundle.path):
         try:
@@ -100,10 +96,11 @@ def remove_profile(folder: Path, name: str) -> None:
 
 
 def bias_shift(bundle: Bundle, projection: str, mean_shift: Array) -> Array:
-    """What a projection's bias must gain when its mean moves, for the dense model to stay as it was."""
+    """Returns what a projection's bias must gain when its mean moves, for the dense model to stay as it was."""
     weights = bundle.graph.weights
     stored = {key: in_memory(array) for key, array in weights.items() if key.startswith(f"{projection}.")}
-    shift: Array = mean_shift.astype(np.float32) @ bundle.manifest.architecture.weight_format.matrix(stored, projection)
+    matrix = bundle.manifest.architecture.projections[projection].format.matrix(stored, projection)
+    shift: Array = mean_shift.astype(np.float32) @ matrix
     return shift
 
 
@@ -123,7 +120,7 @@ def carry_profiles(old: Bundle, tuned: Bundle, before: dict[float, float], after
     for name in names:
         record, profile = read_profile(old, name)
         shifts = Tensors()
-        for projection in projections(old):
+        for projection in old.manifest.architecture.projections:
             mean = f"{projection}.mean"
             shifts[mean] = (profile.tensors[mean] - old.graph.weights[mean]).astype(np.float16)
             shifts[f"{projection}.bias"] = bias_shift(tuned, projection, shifts[mean])
@@ -144,7 +141,7 @@ def holds_only_profiles_of(folder: Path, bundle: Bundle) -> bool:
 
 
 def _origin(path: Path) -> object:
-    """What tells one measurement from another, and survives `carry_profiles`."""
+    """Returns what tells one measurement from another, and survives `carry_profiles`."""
     with suppress(OSError, *_DAMAGE), np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
         return stored["state"].tobytes()
     return path.read_bytes() if path.is_file() else path.resolve()
@@ -157,11 +154,13 @@ def choose_sparsity(
 
 
 def _read(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
-    path, weights = _existing(bundle.path, name), bundle.graph.weights
+    path = _existing(bundle.path, name)
+    weights = bundle.graph.weights
     again = f"Make it again with `dsa-edge profile add --replace`, or delete {path}."
     try:
         with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:  # a zip file, with CRCs
-            text, tensors = stored["record"].tobytes(), dict[str, Array]()
+            text = stored["record"].tobytes()
+            tensors = Tensors()
             if (version := json.loads(text).get("version", VERSION)) > VERSION:
                 raise DsaEdgeError(f"The profile {name} has format version {version}. Upgrade dsa-edge.")
             record = ProfileRecord.model_validate_json(text)
@@ -170,7 +169,7 @@ def _read(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
             if any(rung.rate not in record.thresholds for rung in bundle.manifest.ladder):
                 raise DsaEdgeError(f"The profile {name} was made for another ladder of rates. {again}")
             for part in ("mean", "bias"):
-                names = [f"{projection}.{part}" for projection in projections(bundle)]
+                names = [f"{projection}.{part}" for projection in bundle.manifest.architecture.projections]
                 shifts = np.split(stored[part], np.cumsum([weights[key].size for key in names])[:-1])
                 tensors |= {key: weights[key] + shift for key, shift in zip(names, shifts, strict=True)}
             return record, Profile(name, record.thresholds, tensors, stored["state"])
@@ -181,7 +180,7 @@ def _read(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
 
 
 def _tidy(folder: Path) -> None:
-    """Clear what an interrupted `profile add` left, and the folder of profiles once it is empty."""
+    """Clears what an interrupted `profile add` left, and the folder of profiles once it is empty."""
     clear_partial(folder / PROFILES_FOLDER)
     with suppress(OSError):  # while it holds others
         (folder / PROFILES_FOLDER).rmdir()
@@ -196,4 +195,4 @@ def _existing(folder: Path, name: str) -> Path:
 
 
 def _joined(bundle: Bundle, tensors: Tensors, part: str) -> Array:
-    return np.concatenate([tensors[f"{projection}.{part}"] for projection in projections(bundle)])
+    return np.concatenate([tensors[f"{projection}.{part}"] for projection in bundle.manifest.architecture.projections])

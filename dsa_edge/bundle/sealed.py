@@ -6,15 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from pydantic import ValidationError
 
-from dsa_edge.bundle.manifest import Provenance
+from dsa_edge.bundle.lift import Content, lift_index
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import PARTIAL
-
-Content = TypeVar("Content", bound=Provenance)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class FolderFormat(Generic[Content]):
     folders: frozenset[str] = frozenset()  # added later, for files that only their user can make again
 
     def seal(self, folder: Path, content: Content) -> None:
-        """Write the index for the files now in `folder`."""
+        """Writes the index for the files now in `folder`."""
         files = {
             path.name: {"bytes": path.stat().st_size, "sha256": file_digest(path)} for path in sorted(folder.iterdir())
         }
@@ -38,26 +36,27 @@ class FolderFormat(Generic[Content]):
         (folder / self.index).write_text(text + "\n", encoding="utf-8")
 
     def open(self, folder: Path) -> tuple[Content, dict[str, int]]:
-        """Verify every byte. Returns the index's content, and the size of each file that it lists."""
+        """Verifies every byte. Returns the index's content, and the size of each file that it lists."""
         index = self._read_index(folder)
         files = index.pop("files")
         self._check_files(folder, files, self.members.__contains__)
         try:
-            return self.content.model_validate(index), {name: file["bytes"] for name, file in files.items()}
+            content = self.content.model_validate(lift_index(index))
         except ValidationError as error:
             raise self._damaged(folder / self.index, f"is invalid ({explain(error)})") from error
+        return content, {name: file["bytes"] for name, file in files.items()}
 
     def read_index(self, folder: Path) -> dict[str, Any]:
-        """The index alone, with its own checksum verified. It may be of a format that is newer than this release."""
+        """Reads the index alone, with its own checksum verified. It may be of a format that is newer than this release."""
         return self._read_index(folder, any_version=True)
 
     def verify(self, folder: Path) -> None:
-        """Verify every byte, also of a newer format, without interpreting any."""
+        """Verifies every byte, also of a newer format, without interpreting any."""
         self._check_files(folder, self.read_index(folder)["files"], lambda name: "/" not in name)
 
     @contextmanager
     def unchanged(self, folder: Path) -> Iterator[None]:
-        """Fail if a file is written or replaced during the block, so that what it reads is what it verified."""
+        """Fails if a file is written or replaced during the block, so that what it reads is what it verified."""
         before = self._stamps(folder)
         try:
             yield
@@ -66,7 +65,7 @@ class FolderFormat(Generic[Content]):
                 raise DsaEdgeError(f"{folder / changed[0]} changed while it was read. Start again once it is whole.")
 
     def check_replaceable(self, folder: Path, kept: Collection[str] = ()) -> None:
-        """Refuse to replace anything but an empty folder or one of this format. The caller carries over `kept`."""
+        """Refuses to replace anything but an empty folder or one of this format. The caller carries over `kept`."""
         if not folder.exists():
             return
         if not folder.is_dir():
@@ -120,7 +119,7 @@ class FolderFormat(Generic[Content]):
 
 
 def short_id(index: dict[str, Any]) -> str:
-    """The start of an index's checksum. That covers every sealed file, and none that was added later."""
+    """Returns the start of an index's checksum. That covers every sealed file, and none that was added later."""
     return _index_digest({key: value for key, value in index.items() if key != "checksum"})[:12]
 
 
@@ -137,12 +136,13 @@ def _holds_nothing(folder: Path) -> bool:
 
 
 def _index_digest(index: dict[str, Any]) -> str:
-    """Covers the values alone, so that indentation and line endings are free to change."""
+    """Hashes the values alone, so that indentation and line endings are free to change."""
     return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
-    digest, block = hashlib.sha256(), memoryview(bytearray(1 << 18))
+    digest = hashlib.sha256()
+    block = memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):
             digest.update(block[:size])

@@ -5,14 +5,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsa_edge.bundle.lift import lift_bundle
+from dsa_edge.bundle.lift import lift
 from dsa_edge.bundle.manifest import FORMAT_VERSION, Expected, Manifest
 from dsa_edge.bundle.sealed import FolderFormat, short_id
-from dsa_edge.description.architecture import of_decoder
 from dsa_edge.description.cache import cache_type
+from dsa_edge.description.tensors import prefixed
+from dsa_edge.description.weights import table_tensors
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.builder import remake_graph
-from dsa_edge.ops.graph import GRAPH_FILE, WEIGHTS_FILE, Graph
+from dsa_edge.ops.graph import GRAPH_FILE, Graph, load_weights, make_graph
+from dsa_edge.ops.mapping import WEIGHTS_FILE
 
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
@@ -21,12 +22,6 @@ EXPECTED_FILE = "expected.json"
 ENGINE_FILE = "model.engine"
 ENGINE_RECORD_FILE = "engine.json"
 PROFILES_FOLDER = "profiles"
-
-_PARTS = {
-    **dict.fromkeys(("qkv", "out", "attention", "rope"), "attention"),
-    **dict.fromkeys(("gate_up", "down", "bypass"), "ffn"),
-    **{name: name for name in ("router", "embedding", "head")},
-}
 
 BUNDLE = FolderFormat(
     noun="bundle",
@@ -109,7 +104,7 @@ class Bundle:
         return Expected.model_validate_json(self.as_opened().expected)
 
     def is_in_place(self) -> bool:
-        """False once the folder at `path` was moved, deleted, or replaced by another bundle."""
+        """Whether the folder at `path` was not moved, deleted, or replaced by another bundle."""
         return self.snapshot is None or self.snapshot.describes(self.path)
 
     def check_in_place(self) -> None:
@@ -119,29 +114,35 @@ class Bundle:
             )
 
     def weight_bytes(self) -> dict[str, int]:
-        """The weights' sizes, by part of the model."""
-        sizes = dict.fromkeys(_PARTS.values(), 0)
-        for name, array in self.graph.weights.items():
-            part = _PARTS[name.split(".")[-2]] if of_decoder(name) else name.partition(".")[0]
-            sizes[part] = sizes.get(part, 0) + array.nbytes
+        """Returns the weights' sizes, by part of the model."""
+        architecture = self.manifest.architecture
+        parts = {name: block.part for block in architecture.blocks for name in block.tensors()}
+        parts |= dict.fromkeys(prefixed("embedding", table_tensors(0, 0)), "embedding")
+        parts |= dict.fromkeys(architecture.draft_tensors(), "draft")
+        parts |= dict.fromkeys(architecture.vision_tensors(), "vision")
+        sizes = dict.fromkeys(("attention", "ffn", "router", "embedding", "head"), 0)
+        for name, spec in architecture.tensors().items():
+            part = "router" if spec.role == "router" else parts.get(name, "head")
+            sizes[part] = sizes.get(part, 0) + spec.nbytes
         return sizes
 
 
 def open_bundle(path: str | Path, cache: str | None = None) -> Bundle:
-    """Open a bundle, having checked its version and every checksum. `cache` replaces the type of its KV cache."""
+    """Opens a bundle, having checked its version and every checksum. `cache` replaces the type of its KV cache."""
     dtype = None if cache is None else cache_type(cache)
     folder = Path(os.path.realpath(Path(path).expanduser()))  # Path.resolve raises for a loop of links
     with BUNDLE.unchanged(folder):
         manifest, files = BUNDLE.open(folder)
-        manifest, graph = lift_bundle(manifest, Graph.load(folder))
-        if dtype not in (None, manifest.architecture.cache_type):
-            shape = manifest.architecture.model_copy(update={"cache_type": dtype})
-            manifest, graph = manifest.model_copy(update={"architecture": shape}), remake_graph(shape, graph)
+        weights, mapping = load_weights(folder)
+        manifest = lift(manifest, weights)
+        if dtype:
+            manifest = manifest.model_copy(update={"architecture": manifest.architecture.with_options(cache_type=dtype)})
+        graph = make_graph(manifest.architecture, weights, mapping)
         return Bundle(folder, manifest, files, graph, TextAssets.load(folder, files), Snapshot.take(folder))
 
 
 def write_bundle(folder: Path, manifest: Manifest, graph: Graph, text: TextAssets, expected: Expected) -> None:
-    """Fill an empty folder, normally one from `atomic.staged_folder`."""
+    """Fills an empty folder, normally one from `atomic.staged_folder`."""
     graph.save(folder)
     text.save(folder)
     (folder / EXPECTED_FILE).write_text(expected.model_dump_json(), encoding="utf-8")

@@ -90,7 +90,7 @@ def bench(
 
     results: list[tuple[Speed, GpuUse | None]] = []
     running = open_backend(
-        backend, graph, sizes, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve, starved=starved
+        backend, graph, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve, starved=starved
     )
     with closing(running):
         for length in lengths:
@@ -103,7 +103,7 @@ def bench(
                     stack.callback(steering.close)
                 speed, use = benchmark.measure(setting, tokens, repeats, ConsoleProgress(), steering), None
                 if isinstance(running, CudaBackend):
-                    use = gpu_use(running, graph, sizes, speed, tokens, setting, breakdown)
+                    use = gpu_use(running, speed, tokens, setting, breakdown)
             results.append((speed, use))
     name = str(bundle or shape)
     if as_json:

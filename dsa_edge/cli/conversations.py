@@ -2,8 +2,8 @@
 
 import click
 
+from dsa_edge.backends.backend import MAX_SLOTS
 from dsa_edge.backends.memory import megabytes
-from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.evaluate.fit import Fit
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS
 

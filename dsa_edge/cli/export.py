@@ -73,7 +73,7 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
     manifest = pipeline.export(output=output, progress=ConsoleProgress(), **options)
     _report(manifest, output, as_json)
     _note_written(output, _TRY_IT)
-    if not manifest.tuning and not manifest.architecture.bypass:
+    if not manifest.tuning and not manifest.bypass:
         text, folder = options.get("calibration"), output if output.name not in ("", "..") else output.resolve()
         words = ["dsa-edge", "tune", folder, "-o", f"{folder}-tuned", *(["--text", text] if text else [])]
         words += ["--images", options["images"]] if options.get("images") else []

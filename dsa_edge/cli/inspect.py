@@ -1,5 +1,6 @@
 """`inspect`."""
 
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import budget_words, print_json, print_table
 from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.fit import fit_on
@@ -71,7 +73,10 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
     manifest, parts, size = bundle.manifest, bundle.weight_bytes(), sum(bundle.files.values())
     profiles = [f"{name} (unusable)" if name in faults else name for name in profile_names(bundle.path)]
     shape, calibration, router = manifest.architecture, manifest.calibration, manifest.router
-    neurons = " to ".join(f"{width:,}" for width in sorted({min(shape.ffn), max(shape.ffn)}))
+    neurons = " to ".join(f"{width:,}" for width in sorted({min(shape.neurons), max(shape.neurons)}))
+    kinds = Counter(block.kind for block in shape.blocks)
+    heads = {f"{b.heads} heads of {b.head_size}, {b.kv_heads} KV heads" for b in shape.blocks_of(Attention)}
+    scale_types = {block.format.scale_type for block in shape.blocks}
     print_table(
         [
             ("Versions", str(BuildInfo(bundle.id))),
@@ -86,8 +91,9 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Draft layer", _draft_layer(manifest)),
             *([("Vision encoder", _encoder(shape.vision))] if shape.vision else []),
             ("Layers", f"{shape.layers}, hidden size {shape.hidden:,}, {neurons} FFN neurons"),
-            ("Attention", f"{shape.heads} heads of {shape.head_size}, {shape.kv_heads} KV heads"),
-            ("Types", f"{shape.weight_format.scale_type} scales, {shape.cache_type} cache"),
+            ("Blocks", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
+            ("Attention", "; ".join(sorted(heads))),
+            ("Types", f"{' and '.join(sorted(scale_types))} scales, {shape.cache_type} cache"),
             ("Head", f"{'gated' if shape.gated_head else 'not gated'}, {shape.head.buckets:,} tokens scored again"),
             ("Limits", f"{shape.vocabulary:,} tokens in the vocabulary, {shape.max_context:,} in the context"),
             ("Router", f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"),

@@ -12,8 +12,7 @@ from dsa_edge.evaluate.outline import ModelOutline
 from dsa_edge.export.preview import CONFIG_FILE, preview, source_shape
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.files import DEFAULT_RECIPE
-from dsa_edge.ops.graph import WEIGHTS_FILE
-from dsa_edge.ops.limits import why_no_kernels
+from dsa_edge.ops.mapping import WEIGHTS_FILE
 from dsa_edge.runtime.costs import USUAL_PROMPT
 from dsa_edge.runtime.prompts import check_context
 
@@ -42,7 +41,7 @@ def open_outline(model: str, cache: str | None, recipe: str | None, keep: float 
         )
     else:
         outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest)
-    if obstacle := why_no_kernels(outline.shape.heads, outline.shape.kv_heads, outline.shape.head_size):
+    if obstacle := outline.shape.why_no_kernels():
         raise DsaEdgeError(f"{obstacle} It could run on a CPU, which is not modelled. Choose another model.")
     return outline
 

@@ -91,7 +91,7 @@ class Architecture(Record):
 
     def with_options(self, **options: Any) -> "Architecture":
         """Returns a copy in which each option is set on the model and on every block that has such a field."""
-        unknown = options.keys() - {name for owner in (Architecture, *KINDS.values()) for name in owner.model_fields}
+        unknown = set(options).difference(Architecture.model_fields, *(kind.model_fields for kind in KINDS.values()))
         if unknown:
             raise ValueError(f"Neither a model nor a block has the option {min(unknown)!r}.")
 
@@ -115,6 +115,11 @@ class Architecture(Record):
     @property
     def cache_type(self) -> CacheType:
         return next((block.cache_type for block in self.blocks_of(Attention)), "float16")
+
+    @property
+    def rope_axes(self) -> bool:
+        """Whether RoPE takes an image token's row and column too."""
+        return any(block.rope_axes for block in self.blocks_of(Attention))
 
     @property
     def states(self) -> dict[str, StateLayout]:

@@ -127,8 +127,8 @@ class CacheLayout(StateLayout):
                     entries[name] = levels * stored["cache_scales"][..., index, None]
         if self.router != "none":
             count = stored["keys"].shape[1] // self.sketch_span
-            levels = stored["sketches"].view(np.int8).reshape(self.kv_heads, -1)
-            entries["sketches"] = levels[:, : count * self.sketch_width].reshape(self.kv_heads, count, self.sketch_width)
+            whole = stored["sketches"].view(np.int8).reshape(self.kv_heads, -1)[:, : count * self.sketch_width]
+            entries["sketches"] = whole.reshape(self.kv_heads, count, self.sketch_width)
         return {name: array.swapaxes(0, 1) for name, array in entries.items()}
 
     def bytes_read(self, position: int, budget: int | None) -> int:

@@ -30,6 +30,11 @@ class StateLayout(ABC):
         """The copies that a slot keeps of a recurrent state, so that it can go back beyond the margin."""
         return 0
 
+    @property
+    def rows_per_read(self) -> int:
+        """The rows of a short step that share one read of a slot's state."""
+        return FEW_ROWS
+
     @abstractmethod
     def capacity(self, context: Any) -> Any:
         """Returns the positions that a slot has room for. In a graph `context` is a name, and so may the result be."""

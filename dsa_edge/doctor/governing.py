@@ -68,7 +68,7 @@ def check_memory_cap(path: Path, reserve: int) -> Iterator[Finding]:
         return
     bundle = open_bundle(path)
     with closing(BoardTransaction(jetson)) as transaction, closing(select.open_gpu()) as gpu:
-        backend = CudaBackend(bundle.graph, bundle.manifest.architecture, 2, gpu, reserve)
+        backend = CudaBackend(bundle.graph, 2, gpu, reserve)
         try:
             transaction.cap_memory(lower)
             held = jetson.memory_cap_mhz()

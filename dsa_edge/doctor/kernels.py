@@ -17,8 +17,8 @@ from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.isolation import SEND_IT
 from dsa_edge.doctor.measures import time_mode, timing_context
 from dsa_edge.doctor.report import try_backend
-from dsa_edge.ops.sample import Draw
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.sample import Sampling
+from dsa_edge.ops.step import Span
 
 
 def check_backend(path: Path, reserve: int, name: str) -> Iterator[Finding]:
@@ -32,16 +32,17 @@ def check_repeats(path: Path, reserve: int) -> Iterator[Finding]:
         return
     bundle = open_bundle(path)
     expected = bundle.expected()
-    tokens, shape = expected.tokens, bundle.manifest.architecture
+    tokens = expected.tokens
     with closing(select.open_gpu()) as gpu:
-        backend = CudaBackend(bundle.graph, shape, len(tokens), gpu, reserve)
+        backend = CudaBackend(bundle.graph, len(tokens), gpu, reserve)
         first, second = (routed_states(backend, expected) for _ in range(2))
-        last = tokens[-1], len(tokens) - 1, Sparsity()
-        likeliest, drawn = int(backend.decode(*last)[0].argmax()), backend.next_token(*last, Draw())[0]
+        last = [Span(tokens[-1:], len(tokens) - 1, logits=[0])]
+        likeliest = int(backend.step(last).logits.argmax())
+        sampled = backend.step(last, [Sampling()]).tokens[0]
     faults = {
         "routed attention gave values that are not finite": not np.isfinite(first).all(),
         "two runs with the gate and the router at work differ": not np.array_equal(first, second, equal_nan=True),
-        "greedy sampling on the GPU did not take the likeliest token": drawn != likeliest,
+        "greedy sampling on the GPU did not take the likeliest token": sampled != likeliest,
     }
     if found := [fault for fault, happened in faults.items() if happened]:
         yield Finding("router and sampler", "fault", "; ".join(found), SEND_IT)
@@ -59,7 +60,7 @@ def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
     bundle, started = open_bundle(path), time.monotonic()
     shape = bundle.manifest.architecture
     builder.check_builder_memory(reserve)
-    engine, layers = builder.build_engine(bundle.graph.model, shape.max_context)
+    engine, layers = builder.build_engine(bundle.graph)
     figures = {"seconds": time.monotonic() - started, "bytes": len(engine), "plugins": dict(layers)}
     detail = f"{version} built {len(engine) / 1e6:.1f} MB in {figures['seconds']:.0f} s"
     yield Finding("engine build", "ok", detail, None, figures)
@@ -73,7 +74,7 @@ def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
     yield Finding("engine", "ok", detail)
     from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 
-    model = bundle.graph, shape, timing_context(shape)
+    model = bundle.graph, timing_context(shape)
     with closing(select.open_gpu()) as gpu, closing(TensorrtBackend(engine, *model, gpu, reserve)) as backend:
         mode = bundle.manifest.default_mode
         yield time_mode(f"engine, {mode}", bundle, backend, mode)

@@ -9,9 +9,9 @@ from typing import Any
 import psutil
 
 from dsa_edge.backends import select
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import available_host_bytes
-from dsa_edge.backends.protocol import Backend
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.doctor.comparison import Figure, beside_plan
@@ -77,7 +77,7 @@ def measure_ceiling(path: Path, reserve: int) -> Iterator[Finding]:
     bundle = open_bundle(path)
     with closing(select.open_gpu()) as gpu:
         yield time_reading(
-            "read ceiling", bundle, CudaBackend(bundle.graph, bundle.manifest.architecture, 2, gpu, reserve)
+            "read ceiling", bundle, CudaBackend(bundle.graph, 2, gpu, reserve)
         )
 
 
@@ -108,7 +108,7 @@ def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Findin
         details: dict[str, Any] = {"activation_rate": speed.activation_rate, "runs": speed.runs, **_clocks()}
     if isinstance(backend, CudaBackend):
         by_kernel = mode == bundle.manifest.default_mode and backend.name == "cuda"
-        details |= asdict(gpu_use(backend, bundle.graph, shape, speed, steps, sparsity, by_kernel))
+        details |= asdict(gpu_use(backend, speed, steps, sparsity, by_kernel))
     plan = planned(bundle, backend, prompt)
     wanted = {**asdict(plan), **asdict(plan.modes[mode])} if plan else {}
     figures = [Figure(key, unit, getattr(speed, key), wanted.get(key)) for key, unit in _UNITS.items()]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from dsa_edge.backends.backend import MAX_SLOTS
 from dsa_edge.backends.memory import Footprint, longest_context
 from dsa_edge.backends.plan import MemoryPlan
-from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.tensors import total_bytes
 from dsa_edge.description.weights import GROUP
-from dsa_edge.ops.builder import make_model
 from dsa_edge.ops.graph import Graph
 from dsa_edge.power.hardware.boards import Board, load_boards
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS, check_slots
@@ -53,13 +53,13 @@ def fit_on(board: Board, bundle: Bundle, context: int, reserve: int, conversatio
 
 def fit_shape(board: Board, shape: Architecture, context: int, reserve: int, conversations: int | None = None) -> Fit:
     """The same from a description alone."""
-    return _fit(board, _hollow(shape), shape.max_context, context, reserve, conversations)
+    return _fit(board, Graph(shape, {}), shape.max_context, context, reserve, conversations)
 
 
 def with_groups(shape: Architecture, groups: int) -> Architecture:
     """Pruned to this many groups of FFN neurons. Which layers keep them does not change the weights' size."""
     ffn = [GROUP * len(range(index, groups, shape.layers)) for index in range(shape.layers)]
-    return shape.model_copy(update={"ffn": ffn})
+    return shape.with_neurons(ffn)
 
 
 def alternatives(fit: Fit, shape: Architecture, keep: float, reserve: int) -> Iterator[Alternative]:
@@ -69,17 +69,17 @@ def alternatives(fit: Fit, shape: Architecture, keep: float, reserve: int) -> It
     """
 
     def fits(other: Architecture) -> bool:
-        return MemoryPlan(_hollow(other), fit.context, slots=fit.conversations).footprint.total <= fit.room
+        return MemoryPlan(Graph(other, {}), fit.context, slots=fit.conversations).footprint.total <= fit.room
 
     if fit.longest_context:
         yield Alternative(f"--context {fit.longest_context}", "a shorter context")
     if fit.max_conversations:
         yield Alternative(f"--conversations {fit.max_conversations}", "fewer conversations in the cache")
-    if fits(shape.model_copy(update={"cache_type": "int8"})):
+    if fits(shape.with_options(cache_type="int8")):
         yield Alternative("--cache int8", "a cache of half the size, which suits some models and harms others")
     if (spare := fit.room + reserve - fit.needed.total) >= 10**6:
         yield Alternative(f"--reserve-memory {spare // 10**6}M", "less memory left for other programs")
-    groups = sum(shape.ffn) / GROUP / keep
+    groups = sum(shape.neurons) / GROUP / keep
     pruned = {share: with_groups(shape, max(round(share * groups), shape.layers)) for share in _KEEPS if share < keep}
     if share := next((share for share, smaller in pruned.items() if fits(smaller)), None):
         yield Alternative(f"--keep {share}", "an export that prunes FFN neurons, at a cost in quality")
@@ -92,17 +92,12 @@ def alternatives(fit: Fit, shape: Architecture, keep: float, reserve: int) -> It
 
 def _parameters_that_fit(fit: Fit, shape: Architecture) -> float:
     """Depth and width shrink by one factor. The layers then shrink by its cube, and the tables and the cache by it."""
-    layers = sum(spec.nbytes for name, spec in shape.tensors().items() if name.startswith("layers."))
+    layers = total_bytes(shape.block_tensors())
     linear, room = fit.needed.weights - layers + fit.needed.cache, fit.room - fit.needed.workspace
     factor = max(
         (f for f in (percent / 100 for percent in range(100)) if layers * f**3 + linear * f <= room), default=0
     )
     return shape.layer_weights * factor**3 + shape.hidden * shape.vocabulary * (1 if shape.tied else 2) * factor
-
-
-def _hollow(shape: Architecture) -> Graph:
-    """A memory plan reads no weight's value."""
-    return Graph(make_model(shape), {})
 
 
 def _fit(board: Board, graph: Graph, limit: int, context: int, reserve: int, conversations: int | None) -> Fit:

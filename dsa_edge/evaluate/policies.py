@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import mode
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.bundle.manifest import Manifest
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.power.dvfs.governor import PowerSettings

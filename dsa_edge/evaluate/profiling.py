@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.bundle.profiles import ProfileRecord, bias_shift, bundle_digest, projections, save_profile
+from dsa_edge.backends.running import score
+from dsa_edge.bundle.profiles import ProfileRecord, bias_shift, bundle_digest, save_profile
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
@@ -45,11 +46,11 @@ def add_profile(
     require("cpu", "profile add", "onnxruntime")
     from dsa_edge.backends.ort import OrtBackend
 
-    shape, weights, windows = bundle.manifest.architecture, bundle.graph.weights, _windows(bundle, text)
+    weights, windows = bundle.graph.weights, _windows(bundle, text)
     rates, seen = [rung.rate for rung in bundle.manifest.ladder[1:]], _Activations()
-    with closing(OrtBackend(bundle.graph, shape, windows.shape[1], reserve=reserve, observe=seen)) as backend:
+    with closing(OrtBackend(bundle.graph, windows.shape[1], reserve=reserve, observe=seen)) as backend:
         states = [
-            backend.score(w.tolist(), 1, Sparsity())[0][1:] for w in progress.track(list(windows), "Reading the text")
+            score(backend, w.tolist(), 1, Sparsity())[0][1:] for w in progress.track(list(windows), "Reading the text")
         ]
         seen.recording, shifts = False, _shifts(bundle, seen, windows[:, 1:].size)
         skipped = _skipped_shares(bundle, seen, shifts, len(windows))
@@ -63,7 +64,7 @@ def add_profile(
         for probe in progress.track(probes, "Fitting the ladder"):
             threshold, excess = threshold_for(probe), []
             for index in np.linspace(0, len(windows) - 1, _PROBED_WINDOWS + 2).astype(int)[1:-1]:
-                counted = backend.score(windows[index].tolist(), 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
+                counted = score(backend, windows[index].tolist(), 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
                 excess.append(counted.mean() - 1 + np.interp(np.log2(threshold), _LOG_SCORES, skipped[index]))
             excesses.append(np.mean(excess))
     counted_at = [*np.add(probes, excesses), 1]
@@ -87,7 +88,7 @@ def _windows(bundle: Bundle, path: Path) -> Array:
 def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
     """What the text adds to each mean and each bias."""
     shifts = Tensors()
-    for name in projections(bundle):
+    for name in bundle.manifest.architecture.projections:
         shifts[f"{name}.mean"] = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
         shifts[f"{name}.bias"] = bias_shift(bundle, name, shifts[f"{name}.mean"])
     return shifts
@@ -97,7 +98,7 @@ def _skipped_shares(bundle: Bundle, seen: _Activations, shifts: Tensors, windows
     """[windows, edges]: the share of the weights that each threshold skips, if no gate changes another's inputs."""
     weights, edges = bundle.graph.weights, len(_LOG_SCORES)
     counts = np.zeros((windows, edges + 1))
-    for name in projections(bundle):
+    for name in bundle.manifest.architecture.projections:
         rows = np.concatenate(seen.samples.pop(f"{name}.mean")).astype(np.float32) - shifts[f"{name}.mean"]
         logs = np.log2(np.abs(rows) * weights[f"{name}.saliency"] + 1e-30)
         bins = ((logs - _LOG_SCORES[0]) / (_LOG_SCORES[1] - _LOG_SCORES[0]) + 1).clip(0, edges).astype(np.int32)

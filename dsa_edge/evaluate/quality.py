@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.running import advance
 from dsa_edge.backends.select import check_backend, open_on_bundle
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.description.tensors import Array, ceil_div
@@ -19,7 +20,7 @@ from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.recall import DEPTHS, ask, attention_covered, cached_text, make_quizzes
 from dsa_edge.evaluate.source_check import check_recorded_kl
 from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -89,25 +90,27 @@ def score_windows(
     stride: int = 1,
 ) -> Quality:
     """Every position from 1 on is gated and routed, just as decode would do it. One in `stride` is scored."""
-    total, rates, head_rates = Divergence(), [], []
+    total = Divergence()
+    rates = list[float]()
+    head_rates = list[float]()
     for window in progress.track(list(windows), "Scoring"):
         inputs, targets = window[:-1].tolist(), window[1:]
         expected = source.hidden(inputs)
-        rows = [Row(token, at, sparsity, logits=at % stride == 0) for at, token in enumerate(inputs)]
-        for start in range(0, len(rows), _ROWS * stride):
+        span = Span(inputs, 0, sparsity, logits=range(0, len(inputs), stride))
+        for start in range(0, len(inputs), _ROWS * stride):
             end = start + _ROWS * stride
-            result = running.step(rows[start:end])
+            result = advance(running, span.part(start, end))
             total.add(source.logits(expected[start:end:stride]), result.logits, targets[start:end:stride])
-            rates.append(result.rates[start == 0 :])
-            head_rates.append(result.head_rates)
+            rates += result.rates if start else result.rates[1:]
+            head_rates += result.head_rates
     return Quality(
         recall=None,
         kl=total.kl,
         top1=total.top1,
         perplexity=total.perplexity,
         reference_perplexity=total.reference_perplexity,
-        activation_rate=float(np.concatenate(rates).mean()),
-        head_rate=float(np.concatenate(head_rates).mean()),
+        activation_rate=float(np.mean(rates)),
+        head_rate=float(np.mean(head_rates)),
         backend=running.name,
         window=windows.shape[1],
         windows=len(windows),

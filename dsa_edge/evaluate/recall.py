@@ -6,11 +6,12 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 # Few, and unlike each other: many similar facts confuse the source model itself.
@@ -70,14 +71,14 @@ def make_quizzes(windows: Array, tokenizer: Tokenizer) -> list[Quiz]:
 
 def ask(backend: Backend, quiz: Quiz, sparsity: Sparsity) -> list[bool]:
     """The text is prefilled. The questions are gated and routed too, or they could fetch the answers dense."""
-    hidden, _ = backend.score(quiz.tokens, quiz.questions_from, sparsity)
+    hidden, _ = score(backend, quiz.tokens, quiz.questions_from, sparsity)
     return quiz.recalled(backend.logits(hidden[quiz.questions_from :], sparsity.head_threshold).argmax(axis=1))
 
 
 def cached_text(backend: Backend, quiz: Quiz) -> Tensors:
     """The cache of the text before the questions. The back end must have just been asked this quiz."""
-    backend.prefill(quiz.tokens[: quiz.questions_from], quiz.questions_from - 1)
-    return backend.cache_entries()
+    prefill(backend, quiz.tokens[: quiz.questions_from], quiz.questions_from - 1)
+    return backend.state_entries()
 
 
 def attention_covered(
@@ -91,11 +92,11 @@ def attention_covered(
         return None
     from dsa_edge.backends.ort import OrtBackend
 
-    shape, first = bundle.manifest.architecture, quiz.questions_from
-    with closing(OrtBackend(bundle.graph, shape, len(quiz.tokens), reserve=reserve, measure_coverage=True)) as backend:
+    first = quiz.questions_from
+    with closing(OrtBackend(bundle.graph, len(quiz.tokens), reserve=reserve, measure_coverage=True)) as backend:
         if text:
-            backend.load_cache(text, first)
+            backend.load_state(text, first)
         else:
-            backend.prefill(quiz.tokens[:first], 0)
-        backend.step([Row(token, at, sparsity) for at, token in enumerate(quiz.tokens[first:], first)])
+            prefill(backend, quiz.tokens[:first])
+        backend.step([Span(quiz.tokens[first:], first, sparsity)])
         return float(backend.coverage[first:].mean())

@@ -6,21 +6,21 @@ from statistics import mean, median
 
 import numpy as np
 
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.cuda import CudaBackend
-from dsa_edge.backends.protocol import Backend
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
 from dsa_edge.runtime.steering import Steering
 
-_FIT_ROUNDS, _FIT_STEPS, _FIT_TOLERANCE = 12, 8, 0.003
-_PREFILLS, _PREFILL_S = 5, 2.0  # the prompt is timed this often, or until this much time has gone into it
+_FIT_ROUNDS = 12
+_FIT_STEPS = 8
+_FIT_TOLERANCE = 0.003
+_PREFILLS = 5  # the prompt is timed this often
+_PREFILL_S = 2.0  # or until this much time has gone into it
 
 
 @dataclass(frozen=True)
@@ -47,38 +47,32 @@ class GpuUse:
     head_rate: float = 1.0  # the share of the head's scan that is read
 
 
-def gpu_use(
-    backend: CudaBackend,
-    graph: Graph,
-    shape: Architecture,
-    speed: Speed,
-    steps: int,
-    sparsity: Sparsity,
-    breakdown: bool,
-) -> GpuUse:
-    """Call it straight after `measure`, whose last step it runs again."""
+def gpu_use(backend: CudaBackend, speed: Speed, steps: int, sparsity: Sparsity, breakdown: bool) -> GpuUse:
+    """Measures the step that `measure` has just ended with, by running it again."""
+    architecture = backend.architecture
     positions = range(speed.context, speed.context + steps)
-    cache = np.mean([cache_bytes_read(shape, position, sparsity.budget_at(position)) for position in positions])
+    state = mean(architecture.state_bytes_read(position, sparsity.budget_at(position)) for position in positions)
     host_s = 1 / speed.tokens_per_s - backend.step_seconds()
     parts = backend.step_breakdown() if breakdown else None
     few = min(steps, _FIT_STEPS)
-    first = positions[0 if backend.can_resume(positions[0]) else -few]  # a sliding layer may have gone too far
-    scanned = head_rate(backend, shape.vocabulary, first, few, sparsity)
-    read = round(weight_bytes_read(shape, speed.activation_rate, scanned) + cache)
-    rate, ceiling = read * speed.tokens_per_s / 1e9, backend.read_ceiling() / 1e9
-    return GpuUse(read, rate, ceiling, rate / ceiling, host_s, parts, scanned)
+    can_go_back = backend.resume_point(0, speed.context) == speed.context
+    scanned = head_rate(backend, positions[0 if can_go_back else -few], few, sparsity)
+    read = round(architecture.weight_bytes_read(speed.activation_rate, scanned) + state)
+    gb_per_s = read * speed.tokens_per_s / 1e9
+    ceiling = backend.read_ceiling() / 1e9
+    return GpuUse(read, gb_per_s, ceiling, gb_per_s / ceiling, host_s, parts, scanned)
 
 
-def head_rate(backend: Backend, vocabulary: int, position: int, steps: int, sparsity: Sparsity) -> float:
-    """As counted over a few steps from `position`, on tokens spread over the vocabulary."""
+def head_rate(backend: Backend, position: int, steps: int, sparsity: Sparsity) -> float:
+    """Counts the share of the head's scan that a few rows from `position` read, on tokens from all the vocabulary."""
     if not sparsity.head_threshold:
         return 1.0
-    rows = [Row(vocabulary * at // steps, position + at, sparsity, logits=True) for at in range(steps)]
-    return float(backend.step(rows).head_rates.mean())
+    tokens = [backend.architecture.vocabulary * at // steps for at in range(steps)]
+    return mean(backend.step([Span(tokens, position, sparsity, logits=range(steps))]).head_rates)
 
 
 def prompt_length(context: int, steps: int, limit: int) -> int:
-    """Decode starts at `context`, or as near as leaves room for the steps within the model's limit."""
+    """Returns where decode starts: at `context`, or as near as leaves room for the steps within the model's limit."""
     if not 1 <= context <= limit:
         raise DsaEdgeError(f"--context {context} is out of range. Choose from 1 to the model's limit, {limit:,}.")
     if steps >= limit:
@@ -87,13 +81,18 @@ def prompt_length(context: int, steps: int, limit: int) -> int:
 
 
 def _search(rate: float, count: Callable[[float], float]) -> float:
-    low, high, threshold = 0.0, float("inf"), 1.25 * (1 - rate)
+    low = 0.0
+    high = float("inf")
+    threshold = 1.25 * (1 - rate)
     for _ in range(_FIT_ROUNDS if rate < 1 else 0):
         if abs((counted := count(threshold)) - rate) < _FIT_TOLERANCE:
             break
-        low, high = (threshold, high) if counted > rate else (low, threshold)
-        guess = threshold * (1 - rate) / max(1 - counted, 1e-3)
-        threshold = guess if low < guess < high else (low + high) / 2
+        if counted > rate:
+            low = threshold
+        else:
+            high = threshold
+        scaled = threshold * (1 - rate) / max(1 - counted, 1e-3)
+        threshold = scaled if low < scaled < high else (low + high) / 2
     return threshold
 
 
@@ -101,7 +100,8 @@ class Benchmark:
     """Times a back end on a prompt of random tokens."""
 
     def __init__(self, backend: Backend, vocabulary: int, length: int, sampler: Sampler | None = None) -> None:
-        self._generator, self._sampler = Generator(backend), sampler or Sampler()
+        self._generator = Generator(backend)
+        self._sampler = sampler or Sampler()
         self._prompt = np.random.default_rng(0).integers(vocabulary, size=length).tolist()
         self._vocabulary = vocabulary
         prefills: list[float] = []
@@ -110,13 +110,13 @@ class Benchmark:
         self._first_token_s = median(prefills)
 
     def fit_threshold(self, rate: float, steps: int) -> float:
-        """The threshold at which the back end counts `rate`, for weights that come with no ladder."""
+        """Finds the threshold at which the back end counts `rate`, for weights that come with no ladder."""
         return _search(rate, lambda threshold: mean(self._run(Sparsity(threshold), min(steps, _FIT_STEPS)).rates))
 
     def fit_sparsity(self, rate: float, steps: int, scanned: float = 1.0) -> Sparsity:
-        """The same, and the threshold at which a gated head reads the share `scanned`."""
+        """Finds that threshold, and the one at which a gated head reads the share `scanned`."""
         layers = Sparsity(self.fit_threshold(rate, steps), rate=rate)
-        where = self._generator.backend, self._vocabulary, len(self._prompt), min(steps, _FIT_STEPS)
+        where = self._generator.backend, len(self._prompt), min(steps, _FIT_STEPS)
         head = _search(scanned, lambda threshold: head_rate(*where, replace(layers, head_threshold=threshold)))
         return replace(layers, head_threshold=head)
 
@@ -139,7 +139,7 @@ class Benchmark:
         return Speed(length, median(runs), runs, rate, *prefill, mean(joules) if joules else None)
 
     def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True, steering: Steering | None = None) -> Usage:
-        """The prompt's last token differs from run to run, and so then does the answer."""
+        """Generates once. The prompt's last token differs from run to run, and so then does the answer."""
         usage = Usage()
         self._prompt[-1] = (self._prompt[-1] + 1) % self._vocabulary
         for _ in self._generator.run(self._prompt, steps + 1, self._sampler, sparsity, usage, reuse, steering):

@@ -1,212 +1,211 @@
-"""A model's graph: one operator for each stage of its description, and one more for a norm after a projection."""
+"""Building a model's three graphs from its description: the decoder, the draft layer and the vision encoder."""
 
-import copy
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx
-from onnx import helper
 
-from dsa_edge.description.architecture import Architecture, of_decoder
-from dsa_edge.description.cache import UP_TO
-from dsa_edge.description.draft import DRAFT, Draft
-from dsa_edge.description.layers import ROPE_AXES, AttentionSpec, BypassSpec, LayerSpec, ProjectionSpec
-from dsa_edge.description.tensors import Tensors, TensorSpec, TensorSpecs, floats, prefixed
-from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.draft_io import CHANCE, DRAFT_HIDDEN, GUESS, draft_tensors
-from dsa_edge.ops.graph import Graph, declare_weights, onnx_type
-from dsa_edge.ops.head import head_attributes
-from dsa_edge.ops.int4 import format_attributes
-from dsa_edge.ops.operator import DOMAIN, OPSET, Attributes, Names
-from dsa_edge.ops.registry import OPERATORS
-from dsa_edge.ops.sparse_attention import attention_attributes
-from dsa_edge.ops.sparse_linear import projection_attributes
-from dsa_edge.ops.step import CONTROL_WIDTH
-from dsa_edge.ops.vision.encoder import add_encoder, encoder_inputs, largest_sizes
-from dsa_edge.ops.vision.frame_io import feature_names
+from dsa_edge.description.architecture import DRAFT, Architecture
+from dsa_edge.description.state import StateLayout
+from dsa_edge.description.tensors import TensorSpec, TensorSpecs, floats, ints, prefixed
+from dsa_edge.description.vision import AXIS_FREQUENCIES, VISION, DenseSpec
+from dsa_edge.description.weights import Projection
+from dsa_edge.discovery import import_submodules
+from dsa_edge.ops import operators
+from dsa_edge.ops.frames import PATCHES, PIXELS, PLACES
+from dsa_edge.ops.operator import Attributes, Call, Names, Operator
+from dsa_edge.ops.operators.draft import DRAFT_HIDDEN, DRAFT_PROBABILITY, DRAFT_TOKEN, draft_input_specs
+from dsa_edge.ops.operators.head import head_attributes
+from dsa_edge.ops.operators.sparse_linear import projection_attributes
+from dsa_edge.ops.operators.vision import dense_attributes
+from dsa_edge.ops.step import ROW_INPUTS
 
-ROWS, LOGIT_ROWS, SLOTS, CAPACITY = "rows", "wanted", "slots", "capacity"  # the graph's symbolic sizes
-HIDDEN, READS, LOGITS = "hidden", "reads", "logits"  # its outputs, beside the caches
-CUTOFFS = "cutoffs"  # an input of a graph that can bypass blocks
-ROPE_OFFSETS = "rope_offsets"  # an input of a graph whose RoPE has three axes
-HEAD_THRESHOLD, HEAD_READS = "head_threshold", "head_reads"  # an input and an output of a graph with a gated head
-_IR_VERSION, _ONNX_OPSET = 8, 17  # no stock operator is used, so these suit the oldest parser
+LOGIT_ROWS = "wanted"  # this and the next two are symbolic sizes, as ROWS is
+SLOTS = "slots"
+CAPACITY = "capacity"
+HIDDEN = "hidden"  # this and the next two are the decoder's outputs, beside the states
+READS = "reads"
+LOGITS = "logits"
+HEAD_THRESHOLD = "head_threshold"  # an input of a graph with a gated head
+HEAD_READS = "head_reads"  # and an output
 
-
-def step_tensors(shape: Architecture) -> TensorSpecs:
-    """The graph's inputs, but for the caches."""
-    return {
-        "logit_rows": TensorSpec("int32", (LOGIT_ROWS,)),
-        **({HEAD_THRESHOLD: floats(LOGIT_ROWS, 1)} if shape.gated_head else {}),
-        "tokens": TensorSpec("int32", (ROWS,)),
-        "threshold": floats(ROWS, 1),
-        "control": TensorSpec("int32", (ROWS, CONTROL_WIDTH)),
-        **({CUTOFFS: floats(ROWS, shape.layers)} if shape.bypass else {}),
-        **({ROPE_OFFSETS: floats(ROWS, 2)} if shape.rope_axes else {}),
-        "embeddings": floats(ROWS, shape.embedding_width),
-    }
+OPERATORS = {
+    value.name: value
+    for module in import_submodules(operators.__name__)
+    for value in vars(module).values()
+    if isinstance(value, Operator)
+}
+for _operator in OPERATORS.values():
+    onnx.defs.register_schema(_operator.schema())  # for onnx.checker
 
 
-def make_graph(shape: Architecture, tensors: Tensors) -> Graph:
-    """`tensors` must hold every weight that the description lists, with its type and shape."""
-    specs = shape.tensors()
-    for name, spec in specs.items():
-        if name not in tensors or (tensors[name].dtype.name, tensors[name].shape) != spec:
-            raise DsaEdgeError(
-                f"The model needs a tensor {name} of {spec.dtype} {list(spec.shape)}, and has none such."
-            )
-    return Graph(make_model(shape), {name: tensors[name] for name in specs})
+@dataclass(frozen=True)
+class Subgraph:
+    """Nodes that run together, and their tensors. A part that a model lacks has none."""
+
+    calls: list[Call] = field(default_factory=list)
+    weights: TensorSpecs = field(default_factory=dict)
+    inputs: TensorSpecs = field(default_factory=dict)
+    outputs: TensorSpecs = field(default_factory=dict)
+    activations: TensorSpecs = field(default_factory=dict)
+    states: dict[str, StateLayout] = field(default_factory=dict)  # by the prefix of their tensors
+
+    @property
+    def in_place(self) -> dict[str, str]:
+        """The outputs that hold a new state, each with the input that held it before."""
+        return {output: name for call in self.calls for output, name in call.in_place.items()}
 
 
-def remake_graph(shape: Architecture, graph: Graph) -> Graph:
-    """The graph of this description, over another graph's weights where they lie in their file."""
-    remade = make_graph(shape, graph.weights)
-    del remade.model.graph.initializer[:]
-    remade.model.graph.initializer.extend(t for t in graph.model.graph.initializer if t.name in remade.weights)
-    return Graph(remade.model, remade.weights, graph.mapping)
+def build_decoder(architecture: Architecture) -> Subgraph:
+    """Builds the graph that every step runs. Its last node is the head."""
+    inputs = {HEAD_THRESHOLD: floats(LOGIT_ROWS, 1), "logit_rows": ints(LOGIT_ROWS)}
+    inputs |= {name: row_input.spec(architecture) for name, row_input in ROW_INPUTS.items()}
+    builder = _Builder(architecture.decoder_tensors(), inputs, architecture.norm_epsilon)
+    builder.begin_with(builder.add("Embed", "embedding", {}, {}))
+    taps = architecture.draft.taps if architecture.draft else ()
+    outputs = {}
+    for index in range(architecture.layers):
+        builder.add_layer(architecture, index)
+        if index + 1 < architecture.embedding_parts:
+            added = builder.add("AddFeatures", builder.local("features"), {"x": builder.stream}, {"part": index + 1})
+            builder.stream = added["y"]
+        if index in taps:
+            outputs[builder.stream] = _tap(index)
+    head = architecture.head
+    wiring = {"x": builder.stream, "threshold": HEAD_THRESHOLD}
+    wiring |= {"rows": f"{head.table}.rows", "row_scales": f"{head.table}.row_scales"}
+    names = builder.add("Head", head.name, wiring, head_attributes(head, builder.epsilon))
+    outputs |= {names["y"]: LOGITS, builder.stream: HIDDEN, builder.reads: READS}
+    if head.gated:
+        outputs[names["reads_out"]] = HEAD_READS
+    return builder.finish(outputs)
 
 
-def for_context(graph: Graph, shape: Architecture, context: int) -> Graph:
-    """The same graph, with the RoPE tables that the description gives a context of this length."""
-    tables = {name: np.array(table, np.float32) for name, table in shape.frequencies_for(context).items()}
-    return replace(graph, weights=graph.weights | tables)
+def build_drafter(architecture: Architecture, decoder: Subgraph) -> Subgraph:
+    """Builds the draft layer's graph, which takes three of the decoder's outputs and shares its embedding."""
+    if not architecture.draft:
+        return Subgraph()
+    inputs = draft_input_specs(architecture.hidden) | decoder.outputs
+    builder = _Builder(decoder.weights | architecture.draft_tensors(), inputs, architecture.norm_epsilon, f"{DRAFT}.")
+    early, middle = map(_tap, architecture.draft.taps)
+    wiring = {"early": early, "middle": middle, "state": HIDDEN}
+    wiring |= {"rows": "embedding.rows", "row_scales": "embedding.row_scales"}
+    builder.begin_with(builder.add("DraftInput", builder.local("input"), wiring, {"epsilon": builder.epsilon}))
+    builder.stream = builder.project(architecture.draft_fusion, builder.stream)
+    builder.add_layer(architecture.draft_model, 0)
+    attributes = {"epsilon": builder.epsilon, **architecture.head_format.attributes()}
+    names = builder.add("DraftHead", builder.shared("head"), {"x": builder.stream}, attributes)
+    outputs = {builder.stream: DRAFT_HIDDEN, names["token"]: DRAFT_TOKEN, names["probability"]: DRAFT_PROBABILITY}
+    return builder.finish(outputs)
 
 
-def capacities(model: onnx.ModelProto, context: int) -> dict[str, int]:
-    """The caches' symbolic sizes at a context. That of a sliding layer has its limit in its name."""
-    names = {dim.dim_param for value in model.graph.input for dim in value.type.tensor_type.shape.dim}
-    return {CAPACITY: context} | {name: min(context, int(name.partition(UP_TO)[2])) for name in names if UP_TO in name}
+def build_encoder(architecture: Architecture) -> Subgraph:
+    """Builds the vision encoder's graph. Its outputs, side by side, are the rows of the decoder's `embeddings`."""
+    vision = architecture.vision
+    if not vision:
+        return Subgraph()
+    inputs = {PIXELS: floats(PATCHES, vision.patch_values), PLACES: floats(PATCHES, 4)}
+    builder = _Builder(architecture.vision_tensors(), inputs, vision.norm_epsilon, f"{VISION}.")
+
+    def product(spec: DenseSpec, x: str, **wiring: str) -> str:
+        attributes = dense_attributes(spec, builder.epsilon)
+        return builder.add("DenseLinear", builder.shared(spec.name), {"x": x, **wiring}, attributes)["y"]
+
+    positions = builder.add("Positions", builder.shared("positions"), {}, {})["y"]
+    stream = product(vision.patch_projection, PIXELS, residual=positions)
+    heads = {"heads": vision.heads, "head_size": vision.head_size, "rope": int(vision.rope)}
+    connectors = vision.connectors(architecture.hidden)
+    features = [""] * len(connectors)
+    for index in range(vision.layers):
+        qkv, out, up, down = vision.layer(index)
+        wiring = {"qkv": product(qkv, stream), "frequencies": builder.shared(AXIS_FREQUENCIES)}
+        mixed = builder.add("FullAttention", builder.shared(f"layers.{index}.attention"), wiring, heads)["y"]
+        stream = product(out, mixed, residual=stream)
+        stream = product(down, product(up, stream), residual=stream)
+        for part, (layer, stages) in enumerate(connectors):
+            if layer == index:
+                features[part] = stream
+                for stage in stages:
+                    features[part] = product(stage, features[part])
+    return builder.finish({name: f"{VISION}.features.{part}" for part, name in enumerate(features)})
 
 
-def make_model(shape: Architecture) -> onnx.ModelProto:
-    """The graph alone, which needs no weight's value."""
-    builder = _Builder(shape)
-    for layer in shape.layer_specs:
-        builder.layer(layer)
-    builder.head()
-    if shape.draft:
-        builder.draft(shape.draft)
-    if not shape.vision:
-        return builder.finish()
-    builder.inputs |= encoder_inputs(shape.vision)
-    builder.outputs += feature_names(shape.vision)
-    add_encoder(builder.add, shape.vision, shape.hidden)
-    model = builder.finish()
-    helper.set_model_props(model, {name: str(size) for name, size in largest_sizes(shape.vision).items()})
-    return model
-
-
-def decoder_alone(source: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy without the draft layer and the vision encoder. The draft layer's taps are still outputs."""
-    model = copy.deepcopy(source)
-    graph = model.graph
-    for entries in (graph.node, graph.input, graph.output, graph.value_info, graph.initializer):
-        for index in reversed([index for index, entry in enumerate(entries) if not of_decoder(entry.name)]):
-            del entries[index]
-    return model
+def _tap(layer: int) -> str:
+    return f"layers.{layer}.output"
 
 
 class _Builder:
-    def __init__(self, shape: Architecture) -> None:
-        self.shape, self.weights, self.inputs = shape, shape.tensors(), step_tensors(shape)
-        self.nodes: list[onnx.NodeProto] = []
-        self.values: TensorSpecs = {}  # every node's outputs
-        self.outputs = [LOGITS, HIDDEN, READS, *[HEAD_READS] * shape.gated_head]
-        self.prefix = ""  # of the layer that is being built
-        self.streams: list[str] = []  # the output of each layer
-        first = self.add("Embed", "embedding", {}, {})
-        self.x = self.stream = first["y"]  # the latest stage's output, and the residual stream
-        self.reads, self.bypassed = first["reads_out"], ""  # the latter is the threshold of bypassable projections
+    """Collects one graph's nodes. `inputs` are those on offer, and the graph keeps the ones that a node takes."""
+
+    def __init__(self, weights: TensorSpecs, inputs: TensorSpecs, epsilon: float, prefix: str = "") -> None:
+        self.epsilon = epsilon
+        self.stream = ""
+        self.reads = ""  # the running count of the weights that each row has used
+        self._prefix = prefix
+        self._scope = prefix
+        self._graph = Subgraph(weights=weights, inputs=inputs)
+
+    def local(self, name: str) -> str:
+        return self._scope + name
+
+    def shared(self, name: str) -> str:
+        return self._prefix + name
 
     def add(self, op: str, name: str, wiring: Names, attributes: Attributes) -> Names:
-        """A node. A tensor that `wiring` leaves out is the graph's input, or is named after the node."""
-        operator, known = OPERATORS[op], (self.weights, self.inputs, self.values)
-        inputs, outputs = operator.inputs_with(attributes), operator.outputs_with(attributes)
-        given_names = {key: self.prefix + key for key in inputs if self.prefix + key in self.inputs}
-        names = {key: wiring.get(key) or given_names.get(key, f"{name}.{key}") for key in inputs | outputs}
-        given = {key: next(specs[names[key]] for specs in known if names[key] in specs).shape for key in inputs}
+        graph = self._graph
+        operator = OPERATORS[op]
+        names = {}
+        given = {}
+        for key in operator.inputs_with(attributes):
+            names[key] = wiring.get(key) or (self.shared(key) if self.shared(key) in graph.inputs else f"{name}.{key}")
+            holder = next(specs for specs in (graph.weights, graph.inputs, graph.activations) if names[key] in specs)
+            given[key] = holder[names[key]].shape
         shapes = operator.output_shapes(given, attributes)
-        for key, kind in outputs.items():
-            self.values[names[key]] = TensorSpec("float32" if kind == "float" else kind, shapes[key])
-        self.nodes.append(operator.node(name, names, attributes))
+        for key, kind in operator.outputs_with(attributes).items():
+            names[key] = f"{name}.{key}"
+            graph.activations[names[key]] = TensorSpec("float32" if kind == "float" else kind, shapes[key])
+        graph.calls.append(Call(operator, names, attributes, name))
         return names
 
-    def layer(self, layer: LayerSpec) -> None:
-        for stage in layer.stages:
-            if isinstance(stage, ProjectionSpec):
-                self._project(layer, stage)
-            elif isinstance(stage, AttentionSpec):
-                self._attend(layer, stage)
-            else:
-                self._gate_block(layer, stage)
-        if (part := layer.index + 1) < self.shape.embedding_parts:
-            wiring = {"x": self.stream, **({"y": HIDDEN} if part == self.shape.layers else {})}
-            self.x = self.stream = self.add("AddFeatures", f"{layer.name}.features", wiring, {"part": part})["y"]
-        self.streams.append(self.stream)
+    def begin_with(self, names: Names) -> None:
+        """Takes the stream and the count of reads from the first node."""
+        self.stream = names["y"]
+        self.reads = names["reads_out"]
 
-    def head(self) -> None:
-        head = self.shape.head
-        wiring = {"x": self.x, "rows": f"{head.table}.rows", "row_scales": f"{head.table}.row_scales", "y": LOGITS}
-        wiring |= {"threshold": HEAD_THRESHOLD, "reads_out": HEAD_READS}
-        self.add("Head", head.name, wiring, head_attributes(head, self.shape.norm_epsilon))
+    def add_layer(self, architecture: Architecture, index: int) -> None:
+        for block in architecture.layer(index):
+            self._scope = f"{self._prefix}{block.prefix}."
+            if state := block.state:
+                self._graph.states[self.local(block.kind)] = state
+                self._graph.inputs.update(prefixed(self.local(block.kind), state.tensors(SLOTS, CAPACITY)))
+            block.add_nodes(self)
 
-    def draft(self, draft: Draft) -> None:
-        """Its nodes follow the head's, and run only when guesses are wanted."""
-        shape, taps = self.shape, [self.streams[index] for index in draft.taps]
-        epsilon, fusion = shape.norm_epsilon, draft.fusion(shape.hidden, shape.weight_format)
-        self.prefix, self.inputs = f"{DRAFT}.", self.inputs | draft_tensors(shape.hidden)
-        self.outputs += [*dict.fromkeys(taps), DRAFT_HIDDEN, GUESS, CHANCE]
-        wiring = {"rows": "embedding.rows", "row_scales": "embedding.row_scales", "state": HIDDEN}
-        wiring |= {"early": taps[0], "middle": taps[1]}
-        names = self.add("DraftInput", f"{DRAFT}.input", wiring, {"epsilon": epsilon})
-        wiring = {"x": names["y"], "reads": names["reads_out"]}
-        names = self.add("SparseLinear", f"{DRAFT}.{fusion.name}", wiring, projection_attributes(fusion, epsilon))
-        self.x, self.stream, self.reads = names["y"], names["y"], names["reads_out"]
-        self.shape = shape.draft_model
-        self.layer(self.shape.layer(0))
-        attributes = {"epsilon": epsilon, **format_attributes(shape.weight_format)}
-        self.add("DraftHead", f"{DRAFT}.head", {"x": self.x, "guess": GUESS, "chance": CHANCE}, attributes)
+    def project(self, projection: Projection, x: str, threshold: str | None = None) -> str:
+        name = self.local(projection.name)
+        wiring = {"x": x, "reads": self.reads, "residual": self.stream, "threshold": threshold or ""}
+        names = self.add("SparseLinear", name, wiring, projection_attributes(projection, self.epsilon, bool(threshold)))
+        self.reads = names["reads_out"]
+        if projection.post_norm:
+            wiring = {"x": names["y"], "norm": f"{name}.post_norm", "residual": self.stream}
+            names = self.add("PostNorm", f"{name}.joined", wiring, {"epsilon": self.epsilon})
+        if projection.residual:
+            self.stream = names["y"]
+        return names["y"]
 
-    def finish(self) -> onnx.ModelProto:
-        outputs = {name: self.values.pop(name) for name in self.outputs}
-        inputs, results, between = map(_declared, (self.inputs, outputs, self.values))
-        graph = helper.make_graph(
-            self.nodes, DOMAIN, inputs, results, declare_weights(self.weights), value_info=between
+    def finish(self, outputs: Mapping[str, str]) -> Subgraph:
+        """Returns the graph. `outputs` gives a public name to each activation that leaves it, beside the states."""
+        graph = self._graph
+        outputs = {**outputs, **{name: name for name in graph.in_place}}
+        calls = [
+            replace(call, tensors={key: outputs.get(name, name) for key, name in call.tensors.items()})
+            for call in graph.calls
+        ]
+        used = {name for call in calls for name in call.tensors.values()}
+        return Subgraph(
+            calls,
+            weights={name: spec for name, spec in graph.weights.items() if name in used},
+            inputs={name: spec for name, spec in graph.inputs.items() if name in used},
+            outputs={public: graph.activations[name] for name, public in outputs.items()},
+            activations={name: spec for name, spec in graph.activations.items() if name not in outputs},
+            states=graph.states,
         )
-        opsets = [helper.make_opsetid("", _ONNX_OPSET), helper.make_opsetid(DOMAIN, OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="dsa-edge")
-
-    def _project(self, layer: LayerSpec, spec: ProjectionSpec) -> None:
-        name, epsilon = f"{self.prefix}{layer.name}.{spec.name}", self.shape.norm_epsilon
-        is_last = layer.index == self.shape.layers - 1 and spec is layer.stages[-1]
-        ends_stream = is_last and self.shape.embedding_parts <= self.shape.layers  # or else features are still to come
-        joining = {"residual": self.stream, **({"y": self.prefix + HIDDEN} if ends_stream else {})}
-        wiring = {"x": self.x, "reads": self.reads, **({"reads_out": self.prefix + READS} if is_last else {})}
-        if spec.bypassable:
-            wiring["threshold"] = self.bypassed
-        attributes = projection_attributes(spec, epsilon)
-        names = self.add("SparseLinear", name, wiring if spec.post_norm else wiring | joining, attributes)
-        self.x, self.reads = names["y"], names["reads_out"]
-        if spec.post_norm:
-            wiring = {"x": self.x, "norm": f"{name}.post_norm", **joining}
-            self.x = self.add("PostNorm", f"{name}.joined", wiring, {"epsilon": epsilon})["y"]
-        if spec.residual:
-            self.stream = self.x
-
-    def _attend(self, layer: LayerSpec, spec: AttentionSpec) -> None:
-        name = f"{self.prefix}{layer.name}.{spec.name}"
-        caches = prefixed(name, spec.cache.tensors(SLOTS, CAPACITY))
-        self.inputs |= caches
-        self.outputs += [f"{cache}_out" for cache in caches]
-        router = {f"router_{part}": f"{layer.name}.router.{part}" for part in spec.router_tensors()}
-        wiring = {"qkv": self.x, "frequencies": self.prefix + spec.frequencies, "rope_axes": ROPE_AXES, **router}
-        self.x = self.add("SparseAttention", name, wiring, attention_attributes(spec, self.shape.norm_epsilon))["y"]
-
-    def _gate_block(self, layer: LayerSpec, spec: BypassSpec) -> None:
-        wiring = {"x": self.x, "norm": f"{layer.name}.{spec.norm_of}.norm"}
-        attributes = {"layer": layer.index, "epsilon": self.shape.norm_epsilon}
-        self.bypassed = self.add("Bypass", f"{layer.name}.{spec.name}", wiring, attributes)["threshold_out"]
-
-
-def _declared(specs: TensorSpecs) -> list[onnx.ValueInfoProto]:
-    return [helper.make_tensor_value_info(name, onnx_type(spec.dtype), spec.shape) for name, spec in specs.items()]

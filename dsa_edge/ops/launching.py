@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
-from dsa_edge.description.tensors import round_up
-from dsa_edge.ops.graph import ALIGNMENT
+from dsa_edge.description.tensors import ceil_div, round_up
+from dsa_edge.ops.mapping import ALIGNMENT
 
 WARP = 32
-FEW_ROWS = 8  # up to this many, a step's kernels are made for decoding. More rows get those of prefill
+_COPY_THREADS = 256
+_MOST_COPY_BLOCKS = 16
 
 
 class Kernel(NamedTuple):
@@ -25,18 +26,23 @@ class Buffer(NamedTuple):
 
 NULL = Buffer(0)
 Argument: TypeAlias = Buffer | int | float  # a pointer, an int32 or a float32
+Arguments: TypeAlias = tuple[Argument, ...]
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     threads: int
-    arguments: tuple[Argument, ...]
+    arguments: Arguments
     shared_bytes: int = 0
 
 
 class Launcher(Protocol):
     """Queues kernels on one stream."""
+
+    @property
+    def memory_bound(self) -> bool:
+        """Whether bytes set its speed, and not instructions: true of an integrated GPU, and of one that is starved."""
 
     @property
     def sms(self) -> int: ...
@@ -48,9 +54,11 @@ class Launcher(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
 
-def is_memory_bound(gpu: Launcher) -> bool:
-    """Whether bytes, not instructions, set its speed. A launcher says so by having a true `memory_bound`."""
-    return getattr(gpu, "memory_bound", False)
+def copy_launch(source: int, target: int, heads: int, head_bytes: int, size: int) -> Launch:
+    """Returns a launch that copies the first `size` bytes of each of some heads, from one address to another."""
+    grid = min(ceil_div(size // 4, _COPY_THREADS), _MOST_COPY_BLOCKS), heads
+    arguments = Buffer(source), Buffer(target), head_bytes // 4, size // 4
+    return Launch(Kernel("copy_state.cu", "copy_state"), grid, _COPY_THREADS, arguments)
 
 
 @dataclass

@@ -8,10 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from dsa_edge.description.tensors import Array, Tensors
-from dsa_edge.description.weights import GROUP, pack_nibbles, unpack_codes
-from dsa_edge.ops.graph import external_initializers
-from dsa_edge.ops.mapping import in_memory
+from dsa_edge.description.tensors import Array, Tensors, TensorSpec
+from dsa_edge.ops.mapping import declare_weights, in_memory
 from dsa_edge.ops.step import POSITION
 
 Operand: TypeAlias = str | float | Sequence[int] | Array  # a value's name, or a literal
@@ -40,7 +38,7 @@ class Lowering:
         return self.several(op, 1, *inputs, **attributes)[0]
 
     def several(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
-        """A node with `count` outputs. Python ints become int64 and floats float32."""
+        """Adds a node with `count` outputs. Python ints become int64 and floats float32."""
         names = [value if isinstance(value, str) else self._literal(value) for value in inputs]
         node = helper.make_node(op, names, [], **attributes)
         key = node.SerializeToString()
@@ -51,28 +49,30 @@ class Lowering:
         return self._made[key]
 
     def define(self, name: str, value: str) -> None:
-        """Give a value the name by which the bundle's graph knows it."""
+        """Gives a value the name by which the bundle's graph knows it."""
         self._nodes.append(helper.make_node("Identity", [value], [name]))
 
     def weight(self, name: str, convert: Callable[[Array], Array] = np.asarray) -> str:
-        """One of the bundle's weights, in the form that a stock operator wants."""
+        """Adds one of the bundle's weights, in the form that a stock operator wants."""
         if name not in self.constants:
             self.constants[name] = np.ascontiguousarray(convert(in_memory(self.weights[name])))
         return name
 
     def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
-        """An If between two float values; only the chosen branch is computed."""
+        """Adds an If between two float values; only the chosen branch is computed."""
         branches = {}
         for key, build in (("then_branch", then), ("else_branch", otherwise)):
             outer = self._nodes, self._made
-            self._nodes, self._made = [], dict(self._made)
+            self._nodes = []
+            self._made = dict(self._made)
             result = helper.make_tensor_value_info(self("Identity", build()), TensorProto.FLOAT, None)
             branches[key] = helper.make_graph(self._nodes, key, [], [result])
             self._nodes, self._made = outer
         return self("If", condition, **branches)
 
     def model(self, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
-        initializers = [*self._literals.values(), *external_initializers(self.constants)]
+        specs = {name: TensorSpec(array.dtype.name, array.shape) for name, array in self.constants.items()}
+        initializers = [*self._literals.values(), *declare_weights(specs)]
         return helper.make_model(
             helper.make_graph(self._nodes, "lowered", inputs, outputs, initializers),
             opset_imports=[helper.make_opsetid("", ONNX_OPSET), helper.make_opsetid("com.microsoft", 1)],
@@ -88,7 +88,7 @@ class Lowering:
 
 
 def control_entry(g: Lowering, control: str, index: int) -> str:
-    """int64 [rows, 1]: one column of the graph's `control`."""
+    """Returns one column of the graph's `control`, as int64 [rows, 1]."""
     return g("Gather", g("Cast", control, to=TensorProto.INT64), [index], axis=1)
 
 
@@ -96,25 +96,16 @@ def row_positions(g: Lowering, control: str) -> str:
     return control_entry(g, control, POSITION)
 
 
-def int4_product(
-    g: Lowering, x: str, codes: str, scales: str, bias: str, float_scales: Callable[[Array], Array] = np.asarray
-) -> str:
-    """x @ W + bias by MatMulNBits, which wants the same codes and scales output-major.
-
-    The bias is a separate Add, since the CUDA provider of ONNX Runtime 1.23 refuses it as an input. The CPU provider
-    fuses the two again.
-    """
-    inputs, outputs = len(g.weights[codes]), g.weights[bias].size
-
-    def repack(packed: Array) -> Array:
-        return np.ascontiguousarray(pack_nibbles(unpack_codes(packed).T)).reshape(outputs, -1, GROUP // 2)
-
-    operands = g.weight(codes, repack), g.weight(scales, lambda stored: float_scales(stored).T.astype(np.float32))
-    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP}
-    product = g("MatMulNBits", x, *operands, domain="com.microsoft", accuracy_level=g.accuracy_level, **sizes)
-    return g("Add", product, g.weight(bias))
+def rope(g: Lowering, x: str, angles: str, size: int) -> str:
+    """Applies RoPE to [rows, heads, size] by [rows, size / 2] angles, pairing channel i with channel i + size / 2."""
+    angles = g("Unsqueeze", angles, [1])
+    cos = g("Cos", angles)
+    sin = g("Sin", angles)
+    low, high = g.several("Split", 2, x, [size // 2, size // 2], axis=2)
+    crossed = g("Mul", g("Concat", high, low, axis=2), g("Concat", g("Neg", sin), sin, axis=2))
+    return g("Add", g("Mul", x, g("Concat", cos, cos, axis=2)), crossed)
 
 
 def table_rows(g: Lowering, rows: str, indices: str) -> str:
-    """Rows of an INT8 table as floats, not yet scaled."""
+    """Looks up rows of an INT8 table as floats, not yet scaled."""
     return g("Cast", g("Gather", g.weight(rows, lambda packed: packed.view(np.int8)), indices), to=TensorProto.FLOAT)

@@ -13,7 +13,8 @@ from dsa_edge.ops.lowering import Lowering
 
 DOMAIN = "dsa_edge"
 OPSET = 2
-INT, FLOAT = OpSchema.AttrType.INT, OpSchema.AttrType.FLOAT  # a plugin's field is one number, so a choice is its index
+INT = OpSchema.AttrType.INT  # a plugin's field is one number, so a choice is its index
+FLOAT = OpSchema.AttrType.FLOAT
 
 Attributes: TypeAlias = Mapping[str, Any]
 Names: TypeAlias = Mapping[str, str]  # from the schema's name for a tensor to the graph's
@@ -42,7 +43,6 @@ class Operator:
     lower: Callable[[Lowering, Names, Attributes], None]
     launch: Callable[[Launcher, Buffers, Attributes, Workspace], None]
     in_place: dict[str, str] = field(default_factory=dict)  # outputs that share an input's memory
-    optional: tuple[str, ...] = ()  # attributes that a node may leave out for 0
 
     def inputs_with(self, attributes: Attributes) -> dict[str, str]:
         return _present(self.inputs, attributes)
@@ -60,16 +60,8 @@ class Operator:
             inputs=_formal(self.inputs),
             outputs=_formal(self.outputs),
             type_constraints=[("T", kinds, "The attributes say which tensors follow, and their types.")],
-            attributes=[
-                OpSchema.Attribute(name, kind, required=name not in self.optional)
-                for name, kind in self.attributes.items()
-            ],
+            attributes=[OpSchema.Attribute(name, kind) for name, kind in self.attributes.items()],
         )
-
-    def node(self, name: str, tensors: Names, attributes: Attributes) -> onnx.NodeProto:
-        inputs = [tensors[key] for key in self.inputs_with(attributes)]
-        outputs = [tensors[key] for key in self.outputs_with(attributes)]
-        return onnx.helper.make_node(self.name, inputs, outputs, name, domain=DOMAIN, **attributes)
 
 
 @dataclass(frozen=True)
@@ -79,6 +71,19 @@ class Call:
     operator: Operator
     tensors: Names
     attributes: Attributes
+    name: str = ""
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.tensors[key] for key in self.operator.inputs_with(self.attributes)]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.tensors[key] for key in self.operator.outputs_with(self.attributes)]
+
+    def node(self) -> onnx.NodeProto:
+        op = self.operator.name
+        return onnx.helper.make_node(op, self.inputs, self.outputs, self.name, domain=DOMAIN, **self.attributes)
 
     @property
     def in_place(self) -> dict[str, str]:
@@ -88,12 +93,12 @@ class Call:
 
 
 def _present(tensors: ElementTypes, attributes: Attributes) -> dict[str, str]:
-    types = {name: t if isinstance(t, str) else t.types[attributes.get(t.attribute, 0)] for name, t in tensors.items()}
+    types = {name: t if isinstance(t, str) else t.types[attributes[t.attribute]] for name, t in tensors.items()}
     return {name: kind for name, kind in types.items() if kind}
 
 
 def _formal(tensors: ElementTypes) -> list[OpSchema.FormalParameter]:
-    """From the first tensor that depends on an attribute, ONNX sees one variadic parameter."""
+    """Declares the tensors to ONNX. From the first that depends on an attribute, they are one variadic parameter."""
     fixed = dict(takewhile(lambda item: isinstance(item[1], str), tensors.items()))
     formal = [OpSchema.FormalParameter(name, f"tensor({kind})") for name, kind in fixed.items()]
     if rest := [name for name in tensors if name not in fixed]:

@@ -1,28 +1,32 @@
-"""A step: the rows that go through the model together. It means the same on every back end.
+"""What a step takes and gives. It means the same on every back end.
 
-Prefill, decode, checking a draft and a batch are all steps. A row attends to the positions of its slot up to its
-own, which earlier steps or earlier rows of the same step have written. No other row changes its result beyond rounding.
+Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive rows
+of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dsa_edge.description.tensors import Array, Tensors
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
 
 MAX_BUDGET = 1 << 24
 BUDGET_STEP = 256  # keys by which a budget grows with the context
-MOST_GUESSES = 5  # that the draft layer makes after one step
+MAX_DRAFT_TOKENS = 5  # that the draft layer predicts after one step
 NO_TOKEN = -1  # in the graph's `tokens`, for a row that has an embedding
 CONTROL_WIDTH = 4
 SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of its `control`
-ALWAYS, NEVER = 1e38, -1e38  # as a cutoff, when a block is bypassed. A threshold of ALWAYS drops every input
+PADDING = -1  # as the ROPE_POSITION of a row that only fills a run. Such a row writes no state
+ALWAYS = 1e38  # as a cutoff, the block is always bypassed. As a threshold, it drops every input
+NEVER = -1e38
+ROWS = "rows"  # a symbolic size of the graph
 
 
 def grown_budget(budget: int | None, share: float, position: int) -> int | None:
-    """The keys that the row at `position` may read: `budget`, or that share of its context if it is more."""
+    """Returns the keys that the row at `position` may read: `budget`, or that share of its context if it is more."""
     return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
@@ -37,7 +41,7 @@ class Profile:
 
 
 class Routing(Protocol):
-    """A mode, or a row's sparsity."""
+    """The attention budget of a mode, or of a row's sparsity."""
 
     @property
     def attention_budget(self) -> int | None: ...
@@ -52,7 +56,7 @@ class Sparsity:
 
     threshold: float = 0.0
     attention_budget: int | None = None
-    cutoffs: tuple[float, ...] = ()  # for each FFN block, in a graph that can bypass them
+    cutoffs: tuple[float, ...] = ()  # for each layer, in a graph that can bypass blocks
     profile: Profile | None = None
     rate: float = field(default=1.0, compare=False)  # that these were calibrated to give
     head_threshold: float = 0.0  # for the head's scan, in a graph that gates it
@@ -72,100 +76,151 @@ class Sparsity:
 NO_SPARSITY = Sparsity()
 
 
-class Row(NamedTuple):
-    token: int | Array  # or, in its place, an embedding of the model's `embedding_width`
-    position: int  # in the cache
+class PromptRows(NamedTuple):
+    """What the tokens of a prompt with images do not say of its rows, by position."""
+
+    embeddings: Mapping[int, Array]  # in place of the token there, each of the model's `embedding_width`
+    rope: Sequence[tuple[int, int, int]]  # the position for RoPE, and an image token's row and column
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one slot, with one sparsity."""
+
+    tokens: Sequence[int]
+    position: int  # of its first row
     sparsity: Sparsity = NO_SPARSITY
     slot: int = 0
-    rope_position: int | None = None  # None is `position`
-    logits: bool = False  # whether its logits are wanted
-    state: bool = False  # and whether its final hidden state is
-    rope_offsets: tuple[int, int] = (0, 0)  # where RoPE has three axes, an image token's row and column
+    logits: Sequence[int] = ()  # the rows whose logits are wanted, counted from its first
+    rope_shift: int = 0  # is added to a position for RoPE, where `images` does not say
+    images: PromptRows | None = None
+    next_token: int | None = None  # the one after its last. With it, a prefill also fills the draft layer's cache
 
+    @property
+    def positions(self) -> range:
+        return range(self.position, self.position + len(self.tokens))
 
-class PromptRows(NamedTuple):
-    """What a prompt's tokens do not say of its rows, if it has images."""
-
-    embeddings: Mapping[int, Array]  # by position, in place of the token there
-    rope: Sequence[tuple[int, int, int]]  # each row's `rope_position` and `rope_offsets`
-
-    def row(self, token: int, position: int, slot: int) -> Row:
-        rope_position, down, across = self.rope[position]
-        return Row(
-            self.embeddings.get(position, token),
-            position,
-            NO_SPARSITY,
-            slot,
-            rope_position,
-            rope_offsets=(down, across),
+    def part(self, start: int, stop: int) -> "Span":
+        """Returns the rows from `start` to `stop`, counted from its first."""
+        is_cut = self.next_token is not None and stop < len(self.tokens)
+        return self._replace(
+            tokens=self.tokens[start:stop],
+            position=self.position + start,
+            logits=[row - start for row in self.logits if start <= row < stop],
+            next_token=self.tokens[stop] if is_cut else self.next_token,
         )
 
 
-class StepResult(NamedTuple):
-    logits: Array  # [rows that want them, vocabulary]
-    states: Array  # [rows that want them, hidden]
-    rates: Array  # [rows]: the activation rate that was counted
-    head_rates: Array  # [rows that want logits]: the share of the head's scan that was read
-
-
 class DraftStep(NamedTuple):
-    """What the draft layer does after a step. It counts its own positions, so it need not be given every row."""
+    """What the draft layer does after a step. It has its own KV cache, so it need not be given every row."""
 
-    entry: int  # its position for the first row of the step
-    guesses: int
+    entry: int  # its own position for the first row of the step
+    length: int  # the tokens that it predicts
 
 
-class Guess(NamedTuple):
-    rows: int  # of the step, that it followed
+class DraftResult(NamedTuple):
+    rows: int  # of the step, that the draft follows
     tokens: list[int]
-    chances: list[float]  # the draft layer's own, of each token
+    probabilities: list[float]  # the draft layer's own, of each token
 
 
-class SampledStep(NamedTuple):
-    token: Callable[[int], int]  # of a row, by its index. It may be drawn only when it is asked for
-    states: Array  # [rows, hidden]
-    rates: list[float]
-    guess: Guess | None = None  # the draft layer's, if it was asked for and the back end made it in the same run
+class StepResult(NamedTuple):
+    """The results of a step, in the order of its rows. Where the back end sampled, it has tokens and no logits."""
+
+    logits: Array  # [rows that want them, vocabulary]
+    hidden: Array  # [rows, hidden]: the final hidden states, if they were asked for
+    rates: list[float]  # each row's counted activation rate
+    head_rates: Sequence[float] = ()  # beside each row of logits, the share of the head's scan that was read
+    tokens: Sequence[int] = ()
+    draft: DraftResult | None = None  # if it was asked for, and the back end made it in the same run
 
 
-class StepInputs(NamedTuple):
-    """Some rows as the graph's inputs. They are flat, since NumPy is slow to convert nested lists."""
-
-    tokens: list[int]
-    control: list[int] | Array
-    threshold: list[float] | Array
-
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> "StepInputs":
-        """Position 0 is the attention sink, and is never gated."""
-        tokens, control, threshold = list[int](), list[int](), list[float]()
-        for token, position, sparsity, slot, rope_position, _, _, _ in rows:
-            rotated_as = position if rope_position is None else rope_position
-            tokens.append(NO_TOKEN if isinstance(token, np.ndarray) else token)
-            control += slot, position, rotated_as, sparsity.budget_at(position) or MAX_BUDGET
-            threshold.append(sparsity.threshold if position else 0.0)
-        return cls(tokens, control, threshold)
-
-    @classmethod
-    def of_prompt(cls, tokens: Sequence[int], positions: Array, slot: int) -> "StepInputs":
-        """The same for dense rows of a prompt, without the cost of a Row for each."""
-        control = np.stack(np.broadcast_arrays(slot, positions, positions, MAX_BUDGET), axis=1).ravel()
-        return cls([tokens[at] for at in positions.tolist()], control, np.zeros(len(positions)))
+def _tokens(span: Span, _: Architecture) -> Sequence[int]:
+    if span.images is None:
+        return span.tokens
+    pairs = zip(span.tokens, span.positions, strict=True)
+    return [NO_TOKEN if position in span.images.embeddings else token for token, position in pairs]
 
 
-def cutoffs_of(rows: Sequence[Row], layers: int) -> Array:
-    """The graph's `cutoffs`. Position 0 is never bypassed."""
-    cutoffs = np.full((len(rows), layers), NEVER, np.float32)
-    for index, row in enumerate(rows):
-        if row.sparsity.cutoffs and row.position:
-            cutoffs[index] = row.sparsity.cutoffs
-    return cutoffs
+def _threshold(span: Span, _: Architecture) -> list[float]:
+    """Position 0 is the attention sink, and is never gated."""
+    thresholds = [span.sparsity.threshold] * len(span.tokens)
+    if span.position == 0:
+        thresholds[0] = 0.0
+    return thresholds
 
 
-def embeddings_of(rows: Sequence[Row], width: int) -> Array:
-    """The graph's `embeddings`. Those of rows with a token are not read."""
-    embeddings = np.zeros((len(rows), width), np.float32)
-    for index, row in enumerate(rows):
-        if isinstance(row.token, np.ndarray):
-            embeddings[index] = row.token
-    return embeddings
+def _control(span: Span, _: Architecture) -> list[int]:
+    tokens, position, sparsity, slot, _logits, rope_shift, images, _next = span
+    if len(tokens) == 1 and images is None:  # as for every decoded token
+        return [slot, position, position + rope_shift, sparsity.budget_at(position) or MAX_BUDGET]
+    positions = span.positions
+    control = [slot, 0, 0, MAX_BUDGET] * len(tokens)
+    control[POSITION::CONTROL_WIDTH] = positions
+    if images:
+        control[ROPE_POSITION::CONTROL_WIDTH] = [images.rope[at][0] for at in positions]
+    else:
+        control[ROPE_POSITION::CONTROL_WIDTH] = range(positions.start + rope_shift, positions.stop + rope_shift)
+    if sparsity.attention_budget:
+        control[BUDGET::CONTROL_WIDTH] = [sparsity.budget_at(at) or MAX_BUDGET for at in positions]
+    return control
+
+
+def _rope_offsets(span: Span, _: Architecture) -> list[int]:
+    if span.images is None:
+        return [0, 0] * len(span.tokens)
+    return [offset for position in span.positions for offset in span.images.rope[position][1:]]
+
+
+def _cutoffs(span: Span, architecture: Architecture) -> Array:
+    """Position 0 is never bypassed."""
+    cutoffs = np.full((len(span.tokens), architecture.layers), NEVER, np.float32)
+    if span.sparsity.cutoffs:
+        cutoffs[0 if span.position else 1 :] = span.sparsity.cutoffs
+    return cutoffs.ravel()
+
+
+def _embeddings(span: Span, architecture: Architecture) -> Array:
+    """Those of rows with a token are not read."""
+    embeddings = np.zeros((len(span.tokens), architecture.embedding_width), np.float32)
+    for row, position in enumerate(span.positions):
+        if span.images and position in span.images.embeddings:
+            embeddings[row] = span.images.embeddings[position]
+    return embeddings.ravel()
+
+
+class RowInput(NamedTuple):
+    """One of the graph's inputs that has values for each row. A graph has those that its nodes take."""
+
+    spec: Callable[[Architecture], TensorSpec]
+    values: Callable[[Span, Architecture], Any]  # for a span's rows. They are flat, since NumPy is slow on nested lists
+    only_images: bool = False  # it is large, and only a span with images needs it
+
+
+ROW_INPUTS = {
+    "tokens": RowInput(lambda _: ints(ROWS), _tokens),
+    "threshold": RowInput(lambda _: floats(ROWS, 1), _threshold),
+    "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
+    "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),
+    "cutoffs": RowInput(lambda architecture: floats(ROWS, architecture.layers), _cutoffs),
+    "embeddings": RowInput(lambda architecture: floats(ROWS, architecture.embedding_width), _embeddings, True),
+}
+
+
+def row_values(name: str, run: Sequence[Span], architecture: Architecture) -> Array:
+    """Returns one of the row inputs for some spans, in the graph's type and shape."""
+    spec = ROW_INPUTS[name].spec(architecture)
+    parts = [np.asarray(ROW_INPUTS[name].values(span, architecture), spec.dtype) for span in run]
+    return np.concatenate(parts).reshape(-1, *spec.shape[1:])
+
+
+def wanted_logits(run: Sequence[Span]) -> tuple[list[int], list[float]]:
+    """Returns the rows of a run that want logits, and the head's threshold for each."""
+    rows = list[int]()
+    thresholds = list[float]()
+    first = 0
+    for span in run:
+        for row in span.logits:
+            rows.append(first + row)
+            thresholds.append(span.sparsity.head_threshold)
+        first += len(span.tokens)
+    return rows, thresholds

@@ -1,20 +1,29 @@
-"""What a model's token costs the kernels, in bytes and in cycles, for the board model to turn into time and watts."""
+"""What a token costs the kernels: the bytes of each step as it runs, and cycles for the board model to estimate from."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
+from dsa_edge.description.cache import skipped_tiles
+from dsa_edge.description.tensors import ceil_div, total_bytes
+from dsa_edge.description.weights import table_tensors
+from dsa_edge.ops.step import Span
 from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
+_COARSE = 32  # positions that share their costs and the draft layer's bytes
 
 Reads: TypeAlias = Mapping[float, tuple[float, float]]  # by a rung's rate: the shares read of the layers and the head
 
 
 class Cycles(NamedTuple):
-    """Of one SM of an H100. benchmarks/fit_kernel_model.py fits them."""
+    """The cycles of one SM of an H100. benchmarks/fit_kernel_model.py fits them."""
 
     read_weight: float = 0.01426
     any_weight: float = 0.007858  # its part in the gate's list and the scales, which no rate skips
@@ -28,35 +37,77 @@ FITTED = Cycles()
 
 
 def counted_reads(model: Provenance) -> Reads:
-    """As export counted them on held-out text."""
+    """Returns the shares that export counted on held-out text."""
     return {rung.rate: (rung.counted_rate, rung.head_rate) for rung in model.rungs}
 
 
 def model_cost(
-    shape: Architecture, reads: Reads, budget: int | None, prompt: int = USUAL_PROMPT, cycles: Cycles = FITTED
+    architecture: Architecture, reads: Reads, budget: int | None, prompt: int = USUAL_PROMPT, cycles: Cycles = FITTED
 ) -> ModelCost:
-    """Of the token that follows a prompt of this length, and of the prompt's own."""
-    prompt, rates = min(prompt, shape.max_context - 1), sorted(reads)
-    layers, head = shape.layer_weights, shape.head.hidden * shape.head.outputs
-    cache = cache_bytes_read(shape, prompt, budget)
-    values = cache_bytes_read(shape.model_copy(update={"cache_type": "int8"}), prompt, budget)  # a byte is a value
+    """Returns the cost of the token that follows a prompt of this length, and of the prompt's own."""
+    prompt = min(prompt, architecture.max_context - 1)
+    rates = sorted(reads)
+    layers = architecture.layer_weights
+    head = architecture.hidden * architecture.head.outputs
+    state = architecture.state_bytes_read(prompt, budget)
+    values = architecture.with_options(cache_type="int8").state_bytes_read(prompt, budget)  # a byte is a value
     ungated = cycles.any_weight * (layers + head) + cycles.cached_value * values
+    read_weights = [reads[rate][0] * layers + reads[rate][1] * head for rate in rates]
+    products = sum(block.prefill_products(prompt) for block in architecture.blocks)
     return ModelCost(
         rates=tuple(rates),
-        gb=tuple((weight_bytes_read(shape, *reads[rate]) + cache) / 1e9 for rate in rates),
-        megacycles=tuple(
-            (ungated + cycles.read_weight * (reads[rate][0] * layers + reads[rate][1] * head)) / 1e6 for rate in rates
-        ),
-        serial_megacycles=cycles.layer * shape.layers / 1e6,
-        prefill_megacycles=cycles.prefill_product * (layers + _attention_products(shape, prompt)) / 1e6,
-        stall_gb=cycles.layer_stall_bytes * shape.layers / 1e9,
+        gb=tuple((architecture.weight_bytes_read(*reads[rate]) + state) / 1e9 for rate in rates),
+        megacycles=tuple((ungated + cycles.read_weight * weights) / 1e6 for weights in read_weights),
+        serial_megacycles=cycles.layer * architecture.layers / 1e6,
+        prefill_megacycles=cycles.prefill_product * products / 1e6,
+        stall_gb=cycles.layer_stall_bytes * architecture.layers / 1e9,
     )
 
 
-def _attention_products(shape: Architecture, prompt: int) -> float:
-    """The multiply-adds of a prompt's mean token. Prefill is not routed, so only a window limits its keys."""
-    products = 0.0
-    for attention in (layer.attention for layer in shape.layer_specs):
-        most = min(prompt, attention.cache.window or prompt)
-        products += 2 * attention.heads * attention.cache.head_size * most * (1 - most / (2 * prompt))
-    return products
+class TrafficMeter:
+    """Counts the bytes that the GPU kernels read in a decode step, quickly enough to do so at every token."""
+
+    def __init__(self, model: Provenance) -> None:
+        architecture = model.architecture
+        self._dense = architecture.weight_bytes_read(1.0)
+        self._codes = self._dense - architecture.weight_bytes_read(0.0)
+        self._scan = self._dense - architecture.weight_bytes_read(1.0, 0.0)
+        self._table_rows = total_bytes(table_tensors(1 + architecture.head.buckets, architecture.hidden))
+        self._states = Counter(architecture.states.values()).items()
+        self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
+        self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
+        self._costs = lru_cache(64)(self._costs_at)
+        rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
+        known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
+        self._head_rate = lru_cache(64)(lambda threshold: float(np.interp(threshold, *known)) if threshold else 1.0)
+
+    def step_bytes(self, batch: Sequence[Span], rate: float) -> float:
+        """Returns a step's bytes. Several rows read every weight once, and a lone row what its counted `rate` says."""
+        first = batch[0]
+        if len(batch) == 1 and len(first.tokens) == 1:
+            skipped = (1 - rate) * self._codes + (1 - self._head_rate(first.sparsity.head_threshold)) * self._scan
+            return self._dense - skipped + self._state_bytes(first.position, first.sparsity.budget_at(first.position))
+        rows = [(position, span.sparsity.budget_at(position)) for span in batch for position in span.positions]
+        readers = rows[:: -self._rows_per_read] if len(batch) == 1 and not skipped_tiles(*rows[-1]) else rows
+        return self._dense + (len(rows) - 1) * self._table_rows + sum(self._state_bytes(*row) for row in readers)
+
+    def draft_bytes(self, tokens: int, position: int) -> float:
+        return self._draft_bytes(tokens, position // _COARSE * _COARSE) if tokens else 0.0
+
+    def costs_at(self, costs: StepCosts, span: Span) -> StepCosts:
+        """Returns the costs at a span's position. A long context makes verifying dearer, most of all once it is routed."""
+        return self._costs(costs, ceil_div(span.position, _COARSE) * _COARSE, span.sparsity.budget_at(span.position))
+
+    def rate_of(self, bytes_per_token: float, span: Span) -> float:
+        """Returns the activation rate at which a span's first row alone would read as much."""
+        dense = self._dense + self._state_bytes(span.position, span.sparsity.budget_at(span.position))
+        return min(max(1 - (dense - bytes_per_token) / self._codes, 0.0), 1.0)
+
+    def _costs_at(self, costs: StepCosts, position: int, budget: int | None) -> StepCosts:
+        state = self._state_bytes(position, budget)
+        whole = self._dense + state
+        rows_per_read = 1 if skipped_tiles(position, budget) else self._rows_per_read
+        return costs.in_context(state / whole, rows_per_read, self.draft_bytes(1, position) / whole)
+
+    def _state_bytes(self, position: int, budget: int | None) -> int:
+        return sum([blocks * state.bytes_read(position, budget) for state, blocks in self._states])

@@ -12,7 +12,8 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.ops.step import Profile
 from dsa_edge.records import Record
 
-_BLOCK, _WINDOW_BLOCKS = 64, 8  # tokens are summed up by blocks, and judged over the latest few
+_BLOCK = 64  # tokens that are summed up together
+_WINDOW_BLOCKS = 8  # the latest of those, which are judged
 _CLEAR = 0.9  # of the limits
 
 logger = logging.getLogger(__name__)
@@ -32,24 +33,24 @@ class _Sums(NamedTuple):
 
 
 def head_inputs(bundle: Bundle, states: Array) -> Array:
-    """Final hidden states, normed. These are the activations that every back end, an engine too, gives out."""
+    """Norms final hidden states. These are the activations that every back end, an engine too, gives out."""
     spread = np.sqrt(np.square(states).mean(axis=1, keepdims=True) + bundle.manifest.architecture.norm_epsilon)
     normed: Array = states / spread * bundle.graph.weights["head.norm"]
     return normed
 
 
 class Drift:
-    """Of the decode steps that ran with one calibration: the bundle's own, or a profile."""
+    """Watches the decode steps that ran with one calibration: the bundle's own, or a profile."""
 
     def __init__(self, bundle: Bundle, profile: Profile | None, limits: DriftLimits) -> None:
-        self.limits, self._bundle, self._name = (
-            limits,
-            bundle,
-            f"the profile {profile.name}" if profile else "the bundle",
-        )
+        self.limits = limits
+        self._bundle = bundle
+        self._name = f"the profile {profile.name}" if profile else "the bundle"
         self._mean = profile.state_mean if profile else bundle.graph.weights["head.mean"]
-        self._states, self._rates = np.empty((_BLOCK, len(self._mean)), np.float32), list[tuple[float, float]]()
-        self._window, self._contrary = deque[_Sums](maxlen=_WINDOW_BLOCKS), 0
+        self._states = np.empty((_BLOCK, len(self._mean)), np.float32)
+        self._rates = list[tuple[float, float]]()
+        self._window = deque[_Sums](maxlen=_WINDOW_BLOCKS)
+        self._contrary = 0  # the latest tokens that speak against `drifting`
         self.drifting = False
         self.figures: dict[str, float] = {}  # once there is a whole window
 
@@ -66,7 +67,8 @@ class Drift:
             self._judge(*(np.mean(column, axis=0) for column in zip(*self._window, strict=True)))
 
     def _judge(self, counted: float, calibrated: float, offset: Array, squares: float) -> None:
-        gap, moved = (counted - calibrated) / max(1 - calibrated, 0.05), float(np.square(offset).sum())
+        gap = (counted - calibrated) / max(1 - calibrated, 0.05)
+        moved = float(np.square(offset).sum())
         distance = (moved / max(squares - moved, 1e-6 * squares, 1e-30)) ** 0.5
         self.figures = {
             "counted_rate": counted,
@@ -76,10 +78,11 @@ class Drift:
         }
         worst = max(abs(gap) / self.limits.rate_gap, distance / self.limits.mean_distance)
         contrary = worst < _CLEAR if self.drifting else worst > 1
-        self._contrary = (self._contrary + _BLOCK) * contrary
+        self._contrary = self._contrary + _BLOCK if contrary else 0
         if self._contrary <= self.limits.patience:
             return
-        self.drifting, self._contrary = not self.drifting, 0
+        self.drifting = not self.drifting
+        self._contrary = 0
         if self.drifting:
             logger.warning(
                 "The text has drifted from what %s was calibrated on: the rate is %.3f for %.3f, and the mean is %.2f "

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
-from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Status, Usage
+from dsa_edge.runtime.engine.request_state import OwnFault, Request, SparsitySelection, Status, Usage
 from dsa_edge.runtime.engine.scheduler import Turn, account, schedule
-from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.engine.turns import TurnRunner, flush
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
 from dsa_edge.runtime.sampling import Sampler
@@ -30,12 +30,15 @@ class Generator:
     ) -> None:
         """With `steering`, a governor follows the work, and may lower the rate from one token to the next.
 
-        With `drafts`, a request that has a step to itself checks guesses at its next tokens.
+        With `drafts`, a request that has a step to itself verifies draft tokens in it.
         """
-        self.backend, self.parallel, self._slots = backend, parallel, backend.slots
-        self._runner, self._cache = TurnRunner(backend, meter, drafts), PrefixCache(self._slots)
+        self.backend = backend
+        self.parallel = parallel
+        self._runner = TurnRunner(backend, meter, drafts)
+        self._cache = PrefixCache(backend.slots)
         self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
-        self._steering, self._energy = steering, EnergyShares()
+        self._steering = steering
+        self._energy = EnergyShares()
         self._requests: list[Request] = []
         self.served: list[Request] = []  # by the latest turn
         self.active: list[Request] = []  # those, and the others that take turns with them
@@ -44,7 +47,7 @@ class Generator:
 
     @property
     def requests(self) -> list[Request]:
-        """Those that have not ended, in order of arrival."""
+        """The requests that have not ended, in order of arrival."""
         return self._requests.copy()
 
     def add(self, request: Request) -> None:
@@ -87,7 +90,7 @@ class Generator:
         requests = [request for request in everyone if not request.paused]
         if not requests:
             return []
-        turn = schedule(requests, self._slots, self.parallel, self._turns)
+        turn = schedule(requests, self.backend.slots, self.parallel, self._turns)
         if turn.requests[0].slot is None and not turn.evicted:
             turn.evicted = self._paused_victim(everyone, requests)
         self._turns += 1
@@ -108,21 +111,23 @@ class Generator:
         self._end_finished()
 
     def _paused_victim(self, everyone: Sequence[Request], running: Sequence[Request]) -> Request | None:
-        """The scheduler counts a paused request's slot as free. Returns the one to evict, if no other slot is."""
+        """Returns the paused request to evict, if no slot is free. The scheduler counts such a one's slot as free."""
         holders = [request for request in everyone if request.slot is not None]
-        if len(holders) < self._slots:
+        if len(holders) < self.backend.slots:
             return None
         return min((request for request in holders if request not in running), key=lambda request: request.latest_turn)
 
     def _take(self, turn: Turn) -> None:
-        first, steering, changed = turn.requests[0], self._steering, turn.requests != self.served
+        first = turn.requests[0]
+        steering = self._steering if turn.requests != self.served else None  # it hears only of a change
         if turn.active != self.active:
             for request in self.active:
                 overtaken = request not in turn.active and turn.active[0].priority < request.priority
-                request.usage.preemptions += overtaken and request.status not in (Status.WAITING, Status.FINISHED)
+                if overtaken and request.status not in (Status.WAITING, Status.FINISHED):
+                    request.usage.preemptions += 1
             self.active = turn.active
         self.served = turn.requests
-        if changed and steering:
+        if steering:
             fresh = [first.usage] if first.status is Status.WAITING else []
             self._energy.charge(steering, [request.usage for request in turn.requests], fresh)
         if turn.evicted:
@@ -133,13 +138,13 @@ class Generator:
             first.status = Status.ENCODING
         elif first.slot is None:
             self._admit(first)
-        if changed and steering:
+        if steering:
             stop = self._runner.chunk_end(first) if len(turn.active) > 1 else len(first.prompt)
             steering.begin(max(stop - first.position, 0), first.selection.sparsity, first.selection.rungs)
         if first.status is Status.ENCODING:
             self._runner.encode(first)
         elif first.status is Status.DECODING:
-            self._runner.decode(turn.requests, steering)
+            self._runner.decode(turn.requests, self._steering)
         else:
             self._runner.prefill(first)
             self._cache.fill(first.slot or 0, first.cache_keys[: first.position])
@@ -147,29 +152,28 @@ class Generator:
     def _begin(self, request: Request) -> bool:
         request.started = time.monotonic()
         request.waited_s = request.started - request.arrived
-        try:
-            with blaming_the_request():
-                if request.matcher:
-                    request.matcher.open(lambda: request.abandoned)
-        except RequestError as error:
-            request.error = error
+        if request.matcher:
+            with OwnFault(request):
+                request.matcher.open(lambda: request.abandoned)
         return not request.error
 
     def _admit(self, request: Request) -> None:
-        """Gives it a slot, with the longest start that any slot holds."""
+        """Gives a request a slot, with as much of the longest cached start as its state can give back."""
         busy = [other.slot for other in self.requests if other.slot is not None]
         slot, source, shared = self._cache.place(request.cache_keys, busy, request.reuse, request.priority)
         shared = max(shared - self._rerun, 0)
-        if shared and not self.backend.can_resume(shared, source):
-            shared = 0
-            self._cache.fill(slot, [])
-        if shared and source != slot:
-            self._cache.fill(slot, [])  # which is true even if the copy is interrupted
-            self.backend.copy_prefix(source, slot, shared)
-            self._cache.fill(slot, request.cache_keys[:shared])
-        request.slot, request.position = slot, shared
+        branch = shared - shared % self.backend.alignment
+        start = self.backend.resume_point(source, branch)
+        self._cache.fill(slot, [])  # which is true even if the copy is interrupted
+        if start and source != slot:
+            self.backend.copy_prefix(source, slot, start)
+        self._cache.fill(slot, request.cache_keys[:start])
+        request.slot = slot
+        request.position = start
+        request.branch = branch
         if request.status is not Status.PREEMPTED:
-            request.usage.cached_tokens = shared
+            # Rows that run again only to align the prefill were found in the cache all the same.
+            request.usage.cached_tokens = shared if start == branch else start
         request.status = Status.PREFILLING
 
     def _end_finished(self) -> None:

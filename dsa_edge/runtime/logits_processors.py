@@ -64,7 +64,7 @@ class LogitsProcessor(Sampler):
 
     @property
     def needs_logits(self) -> bool:
-        trims = self._request.min_p and self._temperature
+        trims = self._request.min_p and self.temperature
         return bool(trims or self.forced or self.in_place_of_stop) or self.needs_whole_head
 
     @property
@@ -117,7 +117,7 @@ class LogitsProcessor(Sampler):
             unstopped[list(self._stops | self._own_stops)] = -np.inf
             logits = unstopped if np.isfinite(unstopped.max()) else logits  # a grammar may allow nothing else
         if self._request.min_p:
-            logits[logits < logits.max() + self._temperature * np.log(self._request.min_p)] = -np.inf
+            logits[logits < logits.max() + self.temperature * np.log(self._request.min_p)] = -np.inf
         return super().__call__(logits)
 
     def _shaped(self, logits: Array) -> Array:

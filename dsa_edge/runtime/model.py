@@ -7,20 +7,20 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.protocol import Backend
 from dsa_edge.bundle.profiles import choose_sparsity, read_profiles
 from dsa_edge.bundle.store import Bundle, open_bundle
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import FEW_ROWS
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Stream
+from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources, choose_speculate
 from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.thread import Engine
-from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.logits_processors import LogitsProcessor

@@ -9,11 +9,11 @@ import numpy as np
 
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.sample import Draw, pick
+from dsa_edge.ops.sample import Sampling, sample
 
 
 class Logprob(NamedTuple):
-    """The model's own, before anything that the request does to the logits."""
+    """A token's log-probability as the model gives it, before anything that the request does to the logits."""
 
     token: int
     logprob: float
@@ -21,7 +21,7 @@ class Logprob(NamedTuple):
 
 
 class Sampler:
-    """Temperature, then top-k, then top-p. Temperature 0 is greedy, and top-k 0 is no limit."""
+    """Samples by temperature, then top-k, then top-p. Temperature 0 is greedy, and top-k 0 is no limit."""
 
     latest: Logprob | None = None  # of the token that it chose last, if it reports them
 
@@ -34,13 +34,12 @@ class Sampler:
         ):
             if not valid:
                 raise DsaEdgeError(f"The {name} {value} is out of range. It must be {wanted}.")
-        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self.temperature = temperature
+        self._top_k = top_k
+        self._top_p = top_p
+        self._greedy = None if temperature else Sampling(0.0, top_p, 0.0, top_k)
         self._random = np.random.default_rng(seed)
-        self._uniforms = deque[float]()  # that `upcoming` has shown, and no token has used yet
-
-    @property
-    def temperature(self) -> float:
-        return self._temperature
+        self._shown = deque[Sampling]()  # by `upcoming`, and not yet used for a token
 
     @property
     def needs_logits(self) -> bool:
@@ -49,31 +48,29 @@ class Sampler:
 
     @property
     def needs_whole_head(self) -> bool:
-        """A grammar or a bias can make any token the winner, so every token then gets the head's whole scan."""
+        """Whether the head must scan ungated, since a grammar or a bias can make any token the winner."""
         return self.needs_logits
 
     def stops_at(self, token: int) -> bool:
         """Whether the token that it has just chosen ends the answer."""
         return False
 
-    def draw(self) -> Draw:
-        """The settings for the next token, for a back end that samples by itself."""
-        return self._draw(self._uniforms.popleft() if self._uniforms else self._uniform())
+    def next_sampling(self) -> Sampling:
+        """Returns the settings for the next token, and uses up its random number."""
+        return self._shown.popleft() if self._shown else self._new_sampling()
 
-    def upcoming(self, count: int) -> list[Draw]:
-        """What `draw` will give next. A rejected draft thus uses up no random number."""
-        self._uniforms.extend(self._uniform() for _ in range(count - len(self._uniforms)))
-        return [self._draw(self._uniforms[index]) for index in range(count)]
+    def upcoming(self, count: int) -> list[Sampling]:
+        """Returns what `next_sampling` will give. A rejected draft thus uses up no random number."""
+        while len(self._shown) < count:
+            self._shown.append(self._new_sampling())
+        return list(self._shown)[:count]
 
     def certain_tokens(self) -> Sequence[int]:
-        """The next tokens, as far as they do not depend on the logits."""
+        """Returns the next tokens, as far as they do not depend on the logits."""
         return ()
 
     def __call__(self, logits: Array) -> int:
-        return pick(logits, self.draw())
+        return sample(logits, self.next_sampling())
 
-    def _uniform(self) -> float:
-        return self._random.random() if self._temperature else 0.0
-
-    def _draw(self, uniform: float) -> Draw:
-        return Draw(self._temperature, self._top_p, uniform, self._top_k)
+    def _new_sampling(self) -> Sampling:
+        return self._greedy or Sampling(self.temperature, self._top_p, self._random.random(), self._top_k)

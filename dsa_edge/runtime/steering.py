@@ -43,13 +43,13 @@ class Steering:
         self.governor.prefilling(prompt_tokens, sparsity.rate, floor)
 
     def sparsity(self, asked: Sparsity, rungs: Sequence[Sparsity] | None = None) -> Sparsity:
-        """For the next token: what was asked for, or the rung that the governor has lowered it to."""
+        """Returns the next token's sparsity: what was asked for, or the rung that the governor has lowered it to."""
         wanted = self.governor.decoding() or 1
         allowed = [rung for rung in self._rungs_under(asked, rungs) if rung.rate >= wanted]
         return min(allowed, key=lambda rung: rung.rate).routed_as(asked) if allowed else asked
 
     def _rungs_under(self, asked: Sparsity, rungs: Sequence[Sparsity] | None) -> list[Sparsity]:
-        """The rungs that may take the place of `asked`. Dense is never lowered, whoever asked for it."""
+        """Returns the rungs that may take the place of `asked`. Dense is never lowered, whoever asked for it."""
         if asked.rate == 1:
             return []
         return [rung for rung in (self.rungs if rungs is None else rungs) if rung.rate < asked.rate]
@@ -58,7 +58,7 @@ class Steering:
         self.governor.count(rate, seconds, equivalent_rate)
 
     def end(self) -> float | None:
-        """The joules since `begin`, if the sensor saw them all."""
+        """Returns the joules since `begin`, if the sensor saw them all."""
         self.governor.resting()
         return self.governor.energy().since(self._mark)
 
@@ -88,4 +88,5 @@ class EnergyShares:
             usage.joules = None if joules is None or usage.joules is None else usage.joules + joules / len(self._served)
         for usage in fresh:
             usage.joules = 0.0
-        self._mark, self._served = now, following
+        self._mark = now
+        self._served = following

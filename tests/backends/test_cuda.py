@@ -9,12 +9,12 @@ import dsa_edge
 from dsa_edge.backends import plan, timing
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.backends.starved import StarvedBackend
+from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import round_up
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
-from dsa_edge.ops.sample import Draw, pick
+from dsa_edge.ops.sample import Sampling, pick
 from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Row, Sparsity
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, get
@@ -37,12 +37,12 @@ TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 @pytest.fixture
 def backend(gpu, monkeypatch):
     monkeypatch.setattr(plan, "PREFILL_ROWS", 20)
-    return CudaBackend(GRAPH, SHAPE, 64, gpu)
+    return CudaBackend(GRAPH, 64, gpu)
 
 
 @pytest.fixture
 def reference():
-    return OrtBackend(GRAPH, SHAPE, 64, exact=True)
+    return OrtBackend(GRAPH, 64, exact=True)
 
 
 def test_dense_prefill_and_decode_equal_the_reference(backend, reference):
@@ -89,10 +89,10 @@ def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
 def test_a_token_drawn_on_the_gpu_is_the_one_that_the_host_draws_from_its_logits(backend):
     backend.prefill(TOKENS[:50], 0)
     logits, rate = backend.decode(7, 50, Sparsity(0.2, 8))
-    draws = [Draw(), Draw(1, 1, 0.99), Draw(2, 0.9, 0.95, top_k=20)]
+    draws = [Sampling(), Sampling(1, 1, 0.99), Sampling(2, 0.9, 0.95, top_k=20)]
     drawn = [backend.next_token(7, 50, Sparsity(0.2, 8), draw) for draw in draws]
     assert drawn == [(pick(logits, draw), rate) for draw in draws] and len(set(drawn)) == 3
-    backend.next_token(9, 50, Sparsity(), Draw())
+    backend.next_token(9, 50, Sparsity(), Sampling())
     np.testing.assert_array_equal(backend.state.copy(), backend.step([Row(9, 50, state=True)]).states[0])
 
 
@@ -100,7 +100,7 @@ def test_a_breakdown_charges_each_launch_to_its_kernel_or_projection(monkeypatch
     gpu, clock = EmulatedGpu(), []
     monkeypatch.setattr(gpu, "launch", lambda launch: clock.append(launch.kernel.name))
     monkeypatch.setattr(timing.time, "perf_counter", lambda: len(clock))  # a launch takes a second
-    backend = CudaBackend(GRAPH, SHAPE, 64, gpu)
+    backend = CudaBackend(GRAPH, 64, gpu)
     in_layers = dict.fromkeys(["qkv", "append", "route", "attend", "out", "gate_up", "down"], 2)
     assert backend.step_breakdown() == {"embed": 1, **in_layers, "head": 1, "rescore": 1, "sample": 1}
     assert backend.step_seconds() == 18
@@ -110,7 +110,7 @@ def test_a_breakdown_charges_each_launch_to_its_kernel_or_projection(monkeypatch
 def test_a_starved_back_end_gives_the_same_bits_from_host_memory(gpu, monkeypatch):
     pinned, pin = [], gpu.pinned
     monkeypatch.setattr(gpu, "pinned", lambda size: pinned.append(pin(size)) or pinned[-1])
-    backends = CudaBackend(GRAPH, SHAPE, 64, gpu), StarvedBackend(GRAPH, SHAPE, 64, gpu)
+    backends = CudaBackend(GRAPH, 64, gpu), StarvedBackend(GRAPH, 64, gpu)
     np.testing.assert_array_equal(*(each.prefill(TOKENS[:40], 0) for each in backends))
     np.testing.assert_array_equal(*(each.decode(3, 40, Sparsity(0.2, 8))[0] for each in backends))
     matrices = [array for name, array in GRAPH.weights.items() if name.endswith((".codes", ".scales", ".rows"))]
@@ -139,7 +139,7 @@ def test_closing_leaves_no_dead_context_for_other_libraries(real_gpu):
 
 
 def test_a_blocking_wait_gives_the_same_logits(real_gpu):
-    spinning, sleeping = (CudaBackend(GRAPH, SHAPE, 64, real_gpu(blocking=blocking)) for blocking in (False, True))
+    spinning, sleeping = (CudaBackend(GRAPH, 64, real_gpu(blocking=blocking)) for blocking in (False, True))
     np.testing.assert_array_equal(*(each.prefill(TOKENS[:30], 0) for each in (spinning, sleeping)))
     np.testing.assert_array_equal(*(each.decode(3, 30, Sparsity(0.2))[0] for each in (spinning, sleeping)))
 
@@ -166,7 +166,7 @@ def test_running_on_the_gpu_imports_no_framework(real_gpu, bundle):
 
 def test_bypassed_blocks_equal_the_reference_and_count_in_the_rate(gpu):
     graph = random_graph(SHAPE.model_copy(update={"bypass": True}))
-    backends = CudaBackend(graph, SHAPE, 64, gpu), OrtBackend(graph, SHAPE, 64, exact=True)
+    backends = CudaBackend(graph, 64, gpu), OrtBackend(graph, 64, exact=True)
     first, second = (3 * SHAPE.hidden * neurons / SHAPE.layer_weights for neurons in SHAPE.ffn)
     for cutoffs, rate in (((), 1), ((ALWAYS, NEVER), 1 - first), ((ALWAYS, ALWAYS), 1 - first - second)):
         got, expected = (each.score(TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)

@@ -33,7 +33,7 @@ class Counting(EmulatedGpu):
 
 
 def start(bundle, gpu, context=640, reserve=0):
-    return CudaBackend(bundle.graph, bundle.manifest.architecture, context, gpu, reserve)
+    return CudaBackend(bundle.graph, context, gpu, reserve)
 
 
 def test_what_is_planned_is_allocated_once_before_the_first_prompt(bundle):

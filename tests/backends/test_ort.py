@@ -17,7 +17,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
 
 
 def test_scoring_a_window_equals_decoding_it(bundle):
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 300, exact=True)
+    backend = OrtBackend(bundle.graph, 300, exact=True)
     sparsity = bundle.manifest.sparsity(attention_budget=32)
     hidden, rates = backend.score(TOKENS, 290, sparsity)
     backend.prefill(TOKENS[:290], 0)
@@ -37,7 +37,7 @@ def test_a_bias_is_added_after_the_product_and_the_cpu_fuses_it_again(bundle, mo
         return start(model, options, providers=providers)
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", saving)
-    OrtBackend(bundle.graph, bundle.manifest.architecture, 8)
+    OrtBackend(bundle.graph, 8)
     for models, inputs in (
         (given, 3),
         ([onnx.load(path, load_external_data=False) for path in tmp_path.glob("*.onnx")], 6),
@@ -47,7 +47,7 @@ def test_a_bias_is_added_after_the_product_and_the_cpu_fuses_it_again(bundle, mo
 
 
 def test_the_cache_is_read_in_place_and_no_operator_takes_it_whole_but_a_product(bundle, monkeypatch):
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 300)
+    backend = OrtBackend(bundle.graph, 300)
     backend.prefill(TOKENS[:290], 0)
     fed, run = {}, backend._layers.run
     monkeypatch.setattr(backend._layers, "run", lambda inputs: fed.update(inputs) or run(inputs))
@@ -75,7 +75,7 @@ def test_telemetry_is_off_before_onnx_runtime_is_imported():
 
 
 def test_int8_inputs_stay_close_to_the_exact_lowering(bundle):
-    fast, exact = (OrtBackend(bundle.graph, bundle.manifest.architecture, 300, exact) for exact in (False, True))
+    fast, exact = (OrtBackend(bundle.graph, 300, exact) for exact in (False, True))
     assert_close(fast.prefill(TOKENS, 0), exact.prefill(TOKENS, 0), 0.03)
 
 
@@ -93,6 +93,6 @@ def test_the_cuda_provider_is_asked_for_and_a_fall_to_the_cpu_is_reported(bundle
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["TensorrtExecutionProvider", *both])
     monkeypatch.setattr(onnxruntime, "InferenceSession", StandIn)
-    assert OrtBackend(bundle.graph, bundle.manifest.architecture, 8).device == device
+    assert OrtBackend(bundle.graph, 8).device == device
     assert asked == [both, both]
     assert ("did not start" in caplog.text) != starts

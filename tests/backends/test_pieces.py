@@ -128,8 +128,8 @@ def test_on_a_real_gpu_pieces_hold_their_bytes_and_are_freed(real_gpu, monkeypat
 def test_on_a_real_gpu_a_model_in_pieces_gives_the_same_bits(real_gpu, monkeypatch, sms):
     shape = SHAPES["llama-3.2-1b"].model_copy(update={"ffn": [8192] * 3, "vocabulary": 1024})
     graph = random_graph(shape)
-    whole = CudaBackend(graph, shape, 64, real_gpu(sms))
-    in_pieces = CudaBackend(graph, shape, 64, refuse_whole_blocks(real_gpu(sms), monkeypatch))
+    whole = CudaBackend(graph, 64, real_gpu(sms))
+    in_pieces = CudaBackend(graph, 64, refuse_whole_blocks(real_gpu(sms), monkeypatch))
     assert in_pieces.footprint.weights > 64 * MIB
     tokens = list(range(30))
     np.testing.assert_array_equal(in_pieces.prefill(tokens, 0), whole.prefill(tokens, 0))

@@ -9,7 +9,7 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.rings import Rings
 from dsa_edge.evaluate.shapes import random_graph, random_tensors
 from dsa_edge.evaluate.speed import Speed, gpu_use
-from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Row, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
@@ -35,7 +35,7 @@ def rows(first, end, slot=0):
 
 
 def test_a_ring_gives_what_a_whole_cache_does_and_is_prefilled_again_when_it_must_be(start_backend, expected):
-    backend = start_backend(GRAPH, SHAPE, CONTEXT, slots=2)
+    backend = start_backend(GRAPH, CONTEXT, slots=2)
     early = backend.prefill(TOKENS[:66], 0, 1)
     assert_close(backend.step(rows(66, 141, 1)).logits, expected[66:141], 2e-2)
     assert_close(backend.step(rows(140 - 64, 80, 1)).logits, expected[76:80], 2e-2)
@@ -46,7 +46,7 @@ def test_a_ring_gives_what_a_whole_cache_does_and_is_prefilled_again_when_it_mus
 
 
 def test_a_copied_prefix_goes_on_within_the_margin_and_is_prefilled_again_beyond_it(start_backend, expected):
-    backend = start_backend(GRAPH, SHAPE, CONTEXT, slots=2)
+    backend = start_backend(GRAPH, CONTEXT, slots=2)
     backend.prefill(TOKENS[:140], 0, 1)
     backend.copy_prefix(1, 0, 130)
     assert backend.can_resume(130, 0)
@@ -59,7 +59,7 @@ def test_a_copied_prefix_goes_on_within_the_margin_and_is_prefilled_again_beyond
 
 
 def test_its_memory_stops_growing_with_the_context():
-    short, long = (OrtBackend(GRAPH, SHAPE, context).footprint.cache for context in (100, 200))
+    short, long = (OrtBackend(GRAPH, context).footprint.cache for context in (100, 200))
     assert long - short == 100 * 4 * (16 + 16 + 16)  # the first layer's keys, values and sketches alone
 
 
@@ -73,7 +73,7 @@ def answer(generator, prompt, length, reuse=True):
 @pytest.mark.parametrize(("earlier", "shared", "cached"), [(2, 130, 130), (2, 70, 0), (60, 130, 0)])
 def test_a_prefix_is_reused_only_while_the_rings_hold_it(slots, earlier, shared, cached):
     """With two slots, the prefix is copied. `earlier` is the length of the first answer."""
-    generator = Generator(OrtBackend(GRAPH, SHAPE, CONTEXT, exact=True, slots=slots))
+    generator = Generator(OrtBackend(GRAPH, CONTEXT, exact=True, slots=slots))
     answer(generator, TOKENS[:140], earlier)
     prompt = [*TOKENS[:shared], (TOKENS[shared] + 1) % 45, 3]
     reused, fresh = answer(generator, prompt, 20), answer(generator, prompt, 20, reuse=False)
@@ -81,7 +81,7 @@ def test_a_prefix_is_reused_only_while_the_rings_hold_it(slots, earlier, shared,
 
 
 def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monkeypatch):
-    backend, sparsity = CudaBackend(GRAPH, SHAPE, CONTEXT, gpu), Sparsity(head_threshold=0.5)
+    backend, sparsity = CudaBackend(GRAPH, CONTEXT, gpu), Sparsity(head_threshold=0.5)
     backend.prefill(TOKENS[:80], 0)  # as far as 70 steps after a prompt of 10 reach
     for timer in ("step_seconds", "read_ceiling"):
         monkeypatch.setattr(backend, timer, lambda: 1.0)
@@ -89,7 +89,7 @@ def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monke
 
 
 def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
-    backend = OrtBackend(GRAPH, SHAPE, CONTEXT, slots=2)
+    backend = OrtBackend(GRAPH, CONTEXT, slots=2)
     for slot in (0, 1):
         backend.prefill(TOKENS[:70], 0, slot)
     monkeypatch.setattr(backend, "_copy_prefix", None)
@@ -99,7 +99,7 @@ def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
 
 
 def test_an_interrupted_prefill_is_not_resumed_from(monkeypatch, expected):
-    backend = OrtBackend(GRAPH, SHAPE, CONTEXT, exact=True)
+    backend = OrtBackend(GRAPH, CONTEXT, exact=True)
     backend.prefill(TOKENS, 0)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(backend, "_run", None)

@@ -41,7 +41,7 @@ MIXED = [
 
 
 def filled(start_backend, graph=GRAPH, shape=SHAPE):
-    backend = start_backend(graph, shape, 64, slots=4)
+    backend = start_backend(graph, 64, slots=4)
     for slot, length in enumerate(LENGTHS):
         if length:
             backend.prefill(TOKENS[slot][:length], 0, slot)
@@ -113,7 +113,7 @@ def test_a_tokens_embedding_gives_the_tokens_result(start_backend):
 
 
 def test_only_the_distances_between_rotary_positions_matter(start_backend):
-    backend = start_backend(GRAPH, SHAPE, 64)
+    backend = start_backend(GRAPH, 64)
 
     def last_logits(rope_positions):
         return backend.step(wanting(Row(7 + at, at, rope_position=r) for at, r in enumerate(rope_positions))).logits[-1]

@@ -46,11 +46,11 @@ def check_that_it_goes_on(bundle, backend):
 
 
 def test_a_model_on_a_gpu_goes_on_when_its_weights_file_is_overwritten_or_cut(opened, gpu):
-    check_that_it_goes_on(opened, CudaBackend(opened.graph, opened.manifest.architecture, 8, gpu))
+    check_that_it_goes_on(opened, CudaBackend(opened.graph, 8, gpu))
 
 
 def test_a_model_on_onnx_runtime_goes_on_when_its_weights_file_is_overwritten_or_cut(opened):
-    check_that_it_goes_on(opened, OrtBackend(opened.graph, opened.manifest.architecture, 8))
+    check_that_it_goes_on(opened, OrtBackend(opened.graph, 8))
 
 
 @pytest.mark.parametrize("damage", [overwrite, cut])
@@ -65,7 +65,7 @@ def test_a_change_during_an_upload_is_an_error(opened, damage):
 def test_a_change_before_onnx_runtime_has_its_copy_is_an_error(opened):
     overwrite(opened)
     with pytest.raises(WeightsChangedError):
-        OrtBackend(opened.graph, opened.manifest.architecture, 8)
+        OrtBackend(opened.graph, 8)
 
 
 @pytest.mark.parametrize("name", ["weights.bin", "model.onnx", "tokenizer.json", "expected.json"])

@@ -35,7 +35,7 @@ def profiled(bundle, tmp_path_factory):
     return (
         opened,
         read_profile(opened, "csv")[1],
-        OrtBackend(opened.graph, opened.manifest.architecture, 512, True),
+        OrtBackend(opened.graph, 512, True),
         held_out,
     )
 

@@ -52,7 +52,7 @@ def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
 def test_the_attention_covered_comes_from_the_running_back_ends_cache(start_backend, bundle, monkeypatch):
     manifest = bundle.manifest.model_copy(update={"architecture": SHAPE})
     model, quiz = replace(bundle, manifest=manifest, graph=GRAPH), Quiz(TOKENS[:90], 79, [])
-    backend, sparsity = start_backend(GRAPH, SHAPE, 90), Sparsity(0, 8)
+    backend, sparsity = start_backend(GRAPH, 90), Sparsity(0, 8)
     expected = attention_covered(model, quiz, sparsity, 0)
     ask(backend, quiz, sparsity)
     text = cached_text(backend, quiz)

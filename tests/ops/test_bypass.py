@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dsa_edge.description.layers import gate_units
-from dsa_edge.ops.bypass import BYPASS
+from dsa_edge.ops.operators.bypass import BYPASS
 from dsa_edge.ops.step import ALWAYS, NEVER
 from tests.support.operators import launched, lowered
 

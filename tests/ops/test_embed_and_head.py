@@ -4,8 +4,8 @@ import pytest
 from dsa_edge.description.tensors import round_up
 from dsa_edge.description.weights import dequantize, pack_table, unpack_table
 from dsa_edge.evaluate.shapes import random_projection
-from dsa_edge.ops.embed import EMBED
-from dsa_edge.ops.head import HEAD
+from dsa_edge.ops.operators.embed import EMBED
+from dsa_edge.ops.operators.head import HEAD
 from tests.support.operators import assert_close, launched, lowered
 
 

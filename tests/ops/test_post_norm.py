@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dsa_edge.ops.post_norm import POST_NORM
+from dsa_edge.ops.operators.post_norm import POST_NORM
 from tests.support.operators import assert_close, launched, lowered
 
 

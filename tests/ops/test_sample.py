@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.ops.sample import RESULT, Draw, pick, read_result, sample_launch
+from dsa_edge.ops.sample import RESULT, Sampling, pick, read_result, sample_launch
 from tests.support.operators import get, put
 
 
@@ -26,18 +26,18 @@ def on_gpu(gpu, logits, draw):
 def test_the_kernel_draws_the_token_that_the_host_does(gpu, vocabulary, temperature, top_k, top_p):
     random = np.random.default_rng(vocabulary)
     for uniform in (0.11, 0.52, 0.93):
-        logits, draw = 4 * random.standard_normal(vocabulary, "f") - 20, Draw(temperature, top_p, uniform, top_k)
+        logits, draw = 4 * random.standard_normal(vocabulary, "f") - 20, Sampling(temperature, top_p, uniform, top_k)
         assert on_gpu(gpu, logits, draw) == pick(logits, draw)
 
 
 def test_of_equal_logits_the_lowest_tokens_come_first(gpu):
     logits = np.full(5000, -np.inf)
     logits[1000:3000] = 7
-    draws = [Draw(), Draw(1, 1, 0), Draw(1, 1, 1), Draw(1, 1, 1, top_k=10), Draw(1, 0.2502, 1), Draw(1, 0.4999, 0.2505)]
+    draws = [Sampling(), Sampling(1, 1, 0), Sampling(1, 1, 1), Sampling(1, 1, 1, top_k=10), Sampling(1, 0.2502, 1), Sampling(1, 0.4999, 0.2505)]
     assert [on_gpu(gpu, logits, draw) for draw in draws] == [1000, 1000, 2999, 1009, 1500, 1250]
 
 
 @pytest.mark.parametrize("logits", [[1, np.nan, 2, 0, 9], [1, 2, 3, 4, np.inf], [-np.inf] * 5])
 def test_logits_that_are_not_finite_are_an_error(gpu, logits):
     with pytest.raises(DsaEdgeError, match="not finite"):
-        on_gpu(gpu, np.array(logits), Draw(1))
+        on_gpu(gpu, np.array(logits), Sampling(1))

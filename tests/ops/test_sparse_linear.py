@@ -11,7 +11,7 @@ from dsa_edge.evaluate.shapes import random_projection
 from dsa_edge.ops import matvec, shared_product
 from dsa_edge.ops.launching import Buffer
 from dsa_edge.ops.matvec import Tiling
-from dsa_edge.ops.sparse_linear import SPARSE_LINEAR, projection_attributes
+from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
 from dsa_edge.ops.step import ALWAYS
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, launched, lowered, put

@@ -15,11 +15,11 @@ from dsa_edge.evaluate.shapes import random_draft, random_graph
 from dsa_edge.export.model.draft import DraftNetwork
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
-from dsa_edge.ops.builder import make_graph
-from dsa_edge.ops.sample import Draw
+from dsa_edge.ops.graph import make_graph
+from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import NO_SPARSITY, DraftStep, Guess, Row
 from dsa_edge.runtime.engine.drafting import Drafter
-from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
+from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.sharing import LONG, SAMPLED, queued, spy
@@ -62,7 +62,7 @@ def assert_same(guess, expected):
 
 
 def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backend):
-    backend = start_backend(drafting.graph, drafting.manifest.architecture, 40, slots=2)
+    backend = start_backend(drafting.graph, 40, slots=2)
     backend.prefill(TOKENS[:13], 0, 0, following=TOKENS[13])
     backend.copy_prefix(0, 1, 12)
     backend.prefill(TOKENS[:15], 12, 1, following=0)
@@ -77,7 +77,7 @@ def test_it_goes_with_a_ring_that_has_wrapped_and_with_norms_after_blocks(drafti
     other = replace(
         drafting, manifest=drafting.manifest.model_copy(update={"architecture": shape}), graph=random_graph(shape)
     )
-    backend = start_backend(other.graph, shape, 99)
+    backend = start_backend(other.graph, 99)
     backend.prefill(TOKENS * 3, 0, following=0)
     assert_same(backend.guess([5], DraftStep(89, 2)), by_torch(other, [*TOKENS * 3, 5], 2))
 
@@ -85,7 +85,7 @@ def test_it_goes_with_a_ring_that_has_wrapped_and_with_norms_after_blocks(drafti
 def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
     for module in (plan, cuda_draft):
         monkeypatch.setattr(module, "MAX_DRAFT_ROWS", 9)
-    backend = CudaBackend(drafting.graph, drafting.manifest.architecture, 40, gpu)
+    backend = CudaBackend(drafting.graph, 40, gpu)
     backend.prefill(TOKENS[:20], 0, following=0)
     assert_same(backend.guess(TOKENS[20:21], DraftStep(19, 1)), by_torch(drafting, TOKENS[:21], 1))
 
@@ -98,9 +98,9 @@ def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(dr
     tokens = TOKENS[:13]
     backend.prefill(tokens[:12], 0, following=tokens[12])
     for at in range(12, 15):
-        tokens = [*tokens, backend.next_token(tokens[-1], at, NO_SPARSITY, Draw())[0]]
+        tokens = [*tokens, backend.next_token(tokens[-1], at, NO_SPARSITY, Sampling())[0]]
     rows = [Row(token, at) for at, token in enumerate([*tokens[12:15], tokens[15] ^ 1], 12)]
-    first = backend.next_tokens(rows, [Draw()] * 4, DraftStep(12, 3)).guess
+    first = backend.next_tokens(rows, [Sampling()] * 4, DraftStep(12, 3)).guess
     assert first.rows == 3
     assert_same(first, by_torch(drafting, tokens, 3))
     backend.step(rows)
@@ -109,12 +109,12 @@ def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(dr
     events, wait, captured = [], gpu.synchronize, backend._captured
     monkeypatch.setattr(gpu, "synchronize", lambda: events.append("wait") or wait())
     captured.update({key: lambda run=run: events.append("graph") or run() for key, run in captured.items()})
-    assert backend.next_tokens(rows, [Draw()] * 4, DraftStep(12, 3)).guess == first
+    assert backend.next_tokens(rows, [Sampling()] * 4, DraftStep(12, 3)).guess == first
     assert events == ["graph", "wait"]
 
 
 def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
-    backend = OrtBackend(drafting.graph, drafting.manifest.architecture, 16)
+    backend = OrtBackend(drafting.graph, 16)
     backend.prefill(TOKENS[:14], 0, following=0)
     assert len(backend.guess([1], DraftStep(13, 3)).tokens) == 3
     for following, step, cause in (
@@ -126,7 +126,7 @@ def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
         with pytest.raises(dsa_edge.DsaEdgeError, match=cause):
             backend.guess(following, step)
     with pytest.raises(dsa_edge.DsaEdgeError, match="has no draft layer"):
-        OrtBackend(bundle.graph, bundle.manifest.architecture, 16).prefill([1], 0, following=1)
+        OrtBackend(bundle.graph, 16).prefill([1], 0, following=1)
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def eager(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, SAMPLED | {"top_k": 3}, {"logprobs": 0}])
 def test_an_answer_to_the_end_of_the_context_is_the_one_without_drafts(drafting, start_backend, eager, options):
-    backend, options = start_backend(drafting.graph, drafting.manifest.architecture, 20), options | {"max_tokens": 99}
+    backend, options = start_backend(drafting.graph, 20), options | {"max_tokens": 99}
     plain, usual = (Model(drafting, Prompts(drafting, 20), NO_SPARSITY, backend, speculate=s) for s in ("off", "auto"))
     tokens = plain.generate("Hello, robot.", raw=True, **options).usage.tokens
     assert not eager
@@ -152,7 +152,7 @@ def test_an_answer_to_the_end_of_the_context_is_the_one_without_drafts(drafting,
 
 
 def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting, eager):
-    backend, urgent = OrtBackend(drafting.graph, drafting.manifest.architecture, 640), []
+    backend, urgent = OrtBackend(drafting.graph, 640), []
     model = Model(drafting, Prompts(drafting), drafting.manifest.sparsity(), backend, speculate="draft")
 
     def guesses(prompt=LONG, **options):
@@ -174,7 +174,7 @@ def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting
 
 def test_the_layers_bytes_are_counted(drafting, eager):
     shape = drafting.manifest.architecture
-    model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, shape, 640), speculate="auto")
+    model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, 640), speculate="auto")
     usage = model.generate("Hi", raw=True, max_tokens=2).usage
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
     each += 2 * shape.kv_heads * shape.head_size * 2

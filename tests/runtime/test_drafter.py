@@ -8,7 +8,7 @@ from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, St
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.ops.step import Guess
 from dsa_edge.runtime.engine.drafting import Drafter, Sources, choose_speculate
-from dsa_edge.runtime.engine.lookup import LONGEST_MATCH, Lookup
+from dsa_edge.runtime.engine.drafting import LONGEST_MATCH, Lookup
 
 TEXT = list(range(100, 400))
 

@@ -71,7 +71,7 @@ def test_an_answer_is_the_one_that_it_is_without_drafts(bundle, guessing, option
 
 @pytest.mark.parametrize("options", [{}, SAMPLED, {"logprobs": 0}])
 def test_every_back_end_checks_drafts(bundle, start_backend, guessing, options):
-    backend, options = start_backend(bundle.graph, bundle.manifest.architecture, 48), options | {"max_tokens": 12}
+    backend, options = start_backend(bundle.graph, 48), options | {"max_tokens": 12}
     plain, drafting = (Model(bundle, Prompts(bundle, 48), NO_SPARSITY, backend, speculate=s) for s in ("off", "auto"))
     guessing(tokens := plain.generate("Hi", raw=True, **options).usage.tokens)
     usage = drafting.generate("Hi", raw=True, **options).usage
@@ -155,7 +155,7 @@ def test_the_check_of_a_back_end_finds_a_fault_in_its_steps_of_a_few_rows(bundle
 
 def test_a_request_that_lost_its_slot_runs_its_checks_again_to_the_same_bits(bundle, guessing):
     guessing(model_of(bundle, 1).generate(LONG, **SAMPLED).usage.tokens)
-    backend, urgent = OrtBackend(bundle.graph, bundle.manifest.architecture, 640), []
+    backend, urgent = OrtBackend(bundle.graph, 640), []
     model = Model(bundle, Prompts(bundle), bundle.manifest.sparsity(), backend, speculate="lookup")
     alone = model.generate(LONG, logprobs=0, **SAMPLED)
 

@@ -6,7 +6,7 @@ import pytest
 
 import dsa_edge
 from dsa_edge import DsaEdgeError
-from dsa_edge.backends.stepping import SteppingBackend
+from dsa_edge.backends.backend import SteppingBackend
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator

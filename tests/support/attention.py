@@ -4,7 +4,7 @@ import numpy as np
 
 from dsa_edge.description.cache import CacheLayout
 from dsa_edge.description.layers import AttentionSpec
-from dsa_edge.ops.sparse_attention import SPARSE_ATTENTION, attention_attributes
+from dsa_edge.ops.operators.sparse_attention import SPARSE_ATTENTION, attention_attributes
 from tests.support.operators import assert_close, launched, lowered
 
 EVERY_KEY, EPSILON = 1 << 20, 1e-6

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import tokenizers
 
-from dsa_edge.backends.stepping import SteppingBackend
+from dsa_edge.backends.backend import SteppingBackend
 from dsa_edge.bundle.store import TextAssets
 from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.grammar import Vocabulary

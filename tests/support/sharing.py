@@ -14,7 +14,7 @@ SAMPLED = {"temperature": 1.3, "seed": 4, "max_tokens": 24}
 
 def model_of(bundle, slots, parallel=1, speculate="off"):
     """Its arithmetic is exact, so a batch rounds as single rows do."""
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 640, exact=True, slots=slots)
+    backend = OrtBackend(bundle.graph, 640, exact=True, slots=slots)
     backend.prefill_rows = 64
     return Model(bundle, Prompts(bundle), NO_SPARSITY, backend, parallel=parallel, speculate=speculate)
 

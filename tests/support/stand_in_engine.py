@@ -137,6 +137,6 @@ def stand_in(monkeypatch, graph, max_context, current_gpu):
     monkeypatch.setattr(trt, "Runtime", Runtime)
 
 
-def engine_backend(monkeypatch, graph, shape, context, gpu, slots=1):
+def engine_backend(monkeypatch, graph, context, gpu, slots=1):
     stand_in(monkeypatch, graph, shape.max_context, lambda: gpu)
-    return TensorrtBackend(b"", graph, shape, context, gpu, slots=slots)
+    return TensorrtBackend(b"", graph, context, gpu, slots=slots)

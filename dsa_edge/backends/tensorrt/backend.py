@@ -14,13 +14,14 @@ from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.builder import DECODE, PREFILL
 from dsa_edge.backends.tensorrt.library import checked
 from dsa_edge.backends.tensorrt.plugins import launching, trt
-from dsa_edge.description.architecture import Architecture, of_decoder
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import FEW_ROWS
 
 
 class TensorrtBackend(CudaBackend):
-    """An execution context must not change once a CUDA graph has captured it. So each size of a step of a few rows has
+    """Runs the decoder as an engine.
+
+    An execution context must not change once a CUDA graph has captured it. So each size of a step of a few rows has
     its own, and larger steps share one more. They never run at once, so they share their scratch.
     """
 
@@ -30,7 +31,6 @@ class TensorrtBackend(CudaBackend):
         self,
         engine: bytes,
         graph: Graph,
-        shape: Architecture,
         context: int,
         gpu: Gpu,
         reserve: int = DEFAULT_RESERVE,
@@ -40,9 +40,8 @@ class TensorrtBackend(CudaBackend):
         self._runtime = trt.Runtime(library.log())
         self._engine = checked(self._runtime.deserialize_cuda_engine(engine), "load the engine")
         self._executions: dict[int, Any] = {}
-        self._graph_inputs = {value.name for value in graph.model.graph.input if of_decoder(value.name)}
         self._configured: dict[int, tuple[int, int, bool]] = {}  # what each execution context was last set up for
-        super().__init__(graph, shape, context, gpu, reserve, slots)
+        super().__init__(graph, context, gpu, reserve, slots)
 
     def close(self) -> None:
         if self._engine is not None:
@@ -51,10 +50,10 @@ class TensorrtBackend(CudaBackend):
             self._engine = None
         super().close()
 
-    def _make_plan(self, graph: Graph, context: int) -> MemoryPlan:
-        return MemoryPlan(graph, context, self._engine.device_memory_size_v2, self.slots)
+    def _make_plan(self, context: int) -> MemoryPlan:
+        return MemoryPlan(self._graph, context, self._engine.device_memory_size_v2, self.slots)
 
-    def _queue_graph(self, rows: int, logit_rows: int, profiled: bool) -> None:
+    def _queue_decoder(self, rows: int, logit_rows: int, profiled: bool) -> None:
         size = min(rows, FEW_ROWS + 1)
         if size not in self._executions:
             self._executions[size] = self._start(DECODE if rows == 1 else PREFILL)
@@ -70,12 +69,13 @@ class TensorrtBackend(CudaBackend):
         execution = checked(self._engine.create_execution_context(strategy), "start the engine")
         checked(execution.set_optimization_profile_async(profile, self._gpu.stream), "select a profile")
         execution.set_device_memory(self._base + self._plan.scratch, self._engine.device_memory_size_v2)
-        for name in self._plan.bound:  # a cache's output has the address of its input
+        decoder = self._graph.decoder
+        for name in decoder.weights | decoder.inputs | decoder.outputs:  # a cache's output has the address of its input
             checked(execution.set_tensor_address(name, self._address(name)), f"bind {name}")
         return execution
 
     def _configure(self, execution: Any, rows: int, logit_rows: int, profiled: bool) -> None:
-        for name in self._graph_inputs:
+        for name in self._graph.decoder.inputs:
             shape = self._plan.shape(name, rows, logit_rows)
             checked(execution.set_input_shape(name, shape), f"give {name} the shape {list(shape)}")
         for name in self._plan.profile_offsets:

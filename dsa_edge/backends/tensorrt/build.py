@@ -30,7 +30,7 @@ def built_for(bundle: Bundle, open_gpu: OpenGpu) -> BuiltFor:
 
 
 def current_engine(bundle: Bundle, open_gpu: OpenGpu, reserve: int) -> Engine:
-    """The bundle's engine, built again first if it is absent, stale or damaged."""
+    """Returns the bundle's engine, built again first if it is absent, stale or damaged."""
     try:
         if engine := find_engine(bundle, built_for(bundle, open_gpu)):
             return engine
@@ -41,10 +41,10 @@ def current_engine(bundle: Bundle, open_gpu: OpenGpu, reserve: int) -> Engine:
 
 
 def build(bundle: Bundle, open_gpu: OpenGpu, reserve: int) -> Engine:
-    """An engine that faults in its check, or gives wrong outputs, is an error and is not saved."""
+    """Builds, checks and saves an engine. One that faults or gives wrong outputs is an error, and is not saved."""
     target = built_for(bundle, open_gpu)
     check_builder_memory(reserve)
-    data, layers = build_engine(bundle.graph.model, target.max_context)
+    data, layers = build_engine(bundle.graph)
     status, detail = _verify(bundle, data, open_gpu, reserve)
     record = EngineRecord(built_for=target, sha256=digest(data), layers=layers, status=status, detail=detail)
     return save_engine(bundle, data, record)

@@ -1,28 +1,33 @@
 """Parsing model.onnx and building an engine."""
 
 import json
+import math
 import os
 import sys
 import tempfile
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 from onnx import helper
 
+from dsa_edge.backends.backend import MAX_SLOTS
 from dsa_edge.backends.memory import MIN_CONTEXT, available_host_bytes, megabytes
 from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS
-from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.process import run_child
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.builder import LOGIT_ROWS, ROWS, SLOTS, capacities, decoder_alone
+from dsa_edge.ops.builder import LOGIT_ROWS, SLOTS
+from dsa_edge.ops.graph import Graph, declared, onnx_model
 from dsa_edge.ops.operator import DOMAIN, OPSET
-from dsa_edge.ops.registry import OPERATORS
+from dsa_edge.ops.step import ROWS
+
+Ranges: TypeAlias = dict[str, tuple[int, int, int]]  # of symbolic sizes: the least, the usual and the most
 
 PREFILL, DECODE = 0, 1  # the engine's optimization profiles
-_ROWS = {  # least, usual, most
+_ROWS: dict[int, Ranges] = {
     PREFILL: {ROWS: (2, 2, PREFILL_ROWS), LOGIT_ROWS: (1, 1, MAX_LOGIT_ROWS)},
     DECODE: {ROWS: (1, 1, 1), LOGIT_ROWS: (1, 1, 1)},
 }
@@ -34,7 +39,7 @@ BUILDER_BYTES = 1400 * 10**6
 
 
 def check_builder_memory(reserve: int = 0) -> None:
-    """Refuse now, or Linux may make room for the builder by killing one of the robot's other programs."""
+    """Refuses a build that does not fit, or Linux may make room for it by killing one of the robot's programs."""
     if (free := available_host_bytes()) - reserve < BUILDER_BYTES:
         reserved = f", of which {megabytes(reserve)} is reserved" if reserve else ""
         raise DsaEdgeError(
@@ -43,53 +48,58 @@ def check_builder_memory(reserve: int = 0) -> None:
         )
 
 
-def build_engine(model: onnx.ModelProto, max_context: int) -> tuple[bytes, dict[str, int]]:
-    """The engine, and how many layers of each plugin it was parsed into.
+def build_engine(graph: Graph) -> tuple[bytes, dict[str, int]]:
+    """Returns the engine, and how many layers of each plugin it was parsed into.
 
     A child process builds it: that returns all of the builder's memory, and a crash is only an error.
     """
     check_builder_memory()
     with tempfile.TemporaryDirectory() as name:
-        scratch, environment = Path(name), dict(os.environ)
+        scratch = Path(name)
+        environment = dict(os.environ)
         if (rtx := find_spec("tensorrt_rtx_libs")) and rtx.origin:
             # Its parser opens the library by a name that its wheel lacks, and aborts without it.
             (scratch / "libtensorrt_rtx.so").symlink_to(Path(rtx.origin).with_name("libtensorrt_rtx.so.1"))
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [name, os.getenv("LD_LIBRARY_PATH")]))
-        graph = _engine_graph(model).SerializeToString()
-        run_child("The engine's builder", child, [name, str(max_context)], graph, environment)
+        model = engine_graph(graph).SerializeToString()
+        run_child("The engine's builder", child, [name, json.dumps(_state_ranges(graph))], model, environment)
         return (scratch / "engine").read_bytes(), json.loads((scratch / "layers").read_text())
 
 
 def child() -> None:
-    """Takes the graph on stdin, and a folder for its results and the longest context as arguments."""
+    """Builds the graph on stdin. Its arguments are a folder for the results, and the ranges of the states' sizes."""
     scratch = Path(sys.argv[1])
     try:
-        engine, layers = _build(onnx.load_from_string(sys.stdin.buffer.read()), int(sys.argv[2]))
+        engine, layers = _build(onnx.load_from_string(sys.stdin.buffer.read()), json.loads(sys.argv[2]))
     except DsaEdgeError as error:
         sys.exit(str(error))
     (scratch / "engine").write_bytes(engine)
     (scratch / "layers").write_text(json.dumps(layers))
 
 
-def _engine_graph(source: onnx.ModelProto) -> onnx.ModelProto:
-    """The graph with its weights turned into inputs, so that neither builder nor engine holds them.
+def engine_graph(graph: Graph) -> onnx.ModelProto:
+    """Returns the decoder with its weights as inputs, so that neither builder nor engine holds them.
 
     An engine runs all its nodes at every call, so the draft layer and the vision encoder stay outside it.
     """
-    model = decoder_alone(source)
-    graph = model.graph
-    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
-    del graph.initializer[:]
-    for node in graph.node:
-        optional = OPERATORS[node.op_type].optional if node.op_type in OPERATORS else ()  # the parser names any other
-        absent = set(optional) - {attribute.name for attribute in node.attribute}
-        node.attribute.extend(helper.make_attribute(name, 0) for name in sorted(absent))
+    model = onnx_model(graph.decoder)
+    model.graph.input.extend(declared(graph.decoder.weights))
+    for node in model.graph.node:
         node.attribute.append(helper.make_attribute("plugin_namespace", DOMAIN))
         node.attribute.append(helper.make_attribute("plugin_version", str(OPSET)))
     return model
 
 
-def _build(model: onnx.ModelProto, max_context: int) -> tuple[bytes, dict[str, int]]:
+def _state_ranges(graph: Graph) -> Ranges:
+    """Returns the sizes that the states may have. There is nothing to tune, so the usual are the least."""
+    context = graph.architecture.max_context
+    specs = [spec for state in graph.decoder.states.values() for spec in state.tensors(1, context).values()]
+    slots = min(max(_MAX_ELEMENTS // max(math.prod(spec.shape) for spec in specs), 1), MAX_SLOTS)
+    capacities = {name: (MIN_CONTEXT, MIN_CONTEXT, most) for name, most in graph.capacities(context).items()}
+    return {SLOTS: (1, 1, slots), **capacities}
+
+
+def _build(model: onnx.ModelProto, states: Ranges) -> tuple[bytes, dict[str, int]]:
     from dsa_edge.backends.tensorrt.plugins import launching, trt
 
     builder = trt.Builder(library.log())
@@ -107,13 +117,8 @@ def _build(model: onnx.ModelProto, max_context: int) -> tuple[bytes, dict[str, i
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.max_aux_streams = 0
-    shapes = [value.type.tensor_type.shape.dim for value in model.graph.input]
-    widest = max(dims[1].dim_value * dims[3].dim_value for dims in shapes if dims[0].dim_param == SLOTS)
-    slots = min(max(_MAX_ELEMENTS // (widest * max_context), 1), MAX_SLOTS)
-    caches = {name: (MIN_CONTEXT, MIN_CONTEXT, most) for name, most in capacities(model, max_context).items()}
     for rows in _ROWS.values():
-        # There is nothing to tune, so the usual sizes are the least: the builder allocates by them.
-        sizes = {**rows, SLOTS: (1, 1, slots), **caches}
+        sizes = rows | states
         profile = builder.create_optimization_profile()
         for value in model.graph.input:
             dims = value.type.tensor_type.shape.dim

@@ -16,10 +16,11 @@ from onnx.defs import OpSchema
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.plan import roomiest_gpu
 from dsa_edge.backends.tensorrt import library
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import FEW_ROWS, Buffer, Launcher, Workspace
+from dsa_edge.ops.builder import OPERATORS
+from dsa_edge.ops.launching import Buffer, Launcher, Workspace
 from dsa_edge.ops.operator import DOMAIN, OPSET, Attributes, Operator
-from dsa_edge.ops.registry import OPERATORS
 
 trt = library.load()
 
@@ -54,7 +55,7 @@ _lock = threading.RLock()
 
 @contextmanager
 def launching(launcher_for: LauncherFor | None) -> Iterator[None]:
-    """Direct the plugins' launches, and raise what a plugin raised, which TensorRT swallows.
+    """Directs the plugins' launches, and raises what a plugin raised, which TensorRT swallows.
 
     With None they launch nothing. That is for the builder, which may time a layer on made-up
     inputs: a made-up token or position would reach outside the tables.
@@ -82,9 +83,13 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
     def __init__(self, operator: Operator, attributes: Attributes) -> None:
         for base in Plugin.__bases__:
             base.__init__(self)
-        self.operator, self.attributes = operator, attributes
-        self.plugin_name, self.plugin_version, self.plugin_namespace = operator.name, str(OPSET), DOMAIN
-        self._inputs, self._outputs = operator.inputs_with(attributes), operator.outputs_with(attributes)
+        self.operator = operator
+        self.attributes = attributes
+        self.plugin_name = operator.name
+        self.plugin_version = str(OPSET)
+        self.plugin_namespace = DOMAIN
+        self._inputs = operator.inputs_with(attributes)
+        self._outputs = operator.outputs_with(attributes)
         self.num_outputs = len(self._outputs)
         self._fields = _Fields(operator, attributes)
 
@@ -118,12 +123,13 @@ class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPl
         return bool(described.format == trt.TensorFormat.LINEAR and described.type == _ELEMENTS[kind])
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        """Enough for the profile's largest shapes, on any GPU. Few rows run other kernels, which may need more."""
+        """Returns enough for the profile's largest shapes on any GPU, and for the kernels of few rows too."""
         largest = self._buffers([tensor.max for tensor in (*inputs, *outputs)], [0] * (len(inputs) + len(outputs)))
         first, (_, (rows, *rest)) = next(iter(largest.items()))  # a launcher counts the rows of its first input
         needed = 0
         for count in {rows, min(rows, FEW_ROWS)}:
-            workspace, buffers = Workspace(), {**largest, first: Buffer(0, (count, *rest))}
+            workspace = Workspace()
+            buffers = {**largest, first: Buffer(0, (count, *rest))}
             self.operator.launch(roomiest_gpu(), buffers, self.attributes, workspace)
             needed = max(needed, workspace.used)
         return needed
@@ -168,7 +174,9 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined,misc]
     def __init__(self, operator: Operator) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.operator = operator
-        self.name, self.plugin_version, self.plugin_namespace = operator.name, str(OPSET), DOMAIN
+        self.name = operator.name
+        self.plugin_version = str(OPSET)
+        self.plugin_namespace = DOMAIN
         self._fields = _Fields(operator, {})
         self.field_names = self._fields.collection
 

@@ -12,6 +12,7 @@ from dsa_edge.backends.tensorrt import library
 from dsa_edge.bundle.store import ENGINE_FILE, ENGINE_RECORD_FILE, Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import KERNEL_SOURCES, cache_folder, write_file
+from dsa_edge.ops.graph import onnx_model
 from dsa_edge.records import Record
 
 
@@ -30,7 +31,7 @@ class BuiltFor(Record):
             tensorrt=library.version(),
             gpu=f"{gpu.name} ({gpu.arch})" if gpu else None,
             kernels=digest(b"".join(path.read_bytes() for path in sorted(code, key=lambda path: path.parts[-2:]))),
-            graph=digest(bundle.graph.model.SerializeToString(deterministic=True)),
+            graph=digest(onnx_model(bundle.graph.decoder).SerializeToString(deterministic=True)),
             max_context=bundle.manifest.architecture.max_context,
         )
 
@@ -63,8 +64,9 @@ def has_engine(bundle: Bundle) -> bool:
 
 
 def find_engine(bundle: Bundle, wanted: BuiltFor) -> Engine | None:
-    """A sound engine for this machine, a verified one if there is one. None if nothing was ever built."""
-    sound, faults = [], []
+    """Returns a sound engine for this machine, a verified one if there is one. None if nothing was ever built."""
+    sound = []
+    faults = []
     for folder in _folders(bundle):
         if (folder / ENGINE_FILE).exists():
             try:
@@ -77,7 +79,7 @@ def find_engine(bundle: Bundle, wanted: BuiltFor) -> Engine | None:
 
 
 def save_engine(bundle: Bundle, data: bytes, record: EngineRecord) -> Engine:
-    """Into the bundle, or into the cache if the bundle cannot be written or was replaced.
+    """Saves an engine into the bundle, or into the cache if the bundle cannot be written or was replaced.
 
     A power cut between the two files leaves a record whose checksum is not the engine's.
     """
@@ -94,7 +96,7 @@ def save_engine(bundle: Bundle, data: bytes, record: EngineRecord) -> Engine:
 
 
 def _folders(bundle: Bundle) -> list[Path]:
-    """A folder that another bundle has taken over is neither read nor written."""
+    """Returns where its engine may lie. A folder that another bundle has taken over is neither read nor written."""
     cached = cache_folder() / "engines" / digest(bundle.as_opened().index)[:16]
     return [bundle.path, cached] if bundle.is_in_place() else [cached]
 
@@ -102,12 +104,14 @@ def _folders(bundle: Bundle) -> list[Path]:
 def _open(folder: Path, wanted: BuiltFor) -> Engine:
     path = folder / ENGINE_FILE
     try:
-        data, record = path.read_bytes(), EngineRecord.model_validate_json((folder / ENGINE_RECORD_FILE).read_bytes())
+        data = path.read_bytes()
+        record = EngineRecord.model_validate_json((folder / ENGINE_RECORD_FILE).read_bytes())
     except (OSError, ValidationError) as error:
         raise UnusableEngineError(f"{path} or its record {ENGINE_RECORD_FILE} is missing or unreadable") from error
     if digest(data) != record.sha256:
         raise UnusableEngineError(f"{path} is cut or altered")
-    then, now = record.built_for, wanted
+    then = record.built_for
+    now = wanted
     changes = {
         f"it was built for {then.tensorrt}, and this is {now.tensorrt}": then.tensorrt != now.tensorrt,
         f"it was built for {then.gpu or 'no GPU'}, and here there is {now.gpu or 'no GPU'}": then.gpu != now.gpu,

@@ -26,7 +26,7 @@ _REPORT = "Use --backend cuda, and report this with the output of `dsa-edge doct
 
 
 def verify_engine(bundle: Bundle, engine: bytes, open_gpu: OpenGpu, reserve: int) -> tuple[str, str]:
-    """The record's status and detail. Any fault raises. Only a GPU that this TensorRT lacks gives "unverified".
+    """Returns the record's status and detail. Any fault raises. Only a GPU that this TensorRT lacks is "unverified".
 
     The run is in a child process: TensorRT 10.3's bindings segfault when a profile is refused, and a kernel's
     fault spoils the CUDA context of its whole process.
@@ -35,7 +35,8 @@ def verify_engine(bundle: Bundle, engine: bytes, open_gpu: OpenGpu, reserve: int
         return _run(bundle, engine, open_gpu, reserve)
     with tempfile.TemporaryDirectory() as scratch:
         cache = bundle.manifest.architecture.cache_type
-        result, task = Path(scratch, "result"), pickle.dumps((bundle.path, cache, engine, open_gpu, reserve))
+        result = Path(scratch, "result")
+        task = pickle.dumps((bundle.path, cache, engine, open_gpu, reserve))
         try:
             run_child("Its check", child, [str(result)], task, timeout_s=TIMEOUT_S)
         except DsaEdgeError as error:
@@ -48,7 +49,7 @@ def verify_engine(bundle: Bundle, engine: bytes, open_gpu: OpenGpu, reserve: int
 
 
 def child() -> None:
-    """Takes the parent's task on stdin, and a file for the result as its argument."""
+    """Runs the parent's task from stdin, and writes the result to the file that its argument names."""
     path, cache, engine, open_gpu, reserve = pickle.load(sys.stdin.buffer)
     try:
         outcome = _run(open_bundle(path, cache), engine, open_gpu, reserve)
@@ -58,7 +59,7 @@ def child() -> None:
 
 
 def _is_importable(open_gpu: OpenGpu) -> bool:
-    """A program may pass a closure or a function of its own script, which no other process can call."""
+    """Whether another process can call it. A program may pass a closure, or a function of its own script."""
     try:
         return b"__main__" not in pickle.dumps(open_gpu)
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -69,7 +70,7 @@ def _run(bundle: Bundle, engine: bytes, open_gpu: OpenGpu, reserve: int) -> tupl
     from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 
     expected = bundle.expected()
-    model = bundle.graph, bundle.manifest.architecture, len(expected.tokens)
+    model = bundle.graph, len(expected.tokens)
     try:  # first, so that a lack of memory or a broken driver is not blamed on the engine
         with closing(open_gpu()) as gpu:
             reference = routed_states(CudaBackend(*model, gpu, reserve), expected)
@@ -77,7 +78,8 @@ def _run(bundle: Bundle, engine: bytes, open_gpu: OpenGpu, reserve: int) -> tupl
         raise DsaEdgeError(f"The engine was not saved, since the model cannot run here to check it. {error}") from error
     try:
         with closing(open_gpu()) as gpu, closing(TensorrtBackend(engine, *model, gpu, reserve)) as running:
-            agreement, routed = check_outputs(running, expected), routed_states(running, expected)
+            agreement = check_outputs(running, expected)
+            routed = routed_states(running, expected)
     except DsaEdgeError as error:
         never_loaded = isinstance(error, library.RefusedError) and error.action == "load the engine"
         if never_loaded and not library.supports(gpu.arch):

@@ -1,38 +1,42 @@
-"""Which tokens a step should check, if any. It reads no clock, so the same request always gets the same steps."""
+"""Which draft tokens a step should verify, if any. It reads no clock, so the same request always gets the same steps."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import MOST_GUESSES, Guess
-from dsa_edge.runtime.engine.lookup import Lookup
+from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftResult
 
 SPECULATE = ("auto", "off", "lookup", "draft")
+LONGEST_MATCH = 16  # tokens. A longer one counts as no better
 
 _MATCHES = (1, 2, 3, 5, 8)  # the shortest match of each kind whose acceptance is tracked
 _FIRST_ACCEPTANCE = (0.2, 0.35, 0.5, 0.65, 0.8)  # of each kind, before the request has shown its own
 _LAYERS_ACCEPTANCE = 0.6  # the same for the draft layer
-_FIRST_WEIGHT, _MEMORY = 3.0, 0.9  # that guess counts as so many tokens, and each new token fades the earlier ones
+_FIRST_WEIGHT = 3.0  # that prior counts as so many tokens
+_MEMORY = 0.9  # each new token fades the earlier ones by this
 _MARGIN = 1.05  # that a draft must promise to gain
 _SUREST = 0.97
-_FIRST_GAIN, _GAIN_MEMORY = 1.3, 0.85
+_FIRST_GAIN = 1.3
+_GAIN_MEMORY = 0.85
 _RESTS = (2, 4, 8, 16, 32)  # steps without the draft layer, each time in a row that it fails to pay
 
-Candidates: TypeAlias = list[tuple[int, float]]  # tokens, each with its chance once those before it have held
+Candidates: TypeAlias = list[tuple[int, float]]  # tokens, each with its probability if those before it hold
 
 
 class Sources(NamedTuple):
-    """Of guesses. With either, the tokens that a grammar forces are drafted too."""
+    """Where draft tokens come from. With either, the tokens that a grammar forces are drafted too."""
 
     lookup: bool = False
     layer: bool = False
 
     @classmethod
-    def of(cls, speculate: str, shape: Architecture) -> "Sources":
-        has_layer = shape.draft is not None
+    def of(cls, speculate: str, architecture: Architecture) -> "Sources":
+        has_layer = architecture.draft is not None
         if speculate not in SPECULATE:
             raise DsaEdgeError(f"There is no --speculate {speculate!r}. Choose one of {', '.join(SPECULATE)}.")
         if speculate == "draft" and not has_layer:
@@ -43,98 +47,146 @@ class Sources(NamedTuple):
         return cls(speculate in ("auto", "lookup"), has_layer and speculate in ("auto", "draft"))
 
 
-def choose_speculate(speculate: str | None, shape: Architecture) -> str:
-    """The way that was asked for, once checked, or else this model's default."""
+def choose_speculate(speculate: str | None, architecture: Architecture) -> str:
+    """Returns the way that was asked for, once checked, or else this model's default."""
     if speculate is None:
-        return "auto" if shape.draft else "off"
-    Sources.of(speculate, shape)
+        return "auto" if architecture.draft else "off"
+    Sources.of(speculate, architecture)
     return speculate
 
 
+class Lookup:
+    """Prompt lookup: drafts an answer's next tokens from what followed the same tokens in its prompt or in itself."""
+
+    def __init__(self, prompt: Sequence[int], room: int) -> None:
+        """Indexes a prompt, with `room` for the most tokens that will be appended."""
+        self._tokens = np.empty(len(prompt) + room, np.int32)
+        self._length = max(len(prompt) - LONGEST_MATCH, 0)
+        self._tokens[: self._length] = prompt[: self._length]
+        self._matches = np.zeros(len(self._tokens), np.int8)  # how many tokens before each place equal the latest ones
+        self._source = 0  # the place after the best match
+        self.matched = 0  # that match's length
+        for token in prompt[self._length :]:
+            self.append(token)
+
+    def append(self, token: int) -> None:
+        """Adds a token and finds the longest match. Of equals it takes the one being followed, or else the latest."""
+        places = np.flatnonzero(self._tokens[: self._length] == token)
+        lengths = np.minimum(self._matches[places] + 1, LONGEST_MATCH)
+        self._matches[: self._length + 1] = 0
+        self._matches[places + 1] = lengths
+        self._tokens[self._length] = token
+        self._length += 1
+        self.matched = int(lengths.max(initial=0))
+        if self.matched:
+            following = self._matches[self._source + 1] == self.matched
+            self._source = self._source + 1 if following else int(places[lengths == self.matched][-1]) + 1
+
+    def propose(self, count: int) -> list[int]:
+        """Returns the tokens after the best match. A match that runs into the present repeats itself."""
+        ahead: list[int] = self._tokens[self._source : self._length][:count].tolist() if self.matched else []
+        return (ahead * count)[:count]
+
+
 class _Ratio:
-    """Of two sums that fade, beside a first guess that stays."""
+    """A ratio of two sums that fade, beside a prior that stays."""
 
     def __init__(self, first: float) -> None:
-        self.value, self._first, self._above, self._below = first, first, 0.0, 0.0
+        self.value = first
+        self._first = first
+        self._above = 0.0
+        self._below = 0.0
 
     def add(self, above: float, below: float = 1.0) -> None:
-        self._above, self._below = _MEMORY * self._above + above, _MEMORY * self._below + below
+        self._above = _MEMORY * self._above + above
+        self._below = _MEMORY * self._below + below
         self.value = (self._above + _FIRST_WEIGHT * self._first) / (self._below + _FIRST_WEIGHT)
 
 
 class Drafter:
-    """One request's. It scores every guess as the answer grows, so one that was not checked teaches it as much."""
+    """Chooses one request's drafts. It scores every proposal as the answer grows, even one that was not verified."""
 
     def __init__(
         self, prompt: Sequence[int], room: int, costs: StepCosts, lookup: bool = True, temperature: float = 0.0
     ) -> None:
-        self.costs, self._seen = costs, 0
-        self._lookup = Lookup(prompt, room) if lookup else None
         trust = 1 / (1 + temperature**4 / 2) if temperature < 10 else 0.0  # a hot sampler seldom takes the likeliest
+        self.costs = costs
+        self._seen = 0  # tokens of the answer
+        self._lookup = Lookup(prompt, room) if lookup else None
         self._of_matches = [_Ratio(trust * first) for first in _FIRST_ACCEPTANCE]
-        self._of_layer, self._calibration = _Ratio(trust * _LAYERS_ACCEPTANCE), _Ratio(trust)
-        self._guess: Candidates = []  # the draft layer's, with its own chances, as far as the answer has followed it
-        self._paid = 0  # the guesses that the layer made for the coming step
-        self._gain, self._rest, self._failures = 1 + trust * (_FIRST_GAIN - 1), 0, 0
+        self._of_layer = _Ratio(trust * _LAYERS_ACCEPTANCE)
+        self._calibration = _Ratio(trust)
+        self._predicted: Candidates = []  # by the draft layer, as far as the answer has followed it
+        self._paid = 0  # the tokens that the layer predicted for the coming step
+        self._gain = 1 + trust * (_FIRST_GAIN - 1)
+        self._rest = 0
+        self._failures = 0
 
-    def offer(self, answer: Sequence[int], guess: Guess) -> None:
-        """Takes the draft layer's guess at what follows `answer`."""
+    def offer(self, answer: Sequence[int], result: DraftResult) -> None:
+        """Takes the draft layer's prediction of what follows `answer`."""
         self._follow(answer)
-        self._guess, self._paid = list(zip(guess.tokens, guess.chances, strict=True)), len(guess.tokens)
+        self._predicted = list(zip(result.tokens, result.probabilities, strict=True))
+        self._paid = len(result.tokens)
 
     def draft(self, answer: Sequence[int], forced: Sequence[int], most: int, rate: float) -> list[int]:
-        """Up to `most` tokens to follow `answer`, or none if a lone row at `rate` costs less for a token.
+        """Returns up to `most` tokens to follow `answer`, or none if a lone row at `rate` costs less for a token.
 
         `forced` are tokens that are known to come next.
         """
         self._follow(answer)
-        most, lone = min(most, len(self.costs.checks)), self.costs.of_one_row(rate)
+        most = min(most, len(self.costs.verify))
+        lone = self.costs.of_one_row(rate)
         others = [(token, 1.0) for token in forced], self._looked_up(most)
         tokens, speed = self._best(_merged(others, most), lone, 0.0)
-        if self._guess:
-            guessed = [(token, min(chance * self._calibration.value, _SUREST)) for token, chance in self._guess]
-            tokens, faster = self._best(_merged((*others, guessed), most), lone, self._paid * self.costs.guess)
+        if self._predicted:
+            predicted = [(token, min(p * self._calibration.value, _SUREST)) for token, p in self._predicted]
+            tokens, faster = self._best(_merged((*others, predicted), most), lone, self._paid * self.costs.draft)
             if self._paid:
                 self._judge(faster / speed)
         self._paid = 0
         return tokens
 
-    def guesses_wanted(self) -> int:
-        """From the draft layer, after the coming step. Call it once for each step."""
+    def length_wanted(self) -> int:
+        """Returns how many tokens the draft layer should predict after the coming step. Call it once for each step."""
         if self._rest:
             self._rest -= 1
             return 0
-        costs, counts = self.costs, range(1, MOST_GUESSES + 1)
 
-        def speed(count: int) -> float:
-            tokens = sum(self._of_layer.value**held for held in range(count + 1))
-            return tokens / (costs.checks[count - 1] + count * costs.guess)
+        def speed(length: int) -> float:
+            tokens = sum(self._of_layer.value**held for held in range(length + 1))
+            return tokens / (self.costs.verify[length - 1] + length * self.costs.draft)
 
-        return max(counts, key=speed)
+        return max(range(1, MAX_DRAFT_TOKENS + 1), key=speed)
 
     def _best(self, candidates: Candidates, lone: float, spent: float) -> tuple[list[int], float]:
-        """The start of them that gives the most tokens for its cost, and that speed."""
-        best, best_speed, chance, expected = 0, 1 / (lone + spent), 1.0, 1.0
-        for count, ((_, acceptance), cost) in enumerate(zip(candidates, self.costs.checks, strict=False), 1):
-            chance *= acceptance
-            expected += chance
-            if expected / (cost + spent) > best_speed * (1 if best else _MARGIN):
-                best, best_speed = count, expected / (cost + spent)
+        """Returns the start of the candidates that gives the most tokens for its cost, and that speed."""
+        best = 0
+        best_speed = 1 / (lone + spent)
+        probability = 1.0
+        expected = 1.0
+        for count, ((_, acceptance), cost) in enumerate(zip(candidates, self.costs.verify, strict=False), 1):
+            probability *= acceptance
+            expected += probability
+            speed = expected / (cost + spent)
+            if speed > best_speed * (1 if best else _MARGIN):
+                best = count
+                best_speed = speed
         return [token for token, _ in candidates[:best]], best_speed
 
     def _judge(self, gain: float) -> None:
-        """`gain` is how much faster the layer has made a step, its own cost included."""
+        """Notes how much faster the layer has made a step, its own cost included, and rests it if it does not pay."""
         self._gain = _GAIN_MEMORY * self._gain + (1 - _GAIN_MEMORY) * gain
         if self._gain > _MARGIN:
             self._failures = 0
         elif self._gain < 1:
-            self._rest, self._gain = _RESTS[min(self._failures, len(_RESTS) - 1)], 1.0
+            self._rest = _RESTS[min(self._failures, len(_RESTS) - 1)]
+            self._gain = 1.0
             self._failures += 1
 
     def _looked_up(self, most: int) -> Candidates:
         if not self._lookup:
             return []
-        matches = enumerate(self._lookup.guess(most), self._lookup.matched)
+        matches = enumerate(self._lookup.propose(most), self._lookup.matched)
         return [(token, self._of_match(matched).value) for matched, token in matches]
 
     def _of_match(self, matched: int) -> _Ratio:
@@ -142,22 +194,26 @@ class Drafter:
 
     def _follow(self, answer: Sequence[int]) -> None:
         for token in answer[self._seen :]:
-            if self._guess:
-                guessed, chance = self._guess[0]
-                self._of_layer.add(guessed == token)
-                self._calibration.add(guessed == token, chance)
-                self._guess, self._paid = self._guess[1:] if guessed == token else [], 0
+            if self._predicted:
+                predicted, probability = self._predicted[0]
+                self._of_layer.add(predicted == token)
+                self._calibration.add(predicted == token, probability)
+                self._predicted = self._predicted[1:] if predicted == token else []
+                self._paid = 0
             if self._lookup:
-                if found := self._lookup.guess(1):
+                if found := self._lookup.propose(1):
                     self._of_match(self._lookup.matched).add(found[0] == token)
                 self._lookup.append(token)
         self._seen = len(answer)
 
 
 def _merged(sources: Iterable[Candidates], most: int) -> Candidates:
-    """At each place it takes the likeliest token of the sources that have agreed with it so far."""
+    """Takes, at each place, the likeliest token of the sources that have agreed with the result so far."""
     merged: Candidates = []
-    while len(merged) < most and (sources := [source for source in sources if len(source) > len(merged)]):
-        merged.append(max((source[len(merged)] for source in sources), key=lambda candidate: candidate[1]))
-        sources = [source for source in sources if source[len(merged) - 1][0] == merged[-1][0]]
+    for place in range(most):
+        sources = [source for source in sources if len(source) > place]
+        if not sources:
+            break
+        merged.append(max((source[place] for source in sources), key=lambda candidate: candidate[1]))
+        sources = [source for source in sources if source[place][0] == merged[-1][0]]
     return merged

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dsa_edge.runtime.prefix import shared_length
 
 _REMEMBERED = 16  # prompts that were overwritten
-_PROVEN_WORTH = 4  # of a token of a conversation that has come back before, against a stranger's
+_PROVEN_WORTH = 4  # of a token of a conversation that has been continued before, against another's
 _URGENT_WORTH = 32  # of a token of a more urgent request than the one that needs a slot
 
 
@@ -31,20 +31,22 @@ class Placement(NamedTuple):
 
 
 class PrefixCache:
-    """A prompt overwrites the slot whose own tokens are worth least, so a short stranger leaves a long prompt alone.
+    """Places prompts in slots. Eviction prefers prompts that are short, of low priority and never reused.
 
     A slot loses worth only when an overwritten prompt comes back, so a stale one gives way to conversations that go on,
     and to nothing else.
     """
 
     def __init__(self, slots: int) -> None:
-        self._slots, self._overwritten = [_Slot() for _ in range(slots)], deque[list[Hashable]](maxlen=_REMEMBERED)
+        self._slots = [_Slot() for _ in range(slots)]
+        self._overwritten = deque[list[Hashable]](maxlen=_REMEMBERED)
 
     def place(
         self, prompt: Sequence[Hashable], busy: Collection[int] = (), reuse: bool = True, priority: int = 0
     ) -> Placement:
-        """The last token always runs, since its logits are wanted."""
-        slots, start = self._slots, prompt[:-1]
+        """Chooses a slot for a prompt. Its last token is never shared, since that one's logits are wanted."""
+        slots = self._slots
+        start = prompt[:-1]
         shared = [shared_length(slot.tokens, start) for slot in slots]
         most = max(shared)
         missed = max((shared_length(tokens, start) for tokens in self._overwritten), default=0) - most
@@ -67,11 +69,12 @@ class PrefixCache:
             slot.regret += max(missed, 0)
         # A prompt that shares only a template's first lines with another does not continue it.
         continues = 2 * most > len(slots[source].tokens) and (most > 0.9 * len(slots[source].tokens) or missed > 0)
-        slots[source].regret *= not continues
+        if continues:
+            slots[source].regret = 0
         kept = most if reuse else 0
         slots[index] = _Slot(list(prompt[:kept]), continues or missed > most, priority)
         return Placement(index, source, kept)
 
     def fill(self, slot: int, tokens: Sequence[Hashable]) -> None:
-        """The slot now holds these."""
+        """Notes the tokens that a slot now holds."""
         self._slots[slot].tokens = list(tokens)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.grammar_compiler import IsolatedMatcher
 from dsa_edge.runtime.images.prompt import ImagePrompt, SettledPrompt
 from dsa_edge.runtime.options import Json
@@ -31,7 +32,7 @@ class Usage:
     rates: list[float] = field(default_factory=list)  # one for each token that a decode step gave
     joules: float | None = None  # the whole board's, prefill included; None without a governor or a sensor
     preemptions: int = 0  # the times that it was set aside for a more urgent request
-    steps: int = 0  # of decoding. One that checks a draft may give several tokens
+    steps: int = 0  # of decoding. One that verifies a draft may give several tokens
     bytes_read: float = 0.0  # by those steps, as the GPU kernels read. A batch's are shared equally
     image_tokens: int = 0  # of `prompt_tokens`
     encoded_frames: int = 0  # the tiles and whole images that the encoder ran on
@@ -47,7 +48,7 @@ class Usage:
 
     @property
     def rate(self) -> float | None:
-        """The mean rate that its tokens were set to, after the governor and any mode of a thought or a call."""
+        """The mean rate that its tokens were set to, after the governor and any mode of reasoning or of a call."""
         return round(self.set_rate_sum / len(self.rates), 6) if self.rates else None
 
     @property
@@ -73,9 +74,9 @@ class DecodeStep(NamedTuple):
     """How a token's row ran, so that it can run again to the same bits."""
 
     sparsity: Sparsity
-    draft: Sequence[int] = ()  # the tokens that were checked behind it
-    accepted: int = 0  # how many of those
-    guessed: bool = False  # whether the draft layer was given the step
+    draft: Sequence[int] = ()  # the tokens that were verified after it
+    kept: int = 1  # the step's rows that were accepted, its own included
+    drafted: bool = False  # whether the draft layer was given the step
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,8 @@ class Request:
     # The engine's own.
     slot: int | None = None
     position: int = 0  # that its slot is filled up to
+    branch: int = 0  # where its prompt leaves a cached one that could not go back so far. A chunk of prefill ends there
+    rope_shift: int = 0  # of its answer's rows, since an image may span more or fewer places than it has rows
     overtaken_s: float = 0.0  # spent waiting behind requests that came ahead of it
     latest_turn: int = 0  # 0 before its first
     slot_s: float = 0.0  # of the turns that it has had since it got its slot
@@ -172,11 +175,6 @@ class Request:
         """A key for each row of the prompt. Two prompts may share a prefix in which these are equal."""
         return self.multimodal.keys if self.multimodal else self.prompt
 
-    def rope_position(self, position: int) -> int | None:
-        """Returns RoPE's position for a row of the answer, if an image spans more or fewer places than it has rows."""
-        shift = self.multimodal.next_rope - len(self.prompt) if self.multimodal else 0
-        return position + shift if shift else None
-
     @property
     def rate(self) -> float:
         """The rate that it ran at. With no decode step yet, it is the rate that it was given."""
@@ -192,3 +190,19 @@ class Request:
     @property
     def tool_calls(self) -> list[Json]:
         return self.output_processor.tool_calls if self.output_processor else []
+
+
+class OwnFault:
+    """A block of work between a back end's calls, whose failure ends one request and no other."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if error is None or isinstance(error, KeyboardInterrupt | SystemExit):
+            return False
+        self._request.error = error if isinstance(error, RequestError) else InternalError.of(error)
+        return True

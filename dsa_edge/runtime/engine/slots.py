@@ -1,12 +1,11 @@
 """Starting a back end with a cache slot for each conversation."""
 
+from dsa_edge.backends.backend import MAX_SLOTS, Backend
 from dsa_edge.backends.memory import DoesNotFitError, megabytes
-from dsa_edge.backends.protocol import Backend
 from dsa_edge.backends.select import open_on_bundle
-from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.bundle.store import Bundle
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import FEW_ROWS
 
 MAX_PARALLEL = FEW_ROWS
 USUAL_CONVERSATIONS = 2
@@ -25,7 +24,7 @@ def check_slots(conversations: int | None, parallel: int) -> None:
 def open_with_slots(
     name: str, bundle: Bundle, context: int, reserve: int, conversations: int | None, parallel: int
 ) -> Backend:
-    """With no number of conversations, it takes the usual one if that fits, and otherwise the least."""
+    """Starts a back end. With no number of conversations, it takes the usual one if that fits, and otherwise the least."""
     check_slots(conversations, parallel)
     slots = conversations or max(USUAL_CONVERSATIONS, parallel)
     try:

@@ -1,60 +1,81 @@
-"""A request's drafts on a back end: what each step checks, and the draft layer's work after it."""
+"""A request's drafts on a back end: what each step verifies, and the draft layer's work after it."""
 
 from collections.abc import Sequence
 
-from dsa_edge.backends.protocol import Backend
-from dsa_edge.ops.step import DraftStep, Guess, Row
+from dsa_edge.backends.backend import Backend
+from dsa_edge.ops.step import DraftResult, DraftStep, Span, Sparsity
+from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Drafter, Sources
-from dsa_edge.runtime.engine.request_state import Request
-from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
+from dsa_edge.runtime.engine.request_state import OwnFault, Request
 
 
 class Speculator:
-    """A step that is run again gets the draft that it had, and gives the draft layer the rows that it gave."""
+    """Plans drafts. A step that runs again gets the draft that it had, and gives the draft layer the same rows."""
 
     def __init__(self, backend: Backend, sources: Sources, meter: TrafficMeter | None) -> None:
-        self._backend, self.sources, self._meter = backend, sources, meter
+        self._backend = backend
+        self._sources = sources
+        self._meter = meter
 
-    def draft(self, request: Request, row: Row, forced: Sequence[int]) -> Sequence[int]:
-        """The tokens to check behind a new row."""
-        answer, drafter = request.usage.tokens, self._drafter(request, row)
-        most = min(request.max_tokens - len(answer), self._backend.context - row.position) - 1
-        return drafter.draft(answer, forced, most, row.sparsity.rate)
+    def with_draft(self, request: Request, row: Span) -> Span:
+        """Returns the row with any draft tokens after it. These share one read of every weight, so none is gated."""
+        draft = self._new_draft(request, row) if row.logits else request.steps[row.position - len(request.prompt)].draft
+        if not draft:
+            return row
+        tokens = [*row.tokens, *draft]
+        dense = Sparsity(profile=row.sparsity.profile).routed_as(row.sparsity)
+        return row._replace(tokens=tokens, sparsity=dense, logits=range(len(tokens)) if row.logits else ())
 
-    def plan(self, request: Request, rows: Sequence[Row]) -> DraftStep | None:
-        """The draft layer's work after these rows, if it has any."""
-        if not self.sources.layer:
+    def plan(self, request: Request, span: Span) -> DraftStep | None:
+        """Returns the draft layer's work after these rows, if it has any."""
+        if not self._sources.layer:
             return None
-        if rows[0].logits:
-            guesses = self._drafter(request, rows[0]).guesses_wanted()
+        if span.logits:
+            length = self._drafter(request, span).length_wanted()
         else:
-            guesses = int(request.steps[rows[0].position - len(request.prompt)].guessed)
-        guesses = min(guesses, self._backend.context + 1 - request.draft_entry - len(rows))
-        return DraftStep(request.draft_entry, guesses) if guesses else None
+            length = int(request.steps[span.position - len(request.prompt)].drafted)
+        length = min(length, self._backend.context + 1 - request.draft_entry - len(span.tokens))
+        return DraftStep(request.draft_entry, length) if length else None
 
     def after_prefill(self, request: Request) -> int:
-        """Gives the layer the prompt's last row again, now with the token that followed it. Returns its guesses."""
-        last = Row(0, len(request.prompt) - 1, request.selection.sparsity, logits=not request.steps)
-        wanted = self._drafter(request, last).guesses_wanted() if last.logits else 1
+        """Gives the layer the prompt's last row again, with the token that followed it. Returns the tokens drafted."""
+        last = Span([0], len(request.prompt) - 1, request.selection.sparsity, logits=() if request.steps else [0])
+        wanted = self._drafter(request, last).length_wanted() if last.logits else 1
         step = DraftStep(last.position, min(wanted, self._backend.context - last.position))
-        return self.after_step(request, step, last, None)
+        return self._follow(request, step, last, None)
 
-    def after_step(self, request: Request, step: DraftStep, first: Row, made: Guess | None) -> int:
-        """`first` is the step's first row, and `made` is what the back end has guessed already. Returns the guesses."""
-        answer, given = request.usage.tokens, request.position - first.position
+    def after_step(self, request: Request, step: DraftStep, span: Span, made: DraftResult | None) -> int:
+        """Gives the layer a step's accepted rows, unless the back end has `made` the draft. Returns the tokens drafted."""
+        if request.error:
+            return 0
+        index = span.position - len(request.prompt)
+        request.steps[index] = request.steps[index]._replace(drafted=True)
+        return self._follow(request, step, span, made)
+
+    def _follow(self, request: Request, step: DraftStep, span: Span, made: DraftResult | None) -> int:
         if request.error or request.usage.finish_reason:
             return len(made.tokens) if made else 0
-        following = answer[first.position + 1 - len(request.prompt) :][:given]
-        made = made or self._backend.guess(following, step, request.slot or 0)
-        request.draft_entry = step.entry + given
-        if request.drafter and first.logits and made.rows == given:
+        answer = request.usage.tokens
+        kept = request.position - span.position
+        following = answer[span.position + 1 - len(request.prompt) :][:kept]
+        made = made or self._backend.draft(following, step, request.slot or 0)
+        request.draft_entry = step.entry + kept
+        if request.drafter and span.logits and made.rows == kept:
             request.drafter.offer(answer, made)
-        return step.guesses
+        return step.length
 
-    def _drafter(self, request: Request, row: Row) -> Drafter:
+    def _new_draft(self, request: Request, row: Span) -> Sequence[int]:
+        forced: Sequence[int] = ()
+        with OwnFault(request):
+            forced = request.sampler.certain_tokens()
+        answer = request.usage.tokens
+        most = min(request.max_tokens - len(answer), self._backend.context - row.position) - 1
+        return self._drafter(request, row).draft(answer, forced, most, row.sparsity.rate)
+
+    def _drafter(self, request: Request, span: Span) -> Drafter:
         costs = self._backend.step_costs
         if not request.drafter:
-            room, temperature = self._backend.context - len(request.prompt) + 1, request.sampler.temperature
-            request.drafter = Drafter(request.prompt, room, costs, self.sources.lookup, temperature)
-        request.drafter.costs = self._meter.costs_at(costs, row) if self._meter else costs
+            room = self._backend.context - len(request.prompt) + 1
+            request.drafter = Drafter(request.prompt, room, costs, self._sources.lookup, request.sampler.temperature)
+        request.drafter.costs = self._meter.costs_at(costs, span) if self._meter else costs
         return request.drafter

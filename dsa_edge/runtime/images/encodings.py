@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsa_edge.backends.protocol import Backend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.description.tensors import Array
 from dsa_edge.runtime.recent import Recent
 

@@ -20,7 +20,7 @@ TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 
 @pytest.fixture
 def start(gpu, monkeypatch):
-    return lambda: stand_in_engine.engine_backend(monkeypatch, GRAPH, SHAPE, 64, gpu)
+    return lambda: stand_in_engine.engine_backend(monkeypatch, GRAPH, 64, gpu)
 
 
 def test_every_plugin_equals_the_cuda_back_end_exactly_on_a_dirty_workspace(start, gpu):
@@ -32,7 +32,7 @@ def test_every_plugin_equals_the_cuda_back_end_exactly_on_a_dirty_workspace(star
         hidden, rates = backend.score(TOKENS[:6], 4, Sparsity(0.3))
         yield from (hidden, rates, backend.logits(hidden[-1:]))
 
-    for got, expected in zip(outputs(start()), outputs(CudaBackend(GRAPH, SHAPE, 64, gpu)), strict=True):
+    for got, expected in zip(outputs(start()), outputs(CudaBackend(GRAPH, 64, gpu)), strict=True):
         assert np.isfinite(expected).all()
         np.testing.assert_array_equal(got, expected)
 

@@ -11,25 +11,22 @@ the weights that each row used. The attributes declare the rest:
     scale_type  0: FP16. 1: INT8, in multiples of each output's `scale_units`
 """
 
-from typing import get_args
-
-from dsa_edge.description.layers import ActivationType, ProjectionSpec
-from dsa_edge.ops.int4 import MATRIX_INPUTS, format_attributes, lower_gate, lower_product
-from dsa_edge.ops.launching import NULL, Launcher, Workspace
+from dsa_edge.description.weights import ACTIVATIONS, Projection
+from dsa_edge.ops.int4 import GEGLU, MATRIX_INPUTS, launch_matvec, launch_shared_product, lower_gate, lower_product
+from dsa_edge.ops.launching import Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering
-from dsa_edge.ops.matvec import launch_matvec
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
-from dsa_edge.ops.shared_product import launch_shared_product
-
-_ACTIVATIONS: tuple[ActivationType, ...] = get_args(ActivationType)
-_GEGLU = _ACTIVATIONS.index("geglu")
 
 
-def projection_attributes(spec: ProjectionSpec, epsilon: float) -> Attributes:
-    residual = spec.residual and not spec.post_norm  # PostNorm adds it otherwise
-    flags = {"norm": int(spec.norm), "residual": int(residual), "bypassable": int(spec.bypassable)}
-    activation = _ACTIVATIONS.index(spec.activation)
-    return {**flags, "activation": activation, "epsilon": epsilon, **format_attributes(spec.format)}
+def projection_attributes(projection: Projection, epsilon: float, bypassable: bool) -> Attributes:
+    return {
+        "norm": int(projection.norm),
+        "residual": int(projection.residual and not projection.post_norm),  # PostNorm adds it otherwise
+        "bypassable": int(bypassable),
+        "activation": ACTIVATIONS.index(projection.activation),
+        "epsilon": epsilon,
+        **projection.format.attributes(),
+    }
 
 
 def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
@@ -38,7 +35,8 @@ def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
 
 
 def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
-    x, outputs = t["x"], g.weights[t["bias"]].size
+    x = t["x"]
+    outputs = g.weights[t["bias"]].size
     if attributes["norm"]:
         x = g("RMSNormalization", x, g.weight(t["norm"]), epsilon=attributes["epsilon"])
     centred = g.centred[t["mean"]] = g("Sub", x, g.weight(t["mean"]))
@@ -46,21 +44,17 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     y = lower_product(g, gated, t, attributes)
     if attributes["activation"]:
         gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
-        gelu = attributes["activation"] == _GEGLU
+        gelu = attributes["activation"] == GEGLU
         y = g("Mul", g("Gelu", gate, approximate="tanh") if gelu else g("Mul", gate, g("Sigmoid", gate)), up)
     g.define(t["y"], g("Add", y, t["residual"]) if attributes["residual"] else y)
     g.define(t["reads_out"], reads)
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
-    """A lone row streams only the weights that it keeps. Several rows share one read of them all."""
-    norm, residual = (t[name] if attributes[name] else NULL for name in ("norm", "residual"))
-    glu, gelu = attributes["activation"] > 0, attributes["activation"] == _GEGLU
-    epsilon, scale_type = attributes["epsilon"], attributes["scale_type"]
     if t["x"].shape[0] == 1:
-        launch_matvec(gpu, t, norm, residual, glu, epsilon, scale_type, attributes["bypassable"], gelu)
+        launch_matvec(gpu, t, attributes)
     else:
-        launch_shared_product(gpu, t, workspace, norm, residual, epsilon, scale_type, glu, gelu)
+        launch_shared_product(gpu, t, attributes, workspace)
 
 
 SPARSE_LINEAR = Operator(

@@ -1,7 +1,8 @@
 """SparseAttention: RoPE, the cache write, and causal attention over the tiles that the router picks.
 
 `control` gives each row a slot, a position in it, a position for RoPE, and a budget. Every row's key and value are
-written first. A row then attends to its slot's positions up to its own. The caches change in place.
+written first, unless the row is padding. A row then attends to its slot's positions up to its own. The caches
+change in place.
 
 Each key is cached with a sketch: clip(round(key @ router_key + router_bias)), 16 INT8 values. When a row has more keys
 than its budget, each query head scores every sketch with query @ router_query, rounded to INT8. The softmax mass is
@@ -15,46 +16,22 @@ best budget / 8 of the rest.
     window      above 0, a row attends to only this many keys, its own included. It does not go with a router.
                 The cache is then a ring, with position p at p % capacity. It must have room for the window and the rows
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
-    rope_axes   1: each pair of channels turns by its row's position for RoPE plus rope_offsets @ rope_axes.
-                A node may leave it out for 0
+    rope_axes   1: each pair of channels rotates by its row's position for RoPE plus rope_offsets @ rope_axes
 """
 
-from typing import get_args
-
-from dsa_edge.description.cache import CacheLayout, CacheType, RouterType
-from dsa_edge.description.layers import AttentionSpec
-from dsa_edge.ops.attention.kernels import launch_attention
-from dsa_edge.ops.attention.lowering import lower_attention
+from dsa_edge.ops.attention_kernels import launch_attention
+from dsa_edge.ops.attention_lowering import lower_attention
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, ByAttribute, ElementTypes, Operator, Shapes
 
-_ROUTERS: tuple[RouterType, ...] = get_args(RouterType)
-_CACHE_TYPES: tuple[CacheType, ...] = get_args(CacheType)
 _CACHE_INPUTS: ElementTypes = {
     **dict.fromkeys(("keys", "values"), ByAttribute("cache_type", ("float16", "int32"))),
     "sketches": ByAttribute("router", (None, "int32", "int32")),
     "cache_scales": ByAttribute("cache_type", (None, "float16")),
 }
-CACHES = tuple(_CACHE_INPUTS)
-
-
-def attention_attributes(spec: AttentionSpec, epsilon: float) -> Attributes:
-    cache = spec.cache
-    sizes = {"heads": spec.heads, "kv_heads": cache.kv_heads, "head_size": cache.head_size, "window": cache.window or 0}
-    choices = {"router": _ROUTERS.index(cache.router), "cache_type": _CACHE_TYPES.index(cache.dtype)}
-    choices |= {"rope_axes": 1} if spec.rope_axes else {}
-    return {**sizes, **choices, "head_norms": int(spec.head_norms), "epsilon": epsilon}
-
-
-def attention_spec(attributes: Attributes) -> AttentionSpec:
-    """The inverse of `attention_attributes`."""
-    dtype, router = _CACHE_TYPES[attributes["cache_type"]], _ROUTERS[attributes["router"]]
-    cache = CacheLayout(attributes["kv_heads"], attributes["head_size"], dtype, attributes["window"] or None, router)
-    norms, axes = bool(attributes["head_norms"]), bool(attributes.get("rope_axes"))
-    return AttentionSpec(attributes["heads"], cache, norms, rope_axes=axes)
 
 
 def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
-    caches = {f"{name}_out": t[name] for name in CACHES if name in t}
+    caches = {f"{name}_out": t[name] for name in _CACHE_INPUTS if name in t}
     return {"y": (t["qkv"][0], attributes["heads"] * attributes["head_size"]), **caches}
 
 
@@ -72,13 +49,12 @@ SPARSE_ATTENTION = Operator(
     },
     outputs={"y": "float", **{f"{name}_out": kind for name, kind in _CACHE_INPUTS.items()}},
     attributes={
-        **dict.fromkeys(("heads", "kv_heads", "head_size", "head_norms", "router", "window", "cache_type"), INT),
+        **dict.fromkeys(("heads", "kv_heads", "head_size", "router", "window", "cache_type"), INT),
+        **dict.fromkeys(("head_norms", "rope_axes"), INT),
         "epsilon": FLOAT,
-        "rope_axes": INT,
     },
     output_shapes=_output_shapes,
-    lower=lambda g, t, attributes: lower_attention(g, t, attention_spec(attributes), attributes["epsilon"]),
-    launch=lambda gpu, t, a, workspace: launch_attention(gpu, t, attention_spec(a), a["epsilon"], workspace),
-    in_place={f"{name}_out": name for name in CACHES},
-    optional=("rope_axes",),
+    lower=lower_attention,
+    launch=launch_attention,
+    in_place={f"{name}_out": name for name in _CACHE_INPUTS},
 )

@@ -1,4 +1,4 @@
-"""The vision encoder's inputs and outputs in the graph."""
+"""A frame as the vision encoder's inputs."""
 
 import numpy as np
 
@@ -6,18 +6,17 @@ from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.description.vision import VISION, Vision
 from dsa_edge.errors import DsaEdgeError
 
-PATCHES, FRAME_TOKENS = "patches", "frame_tokens"  # symbolic sizes. The model's metadata has the largest of each
-PIXELS, PLACES = f"{VISION}.pixels", f"{VISION}.places"
-
-
-def feature_names(vision: Vision) -> list[str]:
-    """The outputs. Side by side, they are the rows of the graph's `embeddings`."""
-    return [f"{VISION}.features.{part}" for part in range(1 + len(vision.taps))]
+PATCHES = "patches"  # this and the next are symbolic sizes of the graph
+FRAME_TOKENS = "frame_tokens"
+PIXELS = f"{VISION}.pixels"
+PLACES = f"{VISION}.places"
 
 
 def frame_inputs(vision: Vision, frame: Array) -> Tensors:
-    """From uint8 [height, width, 3]: each patch's values, and its row and column in the frame and in the table."""
-    side, patch, merge = vision.token_side, vision.patch, vision.merge
+    """Cuts uint8 [height, width, 3] into patches, and gives each its row and column in the frame and in the table."""
+    side = vision.token_side
+    patch = vision.patch
+    merge = vision.merge
     is_rgb = frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3
     if (
         not is_rgb

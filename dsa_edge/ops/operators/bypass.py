@@ -21,7 +21,8 @@ def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
 
 def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     x = g("RMSNormalization", t["x"], g.weight(t["norm"]), epsilon=attributes["epsilon"])
-    first, second = g.weight(t["first"], lambda weight: weight.T.astype(np.float32)), g.weights[t["second"]]
+    first = g.weight(t["first"], lambda weight: weight.T.astype(np.float32))
+    second = g.weights[t["second"]]
     units = g("Relu", g("Gemm", x, first, g.weight(t["first_bias"])))
     cost = g("Gemm", units, second[:-1, None], second[-1:])
     cheap = g("Less", cost, g("Gather", t["cutoffs"], [attributes["layer"]], axis=1))
@@ -29,7 +30,8 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, _: Workspace) -> None:
-    rows, (units, hidden) = t["x"].shape[0], t["first"].shape
+    rows = t["x"].shape[0]
+    units, hidden = t["first"].shape
     cutoff = Buffer(t["cutoffs"].address + 4 * attributes["layer"])
     gate = t["first"], t["first_bias"], t["second"], t["threshold_out"], hidden, t["cutoffs"].shape[1]
     arguments = (t["x"], t["norm"], t["threshold"], cutoff, *gate, attributes["epsilon"])

@@ -10,21 +10,20 @@ second stage always has every input.
 
 import numpy as np
 
-from dsa_edge.description.layers import HeadSpec
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div
-from dsa_edge.ops.int4 import MATRIX_INPUTS, format_attributes, lower_gate, lower_product
-from dsa_edge.ops.launching import FEW_ROWS, NULL, Kernel, Launch, Launcher, Workspace
+from dsa_edge.description.weights import Head
+from dsa_edge.ops.int4 import MATRIX_INPUTS, launch_matvec, launch_shared_product, lower_gate, lower_product
+from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, table_rows
-from dsa_edge.ops.matvec import launch_matvec
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
-from dsa_edge.ops.shared_product import launch_shared_product
 
 _IF_GATED = ByAttribute("gated", (None, "float"))
-_BUCKETS, _THREADS = 32, 256  # in a block of head.cu
+_BUCKETS = 32  # in a block of head.cu
 
 
-def head_attributes(spec: HeadSpec, epsilon: float) -> Attributes:
-    return {"epsilon": epsilon, "buckets": spec.buckets, "gated": int(spec.gated), **format_attributes(spec.format)}
+def head_attributes(head: Head, epsilon: float) -> Attributes:
+    return {"epsilon": epsilon, "buckets": head.buckets, "gated": int(head.gated), **head.format.attributes()}
 
 
 def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
@@ -32,29 +31,30 @@ def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
 
 
 def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
-    vocabulary, buckets = g.weights[t["row_scales"]].size, attributes["buckets"]
+    vocabulary = g.weights[t["row_scales"]].size
+    buckets = attributes["buckets"]
     x = g("RMSNormalization", g("Gather", t["x"], t["logit_rows"]), g.weight(t["norm"]), epsilon=attributes["epsilon"])
     centred = g("Sub", x, g.weight(t["mean"]))
     if attributes["gated"]:
         centred, reads = lower_gate(g, centred, t)
         g.define(t["reads_out"], reads)
     scan = g("Slice", lower_product(g, centred, t, attributes), [0], [vocabulary], [1])
-    dealt = g("Reshape", g("Pad", scan, [0, 0, 0, -vocabulary % buckets], -np.inf), [0, -1, buckets])
-    best = g("Add", g("Mul", g("ArgMax", dealt, axis=1, keepdims=0), buckets), np.arange(buckets))
+    by_bucket = g("Reshape", g("Pad", scan, [0, 0, 0, -vocabulary % buckets], -np.inf), [0, -1, buckets])
+    best = g("Add", g("Mul", g("ArgMax", by_bucket, axis=1, keepdims=0), buckets), np.arange(buckets))
     products = g("Squeeze", g("MatMul", table_rows(g, t["rows"], best), g("Unsqueeze", x, [2])), [2])
     fine = g("Mul", products, g("Gather", g.weight(t["row_scales"]), best))
     g.define(t["y"], g("ScatterElements", scan, best, fine, axis=1))
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
-    (rows, vocabulary), epsilon, buckets = t["y"].shape, attributes["epsilon"], attributes["buckets"]
+    rows, vocabulary = t["y"].shape
     if 1 < rows <= FEW_ROWS:
-        launch_shared_product(gpu, t, workspace, t["norm"], NULL, epsilon, attributes["scale_type"])
+        launch_shared_product(gpu, t, attributes, workspace)
     else:
-        launch_matvec(gpu, t, t["norm"], NULL, False, epsilon, attributes["scale_type"])
-    table, sizes = (t["rows"], t["row_scales"]), (t["x"].shape[1], vocabulary, buckets)
-    arguments = (t["x"], t["logit_rows"], t["norm"], epsilon, *table, t["y"], *sizes)
-    gpu.launch(Launch(Kernel("head.cu", "rescore"), (ceil_div(buckets, _BUCKETS), rows), _THREADS, arguments))
+        launch_matvec(gpu, t, attributes)
+    inputs = t["x"], t["logit_rows"], t["norm"], attributes["epsilon"], t["rows"], t["row_scales"]
+    arguments = (*inputs, t["y"], t["x"].shape[1], vocabulary, attributes["buckets"])
+    gpu.launch(Launch(Kernel("head.cu", "rescore"), (ceil_div(attributes["buckets"], _BUCKETS), rows), 256, arguments))
 
 
 HEAD = Operator(

@@ -1,0 +1,289 @@
+"""What a back end does, and the part of it that all share: checking a step, cutting it into runs, and the slots' books."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from dsa_edge.backends.ledger import Ledger
+from dsa_edge.backends.memory import Footprint
+from dsa_edge.backends.step_costs import StepCosts
+from dsa_edge.description.cache import TILE
+from dsa_edge.description.state import FEW_ROWS
+from dsa_edge.description.tensors import Array, Tensors, round_up
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.frames import frame_inputs
+from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.sample import Sampling
+from dsa_edge.ops.step import MAX_BUDGET, MAX_DRAFT_TOKENS, DraftResult, DraftStep, Span, StepResult
+
+MAX_SLOTS = 64
+_MAX_ROPE_POSITION = 1 << 24  # FP32 holds every whole number up to it
+
+
+class Backend(ABC):
+    """A model and its state, which has `slots` sequences of up to `context` positions each.
+
+    `step` is the one way to run rows, `commit` keeps them, and `resume_point` says how far a slot can go back.
+    A subclass runs the graph once, on rows that can go together.
+    """
+
+    name: str
+    device: str
+    footprint: Footprint
+    step_costs: StepCosts
+    prefill_rows: int  # a prefill is cut at each multiple of these, so a caller loses nothing by stopping there
+    alignment = 1  # a prompt's rows have the same bits however it is cut, if it is cut at multiples of this
+    _run_rows: int  # the most in one run of the graph
+    _mixes_slots: bool  # whether a run may have rows of several slots
+
+    def __init__(self, graph: Graph, context: int, slots: int) -> None:
+        if not 1 <= slots <= MAX_SLOTS:
+            raise DsaEdgeError(f"{slots} slots are out of range. Choose from 1 to {MAX_SLOTS}.")
+        self.architecture = architecture = graph.architecture
+        self.context = context
+        self.slots = slots
+        self._layer_weights = architecture.layer_weights
+        self._head_weights = architecture.hidden * architecture.head.outputs
+        self._ledgers = [Ledger(graph.decoder.states.values(), context) for _ in range(slots)]
+        self._ring_margin = self._ledgers[0].rings.margin  # a run writes all its keys first, so it is no longer
+        self._draftable = range(0)  # the rows of the latest run that the draft layer can be given
+
+    def step(
+        self,
+        batch: Sequence[Span],
+        sampling: Sequence[Sampling] = (),
+        draft: DraftStep | None = None,
+        *,
+        hidden: bool = False,
+        prefill: bool = False,
+    ) -> StepResult:
+        """Runs some rows. What they write is tentative until `commit`. The result holds until the next step.
+
+        A slot's rows follow what it has committed, or begin earlier, wherever its states can go back to.
+
+        With `sampling` for every row, the back end may sample their tokens itself, and then go on to `draft` from those
+        that ran on the token sampled before them. With `hidden`, the rows' final hidden states come back.
+        With `prefill`, the batch is one span of a prompt. Its rows get the same bits wherever it begins.
+        """
+        rows = self._check(batch)
+        if draft:
+            self._check_draft(draft, rows)
+        if prefill:
+            return self._prefill(*batch)
+        for span in batch:
+            ledger = self._ledgers[span.slot]
+            if ledger.tentative or span.position != ledger.length:
+                self._go_back(batch)
+                break
+        for span in batch:
+            self._ledgers[span.slot].write(len(span.tokens))
+        runs = [batch] if rows == 1 else list(self._runs(batch))
+        if len(runs) > 1:
+            self._draftable = range(0)
+            return _joined([self._run(run, (), None, hidden) for run in runs])
+        self._draftable = range(rows if rows <= FEW_ROWS and batch[0].slot == batch[-1].slot else 0)
+        return self._run(batch, sampling, draft, hidden)
+
+    def commit(self, slot: int, rows: int) -> None:
+        """Keeps the first `rows` that the latest step gave a slot, and forgets the others.
+
+        Every state can forget up to FEW_ROWS.
+        """
+        ledger = self._ledgers[slot]
+        if not ledger.commit(rows):
+            raise DsaEdgeError(f"Slot {slot} cannot keep just {rows} of the {ledger.tentative} rows of its latest step.")
+
+    def resume_point(self, slot: int, length: int) -> int:
+        """Returns the longest start of a slot, up to `length`, from which a prefill can go on with the same bits."""
+        point = self._ledgers[slot].resume_point(length)
+        while point % self.alignment:
+            point = self._ledgers[slot].resume_point(point - point % self.alignment)
+        return point
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Gives one slot the first positions of another, up to a resume point of that one."""
+        self._check([Span([0], length - 1, slot=source)])
+        self._check([Span([0], length - 1, slot=target)])
+        self._check_resumable(source, length)
+        if source == target:
+            return
+        self._ledgers[target].clear()  # which stays true if the copy is interrupted
+        self._copy_prefix(source, target, length)
+        self._ledgers[target].copy_from(self._ledgers[source], length)
+
+    def draft(self, following: Sequence[int], step: DraftStep, slot: int = 0) -> DraftResult:
+        """Gives the draft layer the first rows of the latest step, each with the token that followed it.
+
+        That step had a few rows of one slot. After a prefill, its last row stands for one.
+        """
+        self._check_draft(step, len(self._draftable))
+        if not 1 <= len(following) <= len(self._draftable):
+            raise DsaEdgeError(f"The draft layer was given {len(following)} tokens for {len(self._draftable)} rows.")
+        self._check([Span(following, step.entry, slot=slot)])
+        return self._draft(following, step, slot)
+
+    def encode(self, frame: Array) -> Array:
+        """Runs the vision encoder on uint8 [height, width, 3], and returns an embedding for each token."""
+        if not self.architecture.vision:
+            raise DsaEdgeError("This model has no vision encoder. Export a vision-language model.")
+        return np.concatenate(self._encode(frame_inputs(self.architecture.vision, frame)), axis=1)
+
+    def warm_up(self, rows: int) -> None:
+        """Makes steps of up to so many rows as quick the first time as later. It empties the slots."""
+        for count in range(2, min(rows, self.context * self.slots) + 1):
+            batch = [Span([0], at % self.context, slot=at // self.context, logits=[0]) for at in range(count)]
+            draft = DraftStep(0, 2) if self.architecture.draft and count < self.context else None
+            self.step(batch, [Sampling()] * count, draft)
+
+    @abstractmethod
+    def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
+        """Runs the head alone, on [rows, hidden] final hidden states."""
+
+    @abstractmethod
+    def state_entries(self, slot: int = 0) -> Tensors:
+        """Returns a copy of a slot's state as the lowering keeps it, with each tensor under its name in the graph."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _run(
+        self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None, hidden: bool
+    ) -> StepResult: ...
+
+    @abstractmethod
+    def _run_prompt(self, span: Span) -> StepResult:
+        """Runs up to `prefill_rows` of a prompt, gives them to the draft layer if asked, and sets `_draftable`."""
+
+    @abstractmethod
+    def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult: ...
+
+    @abstractmethod
+    def _encode(self, inputs: Tensors) -> list[Array]: ...
+
+    @abstractmethod
+    def _copy_prefix(self, source: int, target: int, length: int) -> None: ...
+
+    @abstractmethod
+    def _copy_recurrent(self, slot: int, source: int, target: int) -> None:
+        """Copies a slot's recurrent states between two places, of which 0 is the live one and the others snapshots."""
+
+    def _prefill(self, span: Span) -> StepResult:
+        if span.next_token is not None:
+            self._check_draft(DraftStep(span.positions[-1], 1), 1)
+            self._check([Span([span.next_token], 0)])
+        self._go_back([span])
+        ledger = self._ledgers[span.slot]
+        results = []
+        done = 0
+        while done < len(span.tokens):
+            part = span.part(done, round_up(span.position + done + 1, self.prefill_rows) - span.position)
+            ledger.write(len(part.tokens))
+            results.append(self._run_prompt(part))
+            done += len(part.tokens)
+            if (span.position + done) % self.alignment == 0 and (place := ledger.take_snapshot()):
+                self._copy_recurrent(span.slot, 0, place)
+        return _joined(results)
+
+    def _go_back(self, batch: Sequence[Span]) -> None:
+        """Cuts each slot to where its rows begin. If any slot cannot go there, none is changed."""
+        starts = {span.slot: span.position for span in reversed(batch)}
+        for slot, position in starts.items():
+            self._check_resumable(slot, position)
+        for slot, position in starts.items():
+            if place := self._ledgers[slot].go_back(position):
+                self._copy_recurrent(slot, place, 0)
+
+    def _runs(self, batch: Sequence[Span]) -> Iterator[list[Span]]:
+        """Cuts a step into runs of the graph. A profile replaces weights, so the rows of a run always share theirs."""
+        most = min(self._run_rows, self._ring_margin if self._ring_margin < self.context else self._run_rows)
+        run = list[Span]()
+        room = most
+        for span in batch:
+            while True:
+                if run and not (room and self._go_together(run[0], span)):
+                    yield run
+                    run = []
+                    room = most
+                if len(span.tokens) <= room:
+                    break
+                run.append(span.part(0, room))
+                span = span.part(room, len(span.tokens))
+                room = 0
+            run.append(span)
+            room -= len(span.tokens)
+        yield run
+
+    def _go_together(self, first: Span, other: Span) -> bool:
+        return other.sparsity.profile is first.sparsity.profile and (self._mixes_slots or other.slot == first.slot)
+
+    def _check_resumable(self, slot: int, position: int) -> None:
+        point = self._ledgers[slot].resume_point(position)
+        if point != position:
+            raise DsaEdgeError(
+                f"Slot {slot} does not hold the state before position {position}. "
+                f"The longest start that it can give back has {point} positions, so prefill from there."
+            )
+
+    def _check_draft(self, step: DraftStep, rows: int) -> None:
+        if not self.architecture.draft:
+            raise DsaEdgeError("This model has no draft layer. `dsa-edge tune` makes one.")
+        if not (1 <= step.length <= MAX_DRAFT_TOKENS and 0 <= step.entry <= self.context + 1 - rows - step.length):
+            raise DsaEdgeError(
+                f"The draft layer cannot predict {step.length} tokens after {rows} rows at position {step.entry}. "
+                f"It predicts 1 to {MAX_DRAFT_TOKENS}, within a context of {self.context}."
+            )
+
+    def _check(self, batch: Sequence[Span]) -> int:
+        """Counts a step's rows. A kernel trusts its inputs, so a row that is out of range would reach other memory."""
+        rows = 0
+        ends = dict[int, int]()
+        for index, span in enumerate(batch):
+            if fault := self._fault(span, ends.get(span.slot, span.position)):
+                raise DsaEdgeError(f"Span {index} of the step has {fault}.")
+            ends[span.slot] = span.position + len(span.tokens)
+            rows += len(span.tokens)
+        if not rows:
+            raise DsaEdgeError("A step has no rows. Give it at least one.")
+        return rows
+
+    def _fault(self, span: Span, expected: int) -> str | None:
+        tokens, position, sparsity, slot, logits, rope_shift, images, _ = span
+        architecture = self.architecture
+        end = position + len(tokens)
+        if not tokens:
+            return "no rows"
+        if not 0 <= slot < self.slots:
+            return f"slot {slot}, and the cache has slots 0 to {self.slots - 1}"
+        if position < 0 or end > self.context:
+            return f"position {min(position, 0) or end - 1}, and a slot has positions 0 to {self.context - 1}"
+        if position != expected:
+            return f"position {position}, which does not follow position {expected - 1} of the same slot"
+        if min(tokens) < 0 or max(tokens) >= architecture.vocabulary:
+            return f"a token that is not from 0 to {architecture.vocabulary - 1}"
+        if logits and (logits[0] < 0 or logits[-1] >= len(tokens)):
+            return "logits wanted of a row that it lacks"
+        if sparsity.attention_budget and not TILE <= sparsity.attention_budget <= MAX_BUDGET:
+            return f"the budget {sparsity.attention_budget}, which is not from {TILE} to {MAX_BUDGET:,}"
+        if sparsity.cutoffs and len(sparsity.cutoffs) != architecture.layers:
+            return f"{len(sparsity.cutoffs)} cutoffs, and the model has {architecture.layers} layers"
+        if not (images or rope_shift):
+            return None
+        for at in span.positions:
+            rope_position = images.rope[at][0] if images else at + rope_shift
+            if not 0 <= rope_position <= _MAX_ROPE_POSITION:
+                return f"the rotary position {rope_position}, which is not from 0 to {_MAX_ROPE_POSITION:,}"
+            if images and at in images.embeddings and images.embeddings[at].shape != (architecture.embedding_width,):
+                return f"an embedding that does not have {architecture.embedding_width} values"
+        return None
+
+
+def _joined(results: Sequence[StepResult]) -> StepResult:
+    return StepResult(
+        np.concatenate([result.logits for result in results]),
+        np.concatenate([result.hidden for result in results]),
+        list(chain.from_iterable(result.rates for result in results)),
+        list(chain.from_iterable(result.head_rates for result in results)),
+    )

@@ -1,0 +1,270 @@
+"""SparseAttention's lowering.
+
+A run takes consecutive rows of one slot. Each cache input is that slot's past after one spare entry of zeros, as FP32
+[1 + entries, KV heads, width], and is read where it lies. Each cache output holds only what is new, which the caller
+appends. So no run copies the cache.
+
+With a window the past may be a ring that has wrapped. Position p is then its entry p % entries.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from dsa_edge.description.cache import FORCED_TILES, TILE, CacheLayout
+from dsa_edge.description.weights import INT8_LIMIT
+from dsa_edge.ops.lowering import Lowering, control_entry, rope, row_positions
+from dsa_edge.ops.operator import Attributes, Names
+from dsa_edge.ops.step import BUDGET, ROPE_POSITION
+
+_HALF = np.finfo(np.float16)
+
+
+def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
+    layout = CacheLayout.of(attributes)
+    heads = layout.heads
+    kv_heads = layout.kv_heads
+    size = layout.head_size
+    rotated, values = g.several("Split", 2, g("Reshape", t["qkv"], [0, -1, size]), [heads + kv_heads, kv_heads], axis=1)
+    if attributes["head_norms"]:
+        norms = g.weight(t["head_norms"], lambda pair: pair.repeat([heads, kv_heads], axis=0))
+        normed = g("RMSNormalization", rotated, np.ones(size, np.float32), epsilon=attributes["epsilon"])
+        rotated = g("Mul", normed, norms)
+    queries, keys = g.several("Split", 2, _rotate(g, rotated, t, size), [heads, kv_heads], axis=1)
+    new = {"keys": _as_cached(g, keys, layout), "values": _as_cached(g, values, layout)}
+    if layout.router != "none":
+        new["sketches"] = new_sketches(g, t, layout, keys, new["keys"])
+    for name, entries in new.items():
+        g.define(t[f"{name}_out"], entries)
+    cached = {name: Cached(g, t[name], entries, kv_heads) for name, entries in new.items()}
+    mixed = _attend(g, t, layout, g("Transpose", queries, perm=[1, 0, 2]), cached)
+    g.define(t["y"], g("Reshape", g("Transpose", g("Reshape", mixed, [heads, -1, size]), perm=[1, 0, 2]), [0, -1]))
+
+
+def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: dict[str, "Cached"]) -> str:
+    """Attends with queries [heads, rows, size], and returns [KV heads, group * rows, size]."""
+    keys = cached["keys"]
+    values = cached["values"]
+    positions = row_positions(g, t["control"])
+    length = g("Add", g("ReduceMax", positions, keepdims=0), 1)
+    held = _ring_positions(g, keys.past, positions) if layout.window else g("Range", 0, length, 1)
+    behind = g("Sub", positions, held)
+    visible = g("GreaterOrEqual", behind, 0)
+    if layout.window:
+        visible = g("And", visible, g("Less", behind, layout.window))
+    causal = g("Where", visible, 0.0, -np.inf)
+    by_row = g("Concat", [layout.kv_heads, -1], g("Shape", causal), axis=0)
+    stacked = g("Concat", [layout.kv_heads, -1], g("Shape", held), axis=0)
+    scaled = g("Reshape", g("Mul", queries, layout.head_size**-0.5), [layout.kv_heads, -1, layout.head_size])
+
+    def weights(mask: str) -> str:
+        return g("Softmax", g("Add", g("Reshape", keys.scores(scaled), by_row), mask))
+
+    def masked(mask: str) -> str:
+        return values.mix(g("Reshape", weights(mask), stacked))
+
+    if layout.router == "none":
+        return masked(causal)
+    router = Router(g, t, layout, length)
+    keys.vectors()  # made here, outside any branch, these two are views and not copies
+    values.vectors()
+    any_routed = g("ReduceMax", g("Cast", routed_rows(g, t["control"]), to=TensorProto.INT32), keepdims=0)
+    any_routed = g("Cast", any_routed, to=TensorProto.BOOL)
+    alone = g("Equal", g("Size", positions), 1)
+
+    def routed_mask() -> str:
+        return g("Add", router.mask(queries, cached["sketches"]), causal)
+
+    def gathered() -> str:
+        """Reads only a lone row's tiles. Several rows would read most of the cache between them."""
+        chosen = router.tiles(queries, cached["sketches"]), router.newest_tile
+        return values.of_tiles(*chosen).mix(g("Softmax", keys.of_tiles(*chosen).scores(scaled)))
+
+    if g.measures_coverage:  # the share of each row's true attention that falls on the keys read
+        mask = g.choose(any_routed, routed_mask, lambda: g("Unsqueeze", causal, [0, 1]))
+        covered = g("ReduceSum", g("Mul", weights(causal), g("Exp", mask)), [3], keepdims=0)
+        g.coverage.append(g("ReduceMean", covered, [0, 1], keepdims=0))
+        return masked(mask)
+    return g.choose(
+        any_routed, lambda: g.choose(alone, gathered, lambda: masked(routed_mask())), lambda: masked(causal)
+    )
+
+
+def _ring_positions(g: Lowering, past: str, positions: str) -> str:
+    """Returns the position that each entry of the past holds, and then the rows' own."""
+    entries = g("Sub", g("Squeeze", g("Shape", past, end=1)), 1)
+    newest = g("Sub", g("ReduceMin", positions, keepdims=0), 1)
+    ages = g("Mod", g("Sub", newest, g("Range", 0, entries, 1)), g("Max", entries, 1))
+    return g("Concat", g("Sub", newest, ages), g("Reshape", positions, [-1]), axis=0)
+
+
+def _rotate(g: Lowering, x: str, t: Names, size: int) -> str:
+    positions = g("Cast", control_entry(g, t["control"], ROPE_POSITION), to=TensorProto.FLOAT)
+    if "rope_axes" in t:
+        positions = g("Add", positions, g("MatMul", t["rope_offsets"], g.weight(t["rope_axes"])))
+    return rope(g, x, g("Mul", positions, g.weight(t["frequencies"])), size)
+
+
+def _as_cached(g: Lowering, vectors: str, layout: CacheLayout) -> str:
+    """Rounds vectors as the cache does. An INT8 cache is held as the floats that its levels stand for."""
+    if layout.dtype != "int8":
+        return vectors
+    largest = g("Min", g("ReduceMax", g("Abs", vectors), [2]), float(_HALF.max))
+    scales = g("Max", g("Div", largest, float(INT8_LIMIT)), float(_HALF.smallest_subnormal))
+    scales = g("Cast", g("Cast", scales, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+    return g("Mul", round_to_int8(g, g("Div", vectors, scales)), scales)
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Products with a cache in two parts, the past and the run's new entries, each [entries, KV heads, width].
+
+    Joining or transposing the past would copy the whole cache.
+    The past begins with a spare entry of zeros, since ONNX Runtime 1.23 crashes on such a product with no entries.
+    """
+
+    g: Lowering
+    past: str
+    new: str
+    kv_heads: int
+
+    def vectors(self) -> str:
+        """Returns the past as [entries * KV heads, width]."""
+        return self.g("Flatten", self.past, axis=2)
+
+    def scores(self, queries: str) -> str:
+        """Multiplies queries [KV heads, group * rows, width] by every entry."""
+        g = self.g
+        of_past = g("Slice", self._times_past(queries, transB=1), [1], [np.iinfo(np.int64).max], [2])
+        return g("Concat", of_past, g("MatMul", queries, g("Transpose", self.new, perm=[1, 2, 0])), axis=2)
+
+    def mix(self, weights: str) -> str:
+        """Sums the entries by the weights [KV heads, group * rows, entries]."""
+        return self._mix_parts(self.g("Pad", weights, [0, 0, 1, 0, 0, 0]), self.g("Shape", self.past, end=1))
+
+    def of_tiles(self, tiles: str, newest_tile: str) -> "Gathered":
+        """Gathers the whole tiles [KV heads, count] of the past, and everything from the entry `newest_tile` on."""
+        g = self.g
+        heads = self.kv_heads
+        within = (1 + np.arange(TILE)) * heads + np.arange(heads)[:, None, None]
+        indices = g("Reshape", g("Add", g("Mul", g("Unsqueeze", tiles, [2]), TILE * heads), within), [heads, -1])
+        newest = g("Concat", g("Slice", self.past, newest_tile, [np.iinfo(np.int64).max], [0]), self.new, axis=0)
+        return Gathered(g, g("Gather", self.vectors(), indices), newest, self.kv_heads)
+
+    def _mix_parts(self, weights: str, past_entries: str) -> str:
+        g = self.g
+        sizes = g("Concat", past_entries, g("Shape", self.new, end=1), axis=0)
+        of_past, of_new = g.several("Split", 2, weights, sizes, axis=2)
+        return g("Add", self._times_past(of_past), g("MatMul", of_new, g("Transpose", self.new, perm=[1, 0, 2])))
+
+    def _times_past(self, x: str, **attributes: int) -> str:
+        """With transBatchB, ONNX Runtime reads [entries, KV heads, width] in place as [KV heads, entries, width]."""
+        return self.g("FusedMatMul", x, self.past, domain="com.microsoft", transBatchB=1, **attributes)
+
+
+class Gathered(Cached):
+    """A cache whose past is the tiles that one row reads, as [KV heads, entries, width] with no spare entry."""
+
+    def scores(self, queries: str) -> str:
+        of_new = self.g("MatMul", queries, self.g("Transpose", self.new, perm=[1, 2, 0]))
+        return self.g("Concat", self._times_past(queries, transB=1), of_new, axis=2)
+
+    def mix(self, weights: str) -> str:
+        return self._mix_parts(weights, self.g("Shape", self.past, start=1, end=2))
+
+    def _times_past(self, x: str, **attributes: int) -> str:
+        return self.g("FusedMatMul", x, self.past, domain="com.microsoft", **attributes)
+
+
+def tile_limit(g: Lowering, control: str) -> str:
+    """Returns the most tiles that each row reads, as int64 [rows, 1]."""
+    return g("Add", g("Div", control_entry(g, control, BUDGET), TILE), FORCED_TILES)
+
+
+def routed_rows(g: Lowering, control: str) -> str:
+    """Returns whether each row has more tiles than it reads, as bool [rows, 1]."""
+    return g("GreaterOrEqual", g("Div", row_positions(g, control), TILE), tile_limit(g, control))
+
+
+def round_to_int8(g: Lowering, x: str) -> str:
+    return g("Clip", g("Round", x), -float(INT8_LIMIT), float(INT8_LIMIT))
+
+
+def new_sketches(g: Lowering, t: Names, layout: CacheLayout, keys: str, cached_keys: str) -> str:
+    """Returns the sketches that the run's keys complete, as [entries, KV heads, width]."""
+    key = g.weight(t["router_key"])
+    bias = g.weight(t["router_bias"])
+    span = layout.sketch_span
+    if layout.router == "projected":
+        return round_to_int8(g, g("Add", g("Squeeze", g("MatMul", g("Unsqueeze", keys, [2]), key), [2]), bias))
+
+    end = g("Shape", t["keys"], end=1)
+    unfinished = g("Slice", t["keys"], g("Sub", end, g("Mod", g("Sub", end, 1), span)), end, [0])
+    joined = g("Concat", unfinished, cached_keys, axis=0)
+    whole = g("Mul", g("Div", g("Shape", joined, end=1), span), span)
+    total = g("Sum", *(g("Slice", joined, [first], whole, [0], [span]) for first in range(span)))
+    return round_to_int8(g, g("Add", g("Mul", g("Div", total, float(span)), key), bias))
+
+
+class Router:
+    """Chooses the keys to read. What depends on the rows alone is made outside any branch, so all layers share it."""
+
+    def __init__(self, g: Lowering, t: Names, layout: CacheLayout, length: str) -> None:
+        self.g = g
+        self.t = t
+        self.layout = layout
+        self._length = g("Unsqueeze", length, [0])
+        span = layout.sketch_span
+        positions = row_positions(g, t["control"])
+        newest = g("Range", span - 1, length, span)  # the last key in each sketch
+        # A row that is not routed may see no sketch at all, so its mask must stay finite.
+        self._unseen = g("Where", g("LessOrEqual", newest, positions), 0.0, -1e30)
+        self._by_row = g("Concat", [layout.kv_heads, -1], g("Shape", self._unseen), axis=0)
+        tile_count = g("Div", g("Add", self._length, TILE - 1), TILE)
+        missing = g("Sub", g("Mul", tile_count, TILE // span), g("Div", self._length, span))
+        self._to_whole_tiles = g("Concat", [0] * 7, missing, axis=0)
+
+        tiles = g("Range", 0, g("Squeeze", tile_count), 1)
+        behind = g("Sub", g("Div", positions, TILE), tiles)
+        forced = g("Where", g("Or", g("Equal", tiles, 0), g("Less", behind, 2)), np.inf, 0.0)
+        self._preference = g("Where", g("Less", behind, 0), -np.inf, forced)
+        # The tiles are sorted as far as the largest limit, and each row takes as many as its own allows.
+        limits = g("Min", tile_limit(g, t["control"]), tile_count)
+        self._most = g("ReduceMax", limits, [0], keepdims=0)
+        self._taken = g("Where", g("Less", g("Range", 0, g("Squeeze", self._most), 1), limits), 0.0, -np.inf)
+        self._whole_tiles = g("Sub", tile_count, 1)
+        self._all_but_newest = g("Sub", self._most, 1)
+        self.newest_tile = g("Add", g("Mul", self._whole_tiles, TILE), 1)  # its first entry in a lone row's past
+
+    def mask(self, queries: str, sketches: Cached) -> str:
+        """Returns [KV heads, 1, rows, length]: 0 on the keys that each row reads, and minus infinity on the others."""
+        g = self.g
+        mass = self._mass(queries, sketches)
+        best, indices = g.several("TopK", 2, mass, self._most)
+        taken = g("Expand", self._taken, g("Shape", best))
+        by_tile = g("ScatterElements", g("Expand", -np.inf, g("Shape", mass)), indices, taken, axis=3)
+        by_key = g("Reshape", g("Expand", g("Unsqueeze", by_tile, [4]), [TILE]), [0, 0, 0, -1])
+        return g("Slice", by_key, [0], self._length, [3])
+
+    def tiles(self, queries: str, sketches: Cached) -> str:
+        """Returns the tiles that a lone row reads, but for its own, as [KV heads, count]."""
+        mass = self.g("Slice", self._mass(queries, sketches), [0], self._whole_tiles, [3])
+        return self.g("Reshape", self.g.several("TopK", 2, mass, self._all_but_newest, sorted=0)[1], [0, -1])
+
+    def _mass(self, queries: str, sketches: Cached) -> str:
+        """Estimates each tile's softmax mass, as [KV heads, 1, rows, tiles]. A forced tile's is infinite."""
+        g = self.g
+        layout = self.layout
+        if layout.router == "pooled":
+            probes = g("Mul", queries, g.weight(self.t["router_query"], lambda weight: weight[:, None]))
+        else:
+            probes = g("MatMul", queries, g.weight(self.t["router_query"]))
+        unit = g("Div", g("Max", g("ReduceMax", g("Abs", probes), [2]), 1e-30), float(INT8_LIMIT))
+        rounded = g(
+            "Reshape", g("Mul", g("Round", g("Div", probes, unit)), unit), [layout.kv_heads, -1, layout.sketch_width]
+        )
+        estimates = g("Reshape", sketches.scores(rounded), self._by_row)
+        mass = g("Pad", g("ReduceSum", g("Softmax", g("Add", estimates, self._unseen)), [1]), self._to_whole_tiles)
+        mass = g("ReduceSum", g("Reshape", mass, [0, 0, 0, -1, TILE // layout.sketch_span]), [4], keepdims=0)
+        return g("Add", mass, self._preference)

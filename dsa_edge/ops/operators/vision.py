@@ -1,0 +1,170 @@
+"""The vision encoder's operators.
+
+Positions gives each patch's learned position, interpolated between the four nearest entries of a square table. `places`
+has a patch's row and column in its frame, and then in the table.
+
+DenseLinear gives y = GELU(LayerNorm(x) @ W + bias) + residual. W is stored output by output, as bytes that hold INT8
+levels plus 128. A weight is its level times its output's unit.
+
+    joins     so many neighbouring rows of x are read as one
+    norm      0: none. 1: on each row of x. 2: on each joined row
+    gelu      0: none. 1: the tanh form. 2: the exact one
+    residual  1: it has that input
+
+In FullAttention every row attends to every row. `qkv` has the queries, keys and values side by side.
+
+    rope      1: queries and keys first get RoPE, by the angles places[:, :2] @ frequencies
+"""
+
+from typing import get_args
+
+import numpy as np
+from onnx import TensorProto
+
+from dsa_edge.description.cache import CacheLayout
+from dsa_edge.description.tensors import Array, ceil_div
+from dsa_edge.description.vision import DenseSpec, Gelu, NormPlace
+from dsa_edge.description.weights import GROUP, unpack_levels
+from dsa_edge.ops.attention_kernels import cache_defines, flash_launch
+from dsa_edge.ops.frames import FRAME_TOKENS
+from dsa_edge.ops.int4 import BLOCK
+from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.lowering import Lowering, rope
+from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
+from dsa_edge.ops.step import CONTROL_WIDTH
+
+_NORMS: tuple[NormPlace, ...] = get_args(NormPlace)
+_GELUS: tuple[Gelu, ...] = get_args(Gelu)
+
+
+def dense_attributes(spec: DenseSpec, epsilon: float) -> Attributes:
+    choices = {"norm": _NORMS.index(spec.norm), "gelu": _GELUS.index(spec.gelu), "residual": int(spec.residual)}
+    return {"joins": spec.joins, **choices, "epsilon": epsilon}
+
+
+def _dense_shapes(t: Shapes, attributes: Attributes) -> Shapes:
+    return {"y": (FRAME_TOKENS if attributes["joins"] > 1 else t["x"][0], t["bias"][0])}
+
+
+def _lower_dense(g: Lowering, t: Names, attributes: Attributes) -> None:
+    x = t["x"]
+    outputs, words = g.weights[t["levels"]].shape
+    if "norm" in t:
+        x = g("Reshape", x, [-1, g.weights[t["norm"]].size])
+        x = g("LayerNormalization", x, g.weight(t["norm"]), g.weight(t["norm_bias"]), epsilon=attributes["epsilon"])
+    x = g("Reshape", x, [-1, 4 * words])
+    if g.accuracy_level:
+
+        def by_group(units: Array) -> Array:
+            return units[:, None].repeat(4 * words // GROUP, axis=1)
+
+        levels = g.weight(t["levels"], lambda packed: packed.view(np.uint8).reshape(outputs, -1, GROUP))
+        sizes = {"K": 4 * words, "N": outputs, "bits": 8, "block_size": GROUP, "accuracy_level": g.accuracy_level}
+        y = g("MatMulNBits", x, levels, g.weight(t["units"], by_group), domain="com.microsoft", **sizes)
+    else:
+        y = g("MatMul", x, g.weight(t["levels"], lambda packed: unpack_levels(packed, g.weights[t["units"]]).T))
+    y = g("Add", y, g.weight(t["bias"]))
+    if (gelu := _GELUS[attributes["gelu"]]) != "none":
+        y = g("FastGelu" if gelu == "tanh" else "Gelu", y, domain="com.microsoft")
+    g.define(t["y"], g("Add", y, t["residual"]) if "residual" in t else y)
+
+
+def _launch_dense(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+    rows, outputs = t["y"].shape
+    inputs = 4 * t["levels"].shape[1]
+    staged = workspace.take(2 * rows * inputs), workspace.take(4 * rows)
+    norm = t.get("norm", NULL), t.get("norm_bias", NULL)
+    width = t["norm"].shape[0] if "norm" in t else inputs
+    stage = (t["x"], *norm, float(attributes["epsilon"]), *staged, inputs, width)
+    gpu.launch(Launch(Kernel("dense_linear.cu", "stage_dense", (("GELU", 0),)), (rows, 1), 128, stage, 4 * inputs))
+    product = (*staged, t["levels"], t["units"], t["bias"], t.get("residual", NULL), t["y"], rows, inputs, outputs)
+    grid = ceil_div(rows, BLOCK), ceil_div(outputs, BLOCK)
+    gpu.launch(Launch(Kernel("dense_linear.cu", "dense_product", (("GELU", attributes["gelu"]),)), grid, 128, product))
+
+
+DENSE_LINEAR = Operator(
+    name="DenseLinear",
+    doc=__doc__,
+    inputs={
+        **{"x": "float", "levels": "int32", "units": "float", "bias": "float"},
+        **dict.fromkeys(("norm", "norm_bias"), ByAttribute("norm", (None, "float", "float"))),
+        "residual": ByAttribute("residual", (None, "float")),
+    },
+    outputs={"y": "float"},
+    attributes={**dict.fromkeys(("joins", "norm", "gelu", "residual"), INT), "epsilon": FLOAT},
+    output_shapes=_dense_shapes,
+    lower=_lower_dense,
+    launch=_launch_dense,
+)
+
+
+def _lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
+    heads = attributes["heads"]
+    size = attributes["head_size"]
+    parts = g.several("Split", 3, t["qkv"], [heads * size] * 3, axis=1)
+    if attributes["rope"]:
+        angles = g("MatMul", g("Gather", t["places"], [0, 1], axis=1), g.weight(t["frequencies"]))
+        parts = [*(rope(g, g("Reshape", part, [0, heads, size]), angles, size) for part in parts[:2]), parts[2]]
+    batches = (g("Reshape", part, [1, -1, heads * size]) for part in parts)
+    g.define(t["y"], g("Squeeze", g("MultiHeadAttention", *batches, domain="com.microsoft", num_heads=heads), [0]))
+
+
+def _launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+    rows, width = t["y"].shape
+    heads = attributes["heads"]
+    layout = CacheLayout(heads, heads, attributes["head_size"], router="none")
+    queries, keys, values = (workspace.take(2 * rows * width) for _ in range(3))
+    control = workspace.take(4 * CONTROL_WIDTH * rows)
+    angles = t.get("places", NULL), t.get("frequencies", NULL)
+    kernel = Kernel("split_heads.cu", "split_heads", cache_defines(layout))
+    gpu.launch(Launch(kernel, (rows, 1), 192, (t["qkv"], *angles, queries, keys, values, control, heads)))
+    gpu.launch(flash_launch(layout, (queries, control, keys, values, NULL, t["y"]), rows, rows))
+
+
+FULL_ATTENTION = Operator(
+    name="FullAttention",
+    doc=__doc__,
+    inputs={"qkv": "float", **dict.fromkeys(("places", "frequencies"), ByAttribute("rope", (None, "float")))},
+    outputs={"y": "float"},
+    attributes=dict.fromkeys(("heads", "head_size", "rope"), INT),
+    output_shapes=lambda t, attributes: {"y": (t["qkv"][0], attributes["heads"] * attributes["head_size"])},
+    lower=_lower_attention,
+    launch=_launch_attention,
+)
+
+
+def _lower_positions(g: Lowering, t: Names, _: Attributes) -> None:
+    side, hidden = g.weights[t["table"]].shape[1:]
+    table = g.weight(t["table"], lambda square: square.reshape(-1, hidden))
+
+    def neighbours(column: int) -> list[tuple[str, str]]:
+        """Returns the two nearest indices along one axis, each with its weight."""
+        place = g("Gather", t["places"], [column], axis=1)
+        first = g("Cast", place, to=TensorProto.INT64)
+        past = g("Sub", place, g("Floor", place))
+        return [(first, g("Sub", 1.0, past)), (g("Min", g("Add", first, 1), side - 1), past)]
+
+    corners = [
+        g("Mul", g("GatherND", table, g("Add", g("Mul", row, side), column)), g("Mul", down, across))
+        for row, down in neighbours(2)
+        for column, across in neighbours(3)
+    ]
+    g.define(t["y"], g("Sum", *corners))
+
+
+def _launch_positions(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
+    side, hidden = t["table"].shape[1:]
+    arguments = (t["places"], t["table"], t["y"], side, hidden)
+    gpu.launch(Launch(Kernel("positions.cu", "positions"), (t["y"].shape[0], 1), 256, arguments))
+
+
+POSITIONS = Operator(
+    name="Positions",
+    doc=__doc__,
+    inputs={"places": "float", "table": "float"},
+    outputs={"y": "float"},
+    attributes={},
+    output_shapes=lambda t, _: {"y": (t["places"][0], t["table"][2])},
+    lower=_lower_positions,
+    launch=_launch_positions,
+)
