@@ -13,6 +13,7 @@ import transformers
 from dsa_edge.bundle.manifest import Source
 from dsa_edge.checkpoint_weights import check_weights
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.hub import ADAPTER_FILE, find_again, locate, text_name, weights_folder
@@ -78,31 +79,32 @@ def _merge(model: Any, folder: Path) -> None:
 
 
 class Reference:
-    def __init__(self, source: Source, shape: Architecture, moved_to: str | None = None) -> None:
+    def __init__(self, source: Source, architecture: Architecture, moved_to: str | None = None) -> None:
         """Loads a bundle's source onto the CPU. Other weights than those that `source` records are refused."""
         transformers.utils.logging.disable_progress_bar()
         with _loading():
             files = locate(find_again(source, moved_to))
         check_weights(source, files)
-        self._model = _load(files.source.base or files.source, bool(shape.vision))
+        self._model = _load(files.source.base or files.source, bool(architecture.vision))
         if files.adapter:
             _merge(self._model, files.adapter)
         config = self._model.config.get_text_config()
         sizes = config.vocab_size, config.hidden_size, config.num_hidden_layers
-        if sizes != (shape.vocabulary, shape.hidden, shape.layers):
+        if sizes != (architecture.vocabulary, architecture.hidden, architecture.layers):
             raise DsaEdgeError(
                 f"{files.source.model} is not this bundle's source. Name the right one with --reference."
             )
-        self._shape = shape
+        self._architecture = architecture
         self.device = "cpu"
         # transformers chooses LongRoPE's table by the last position of each call.
-        self._first_rows = max(ROWS, shape.long_rope.beyond + 1 if shape.long_rope else 0)
+        self._first_rows = max(ROWS, architecture.long_rope.beyond + 1 if architecture.long_rope else 0)
 
     def use_gpu(self, length: int) -> None:
         """Moves the model to torch's GPU, if that has room for it and for a text of so many tokens."""
-        shape = self._shape
-        cache = 2 * shape.layers * shape.kv_heads * shape.head_size * length
-        scores = 3 * shape.heads * min(length, self._first_rows) * length  # with their mask and their softmax
+        blocks = self._architecture.blocks_of(Attention)
+        cache = sum(2 * block.kv_heads * block.head_size * length for block in blocks)
+        heads = max((block.heads for block in blocks), default=0)
+        scores = 3 * heads * min(length, self._first_rows) * length  # with their mask and their softmax
         needed = self._model.get_memory_footprint() + 4 * (cache + scores) + _SPARE_BYTES
         if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed:
             self.device = "cuda"

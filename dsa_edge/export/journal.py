@@ -36,7 +36,7 @@ class Journal:
         self._key = key
         digest = hashlib.sha256(repr(inputs).encode())
         export = Path(__file__).parent
-        for source in sorted([*export.rglob("*.py"), *export.parent.glob("description/*.py")]):
+        for source in sorted([*export.rglob("*.py"), *export.parent.glob("description/**/*.py")]):
             digest.update(source.read_bytes())
         self._folder, self._progress, self._writable = _folder(output) / digest.hexdigest()[:16], progress, True
         if self._folder.exists():

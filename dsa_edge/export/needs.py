@@ -13,6 +13,7 @@ from dsa_edge.export import device
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.source.calibration import SamplingPlan
+from dsa_edge.export.sparsity.router import routed_blocks
 from dsa_edge.export.vision.pictures import CHAT_TOKENS, frame_tokens
 from dsa_edge.progress import Progress
 
@@ -25,7 +26,8 @@ _GATED_WINDOWS = 20  # that finding cliffs and fitting the ladder run between th
 
 def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, sampling: SamplingPlan) -> int:
     """The bytes that the largest stage holds."""
-    settings, ffn = recipe.calibration, max(source.ffn)
+    settings = recipe.calibration
+    widest = max(projection.inputs for projection in source.projections.values())
     window = min(settings.window, source.max_context)
     windows, encoder = settings.windows + ceil_div(_pictured_rows(source, recipe), window), _encoder_weights(source)
     table, logits = 4 * source.vocabulary * source.hidden, 4 * source.vocabulary * window
@@ -35,8 +37,8 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
         sampling.nbytes,
         4 * encoder + sampling.weight_bytes * bool(encoder),  # the chats about pictures
         (source.layers + 1) * settings.gradient_windows * states + 4 * logits,  # ranking by gradient
-        packed + windows * (5 * states + 4 * window * ffn) + 24 * ffn**2 + layer,  # the widest Hessian
-        packed + windows * (5 * states + 12 * window * ffn),  # the neurons of both streams
+        packed + windows * (5 * states + 4 * window * widest) + 24 * widest**2 + layer,  # the widest Hessian
+        packed + windows * (5 * states + 12 * window * widest),  # the neurons of both streams
         packed + windows * 5 * states + (0 if is_large(source) else table * 7 // 2),  # rounding the head
         packed + tables + table * 3 // 2 + 3 * logits,  # the packed model's tables and scan, in FP32
     )
@@ -59,46 +61,60 @@ def note_space(
 def note_time(network: Network, window: Tensor, recipe: Recipe, sampling: SamplingPlan, progress: Progress) -> None:
     """It times one layer on one window, and a few of torch's smallest calls."""
     layer, hidden, small = network.layers[0], network.embedding[window][None], torch.ones(100, 64)
-    layer_flops = 2 * len(window) * network.shape.layer_weights / network.shape.layers
+    layer_flops = 2 * len(window) * sum(linear.weight.numel() for linear in layer.linears.values())
     flop_s = _seconds(lambda: layer(hidden)) / layer_flops
     call_s = _seconds(lambda: [row.round() for row in small][-1]) / len(small)
-    flops, calls = count_work(network.shape, recipe, sampling)
+    flops, calls = count_work(network.architecture, recipe, sampling)
     minutes = (flops * flop_s + calls * call_s) / 60
     rounded = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
     progress.note(f"At this machine's present speed, a whole export takes about {rounded}, before any tuning.")
 
 
-def count_work(shape: Architecture, recipe: Recipe, sampling: SamplingPlan) -> tuple[float, float]:
+def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPlan) -> tuple[float, float]:
     """The FLOPs of all the stages, and their calls of torch that are too small for FLOPs to tell."""
     settings, router = recipe.calibration, recipe.router
-    window, head = min(settings.window, shape.max_context), shape.vocabulary * shape.hidden
-    pictured = _pictured_rows(shape, recipe)
-    rows, model = settings.windows * window + pictured, 2 * (shape.layer_weights + head)  # the latter is a row's FLOPs
+    window, head = min(settings.window, architecture.max_context), architecture.vocabulary * architecture.hidden
+    pictured = _pictured_rows(architecture, recipe)
+    rows, model = (
+        settings.windows * window + pictured,
+        2 * (architecture.layer_weights + head),
+    )  # the latter is a row's FLOPs
     scored = (len(recipe.ladder) + 2) * settings.held_out * window
     passes = (
         _SAMPLING_SLOWDOWN * sampling.samples * sampling.length + 3 * settings.gradient_windows * window + 2 * scored
     )
-    flops = passes * model + scored * shape.vocabulary * _LOGIT_FLOPS
-    flops += 2 * shape.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
-    if shape.vision:
-        patches = frame_tokens(shape.vision) * shape.vision.merge**2
-        flops += 2 * _encoder_weights(shape) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * pictured * model
-    matrices = [size for layer in range(shape.layers) for size in shape.projections(layer).values()]
-    for inputs, outputs in (*matrices, (shape.hidden, shape.vocabulary)):
+    flops = passes * model + scored * architecture.vocabulary * _LOGIT_FLOPS
+    flops += 2 * architecture.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
+    if architecture.vision:
+        patches = frame_tokens(architecture.vision) * architecture.vision.merge**2
+        flops += 2 * _encoder_weights(architecture) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * pictured * model
+    matrices = [(projection.inputs, projection.outputs) for projection in architecture.projections.values()]
+    for inputs, outputs in (*matrices, (architecture.hidden, architecture.vocabulary)):
         flops += inputs**2 * (2 * rows + outputs + _FP64_SLOWDOWN * 5 / 3 * inputs) + _ROUNDING_FLOPS * inputs * outputs
     flops += sum(_FP64_SLOWDOWN * 2 * inputs**2 * outputs for inputs, outputs in matrices)
-    steps = router.steps * (shape.layers - len(shape.windows))
-    flops += steps * shape.heads * 64 * min(router.length, shape.max_context) * _SCORE_FLOPS
-    sampled = ceil_div(sampling.samples, sampling.batch) * sampling.length * shape.layers
+    routed = routed_blocks(architecture)
+    steps = router.steps * len(routed)
+    flops += (
+        router.steps
+        * sum(block.heads for block in routed)
+        * 64
+        * min(router.length, architecture.max_context)
+        * _SCORE_FLOPS
+    )
+    sampled = ceil_div(sampling.samples, sampling.batch) * sampling.length * architecture.layers
     return flops, _ROUNDING_CALLS * sum(size[0] for size in matrices) + _ROUTER_CALLS * steps + _LAYER_CALLS * sampled
 
 
-def _pictured_rows(shape: Architecture, recipe: Recipe) -> int:
-    return recipe.pictures * (frame_tokens(shape.vision) + CHAT_TOKENS) if shape.vision else 0
+def _pictured_rows(architecture: Architecture, recipe: Recipe) -> int:
+    return recipe.pictures * (frame_tokens(architecture.vision) + CHAT_TOKENS) if architecture.vision else 0
 
 
-def _encoder_weights(shape: Architecture) -> int:
-    return sum(spec.inputs * spec.outputs for spec in shape.vision.products(shape.hidden)) if shape.vision else 0
+def _encoder_weights(architecture: Architecture) -> int:
+    return (
+        sum(spec.inputs * spec.outputs for spec in architecture.vision.products(architecture.hidden))
+        if architecture.vision
+        else 0
+    )
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:

@@ -28,7 +28,7 @@ from dsa_edge.export.sparsity.ladder import expected_outputs
 from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.sparsity.router import distil_router
 from dsa_edge.export.vision.encoder import expected_frame
-from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -50,30 +50,30 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
     router = model.router or make_router(model, recipe, progress)
     manifest = Manifest(**dict(facts), modes=modes, router=router.report)
     tensors = model.tensors
-    shape = facts.architecture
+    architecture = facts.architecture
     tokenizer = Tokenizer(model.text, facts.template_tokens)
-    expected = expected_outputs(Simulation(tensors, shape, progress), tokenizer, manifest.sparsity().threshold)
-    expected = expected.model_copy(update={"frame": expected_frame(tensors, shape)})
+    expected = expected_outputs(Simulation(tensors, architecture, progress), tokenizer, manifest.sparsity().threshold)
+    expected = expected.model_copy(update={"frame": expected_frame(tensors, architecture)})
     for _ in progress.track(range(1), "Writing the bundle"):
-        write_bundle(folder, manifest, make_graph(shape, tensors | router.tensors), model.text, expected)
+        write_bundle(folder, manifest, make_graph(architecture, tensors | router.tensors), model.text, expected)
     return manifest
 
 
 def make_router(model: Quantized, recipe: Recipe, progress: Progress) -> Router:
     """Distils the router on the model's windows, with the weights as they will ship."""
-    shape = with_router(model.provenance.architecture, recipe)
+    architecture = with_router(model.provenance.architecture, recipe)
     windows = torch.tensor(model.windows)
-    return Router(*distil_router(model.tensors, shape, windows, recipe.router, generator(recipe.seed), progress))
+    return Router(*distil_router(model.tensors, architecture, windows, recipe.router, generator(recipe.seed), progress))
 
 
-def with_router(shape: Architecture, recipe: Recipe) -> Architecture:
+def with_router(architecture: Architecture, recipe: Recipe) -> Architecture:
     """Until this stage, a model is described with the default router."""
-    return shape.model_copy(update={"router": "pooled"}) if recipe.router.kind == "pooled" else shape
+    return architecture.with_options(router="pooled") if recipe.router.kind == "pooled" else architecture
 
 
-def check_room(folder: Path, shape: Architecture) -> None:
+def check_room(folder: Path, architecture: Architecture) -> None:
     """Fail now, not after the slow stages, on a disk that cannot hold even the weights."""
-    needed = total_bytes(shape.tensors())
+    needed = total_bytes(architecture.tensors())
     if (free := shutil.disk_usage(folder).free) < needed:
         raise DsaEdgeError(
             f"The output needs {needed / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "

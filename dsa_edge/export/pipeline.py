@@ -17,7 +17,6 @@ from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
-from dsa_edge.export.compression.prune import choose_neurons
 from dsa_edge.export.compression.sensitivity import measure_sensitivity
 from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
@@ -27,11 +26,11 @@ from dsa_edge.export.output import check_room, finish_bundle, make_router, writi
 from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.quantized import QUANTIZED, Quantized
 from dsa_edge.export.recipe import Recipe, load_recipe
+from dsa_edge.export.source.assembly import within_fp16
 from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.source.parity import check_parity
-from dsa_edge.export.source.ranges import within_fp16
 from dsa_edge.export.sparsity.block_gates import distil_gates
 from dsa_edge.export.sparsity.bypass import Trial, check_blocks, level_gates
 from dsa_edge.export.sparsity.cliffs import NEVER_SKIPPED, find_cliffs
@@ -42,7 +41,6 @@ from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuni
 from dsa_edge.export.vision.chats import embedded_chats
 from dsa_edge.export.vision.pictures import Pictures
 from dsa_edge.files import DEFAULT_RECIPE
-from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -191,7 +189,7 @@ def _quantize(
     data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
     pictures = Pictures.for_model(checkpoint.architecture, images, recipe.pictures, progress)
     record = data.record.model_copy(update={"images_sha256": pictures.sha256 if pictures else None})
-    form, sampling = planned.weight_format, data.sampling_plan(checkpoint.architecture)
+    sampling = data.sampling_plan(checkpoint.architecture)
     note_space(checkpoint.architecture, planned, recipe, sampling, progress)
     network = checkpoint.load(progress)
     for _ in progress.track(range(1), "Comparing with transformers"):
@@ -210,19 +208,17 @@ def _quantize(
         return {"windows": to_numpy(windows), **scores}
 
     scores = journal.once("calibration", calibrate)
-    windows, neurons = torch.tensor(scores["windows"]), choose_neurons(scores, network.shape.layers, groups)
+    windows = torch.tensor(scores["windows"])
     encoder, pictured = checkpoint.vision_tensors(), list[Tensor]()
 
     if pictures:
         stops = checkpoint.stop_tokens
         show = partial(embedded_chats, network, encoder, pictures, tokenizer, stops, recipe.seed, progress)
         pictured += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
-    shape, tensors = compress(
-        network, windows, scores, neurons, recipe.recovery_steps, journal, progress, form, pictured
-    )
+    architecture, tensors = compress(network, windows, pictured, scores, groups, recipe, journal, progress)
     tensors |= encoder
 
-    simulation, rates = Simulation(tensors, shape, progress), sorted(set(recipe.ladder), reverse=True)
+    simulation, rates = Simulation(tensors, architecture, progress), sorted(set(recipe.ladder), reverse=True)
     quantiles = Quantiles(simulation, windows)
     # A cliff shows only at low rates, so the probe is at the lowest but one.
     ungated = find_cliffs(simulation, windows, quantiles.thresholds(rates[-2:])[0])
@@ -230,25 +226,31 @@ def _quantize(
         progress.note(f"{name} breaks when it is gated, so it never will be.")
         tensors[f"{name}.saliency"] = np.full_like(tensors[f"{name}.saliency"], NEVER_SKIPPED)
     thresholds = dict(zip(rates, fit_thresholds(simulation, quantiles, rates, ungated), strict=True))
-    shape = choose_cache(simulation, windows, recipe, progress)
+    architecture = choose_cache(simulation, windows, recipe, progress)
     del simulation  # it holds the tables in FP32
-    shape, tensors = fit_head(tensors, shape, quantiles.hidden[0][0], recipe.head)
-    simulation = Simulation(tensors, shape, progress)
+    architecture, tensors = fit_head(tensors, architecture, quantiles.hidden[0][0], recipe.head)
+    simulation = Simulation(tensors, architecture, progress)
     heads = {rate: head_threshold(simulation, quantiles, recipe.head.rate_at(rate)) for rate in rates}
     ladder = measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress, heads)
     bypass = None
     if recipe.bypass.use != "never":
         gates, costs = distil_gates(
-            tensors, shape, windows, len(quantiles.windows), recipe.bypass.steps, generator(recipe.seed), progress
+            tensors,
+            architecture,
+            windows,
+            len(quantiles.windows),
+            recipe.bypass.steps,
+            generator(recipe.seed),
+            progress,
         )
-        gated = Simulation(tensors | gates, shape.model_copy(update={"bypass": True}), progress)
+        gated = Simulation(tensors | gates, architecture.with_options(bypass=True), progress)
         trial = Trial(gated, quantiles, ungated, ladder, level_gates(gated, windows, costs))
         bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
         if bypass:
-            shape, tensors = gated.shape, gated.tensors
+            architecture, tensors = gated.architecture, gated.tensors
     provenance = Provenance(
         source=source,
-        architecture=shape,
+        architecture=architecture,
         recipe=recipe.model_dump(),
         calibration=record,
         stop_tokens=checkpoint.stop_tokens,
@@ -322,8 +324,8 @@ def _check_settled(model: str, done: Provenance, recipe: Recipe, text: UserText 
         )
 
 
-def _note_kernel_limits(shape: Architecture, progress: Progress) -> None:
-    if reason := why_no_kernels(shape.heads, shape.kv_heads, shape.head_size):
+def _note_kernel_limits(architecture: Architecture, progress: Progress) -> None:
+    if reason := architecture.why_no_kernels():
         progress.note(
             f"Warning: this bundle will not run on the cuda or tensorrt back end, only with --backend onnxruntime. "
             f"{reason}"

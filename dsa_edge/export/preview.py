@@ -18,12 +18,14 @@ from dsa_edge.progress import SILENT, Progress
 CONFIG_FILE = "config.json"
 
 
-def groups_to_keep(shape: Architecture, keep: float) -> int:
+def groups_to_keep(architecture: Architecture, keep: float) -> int:
     """Neurons go in whole INT4 groups, and every layer keeps at least one."""
-    total = sum(shape.ffn) // GROUP
-    if (groups := round(keep * total)) < shape.layers:
+    total = sum(architecture.neurons) // GROUP
+    least = len(architecture.neurons)
+    groups = round(keep * total)
+    if groups < least:
         raise DsaEdgeError(
-            f"--keep {keep} leaves less than {GROUP} neurons a layer. Keep at least {shape.layers / total:.3f}."
+            f"--keep {keep} leaves less than {GROUP} neurons a layer. Keep at least {least / total:.3f}."
         )
     return groups
 
@@ -47,27 +49,29 @@ def source_shape(model: str, progress: Progress = SILENT) -> Architecture:
             "`quantize`, give the model that it was made from."
         )
     config = read_config(folder, model)
-    shape = config.architecture()
+    architecture = config.architecture()
     if unknown := config.unknown_keys():
         progress.note(f"Warning: the plan ignores keys of {CONFIG_FILE} that are not known: {', '.join(unknown)}.")
-    return shape
+    return architecture
 
 
 def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: str | None = None) -> ModelOutline:
     """With the recipe's own rates. An export raises a mode's rate where that one costs the model too much."""
-    formats = {
-        "weight_format": WeightFormat(scale_type=recipe.scales),
-        "cache_type": cache_type(cache or recipe.cache),
-        "gated_head": recipe.head.gated,
-        "head_buckets": recipe.head.buckets,
-        "router": recipe.router.kind,
-        "bypass": recipe.bypass.use != "never",
-    }
-    shape = with_groups(source, groups_to_keep(source, recipe.keep)).model_copy(update=formats)
-    shape = shape.with_draft(recipe.tuning.draft_vocabulary * tuned)
+    form = WeightFormat(scale_type=recipe.scales)
+    architecture = with_groups(source, groups_to_keep(source, recipe.keep)).with_options(
+        format=form,
+        head_format=form,
+        cache_type=cache_type(cache or recipe.cache),
+        gated_head=recipe.head.gated,
+        head_buckets=recipe.head.buckets,
+        router=recipe.router.kind,
+        bypass=recipe.bypass.use != "never",
+    )
+    if tuned:
+        architecture = architecture.with_draft(recipe.tuning.draft_vocabulary)
     basis = f"the model's config and the rates of the recipe {recipe.name}" + ", once tuned" * tuned
     recipe = recipe.once_tuned() if tuned else recipe
     modes = {name: mode.at_rate(mode.rate) for name, mode in recipe.modes.items()}
     reads = {rate: (rate, recipe.head.rate_at(rate)) for rate in (1.0, *recipe.ladder)}
     default_mode = TUNED_DEFAULT_MODE if tuned else DEFAULT_MODE
-    return ModelOutline(shape, {"dense": DENSE, **modes}, reads, recipe.keep, basis, default_mode)
+    return ModelOutline(architecture, {"dense": DENSE, **modes}, reads, recipe.keep, basis, default_mode)

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from dsa_edge.bundle.lift import lift_architecture, lift_recipe
+from dsa_edge.bundle.lift import lift
 from dsa_edge.bundle.manifest import FORMAT_VERSION, Provenance, RouterReport
 from dsa_edge.bundle.sealed import FolderFormat
 from dsa_edge.bundle.store import TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextAssets
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 
 _TENSORS_FILE = "quantized.safetensors"
@@ -52,15 +53,13 @@ class Quantized:
         provenance, files = QUANTIZED.open(folder)
         tensors = load_file(folder / _TENSORS_FILE)
         windows = tensors.pop(_WINDOWS, None)
-        router = _pop_router(tensors) if _ROUTER_KLS in tensors else None
-        if provenance.format_version < FORMAT_VERSION:
-            shape = lift_architecture(provenance.architecture, tensors)
-            provenance = provenance.model_copy(update={"architecture": shape, "recipe": lift_recipe(provenance.recipe)})
+        router = _pop_router(tensors, provenance.architecture) if _ROUTER_KLS in tensors else None
+        provenance = lift(provenance, tensors)
         return cls(provenance, tensors, TextAssets.load(folder, files), windows, router)
 
 
-def _pop_router(tensors: Tensors) -> Router:
-    own = {name: tensors.pop(name) for name in list(tensors) if ".router." in name}
+def _pop_router(tensors: Tensors, architecture: Architecture) -> Router:
+    own = {name: tensors.pop(name) for name, spec in architecture.tensors().items() if spec.role == "router"}
     initial, distilled = tensors.pop(_ROUTER_KLS).tolist()
     parameters = sum(tensor.size for tensor in own.values())
     return Router(own, RouterReport(parameters=parameters, initial_kl=initial, distilled_kl=distilled))

@@ -6,7 +6,6 @@ rounded. So it makes up for pruned neurons, and for the rounding of everything b
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,153 +13,161 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.layers import HeadSpec, LayerSpec, ProjectionSpec
+from dsa_edge.description.block import Block
+from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
-from dsa_edge.description.weights import GROUP, WeightFormat, pack_codes, pack_table
+from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_codes, pack_table
 from dsa_edge.export.compression.gptq import gptq
-from dsa_edge.export.compression.recover import distil_ffn
+from dsa_edge.export.compression.prune import choose_neurons, recover
 from dsa_edge.export.compression.refit import Moments, refit
 from dsa_edge.export.compression.sensitivity import saliency
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
-from dsa_edge.export.model.layer import ACTIVATIONS, Layer, ffn_block
+from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Network, is_large
-from dsa_edge.export.model.packed import unpack_layer, unpack_table
+from dsa_edge.export.model.packed import unpack_block, unpack_table
+from dsa_edge.export.recipe import Recipe
 from dsa_edge.progress import Progress
 
 TABLE_PIECE = 1 << 25  # weights
 
 
 class _Stream:
-    """A run of the model that pauses after each projection: the residual stream and that product, for each window."""
+    """A run of the model that pauses after each projection: the residual stream and its outputs, for each window."""
 
-    def __init__(self, embedded: Tensor, pictured: Sequence[Tensor] = ()) -> None:
-        self.hidden = self.outputs = [*embedded.split(1), *pictured]
+    def __init__(self, embedded: Tensor, multimodal: Sequence[Tensor]) -> None:
+        self.hidden = self.outputs = [*embedded.split(1), *multimodal]
         self.texts = len(embedded)
 
-    def feed(self, layer: Layer, name: str) -> list[Tensor]:
-        inputs = [layer.feed(name, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
+    def feed(self, module: BlockModule, projection: Projection) -> list[Tensor]:
+        inputs = [module.inputs(projection, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
         self.outputs = []
         return inputs
 
-    def project(self, layer: Layer, name: str, linear: Linear, inputs: list[Tensor]) -> None:
+    def project(self, module: BlockModule, projection: Projection, linear: Linear, inputs: list[Tensor]) -> None:
         self.outputs = [linear(x) for x in inputs]
-        self.hidden = [layer.join(name, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
+        self.hidden = [module.join(projection, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
 
-    def advance(self, layer: Layer, *names: str) -> None:
-        for name in names:
-            self.project(layer, name, layer.projections[name], self.feed(layer, name))
+    def advance(self, module: BlockModule, *projections: Projection) -> None:
+        for projection in projections:
+            self.project(module, projection, module.linears[projection.name], self.feed(module, projection))
 
 
 def compress(
     network: Network,
     windows: Tensor,
+    multimodal: Sequence[Tensor],
     scores: Tensors,
-    neurons: list[Tensor],
-    recovery_steps: int,
+    groups: int,
+    recipe: Recipe,
     journal: Journal,
     progress: Progress,
-    form: WeightFormat,
-    pictured: Sequence[Tensor] = (),
 ) -> tuple[Architecture, Tensors]:
-    """The description of the compressed model, and its tensors but for the router's and the vision encoder's.
+    """Returns the compressed model, with so many `groups` of neurons, but without its router and its vision encoder.
 
-    `pictured` are further windows, which have images, as [1, rows, hidden] embeddings.
+    `multimodal` are further windows, which have images, as [1, rows, hidden] embeddings.
     """
-    shape = network.shape.model_copy(update={"ffn": [len(kept) for kept in neurons], "weight_format": form})
-    tensors, head = _table("embedding", network.embedding), shape.head
-    source = _Stream(network.embedding[windows], pictured)
-    compressed = _Stream(unpack_table(tensors, "embedding", windows), pictured)
-    label = "Quantizing to INT4" if shape.ffn == network.shape.ffn else "Pruning and quantizing to INT4"
-    for index in progress.track(range(shape.layers), label):
-        layer, spec = network.layers[index], shape.layer(index)
-        tensors[spec.attention.frequencies] = to_numpy(layer.frequencies)
-        if done := journal.recall(spec.name):
-            tensors |= done
-            source.advance(layer, *spec.projections)
-            compressed.advance(unpack_layer(tensors, shape, index), *spec.projections)
-        else:
-            gradients = {name: torch.tensor(scores[f"{index}.{name}"]) for name in spec.projections}
-            packed = _LayerWork(layer, spec, gradients, source, compressed).run(neurons[index], recovery_steps)
-            tensors |= journal.keep(spec.name, prefixed(spec.name, packed))
-    if not shape.tied:
+    mlps = network.architecture.blocks_of(Mlp)
+    neurons = choose_neurons([scores[f"{block.prefix}.neurons"] for block in mlps], groups)
+    kept = dict[Block, Tensor](zip(mlps, neurons, strict=True))
+    form = WeightFormat(scale_type=recipe.scales)
+    architecture = network.architecture.with_neurons(list(map(len, neurons))).with_options(
+        format=form, head_format=form
+    )
+    tensors = _table("embedding", network.embedding)
+    source = _Stream(network.embedding[windows], multimodal)
+    compressed = _Stream(unpack_table(tensors, "embedding", windows), multimodal)
+    is_pruned = architecture.neurons != network.architecture.neurons
+    label = "Pruning and quantizing to INT4" if is_pruned else "Quantizing to INT4"
+    for index in progress.track(range(architecture.layers), label):
+        for module, block in zip(network.layers[index].blocks, architecture.layer(index), strict=True):
+            stage = f"{block.prefix}.{block.kind}"
+            if done := journal.recall(stage):
+                tensors |= done
+                source.advance(module, *block.projections)
+                compressed.advance(unpack_block(tensors, architecture, block), *block.projections)
+            else:
+                work = _BlockWork(module, block, scores, source, compressed)
+                tensors |= journal.keep(stage, work.run(kept.get(module.block), recipe.recovery_steps))
+    head = architecture.head
+    if not architecture.tied:
         tensors |= _table(head.table, network.head)
     for _ in progress.track(range(1), "Quantizing the head"):
         moments = Moments.of([network.head_inputs(hidden) for hidden in compressed.hidden[: compressed.texts]])
-        runs = _token_runs(head.vocabulary, head.hidden) if is_large(network.shape) else [slice(None)]
+        runs = _token_runs(head.vocabulary, head.hidden) if is_large(network.architecture) else [slice(None)]
         tensors |= prefixed(head.name, _quantize_scan(tensors, head, moments, runs))
-    return shape, {**tensors, f"{head.name}.norm": to_numpy(network.norm)}
+    return architecture, tensors | {f"{head.name}.norm": to_numpy(network.norm)}
 
 
-class _LayerWork:
-    """Takes both streams through one layer of the source, and on the way packs it as `spec` describes."""
+class _BlockWork:
+    """Takes both streams through one module of the source, and on the way packs it as `block` describes."""
 
     def __init__(
-        self, layer: Layer, spec: LayerSpec, gradients: dict[str, Tensor], source: _Stream, compressed: _Stream
+        self, module: BlockModule, block: Block, scores: Tensors, source: _Stream, compressed: _Stream
     ) -> None:
-        self._layer, self._spec, self._gradients = layer, spec, gradients
-        self._source, self._compressed = source, compressed
-        self._tensors: Tensors = {f"{name}.norm": to_numpy(norm) for name, norm in layer.norms.items()}
-        self._tensors |= {f"{name}.post_norm": to_numpy(norm) for name, norm in layer.post_norms.items()}
-        if layer.head_norms is not None:
-            self._tensors[f"{spec.attention.name}.head_norms"] = to_numpy(layer.head_norms)
+        self._module = module
+        self._block = block
+        self._gradients = {name: torch.tensor(scores[f"{block.prefix}.{name}"]) for name in module.linears}
+        self._source = source
+        self._compressed = compressed
+        self._tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
 
-    def run(self, kept: Tensor, recovery_steps: int) -> Tensors:
-        up, down = ffn_block(self._spec)
-        for stage in self._spec.projections.values():
-            if stage == up:
-                self._ffn(up, down, kept, recovery_steps)
-            elif stage != down:
-                self._source.advance(self._layer, stage.name)
-                self._round(stage, *self._fit(stage, self._layer.projections[stage.name].weight, self._targets(stage)))
-        return self._tensors
+    def run(self, kept: Tensor | None, recovery_steps: int) -> Tensors:
+        """Returns the block's tensors by their names in a bundle. `kept` are its neurons, if it has any."""
+        if kept is not None and len(kept) < self._module.projections[-1].inputs:
+            self._prune(kept, recovery_steps)
+        else:
+            for projection in self._block.projections:
+                self._source.advance(self._module, projection)
+                weight = self._module.linears[projection.name].weight
+                self._round(projection, *self._fit(projection, weight, self._targets(projection)))
+        shared = {name: self._tensors.pop(name) for name in self._block.shared_tensors()}
+        return shared | prefixed(self._block.prefix, self._tensors)
 
-    def _ffn(self, up: ProjectionSpec, down: ProjectionSpec, kept: Tensor, recovery_steps: int) -> None:
-        """These two go together, since pruning takes a neuron's rows from one and its column from the other."""
-        layer, source = self._layer, self._source
-        up_weight, down_weight = layer.projections[up.name].weight, layer.projections[down.name].weight
-        source.advance(layer, up.name)
-        targets, pruned = source.outputs, len(kept) < down_weight.shape[1]
-        if pruned:
-            each = up.outputs // down.inputs
-            rows = (each * kept[:, None] + torch.arange(each)).flatten()
-            up_weight, targets = up_weight[rows], [y[..., rows] for y in targets]
-            down_weight, self._gradients[down.name] = down_weight[:, kept], self._gradients[down.name][kept]
-        first, moments, inputs = self._fit(up, up_weight, targets)
+    def _prune(self, kept: Tensor, recovery_steps: int) -> None:
+        """Packs a feed-forward block with only these neurons' rows of `gate_up` and columns of `down`."""
+        module = self._module
+        source = self._source
+        gate_up, down = self._block.projections
+        rows = (2 * kept[:, None] + torch.arange(2)).flatten()
+        down_weight = module.linears[down.name].weight[:, kept]
+        self._gradients[down.name] = self._gradients[down.name][kept]
+        source.advance(module, gate_up)
+        targets = [y[..., rows] for y in source.outputs]
+        first, moments, inputs = self._fit(gate_up, module.linears[gate_up.name].weight[rows], targets)
         del targets
-        source.advance(layer, down.name)
-        if pruned and recovery_steps:
-            activation, held = ACTIVATIONS[up.activation], self._compressed.hidden
-            neurons = [activation(first(x)) for x in inputs]
+        source.advance(module, down)
+        if recovery_steps:
+            neurons = [module.mix(first(x), None) for x in inputs]
             second = refit(down_weight, Moments.of(neurons, source.texts), neurons, self._targets(down))
-            join = partial(layer.join, down.name)
-            first, second = distil_ffn(first, second, inputs, held, source.hidden, recovery_steps, activation, join)
+            held = self._compressed.hidden
+            first, second = recover(module, [first, second], inputs, held, source.hidden, recovery_steps)
             down_weight = second.weight
-        self._round(up, first, moments, inputs)
+        self._round(gate_up, first, moments, inputs)
         self._round(down, *self._fit(down, down_weight, self._targets(down)))
 
-    def _targets(self, stage: ProjectionSpec) -> list[Tensor]:
-        """A projection that joins the residual stream is also to mend the error already in it.
+    def _targets(self, projection: Projection) -> list[Tensor]:
+        """Returns the outputs to fit. A projection that joins the residual stream also mends the error already in it.
 
         Behind a norm of its own it cannot, since what it adds is then not linear in its weights.
         """
-        if not stage.residual or stage.post_norm:
+        if not projection.residual or projection.post_norm:
             return self._source.outputs
         return [wanted - held for wanted, held in zip(self._source.hidden, self._compressed.hidden, strict=True)]
 
     def _fit(
-        self, stage: ProjectionSpec, weight: Tensor, targets: list[Tensor]
+        self, projection: Projection, weight: Tensor, targets: list[Tensor]
     ) -> tuple[Linear, Moments, list[Tensor]]:
-        inputs = self._compressed.feed(self._layer, stage.name)
+        inputs = self._compressed.feed(self._module, projection)
         moments = Moments.of(inputs, self._source.texts)
         return refit(weight, moments, inputs, targets), moments, inputs
 
-    def _round(self, stage: ProjectionSpec, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
-        name, packed = stage.name, quantize_linear(linear, moments, stage.format)
-        packed["saliency"] = to_numpy(saliency(linear.weight, self._gradients[name]))
-        self._tensors |= prefixed(name, packed)
-        self._compressed.project(self._layer, name, PackedLinear(self._tensors, name, stage.format), inputs)
+    def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
+        name = projection.name
+        self._tensors |= prefixed(name, quantize_linear(linear, moments, projection.format))
+        self._tensors[f"{name}.saliency"] = to_numpy(saliency(linear.weight, self._gradients[name]))
+        self._compressed.project(self._module, projection, PackedLinear(self._tensors, name, projection.format), inputs)
 
 
 def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Tensors:
@@ -173,7 +180,7 @@ def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Ten
     }
 
 
-def _quantize_scan(tensors: Tensors, head: HeadSpec, moments: Moments, runs: list[slice]) -> Tensors:
+def _quantize_scan(tensors: Tensors, head: Head, moments: Moments, runs: list[slice]) -> Tensors:
     """GPTQ rounds each output by itself, so the runs of tokens join to what the whole would give."""
     pieces = []
     for tokens in runs:

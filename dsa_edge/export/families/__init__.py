@@ -1,34 +1,21 @@
-"""The supported model families, by config.json's model_type. A new one is a subclass of LlamaConfig."""
+"""The supported model families. A new one is a module here, with a subclass of LlamaConfig that has `model_types`."""
 
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from dsa_edge.discovery import import_submodules
 from dsa_edge.errors import DsaEdgeError, explain
-from dsa_edge.export.families.gemma3 import Gemma3Config, Gemma3TextConfig
 from dsa_edge.export.families.llama import LlamaConfig
-from dsa_edge.export.families.mistral import MistralConfig
-from dsa_edge.export.families.phi3 import Phi3Config
-from dsa_edge.export.families.qwen import Qwen2Config, Qwen3Config
-from dsa_edge.export.families.qwen3_vl import Qwen3VlConfig
-from dsa_edge.export.families.smollm3 import SmolLM3Config
-from dsa_edge.export.families.smolvlm import SmolVlmConfig
 from dsa_edge.export.families.vision import PROCESSOR, VisionLanguageConfig, read_processor
 from dsa_edge.hub import read_json
 
 FAMILIES: dict[str, type[LlamaConfig]] = {
-    "llama": LlamaConfig,
-    "mistral": MistralConfig,
-    "ministral": MistralConfig,
-    "qwen2": Qwen2Config,
-    "qwen3": Qwen3Config,
-    "smollm3": SmolLM3Config,
-    "phi3": Phi3Config,
-    "gemma3_text": Gemma3TextConfig,
-    "gemma3": Gemma3Config,
-    "idefics3": SmolVlmConfig,
-    "smolvlm": SmolVlmConfig,
-    "qwen3_vl": Qwen3VlConfig,
+    model_type: family
+    for module in import_submodules(__name__)
+    for family in vars(module).values()
+    if isinstance(family, type)
+    for model_type in vars(family).get("model_types", ())
 }
 
 
@@ -44,7 +31,7 @@ def read_config(folder: Path, model: str, adapter: Path | None = None) -> LlamaC
     if family is None or not isinstance(classes, list) or not all(str(name).endswith(endings) for name in classes):
         raise DsaEdgeError(
             f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
-            f"Use a causal language model of type {', '.join(FAMILIES)}."
+            f"Use a causal language model of type {', '.join(sorted(FAMILIES))}."
         )
     if issubclass(family, VisionLanguageConfig):
         settings[PROCESSOR] = (adapter and read_processor(adapter)) or read_processor(folder)

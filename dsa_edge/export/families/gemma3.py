@@ -1,23 +1,27 @@
 """Gemma 3's text model: norms after each block, GeGLU, scaled embeddings, and sliding layers with their own RoPE."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from dsa_edge.description.layers import GluType, RopeTable
+from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import text_section
 from dsa_edge.export.families.llama import FULL, SLIDING, LlamaConfig
 from dsa_edge.export.families.rope import Rope, RopeSection, Rotation
 
 
 class Gemma3TextConfig(LlamaConfig):
-    head_norms: ClassVar[bool] = True
-    activation: ClassVar[GluType] = "geglu"
-    norms: ClassVar[dict[str, str]] = {"qkv": "input_layernorm", "gate_up": "pre_feedforward_layernorm"}
-    post_norms: ClassVar[dict[str, str]] = {"out": "post_attention_layernorm", "down": "post_feedforward_layernorm"}
-    norm_offset: ClassVar[float] = 1.0
-    tokens_without_rows: ClassVar[tuple[str, ...]] = ("<image_soft_token>",)
+    model_types = ("gemma3_text",)
+    head_norms = True
+    activation = "geglu"
+    modules = LlamaConfig.modules | {
+        "out.post_norm": "post_attention_layernorm",
+        "gate_up.norm": "pre_feedforward_layernorm",
+        "down.post_norm": "post_feedforward_layernorm",
+    }
+    norm_offset = 1.0
+    tokens_without_rows = ("<image_soft_token>",)
 
     # The published multimodal configs leave out every size that equals these.
     hidden_size: PositiveInt = 2304
@@ -84,7 +88,8 @@ class Gemma3TextConfig(LlamaConfig):
 class Gemma3Config(Gemma3TextConfig):
     """The checkpoints that also read images."""
 
-    multimodal: ClassVar[bool] = True
+    model_types = ("gemma3",)
+    multimodal = True
 
     @classmethod
     def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:

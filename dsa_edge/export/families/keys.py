@@ -8,50 +8,49 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
 
 TANH_GELU = "gelu_pytorch_tanh", "gelu_new"
-_ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": TANH_GELU}
+Neutral = dict[str, tuple[Any, ...]]  # by key, the values at which it changes nothing
 
 
-def _each(names: str, *values: Any) -> dict[str, tuple[Any, ...]]:
+def each(names: str, *values: Any) -> Neutral:
     return dict.fromkeys(names.split(), values)
 
 
 # Each key has the values, beside null, at which a model computes what Llama does.
-_NEUTRAL = {
-    **_each("swiglu_limit swiglu_alpha activation_sparsity_pattern"),
+NEUTRAL = {
+    **each("swiglu_limit swiglu_alpha activation_sparsity_pattern"),
     # Factors and limits on the embeddings, the blocks and the logits.
-    **_each("embedding_multiplier scale_emb residual_multiplier logit_scale logits_scaling lm_head_multiplier", 1),
-    **_each("attention_in_multiplier attention_out_multiplier key_multiplier output_multiplier", 1),
-    **_each("mlp_multipliers", [1, 1]),
-    **_each("attn_logit_softcapping final_logit_softcapping logits_soft_cap clip_qkv", 0),
-    **_each("scale_embedding mup_enabled attn_temperature_tuning scale_attn_by_inverse_layer_idx", False),
+    **each("embedding_multiplier scale_emb residual_multiplier logit_scale logits_scaling lm_head_multiplier", 1),
+    **each("attention_in_multiplier attention_out_multiplier key_multiplier output_multiplier", 1),
+    **each("mlp_multipliers", [1, 1]),
+    **each("attn_logit_softcapping final_logit_softcapping logits_soft_cap clip_qkv", 0),
+    **each("scale_embedding mup_enabled attn_temperature_tuning scale_attn_by_inverse_layer_idx", False),
     # The order of a layer's parts, and further parts.
-    **_each("use_parallel_residual parallel_attn use_post_norm apply_residual_connection_post_layernorm", False),
-    **_each("attn_output_gate add_cross_attention is_encoder_decoder lm_head_bias use_resampler", False),
-    **_each("num_experts num_local_experts n_routed_experts n_shared_experts num_kv_shared_layers", 0),
-    **_each("kv_lora_rank q_lora_rank qk_nope_head_dim", 0),
-    **_each("per_layer_config text_config vision_config audio_config", {}),
-    **_each("cross_attention_layers", []),
+    **each("use_parallel_residual parallel_attn use_post_norm apply_residual_connection_post_layernorm", False),
+    **each("attn_output_gate add_cross_attention is_encoder_decoder lm_head_bias use_resampler", False),
+    **each("num_experts num_local_experts n_routed_experts n_shared_experts num_kv_shared_layers", 0),
+    **each("kv_lora_rank q_lora_rank qk_nope_head_dim", 0),
+    **each("per_layer_config text_config vision_config audio_config", {}),
+    **each("cross_attention_layers", []),
     # Which keys a row attends to, and how positions are told apart.
-    **_each("use_sliding_window use_bidirectional_attention alibi use_alibi", False),
-    **_each("is_causal scale_attn_weights use_rope", True),
-    **_each("sliding_window_pattern interleaved_sliding_window layer_rope_theta"),
-    **_each("partial_rotary_factor rotary_pct rope_pct rope_ratio interpolate_factor full_attn_mod", 1),
-    **_each("rope_interleaved rope_interleave rope_traditional use_mrope use_dynamic_ntk use_logn_attn", False),
-    **_each("position_embedding_type", "rope", "rotary"),
+    **each("use_sliding_window use_bidirectional_attention alibi use_alibi", False),
+    **each("is_causal scale_attn_weights use_rope", True),
+    **each("sliding_window_pattern interleaved_sliding_window layer_rope_theta"),
+    **each("partial_rotary_factor rotary_pct rope_pct rope_ratio interpolate_factor full_attn_mod", 1),
+    **each("rope_interleaved rope_interleave rope_traditional use_mrope use_dynamic_ntk use_logn_attn", False),
+    **each("position_embedding_type", "rope", "rotary"),
     # Other code, or other weights than the plain ones.
-    **_each("auto_map quantization_config quantization compression_config"),
-    **_each("transformers_weights", "model.safetensors", "model.safetensors.index.json"),
+    **each("auto_map quantization_config quantization compression_config"),
+    **each("transformers_weights", "model.safetensors", "model.safetensors.index.json"),
 }
 
 # The same for the keys inside rope_scaling and rope_parameters.
 NEUTRAL_IN_ROPE = {
-    **_each("partial_rotary_factor attention_factor attn_factor mscale short_mscale long_mscale alpha", 1),
-    **_each("mscale_all_dim llama_4_scaling_beta mrope_interleaved interleaved", 0),
-    **_each("mrope_section xdrope_section short_factor long_factor full_attention sliding_attention"),
+    **each("partial_rotary_factor attention_factor attn_factor mscale short_mscale long_mscale alpha", 1),
+    **each("mscale_all_dim llama_4_scaling_beta mrope_interleaved interleaved", 0),
+    **each("mrope_section xdrope_section short_factor long_factor full_attention sliding_attention"),
 }
 
 # Labels, and the settings of training, of generation and of other libraries.
@@ -70,41 +69,13 @@ _HARMLESS = re.compile(
 )
 
 
-def neutral_values(
-    settings: Mapping[str, Any], shape: Architecture, theta: float, biased: set[str]
-) -> dict[str, tuple[Any, ...]]:
-    """For each key that can change the arithmetic, the values at which it does not change this model's."""
-    neutral = {
-        **_NEUTRAL,
-        **_each("hidden_act hidden_activation activation_function mlp_hidden_act", *_ACTIVATIONS[shape.activation]),
-        **_each("query_pre_attn_scalar v_head_dim qk_head_dim qk_rope_head_dim rotary_dim", shape.head_size),
-        **_each("attention_multiplier", shape.head_size**-0.5),
-        **_each("scale_depth", shape.layers**0.5),
-        **_each("dim_model_base", shape.hidden),
-        **_each("layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon", shape.norm_epsilon),
-        **_each("rope_local_base_freq rotary_emb_base", theta),
-        **_each("use_qk_norm qk_norm qk_layernorm qk_layer_norms", shape.head_norms),
-        **_each("qkv_bias use_qkv_bias", "qkv" in biased),
-        **_each("attention_out_bias", "out" in biased),
-        **_each("use_bias", bool(biased)),
-        **_each("no_rope_layers", [1] * shape.layers),  # a 1 marks a layer that has RoPE
-    }
-    # A window that holds the whole context, or an interval longer than the model, has no effect.
-    least = {"sliding_window": shape.max_context, "attention_chunk_size": shape.max_context}
-    least["no_rope_layer_interval"] = 0 if settings.get("no_rope_layers") else shape.layers + 1
-    for key, limit in least.items():
-        value = settings.get(key)
-        neutral[key] = (value,) if isinstance(value, int) and value >= limit else ()
-    return neutral
-
-
-def changes_arithmetic(settings: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> list[str]:
+def changes_arithmetic(settings: Mapping[str, Any], neutral: Neutral) -> list[str]:
     """The keys whose values are not neutral."""
     given = {key: value for key, value in settings.items() if key in neutral and value is not None}
     return [key for key, value in given.items() if not any(_same(value, other) for other in neutral[key])]
 
 
-def unknown(settings: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> list[str]:
+def unknown(settings: Mapping[str, Any], neutral: Neutral) -> list[str]:
     """The keys that are set, and of which nothing is known."""
     return [k for k, value in settings.items() if value is not None and k not in neutral and not _HARMLESS.fullmatch(k)]
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from dsa_edge.description.architecture import Architecture, LongRope
-from dsa_edge.description.layers import GluType, RopeTable
-from dsa_edge.description.weights import GROUP
+from dsa_edge.description.block import Block
+from dsa_edge.description.blocks.attention import Attention, RopeTable
+from dsa_edge.description.blocks.mlp import Mlp
+from dsa_edge.description.weights import GROUP, GluType
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.families import keys
-from dsa_edge.export.families.keys import unsupported
+from dsa_edge.export.families.keys import each, unsupported
 from dsa_edge.export.families.rope import Rope, RopeSection, Rotation
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from dsa_edge.export.model.network import Network
 
 Take: TypeAlias = Callable[[str, tuple[int, ...]], "Tensor"]  # a tensor of the checkpoint by name and shape
 FULL, SLIDING = "full_attention", "sliding_attention"  # the values of layer_types
@@ -29,13 +29,22 @@ FULL, SLIDING = "full_attention", "sliding_attention"  # the values of layer_typ
 class LlamaConfig(BaseModel, extra="allow"):
     """config.json, with the defaults that transformers applies."""
 
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)  # the values of model_type that it reads
     head_norms: ClassVar[bool] = False  # an RMSNorm on each query and each key
     multimodal: ClassVar[bool] = False  # the checkpoint has a vision encoder too
     activation: ClassVar[GluType] = "swiglu"
-    fused: ClassVar[bool] = False  # the checkpoint has one matrix for queries, keys and values, and one for gate and up
-    # The checkpoint's names for the RMSNorm before a projection, and for the one after it.
-    norms: ClassVar[dict[str, str]] = {"qkv": "input_layernorm", "gate_up": "post_attention_layernorm"}
-    post_norms: ClassVar[dict[str, str]] = {}
+    # The checkpoint's module within a layer for each projection and norm. Several are the parts of one projection.
+    modules: ClassVar[dict[str, str | tuple[str, ...]]] = {
+        "qkv.norm": "input_layernorm",
+        "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "query_norm": "self_attn.q_norm",
+        "key_norm": "self_attn.k_norm",
+        "out": "self_attn.o_proj",
+        "gate_up.norm": "post_attention_layernorm",
+        "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+        "down": "mlp.down_proj",
+    }
+    final_norm: ClassVar[str] = "model.norm"
     norm_offset: ClassVar[float] = 0.0  # is added to every norm's stored weights
     tokens_without_rows: ClassVar[tuple[str, ...]] = ()  # the tokenizer may have these though the embedding does not
 
@@ -89,54 +98,105 @@ class LlamaConfig(BaseModel, extra="allow"):
         """What multiplies attention's scores, beside the usual 1 / sqrt(head size)."""
         return 1.0
 
+    def rope_axes(self) -> list[list[bool]]:
+        """For multimodal RoPE: which pairs of channels rotate by an image token's row, and which by its column."""
+        return []
+
+    def ffn_size(self) -> int:
+        return self.intermediate_size
+
+    def mixer(self, layer: int) -> Block:
+        """Returns the block that comes before a layer's feed-forward block."""
+        window = self.window() if layer in self._sliding() else None
+        return Attention(
+            layer=layer,
+            hidden=self.hidden_size,
+            post_norm="out.post_norm" in self.modules,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_size=self.head_size,
+            head_norms=self.head_norms,
+            rope_table=self.rope_table(layer),
+            rope_axes=bool(self.rope_axes()),
+            window=window if window and window < self.max_context() else None,
+        )
+
+    def mlp(self, layer: int) -> Block:
+        return Mlp(
+            layer=layer,
+            hidden=self.hidden_size,
+            post_norm="down.post_norm" in self.modules,
+            neurons=self.ffn_size(),
+            activation=self.activation,
+        )
+
+    def own_weights(self, block: Block, take: Take) -> dict[str, "Tensor"]:
+        """Reads the `own_tensors` of a kind of block that Llama lacks. `take` goes by names within the layer."""
+        return {}
+
     def architecture(self) -> Architecture:
-        """The model's sizes, or an error that names what is not supported."""
-        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
+        """Returns the model's description, or raises an error that names what is not supported."""
+        heads = self.num_attention_heads
         for what, size, unit in (
             ("hidden_size", self.hidden_size, GROUP),
-            ("intermediate_size", self.intermediate_size, GROUP),
+            ("intermediate_size", self.ffn_size(), GROUP),
             ("head_dim", self.head_size, 16),
             ("num_attention_heads x head_dim", heads * self.head_size, GROUP),
-            ("num_attention_heads", heads, kv_heads),
+            ("num_attention_heads", heads, self.num_key_value_heads or heads),
         ):
             if size % unit or not size:
                 raise unsupported(f"{what} = {size} (it must be a multiple of {unit})")
-        context, window, sliding = self.max_context(), self.window(), self._sliding()
-        tables = {index: self.rope_table(index) for index in range(self.num_hidden_layers)}
-        shape = Architecture(
+        layers = range(self.num_hidden_layers)
+        architecture = Architecture(
             hidden=self.hidden_size,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=self.head_size,
-            ffn=[self.intermediate_size] * self.num_hidden_layers,
             vocabulary=self.vocab_size,
-            max_context=context,
+            max_context=self.max_context(),
             norm_epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
-            head_norms=self.head_norms,
-            post_norms=bool(self.post_norms),
-            activation=self.activation,
-            windows=dict.fromkeys(sliding, window) if window and window < context else {},
-            rope_tables={index: table for index, table in tables.items() if table != "frequencies"},
-            long_rope=self._long_rope(set(tables.values())),
+            blocks=tuple(block for layer in layers for block in (self.mixer(layer), self.mlp(layer))),
+            long_rope=self._long_rope(set(map(self.rope_table, layers))),
         )
-        if refused := [
+        refused = [
             f"{prefix}{key} = {reprlib.repr(settings[key])}"
-            for prefix, settings, neutral in self._unread(shape)
+            for prefix, settings, neutral in self._unread()
             for key in keys.changes_arithmetic(settings, neutral)
-        ]:
+        ]
+        if refused:
             raise unsupported(" and ".join(refused))
-        return shape
+        return architecture
 
     def unknown_keys(self) -> list[str]:
-        """Those that may or may not change the arithmetic."""
-        sections = self._unread(self.architecture())
-        return [prefix + key for prefix, settings, neutral in sections for key in keys.unknown(settings, neutral)]
+        """Returns the keys that may or may not change the arithmetic."""
+        return [prefix + key for prefix, settings, neutral in self._unread() for key in keys.unknown(settings, neutral)]
 
-    def network(self, take: Take) -> "Network":
-        from dsa_edge.export.source.assembly import assemble
-
-        return assemble(self, take)
+    def neutral_values(self) -> keys.Neutral:
+        """For each key that no field reads but that can change the arithmetic, the values at which it does not."""
+        layers = self.num_hidden_layers
+        biased = self.biased()
+        activations = keys.TANH_GELU if self.activation == "geglu" else ("silu", "swish")
+        neutral = {
+            **keys.NEUTRAL,
+            **each("hidden_act hidden_activation activation_function mlp_hidden_act", *activations),
+            **each("query_pre_attn_scalar v_head_dim qk_head_dim qk_rope_head_dim rotary_dim", self.head_size),
+            **each("attention_multiplier", self.head_size**-0.5),
+            **each("scale_depth", layers**0.5),
+            **each("dim_model_base", self.hidden_size),
+            **each("layer_norm_eps layer_norm_epsilon norm_eps norm_epsilon", self.rms_norm_eps),
+            **each("rope_local_base_freq rotary_emb_base", self._rope()[1]),
+            **each("use_qk_norm qk_norm qk_layernorm qk_layer_norms", self.head_norms),
+            **each("qkv_bias use_qkv_bias", "qkv" in biased),
+            **each("attention_out_bias", "out" in biased),
+            **each("use_bias", bool(biased)),
+            **each("no_rope_layers", [1] * layers),  # a 1 marks a layer that has RoPE
+        }
+        # A window that holds the whole context, or an interval longer than the model, has no effect.
+        extra = self.model_extra or {}
+        least = dict.fromkeys(("sliding_window", "attention_chunk_size"), self.max_context())
+        least["no_rope_layer_interval"] = 0 if extra.get("no_rope_layers") else layers + 1
+        for key, limit in least.items():
+            value = extra.get(key)
+            neutral[key] = (value,) if isinstance(value, int) and value >= limit else ()
+        return neutral
 
     def _sliding(self) -> list[int]:
         if self.layer_types is None:
@@ -160,10 +220,9 @@ class LlamaConfig(BaseModel, extra="allow"):
     def _rope_sections(self) -> dict[str, Rope | None]:
         return {"rope_scaling": self.rope_scaling, "rope_parameters": self.rope_parameters}
 
-    def _unread(self, shape: Architecture) -> list[tuple[str, dict[str, Any], dict[str, tuple[Any, ...]]]]:
+    def _unread(self) -> list[tuple[str, dict[str, Any], keys.Neutral]]:
         """For the config and each section of it: a prefix, the keys that no field reads, and their neutral values."""
-        extra = self.model_extra or {}
-        sections = [("", extra, keys.neutral_values(extra, shape, self._rope()[1], self.biased()))]
+        sections = [("", self.model_extra or {}, self.neutral_values())]
         ropes = ((name, rope) for name, rope in self._rope_sections().items() if rope)
         return sections + [(f"{name}.", rope.model_extra or {}, keys.NEUTRAL_IN_ROPE) for name, rope in ropes]
 

@@ -6,6 +6,8 @@ from dsa_edge.export.families.llama import LlamaConfig
 
 
 class MistralConfig(LlamaConfig):
+    model_types = ("mistral", "ministral")
+
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     sliding_window: PositiveInt | None = 4096

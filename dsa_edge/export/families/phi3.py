@@ -1,10 +1,10 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused matrices, often with LongRoPE, and in Phi-4-mini with partial RoPE."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from dsa_edge.description.layers import RopeTable
+from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.rope import Rotation
@@ -13,7 +13,8 @@ _PUBLISHED_CODE = ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausal
 
 
 class Phi3Config(LlamaConfig):
-    fused: ClassVar[bool] = True
+    model_types = ("phi3",)
+    modules = LlamaConfig.modules | {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"}
 
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt | None = 4096

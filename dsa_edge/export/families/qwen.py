@@ -1,7 +1,6 @@
 """Qwen2 and 2.5: Llama with biases on queries, keys and values. Qwen3: with a norm on each head instead."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -23,10 +22,13 @@ class _QwenConfig(LlamaConfig):
 
 
 class Qwen2Config(_QwenConfig):
+    model_types = ("qwen2",)
+
     def biased(self) -> set[str]:
         return {"qkv"}
 
 
 class Qwen3Config(_QwenConfig):
-    head_norms: ClassVar[bool] = True
+    model_types = ("qwen3",)
+    head_norms = True
     head_dim: PositiveInt | None = 128

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.vision import WholeImage
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.vision import Channels, EncoderSizes, ProcessorSettings, VisionLanguageConfig
@@ -42,8 +41,9 @@ class _Processor(ProcessorSettings):
 
 
 class Qwen3VlConfig(VisionLanguageConfig):
-    head_norms: ClassVar[bool] = True
-    text_types: ClassVar[tuple[str, ...]] = ("qwen3_vl_text",)
+    model_types = ("qwen3_vl",)
+    head_norms = True
+    text_types = ("qwen3_vl_text",)
     encoder_names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "positions": "model.visual.pos_embed",
         "patches": "model.visual.patch_embed.proj",
@@ -78,9 +78,6 @@ class Qwen3VlConfig(VisionLanguageConfig):
                 settings |= {"mrope_section": section["mrope_section"]} if "mrope_section" in section else {}
                 settings[name] = {key: value for key, value in section.items() if not key.startswith("mrope_")}
         return settings
-
-    def architecture(self) -> Architecture:
-        return super().architecture().model_copy(update={"rope_axes": True})
 
     def rope_axes(self) -> list[list[bool]]:
         """Time, row and column take the pairs in turn, until the last two have had their shares."""

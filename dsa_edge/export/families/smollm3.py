@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 from pydantic import Field, PositiveInt
 
-from dsa_edge.description.layers import RopeTable
+from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.rope import Rotation
 
 
 class SmolLM3Config(LlamaConfig):
+    model_types = ("smollm3",)
+
     num_key_value_heads: PositiveInt | None = 4
     max_position_embeddings: PositiveInt = 32768
     tie_word_embeddings: bool = True

@@ -29,8 +29,9 @@ class _Processor(ProcessorSettings):
 
 
 class SmolVlmConfig(VisionLanguageConfig):
-    text_types: ClassVar[tuple[str, ...]] = ("llama",)
-    own_keys: ClassVar[tuple[str, ...]] = ("scale_factor",)
+    model_types = ("idefics3", "smolvlm")
+    text_types = ("llama",)
+    own_keys = ("scale_factor",)
     encoder_names: ClassVar[dict[str, str | tuple[str, ...]]] = {
         "positions": "model.vision_model.embeddings.position_embedding",
         "patches": "model.vision_model.embeddings.patch_embedding",

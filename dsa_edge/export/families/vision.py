@@ -93,10 +93,6 @@ class VisionLanguageConfig(LlamaConfig):
         others = {key: value for key, value in settings.items() if key not in {*cls.model_fields, "text_config"}}
         return others | text | {key: value for key, value in settings.items() if key in outer}
 
-    def rope_axes(self) -> list[list[bool]]:
-        """Where RoPE has three axes: for an image token's row and for its column, the pairs that turn by it."""
-        return []
-
     def encoder_theta(self) -> float | None:
         """The base of the encoder's own RoPE, if it has one."""
         return None

@@ -1,12 +1,10 @@
-"""The gate, which drops a projection's small inputs, and the learned one that bypasses an FFN block."""
+"""The gate, which drops a projection's small inputs, and counts the weights that are read."""
 
 from collections.abc import Collection, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-
-from dsa_edge.description.tensors import Tensors
 
 _SOFTNESS = 0.25  # the width of the surrogate's step, in the logarithm of a score
 _TINY = 1e-30  # keeps that logarithm finite
@@ -81,20 +79,3 @@ def _surrogate(scores: Tensor, threshold: Tensor) -> Tensor:
     """A threshold of 0 keeps everything, whatever the scores are."""
     soft = torch.sigmoid((scores.clamp_min(_TINY).log() - threshold.clamp_min(_TINY).log()) / _SOFTNESS)
     return torch.where(threshold > 0, soft, 1)
-
-
-class BypassGate(nn.Module):
-    """From a block's normed inputs, predicts the logarithm of what skipping it would cost, as the operator does."""
-
-    first: Tensor
-    first_bias: Tensor
-    second: Tensor
-
-    def __init__(self, tensors: Tensors, name: str) -> None:
-        super().__init__()
-        for part in ("first", "first_bias", "second"):
-            self.register_buffer(part, torch.tensor(tensors[f"{name}.{part}"]))
-
-    def forward(self, normed: Tensor) -> Tensor:
-        units = functional.relu(functional.linear(normed, self.first.to(normed.dtype), self.first_bias))
-        return units @ self.second[:-1] + self.second[-1]

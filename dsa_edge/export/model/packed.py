@@ -1,6 +1,6 @@
 """A bundle's tensors as torch modules and back, so that later stages see the model that will ship, and can train it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Literal, TypeAlias, cast, get_args
 
@@ -10,13 +10,12 @@ from torch.nn import functional
 
 from dsa_edge.description import weights
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.layers import BypassSpec
+from dsa_edge.description.block import Block
 from dsa_edge.description.tensors import Tensors, prefixed
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.model.gate import BypassGate
-from dsa_edge.export.model.layer import Layer
+from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.linear import PackedLinear
-from dsa_edge.export.model.network import Network, OnDemand
+from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
 
 Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
 
@@ -27,22 +26,20 @@ def unpack_table(tensors: Tensors, name: str, tokens: Tensor | slice = slice(Non
     return torch.as_tensor(weights.unpack_table(tensors[f"{name}.rows"][at], tensors[f"{name}.row_scales"][at]))
 
 
-def unpack_layer(tensors: Tensors, shape: Architecture, index: int) -> Layer:
-    spec = shape.layer(index)
-    norms, post_norms, projections, head_norms, bypass = {}, {}, {}, None, None
-    for name, stage in spec.projections.items():
-        projections[name] = PackedLinear(tensors, f"{spec.name}.{name}", stage.format)
-        if stage.norm:
-            norms[name] = torch.tensor(tensors[f"{spec.name}.{name}.norm"])
-        if stage.post_norm:
-            post_norms[name] = torch.tensor(tensors[f"{spec.name}.{name}.post_norm"])
-    if spec.attention.head_norms:
-        head_norms = torch.tensor(tensors[f"{spec.name}.{spec.attention.name}.head_norms"])
-    for gate in spec.stages:
-        if isinstance(gate, BypassSpec):
-            bypass = BypassGate(tensors, f"{spec.name}.{gate.name}")
-    frequencies = torch.tensor(tensors[spec.attention.frequencies])
-    return Layer(shape, frequencies, norms, projections, head_norms, index, bypass, post_norms)
+def unpack_block(tensors: Tensors, architecture: Architecture, block: Block) -> BlockModule:
+    """Makes the module of a block. It has no use for a router, so `tensors` need not have one."""
+    names = {name: name for name in block.shared_tensors()}
+    names |= {name: f"{block.prefix}.{name}" for name, spec in block.own_tensors().items() if spec.role != "router"}
+    linears = {}
+    for projection in block.projections:
+        linears[projection.name] = PackedLinear(tensors, f"{block.prefix}.{projection.name}", projection.format)
+        names |= {name: f"{block.prefix}.{name}" for name, spec in projection.tensors().items() if spec.role == "norm"}
+    others = {name: torch.tensor(tensors[stored]) for name, stored in names.items()}
+    return module_type(block)(block, architecture, linears, others)
+
+
+def unpack_layer(tensors: Tensors, architecture: Architecture, index: int) -> Layer:
+    return Layer(unpack_block(tensors, architecture, block) for block in architecture.layer(index))
 
 
 class PackedNetwork(Network):
@@ -51,12 +48,12 @@ class PackedNetwork(Network):
     Layers are unpacked as they are used, until `unfreeze` makes them submodules.
     """
 
-    def __init__(self, tensors: Tensors, shape: Architecture) -> None:
+    def __init__(self, tensors: Tensors, architecture: Architecture) -> None:
         embedding = unpack_table(tensors, "embedding")
-        head = embedding if shape.tied else unpack_table(tensors, shape.head.table)
-        layers = OnDemand(shape.layers, partial(unpack_layer, tensors, shape))
-        super().__init__(shape, embedding, layers, torch.tensor(tensors[f"{shape.head.name}.norm"]), head)
-        self.scan = PackedLinear(tensors, shape.head.name, shape.head.format)  # the head's INT4 copy
+        head = embedding if architecture.tied else unpack_table(tensors, architecture.head.table)
+        layers = OnDemand(architecture.layers, partial(unpack_layer, tensors, architecture))
+        super().__init__(architecture, embedding, layers, torch.tensor(tensors[f"{architecture.head.name}.norm"]), head)
+        self.scan = PackedLinear(tensors, architecture.head.name, architecture.head.format)  # the head's INT4 copy
         self._stored = tensors
 
     def head_scores(self, hidden: Tensor) -> Tensor:
@@ -67,8 +64,8 @@ class PackedNetwork(Network):
     def two_stage_logits(self, hidden: Tensor, head_threshold: float = 0.0) -> Tensor:
         """[rows, hidden] to logits as the Head operator gives them: the scan's, but each bucket's best in INT8."""
         centred = self.scan.centre(self.head_inputs(hidden)) * (self.head_scores(hidden) >= head_threshold)
-        logits = self.scan.product(centred)[:, : self.shape.vocabulary]
-        best = best_of_buckets(logits.detach(), self.shape.head.buckets)
+        logits = self.scan.product(centred)[:, : self.architecture.vocabulary]
+        best = best_of_buckets(logits.detach(), self.architecture.head.buckets)
         return logits.scatter_(1, best, self.logits(hidden).gather(1, best))  # no gradient needs the scan's product
 
     def unfreeze(self, kinds: Collection[Trainable] = get_args(Trainable)) -> dict[Trainable, list[nn.Parameter]]:
@@ -79,24 +76,34 @@ class PackedNetwork(Network):
         """
         self.layers = cast(list[Layer], nn.ModuleList(self.layers))
         parameters: dict[Trainable, list[nn.Parameter]] = {kind: [] for kind in kinds}
-        for layer in self.layers:
-            for name, linear in _packed(layer).items():
-                linear.prepare_training()
-                for kind, found in parameters.items():
-                    if kind != "norm":
-                        found.append(linear.unfreeze(kind))
-                    elif name in layer.norms:
-                        found.append(layer.norms[name].requires_grad_())
+        for _, linear, norm in self._projections():
+            linear.prepare_training()
+            for kind, found in parameters.items():
+                if kind != "norm":
+                    found.append(linear.unfreeze(kind))
+                elif norm is not None:
+                    found.append(cast(nn.Parameter, norm.requires_grad_()))
         return parameters
 
     def tensors(self) -> Tensors:
-        """The tensors that it was made from, with the projections' as they now are."""
+        """Returns the tensors that it was made from, with the projections' as they now are."""
         tensors = dict(self._stored)
-        for layer in self.layers:
-            for name, linear in _packed(layer).items():
-                norm = {"norm": to_numpy(layer.norms[name].clone())} if name in layer.norms else {}
-                tensors |= prefixed(f"{layer.spec.name}.{name}", linear.tensors() | norm)
+        for name, linear, norm in self._projections():
+            tensors |= prefixed(name, linear.tensors())
+            if norm is not None:
+                tensors[f"{name}.norm"] = to_numpy(norm.clone())
         return tensors
+
+    def _projections(self) -> Iterator[tuple[str, PackedLinear, Tensor | None]]:
+        """Yields each projection's name, its module, and the weights of the norm before it."""
+        for layer in self.layers:
+            for module in layer.blocks:
+                for name, linear in module.linears.items():
+                    yield (
+                        f"{module.block.prefix}.{name}",
+                        cast(PackedLinear, linear),
+                        module.weights.get(f"{name}.norm"),
+                    )
 
 
 def best_of_buckets(logits: Tensor, buckets: int) -> Tensor:
@@ -104,7 +111,3 @@ def best_of_buckets(logits: Tensor, buckets: int) -> Tensor:
     padded = functional.pad(logits, (0, -logits.shape[1] % buckets), value=-torch.inf)
     places = padded.view(len(logits), -1, buckets).max(dim=1).indices
     return places * buckets + torch.arange(buckets, device=logits.device)
-
-
-def _packed(layer: Layer) -> dict[str, PackedLinear]:
-    return {name: cast(PackedLinear, layer.projections[name]) for name in layer.spec.projections}

@@ -15,9 +15,9 @@ from dsa_edge.progress import Progress
 class Simulation:
     """A change to a layer's entries in `tensors` holds from the next run on."""
 
-    def __init__(self, tensors: Tensors, shape: Architecture, progress: Progress) -> None:
-        self.tensors, self.shape, self._progress = tensors, shape, progress
-        self._network = PackedNetwork(tensors, shape)
+    def __init__(self, tensors: Tensors, architecture: Architecture, progress: Progress) -> None:
+        self.tensors, self.architecture, self._progress = tensors, architecture, progress
+        self._network = PackedNetwork(tensors, architecture)
 
     def run(self, windows: Tensor, gates: Sequence[Gate], label: str) -> None:
         """Each gate gets a run of its own over the windows. Position 0 is not gated, and not counted."""

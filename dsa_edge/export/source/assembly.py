@@ -1,8 +1,9 @@
-"""From a checkpoint's tensors to the torch module.
+"""From a checkpoint's tensors to the torch model.
 
 What a family does with constants is folded into its weights here, so that no operator needs to know of it.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,79 +11,123 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.layers import ProjectionSpec
+from dsa_edge.description.block import Block
+from dsa_edge.description.blocks.attention import ROPE_AXES, Attention
+from dsa_edge.description.weights import Projection
 from dsa_edge.export.families.llama import LlamaConfig, Take
 from dsa_edge.export.families.rope import Rotation
-from dsa_edge.export.model.layer import Layer
+from dsa_edge.export.model.block import BlockModule
+from dsa_edge.export.model.blocks.attention import HEAD_NORMS
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.network import Network, OnDemand
-
-_FUSED = {"qkv": "self_attn.qkv", "gate_up": "mlp.gate_up"}
+from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
 
 
 def assemble(config: LlamaConfig, take: Take) -> Network:
-    """A tied head shares the scaled embedding, so the last norm divides by that scale again."""
-    shape, scale = config.architecture(), config.embedding_scale()
-    table = (shape.vocabulary, shape.hidden)
-    embedding = take("model.embed_tokens.weight", table).mul_(scale)
-    norm = (take("model.norm.weight", (shape.hidden,)) + config.norm_offset) / (scale if shape.tied else 1)
-    layers = OnDemand(shape.layers, partial(_layer, config, take, shape))
-    return Network(shape, embedding, layers, norm, embedding if shape.tied else take("lm_head.weight", table))
+    """Builds the FP32 model, whose layers are read when they are used."""
+    architecture = config.architecture()
+    table = architecture.vocabulary, architecture.hidden
+    embedding = take("model.embed_tokens.weight", table).mul_(config.embedding_scale())
+    norm = take(f"{config.final_norm}.weight", (architecture.hidden,)) + config.norm_offset
+    if architecture.tied:  # the head shares the scaled embedding, so the last norm divides by that scale again
+        norm /= config.embedding_scale()
+    head = embedding if architecture.tied else take("lm_head.weight", table)
+
+    def layer(index: int) -> Layer:
+        return Layer(_BlockReader(config, take, block).module(architecture) for block in architecture.layer(index))
+
+    return Network(architecture, embedding, OnDemand(architecture.layers, layer), norm, head)
 
 
-def _layer(config: LlamaConfig, take: Take, shape: Architecture, index: int) -> Layer:
-    spec, hidden, ffn, kv = shape.layer(index), shape.hidden, shape.ffn[index], shape.kv_heads * shape.head_size
-    rotation = config.rotation(config.rope_table(index))
-    order, gains = torch.tensor(rotation.channel_order(shape.head_size)), _query_gains(config, rotation)
-    sources = {  # the checkpoint's matrices in each projection, and their rows
-        "qkv": {"self_attn.q": shape.heads * shape.head_size, "self_attn.k": kv, "self_attn.v": kv},
-        "out": {"self_attn.o": hidden},
-        "gate_up": {"mlp.gate": ffn, "mlp.up": ffn},
-        "down": {"mlp.down": hidden},
-    }
+def within_fp16(network: Network, window: Tensor) -> Network:
+    """Returns the same model, with every block's state well within FP16 on this window. BF16's range is far wider.
 
-    def part(name: str, *size: int) -> Tensor:
-        return take(f"model.layers.{index}.{name}", size)
+    The projections need no such care, since their kernels scale each run of inputs themselves.
+    """
+    hidden = network.embedding[window][None]
+    factors = {}
+    for layer in network.layers:
+        for module in layer.blocks:
+            factors[module.block] = module.fp16_factors(hidden)
+            hidden = module(hidden)
 
-    def norm(name: str, size: int = hidden) -> Tensor:
-        return part(f"{name}.weight", size) + config.norm_offset
+    def rescaled(index: int) -> Layer:
+        return Layer(module.rescaled(factors[module.block]) for module in network.layers[index].blocks)
 
-    def joined(stage: ProjectionSpec, kind: str, *columns: int) -> Tensor:
-        """Before an activation, a neuron's rows are neighbours."""
-        rows = sources[stage.name]
-        if config.fused and stage.name in _FUSED:
-            pieces = list(part(f"{_FUSED[stage.name]}_proj.{kind}", stage.outputs, *columns).split(list(rows.values())))
-        else:
-            pieces = [part(f"{name}_proj.{kind}", count, *columns) for name, count in rows.items()]
-        if stage.name == "qkv":
-            queries, keys = (piece.view(-1, shape.head_size, piece[0].numel()) for piece in pieces[:2])
-            queries = queries if spec.attention.head_norms else queries.mul_(gains[:, None])
-            pieces[:2] = (heads[:, order].reshape(-1, *columns) for heads in (queries, keys))
-        return torch.cat(pieces) if stage.activation == "none" else torch.stack(pieces, dim=1).flatten(0, 1)
+    return replace(network, layers=OnDemand(len(network.layers), rescaled))
 
-    projections, head_norms = {}, None
-    for name, stage in spec.projections.items():
-        weight = joined(stage, "weight", stage.inputs)
-        projections[name] = Linear(weight, bias=joined(stage, "bias") if name in config.biased() else None)
-    if spec.attention.head_norms:
-        of_queries, of_keys = (norm(f"self_attn.{name}_norm", shape.head_size) for name in "qk")
-        head_norms = torch.stack([of_queries * gains, of_keys])[:, order]
-    before, after = ({name: norm(own) for name, own in names.items()} for names in (config.norms, config.post_norms))
-    frequencies = _frequencies(rotation, shape.head_size)
-    return Layer(shape, frequencies, before, projections, head_norms, index, post_norms=after)
+
+class _BlockReader:
+    def __init__(self, config: LlamaConfig, take: Take, block: Block) -> None:
+        self._config = config
+        self._block = block
+        self._take: Take = lambda name, shape: take(f"model.layers.{block.layer}.{name}", shape)
+
+    def module(self, architecture: Architecture) -> BlockModule:
+        block = self._block
+        weights = self._config.own_weights(block, self._take)
+        if isinstance(block, Attention):
+            weights |= self._attention_weights(block)
+        linears = {}
+        for projection in block.projections:
+            read = partial(self._read, projection)
+            bias = read("bias") if projection.name in self._config.biased() else None
+            linears[projection.name] = Linear(read("weight", projection.inputs), bias=bias)
+            for name, spec in projection.tensors().items():
+                if spec.role == "norm":
+                    weights[name] = self._norm(name, *spec.shape)
+        return module_type(block)(block, architecture, linears, weights)
+
+    def _norm(self, name: str, size: int) -> Tensor:
+        return self._take(f"{self._config.modules[name]}.weight", (size,)) + self._config.norm_offset
+
+    def _read(self, projection: Projection, kind: str, *columns: int) -> Tensor:
+        """Returns a projection's "weight" or "bias". Before an activation, a neuron's two rows are neighbours."""
+        block = self._block
+        if projection.activation != "none":
+            halves = self._pieces(projection, kind, [projection.outputs // 2] * 2, columns)
+            return torch.stack(halves, dim=1).flatten(0, 1)
+        if isinstance(block, Attention) and projection.name == "qkv":
+            sizes = [heads * block.head_size for heads in (block.heads, block.kv_heads, block.kv_heads)]
+            queries, keys, values = self._pieces(projection, kind, sizes, columns)
+            gains, order = self._rope_folds(block)
+            queries, keys = (x.view(-1, block.head_size, x[0].numel()) for x in (queries, keys))
+            if not block.head_norms:
+                queries.mul_(gains[:, None])
+            return torch.cat([queries[:, order].reshape(-1, *columns), keys[:, order].reshape(-1, *columns), values])
+        return self._pieces(projection, kind, [projection.outputs], columns)[0]
+
+    def _pieces(self, projection: Projection, kind: str, sizes: list[int], columns: tuple[int, ...]) -> list[Tensor]:
+        """Reads runs of rows of these sizes, from one fused module of the checkpoint or from one module for each."""
+        names = self._config.modules[projection.name]
+        if isinstance(names, str):
+            return list(self._take(f"{names}.{kind}", (projection.outputs, *columns)).split(sizes))
+        return [self._take(f"{name}.{kind}", (size, *columns)) for name, size in zip(names, sizes, strict=True)]
+
+    def _attention_weights(self, block: Attention) -> dict[str, Tensor]:
+        weights = {block.frequencies: _frequencies(self._config.rotation(block.rope_table), block.head_size)}
+        if block.rope_axes:
+            weights[ROPE_AXES] = torch.tensor(self._config.rope_axes()).float()
+        if block.head_norms:
+            gains, order = self._rope_folds(block)
+            norms = [self._norm("query_norm", block.head_size) * gains, self._norm("key_norm", block.head_size)]
+            weights[HEAD_NORMS] = torch.stack(norms)[:, order]
+        return weights
+
+    def _rope_folds(self, block: Attention) -> tuple[Tensor, Tensor]:
+        """Returns a factor for each channel of a query, and the order of a head's channels.
+
+        The queries take the keys' share of RoPE's gain too, which gives the same scores.
+        """
+        rotation = self._config.rotation(block.rope_table)
+        gains = torch.full((block.head_size,), self._config.query_scale())
+        gains[: rotation.channels] *= rotation.gain**2
+        return gains, torch.tensor(rotation.channel_order(block.head_size))
 
 
 def _frequencies(rotation: Rotation, head_size: int) -> Tensor:
-    """Radians per position for each pair of channels, in FP32 as transformers has them. An unturned pair has 0."""
+    """Returns radians per position for each pair of channels, in FP32 as transformers has them, or 0 without RoPE."""
     plain: Tensor = 1 / rotation.theta ** (torch.arange(0, rotation.channels, 2).float() / rotation.channels)
     slowed = plain / (torch.tensor(rotation.slowdown) if isinstance(rotation.slowdown, list) else rotation.slowdown)
     if rotation.kept:
         slowed = torch.lerp(slowed, plain, torch.as_tensor(rotation.kept(plain)).float().clamp(0, 1))
     return functional.pad(slowed, (0, head_size // 2 - len(slowed)))
-
-
-def _query_gains(config: LlamaConfig, rotation: Rotation) -> Tensor:
-    """A factor for each channel. The queries take the keys' share of RoPE's gain too, which gives the same scores."""
-    gains = torch.full((config.head_size,), config.query_scale())
-    gains[: rotation.channels] *= rotation.gain**2
-    return gains

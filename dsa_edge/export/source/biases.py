@@ -8,9 +8,7 @@ outputs than inputs, so another matrix does not span it.
 import torch
 from torch import Tensor
 
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Tensors
-from dsa_edge.export.model.layer import attention_block
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network
 
@@ -18,25 +16,25 @@ MAX_MISFIT = 1e-3  # as a share of the bias. FP32 gives about 1e-7, and an expor
 _SPARE_ROWS = 256  # that are used beyond the number of inputs
 
 
-def bias_misfit(tensors: Tensors, shape: Architecture, source: Network) -> float:
+def bias_misfit(tensors: Tensors, source: Network) -> float:
     """Returns the largest share of any such bias that the source's matrix cannot give. Pruned ones are passed over."""
     misfits = []
     for layer in source.layers:
-        spec = shape.layer(layer.spec.index)
-        for name, stage in spec.projections.items():
-            linear = layer.projections[name]
-            if stage.residual or stage.outputs != len(linear.weight):
-                continue
-            bias = torch.tensor(tensors[f"{spec.name}.{name}.bias"])
-            if stage == attention_block(spec)[0]:
-                bias = _unscaled(bias, linear(torch.tensor(tensors[f"{spec.name}.{name}.mean"]).float()), shape)
-            misfits.append(_misfit(linear, bias))
+        for module in layer.blocks:
+            for projection in module.projections:
+                name = f"{module.block.prefix}.{projection.name}"
+                linear = module.linears[projection.name]
+                bias = torch.tensor(tensors[f"{name}.bias"])
+                if projection.residual or len(bias) != projection.outputs:
+                    continue
+                if sizes := module.rescaled_outputs().get(projection.name):
+                    bias = _unscaled(bias, linear(torch.tensor(tensors[f"{name}.mean"]).float()), sizes)
+                misfits.append(_misfit(linear, bias))
     return max(misfits)
 
 
-def _unscaled(bias: Tensor, estimate: Tensor, shape: Architecture) -> Tensor:
-    """Takes out the powers of two by which `within_fp16` may have scaled the queries, the keys and the values."""
-    sizes = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+def _unscaled(bias: Tensor, estimate: Tensor, sizes: list[int]) -> Tensor:
+    """Takes out the powers of two by which `within_fp16` may have scaled runs of outputs of these sizes."""
     parts = zip(bias.split(sizes), estimate.split(sizes), strict=True)
     return torch.cat([part * (like.norm() / part.norm()).log2().round().exp2().nan_to_num(1) for part, like in parts])
 

@@ -12,10 +12,8 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows, spread_windows, windows_in
-from dsa_edge.export.model.attention import KVCache
-from dsa_edge.export.model.layer import Layer
 from dsa_edge.export.model.linear import Int8Linear
-from dsa_edge.export.model.network import Network, is_large
+from dsa_edge.export.model.network import Layer, Network, is_large, state_bytes
 from dsa_edge.export.recipe import CalibrationSettings
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -40,22 +38,22 @@ def read_calibration(
 class SamplingPlan:
     """Writing calibration text is the one stage of export that holds every layer at once."""
 
-    shape: Architecture
+    architecture: Architecture
     samples: int
     length: int  # tokens in each
 
     @property
     def in_int8(self) -> bool:
-        return is_large(self.shape)
+        return is_large(self.architecture)
 
     @property
     def batch(self) -> int:
-        fitting = CACHE_BYTES // self._cache_bytes if is_large(self.shape) else _MOST_SAMPLES
+        fitting = CACHE_BYTES // self._cache_bytes if is_large(self.architecture) else _MOST_SAMPLES
         return max(1, min(self.samples, _MOST_SAMPLES, fitting))
 
     @property
     def weight_bytes(self) -> int:
-        return self.shape.layer_weights * (1 if self.in_int8 else 4)
+        return self.architecture.layer_weights * (1 if self.in_int8 else 4)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +61,7 @@ class SamplingPlan:
 
     @property
     def _cache_bytes(self) -> int:
-        return 2 * 4 * self.shape.layers * self.shape.kv_heads * self.length * self.shape.head_size
+        return max(1, state_bytes(self.architecture, self.length, torch.float32))
 
     def write(self, network: Network, seeds: Tensor, random: torch.Generator, progress: Progress) -> Tensor:
         """Samples from the model, at temperature 1, until each seed is `length` tokens long."""
@@ -71,10 +69,10 @@ class SamplingPlan:
         return torch.cat([self._continue(whole, some, random, progress) for some in seeds.split(self.batch)])
 
     def _continue(self, network: Network, seeds: Tensor, random: torch.Generator, progress: Progress) -> Tensor:
-        room = (len(seeds), self.shape.kv_heads, self.length, self.shape.head_size)
-        caches, pieces = [KVCache(torch.empty(room), torch.empty(room)) for _ in network.layers], [seeds]
+        states = network.new_states(len(seeds), self.length)
+        pieces = [seeds]
         for _ in progress.track(range(seeds.shape[1], self.length), "Sampling calibration text"):
-            pieces.append(sample(network.logits(network(pieces[-1], caches=caches)[:, -1]), random))
+            pieces.append(sample(network.logits(network(pieces[-1], states=states)[:, -1]), random))
         return torch.cat(pieces, dim=1)
 
 
@@ -100,8 +98,8 @@ class CalibrationSet:
             held_out_tokens=self.held_out.numel(),
         )
 
-    def sampling_plan(self, shape: Architecture) -> SamplingPlan:
-        return SamplingPlan(shape, self._missing * _SAMPLES, ceil_div(self._size, _SAMPLES))
+    def sampling_plan(self, architecture: Architecture) -> SamplingPlan:
+        return SamplingPlan(architecture, self._missing * _SAMPLES, ceil_div(self._size, _SAMPLES))
 
     def fitting_windows(self, network: Network, random: torch.Generator, progress: Progress) -> Tensor:
         """int64 [windows, size], in random order."""
@@ -110,7 +108,7 @@ class CalibrationSet:
             progress.note(
                 f"The calibration text fills {len(self._real)} windows; the model writes {self._missing} more."
             )
-            samples = self.sampling_plan(network.shape).write(network, self._seeds(), random, progress)
+            samples = self.sampling_plan(network.architecture).write(network, self._seeds(), random, progress)
             windows.append(samples.view(self._missing, -1)[:, : self._size])
         joined = torch.cat(windows)
         return joined[torch.randperm(len(joined), generator=random)]
@@ -133,11 +131,16 @@ class CalibrationSet:
 
 def with_all_layers(network: Network) -> Network:
     """With all its layers at hand, so that it can write. A large model's are in INT8."""
-    return replace(network, layers=[_in_int8(layer) if is_large(network.shape) else layer for layer in network.layers])
+    return replace(
+        network, layers=[_in_int8(layer) if is_large(network.architecture) else layer for layer in network.layers]
+    )
 
 
 def _in_int8(layer: Layer) -> Layer:
-    return layer.with_projections({name: Int8Linear(layer.projections[name]) for name in layer.spec.projections})
+    return Layer(
+        module.replace(linears={name: Int8Linear(linear) for name, linear in module.linears.items()})
+        for module in layer.blocks
+    )
 
 
 def sample(logits: Tensor, random: torch.Generator) -> Tensor:

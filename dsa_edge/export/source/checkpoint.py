@@ -15,6 +15,7 @@ from dsa_edge.export.families import read_config
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
+from dsa_edge.export.source.assembly import assemble
 from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults, template_tokens
 from dsa_edge.export.source.tensors import TensorReader
 from dsa_edge.export.source.tokens import read_tokenizer, turn_ends
@@ -51,7 +52,7 @@ class Weights:
         reader = self.reader()
         if unread := reader.files_left_out():
             progress.note(f"Warning: the export leaves out {', '.join(unread)}, as transformers does.")
-        network = _merged_config(self.config, self.adapter).network(reader.take)
+        network = assemble(_merged_config(self.config, self.adapter), reader.take)
         for _ in network.layers:
             pass
         if isinstance(self.config, VisionLanguageConfig):

@@ -9,6 +9,7 @@ import torch
 from dsa_edge.bundle.manifest import Provenance, Source
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.checkpoint_weights import check_weights, other_weights
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.source_check import check_recorded_kl
@@ -24,7 +25,8 @@ from dsa_edge.hub import find_again
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_SIZES = {"hidden", "heads", "kv_heads", "head_size", "vocabulary", "tied", "norm_epsilon"}
+_SIZES = {"hidden", "vocabulary", "tied", "norm_epsilon"}
+_BLOCK_SIZES = {"kind", "layer", "heads", "kv_heads", "head_size"}
 _SAMPLE_WINDOWS = 4
 
 
@@ -65,22 +67,27 @@ def _check_tensors(facts: Provenance, tensors: Tensors, source: Network, name: s
         raise DsaEdgeError(f"{name} is not this bundle's source. Name the right one with --reference.")
     if facts.source.sha256 or facts.tuning:  # tuning moves the biases
         return
-    if not bias_misfit(tensors, facts.architecture, source) <= MAX_MISFIT:
+    if not bias_misfit(tensors, source) <= MAX_MISFIT:
         raise other_weights(name)
 
 
 def _is_alike(facts: Provenance, tensors: Tensors, source: Network) -> bool:
     """Whether they have the same sizes and RoPE, and the model's embedding is the source's, rounded."""
-    ours = facts.architecture
-    theirs = source.shape
-    if ours.layers != theirs.layers or ours.model_dump(include=_SIZES) != theirs.model_dump(include=_SIZES):
+    if _sizes(facts.architecture) != _sizes(source.architecture):
         return False
-    layer_of_table = {spec.attention.frequencies: spec.index for spec in ours.layer_specs}
-    for table, index in layer_of_table.items():
-        if not np.allclose(tensors[table], to_numpy(source.layers[index].frequencies), rtol=1e-4, atol=0):
+    layer_of_table = {name: block.layer for block in source.architecture.blocks for name in block.shared_tensors()}
+    for name, index in layer_of_table.items():
+        table = next(module.weights[name] for module in source.layers[index].blocks if name in module.weights)
+        if not np.allclose(tensors[name], to_numpy(table), rtol=1e-4, atol=0):
             return False
     errors = unpack_table(tensors, "embedding").sub_(source.embedding).abs_().amax(dim=1)
     return bool((errors <= torch.tensor(tensors["embedding.row_scales"])).all())
+
+
+def _sizes(architecture: Architecture) -> object:
+    """Returns what export does not change."""
+    blocks = [(block.model_dump(include=_BLOCK_SIZES), block.shared_tensors()) for block in architecture.blocks]
+    return architecture.model_dump(include=_SIZES), blocks
 
 
 def _dense_kl(model: Quantized, source: Network, windows: Array) -> float:

@@ -45,11 +45,11 @@ _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 def check_parity(checkpoint: Checkpoint, network: Network) -> None:
     """Fails unless `network`, and the checkpoint's vision encoder, compute what transformers does."""
     config = checkpoint.config
-    shape = network.shape
+    architecture = network.architecture
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
-    tokens = [passage_tokens(tokenizer, min(_TOKENS, shape.max_context))]
+    tokens = [passage_tokens(tokenizer, min(_TOKENS, architecture.max_context))]
     take = checkpoint.reader().take
-    side = frame_side(shape.vision) if shape.vision else 0
+    side = frame_side(architecture.vision) if architecture.vision else 0
     frame = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
 
     with _running_transformers(checkpoint):
@@ -64,7 +64,7 @@ def check_parity(checkpoint: Checkpoint, network: Network) -> None:
         hidden = network.layers[index](hidden)
     _compare(checkpoint, "logits", to_numpy(network.logits(hidden)), to_numpy(logits))
     if isinstance(config, VisionLanguageConfig) and features is not None:
-        encoder = Encoder(dict(read_encoder(config, take)), shape)
+        encoder = Encoder(dict(read_encoder(config, take)), architecture)
         _compare(checkpoint, "image features", to_numpy(encoder(frame)), to_numpy(features))
 
 
@@ -99,8 +99,10 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
     with TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(_arithmetic(read_json(folder / "config.json"))))
         config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
-    config.get_text_config().vocab_size = network.shape.vocabulary  # an adapter may have added tokens
-    kind = transformers.AutoModelForImageTextToText if network.shape.vision else transformers.AutoModelForCausalLM
+    config.get_text_config().vocab_size = network.architecture.vocabulary  # an adapter may have added tokens
+    kind = (
+        transformers.AutoModelForImageTextToText if network.architecture.vision else transformers.AutoModelForCausalLM
+    )
     # Buffers, such as RoPE's table, are computed as usual. Only parameters are made without memory.
     with nn.modules.module.register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
         model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
@@ -120,9 +122,9 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
             layer.register_forward_pre_hook(partial(fill, f"{prefix}{number}."))
             layer.register_forward_hook(_release)
     outside = [name for name, _ in model.named_parameters(remove_duplicate=False) if not name.startswith((*stacks,))]
-    shared = f"{HEAD}.weight" if network.shape.tied else None
+    shared = f"{HEAD}.weight" if network.architecture.tied else None
     fill("", model, names=[name for name in outside if name != shared])
-    if network.shape.tied:
+    if network.architecture.tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     return model
 
@@ -152,7 +154,8 @@ def _skip_later_layers(model: Any, network: Network) -> list[int]:
     seen = Counter[str]()
     chosen = []
     for index, layer in enumerate(layers):
-        kind = repr([network.shape.windows.get(index), network.shape.rope_tables.get(index), _settings(layer)])
+        blocks = [block.model_dump(exclude={"layer"}) for block in network.architecture.layer(index)]
+        kind = repr([blocks, _settings(layer)])
         seen[kind] += 1
         if seen[kind] <= _LAYERS_OF_A_KIND:
             chosen.append(index)

@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.layers import gate_units
+from dsa_edge.description.blocks import mlp
 from dsa_edge.description.tensors import Tensors, prefixed
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.model.gate import BypassGate
-from dsa_edge.export.model.layer import ffn_block
-from dsa_edge.export.model.packed import unpack_layer, unpack_table
+from dsa_edge.export.model.blocks.mlp import Mlp, bypass_cost
+from dsa_edge.export.model.packed import unpack_block, unpack_table
 from dsa_edge.progress import Progress
 
 _LEARNING_RATE = 0.01
@@ -20,31 +19,39 @@ _RIDGE = 0.05  # a gate has about as many parameters as there are calibration to
 
 
 def block_costs(
-    tensors: Tensors, shape: Architecture, windows: Tensor, progress: Progress
-) -> Iterator[tuple[int, Tensor, Tensor]]:
+    tensors: Tensors, architecture: Architecture, windows: Tensor, progress: Progress
+) -> Iterator[tuple[mlp.Mlp, Tensor, Tensor]]:
     """For each block: its normed inputs, and the logarithm of how far its output is from its mean, beside the state.
 
     Gradients would not do. They vanish for a token that the model is sure of, in every block at once, and
     skipping them all ruins it. Position 0 is left out.
     """
     states = list(unpack_table(tensors, "embedding", windows).split(1))
-    for index in progress.track(range(shape.layers), "Distilling the bypass gates"):
-        layer, inputs, costs = unpack_layer(tensors, shape, index), [], []
-        up, down = (stage.name for stage in ffn_block(layer.spec))
-        for window, hidden in enumerate(states):
-            centred: dict[str, Tensor] = {}
-            states[window] = layer(hidden, centred.setdefault)
-            change = functional.linear(centred[down], layer.projections[down].weight)
-            if layer.spec.projections[down].post_norm:
-                mean, nothing = layer.projections[down].get_buffer("bias"), torch.zeros_like(hidden)
-                change = layer.join(down, nothing, mean + change) - layer.join(down, nothing, mean)
-            costs.append((change.square().sum(dim=-1) / states[window].square().sum(dim=-1) + 1e-30).log()[0, 1:])
-            inputs.append(centred[up][0, 1:] + layer.projections[up].get_buffer("mean"))
-        yield index, torch.cat(inputs), torch.cat(costs)
+    for block in progress.track(architecture.blocks, "Distilling the bypass gates"):
+        module = unpack_block(tensors, architecture, block)
+        if not isinstance(module, Mlp):
+            states = [module(hidden) for hidden in states]
+            continue
+        states, inputs, costs = map(list, zip(*(_measure(module, hidden) for hidden in states), strict=True))
+        yield module.block, torch.cat(inputs), torch.cat(costs)
 
 
-def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torch.Generator) -> Tensors:
-    """Least squares on the logarithm."""
+def _measure(module: Mlp, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the residual stream after the block, and the normed inputs and the costs of a window's later rows."""
+    gate_up, down = module.projections
+    centred: dict[str, Tensor] = {}
+    after = module(hidden, hook=centred.setdefault)
+    change = functional.linear(centred[down.name], module.linears[down.name].weight)
+    if down.post_norm:
+        mean = module.linears[down.name].get_buffer("bias")
+        nothing = torch.zeros_like(hidden)
+        change = module.join(down, nothing, mean + change) - module.join(down, nothing, mean)
+    costs = (change.square().sum(dim=-1) / after.square().sum(dim=-1) + 1e-30).log()
+    return after, centred[gate_up.name][0, 1:] + module.linears[gate_up.name].get_buffer("mean"), costs[0, 1:]
+
+
+def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torch.Generator) -> dict[str, Tensor]:
+    """Fits a gate's weights by least squares on the logarithm of the cost."""
     centre, spread = inputs.mean(dim=0), inputs.std(dim=0) + 1e-3
     x, wanted = (inputs - centre) / spread, costs - costs.mean()
     first = 0.3 * torch.randn(units, x.shape[1], generator=random) / x.shape[1] ** 0.5
@@ -67,18 +74,12 @@ def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torc
     last = last + costs.mean()
     folded = (first / spread).half()
     parts = {"first": folded, "first_bias": first_bias - folded.float() @ centre, "second": torch.cat([second, last])}
-    return {name: to_numpy(tensor) for name, tensor in parts.items()}
-
-
-def predicted_cost(tensors: Tensors, index: int, normed: Tensor) -> Tensor:
-    """As the Bypass operator computes it."""
-    cost: Tensor = BypassGate(tensors, f"layers.{index}.bypass")(normed)
-    return cost
+    return prefixed("bypass", parts)
 
 
 def distil_gates(
     tensors: Tensors,
-    shape: Architecture,
+    architecture: Architecture,
     windows: Tensor,
     spared: int,
     steps: int,
@@ -92,8 +93,8 @@ def distil_gates(
     gates: Tensors = {}
     predictions, rows = [], spared * (windows.shape[1] - 1)
     taught = slice(rows if len(windows) >= 2 * spared else 0, None)
-    for index, inputs, costs in block_costs(tensors, shape, windows, progress):
-        gate = fit_gate(inputs[taught], costs[taught], gate_units(inputs.shape[1]), steps, random)
-        gates |= prefixed(f"layers.{index}.bypass", gate)
-        predictions.append(predicted_cost(gates, index, inputs[:rows]))
+    for block, inputs, costs in block_costs(tensors, architecture, windows, progress):
+        gate = fit_gate(inputs[taught], costs[taught], block.gate_units, steps, random)
+        gates |= prefixed(block.prefix, {name: to_numpy(weight) for name, weight in gate.items()})
+        predictions.append(bypass_cost(gate, inputs[:rows]))
     return gates, torch.stack(predictions)

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from dsa_edge.bundle.manifest import Bypass, BypassRung, Rung
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.tensors import Array
-from dsa_edge.description.weights import GROUP
+from dsa_edge.description.blocks.mlp import Mlp
+from dsa_edge.description.tensors import Array, total_bytes
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.model.layer import ffn_block
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.export.recipe import BypassSettings
@@ -29,25 +28,27 @@ _PROBED_WINDOWS, _PROBED_TOKENS = 4, 128
 _MARGIN = 0.97  # of the KL. The held-out text is short, and the best of several shares is taken
 
 
-def check_blocks(settings: BypassSettings, shape: Architecture, highest_rate: float) -> None:
-    if beyond := [block for block in (*settings.keep, *settings.skip) if block >= shape.layers]:
-        raise DsaEdgeError(f"The recipe's bypass names block {beyond[0]}. Choose from 0 to {shape.layers - 1}.")
-    if (left := 1 - _weights(shape)[list(set(settings.skip))].sum()) < highest_rate:
+def check_blocks(settings: BypassSettings, architecture: Architecture, highest_rate: float) -> None:
+    layers = _layers(architecture)
+    if beyond := [layer for layer in (*settings.keep, *settings.skip) if layer not in layers]:
+        raise DsaEdgeError(f"The recipe's bypass names block {beyond[0]}. Choose from {layers[0]} to {layers[-1]}.")
+    left = 1 - _weights(architecture)[np.isin(layers, settings.skip)].sum()
+    if left < highest_rate:
         raise DsaEdgeError(
             f"The blocks that the recipe skips leave a rate of {left:.2f}, under its rung {highest_rate}. "
             "Skip fewer, or lower the ladder."
         )
 
 
-def _weights(shape: Architecture) -> Array:
-    """Each FFN block's share of the layers' weights."""
-    sizes = [sum(stage.inputs * stage.outputs for stage in ffn_block(spec)) for spec in shape.layer_specs]
-    return np.array(sizes, np.float64) / shape.layer_weights
+def _layers(architecture: Architecture) -> list[int]:
+    """Returns the layer of each feed-forward block, by which recipes and cutoffs name it."""
+    return [block.layer for block in architecture.blocks_of(Mlp)]
 
 
-def _scales_per_code_byte(shape: Architecture) -> float:
-    one_group = shape.weight_format.tensors(GROUP, GROUP)
-    return one_group["scales"].nbytes / one_group["codes"].nbytes
+def _weights(architecture: Architecture) -> Array:
+    """Returns each feed-forward block's share of the layers' weights."""
+    sizes = [sum(p.inputs * p.outputs for p in block.projections) for block in architecture.blocks_of(Mlp)]
+    return np.array(sizes, np.float64) / architecture.layer_weights
 
 
 def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
@@ -55,13 +56,15 @@ def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
 
     The size of a change ranks the tokens of one block, but not the blocks. So each is skipped for real.
     """
-    layers, dense = model.shape.layers, Gate(0.0)
-    probes = [Gate(0.0, cutoffs=Sparsity().forcing((), [index], layers).cutoffs) for index in range(layers)]
+    layers, dense = model.architecture.layers, Gate(0.0)
+    probes = [
+        Gate(0.0, cutoffs=Sparsity().forcing((), [layer], layers).cutoffs) for layer in _layers(model.architecture)
+    ]
     model.run(windows[:_PROBED_WINDOWS, :_PROBED_TOKENS], [dense, *probes], "Skipping each block")
-    true = np.log(divergences(model, dense, probes).clip(1e-9) / _weights(model.shape))
+    true = np.log(divergences(model, dense, probes).clip(1e-9) / _weights(model.architecture))
     shifts = torch.tensor(true, dtype=torch.float32) - (costs.logsumexp(dim=1) - math.log(costs.shape[1]))
-    for index, shift in enumerate(shifts.tolist()):
-        model.tensors[f"layers.{index}.bypass.second"][-1] += shift
+    for block, shift in zip(model.architecture.blocks_of(Mlp), shifts.tolist(), strict=True):
+        model.tensors[f"{block.prefix}.bypass.second"][-1] += shift
     return costs + shifts[:, None]
 
 
@@ -95,29 +98,29 @@ class Trial:
         self, settings: BypassSettings, rates: Sequence[float], windows: Tensor, source: Network, progress: Progress
     ) -> tuple[Bypass, list[BypassRung]]:
         """Every share at every rate."""
-        shape, tensors = self.model.shape, self.model.tensors
+        architecture = self.model.architecture
+        mlps = architecture.blocks_of(Mlp)
         cliffs = {
-            spec.index
-            for spec in shape.layer_specs
-            for stage in ffn_block(spec)
-            if f"{spec.name}.{stage.name}" in self.ungated
+            block.layer for block in mlps for p in block.projections if f"{block.prefix}.{p.name}" in self.ungated
         }
-        one_gate = [array for name, array in tensors.items() if name.startswith("layers.0.bypass.")]
+        one_gate = mlps[0].own_tensors()
+        parameters = sum(math.prod(spec.shape) for spec in one_gate.values())
         keep = sorted({*settings.keep, *cliffs} - set(settings.skip))
-        template = Bypass(parameters=sum(array.size for array in one_gate), keep=keep, skip=settings.skip, ladder=[])
-        free = np.delete(to_numpy(self.costs), [*keep, *settings.skip], axis=0)
+        template = Bypass(parameters=parameters, keep=keep, skip=settings.skip, ladder=[])
+        free = to_numpy(self.costs)[~np.isin(_layers(architecture), [*keep, *settings.skip])]
         cutoffs = [float(np.quantile(free, share)) if share and free.size else NEVER for share in settings.shares]
         cases = [(rate, cutoff) for rate in rates for cutoff in cutoffs]
-        gates = self._fit([(rate, template.cutoffs(cutoff, shape.layers)) for rate, cutoff in cases])
+        gates = self._fit([(rate, template.cutoffs(cutoff, architecture.layers)) for rate, cutoff in cases])
         by_rate = [(rate, gate) for (rate, _), gate in zip(cases, gates, strict=True)]
         rising = self.ladder[::-1]
         for rate, gate in by_rate:
             gate.head_threshold = float(np.interp(rate, [r.rate for r in rising], [r.head_threshold for r in rising]))
         measured, tried = measure_gates(self.model, by_rate, windows, source, progress), []
-        gates_rate = shape.layers * sum(array.nbytes for array in one_gate) / (shape.layer_weights / 2)
+        gates_rate = len(mlps) * total_bytes(one_gate) / (architecture.layer_weights / 2)
+        scales_per_code_byte = total_bytes(mlps[0].tensors(), "scales") / total_bytes(mlps[0].tensors(), "codes")
         for (_, cutoff), gate, rung in zip(cases, gates, measured, strict=True):
-            bypassed = np.array([gate.bypassed[index] for index in range(shape.layers)])
-            unread_scales = float(bypassed @ _weights(shape)) * _scales_per_code_byte(shape)
+            bypassed = np.array([gate.bypassed[block.layer] for block in mlps])
+            unread_scales = float(bypassed @ _weights(architecture)) * scales_per_code_byte
             equal = rung.counted_rate + gates_rate - unread_scales
             plain = plain_kl(self.ladder, equal)
             used = settings.use == "always" or rung.kl < _MARGIN * plain
@@ -127,9 +130,10 @@ class Trial:
 
     def _fit(self, cases: Sequence[tuple[float, tuple[float, ...]]]) -> list[Gate]:
         """The channel gate's threshold makes up the rest of each rate."""
-        rates, weights = np.array([rate for rate, _ in cases]), _weights(self.model.shape)
+        rates, weights = np.array([rate for rate, _ in cases]), _weights(self.model.architecture)
         costs = to_numpy(self.costs)
-        left = np.array([1 - (costs < np.array(cutoffs)[:, None]).mean(axis=1) @ weights for _, cutoffs in cases])
+        layers = _layers(self.model.architecture)
+        left = np.array([1 - (costs < np.array(cutoffs)[layers, None]).mean(axis=1) @ weights for _, cutoffs in cases])
         aims = rates / left
         for remaining in range(_FIT_ROUNDS, -1, -1):
             thresholds = self.quantiles.thresholds(list(aims), self.ungated)

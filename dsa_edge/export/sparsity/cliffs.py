@@ -34,7 +34,7 @@ class _Probe(Gate):
 
 def find_cliffs(model: Simulation, windows: Tensor, threshold: float) -> list[str]:
     windows, dense = windows[:_WINDOWS, :_TOKENS], Gate(0.0)
-    names = [f"{spec.name}.{name}" for spec in model.shape.layer_specs for name in spec.projections]
+    names = list(model.architecture.projections)
     groups, found = _split(names, _FIRST_GROUPS), dict[str, float]()
     while groups:
         probes = [_Probe(threshold, group) for group in groups]

@@ -98,12 +98,12 @@ def measure_gates(
 
 def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) -> Expected:
     """What a sound back end computes for the start of the fixed passage."""
-    window = torch.tensor([passage_tokens(tokenizer, min(_EXPECTED_TOKENS, model.shape.max_context))])
+    window = torch.tensor([passage_tokens(tokenizer, min(_EXPECTED_TOKENS, model.architecture.max_context))])
     dense = Gate(0.0)
     gated = Gate(threshold)
     model.run(window, [dense, gated], "Storing expected outputs")
     log_probabilities = torch.log_softmax(model.logits(dense.hidden[0][0, -_EXPECTED_ROWS:]), dim=-1)
-    values, tokens = log_probabilities.topk(min(_EXPECTED_CHOICES, model.shape.vocabulary))
+    values, tokens = log_probabilities.topk(min(_EXPECTED_CHOICES, model.architecture.vocabulary))
     return Expected(
         tokens=window[0].tolist(),
         likeliest=tokens.tolist(),

@@ -9,12 +9,13 @@ from torch.nn import functional
 
 from dsa_edge.bundle.manifest import RouterReport
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.blocks import attention
 from dsa_edge.description.cache import POOL, RANK
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed
 from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.model.layer import Layer
-from dsa_edge.export.model.packed import unpack_layer, unpack_table
+from dsa_edge.export.model.blocks.attention import Attention
+from dsa_edge.export.model.packed import unpack_block, unpack_table
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.progress import Progress
 
@@ -47,13 +48,16 @@ class _Batch:
 class _Teacher:
     """One layer's queries and keys, replayed at any position that the model can meet."""
 
-    def __init__(self, layer: Layer, hidden: Tensor, random: torch.Generator, span: int) -> None:
+    def __init__(self, module: Attention, hidden: Tensor, random: torch.Generator, span: int) -> None:
         """A query comes last in a run of `span` positions, which the pooled router sees whole or not at all."""
+        self._module = module
+        self._random = random
         self._span = span
-        queries, keys, _ = layer.attention_inputs(hidden)
-        self._queries = queries[0].unflatten(0, (layer.shape.kv_heads, -1)) * layer.shape.head_size**-0.5
-        self._keys, self._layer, self._random = keys[0].contiguous(), layer, random
-        longest, long_rope = layer.shape.max_context, layer.shape.long_rope
+        queries, keys, _ = module.heads_of(hidden)
+        self._queries = queries[0].unflatten(0, (module.block.kv_heads, -1)) * module.block.head_size**-0.5
+        self._keys = keys[0].contiguous()
+        longest = module.architecture.max_context
+        long_rope = module.architecture.long_rope
         short = [long_rope.beyond] if long_rope and hidden.shape[1] <= long_rope.beyond < longest else []
         self._contexts = cycle([longest, *short])
 
@@ -70,34 +74,39 @@ class _Teacher:
         positions[0] = 0
         rows = torch.randint(length // 4, length, (_QUERIES,), generator=self._random) | (self._span - 1)
         return _Batch(
-            self._layer.rotate(self._queries[:, :, rows], positions[rows], context),
-            self._layer.rotate(self._keys, positions, context),
+            self._module.rotate(self._queries[:, :, rows], positions[rows], context),
+            self._module.rotate(self._keys, positions, context),
             torch.where(index > rows[:, None], _MASKED, 0.0),
         )
 
 
+def routed_blocks(architecture: Architecture) -> list[attention.Attention]:
+    return [block for block in architecture.blocks_of(attention.Attention) if block.router_tensors()]
+
+
 def distil_router(
     tensors: Tensors,
-    shape: Architecture,
+    architecture: Architecture,
     windows: Tensor,
     settings: RouterSettings,
     random: torch.Generator,
     progress: Progress,
 ) -> tuple[Tensors, RouterReport]:
     """The router of each layer that has one, and the mean of their KLs."""
-    text = _with_repeats(windows.flatten(), min(settings.length, shape.max_context) // POOL * POOL, random)
+    text = _with_repeats(windows.flatten(), min(settings.length, architecture.max_context) // POOL * POOL, random)
     hidden = unpack_table(tensors, "embedding", text)[None]
     router: Tensors = {}
     kls, pooled = torch.zeros(2), settings.kind == "pooled"
-    routed = [spec.index for spec in shape.layer_specs if spec.attention.cache.router != "none"]
-    for index in progress.track(range(max(routed, default=-1) + 1), "Distilling the router"):
-        layer = unpack_layer(tensors, shape, index)
-        if index in routed:
-            teacher = _Teacher(layer, hidden, random, POOL if pooled else 1)
+    routed = routed_blocks(architecture)
+    end = architecture.blocks.index(routed[-1]) + 1 if routed else 0
+    for block in progress.track(architecture.blocks[:end], "Distilling the router"):
+        module = unpack_block(tensors, architecture, block)
+        if isinstance(module, Attention) and block in routed:
+            teacher = _Teacher(module, hidden, random, POOL if pooled else 1)
             student = (_Pooled if pooled else _Projected)([teacher.draw() for _ in range(_SAMPLES)])
             kls += _train(student, teacher, settings.steps) / len(routed)
-            router |= prefixed(f"{layer.spec.name}.router", {name: to_numpy(w) for name, w in student.frozen().items()})
-        hidden = layer(hidden)
+            router |= prefixed(f"{block.prefix}.router", {name: to_numpy(w) for name, w in student.frozen().items()})
+        hidden = module(hidden)
     parameters = sum(tensor.size for tensor in router.values())
     return router, RouterReport(parameters=parameters, initial_kl=float(kls[0]), distilled_kl=float(kls[1]))
 

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.draft import DRAFT, PARTS
-from dsa_edge.description.layers import FREQUENCIES
+from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS, Architecture
+from dsa_edge.description.blocks.attention import FREQUENCIES
 from dsa_edge.description.tensors import Array, Tensors, ceil_div, prefixed
 from dsa_edge.description.weights import pack_codes, unpack_codes
 from dsa_edge.export.compression.compress import quantize_linear
 from dsa_edge.export.compression.refit import Moments
 from dsa_edge.export.device import computing, half_precision, to_numpy
+from dsa_edge.export.model.block import Hook, rms_norm
 from dsa_edge.export.model.draft import DraftNetwork
-from dsa_edge.export.model.layer import Tap, rms_norm
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.tuning.optimizer import Muon
 from dsa_edge.export.tuning.student import Student
@@ -49,13 +48,18 @@ class DraftTrainer:
     """The model's states cost more than the layer's own step, so each is used several times while it is held."""
 
     def __init__(
-        self, student: Student, shape: Architecture, scan: Tensors, choices: Array, batch: int, seed: int
+        self, student: Student, architecture: Architecture, scan: Tensors, choices: Array, batch: int, seed: int
     ) -> None:
         """`scan` has the model's head. `batch` is the number of windows that the student takes at once."""
-        assert shape.draft
-        self._student, self._shape, self._taps, self._batch = student, shape, shape.draft.taps, batch
+        assert architecture.draft
+        self._student, self._architecture, self._taps, self._batch = (
+            student,
+            architecture,
+            architecture.draft.taps,
+            batch,
+        )
         self._random, device = torch.Generator().manual_seed(seed), student.device
-        self._head, form = _cut_head(scan, shape, choices), shape.weight_format
+        self._head, form = _cut_head(scan, architecture, choices), architecture.head_format
         self._choices = torch.as_tensor(choices, device=device).long()
         self._exact_head = student.network.head[self._choices]
 
@@ -65,25 +69,31 @@ class DraftTrainer:
         def tensor(array: Array) -> Tensor:
             return torch.tensor(array, device=device)
 
-        stages = {"fusion": shape.draft.fusion(shape.hidden, form), **shape.draft_model.layer(0).projections}
-        projections = {}
-        for name, stage in stages.items():
-            weight = torch.randn(stage.outputs, stage.inputs, generator=self._random).to(device)
-            projections[name] = Linear((weight * (0.3 if stage.residual else 1) / stage.inputs**0.5).requires_grad_())
-        norms = {name: ones(stage.inputs).requires_grad_() for name, stage in stages.items() if stage.norm}
-        norms |= {"input": ones(PARTS * shape.hidden), "head": student.network.norm.clone().requires_grad_()}
+        linears = {}
+        norms = {}
+        for projection in (architecture.draft_fusion, *architecture.draft_model.projections.values()):
+            weight = torch.randn(projection.outputs, projection.inputs, generator=self._random).to(device)
+            weight = weight * (0.3 if projection.residual else 1) / projection.inputs**0.5
+            linears[projection.name] = Linear(weight.requires_grad_())
+            if projection.norm:
+                norms[projection.name] = ones(projection.inputs).requires_grad_()
+        norms |= {
+            "input": ones(DRAFT_PARTS * architecture.hidden),
+            "head": student.network.norm.clone().requires_grad_(),
+        }
         matrix = tensor(form.matrix(self._head, "head")).T.to(self._exact_head.dtype).contiguous()
         bias = tensor(self._head["head.bias"]).requires_grad_()
-        frequencies = _ROPE_BASE ** -(torch.arange(0, shape.head_size, 2, device=device) / shape.head_size)
+        pairs = architecture.draft_model.block_tensors()[FREQUENCIES].shape[0]
+        frequencies = _ROPE_BASE ** -(torch.arange(pairs, device=device) / pairs)
         head = Linear(matrix, tensor(self._head["head.mean"]), bias)
-        self.network = DraftNetwork(shape, frequencies, norms, projections, head)
+        self.network = DraftNetwork(architecture, frequencies, norms, linears, head)
         self._vectors = [bias, *(norm for norm in self.network.norms.values() if norm.requires_grad)]
 
     def train(self, windows: Array, progress: Progress) -> None:
         self._even_out(self.states(windows[:_FITTING_WINDOWS]))
-        size, passes = min(FULL_BATCH, self._batch * 2), Schedule.of(self._shape).draft_passes
+        size, passes = min(FULL_BATCH, self._batch * 2), Schedule.of(self._architecture).draft_passes
         steps = passes * ceil_div(len(windows), size)
-        matrices = Muon([linear.weight for linear in self.network.projections.values()])
+        matrices = Muon([linear.weight for linear in self.network.linears.values()])
         vectors, batches = torch.optim.Adam(self._vectors, betas=(0.9, 0.99)), self._batches(windows, size, passes)
         for step in progress.track(range(steps), "Training the draft layer"):
             batch = next(batches)
@@ -109,7 +119,7 @@ class DraftTrainer:
 
     def tensors(self, windows: Array) -> Tensors:
         """As a bundle stores them. GPTQ rounds the matrices, by their inputs on the first of these windows."""
-        network, form, inputs = self.network, self._shape.weight_format, defaultdict[str, list[Tensor]](list)
+        network, form, inputs = self.network, self._architecture.head_format, defaultdict[str, list[Tensor]](list)
 
         def keep(name: str, x: Tensor) -> Tensor:
             inputs[name] += x.float().split(1)
@@ -118,9 +128,9 @@ class DraftTrainer:
         batch = self.states(windows[:_FITTING_WINDOWS])
         with half_precision(self._student.device):
             list(self._guesses(batch, 2, keep))
-        tensors = self._head | {FREQUENCIES: to_numpy(network.layer.frequencies)}
+        tensors = self._head | {FREQUENCIES: to_numpy(network.frequencies)}
         tensors["head.bias"] = to_numpy(cast(Tensor, network.head.bias))
-        for name, linear in network.projections.items():
+        for name, linear in network.linears.items():
             with computing(SILENT):
                 packed = quantize_linear(Linear(linear.weight.detach()), Moments.of(inputs.pop(name)), form)
             tensors |= prefixed(_stored_name(name), packed | {"saliency": np.ones_like(packed["mean"])})
@@ -133,7 +143,7 @@ class DraftTrainer:
     def states(self, windows: Array) -> Batch:
         """The last batch is filled up, since compiled code takes one size."""
         tokens = torch.as_tensor(windows, device=self._student.device)
-        states = self._exact_head.new_empty(PARTS - 1, *tokens.shape, self._shape.hidden)
+        states = self._exact_head.new_empty(DRAFT_PARTS - 1, *tokens.shape, self._architecture.hidden)
         for start in range(0, len(tokens), self._batch):
             some = tokens[torch.arange(start, start + self._batch, device=tokens.device) % len(tokens)]
             for held, found in zip(states, self._student.dense_states(some, [*self._taps, -1]), strict=True):
@@ -141,7 +151,7 @@ class DraftTrainer:
         return Batch(tokens, states)
 
     def _batches(self, windows: Array, size: int, passes: int) -> Iterator[Batch]:
-        device, each = self._student.device, (PARTS - 1) * windows.shape[1] * self._exact_head[0].nbytes
+        device, each = self._student.device, (DRAFT_PARTS - 1) * windows.shape[1] * self._exact_head[0].nbytes
         room = _CPU_BYTES
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -158,12 +168,14 @@ class DraftTrainer:
     def _even_out(self, batch: Batch) -> None:
         """A few channels of a residual stream dwarf the rest, so each input is scaled to the same size."""
         parts = self._student.network.embedding[batch.windows], *batch.states.float()
-        squares = [rms_norm(x[:, 1:], x.new_ones(1), self._shape.norm_epsilon).square().mean(dim=(0, 1)) for x in parts]
+        squares = [
+            rms_norm(x[:, 1:], x.new_ones(1), self._architecture.norm_epsilon).square().mean(dim=(0, 1)) for x in parts
+        ]
         self.network.norms["input"].copy_((torch.cat(squares) + 1e-3).rsqrt())
 
-    def _guesses(self, batch: Batch, depths: int, tap: Tap | None = None) -> Iterator[Tensor]:
+    def _guesses(self, batch: Batch, depths: int, hook: Hook | None = None) -> Iterator[Tensor]:
         embedded = self._student.network.embedding[batch.windows].to(batch.states.dtype)
-        return self.network.guesses(embedded, list(batch.states), depths, tap)
+        return self.network.guesses(embedded, list(batch.states), depths, hook)
 
     def _loss(self, batch: Batch) -> Tensor:
         truth = functional.linear(self._student.network.head_inputs(batch.states[-1].float()), self._exact_head)
@@ -178,9 +190,9 @@ def _stored_name(name: str) -> str:
     return name if name in ("input", "fusion", "head") else f"layers.0.{name}"
 
 
-def _cut_head(tensors: Tensors, shape: Architecture, choices: Array) -> Tensors:
+def _cut_head(tensors: Tensors, architecture: Architecture, choices: Array) -> Tensors:
     """The columns of the model's scan for these tokens."""
-    form, name = shape.weight_format, shape.head.name
+    form, name = architecture.head_format, architecture.head.name
     codes = pack_codes(unpack_codes(tensors[f"{name}.codes"])[:, choices])
     scales = form.pack_scales(np.ascontiguousarray(form.unpack_scales(tensors, name)[:, choices]))
     vectors = {"mean": tensors[f"{name}.mean"], "bias": tensors[f"{name}.bias"][choices], "choices": choices}

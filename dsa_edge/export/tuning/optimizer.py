@@ -76,10 +76,10 @@ def make_optimizers(student: Student, windows: Tensor) -> dict[Trainable, Adam]:
     hidden, inputs, outputs = student.network.embedding[windows], [], []
     for layer in student.network.layers:
         centred: dict[str, Tensor] = {}
-        hidden = layer(hidden, centred.setdefault)
+        hidden = layer(hidden, hook=centred.setdefault)
         for name, x in centred.items():
             inputs.append(x[:, 1:].abs().mean(dim=(0, 1)))
-            outputs.append((layer.projections[name].weight.square() @ inputs[-1].square()).sqrt())
+            outputs.append((layer.linears[name].weight.square() @ inputs[-1].square()).sqrt())
     norms = nn.utils.parameters_to_vector(student.parameters["norm"]).detach().abs()
     sizes = {"mean": torch.cat(inputs), "bias": torch.cat(outputs), "norm": norms}
     return {kind: Adam(student.parameters[kind], rate * sizes.get(kind, 1.0)) for kind, rate in LEARNING_RATES.items()}

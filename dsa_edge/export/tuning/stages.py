@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from dsa_edge.bundle.manifest import DEFAULT_MODE, TUNED_DEFAULT_MODE, Comparison, HeadSettings, Provenance, Tuning
-from dsa_edge.description.draft import of_draft
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import computing
@@ -64,20 +63,21 @@ def discard_tuning(output: Path) -> None:
 
 def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progress: Progress) -> Quantized:
     """The result has tuned tensors, a new ladder, a new draft layer, and windows of the text that it was tuned on."""
-    facts, shape = model.provenance, model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
-    model = replace(model, tensors={name: array for name, array in model.tensors.items() if not of_draft(name)})
-    if shape.bypass:
+    facts, architecture = model.provenance, model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
+    old_draft = facts.architecture.draft_tensors()
+    model = replace(model, tensors={name: array for name, array in model.tensors.items() if name not in old_draft})
+    if facts.bypass:
         raise DsaEdgeError(NO_BYPASS)
-    window = min(recipe.calibration.window, shape.max_context)
+    window = min(recipe.calibration.window, architecture.max_context)
     tokenizer = Tokenizer(model.text, facts.template_tokens)
-    schedule = Schedule.of(shape)
+    schedule = Schedule.of(architecture)
     count = ceil_div(request.tokens or recipe.tuning.tokens or schedule.tokens, window)
     count -= count % schedule.batch_for(count)
     text = read_tuning_text(request.text, tokenizer, window, count) if request.text else None
     corpus = Corpus(tokenizer, facts.stop_tokens, text, window, recipe.seed)
-    for_draft = round(count * schedule.draft_text) if shape.draft else 0
-    shown = int(count * _PICTURED_SHARE) if shape.vision else 0  # of the windows
-    pictures = Pictures.for_model(shape, request.images, min(shown + 1, _MOST_PICTURES), progress)
+    for_draft = round(count * schedule.draft_text) if architecture.draft else 0
+    shown = int(count * _PICTURED_SHARE) if architecture.vision else 0  # of the windows
+    pictures = Pictures.for_model(architecture, request.images, min(shown + 1, _MOST_PICTURES), progress)
     if not torch.cuda.is_available() and count * window > _SLOW_ON_A_CPU:
         progress.note(f"Without a GPU, {count * window:,} tokens take hours or days. Consider a smaller --tokens.")
     with computing(progress):
@@ -96,7 +96,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     embeddings = None
     if pictures:
         with computing(SILENT):
-            embeddings = encode_pictures(pictures, model.tensors, shape, recipe.seed, progress)
+            embeddings = encode_pictures(pictures, model.tensors, architecture, recipe.seed, progress)
     with computing(SILENT, by_default=False):
         texts = journal.once("text", partial(corpus.windows, teacher, count - shown, progress, for_draft))
         more, mixed = texts.pop(DRAFTING), dict(texts)
@@ -112,18 +112,20 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         student.drop_teacher()
         del teacher
         draft, acceptance = Tensors(), None
-        if shape.draft:
+        if architecture.draft:
             own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
-            choices = commonest(own, corpus.users_tokens, shape.vocabulary, shape.draft.vocabulary)
-            trainer = DraftTrainer(student, shape, trained.tensors, choices, batch, recipe.seed)
+            choices = commonest(own, corpus.users_tokens, architecture.vocabulary, architecture.draft.vocabulary)
+            trainer = DraftTrainer(student, architecture, trained.tensors, choices, batch, recipe.seed)
             draft, acceptance = _train_draft(trainer, own, texts.get(CHATS, texts["prose"]), progress)
             del trainer
     del student
     windows = texts.pop(TRAINING)[:_FITTING_WINDOWS]
     scored = np.concatenate([texts[kind][:_LADDER_WINDOWS] for kind in sorted(texts)])
     with computing(SILENT):
-        simulation = Simulation(trained.tensors, shape, progress)
-        heads = _head_thresholds(simulation, trained.thresholds, windows, recipe.head) if shape.gated_head else {}
+        simulation = Simulation(trained.tensors, architecture, progress)
+        heads = (
+            _head_thresholds(simulation, trained.thresholds, windows, recipe.head) if architecture.gated_head else {}
+        )
         ladder = measure_rungs(simulation, trained.thresholds, torch.tensor(scored), source, progress, heads)
     record = Tuning(
         tokens=count * window,
@@ -134,7 +136,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         default_rate=trained.default_rate,
         draft_acceptance=acceptance,
     )
-    changes = {"ladder": ladder, "tuning": record, "source": origin, "architecture": shape}
+    changes = {"ladder": ladder, "tuning": record, "source": origin, "architecture": architecture}
     return Quantized(facts.model_copy(update=changes), trained.tensors | draft, model.text, windows)
 
 
@@ -156,13 +158,13 @@ def _train(
     progress: Progress,
 ) -> tuple[_Trained, Student, int]:
     """Returns the tuned model too, with the number of windows that it takes at once."""
-    facts, shape, windows = model.provenance, model.provenance.architecture, texts[TRAINING]
+    facts, architecture, windows = model.provenance, model.provenance.architecture, texts[TRAINING]
     untuned_rate = (facts.tuning and facts.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
     recipe = recipe.once_tuned()
     # Compiling takes about a minute for each size of layer, and pays only in a long run on a GPU.
-    compiled = teacher.head.is_cuda and len(set(shape.ffn)) == 1 and windows.size >= _WORTH_COMPILING
+    compiled = teacher.head.is_cuda and len(set(architecture.neurons)) == 1 and windows.size >= _WORTH_COMPILING
     rates = [1.0 if mode == "dense" else recipe.modes[mode].rate for mode in TURNS]
-    student = Student(model.tensors, shape, teacher, compiled)
+    student = Student(model.tensors, architecture, teacher, compiled)
     if embeddings is not None:
         student.show(embeddings)
     trainer = Trainer(student, windows, rates, [_guess(facts, rate) for rate in rates])

@@ -1,6 +1,5 @@
 """The packed model beside its source: each window's KL and rate, and their gradients, in bounded memory."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, cast
@@ -10,12 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.layers import LayerSpec, Stage
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.export.device import half_precision, product_type
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.model.layer import Layer
-from dsa_edge.export.model.network import Network
+from dsa_edge.export.model.network import Layer, Network
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.vision.chats import with_rows
 
@@ -34,7 +31,8 @@ def as_teacher(source: Network) -> Network:
     """The source with all its layers in memory, and its matrices in the type of the products."""
     dtype, layers = product_type(source.head.device), []
     for layer in source.layers:
-        layer.projections.to(dtype)
+        for linear in layer.linears.values():
+            linear.to(dtype)
         layers.append(layer)
     return replace(source, layers=layers, head=source.head.to(dtype))
 
@@ -45,14 +43,14 @@ class Student:
     It trains with an exact cache and the head's INT8 rows, since the cache's rounding and the scan only add noise.
     """
 
-    def __init__(self, tensors: Tensors, shape: Architecture, teacher: Network, compiled: bool = False) -> None:
+    def __init__(self, tensors: Tensors, architecture: Architecture, teacher: Network, compiled: bool = False) -> None:
         self.device, self._teacher = teacher.head.device, teacher
         with torch.device(self.device):
-            self.network = PackedNetwork(tensors, shape.model_copy(update={"cache_type": "float16"}))
+            self.network = PackedNetwork(tensors, architecture.with_options(cache_type="float16"))
             self.parameters = self.network.unfreeze()
         self.network.head = self.network.head.to(teacher.head.dtype)
         self._layers, self._source_layers = _alike(self.network), _alike(teacher)
-        self._weights, self._compiled = shape.layer_weights, compiled
+        self._weights, self._compiled = architecture.layer_weights, compiled
         self._gated, self._plain, self._kl = (
             _fused(_gated, compiled),
             _fused(_plain, compiled),
@@ -110,7 +108,7 @@ class Student:
 
     def _text(self, windows: Tensor) -> Tensor | None:
         """Which rows are not an image's. A text model has no need of that."""
-        return windows < self.network.shape.vocabulary if self.network.shape.vision else None
+        return windows < self.network.architecture.vocabulary if self.network.architecture.vision else None
 
     def _head(self, windows: Tensor, final: Tensor, weights: Tensor | None) -> Tensor:
         """Each window's KL, a few windows at a time. With `weights`, it leaves the gradient in `final`."""
@@ -119,7 +117,7 @@ class Student:
             for layer in self._source_layers:
                 truth = self._plain(layer, truth)
             truth = self._teacher.head_inputs(truth)
-        fitting = max(1, _LOGITS // (windows.shape[1] * self.network.shape.vocabulary))
+        fitting = max(1, _LOGITS // (windows.shape[1] * self.network.architecture.vocabulary))
         size, kls, gradients = 1 << (fitting.bit_length() - 1), [], list[Tensor]()
         for some in (slice(start, start + size) for start in range(0, len(windows), size)):
             with torch.enable_grad(), half_precision(self.device):
@@ -167,12 +165,11 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _alike(network: Network) -> list[Layer]:
-    """The same layers, of which those with equal stages share one description, and therefore one compiled graph."""
-    layers = [copy.copy(layer) for layer in network.layers]
-    first: dict[tuple[Stage, ...], LayerSpec] = {}
-    for layer in layers:
-        layer.follow(first.setdefault(layer.spec.stages, layer.spec))
-    return layers
+    """Returns the same layers, all numbered 0, so that those with equal blocks share one compiled graph."""
+    return [
+        Layer(module.replace(module.block.model_copy(update={"layer": 0})) for module in layer.blocks)
+        for layer in network.layers
+    ]
 
 
 def _fused(function: Function, compiled: bool) -> Function:

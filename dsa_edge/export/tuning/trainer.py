@@ -36,9 +36,9 @@ class Schedule(NamedTuple):
     draft_passes: int = 3  # of that layer over all the text
 
     @classmethod
-    def of(cls, shape: Architecture) -> "Schedule":
+    def of(cls, architecture: Architecture) -> "Schedule":
         """Half a batch keeps a 3B model within 24 GB. A large model's `dense` starts closer, and is harmed sooner."""
-        large = shape.layer_weights > _LARGE
+        large = architecture.layer_weights > _LARGE
         return cls(2_000_000, FULL_BATCH // 2, 2.5, 1.5, 4) if large else cls(4_000_000, FULL_BATCH, 2.0)
 
     def batch_for(self, windows: int) -> int:
@@ -59,7 +59,7 @@ class Trainer:
     """
 
     def __init__(self, student: Student, windows: Array, rates: Sequence[float], thresholds: Sequence[float]) -> None:
-        schedule = Schedule.of(student.network.shape)
+        schedule = Schedule.of(student.network.architecture)
         self._student, self.batch = student, schedule.batch_for(len(windows))
         self._windows = torch.as_tensor(windows, device=student.device)
         self.optimizers = make_optimizers(student, self._windows[: min(4, self.batch)])

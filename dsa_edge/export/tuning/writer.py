@@ -10,8 +10,7 @@ from torch import Tensor
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import half_precision
-from dsa_edge.export.model.attention import KVCache
-from dsa_edge.export.model.network import Network
+from dsa_edge.export.model.network import Network, state_bytes
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -90,8 +89,8 @@ class Conversation(Continuation):
 @torch.no_grad()
 def write(network: Network, samples: Sequence[Continuation], length: int, seed: int, progress: Progress) -> Tensor:
     """int64 [samples, length], on the CPU. The network's layers must be in memory."""
-    shape, device, dtype = network.shape, network.head.device, network.head.dtype
-    each = 2 * shape.layers * shape.kv_heads * length * shape.head_size * dtype.itemsize + 12 * shape.vocabulary
+    architecture, device, dtype = network.architecture, network.head.device, network.head.dtype
+    each = state_bytes(architecture, length, dtype) + 12 * architecture.vocabulary
     room = _GPU_SHARE * torch.cuda.mem_get_info()[0] if device.type == "cuda" else _CPU_BYTES
     batches = ceil_div(len(samples), max(1, min(int(room / each), _MOST_SAMPLES)))
     random, written = torch.Generator(device).manual_seed(seed), list[Tensor]()
@@ -102,14 +101,13 @@ def write(network: Network, samples: Sequence[Continuation], length: int, seed: 
 
 
 def _write_batch(network: Network, samples: Sequence[Continuation], length: int, random: torch.Generator) -> Tensor:
-    shape, device = network.shape, network.head.device
-    size = (2, len(samples), shape.kv_heads, length, shape.head_size)
-    caches = [KVCache(*network.head.new_empty(size)) for _ in network.layers]
+    device = network.head.device
+    states = network.new_states(len(samples), length)
     temperatures = torch.tensor([[sample.temperature] for sample in samples], device=device)
     columns = [[sample.next_token(0) for sample in samples]]  # the first token is always dictated
     with half_precision(device):
         for _ in range(1, length):
-            logits = network.logits(network(torch.tensor(columns[-1], device=device)[:, None], caches=caches)[:, 0])
+            logits = network.logits(network(torch.tensor(columns[-1], device=device)[:, None], states=states)[:, 0])
             drawn = torch.multinomial((logits / temperatures).softmax(dim=-1), 1, generator=random)[:, 0].tolist()
             columns.append([sample.next_token(token) for sample, token in zip(samples, drawn, strict=True)])
     return torch.tensor(columns, device="cpu").T.contiguous()

@@ -39,9 +39,11 @@ class _Questions(Continuation):
         self._opening = following
 
 
-def encode_pictures(pictures: Pictures, tensors: Tensors, shape: Architecture, seed: int, progress: Progress) -> Array:
+def encode_pictures(
+    pictures: Pictures, tensors: Tensors, architecture: Architecture, seed: int, progress: Progress
+) -> Array:
     """[pictures, tokens, hidden]."""
-    encoder, frames = Encoder.of_bundle(tensors, shape), list(pictures.frames(np.random.default_rng(seed)))
+    encoder, frames = Encoder.of_bundle(tensors, architecture), list(pictures.frames(np.random.default_rng(seed)))
     return np.stack([to_numpy(encoder(frame).sum(dim=1)) for frame in progress.track(frames, "Encoding pictures")])
 
 
@@ -59,8 +61,8 @@ def embedded_chats(
     progress: Progress,
 ) -> Tensors:
     """A window of calibration for each picture: `embedded` is [pictures, length, hidden]."""
-    embeddings = encode_pictures(pictures, encoder, source.shape, seed, progress)
-    size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, source.shape.max_context)
+    embeddings = encode_pictures(pictures, encoder, source.architecture, seed, progress)
+    size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, source.architecture.max_context)
     chats = write_chats(with_all_layers(source), tokenizer, stops, embeddings, size, seed, progress)
     return {"embedded": to_numpy(with_rows(source.embedding, embeddings)[torch.as_tensor(chats)])}
 
@@ -75,7 +77,7 @@ def write_chats(
     progress: Progress,
 ) -> Array:
     """int64 [chats, length], as `size` has them. The source's layers must be in memory."""
-    vision, random, frame = source.shape.vision, np.random.default_rng(seed), ChatFrame.of(tokenizer)
+    vision, random, frame = source.architecture.vision, np.random.default_rng(seed), ChatFrame.of(tokenizer)
     assert vision
     questions, around = json.loads(read_text(OPENINGS))[PICTURES], layout(vision, tokenizer)
 
@@ -90,7 +92,7 @@ def write_chats(
         return [new for token in tokens for new in (others if token == vision.token else [token])]
 
     def chat(number: int) -> _Questions:
-        first = source.shape.vocabulary + number % len(embeddings) * embeddings.shape[1]
+        first = source.architecture.vocabulary + number % len(embeddings) * embeddings.shape[1]
         prompt = tokenizer.encode_chat([{"role": "user", "content": Spliced([IMAGE, question()])}])
         return _Questions(
             replaced(prompt, replaced(around, range(first, first + embeddings.shape[1]))), following, stops

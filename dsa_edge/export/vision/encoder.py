@@ -8,29 +8,29 @@ from dsa_edge.backends.check import pattern_features
 from dsa_edge.bundle.manifest import EncodedFrame
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
-from dsa_edge.description.vision import AXIS_FREQUENCIES, POSITION_TABLE, VISION, DenseSpec, of_vision
+from dsa_edge.description.vision import AXIS_FREQUENCIES, POSITION_TABLE, VISION, DenseSpec
 from dsa_edge.description.weights import unpack_levels
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.model.layer import turned
+from dsa_edge.export.model.blocks.attention import rope
 from dsa_edge.export.vision.pictures import frame_side
-from dsa_edge.ops.vision.frame_io import PIXELS, PLACES, frame_inputs
+from dsa_edge.ops.frames import PIXELS, PLACES, frame_inputs
 
 
 class Encoder:
-    def __init__(self, weights: dict[str, Tensor], shape: Architecture) -> None:
+    def __init__(self, weights: dict[str, Tensor], architecture: Architecture) -> None:
         """`weights` are in FP32, as `read_encoder` names them."""
-        assert shape.vision
+        assert architecture.vision
         self._weights = weights
-        self._vision = shape.vision
-        self._connectors = shape.vision.connectors(shape.hidden)
+        self._vision = architecture.vision
+        self._connectors = architecture.vision.connectors(architecture.hidden)
 
     @classmethod
-    def of_bundle(cls, tensors: Tensors, shape: Architecture) -> "Encoder":
-        assert shape.vision
-        own = {name.removeprefix(f"{VISION}."): array for name, array in tensors.items() if of_vision(name)}
-        for spec in shape.vision.products(shape.hidden):
+    def of_bundle(cls, tensors: Tensors, architecture: Architecture) -> "Encoder":
+        assert architecture.vision
+        own = {name.removeprefix(f"{VISION}."): tensors[name] for name in architecture.vision_tensors()}
+        for spec in architecture.vision.products(architecture.hidden):
             own[f"{spec.name}.weight"] = unpack_levels(own.pop(f"{spec.name}.levels"), own.pop(f"{spec.name}.units"))
-        return cls({name: torch.tensor(array) for name, array in own.items()}, shape)
+        return cls({name: torch.tensor(array) for name, array in own.items()}, architecture)
 
     def __call__(self, frame: Array) -> Tensor:
         """[tokens, parts, hidden]."""
@@ -63,13 +63,13 @@ class Encoder:
         queries, keys, values = qkv.view(1, len(qkv), 3, self._vision.heads, -1).permute(2, 0, 3, 1, 4)
         if self._vision.rope:
             angles = places[:, :2] @ self._weights[AXIS_FREQUENCIES]
-            queries, keys = turned(queries, angles), turned(keys, angles)
+            queries, keys = rope(queries, angles), rope(keys, angles)
         return functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1)
 
 
-def expected_frame(tensors: Tensors, shape: Architecture) -> EncodedFrame | None:
-    if not shape.vision:
+def expected_frame(tensors: Tensors, architecture: Architecture) -> EncodedFrame | None:
+    if not architecture.vision:
         return None
-    encoder, side = Encoder.of_bundle(tensors, shape), frame_side(shape.vision)
+    encoder, side = Encoder.of_bundle(tensors, architecture), frame_side(architecture.vision)
     features = pattern_features(lambda frame: to_numpy(encoder(frame).flatten(1)), side)
     return EncodedFrame(side=side, features=features.tolist())

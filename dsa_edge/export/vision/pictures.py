@@ -49,10 +49,12 @@ class Pictures:
         self.sha256 = digest.hexdigest() if folder else None
 
     @classmethod
-    def for_model(cls, shape: Architecture, folder: Path | None, count: int, progress: Progress) -> "Pictures | None":
-        if folder and not shape.vision:
+    def for_model(
+        cls, architecture: Architecture, folder: Path | None, count: int, progress: Progress
+    ) -> "Pictures | None":
+        if folder and not architecture.vision:
             raise DsaEdgeError("--images is for a vision-language model, and this one reads text only. Drop it.")
-        return cls(shape.vision, folder, count, progress) if shape.vision and count else None
+        return cls(architecture.vision, folder, count, progress) if architecture.vision and count else None
 
     def frames(self, random: np.random.Generator) -> Iterator[Array]:
         """Each image whole, and then parts of them, as tiles would be."""

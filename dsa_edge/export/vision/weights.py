@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsa_edge.description.layers import ROPE_AXES
 from dsa_edge.description.tensors import Tensors, prefixed
 from dsa_edge.description.vision import AXIS_FREQUENCIES, POSITION_TABLE, VISION, DenseSpec
 from dsa_edge.description.weights import pack_levels
@@ -18,11 +16,11 @@ from dsa_edge.export.families.vision import VisionLanguageConfig
 
 
 def vision_tensors(config: VisionLanguageConfig, take: Take) -> Tensors:
-    tensors, axes = Tensors(), config.rope_axes()
+    tensors = Tensors()
     for name, tensor in read_encoder(config, take):
         product, _, key = name.rpartition(".")
         tensors |= prefixed(product, pack_levels(to_numpy(tensor))) if key == "weight" else {name: to_numpy(tensor)}
-    return prefixed(VISION, tensors) | ({ROPE_AXES: np.array(axes, np.float32)} if axes else {})
+    return prefixed(VISION, tensors)
 
 
 def read_encoder(config: VisionLanguageConfig, take: Take) -> Iterator[tuple[str, Tensor]]:

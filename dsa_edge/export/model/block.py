@@ -1,0 +1,125 @@
+"""The base of each block's torch module. It runs the projections, and a subclass computes what lies between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.block import Block
+from dsa_edge.description.weights import Projection
+from dsa_edge.export.model.gate import Gate
+from dsa_edge.export.model.linear import Linear, PackedLinear
+
+# Sees a projection's name and its centred inputs, and returns the inputs to use in their place.
+Hook: TypeAlias = Callable[[str, Tensor], Tensor]
+Module = TypeVar("Module", bound="BlockModule")
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + epsilon) * weight
+
+
+@dataclass(kw_only=True)
+class State:
+    """What a block keeps between calls while it samples text. A subclass adds its tensors."""
+
+    length: int = 0  # the rows that it has seen
+
+
+class BlockModule(nn.Module, ABC):
+    """Runs one block, with a checkpoint's float projections or with packed ones. Only packed ones can be gated."""
+
+    def __init__(
+        self, block: Block, architecture: Architecture, linears: Mapping[str, Linear], weights: Mapping[str, Tensor]
+    ) -> None:
+        """`weights` are its other tensors: a shared one by its name in a bundle, the rest by theirs in the layer."""
+        super().__init__()
+        self.block = block
+        self.architecture = architecture
+        self.projections = block.projections
+        self.linears = cast(dict[str, Linear], nn.ModuleDict({p.name: linears[p.name] for p in self.projections}))
+        self._names = list(weights)
+        self._weights = nn.ParameterList(map(_as_parameter, weights.values()))
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return dict(zip(self._names, self._weights, strict=True))
+
+    def replace(
+        self: Module,
+        block: Block | None = None,
+        linears: Mapping[str, Linear] | None = None,
+        weights: Mapping[str, Tensor] | None = None,
+    ) -> Module:
+        """Returns a module that shares every part with this one but those given."""
+        linears = {**self.linears, **(linears or {})}
+        weights = {**self.weights, **(weights or {})}
+        return type(self)(block or self.block, self.architecture, linears, weights)
+
+    @staticmethod
+    def new_state(block: Block, batch: int, capacity: int, like: Tensor) -> State:
+        """Returns the empty state for `batch` texts of up to `capacity` tokens, with the type and device of `like`."""
+        return State()
+
+    def forward(
+        self, hidden: Tensor, state: State | None = None, gate: Gate | None = None, hook: Hook | None = None
+    ) -> Tensor:
+        """Maps [batch, rows, hidden] to the same. Position 0, the attention sink, is neither gated nor counted."""
+        first = 0 if state and state.length else 1
+        running = self.running_rows(hidden[:, first:], gate) if gate else None
+        y = hidden
+        for projection in self.projections:
+            linear = self.linears[projection.name]
+            x = linear.centre(self.inputs(projection, hidden, y, state))
+            if hook:
+                x = hook(projection.name, x)
+            if gate and isinstance(linear, PackedLinear) and linear.saliency:
+                name = f"{self.block.prefix}.{projection.name}"
+                x = gate.apply(name, x, linear.saliency(), projection.outputs, first, running)
+            y = linear.product(x)
+            hidden = self.join(projection, hidden, y)
+        if state:
+            state.length += hidden.shape[1]
+        return hidden
+
+    @abstractmethod
+    def mix(self, y: Tensor, state: State | None) -> Tensor:
+        """Turns one projection's outputs into the next one's inputs. The rows follow those that `state` has seen."""
+
+    def inputs(self, projection: Projection, hidden: Tensor, previous: Tensor, state: State | None = None) -> Tensor:
+        """Returns a projection's inputs: the residual stream for the first, and else the previous outputs, mixed."""
+        x = hidden if projection.name == self.projections[0].name else self.mix(previous, state)
+        return self.normed(f"{projection.name}.norm", x) if projection.norm else x
+
+    def join(self, projection: Projection, hidden: Tensor, y: Tensor) -> Tensor:
+        """Returns the residual stream after a projection whose outputs are `y`."""
+        if projection.post_norm:
+            y = self.normed(f"{projection.name}.post_norm", y.to(hidden.dtype))
+        return hidden + y if projection.residual else hidden
+
+    def normed(self, name: str, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weights[name], self.architecture.norm_epsilon)
+
+    def running_rows(self, hidden: Tensor, gate: Gate) -> Tensor | None:
+        """Returns which rows run the block, as [batch, rows, 1], or None if all do."""
+        return None
+
+    def fp16_factors(self, hidden: Tensor) -> list[float]:
+        """Returns the powers of two with which `rescaled` keeps the block's state within FP16 on these inputs."""
+        return []
+
+    def rescaled(self, factors: list[float]) -> "BlockModule":
+        """Returns a module that gives the same outputs to the bit, from a scaled state."""
+        return self
+
+    def rescaled_outputs(self) -> dict[str, list[int]]:
+        """Returns, by projection, the sizes of the runs of outputs that `rescaled` may scale."""
+        return {}
+
+
+def _as_parameter(weight: Tensor) -> nn.Parameter:
+    return weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, weight.requires_grad)
