@@ -12,6 +12,7 @@ import click
 import numpy as np
 import yaml
 
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.select import open_backend
@@ -67,7 +68,7 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
     with closing(open_backend(backend, graph, context, bundle=bundle, **where)) as running:
         benchmark = Benchmark(running, shape.vocabulary, position)
         gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
-        running.prefill(list(range(position)), 0, following=0)
+        prefill(running, list(range(position)), 0, next_token=0)
         checks = {count: [Row(at + 9, position + at) for at in range(count)] for count in range(1, FEW_ROWS + 1)}
         steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in checks.items()}
         steps["1 gated"] = partial(run_step, running, [Row(9, position, gated)])
@@ -134,7 +135,7 @@ def memory(path: Path, context: int) -> None:
 def _gap(backend: Backend, prompt: list[int], one: list[int], other: list[int]) -> float:
     if (same := shared_length(one, other)) == min(len(one), len(other)):
         return 0.0
-    logits = backend.prefill(prompt + one[:same], 0)
+    logits = prefill(backend, prompt + one[:same], 0)
     return abs(float(logits[one[same]] - logits[other[same]]))
 
 

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
+from dsa_edge.backends.running import score
 from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.profiles import profile_path, read_profile
 from dsa_edge.bundle.store import Bundle, open_bundle
@@ -81,7 +82,7 @@ def drift(bundle: Path, texts: tuple[Path, ...], windows: int) -> None:
     with closing(open_on_bundle("auto", opened, 512, 0)) as backend:
 
         def steps(path: Path, count: int) -> list[tuple]:
-            scored = (backend.score(window.tolist(), 1, sparsity) for window in text_windows(opened, path, None, count))
+            scored = (score(backend, window.tolist(), 1, sparsity) for window in text_windows(opened, path, None, count))
             return [step for states, rates in scored for step in zip(states[1:], rates[1:], strict=True)]
 
         usual = steps(texts[0], windows)

@@ -15,6 +15,7 @@ import click
 import numpy as np
 from quality_results import THEIRS, Point, Series, draw, read_results, resume, save, show
 
+from dsa_edge.backends.running import score
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.select import BACKENDS, open_on_bundle
 from dsa_edge.bundle.manifest import Source
@@ -80,7 +81,7 @@ def score_mode(
     rates = []
 
     def logits_of(inputs: list[int]) -> Array:
-        hidden, counted = backend.score(inputs, 1, sparsity)
+        hidden, counted = score(backend, inputs, 1, sparsity)
         rates.append(counted[1:])
         return backend.logits(hidden, sparsity.head_threshold)
 

@@ -17,6 +17,7 @@ from PIL import Image
 from vision_questions import Subject, subjects
 
 import dsa_edge
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.select import open_gpu
 from dsa_edge.bundle.store import Bundle, open_bundle
@@ -82,7 +83,7 @@ def forced_logits(
     while not images.settled:
         images.advance(encodings)
     prompt = images.settled
-    first = model.backend.prefill(prompt.tokens, 0, images=prompt.rows)[None]
+    first = prefill(model.backend, prompt.tokens, 0, images=prompt.rows)[None]
     for mode in ("dense", "adaptive"):
         rows = [
             Row(t, at, model.manifest.sparsity(mode), logits=True) for at, t in enumerate(tokens, len(prompt.tokens))

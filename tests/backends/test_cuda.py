@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import dsa_edge
+from tests.support.rows import Row, run, decode
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends import plan, timing
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
@@ -15,7 +17,7 @@ from dsa_edge.description.tensors import round_up
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
 from dsa_edge.ops.sample import Sampling, pick
-from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Row, Sparsity
+from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Sparsity
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, get
 
@@ -46,16 +48,16 @@ def reference():
 
 
 def test_dense_prefill_and_decode_equal_the_reference(backend, reference):
-    assert_close(backend.prefill(TOKENS[:61], 0), reference.prefill(TOKENS[:61], 0), 5e-3)
+    assert_close(prefill(backend, TOKENS[:61], 0), prefill(reference, TOKENS[:61], 0), 5e-3)
     for position in range(61, 64):
-        got, expected = (each.decode(TOKENS[position], position, Sparsity()) for each in (backend, reference))
+        got, expected = (decode(each, TOKENS[position], position, Sparsity()) for each in (backend, reference))
         assert_close(got[0], expected[0], 5e-3)
         assert got[1] == expected[1] == 1
 
 
 def test_scoring_gates_and_routes_as_the_reference_does(backend, reference):
     sparsity = Sparsity(0.3, attention_budget=8)
-    (hidden, rates), (expected, expected_rates) = (each.score(TOKENS, 50, sparsity) for each in (backend, reference))
+    (hidden, rates), (expected, expected_rates) = (score(each, TOKENS, 50, sparsity) for each in (backend, reference))
     assert rates[:50].tolist() == [1] * 50
     assert 0.5 < rates[50:].mean() < 0.9
     assert rates[50:].mean() == pytest.approx(expected_rates[50:].mean(), abs=0.01)
@@ -66,34 +68,34 @@ def test_scoring_gates_and_routes_as_the_reference_does(backend, reference):
 
 
 def test_a_prompt_gives_the_same_bits_however_much_of_it_was_cached(backend):
-    whole = backend.prefill(TOKENS[:41], 0)
+    whole = prefill(backend, TOKENS[:41], 0)
     for cached in (1, 17, 40):
-        backend.decode(3, 41, Sparsity(0.5))
-        np.testing.assert_array_equal(backend.prefill(TOKENS[:41], cached), whole)
+        decode(backend, 3, 41, Sparsity(0.5))
+        np.testing.assert_array_equal(prefill(backend, TOKENS[:41], cached), whole)
 
 
 @pytest.mark.parametrize("length", [1, 2, 8, 9])
 def test_a_short_prompt_leaves_the_same_rows_as_the_start_of_a_long_one(backend, length):
-    whole = backend.prefill(TOKENS[:30], 0)
-    backend.prefill(TOKENS[:length], 0)
-    np.testing.assert_array_equal(backend.prefill(TOKENS[:30], length), whole)
+    whole = prefill(backend, TOKENS[:30], 0)
+    prefill(backend, TOKENS[:length], 0)
+    np.testing.assert_array_equal(prefill(backend, TOKENS[:30], length), whole)
 
 
 def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
-    backend.prefill(TOKENS[:50], 0)
-    steps = [backend.decode(7, 50, Sparsity(threshold, 8)) for threshold in (0.2, 0.6, 0.2)]
+    prefill(backend, TOKENS[:50], 0)
+    steps = [decode(backend, 7, 50, Sparsity(threshold, 8)) for threshold in (0.2, 0.6, 0.2)]
     assert steps[1][1] < steps[0][1] == steps[2][1] < 1
     np.testing.assert_array_equal(steps[0][0], steps[2][0])
 
 
 def test_a_token_drawn_on_the_gpu_is_the_one_that_the_host_draws_from_its_logits(backend):
-    backend.prefill(TOKENS[:50], 0)
-    logits, rate = backend.decode(7, 50, Sparsity(0.2, 8))
+    prefill(backend, TOKENS[:50], 0)
+    logits, rate = decode(backend, 7, 50, Sparsity(0.2, 8))
     draws = [Sampling(), Sampling(1, 1, 0.99), Sampling(2, 0.9, 0.95, top_k=20)]
     drawn = [backend.next_token(7, 50, Sparsity(0.2, 8), draw) for draw in draws]
     assert drawn == [(pick(logits, draw), rate) for draw in draws] and len(set(drawn)) == 3
     backend.next_token(9, 50, Sparsity(), Sampling())
-    np.testing.assert_array_equal(backend.state.copy(), backend.step([Row(9, 50, state=True)]).states[0])
+    np.testing.assert_array_equal(backend.state.copy(), run(backend, [Row(9, 50, state=True)]).states[0])
 
 
 def test_a_breakdown_charges_each_launch_to_its_kernel_or_projection(monkeypatch):
@@ -111,13 +113,13 @@ def test_a_starved_back_end_gives_the_same_bits_from_host_memory(gpu, monkeypatc
     pinned, pin = [], gpu.pinned
     monkeypatch.setattr(gpu, "pinned", lambda size: pinned.append(pin(size)) or pinned[-1])
     backends = CudaBackend(GRAPH, 64, gpu), StarvedBackend(GRAPH, 64, gpu)
-    np.testing.assert_array_equal(*(each.prefill(TOKENS[:40], 0) for each in backends))
-    np.testing.assert_array_equal(*(each.decode(3, 40, Sparsity(0.2, 8))[0] for each in backends))
+    np.testing.assert_array_equal(*(prefill(each, TOKENS[:40], 0) for each in backends))
+    np.testing.assert_array_equal(*(decode(each, 3, 40, Sparsity(0.2, 8))[0] for each in backends))
     matrices = [array for name, array in GRAPH.weights.items() if name.endswith((".codes", ".scales", ".rows"))]
     (host,) = (block for block in pinned if block.ctypes.data == backends[1]._on_host[0])
     assert all(array.tobytes() in host.tobytes() for array in matrices)
     host[sum(round_up(array.nbytes, 256) for array in matrices) :] = 0  # the cache
-    assert not np.array_equal(*(each.decode(3, 40, Sparsity())[0] for each in backends))
+    assert not np.array_equal(*(decode(each, 3, 40, Sparsity())[0] for each in backends))
 
 
 def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path):
@@ -140,8 +142,8 @@ def test_closing_leaves_no_dead_context_for_other_libraries(real_gpu):
 
 def test_a_blocking_wait_gives_the_same_logits(real_gpu):
     spinning, sleeping = (CudaBackend(GRAPH, 64, real_gpu(blocking=blocking)) for blocking in (False, True))
-    np.testing.assert_array_equal(*(each.prefill(TOKENS[:30], 0) for each in (spinning, sleeping)))
-    np.testing.assert_array_equal(*(each.decode(3, 30, Sparsity(0.2))[0] for each in (spinning, sleeping)))
+    np.testing.assert_array_equal(*(prefill(each, TOKENS[:30], 0) for each in (spinning, sleeping)))
+    np.testing.assert_array_equal(*(decode(each, 3, 30, Sparsity(0.2))[0] for each in (spinning, sleeping)))
 
 
 def test_too_many_sms_is_refused(real_gpu):
@@ -165,11 +167,11 @@ def test_running_on_the_gpu_imports_no_framework(real_gpu, bundle):
 
 
 def test_bypassed_blocks_equal_the_reference_and_count_in_the_rate(gpu):
-    graph = random_graph(SHAPE.model_copy(update={"bypass": True}))
+    graph = random_graph(SHAPE.with_options(bypass=True))
     backends = CudaBackend(graph, 64, gpu), OrtBackend(graph, 64, exact=True)
     first, second = (3 * SHAPE.hidden * neurons / SHAPE.layer_weights for neurons in SHAPE.ffn)
     for cutoffs, rate in (((), 1), ((ALWAYS, NEVER), 1 - first), ((ALWAYS, ALWAYS), 1 - first - second)):
-        got, expected = (each.score(TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)
+        got, expected = (score(each, TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)
         assert_close(got[0], expected[0], 5e-3)
         assert got[1].tolist() == pytest.approx([1] * 4 + [rate] * 2) == expected[1].tolist()
 
@@ -178,8 +180,8 @@ def test_a_profile_is_switched_to_and_from_between_steps(backend, reference):
     shifted = {name: array + 0.1 for name, array in GRAPH.weights.items() if name.endswith(("down.mean", "out.bias"))}
     profile, logits = Profile("p", {}, shifted, np.zeros(0)), []
     for each in (backend, reference):
-        each.prefill(TOKENS[:5], 0)
-        logits.append([each.decode(7, 5, Sparsity(profile=p))[0] for p in (None, profile, None, profile)])
+        prefill(each, TOKENS[:5], 0)
+        logits.append([decode(each, 7, 5, Sparsity(profile=p))[0] for p in (None, profile, None, profile)])
     assert_close(np.array(logits[0]), np.array(logits[1]), 5e-3)
     assert_close(backend.state, reference.state, 5e-3)
     assert (logits[0][0] == logits[0][2]).all() and np.abs(logits[0][0] - logits[0][1]).max() > 0.05
@@ -187,10 +189,10 @@ def test_a_profile_is_switched_to_and_from_between_steps(backend, reference):
 
 def test_requests_with_a_profile_load_it_once_and_it_never_changes_a_prompts_bits(backend, gpu, monkeypatch):
     shifted = {name: array + 0.1 for name, array in GRAPH.weights.items() if name.endswith("down.mean")}
-    sparsity, plain = Sparsity(0.1, profile=Profile("p", {}, shifted, np.zeros(0))), backend.prefill(TOKENS[:5], 0)
+    sparsity, plain = Sparsity(0.1, profile=Profile("p", {}, shifted, np.zeros(0))), prefill(backend, TOKENS[:5], 0)
     uploaded, upload = [], gpu.upload
     monkeypatch.setattr(gpu, "upload", lambda address, array: (uploaded.append(array), upload(address, array)))
     for _ in range(3):
-        np.testing.assert_array_equal(backend.prefill(TOKENS[:5], 0), plain)
-        backend.decode(7, 5, sparsity)
+        np.testing.assert_array_equal(prefill(backend, TOKENS[:5], 0), plain)
+        decode(backend, 7, 5, sparsity)
     assert sum(array is shifted["layers.0.down.mean"] for array in uploaded) == 1

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import OutOfGpuMemoryError, parse_size
@@ -39,7 +40,7 @@ def start(bundle, gpu, context=640, reserve=0):
 def test_what_is_planned_is_allocated_once_before_the_first_prompt(bundle):
     gpu = Counting()
     backend = start(bundle, gpu)
-    backend.prefill([1] * 600, 0)
+    prefill(backend, [1] * 600, 0)
     assert gpu.allocated == [backend.footprint.total]
     assert backend.footprint.weights == sum(bundle.weight_bytes().values())
     assert backend.footprint.cache == 2 * 2 * 640 * (2 * 32 + 4 + 16)

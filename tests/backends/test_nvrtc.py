@@ -47,11 +47,11 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     others = {"router": "pooled", "bypass": True, "head_norms": True, "cache_type": "int8", "windows": {1: 64}}
     others |= {"ffn": [8192] * 2, "weight_format": WeightFormat(scale_type="int8")}
     others |= {"post_norms": True, "activation": "geglu"}
-    plans = [MemoryPlan(Graph(make_model(shape.model_copy(update=options)), {}), 4096) for options in ({}, others)]
+    plans = [MemoryPlan(Graph(make_model(shape.with_options(**options)), {}), 4096) for options in ({}, others)]
     launches = [launch for plan in plans for rows in (1, 4, 8, 9) for launch in plan.launches(ORIN, 0, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_prefix_launch(0, TensorSpec("float16", (2, 1, 8, 4)), 0, 1, 5))
-    drafting = MemoryPlan(Graph(make_model(shape.model_copy(update=others).with_draft(64)), {}), 4096)
+    drafting = MemoryPlan(Graph(make_model(shape.with_options(**others).with_draft(64)), {}), 4096)
     gpu = SimpleNamespace(
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0
     )
@@ -73,7 +73,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         "framing": Tiles(side=64, longest=64, split=True),
     }
     vision = Vision(**sizes, **pixels, norm_epsilon=1e-6, token=1, rope=True, two_stage_connector=True, taps=[0])
-    seeing = MemoryPlan(Graph(make_model(shape.model_copy(update={"vision": vision, "rope_axes": True})), {}), 4096)
+    seeing = MemoryPlan(Graph(make_model(shape.with_options(vision=vision, rope_axes=True)), {}), 4096)
     launches += [*seeing.encoder_launches(ORIN, 0, 16), *seeing.launches(ORIN, 0, 1)]
     kernels = {launch.kernel for launch in launches}
     written = {

@@ -7,6 +7,8 @@ import onnx
 import onnxruntime
 import pytest
 
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.registry import calls
@@ -19,9 +21,9 @@ TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
 def test_scoring_a_window_equals_decoding_it(bundle):
     backend = OrtBackend(bundle.graph, 300, exact=True)
     sparsity = bundle.manifest.sparsity(attention_budget=32)
-    hidden, rates = backend.score(TOKENS, 290, sparsity)
-    backend.prefill(TOKENS[:290], 0)
-    logits, counted = zip(*(backend.decode(TOKENS[i], i, sparsity) for i in range(290, 300)), strict=True)
+    hidden, rates = score(backend, TOKENS, 290, sparsity)
+    prefill(backend, TOKENS[:290], 0)
+    logits, counted = zip(*(decode(backend, TOKENS[i], i, sparsity) for i in range(290, 300)), strict=True)
     assert_close(np.array(logits), backend.logits(hidden[290:]), 1e-4)
     assert list(counted) == rates[290:].tolist()
     assert set(rates[:290]) == {1} and max(counted) < 0.85
@@ -48,10 +50,10 @@ def test_a_bias_is_added_after_the_product_and_the_cpu_fuses_it_again(bundle, mo
 
 def test_the_cache_is_read_in_place_and_no_operator_takes_it_whole_but_a_product(bundle, monkeypatch):
     backend = OrtBackend(bundle.graph, 300)
-    backend.prefill(TOKENS[:290], 0)
+    prefill(backend, TOKENS[:290], 0)
     fed, run = {}, backend._layers.run
     monkeypatch.setattr(backend._layers, "run", lambda inputs: fed.update(inputs) or run(inputs))
-    backend.decode(3, 290, Sparsity(0.1, 32))
+    decode(backend, 3, 290, Sparsity(0.1, 32))
     for name, cache in backend._caches.items():
         assert len(fed[name]) == 291 and fed[name].flags.c_contiguous and np.shares_memory(fed[name], cache)
 
@@ -76,7 +78,7 @@ def test_telemetry_is_off_before_onnx_runtime_is_imported():
 
 def test_int8_inputs_stay_close_to_the_exact_lowering(bundle):
     fast, exact = (OrtBackend(bundle.graph, 300, exact) for exact in (False, True))
-    assert_close(fast.prefill(TOKENS, 0), exact.prefill(TOKENS, 0), 0.03)
+    assert_close(prefill(fast, TOKENS, 0), prefill(exact, TOKENS, 0), 0.03)
 
 
 @pytest.mark.parametrize(("starts", "device"), [(True, "GPU (CUDA provider)"), (False, "CPU")])

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cuda
 
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends import driver
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import OutOfGpuMemoryError
@@ -132,5 +134,5 @@ def test_on_a_real_gpu_a_model_in_pieces_gives_the_same_bits(real_gpu, monkeypat
     in_pieces = CudaBackend(graph, 64, refuse_whole_blocks(real_gpu(sms), monkeypatch))
     assert in_pieces.footprint.weights > 64 * MIB
     tokens = list(range(30))
-    np.testing.assert_array_equal(in_pieces.prefill(tokens, 0), whole.prefill(tokens, 0))
-    np.testing.assert_array_equal(in_pieces.decode(3, 30, Sparsity(0.2))[0], whole.decode(3, 30, Sparsity(0.2))[0])
+    np.testing.assert_array_equal(prefill(in_pieces, tokens, 0), prefill(whole, tokens, 0))
+    np.testing.assert_array_equal(decode(in_pieces, 3, 30, Sparsity(0.2))[0], decode(whole, 3, 30, Sparsity(0.2))[0])

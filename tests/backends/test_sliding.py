@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.support.rows import Row, run
+from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
@@ -10,7 +12,7 @@ from dsa_edge.backends.rings import Rings
 from dsa_edge.evaluate.shapes import random_graph, random_tensors
 from dsa_edge.evaluate.speed import Speed, gpu_use
 from dsa_edge.ops.graph import make_graph
-from dsa_edge.ops.step import Row, Sparsity
+from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
@@ -18,7 +20,7 @@ from tests.backends.test_step import OTHER
 from tests.support.operators import assert_close
 
 CONTEXT = 200
-SHAPE = OTHER.model_copy(update={"max_context": CONTEXT, "window_margin": 64})  # the second layer's ring holds 70
+SHAPE = OTHER.with_options(max_context=CONTEXT, window_margin=64)  # the second layer's ring holds 70
 GRAPH = random_graph(SHAPE)
 TOKENS = np.random.default_rng(0).integers(45, size=CONTEXT).tolist()
 
@@ -27,7 +29,7 @@ TOKENS = np.random.default_rng(0).integers(45, size=CONTEXT).tolist()
 def expected():
     """Every position's logits, from a cache that forgets nothing."""
     backend = OrtBackend(make_graph(OTHER, random_tensors(SHAPE)), OTHER, CONTEXT, exact=True)
-    return backend.step(rows(0, CONTEXT)).logits
+    return run(backend, rows(0, CONTEXT)).logits
 
 
 def rows(first, end, slot=0):
@@ -36,26 +38,26 @@ def rows(first, end, slot=0):
 
 def test_a_ring_gives_what_a_whole_cache_does_and_is_prefilled_again_when_it_must_be(start_backend, expected):
     backend = start_backend(GRAPH, CONTEXT, slots=2)
-    early = backend.prefill(TOKENS[:66], 0, 1)
-    assert_close(backend.step(rows(66, 141, 1)).logits, expected[66:141], 2e-2)
-    assert_close(backend.step(rows(140 - 64, 80, 1)).logits, expected[76:80], 2e-2)
+    early = prefill(backend, TOKENS[:66], 0, 1)
+    assert_close(run(backend, rows(66, 141, 1)).logits, expected[66:141], 2e-2)
+    assert_close(run(backend, rows(140 - 64, 80, 1)).logits, expected[76:80], 2e-2)
     with pytest.raises(DsaEdgeError, match="slot 1 do not hold the keys before position 75"):
-        backend.step(rows(75, 76, 1))
-    np.testing.assert_array_equal(backend.prefill(TOKENS[:66], 65, 1), early)
-    assert_close(backend.step(rows(66, 67, 1)).logits, expected[66:67], 2e-2)
+        run(backend, rows(75, 76, 1))
+    np.testing.assert_array_equal(prefill(backend, TOKENS[:66], 65, 1), early)
+    assert_close(run(backend, rows(66, 67, 1)).logits, expected[66:67], 2e-2)
 
 
 def test_a_copied_prefix_goes_on_within_the_margin_and_is_prefilled_again_beyond_it(start_backend, expected):
     backend = start_backend(GRAPH, CONTEXT, slots=2)
-    backend.prefill(TOKENS[:140], 0, 1)
+    prefill(backend, TOKENS[:140], 0, 1)
     backend.copy_prefix(1, 0, 130)
     assert backend.can_resume(130, 0)
-    assert_close(backend.step(rows(130, 132)).logits, expected[130:132], 2e-2)
+    assert_close(run(backend, rows(130, 132)).logits, expected[130:132], 2e-2)
     backend.copy_prefix(1, 0, 65)
     assert not backend.can_resume(65, 0)
     with pytest.raises(DsaEdgeError, match="slot 0 do not hold the keys before position 65"):
-        backend.step(rows(65, 66))
-    assert_close(backend.prefill(TOKENS[:66], 65), expected[65], 2e-2)
+        run(backend, rows(65, 66))
+    assert_close(prefill(backend, TOKENS[:66], 65), expected[65], 2e-2)
 
 
 def test_its_memory_stops_growing_with_the_context():
@@ -82,7 +84,7 @@ def test_a_prefix_is_reused_only_while_the_rings_hold_it(slots, earlier, shared,
 
 def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monkeypatch):
     backend, sparsity = CudaBackend(GRAPH, CONTEXT, gpu), Sparsity(head_threshold=0.5)
-    backend.prefill(TOKENS[:80], 0)  # as far as 70 steps after a prompt of 10 reach
+    prefill(backend, TOKENS[:80], 0)  # as far as 70 steps after a prompt of 10 reach
     for timer in ("step_seconds", "read_ceiling"):
         monkeypatch.setattr(backend, timer, lambda: 1.0)
     assert 0 < gpu_use(backend, GRAPH, SHAPE, Speed(10, 1, [1], 1, 1, 1), 70, sparsity, False).head_rate < 1
@@ -91,7 +93,7 @@ def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monke
 def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
     backend = OrtBackend(GRAPH, CONTEXT, slots=2)
     for slot in (0, 1):
-        backend.prefill(TOKENS[:70], 0, slot)
+        prefill(backend, TOKENS[:70], 0, slot)
     monkeypatch.setattr(backend, "_copy_prefix", None)
     with pytest.raises(TypeError):
         backend.copy_prefix(0, 1, 65)
@@ -100,17 +102,17 @@ def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
 
 def test_an_interrupted_prefill_is_not_resumed_from(monkeypatch, expected):
     backend = OrtBackend(GRAPH, CONTEXT, exact=True)
-    backend.prefill(TOKENS, 0)
+    prefill(backend, TOKENS, 0)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(backend, "_run", None)
-        backend.prefill(TOKENS[:100], 99)
-    assert_close(backend.prefill(TOKENS[:100], 99), expected[99], 2e-2)
+        prefill(backend, TOKENS[:100], 99)
+    assert_close(prefill(backend, TOKENS[:100], 99), expected[99], 2e-2)
 
 
 def test_a_row_is_never_admitted_without_its_whole_window():
     """Random writes to rings of two sizes, beside a record of the position that each entry holds."""
     random, windows = np.random.default_rng(0), {0: 30, 1: 6}
-    rings = Rings(SHAPE.model_copy(update={"windows": windows}), 1000, 1)
+    rings = Rings(SHAPE.with_options(windows=windows), 1000, 1)
     held, last, refused = {window: np.full(window + 64, -1) for window in windows.values()}, -1, 0
     for _ in range(3000):
         first = int(random.choice([last + 1, max(0, last - random.integers(90)), random.integers(400), 0]))

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.support.rows import Row, run, decode
+from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.plan import MemoryPlan
@@ -12,7 +14,7 @@ from dsa_edge.description.weights import WeightFormat, unpack_table
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.builder import make_graph, make_model
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.step import ALWAYS, BUDGET, CONTROL_WIDTH, NEVER, Profile, Row, Sparsity, StepInputs
+from dsa_edge.ops.step import ALWAYS, BUDGET, CONTROL_WIDTH, NEVER, Profile, Sparsity, StepInputs
 from tests.support.operators import assert_close
 
 SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
@@ -23,7 +25,7 @@ OPTIONS = {
     "windows": {1: 6},
     "head_norms": True,
 }
-OTHER = SHAPE.model_copy(update=OPTIONS)
+OTHER = SHAPE.with_options(**OPTIONS)
 GRAPH = random_graph(SHAPE)
 TOKENS = np.random.default_rng(0).integers(45, size=(4, 64)).tolist()
 PROFILE = Profile("p", {}, {"layers.0.out.bias": GRAPH.weights["layers.0.out.bias"] + 0.3}, np.zeros(0))
@@ -44,7 +46,7 @@ def filled(start_backend, graph=GRAPH, shape=SHAPE):
     backend = start_backend(graph, 64, slots=4)
     for slot, length in enumerate(LENGTHS):
         if length:
-            backend.prefill(TOKENS[slot][:length], 0, slot)
+            prefill(backend, TOKENS[slot][:length], 0, slot)
     return backend
 
 
@@ -66,15 +68,15 @@ def assert_same(got, expected, tolerance):
 def test_each_of_2_to_8_rows_equals_its_own_single_step(start_backend):
     """On a GPU a lone row has another kernel, which rounds its FP16 operands otherwise. Up to 4 rows share one."""
     backend, rows = filled(start_backend), wanting(MIXED)
-    singles = [backend.step([row]) for row in rows]
+    singles = [run(backend, [row]) for row in rows]
     rates = [single.rates.item() for single in singles]
     assert rates[1] == rates[2] == 1 and len(set(rates)) == 7
     assert [single.head_rates.item() < 1 for single in singles] == [row.sparsity.head_threshold > 0 for row in rows]
-    largest = {count: backend.step(rows[:count]) for count in (4, 8)}
+    largest = {count: run(backend, rows[:count]) for count in (4, 8)}
     for count in range(2, 9):
-        backend.step([row._replace(token=0) for row in rows[:count]])  # so that stale rows in the cache would show
+        run(backend, [row._replace(token=0) for row in rows[:count]])  # so that stale rows in the cache would show
         alone = type(singles[0])(*map(np.concatenate, zip(*singles[:count], strict=True)))
-        together = backend.step(rows[:count])
+        together = run(backend, rows[:count])
         assert_same(together, alone, 1e-4 if isinstance(backend, OrtBackend) else 2e-3)
         assert_same(together, type(alone)(*(part[:count] for part in largest[4 if count <= 4 else 8])), 1e-4)
 
@@ -90,33 +92,33 @@ def test_a_prompt_beside_other_slots_rows_equals_the_reference(start_backend, sh
     ]
     backends = [filled(start, graph, shape) for start in (start_backend, reference)]
     for rows in (prompt + others, others + prompt, others):
-        assert_same(*(backend.step(wanting(rows)) for backend in backends), tolerance)
+        assert_same(*(run(backend, wanting(rows)) for backend in backends), tolerance)
 
 
 def test_only_what_is_wanted_comes_back_in_the_order_of_the_rows(start_backend):
     backend, sparsity = filled(start_backend), Sparsity(head_threshold=0.4)
     rows = [Row(token, at, sparsity, slot=2) for at, token in enumerate(TOKENS[2][:20])]
-    everything = backend.step(wanting(rows))
-    some = backend.step([row._replace(logits=at % 2 == 0, state=at == 7) for at, row in enumerate(rows)])
+    everything = run(backend, wanting(rows))
+    some = run(backend, [row._replace(logits=at % 2 == 0, state=at == 7) for at, row in enumerate(rows)])
     assert_close(some.logits, everything.logits[::2], 1e-5)
     assert_close(some.states, everything.states[7:8], 1e-5)
     assert_close(backend.logits(everything.states, 0.4), everything.logits, 1e-5)
     assert some.head_rates.tolist() == everything.head_rates[::2].tolist() and everything.head_rates.max() < 0.9
     for count in (1, 3):
-        assert [part.shape for part in backend.step(rows[:count])] == [(0, 45), (0, 64), (count,), (0,)]
+        assert [part.shape for part in run(backend, rows[:count])] == [(0, 45), (0, 64), (count,), (0,)]
 
 
 def test_a_tokens_embedding_gives_the_tokens_result(start_backend):
     backend = filled(start_backend)
     embedding = unpack_table(GRAPH.weights["embedding.rows"], GRAPH.weights["embedding.row_scales"])[7]
-    np.testing.assert_array_equal(*(backend.step([Row(given, 41, logits=True)]).logits for given in (embedding, 7)))
+    np.testing.assert_array_equal(*(run(backend, [Row(given, 41, logits=True)]).logits for given in (embedding, 7)))
 
 
 def test_only_the_distances_between_rotary_positions_matter(start_backend):
     backend = start_backend(GRAPH, 64)
 
     def last_logits(rope_positions):
-        return backend.step(wanting(Row(7 + at, at, rope_position=r) for at, r in enumerate(rope_positions))).logits[-1]
+        return run(backend, wanting(Row(7 + at, at, rope_position=r) for at, r in enumerate(rope_positions))).logits[-1]
 
     usual = last_logits([None] * 4)
     assert_close(last_logits([300, 301, 302, 303]), usual, 5e-3)
@@ -126,8 +128,8 @@ def test_only_the_distances_between_rotary_positions_matter(start_backend):
 def test_rows_of_one_step_may_have_different_profiles(start_backend):
     backend = filled(start_backend)
     rows = wanting(Row(5, 3 + at, Sparsity(profile=PROFILE if at in (1, 2) else None), slot=1) for at in range(5))
-    assert_same(backend.step(rows), filled(reference).step(rows), 5e-3)
-    assert np.abs(backend.step(rows[1:2]).logits - backend.step([Row(5, 4, slot=1, logits=True)]).logits).max() > 0.05
+    assert_same(run(backend, rows), filled(reference).step(rows), 5e-3)
+    assert np.abs(run(backend, rows[1:2]).logits - run(backend, [Row(5, 4, slot=1, logits=True)]).logits).max() > 0.05
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_every_option_gives_a_graph_that_onnx_accepts(tmp_path):
 def test_a_copied_start_gives_the_bits_of_a_computed_one(start_backend, shape):
     backend, prompt = filled(start_backend, random_graph(shape), shape), TOKENS[0][:29] + TOKENS[1][:14]
     routed = Sparsity(attention_budget=8)
-    computed = backend.prefill(prompt, 0, 2), backend.decode(5, 43, routed, 2)[0]
+    computed = prefill(backend, prompt, 0, 2), decode(backend, 5, 43, routed, 2)[0]
     backend.copy_prefix(0, 3, 29)
-    copied = backend.prefill(prompt, 29, 3), backend.decode(5, 43, routed, 3)[0]
+    copied = prefill(backend, prompt, 29, 3), decode(backend, 5, 43, routed, 3)[0]
     np.testing.assert_array_equal(copied, computed)

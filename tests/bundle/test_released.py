@@ -15,6 +15,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import dsa_edge
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.bundle.profiles import read_profile
 from dsa_edge.bundle.store import open_bundle
@@ -50,8 +52,8 @@ def test_a_released_bundle_and_its_profile_give_their_stored_outputs(name, start
     cases = {"dense": Sparsity(), "routed": Sparsity(0, 8), "gated": bundle.manifest.sparsity(rate=0.62)}
     if name != "bundle-1":
         cases["profile"] = bundle.manifest.sparsity(rate=0.62, profile=read_profile(bundle, "prose")[1])
-    backend.prefill(tokens[:48], 0)
-    steps = [[np.append(*backend.decode(tokens[at], at, s)) for s in cases.values()] for at in range(47, 39, -1)]
+    prefill(backend, tokens[:48], 0)
+    steps = [[np.append(*decode(backend, tokens[at], at, s)) for s in cases.values()] for at in range(47, 39, -1)]
     assert_as_stored(dict(zip(cases, np.swapaxes(steps, 0, 1), strict=True)), stored, name, backend)
     assert check_outputs(backend, bundle.expected()).ok
 

@@ -5,6 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
@@ -35,8 +37,8 @@ def opened(tmp_path):
 def check_that_it_goes_on(bundle, backend):
     def results():
         profile = read_profile(bundle, "mine")[1]
-        found = [backend.prefill([5, 6, 7], 0)]
-        found += [backend.decode(8, 3, bundle.manifest.sparsity(profile=one))[0] for one in (profile, None)]
+        found = [prefill(backend, [5, 6, 7], 0)]
+        found += [decode(backend, 8, 3, bundle.manifest.sparsity(profile=one))[0] for one in (profile, None)]
         return [*found, head_inputs(bundle, backend.state[None]), bundle_digest(bundle)]
 
     before = results()

@@ -25,7 +25,7 @@ def test_past_the_budget_sketches_stand_in_for_keys(position, budget, keys, sket
 
 def test_the_formats_parameters_reach_the_byte_counts():
     def changed(**options):
-        return SHAPE.model_copy(update=options)
+        return SHAPE.with_options(**options)
 
     assert cache_bytes_read(changed(cache_type="int8"), 999, 64) == 2 * 8 * ((128 + 4) * 88 + 16 * 1000)
     assert cache_bytes_read(changed(windows={0: 100}), 999, 64) == 8 * (256 * 100 + 256 * 88 + 16 * 1000)

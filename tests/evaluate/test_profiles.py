@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from dsa_edge.backends.running import score
 from dsa_edge import files
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.profiles import read_profile
@@ -42,12 +43,12 @@ def profiled(bundle, tmp_path_factory):
 
 def test_a_profile_gives_each_rung_its_rate_and_a_smaller_error(profiled):
     bundle, profile, backend, windows = profiled
-    dense = backend.score(windows[0], 1, Sparsity())[0]
-    np.testing.assert_allclose(backend.score(windows[0], 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
+    dense = score(backend, windows[0], 1, Sparsity())[0]
+    np.testing.assert_allclose(score(backend, windows[0], 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
     for rung in bundle.manifest.ladder[1:]:
-        runs = [backend.score(w, 1, bundle.manifest.sparsity(rate=rung.rate, profile=profile)) for w in windows]
+        runs = [score(backend, w, 1, bundle.manifest.sparsity(rate=rung.rate, profile=profile)) for w in windows]
         assert np.mean([rates[1:] for _, rates in runs]) == pytest.approx(rung.rate, abs=0.01)
-        without, rates = backend.score(windows[0], 1, bundle.manifest.sparsity(rate=rung.rate))
+        without, rates = score(backend, windows[0], 1, bundle.manifest.sparsity(rate=rung.rate))
         assert rates[1:].mean() > rung.rate and np.abs(runs[0][0] - dense).mean() < np.abs(without - dense).mean()
 
 
@@ -56,7 +57,7 @@ def test_drift_fires_on_other_text_and_clears_but_not_on_a_profile_s_own(profile
 
     def after(drift, windows, profile=None):
         for window in windows:
-            states, rates = backend.score(window, 1, bundle.manifest.sparsity(rate=0.74, profile=profile))
+            states, rates = score(backend, window, 1, bundle.manifest.sparsity(rate=0.74, profile=profile))
             for state, rate in zip(states[1:], rates[1:], strict=True):
                 drift.observe(state, rate, 0.74)
         return drift.drifting

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import dsa_edge
+from tests.support.rows import Row, run
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends import cuda_draft, plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
@@ -17,7 +19,7 @@ from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import NO_SPARSITY, DraftStep, Guess, Row
+from dsa_edge.ops.step import NO_SPARSITY, DraftStep, Guess
 from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.model import Model
@@ -30,7 +32,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=30).tolist()
 @pytest.fixture(scope="module")
 def drafting(bundle):
     """The tiny bundle with a random draft layer, whose window is shorter than the tests' prompts."""
-    shape = bundle.manifest.architecture.with_draft(96).model_copy(update={"cache_type": "float16"})
+    shape = bundle.manifest.architecture.with_draft(96).with_options(cache_type="float16")
     shape = shape.model_copy(update={"draft": shape.draft.model_copy(update={"window": 11})})
     graph = make_graph(shape, bundle.graph.weights | random_draft(shape))
     return replace(bundle, manifest=bundle.manifest.model_copy(update={"architecture": shape}), graph=graph)
@@ -63,22 +65,22 @@ def assert_same(guess, expected):
 
 def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backend):
     backend = start_backend(drafting.graph, 40, slots=2)
-    backend.prefill(TOKENS[:13], 0, 0, following=TOKENS[13])
+    prefill(backend, TOKENS[:13], 0, 0, next_token=TOKENS[13])
     backend.copy_prefix(0, 1, 12)
-    backend.prefill(TOKENS[:15], 12, 1, following=0)
+    prefill(backend, TOKENS[:15], 12, 1, next_token=0)
     assert_same(backend.guess(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
-    backend.step([Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
+    run(backend, [Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
     assert_same(backend.guess(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
 
 
 def test_it_goes_with_a_ring_that_has_wrapped_and_with_norms_after_blocks(drafting, start_backend):
     changes = {"windows": {0: 16}, "window_margin": 64, "post_norms": True, "activation": "geglu", "head_norms": True}
-    shape = drafting.manifest.architecture.model_copy(update=changes)
+    shape = drafting.manifest.architecture.with_options(**changes)
     other = replace(
         drafting, manifest=drafting.manifest.model_copy(update={"architecture": shape}), graph=random_graph(shape)
     )
     backend = start_backend(other.graph, 99)
-    backend.prefill(TOKENS * 3, 0, following=0)
+    prefill(backend, TOKENS * 3, 0, next_token=0)
     assert_same(backend.guess([5], DraftStep(89, 2)), by_torch(other, [*TOKENS * 3, 5], 2))
 
 
@@ -86,24 +88,24 @@ def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
     for module in (plan, cuda_draft):
         monkeypatch.setattr(module, "MAX_DRAFT_ROWS", 9)
     backend = CudaBackend(drafting.graph, 40, gpu)
-    backend.prefill(TOKENS[:20], 0, following=0)
+    prefill(backend, TOKENS[:20], 0, next_token=0)
     assert_same(backend.guess(TOKENS[20:21], DraftStep(19, 1)), by_torch(drafting, TOKENS[:21], 1))
 
 
 def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(drafting, gpu, monkeypatch):
     """The vocabulary is padded, since the GPU samples several rows only at a multiple of 4."""
-    shape, weights = drafting.manifest.architecture.model_copy(update={"vocabulary": 260}), drafting.graph.weights
+    shape, weights = drafting.manifest.architecture.with_options(vocabulary=260), drafting.graph.weights
     longer = {name: np.concatenate([w, w[-1:]]) for name, w in weights.items() if name.startswith("embedding.")}
     backend = CudaBackend(make_graph(shape, weights | longer), shape, 40, gpu)
     tokens = TOKENS[:13]
-    backend.prefill(tokens[:12], 0, following=tokens[12])
+    prefill(backend, tokens[:12], 0, next_token=tokens[12])
     for at in range(12, 15):
         tokens = [*tokens, backend.next_token(tokens[-1], at, NO_SPARSITY, Sampling())[0]]
     rows = [Row(token, at) for at, token in enumerate([*tokens[12:15], tokens[15] ^ 1], 12)]
     first = backend.next_tokens(rows, [Sampling()] * 4, DraftStep(12, 3)).guess
     assert first.rows == 3
     assert_same(first, by_torch(drafting, tokens, 3))
-    backend.step(rows)
+    run(backend, rows)
     assert backend.guess(tokens[13:], DraftStep(12, 3)) == first
 
     events, wait, captured = [], gpu.synchronize, backend._captured
@@ -115,7 +117,7 @@ def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(dr
 
 def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
     backend = OrtBackend(drafting.graph, 16)
-    backend.prefill(TOKENS[:14], 0, following=0)
+    prefill(backend, TOKENS[:14], 0, next_token=0)
     assert len(backend.guess([1], DraftStep(13, 3)).tokens) == 3
     for following, step, cause in (
         ([1], DraftStep(13, 4), "within a context of 16"),
@@ -126,7 +128,7 @@ def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
         with pytest.raises(dsa_edge.DsaEdgeError, match=cause):
             backend.guess(following, step)
     with pytest.raises(dsa_edge.DsaEdgeError, match="has no draft layer"):
-        OrtBackend(bundle.graph, 16).prefill([1], 0, following=1)
+        OrtBackend(bundle.graph, 16).prefill([1], 0, next_token=1)
 
 
 @pytest.fixture

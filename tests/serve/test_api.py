@@ -8,6 +8,8 @@ import openai
 import pytest
 
 import dsa_edge
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill
 from dsa_edge.serve.frontend import streaming
 from tests.support.serving import CHAT, hello, serving
 
@@ -99,7 +101,7 @@ def test_finish_reasons(served):
 )
 def test_penalties_and_logprobs_follow_their_definitions(served, model, penalties):
     prompt = [70, 71, 72]
-    logits, counts, expected = model.backend.prefill(prompt, 0), np.zeros(259), []
+    logits, counts, expected = prefill(model.backend, prompt, 0), np.zeros(259), []
     for position in range(3, 23):
         scale = np.where((counts > 0) | np.isin(range(259), prompt), penalties.get("repetition_penalty", 1), 1)
         shaped = np.where(logits > 0, logits / scale, logits * scale) - 100 * (np.arange(259) == 257)
@@ -110,7 +112,7 @@ def test_penalties_and_logprobs_follow_their_definitions(served, model, penaltie
         )
         counts[token] += 1
         expected.append(logits[token] - np.log(np.exp(logits).sum()))
-        logits, _ = model.backend.decode(int(token), position, model.sparsity)
+        logits, _ = decode(model.backend, int(token), position, model.sparsity)
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 20, "logprobs": 0, "logit_bias": {"257": -100}}
     found = served.http.post("/v1/completions", json=body | penalties).json()["choices"][0]["logprobs"]
     assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)

@@ -57,7 +57,7 @@ def mute(bundle, tmp_path_factory):
     """Its template shows no text, so the context bounds neither the tools nor what the policy reads."""
     path = tmp_path_factory.mktemp("policy") / "r.yaml"
     path.write_text("rules:\n- name: a\n  when: {patterns: a}\n")
-    longer = bundle.manifest.architecture.model_copy(update={"max_context": 32_768})
+    longer = bundle.manifest.architecture.with_options(max_context=32_768)
     manifest = bundle.manifest.model_copy(update={"architecture": longer})
     bundle = replace(bundle, manifest=manifest, text=TextAssets(bundle.text.tokenizer, "Hello"))
     with serving(bundle, policy=str(path), context=32_768, prepare_s=1) as running:

@@ -58,7 +58,7 @@ TEMPLATES = {
 
 @pytest.fixture(scope="module", params=[*TEMPLATES, "unaware"])
 def tooled(request, bundle):
-    longer = bundle.manifest.architecture.model_copy(update={"max_context": 2048})
+    longer = bundle.manifest.architecture.with_options(max_context=2048)
     bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"architecture": longer}))
     if request.param in TEMPLATES:
         turn, form = TEMPLATES[request.param]

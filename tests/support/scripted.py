@@ -113,7 +113,7 @@ def rewritten(bundle, source, tokenizer=None, stop="<|e|>", tool_source=None, **
     """The bundle with another template and tokenizer. Its graph no longer fits it."""
     tokenizer = tokenizer or tokenizer_of()
     sizes = {"vocabulary": tokenizer.get_vocab_size(), "max_context": _CONTEXT}
-    manifest["architecture"] = bundle.manifest.architecture.model_copy(update=sizes)
+    manifest["architecture"] = bundle.manifest.architecture.with_options(**sizes)
     manifest["stop_tokens"] = [tokenizer.token_to_id(stop)]
     text = TextAssets(tokenizer.to_str(), source, tool_source)
     return replace(bundle, text=text, manifest=bundle.manifest.model_copy(update=manifest))

@@ -3,6 +3,8 @@
 import numpy as np
 
 import dsa_edge
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill
 from dsa_edge.bundle.profiles import profile_names, read_profile
 from dsa_edge.ops.step import DraftStep, Sparsity
 
@@ -21,13 +23,13 @@ def sparsities(bundle):
 def backend_outputs(bundle, backend):
     """By case: the logits at positions 99 down to 92, each followed by the counted rate."""
     cases = sparsities(bundle)
-    backend.prefill(TOKENS, 0)
-    steps = [[np.append(*backend.decode(TOKENS[at], at, s)) for s in cases.values()] for at in range(99, 91, -1)]
+    prefill(backend, TOKENS, 0)
+    steps = [[np.append(*decode(backend, TOKENS[at], at, s)) for s in cases.values()] for at in range(99, 91, -1)]
     return dict(zip(cases, np.swapaxes(steps, 0, 1).astype(np.float32), strict=True))
 
 
 def draft_tokens(backend):
-    backend.prefill(TOKENS[:20], 0, 0, TOKENS[20])
+    prefill(backend, TOKENS[:20], 0, 0, TOKENS[20])
     return backend.guess([TOKENS[20]], DraftStep(19, 3)).tokens
 
 

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.support.rows import decode
+from dsa_edge.backends.running import prefill, score
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.description.architecture import Architecture
@@ -25,11 +27,11 @@ def start(gpu, monkeypatch):
 
 def test_every_plugin_equals_the_cuda_back_end_exactly_on_a_dirty_workspace(start, gpu):
     def outputs(backend):
-        yield backend.prefill(TOKENS[:50], 0)
-        yield backend.prefill(TOKENS[:61], 50)
+        yield prefill(backend, TOKENS[:50], 0)
+        yield prefill(backend, TOKENS[:61], 50)
         for position, sparsity in enumerate([Sparsity(), Sparsity(0.3), Sparsity(0.5, 8, (0, 1e38))], 61):
-            yield from backend.decode(TOKENS[position], position, sparsity)
-        hidden, rates = backend.score(TOKENS[:6], 4, Sparsity(0.3))
+            yield from decode(backend, TOKENS[position], position, sparsity)
+        hidden, rates = score(backend, TOKENS[:6], 4, Sparsity(0.3))
         yield from (hidden, rates, backend.logits(hidden[-1:]))
 
     for got, expected in zip(outputs(start()), outputs(CudaBackend(GRAPH, 64, gpu)), strict=True):
