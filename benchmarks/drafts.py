@@ -12,17 +12,17 @@ import click
 import numpy as np
 import yaml
 
-from dsa_edge.backends.running import prefill
-from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends.select import open_backend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH, together
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.builder import remake_graph
-from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import MOST_GUESSES, DraftStep, Row, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage

@@ -8,15 +8,14 @@ import click
 
 from benchmarks.fit_board_model import POINTS, read_points
 from benchmarks.fit_kernel_model import H100_MHZ, MODELS, cost_of, exported, sized
+from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.select import open_gpu
-from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.cli.outline import open_outline
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.traffic import cache_bytes_read
 from dsa_edge.evaluate.fit import fit_shape
 from dsa_edge.evaluate.forecast import BoardSetup
 from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, default_modes, random_graph
@@ -103,7 +102,7 @@ def published() -> None:
         shape = MODELS[point["model"]]
         # It is taken to have an FP16 scale for 128 weights, an FP16 head and an FP16 cache.
         weights = shape.layer_weights * (1 / 2 + 2 / 128) + 2 * shape.hidden * shape.vocabulary
-        gb = (weights + cache_bytes_read(shape, 2048, None)) / 1e9
+        gb = (weights + shape.state_bytes_read(2048, None)) / 1e9
         mhz = setup.steps[-1]
         model = modelled(shape, gb, 2048, BoardModel.of(setup.board))
         key = "TensorRT Edge-LLM", setup.board.flashed_title

@@ -15,8 +15,8 @@ import click
 import numpy as np
 from quality_results import THEIRS, Point, Series, draw, read_results, resume, save, show
 
-from dsa_edge.backends.running import score
 from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.running import score
 from dsa_edge.backends.select import BACKENDS, open_on_bundle
 from dsa_edge.bundle.manifest import Source
 from dsa_edge.bundle.store import open_bundle
@@ -24,7 +24,6 @@ from dsa_edge.cli.console import note
 from dsa_edge.cli.options import PATH, POSITIVE, cache_option, together
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
-from dsa_edge.description.traffic import weight_bytes_read
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, DEFAULT_WINDOWS, text_windows
@@ -91,7 +90,7 @@ def score_mode(
         rows = [Row(token, at, sparsity if at else NO_SPARSITY, logits=at > 0) for at, token in first]
         head_rate = float(backend.step(rows).head_rates.mean())
     rate = float(np.mean(rates))
-    read = round(weight_bytes_read(shape, rate, head_rate))
+    read = round(shape.weight_bytes_read(rate, head_rate))
     return Point(name=name, bytes=read, rate=round(rate, 4), head_rate=round(head_rate, 4), **figures)
 
 

@@ -13,14 +13,12 @@ from typing import Any
 import click
 import yaml
 
-from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.driver import DriverGpu
 from dsa_edge.backends.select import open_gpu
-from dsa_edge.backends.cuda import StarvedBackend
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark, gpu_use
 from dsa_edge.ops.graph import Graph
@@ -235,7 +233,7 @@ def step(name: str, context: int, sms: int | None) -> None:
         _, rate = backend.next_token(1, context, sparsity, Sampling())
         driver.cuProfilerStop()
         (scanned,) = backend.step([StepRow(1, context, sparsity, logits=True)]).head_rates
-    read = weight_bytes_read(shape, rate, scanned) + cache_bytes_read(shape, context, sparsity.budget_at(context))
+    read = shape.weight_bytes_read(rate, scanned) + shape.state_bytes_read(context, sparsity.budget_at(context))
     click.echo(f"At the counted rate of {rate:.4f}, the step should read {read / 1e6:.1f} MB.")
 
 

@@ -8,9 +8,8 @@ from typing import cast
 import click
 import yaml
 
+from dsa_edge.backends.backend import Backend, SteppingBackend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.backend import Backend
-from dsa_edge.backends.backend import SteppingBackend
 from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table

@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 import torch
+from dsa_edge.export.model.layer import Layer
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.select import open_on_bundle
@@ -23,7 +24,6 @@ from dsa_edge.cli.console import ConsoleProgress
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
-from dsa_edge.description.traffic import weight_bytes_read
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, score_windows, text_windows
 from dsa_edge.evaluate.recall import ask, make_quizzes
 from dsa_edge.evaluate.reference import Reference
@@ -32,7 +32,6 @@ from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.export import pipeline
 from dsa_edge.export.device import computing
 from dsa_edge.export.journal import Journal
-from dsa_edge.export.model.layer import Layer
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network, OnDemand
 from dsa_edge.export.model.packed import PackedNetwork
@@ -78,7 +77,7 @@ def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Fi
     with closing(open_on_bundle("auto", bundle, windows.shape[1])) as backend:
         found = score_windows(backend, source, windows, sparsity)
     counted = {"asked_rate": sparsity.rate, "rate": found.activation_rate, "head_rate": found.head_rate}
-    read = weight_bytes_read(manifest.architecture, found.activation_rate, found.head_rate)
+    read = manifest.architecture.weight_bytes_read(found.activation_rate, found.head_rate)
     measured = {"kl": found.kl, "top1": found.top1, "perplexity": found.perplexity, "weight_bytes": read}
     ran = {"cache": manifest.architecture.cache_type, "backend": found.backend, "windows": found.windows}
     return {"bundle": path.name, "text": text.name, "setting": setting, **counted, **measured, **ran}

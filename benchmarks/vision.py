@@ -17,8 +17,8 @@ from PIL import Image
 from vision_questions import Subject, subjects
 
 import dsa_edge
-from dsa_edge.backends.running import prefill
 from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.running import prefill
 from dsa_edge.backends.select import open_gpu
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table

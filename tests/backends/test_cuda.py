@@ -6,32 +6,21 @@ import numpy as np
 import pytest
 
 import dsa_edge
-from tests.support.rows import Row, run, decode
-from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends import plan, timing
-from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.backends.cuda import StarvedBackend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import round_up
-from dsa_edge.evaluate.shapes import random_graph
+from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.launching import Buffer, Kernel, Launch
-from dsa_edge.ops.sample import Sampling, pick
-from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Sparsity
+from dsa_edge.ops.sample import Sampling, sample
+from dsa_edge.ops.step import ALWAYS, NEVER, Profile, Span, Sparsity
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, get
+from tests.support.rows import Row, decode, run
 
-SHAPE = Architecture(
-    hidden=96,
-    heads=2,
-    kv_heads=2,
-    head_size=16,
-    ffn=[160, 32],
-    vocabulary=45,
-    max_context=64,
-    norm_epsilon=1e-5,
-    tied=False,
-)
+SHAPE = transformer(96, (2, 2, 16), [160, 32], 45, max_context=64, tied=False)
 GRAPH = random_graph(SHAPE)
 TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 
@@ -88,14 +77,16 @@ def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
     np.testing.assert_array_equal(steps[0][0], steps[2][0])
 
 
-def test_a_token_drawn_on_the_gpu_is_the_one_that_the_host_draws_from_its_logits(backend):
+def test_a_token_sampled_on_the_gpu_is_the_one_that_the_host_samples_from_its_logits(backend):
     prefill(backend, TOKENS[:50], 0)
-    logits, rate = decode(backend, 7, 50, Sparsity(0.2, 8))
-    draws = [Sampling(), Sampling(1, 1, 0.99), Sampling(2, 0.9, 0.95, top_k=20)]
-    drawn = [backend.next_token(7, 50, Sparsity(0.2, 8), draw) for draw in draws]
-    assert drawn == [(pick(logits, draw), rate) for draw in draws] and len(set(drawn)) == 3
-    backend.next_token(9, 50, Sparsity(), Sampling())
-    np.testing.assert_array_equal(backend.state.copy(), run(backend, [Row(9, 50, state=True)]).states[0])
+    row = Span([7], 50, Sparsity(0.2, 8), logits=[0])
+    logits, rate = decode(backend, 7, 50, row.sparsity)
+    ways = [Sampling(), Sampling(1, 1, 0.99), Sampling(2, 0.9, 0.95, top_k=20)]
+    results = [backend.step([row], [sampling]) for sampling in ways]
+    sampled = [(*result.tokens, *result.rates) for result in results]
+    assert sampled == [(sample(logits, sampling), rate) for sampling in ways] and len(set(sampled)) == 3
+    hidden = backend.step([Span([9], 50, logits=[0])], [Sampling()], hidden=True).hidden.copy()
+    np.testing.assert_array_equal(hidden, run(backend, [Row(9, 50)]).hidden)
 
 
 def test_a_breakdown_charges_each_launch_to_its_kernel_or_projection(monkeypatch):
@@ -169,7 +160,7 @@ def test_running_on_the_gpu_imports_no_framework(real_gpu, bundle):
 def test_bypassed_blocks_equal_the_reference_and_count_in_the_rate(gpu):
     graph = random_graph(SHAPE.with_options(bypass=True))
     backends = CudaBackend(graph, 64, gpu), OrtBackend(graph, 64, exact=True)
-    first, second = (3 * SHAPE.hidden * neurons / SHAPE.layer_weights for neurons in SHAPE.ffn)
+    first, second = (3 * SHAPE.hidden * neurons / SHAPE.layer_weights for neurons in SHAPE.neurons)
     for cutoffs, rate in (((), 1), ((ALWAYS, NEVER), 1 - first), ((ALWAYS, ALWAYS), 1 - first - second)):
         got, expected = (score(each, TOKENS[:6], 4, Sparsity(cutoffs=cutoffs)) for each in backends)
         assert_close(got[0], expected[0], 5e-3)
@@ -183,7 +174,7 @@ def test_a_profile_is_switched_to_and_from_between_steps(backend, reference):
         prefill(each, TOKENS[:5], 0)
         logits.append([decode(each, 7, 5, Sparsity(profile=p))[0] for p in (None, profile, None, profile)])
     assert_close(np.array(logits[0]), np.array(logits[1]), 5e-3)
-    assert_close(backend.state, reference.state, 5e-3)
+    assert_close(*(run(each, [Row(7, 5, Sparsity(profile=profile))]).hidden for each in (backend, reference)), 5e-3)
     assert (logits[0][0] == logits[0][2]).all() and np.abs(logits[0][0] - logits[0][1]).max() > 0.05
 
 

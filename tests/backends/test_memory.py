@@ -3,11 +3,11 @@ import re
 import numpy as np
 import pytest
 
-from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import OutOfGpuMemoryError, parse_size
 from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.backends.running import prefill
 from dsa_edge.ops import graph
 from tests.support.emulated_gpu import EmulatedGpu
 

@@ -8,23 +8,26 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from dsa_edge.backends.cuda_parts import CudaDrafter
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends import driver, nvrtc
-from dsa_edge.backends.cuda_draft import CudaDraft
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
 from dsa_edge.description.tensors import TensorSpec, round_up
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
-from dsa_edge.evaluate.shapes import SHAPES
-from dsa_edge.ops.builder import make_model
-from dsa_edge.ops.copy_prefix import copy_prefix_launch
+from dsa_edge.evaluate.shapes import transformer
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import NULL, Buffer, Kernel
+from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
 from dsa_edge.ops.sample import sample_launch
 
 ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, memory_bound=True)
+
+
+def launches_of(architecture, rows, part="decoder"):
+    graph = Graph(architecture, {})
+    return MemoryPlan(graph, 4096).launches(ORIN, 0, getattr(graph, part).calls, rows)
 
 
 def registers(cubin, kernel):
@@ -42,20 +45,18 @@ def test_ci_compiles_with_nvrtc_12_6():
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), (8, 1, 128), (16, 1, 256)])
 def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "ffn": [8192], "vocabulary": 64}
-    shape = SHAPES["llama-3.2-1b"].model_copy(update=sizes)
+    sizes = 2048, (heads, kv_heads, head_size), [8192] * 2, 64
+    shape, int8 = transformer(*sizes), WeightFormat(scale_type="int8")
     others = {"router": "pooled", "bypass": True, "head_norms": True, "cache_type": "int8", "windows": {1: 64}}
-    others |= {"ffn": [8192] * 2, "weight_format": WeightFormat(scale_type="int8")}
-    others |= {"post_norms": True, "activation": "geglu"}
-    plans = [MemoryPlan(Graph(make_model(shape.with_options(**options)), {}), 4096) for options in ({}, others)]
-    launches = [launch for plan in plans for rows in (1, 4, 8, 9) for launch in plan.launches(ORIN, 0, rows)]
+    other = transformer(*sizes, **others, format=int8, head_format=int8, post_norm=True, activation="geglu")
+    launches = [launch for each in (shape, other) for rows in (1, 4, 8, 9) for launch in launches_of(each, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
-    launches.append(copy_prefix_launch(0, TensorSpec("float16", (2, 1, 8, 4)), 0, 1, 5))
-    drafting = MemoryPlan(Graph(make_model(shape.with_options(**others).with_draft(64)), {}), 4096)
+    launches.append(copy_launch(0, 64, 1, 64, 40))
+    drafting = Graph(other.with_draft(64), {})
     gpu = SimpleNamespace(
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0
     )
-    CudaDraft(gpu, 0, drafting).queue_guesses(4, 2, np.zeros(8))
+    CudaDrafter(gpu, 0, MemoryPlan(drafting, 4096), drafting.drafter).queue_draft(4, 2, np.zeros(8))
     sizes = {
         "hidden": 768,
         "heads": 12,
@@ -73,8 +74,8 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         "framing": Tiles(side=64, longest=64, split=True),
     }
     vision = Vision(**sizes, **pixels, norm_epsilon=1e-6, token=1, rope=True, two_stage_connector=True, taps=[0])
-    seeing = MemoryPlan(Graph(make_model(shape.with_options(vision=vision, rope_axes=True)), {}), 4096)
-    launches += [*seeing.encoder_launches(ORIN, 0, 16), *seeing.launches(ORIN, 0, 1)]
+    seeing = shape.with_options(vision=vision, rope_axes=True)
+    launches += [*launches_of(seeing, 16, "encoder"), *launches_of(seeing, 1)]
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)

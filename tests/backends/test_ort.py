@@ -7,13 +7,12 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.support.rows import decode
-from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.ops.lowering import Lowering
-from dsa_edge.ops.registry import calls
 from dsa_edge.ops.step import Sparsity
 from tests.support.operators import assert_close
+from tests.support.rows import decode
 
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
 
@@ -54,15 +53,15 @@ def test_the_cache_is_read_in_place_and_no_operator_takes_it_whole_but_a_product
     fed, run = {}, backend._layers.run
     monkeypatch.setattr(backend._layers, "run", lambda inputs: fed.update(inputs) or run(inputs))
     decode(backend, 3, 290, Sparsity(0.1, 32))
-    for name, cache in backend._caches.items():
+    for name, (cache, _) in backend._stores.items():
         assert len(fed[name]) == 291 and fed[name].flags.c_contiguous and np.shares_memory(fed[name], cache)
 
-    lowering, call = Lowering(bundle.graph.weights, False), next(c for c in calls(bundle.graph.model) if c.in_place)
+    lowering, call = Lowering(bundle.graph.weights, False), next(c for c in bundle.graph.decoder.calls if c.in_place)
     call.operator.lower(lowering, call.tensors, call.attributes)
     nodes = list(lowering.model([], []).graph.node)
     for node in nodes:  # which grows by each branch's nodes
         nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
-    assert {node.op_type for node in nodes if set(node.input) & set(backend._caches)} == {
+    assert {node.op_type for node in nodes if set(node.input) & set(backend._stores)} == {
         "FusedMatMul",
         "Shape",
         "Flatten",

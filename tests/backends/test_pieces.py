@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cuda
 
-from tests.support.rows import decode
-from dsa_edge.backends.running import prefill
 from dsa_edge.backends import driver
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.memory import OutOfGpuMemoryError
-from dsa_edge.evaluate.shapes import SHAPES, random_graph
+from dsa_edge.backends.running import prefill
+from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.step import Sparsity
+from tests.support.rows import decode
 
 MIB = 1 << 20
 SUCCESS = cuda.CUresult.CUDA_SUCCESS
@@ -128,7 +128,7 @@ def test_on_a_real_gpu_pieces_hold_their_bytes_and_are_freed(real_gpu, monkeypat
 
 @pytest.mark.parametrize("sms", [None, 8])
 def test_on_a_real_gpu_a_model_in_pieces_gives_the_same_bits(real_gpu, monkeypatch, sms):
-    shape = SHAPES["llama-3.2-1b"].model_copy(update={"ffn": [8192] * 3, "vocabulary": 1024})
+    shape = transformer(2048, (32, 8, 64), [8192] * 3, 1024)
     graph = random_graph(shape)
     whole = CudaBackend(graph, 64, real_gpu(sms))
     in_pieces = CudaBackend(graph, 64, refuse_whole_blocks(real_gpu(sms), monkeypatch))

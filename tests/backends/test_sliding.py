@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.support.rows import Row, run
-from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.backends.rings import Rings
+from dsa_edge.backends.running import prefill
 from dsa_edge.evaluate.shapes import random_graph, random_tensors
 from dsa_edge.evaluate.speed import Speed, gpu_use
 from dsa_edge.ops.graph import make_graph
@@ -18,6 +16,7 @@ from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
 from tests.backends.test_step import OTHER
 from tests.support.operators import assert_close
+from tests.support.rows import Row, run
 
 CONTEXT = 200
 SHAPE = OTHER.with_options(max_context=CONTEXT, window_margin=64)  # the second layer's ring holds 70
@@ -28,7 +27,7 @@ TOKENS = np.random.default_rng(0).integers(45, size=CONTEXT).tolist()
 @pytest.fixture(scope="module")
 def expected():
     """Every position's logits, from a cache that forgets nothing."""
-    backend = OrtBackend(make_graph(OTHER, random_tensors(SHAPE)), OTHER, CONTEXT, exact=True)
+    backend = OrtBackend(make_graph(OTHER, random_tensors(SHAPE)), CONTEXT, exact=True)
     return run(backend, rows(0, CONTEXT)).logits
 
 
@@ -41,21 +40,22 @@ def test_a_ring_gives_what_a_whole_cache_does_and_is_prefilled_again_when_it_mus
     early = prefill(backend, TOKENS[:66], 0, 1)
     assert_close(run(backend, rows(66, 141, 1)).logits, expected[66:141], 2e-2)
     assert_close(run(backend, rows(140 - 64, 80, 1)).logits, expected[76:80], 2e-2)
-    with pytest.raises(DsaEdgeError, match="slot 1 do not hold the keys before position 75"):
+    with pytest.raises(DsaEdgeError, match="Slot 1 does not hold the state before position 75"):
         run(backend, rows(75, 76, 1))
     np.testing.assert_array_equal(prefill(backend, TOKENS[:66], 65, 1), early)
     assert_close(run(backend, rows(66, 67, 1)).logits, expected[66:67], 2e-2)
 
 
-def test_a_copied_prefix_goes_on_within_the_margin_and_is_prefilled_again_beyond_it(start_backend, expected):
+def test_a_copied_prefix_goes_on_within_the_margin_and_is_refused_beyond_it(start_backend, expected):
     backend = start_backend(GRAPH, CONTEXT, slots=2)
     prefill(backend, TOKENS[:140], 0, 1)
     backend.copy_prefix(1, 0, 130)
-    assert backend.can_resume(130, 0)
+    assert backend.resume_point(0, 128) == 128
     assert_close(run(backend, rows(130, 132)).logits, expected[130:132], 2e-2)
-    backend.copy_prefix(1, 0, 65)
-    assert not backend.can_resume(65, 0)
-    with pytest.raises(DsaEdgeError, match="slot 0 do not hold the keys before position 65"):
+    assert backend.resume_point(0, 65) == backend.resume_point(1, 65) == 0
+    with pytest.raises(DsaEdgeError, match="Slot 1 does not hold the state before position 65"):
+        backend.copy_prefix(1, 0, 65)
+    with pytest.raises(DsaEdgeError, match="Slot 0 does not hold the state before position 65"):
         run(backend, rows(65, 66))
     assert_close(prefill(backend, TOKENS[:66], 65), expected[65], 2e-2)
 
@@ -87,7 +87,7 @@ def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monke
     prefill(backend, TOKENS[:80], 0)  # as far as 70 steps after a prompt of 10 reach
     for timer in ("step_seconds", "read_ceiling"):
         monkeypatch.setattr(backend, timer, lambda: 1.0)
-    assert 0 < gpu_use(backend, GRAPH, SHAPE, Speed(10, 1, [1], 1, 1, 1), 70, sparsity, False).head_rate < 1
+    assert 0 < gpu_use(backend, Speed(10, 1, [1], 1, 1, 1), 70, sparsity, False).head_rate < 1
 
 
 def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
@@ -97,7 +97,7 @@ def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):
     monkeypatch.setattr(backend, "_copy_prefix", None)
     with pytest.raises(TypeError):
         backend.copy_prefix(0, 1, 65)
-    assert [backend.can_resume(65, slot) for slot in (0, 1)] == [True, False]
+    assert [backend.resume_point(slot, 64) for slot in (0, 1)] == [64, 0]
 
 
 def test_an_interrupted_prefill_is_not_resumed_from(monkeypatch, expected):
@@ -109,21 +109,3 @@ def test_an_interrupted_prefill_is_not_resumed_from(monkeypatch, expected):
     assert_close(prefill(backend, TOKENS[:100], 99), expected[99], 2e-2)
 
 
-def test_a_row_is_never_admitted_without_its_whole_window():
-    """Random writes to rings of two sizes, beside a record of the position that each entry holds."""
-    random, windows = np.random.default_rng(0), {0: 30, 1: 6}
-    rings = Rings(SHAPE.with_options(windows=windows), 1000, 1)
-    held, last, refused = {window: np.full(window + 64, -1) for window in windows.values()}, -1, 0
-    for _ in range(3000):
-        first = int(random.choice([last + 1, max(0, last - random.integers(90)), random.integers(400), 0]))
-        if not rings.can_resume(0, first):
-            assert first != last + 1
-            refused += 1
-            continue
-        last = first + int(random.integers(64))
-        rings.write(0, first, last)
-        for window, ring in held.items():
-            ring[np.arange(first, last + 1) % len(ring)] = np.arange(first, last + 1)
-            needed = np.arange(max(0, first - window + 1), last + 1)
-            np.testing.assert_array_equal(ring[needed % len(ring)], needed)
-    assert 300 < refused < 2000

@@ -4,28 +4,23 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support.rows import Row, run, decode
-from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.backends.running import prefill
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.weights import WeightFormat, unpack_table
-from dsa_edge.evaluate.shapes import random_graph
-from dsa_edge.ops.builder import make_graph, make_model
-from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.step import ALWAYS, BUDGET, CONTROL_WIDTH, NEVER, Profile, Sparsity, StepInputs
+from dsa_edge.evaluate.shapes import random_graph, transformer
+from dsa_edge.ops.graph import Graph, load_weights, make_graph
+from dsa_edge.ops.step import ALWAYS, BUDGET, NEVER, Profile, Span, Sparsity, row_values
 from tests.support.operators import assert_close
+from tests.support.rows import Row, decode, run
 
-SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
-SHAPE = Architecture(**SIZES, max_context=80, norm_epsilon=1e-5, tied=True, bypass=True, gated_head=True)
-OPTIONS = {
-    "cache_type": "int8",
-    "weight_format": WeightFormat(scale_type="int8"),
-    "windows": {1: 6},
-    "head_norms": True,
-}
-OTHER = SHAPE.with_options(**OPTIONS)
+SIZES = 64, (2, 1, 16), [96, 32], 45
+SHAPE = transformer(*SIZES, max_context=80, bypass=True, gated_head=True)
+INT8 = WeightFormat(scale_type="int8")
+OPTIONS = {"cache_type": "int8", "format": INT8, "head_format": INT8, "head_norms": True}
+OTHER = transformer(*SIZES, windows={1: 6}, max_context=80, bypass=True, gated_head=True, **OPTIONS)
 GRAPH = random_graph(SHAPE)
 TOKENS = np.random.default_rng(0).integers(45, size=(4, 64)).tolist()
 PROFILE = Profile("p", {}, {"layers.0.out.bias": GRAPH.weights["layers.0.out.bias"] + 0.3}, np.zeros(0))
@@ -42,7 +37,7 @@ MIXED = [
 ]
 
 
-def filled(start_backend, graph=GRAPH, shape=SHAPE):
+def filled(start_backend, graph=GRAPH):
     backend = start_backend(graph, 64, slots=4)
     for slot, length in enumerate(LENGTHS):
         if length:
@@ -55,12 +50,12 @@ def reference(*model, slots=1):
 
 
 def wanting(rows):
-    return [row._replace(logits=True, state=True) for row in rows]
+    return [row._replace(logits=True) for row in rows]
 
 
 def assert_same(got, expected, tolerance):
     assert_close(got.logits, expected.logits, tolerance)
-    assert_close(got.states, expected.states, tolerance)
+    assert_close(got.hidden, expected.hidden, tolerance)
     assert got.rates.tolist() == pytest.approx(expected.rates.tolist(), abs=1e-6)
     assert got.head_rates.tolist() == expected.head_rates.tolist()
 
@@ -90,7 +85,7 @@ def test_a_prompt_beside_other_slots_rows_equals_the_reference(start_backend, sh
         Row(3, 41, Sparsity(1e30)),
         Row(4, 42, Sparsity(cutoffs=(NEVER, ALWAYS))),
     ]
-    backends = [filled(start, graph, shape) for start in (start_backend, reference)]
+    backends = [filled(start, graph) for start in (start_backend, reference)]
     for rows in (prompt + others, others + prompt, others):
         assert_same(*(run(backend, wanting(rows)) for backend in backends), tolerance)
 
@@ -99,13 +94,14 @@ def test_only_what_is_wanted_comes_back_in_the_order_of_the_rows(start_backend):
     backend, sparsity = filled(start_backend), Sparsity(head_threshold=0.4)
     rows = [Row(token, at, sparsity, slot=2) for at, token in enumerate(TOKENS[2][:20])]
     everything = run(backend, wanting(rows))
-    some = run(backend, [row._replace(logits=at % 2 == 0, state=at == 7) for at, row in enumerate(rows)])
+    span = Span(TOKENS[2][:20], 0, sparsity, 2, logits=range(0, 20, 2))
+    some = backend.step([span])
     assert_close(some.logits, everything.logits[::2], 1e-5)
-    assert_close(some.states, everything.states[7:8], 1e-5)
-    assert_close(backend.logits(everything.states, 0.4), everything.logits, 1e-5)
-    assert some.head_rates.tolist() == everything.head_rates[::2].tolist() and everything.head_rates.max() < 0.9
+    assert_close(backend.logits(everything.hidden, 0.4), everything.logits, 1e-5)
+    assert some.head_rates == everything.head_rates[::2].tolist() and everything.head_rates.max() < 0.9
     for count in (1, 3):
-        assert [part.shape for part in run(backend, rows[:count])] == [(0, 45), (0, 64), (count,), (0,)]
+        result = backend.step([Span(span.tokens[:count], 0, sparsity, 2)])
+        assert [np.shape(part) for part in result[:4]] == [(0, 45), (0, 64), (count,), (0,)]
 
 
 def test_a_tokens_embedding_gives_the_tokens_result(start_backend):
@@ -128,7 +124,7 @@ def test_only_the_distances_between_rotary_positions_matter(start_backend):
 def test_rows_of_one_step_may_have_different_profiles(start_backend):
     backend = filled(start_backend)
     rows = wanting(Row(5, 3 + at, Sparsity(profile=PROFILE if at in (1, 2) else None), slot=1) for at in range(5))
-    assert_same(run(backend, rows), filled(reference).step(rows), 5e-3)
+    assert_same(run(backend, rows), run(filled(reference), rows), 5e-3)
     assert np.abs(run(backend, rows[1:2]).logits - run(backend, [Row(5, 4, slot=1, logits=True)]).logits).max() > 0.05
 
 
@@ -139,10 +135,11 @@ def test_rows_of_one_step_may_have_different_profiles(start_backend):
         ([Row(1, 0, slot=2)], "slot 2, and the cache has slots 0 to 1"),
         ([Row(1, 0, slot=-1)], "slot -1"),
         ([Row(1, 64)], "position 64, and a slot has positions 0 to 63"),
-        ([Row(1, 0), Row(1, 0, slot=1), Row(2, 0)], "Row 2 .* does not follow position 0"),
-        ([Row(45, 0)], "neither a token from 0 to 44"),
-        ([Row(-1, 0)], "neither a token"),
-        ([Row(np.zeros(63), 0)], "an embedding of 64 values"),
+        ([Row(1, 0), Row(1, 0, slot=1), Row(2, 0)], "Span 2 .* does not follow position 0"),
+        ([Row(1, 1)], "does not hold the state before position 1"),
+        ([Row(45, 0)], "a token that is not from 0 to 44"),
+        ([Row(-1, 0)], "a token that is not"),
+        ([Row(np.zeros(63), 0)], "an embedding that does not have 64 values"),
         ([Row(1, 0, rope_position=-1)], "rotary position -1"),
         ([Row(1, 0, Sparsity(0, -8))], "the budget -8"),
         ([Row(1, 0, Sparsity(cutoffs=(0,)))], "1 cutoffs, and the model has 2 layers"),
@@ -150,12 +147,12 @@ def test_rows_of_one_step_may_have_different_profiles(start_backend):
 )
 def test_a_row_out_of_range_is_refused(rows, cause):
     with pytest.raises(DsaEdgeError, match=cause):
-        reference(GRAPH, SHAPE, 64, slots=2).step(rows)
+        run(reference(GRAPH, 64, slots=2), rows)
 
 
 def test_the_graph_and_the_memory_plan_follow_from_the_description_alone():
     def footprint(shape, slots):
-        return MemoryPlan(Graph(make_model(shape), {}), 50, slots=slots).footprint
+        return MemoryPlan(Graph(shape, {}), 50, slots=slots).footprint
 
     assert footprint(SHAPE, 1).weights == sum(array.nbytes for array in GRAPH.weights.values())
     assert footprint(SHAPE, 3).cache == 3 * 50 * 2 * (2 * 16 * 2 + 16)
@@ -166,8 +163,8 @@ def test_the_graph_and_the_memory_plan_follow_from_the_description_alone():
 
 def test_a_modes_budget_grows_with_a_long_context_and_a_given_one_does_not(bundle):
     def budgets(sparsity):
-        rows = [Row(1, position, sparsity) for position in (100, 8255, 16383, 32650)]
-        return StepInputs.of(rows).control[BUDGET::CONTROL_WIDTH]
+        spans = [Span([1], 100, sparsity), Span([1, 1], 8255, sparsity), *(Span([1], at, sparsity) for at in (16383, 32650))]
+        return np.delete(row_values("control", spans, SHAPE)[:, BUDGET], 2).tolist()
 
     assert budgets(bundle.manifest.sparsity("adaptive")) == [2048, 2048, 4096, 8192]
     assert budgets(bundle.manifest.sparsity("aggressive", rate=0.9)) == [1024, 1024, 2048, 4096]
@@ -177,14 +174,7 @@ def test_a_modes_budget_grows_with_a_long_context_and_a_given_one_does_not(bundl
 def test_every_option_gives_a_graph_that_onnx_accepts(tmp_path):
     random_graph(OTHER).save(tmp_path)
     onnx.checker.check_model(tmp_path / "model.onnx")
-    assert Graph.load(tmp_path).weights.keys() == OTHER.tensors().keys()
+    assert load_weights(tmp_path)[0].keys() == OTHER.tensors().keys()
 
 
 @pytest.mark.parametrize("shape", [SHAPE, OTHER], ids=["fp16", "int8"])
-def test_a_copied_start_gives_the_bits_of_a_computed_one(start_backend, shape):
-    backend, prompt = filled(start_backend, random_graph(shape), shape), TOKENS[0][:29] + TOKENS[1][:14]
-    routed = Sparsity(attention_budget=8)
-    computed = prefill(backend, prompt, 0, 2), decode(backend, 5, 43, routed, 2)[0]
-    backend.copy_prefix(0, 3, 29)
-    copied = prefill(backend, prompt, 29, 3), decode(backend, 5, 43, routed, 3)[0]
-    np.testing.assert_array_equal(copied, computed)

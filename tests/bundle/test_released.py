@@ -15,15 +15,15 @@ import pytest
 from safetensors.numpy import load_file
 
 import dsa_edge
-from tests.support.rows import decode
-from dsa_edge.backends.running import prefill
 from dsa_edge.backends.check import check_outputs
+from dsa_edge.backends.running import prefill
 from dsa_edge.bundle.profiles import read_profile
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
-from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.graph import load_weights
 from dsa_edge.ops.step import Sparsity
 from tests.support.operators import assert_close
+from tests.support.rows import decode
 from tests.support.stored_outputs import FRAME, answer_tokens, backend_outputs, draft_tokens
 from tests.support.tiny import TEXT
 
@@ -48,7 +48,7 @@ def assert_as_stored(outputs, stored, name, backend):
 @each_bundle
 def test_a_released_bundle_and_its_profile_give_their_stored_outputs(name, start_backend):
     bundle, stored = open_bundle(RELEASED / name), np.load(RELEASED / "outputs.npz")
-    backend, tokens = start_backend(bundle.graph, bundle.manifest.architecture, 64), bundle.expected().tokens
+    backend, tokens = start_backend(bundle.graph, 64), bundle.expected().tokens
     cases = {"dense": Sparsity(), "routed": Sparsity(0, 8), "gated": bundle.manifest.sparsity(rate=0.62)}
     if name != "bundle-1":
         cases["profile"] = bundle.manifest.sparsity(rate=0.62, profile=read_profile(bundle, "prose")[1])
@@ -61,8 +61,7 @@ def test_a_released_bundle_and_its_profile_give_their_stored_outputs(name, start
 @each_of_format_3
 def test_a_released_bundle_of_format_3_gives_its_stored_outputs(name, start_backend):
     bundle, stored = open_bundle(RELEASED / name), np.load(RELEASED / "outputs-3.npz")
-    architecture = bundle.manifest.architecture
-    backend = start_backend(bundle.graph, architecture, 128)
+    backend = start_backend(bundle.graph, 128)
     outputs = backend_outputs(bundle, backend)
     assert ("profile" in outputs) == (name == "bundle-3-tuned")
     assert_as_stored(outputs, stored, name, backend)
@@ -92,10 +91,10 @@ def test_a_quantized_folder_of_format_3_exports_with_its_tensors_unchanged(tmp_p
 @each_bundle
 def test_lifting_changes_no_weight_and_no_file(name, tmp_path):
     folder = shutil.copytree(RELEASED / name, tmp_path / "old")
-    bundle, old = open_bundle(folder), Graph.load(folder)
+    bundle, old = open_bundle(folder), load_weights(folder)[0]
     assert bundle.manifest.format_version == int(name[7])
-    assert old.weights.keys() - bundle.graph.weights.keys() <= {"attention.no_head_norms"}
-    assert all(old.weights[key].tobytes() == array.tobytes() for key, array in bundle.graph.weights.items())
+    assert old.keys() - bundle.graph.weights.keys() <= {"attention.no_head_norms"}
+    assert all(old[key].tobytes() == array.tobytes() for key, array in bundle.graph.weights.items())
     assert all(path.read_bytes() == (RELEASED / name / path.name).read_bytes() for path in folder.glob("*.*"))
 
 
@@ -116,5 +115,5 @@ def test_a_bundle_of_format_1_takes_a_new_profile(tmp_path, command):
 
 def test_a_quantized_folder_of_format_1_still_exports(tmp_path):
     manifest = export(str(RELEASED / "quantized-1"), tmp_path / "out")
-    assert (manifest.format_version, manifest.ladder) == (3, open_bundle(RELEASED / "bundle-1").manifest.ladder)
+    assert (manifest.format_version, manifest.ladder) == (4, open_bundle(RELEASED / "bundle-1").manifest.ladder)
     assert manifest.sparsity().budget_at(32767) == 8192

@@ -5,11 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.rows import decode
-from dsa_edge.backends.running import prefill
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import prefill
 from dsa_edge.bundle import sealed
 from dsa_edge.bundle.atomic import staged_folder
 from dsa_edge.bundle.profiles import bundle_digest, read_profile, read_profiles
@@ -17,6 +16,7 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.ops.mapping import WeightsChangedError, in_memory, read_rows
 from dsa_edge.runtime.drift import head_inputs
 from tests.support.released import copy_bundle, save_plain_profile
+from tests.support.rows import Row, decode, run
 from tests.support.serving import serving
 
 
@@ -39,7 +39,7 @@ def check_that_it_goes_on(bundle, backend):
         profile = read_profile(bundle, "mine")[1]
         found = [prefill(backend, [5, 6, 7], 0)]
         found += [decode(backend, 8, 3, bundle.manifest.sparsity(profile=one))[0] for one in (profile, None)]
-        return [*found, head_inputs(bundle, backend.state[None]), bundle_digest(bundle)]
+        return [*found, head_inputs(bundle, run(backend, [Row(8, 3)]).hidden), bundle_digest(bundle)]
 
     before = results()
     for damage in (overwrite, cut):  # in this order, a use of the file fails the test before it can raise SIGBUS

@@ -5,7 +5,6 @@ import pytest
 
 import dsa_edge
 from dsa_edge.backends import select, timing
-from dsa_edge.description.traffic import weight_bytes_read
 from dsa_edge.evaluate import shapes
 from tests.support.tiny import TEXT
 
@@ -87,8 +86,8 @@ def test_bench_on_a_gpu_reports_bytes_and_bandwidth(command, bundle, gpu, monkey
     monkeypatch.setattr(timing, "_seconds", lambda gpu, queues: [queue() for queue in queues[-1:]] and 8e-3)
     report = command("bench", bundle.path, "--context", 4, "--tokens", 2, "--repeats", 1, "--breakdown", "--json")
     (row,), shape = json.loads(report.stdout)["results"], bundle.manifest.architecture
-    cache = 5.5 * shape.layers * shape.kv_heads * (2 * shape.head_size + 4)
-    assert row["bytes_per_token"] == round(weight_bytes_read(shape, row["activation_rate"], row["head_rate"]) + cache)
+    cache = 5.5 * sum(state.kv_heads * (2 * state.head_size + 4) for state in shape.states.values())
+    assert row["bytes_per_token"] == round(shape.weight_bytes_read(row["activation_rate"], row["head_rate"]) + cache)
     assert row["gb_per_s"] == pytest.approx(row["bytes_per_token"] * row["tokens_per_s"] / 1e9)
     assert row["ceiling_share"] == pytest.approx(row["gb_per_s"] / row["ceiling_gb_per_s"])
     assert row["host_s"] == pytest.approx(1 / row["tokens_per_s"] - 1e-3)

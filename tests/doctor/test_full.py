@@ -137,7 +137,7 @@ def test_a_running_governor_keeps_its_clocks(doctor, board, idle_gpus, monkeypat
 
 def test_a_race_and_a_wrong_draw_are_faults(doctor, idle_gpus, monkeypatch):
     monkeypatch.setattr(kernels, "routed_states", lambda *_: [time.perf_counter_ns()])
-    monkeypatch.setattr(CudaBackend, "next_token", lambda *_: (7, 1.0))
+    monkeypatch.setattr("dsa_edge.backends.cuda.read_results", lambda *_: ([7], [1.0]))
     detail = doctor(BUNDLE_1, "router and sampler")[1]["router and sampler"]["detail"]
     assert "two runs" in detail and "greedy sampling" in detail
 

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from dsa_edge.backends.running import score
 from dsa_edge import files
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import score
 from dsa_edge.bundle.profiles import read_profile
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.evaluate.profiling import add_profile

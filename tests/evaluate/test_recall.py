@@ -10,7 +10,7 @@ from dsa_edge.evaluate.divergence import log_softmax
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.evaluate.recall import DEPTHS, Quiz, ask, attention_covered, cached_text, make_quizzes
 from dsa_edge.evaluate.reference import Reference
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.step import Sparsity, StepResult
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.backends.test_sliding import GRAPH, SHAPE, TOKENS
 from tests.support.tiny import TEXT
@@ -37,16 +37,20 @@ def test_each_answer_was_planted_at_its_depth(quiz, tokenizer):
 
 def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
     class Knowing:
-        def score(self, tokens, sparse_from, sparsity):
-            assert sparse_from == quiz.questions_from
-            following = np.roll(tokens, -1)
+        def step(self, batch, **_):
+            dense, sparse = batch
+            assert (dense.sparsity, sparse.sparsity, sparse.position) == (Sparsity(), Sparsity(1), quiz.questions_from)
+            following = np.roll(dense.tokens + sparse.tokens, -1)
             following[quiz.answers[3].stop - 2] += 1
-            return following, None
+            return StepResult(None, following, [])
+
+        def commit(self, slot, rows):
+            pass
 
         def logits(self, following, head_threshold):
             return np.eye(259)[following]
 
-    assert ask(Knowing(), quiz, Sparsity()) == [True, True, True, False, True]
+    assert ask(Knowing(), quiz, Sparsity(1)) == [True, True, True, False, True]
 
 
 def test_the_attention_covered_comes_from_the_running_back_ends_cache(start_backend, bundle, monkeypatch):
@@ -56,7 +60,7 @@ def test_the_attention_covered_comes_from_the_running_back_ends_cache(start_back
     expected = attention_covered(model, quiz, sparsity, 0)
     ask(backend, quiz, sparsity)
     text = cached_text(backend, quiz)
-    monkeypatch.delattr(OrtBackend, "prefill")
+    monkeypatch.setattr(OrtBackend, "_run_prompt", None)
     assert attention_covered(model, quiz, sparsity, 0, text) == pytest.approx(expected, abs=0.01)
     assert 0.3 < expected < 0.9
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import transformers
+from dsa_edge.ops.limits import why_no_kernels
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.export import pipeline
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from dsa_edge.ops.limits import why_no_kernels
 from tests.support.tiny import Listening, edit_json, save_checkpoint
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from dsa_edge.export.compression.recover import distil_ffn
+from dsa_edge.export.model.layer import geglu
 from safetensors.torch import load_file, save_file
 
 from dsa_edge import DsaEdgeError
@@ -16,11 +18,9 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate import reference
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.export import pipeline
-from dsa_edge.export.compression.recover import distil_ffn
 from dsa_edge.export.device import generator
 from dsa_edge.export.families import FAMILIES
 from dsa_edge.export.families.llama import FULL, SLIDING
-from dsa_edge.export.model.layer import geglu
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.parity import check_parity

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.evaluate.shapes import as_exported, default_head_rate, default_ladder, default_modes
 from dsa_edge.export import pipeline

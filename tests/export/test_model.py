@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from dsa_edge.export.model.attention import KVCache, attend, round_to_int8
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.cache import CacheLayout
-from dsa_edge.export.model.attention import KVCache, attend, round_to_int8
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.recipe import RouterSettings

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from dsa_edge.export.compression.recover import distil_ffn
+from dsa_edge.export.model.layer import swiglu
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.description.weights import dequantize, pack_codes
 from dsa_edge.evaluate.quality import text_windows
 from dsa_edge.export.compression.gptq import gptq
 from dsa_edge.export.compression.prune import choose_neurons
-from dsa_edge.export.compression.recover import distil_ffn
 from dsa_edge.export.compression.refit import Moments, refit
-from dsa_edge.export.model.layer import swiglu
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.simulation import Simulation
 from dsa_edge.export.recipe import RouterSettings

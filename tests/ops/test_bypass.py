@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from dsa_edge.description.blocks.mlp import Mlp
 
-from dsa_edge.description.layers import gate_units
 from dsa_edge.ops.operators.bypass import BYPASS
 from dsa_edge.ops.step import ALWAYS, NEVER
 from tests.support.operators import launched, lowered
@@ -9,7 +9,7 @@ from tests.support.operators import launched, lowered
 
 @pytest.mark.parametrize("hidden", [96, 576, 2080, 4096])
 def test_the_kernel_and_the_lowering_follow_the_definition(gpu, hidden):
-    random, units, rows = np.random.default_rng(hidden), gate_units(hidden), 9
+    random, units, rows = np.random.default_rng(hidden), Mlp(layer=0, hidden=hidden, neurons=32).gate_units, 9
     weights = {
         "norm": random.uniform(0.5, 1.5, hidden).astype(np.float32),
         "first": (random.standard_normal((units, hidden)) / hidden**0.5).astype(np.float16),

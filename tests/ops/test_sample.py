@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.ops.sample import RESULT, Sampling, pick, read_result, sample_launch
+from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample, sample_launch
 from tests.support.operators import get, put
 
 
-def on_gpu(gpu, logits, draw):
-    result, settings = put(gpu, np.zeros(RESULT.size, np.uint8)), put(gpu, np.frombuffer(draw.packed(), np.uint8))
+def on_gpu(gpu, logits, sampling):
+    result, settings = put(gpu, np.zeros(RESULT.size, np.uint8)), put(gpu, np.frombuffer(sampling.packed(), np.uint8))
     gpu.launch(sample_launch(put(gpu, logits.astype("f")), settings, put(gpu, np.array([96], "f")), result))
-    token, reads = read_result(get(gpu, result, np.uint8))
-    assert reads == 96
+    (token,), rates = read_results(get(gpu, result, np.uint8), 1, 128)
+    assert rates == [0.75]
     return token
 
 
@@ -23,18 +23,18 @@ def on_gpu(gpu, logits, draw):
         *[(3, 0, 0.9), (3, 5000, 0.9)],  # past it
     ],
 )
-def test_the_kernel_draws_the_token_that_the_host_does(gpu, vocabulary, temperature, top_k, top_p):
+def test_the_kernel_samples_the_token_that_the_host_does(gpu, vocabulary, temperature, top_k, top_p):
     random = np.random.default_rng(vocabulary)
     for uniform in (0.11, 0.52, 0.93):
-        logits, draw = 4 * random.standard_normal(vocabulary, "f") - 20, Sampling(temperature, top_p, uniform, top_k)
-        assert on_gpu(gpu, logits, draw) == pick(logits, draw)
+        logits, sampling = 4 * random.standard_normal(vocabulary, "f") - 20, Sampling(temperature, top_p, uniform, top_k)
+        assert on_gpu(gpu, logits, sampling) == sample(logits, sampling)
 
 
 def test_of_equal_logits_the_lowest_tokens_come_first(gpu):
     logits = np.full(5000, -np.inf)
     logits[1000:3000] = 7
-    draws = [Sampling(), Sampling(1, 1, 0), Sampling(1, 1, 1), Sampling(1, 1, 1, top_k=10), Sampling(1, 0.2502, 1), Sampling(1, 0.4999, 0.2505)]
-    assert [on_gpu(gpu, logits, draw) for draw in draws] == [1000, 1000, 2999, 1009, 1500, 1250]
+    samplings = [Sampling(), Sampling(1, 1, 0), Sampling(1, 1, 1), Sampling(1, 1, 1, top_k=10), Sampling(1, 0.2502, 1), Sampling(1, 0.4999, 0.2505)]
+    assert [on_gpu(gpu, logits, sampling) for sampling in samplings] == [1000, 1000, 2999, 1009, 1500, 1250]
 
 
 @pytest.mark.parametrize("logits", [[1, np.nan, 2, 0, 9], [1, 2, 3, 4, np.inf], [-np.inf] * 5])

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.backends.entries import as_entries
 from tests.support.attention import EVERY_KEY, Case, check_kernels, spec_of
 from tests.support.operators import assert_close
 
@@ -105,7 +104,7 @@ def test_an_int8_cache_keeps_small_and_large_values(gpu):
 @each_spec
 def test_the_kernels_cache_reads_back_as_the_lowerings(spec):
     case = Case(spec, 30)
-    for name, entries in as_entries(spec.cache, case.slot(35, None)).items():
+    for name, entries in spec.cache.as_entries(case.slot(35, None)).items():
         np.testing.assert_array_equal(entries[: len(case.past[name])], case.past[name], name)
 
 

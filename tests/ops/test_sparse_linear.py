@@ -3,14 +3,14 @@ import mmap
 
 import numpy as np
 import pytest
+from dsa_edge.description.weights import Projection
+from dsa_edge.ops.int4 import Tiling
 
-from dsa_edge.description.layers import ProjectionSpec
 from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.description.weights import WeightFormat, dequantize
 from dsa_edge.evaluate.shapes import random_projection
-from dsa_edge.ops import matvec, shared_product
+from dsa_edge.ops import int4
 from dsa_edge.ops.launching import Buffer
-from dsa_edge.ops.matvec import Tiling
 from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
 from dsa_edge.ops.step import ALWAYS
 from tests.support.emulated_gpu import EmulatedGpu
@@ -26,7 +26,7 @@ NORM_GEGLU = {"norm": True, "activation": "geglu"}
 class Case:
     def __init__(self, inputs, outputs, options, rows=1, scale_type="float16"):
         random = np.random.default_rng(inputs + outputs)
-        self.spec = ProjectionSpec("p", inputs, outputs, WeightFormat(scale_type=scale_type), **options)
+        self.spec = Projection("p", inputs, outputs, WeightFormat(scale_type=scale_type), **options)
         self.rows, self.attributes = rows, projection_attributes(self.spec, EPSILON)
         self.width = outputs if self.spec.activation == "none" else outputs // 2
         self.weights = random_projection(random, inputs, outputs, 1.0, self.spec.format)
@@ -113,7 +113,7 @@ def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, options, share)
     ],
 )
 def test_any_tiling_streams_across_long_short_and_empty_lists(gpu, monkeypatch, outputs, tiling):
-    monkeypatch.setattr(matvec, "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(int4, "choose_tiling", lambda *_: tiling)
     case = Case(5 * 256, outputs, NORM_SWIGLU)
     case.weights["saliency"][256 + 17 : 3 * 256 + 250] = 0
     case.check(gpu, 1e-9)
@@ -122,21 +122,21 @@ def test_any_tiling_streams_across_long_short_and_empty_lists(gpu, monkeypatch, 
 @pytest.mark.parametrize("sms", [4, 8, 14, 16, 20])
 @pytest.mark.parametrize(("inputs", "outputs"), [(2048, 2048), (2048, 16384), (8192, 2048), (2048, 128256)])
 def test_a_tiling_spreads_the_outputs_over_any_boards_sms(sms, inputs, outputs):
-    tiling = matvec.choose_tiling(inputs // 256, outputs, sms, 163 * 1024)
+    tiling = int4.choose_tiling(inputs, outputs, sms, 163 * 1024, False)
     busiest = round_up(ceil_div(outputs, tiling.blocks), tiling.columns * tiling.teams)
     assert tiling.blocks <= sms and busiest <= 1.3 * round_up(ceil_div(outputs, sms), 128)
 
 
 def test_wide_tiles_are_taken_only_where_memory_is_the_wall_and_every_sm_gets_several():
     def columns(outputs, memory_bound):
-        return matvec.choose_tiling(8, outputs, 16, 163 * 1024, memory_bound).columns
+        return int4.choose_tiling(2048, outputs, 16, 163 * 1024, memory_bound).columns
 
     assert [columns(16384, True), columns(16384, False), columns(3072, True)] == [256, 128, 128]
 
 
 @pytest.mark.parametrize("team", [1, 2])
 def test_a_lone_warp_and_a_team_both_add_the_residual(gpu, monkeypatch, team):
-    monkeypatch.setattr(matvec, "choose_tiling", lambda *_: Tiling(64, team, teams=2, blocks=1))
+    monkeypatch.setattr(int4, "choose_tiling", lambda *_: Tiling(64, team, teams=2, blocks=1))
     Case(512, 224, RESIDUAL).check(gpu, 0)
 
 
@@ -152,13 +152,13 @@ def test_a_lone_warp_and_a_team_both_add_the_residual(gpu, monkeypatch, team):
     ],
 )
 def test_a_few_rows_stream_across_tiles_with_any_tiling_and_an_odd_group(gpu, monkeypatch, outputs, tiling, rows):
-    monkeypatch.setattr(shared_product, "choose_shared_tiling", lambda *_: tiling)
+    monkeypatch.setattr(int4, "choose_tiling", lambda *_: tiling)
     case = Case(11 * 32, outputs, NORM | RESIDUAL, rows, "int8")
     case.check(gpu, case.mixed_thresholds())
 
 
 def test_a_few_rows_take_wide_tiles_with_fp16_scales_too(gpu, monkeypatch):
-    monkeypatch.setattr(shared_product, "choose_shared_tiling", lambda *_: Tiling(256, team=1, teams=2, blocks=1))
+    monkeypatch.setattr(int4, "choose_tiling", lambda *_: Tiling(256, team=1, teams=2, blocks=1))
     case = Case(160, 576, NORM_SWIGLU, 4)
     case.check(gpu, case.mixed_thresholds())
 

@@ -5,8 +5,7 @@ import pytest
 
 from dsa_edge.description.vision import DenseSpec
 from dsa_edge.description.weights import pack_levels
-from dsa_edge.ops.operators.vision import DENSE_LINEAR, dense_attributes
-from dsa_edge.ops.operators.vision import FULL_ATTENTION
+from dsa_edge.ops.operators.vision import DENSE_LINEAR, FULL_ATTENTION, dense_attributes
 from tests.support.operators import assert_close, launched, lowered
 
 

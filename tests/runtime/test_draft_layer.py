@@ -7,23 +7,22 @@ import pytest
 import torch
 
 import dsa_edge
-from tests.support.rows import Row, run
-from dsa_edge.backends.running import prefill
-from dsa_edge.backends import cuda_draft, plan
+from dsa_edge.backends import cuda_parts, plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.description.traffic import draft_bytes_read
+from dsa_edge.backends.running import prefill
 from dsa_edge.evaluate.shapes import random_draft, random_graph
 from dsa_edge.export.model.draft import DraftNetwork
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import NO_SPARSITY, DraftStep, Guess
-from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.ops.step import NO_SPARSITY, Span, DraftStep, DraftResult
 from dsa_edge.runtime.costs import TrafficMeter
+from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
+from tests.support.rows import Row, decode, run
 from tests.support.sharing import LONG, SAMPLED, queued, spy
 
 TOKENS = np.random.default_rng(0).integers(256, size=30).tolist()
@@ -41,12 +40,12 @@ def drafting(bundle):
 def by_torch(bundle, tokens, count):
     """The guesses after the last token, by the module that `tune` trains, and their chances."""
     shape, weights = bundle.manifest.architecture, bundle.graph.weights
-    stored = {name: f"draft.layers.0.{name}" for name in shape.layer(0).projections}
+    stored = {name: f"draft.layers.0.{name}" for name in ("qkv", "out", "gate_up", "down")}
     stored |= {name: f"draft.{name}" for name in ("input", "fusion", "head")}
     norms = {name: torch.tensor(weights[f"{at}.norm"]) for name, at in stored.items() if f"{at}.norm" in weights}
-    linears = {name: PackedLinear(weights, at, shape.weight_format) for name, at in stored.items() if name != "input"}
+    linears = {name: PackedLinear(weights, at, shape.head_format) for name, at in stored.items() if name != "input"}
     network = DraftNetwork(shape, torch.tensor(weights["draft.rope.frequencies"]), norms, linears, linears["head"])
-    model, guess = PackedNetwork(weights, shape), Guess(0, [], [])
+    model, guess = PackedNetwork(weights, shape), DraftResult(0, [], [])
     for depth in range(1, count + 1):
         outputs = [embedded := model.embedding[torch.tensor([tokens + guess.tokens])]]
         for layer in model.layers:
@@ -54,13 +53,13 @@ def by_torch(bundle, tokens, count):
         states = [outputs[1:][index] for index in (*shape.draft.taps, -1)]
         chances = list(network.guesses(embedded, states, depth))[-1][0, -1].softmax(dim=0)
         guess.tokens.append(int(weights["draft.head.choices"][chances.argmax()]))
-        guess.chances.append(float(chances.max()))
+        guess.probabilities.append(float(chances.max()))
     return guess
 
 
 def assert_same(guess, expected):
     assert guess.tokens == expected.tokens
-    assert guess.chances == pytest.approx(expected.chances, rel=0.03)
+    assert guess.probabilities == pytest.approx(expected.probabilities, rel=0.03)
 
 
 def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backend):
@@ -68,67 +67,69 @@ def test_every_back_end_guesses_as_the_trained_module_does(drafting, start_backe
     prefill(backend, TOKENS[:13], 0, 0, next_token=TOKENS[13])
     backend.copy_prefix(0, 1, 12)
     prefill(backend, TOKENS[:15], 12, 1, next_token=0)
-    assert_same(backend.guess(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
+    assert_same(backend.draft(TOKENS[15:16], DraftStep(14, 3), 1), by_torch(drafting, TOKENS[:16], 3))
     run(backend, [Row(token, at, slot=1) for at, token in enumerate([*TOKENS[15:18], 7, 8], 15)])
-    assert_same(backend.guess(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
+    assert_same(backend.draft(TOKENS[16:19], DraftStep(15, 2), 1), by_torch(drafting, TOKENS[:19], 2))
 
 
 def test_it_goes_with_a_ring_that_has_wrapped_and_with_norms_after_blocks(drafting, start_backend):
-    changes = {"windows": {0: 16}, "window_margin": 64, "post_norms": True, "activation": "geglu", "head_norms": True}
-    shape = drafting.manifest.architecture.with_options(**changes)
+    changes = {"window_margin": 64, "post_norm": True, "activation": "geglu", "head_norms": True}
+    first, *others = drafting.manifest.architecture.blocks
+    shape = drafting.manifest.architecture.with_options(blocks=(first.model_copy(update={"window": 16}), *others))
+    shape = shape.with_options(**changes)
     other = replace(
         drafting, manifest=drafting.manifest.model_copy(update={"architecture": shape}), graph=random_graph(shape)
     )
     backend = start_backend(other.graph, 99)
     prefill(backend, TOKENS * 3, 0, next_token=0)
-    assert_same(backend.guess([5], DraftStep(89, 2)), by_torch(other, [*TOKENS * 3, 5], 2))
+    assert_same(backend.draft([5], DraftStep(89, 2)), by_torch(other, [*TOKENS * 3, 5], 2))
 
 
 def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
-    for module in (plan, cuda_draft):
+    for module in (plan, cuda_parts):
         monkeypatch.setattr(module, "MAX_DRAFT_ROWS", 9)
     backend = CudaBackend(drafting.graph, 40, gpu)
     prefill(backend, TOKENS[:20], 0, next_token=0)
-    assert_same(backend.guess(TOKENS[20:21], DraftStep(19, 1)), by_torch(drafting, TOKENS[:21], 1))
+    assert_same(backend.draft(TOKENS[20:21], DraftStep(19, 1)), by_torch(drafting, TOKENS[:21], 1))
 
 
 def test_a_round_is_one_graph_and_one_wait_and_follows_the_last_row_that_held(drafting, gpu, monkeypatch):
     """The vocabulary is padded, since the GPU samples several rows only at a multiple of 4."""
     shape, weights = drafting.manifest.architecture.with_options(vocabulary=260), drafting.graph.weights
     longer = {name: np.concatenate([w, w[-1:]]) for name, w in weights.items() if name.startswith("embedding.")}
-    backend = CudaBackend(make_graph(shape, weights | longer), shape, 40, gpu)
+    backend = CudaBackend(make_graph(shape, weights | longer), 40, gpu)
     tokens = TOKENS[:13]
     prefill(backend, tokens[:12], 0, next_token=tokens[12])
     for at in range(12, 15):
-        tokens = [*tokens, backend.next_token(tokens[-1], at, NO_SPARSITY, Sampling())[0]]
-    rows = [Row(token, at) for at, token in enumerate([*tokens[12:15], tokens[15] ^ 1], 12)]
-    first = backend.next_tokens(rows, [Sampling()] * 4, DraftStep(12, 3)).guess
+        tokens = [*tokens, int(decode(backend, tokens[-1], at)[0].argmax())]
+    rows = [Span([*tokens[12:15], tokens[15] ^ 1], 12, logits=range(4))]
+    first = backend.step(rows, [Sampling()] * 4, DraftStep(12, 3)).draft
     assert first.rows == 3
     assert_same(first, by_torch(drafting, tokens, 3))
-    run(backend, rows)
-    assert backend.guess(tokens[13:], DraftStep(12, 3)) == first
+    backend.step(rows)
+    assert backend.draft(tokens[13:], DraftStep(12, 3)) == first
 
     events, wait, captured = [], gpu.synchronize, backend._captured
     monkeypatch.setattr(gpu, "synchronize", lambda: events.append("wait") or wait())
     captured.update({key: lambda run=run: events.append("graph") or run() for key, run in captured.items()})
-    assert backend.next_tokens(rows, [Sampling()] * 4, DraftStep(12, 3)).guess == first
+    assert backend.step(rows, [Sampling()] * 4, DraftStep(12, 3)).draft == first
     assert events == ["graph", "wait"]
 
 
 def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
     backend = OrtBackend(drafting.graph, 16)
     prefill(backend, TOKENS[:14], 0, next_token=0)
-    assert len(backend.guess([1], DraftStep(13, 3)).tokens) == 3
+    assert len(backend.draft([1], DraftStep(13, 3)).tokens) == 3
     for following, step, cause in (
         ([1], DraftStep(13, 4), "within a context of 16"),
-        ([1], DraftStep(0, 6), "It makes 1 to 5"),
+        ([1], DraftStep(0, 6), "It predicts 1 to 5"),
         ([1, 2], DraftStep(13, 1), "2 tokens for 1 rows"),
-        ([259], DraftStep(13, 1), "neither a token"),
+        ([259], DraftStep(13, 1), "a token that is not"),
     ):
         with pytest.raises(dsa_edge.DsaEdgeError, match=cause):
-            backend.guess(following, step)
+            backend.draft(following, step)
     with pytest.raises(dsa_edge.DsaEdgeError, match="has no draft layer"):
-        OrtBackend(bundle.graph, 16).prefill([1], 0, next_token=1)
+        prefill(OrtBackend(bundle.graph, 16), [1], 0, next_token=1)
 
 
 @pytest.fixture
@@ -136,7 +137,7 @@ def eager(monkeypatch):
     """Checks all that the layer guesses, however poor. Each guess is kept, with the length of the answer before it."""
     guesses = []
     monkeypatch.setattr(Drafter, "offer", lambda self, answer, guess: guesses.append((len(answer), guess)))
-    monkeypatch.setattr(Drafter, "guesses_wanted", lambda self: 3)
+    monkeypatch.setattr(Drafter, "length_wanted", lambda self: 3)
     monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: guesses[-1][1].tokens[:most])
     return guesses
 
@@ -170,7 +171,7 @@ def test_guesses_do_not_depend_on_a_cached_prompt_or_on_losing_the_slot(drafting
         if len(calls) == 5:
             urgent.append(queued(model, 2, lambda: model.generate("Stop!", priority=-1, max_tokens=1)))
 
-    spy(model, "step", interrupt)
+    spy(model, "decode", interrupt)
     assert guesses() == alone and len(urgent) == 1
 
 
@@ -179,8 +180,6 @@ def test_the_layers_bytes_are_counted(drafting, eager):
     model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, 640), speculate="auto")
     usage = model.generate("Hi", raw=True, max_tokens=2).usage
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
-    each += 2 * shape.kv_heads * shape.head_size * 2
-    assert draft_bytes_read(shape, 3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
-    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Row(0, 2)], 1) + draft_bytes_read(
-        shape, 3, 0
-    )
+    each += 2 * shape.blocks[0].kv_heads * shape.blocks[0].head_size * 2
+    assert shape.draft_bytes_read(3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
+    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], 1) + shape.draft_bytes_read(3, 0)

@@ -6,9 +6,8 @@ import pytest
 
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, StepCosts
 from dsa_edge.evaluate.shapes import SHAPES
-from dsa_edge.ops.step import Guess
-from dsa_edge.runtime.engine.drafting import Drafter, Sources, choose_speculate
-from dsa_edge.runtime.engine.drafting import LONGEST_MATCH, Lookup
+from dsa_edge.ops.step import DraftResult
+from dsa_edge.runtime.engine.drafting import LONGEST_MATCH, Drafter, Lookup, Sources, choose_speculate
 
 TEXT = list(range(100, 400))
 
@@ -27,8 +26,8 @@ def test_a_lookup_follows_a_longest_match_as_a_search_of_every_place_finds_it(se
         lengths = {place: match_before(tokens, place) for place in range(len(tokens))}
         assert lookup.matched == max(lengths.values())
         best = [(tokens[place:] * 5)[:5] for place, length in lengths.items() if length == lookup.matched > 0]
-        assert lookup.guess(5) in (best or [[]])
-        tokens.append(lookup.guess(1)[0] if best and draw.random() < 0.8 else draw.randrange(3 + seed))
+        assert lookup.propose(5) in (best or [[]])
+        tokens.append(lookup.propose(1)[0] if best and draw.random() < 0.8 else draw.randrange(3 + seed))
         lookup.append(tokens[-1])
 
 
@@ -37,13 +36,13 @@ def test_a_copy_keeps_to_its_place_though_a_later_one_matches_as_well():
     lookup = Lookup([1, 2, *refrain, 3, 4, *refrain, 5, 1, 2], 40)
     for token in refrain:
         lookup.append(token)
-    assert lookup.guess(2) == [3, 4]
+    assert lookup.propose(2) == [3, 4]
 
 
 @pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU])
 def test_a_copy_is_drafted_in_full_and_never_past_the_limit(costs):
     drafter = Drafter(TEXT, 100, costs)
-    assert drafter.draft(TEXT[:30], [], 50, 0.65) == TEXT[30 : 30 + len(costs.checks)]
+    assert drafter.draft(TEXT[:30], [], 50, 0.65) == TEXT[30 : 30 + len(costs.verify)]
     assert drafter.draft(TEXT[:31], [], 2, 1.0) == TEXT[31:33]
     assert drafter.draft(TEXT[:32], [], 0, 1.0) == []
 
@@ -71,7 +70,7 @@ def test_forced_tokens_are_drafted_without_a_match_and_in_the_place_of_one():
 
 def with_guess(tokens, chances, answer=(7,), costs=ON_A_GPU, **options):
     drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
-    drafter.offer(answer, Guess(1, tokens, chances))
+    drafter.offer(answer, DraftResult(1, tokens, chances))
     return drafter.draft(answer, [], 7, 1.0)
 
 
@@ -90,7 +89,7 @@ def test_a_lookup_carries_on_a_guess_that_it_agrees_with_and_the_surer_one_wins_
 
 def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
     shared, routed = (BOUND_BY_MEMORY.in_context(0.4, run, 0.04) for run in (8, 1))
-    assert routed.checks[2] == pytest.approx(shared.checks[2] + 3 * 0.4)
+    assert routed.verify[2] == pytest.approx(shared.verify[2] + 3 * 0.4)
     assert [len(with_guess([1, 2, 3], [0.6] * 3, costs=costs._replace(guess=1))) for costs in (shared, routed)] == [
         3,
         1,
@@ -105,11 +104,11 @@ def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it
     def cost_of_a_token(right, tokens):
         start, spent = len(answer), 0.0
         while len(answer) < start + tokens:
-            if count := drafter.guesses_wanted():
+            if count := drafter.length_wanted():
                 guessed = [answer[-1] + 1 + at if right else 0 for at in range(count)]
-                drafter.offer(answer, Guess(1, guessed, [0.8] * count))
+                drafter.offer(answer, DraftResult(1, guessed, [0.8] * count))
             draft = drafter.draft(answer, [], 7, 0.65)
-            spent += count * costs.guess + (costs.checks[len(draft) - 1] if draft else costs.of_one_row(0.65))
+            spent += count * costs.draft + (costs.verify[len(draft) - 1] if draft else costs.of_one_row(0.65))
             answer.extend(range(answer[-1] + 1, answer[-1] + 2 + right * len(draft)))
         return spent / (len(answer) - start) / costs.of_one_row(0.65)
 

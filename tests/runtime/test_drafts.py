@@ -12,7 +12,7 @@ from scipy.stats import chi2_contingency
 import dsa_edge
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
+from dsa_edge.ops.sample import sample
 from dsa_edge.ops.step import NO_SPARSITY, Sparsity
 from dsa_edge.runtime.engine import turns
 from dsa_edge.runtime.engine.drafting import Drafter
@@ -93,13 +93,15 @@ def test_sampling_cannot_be_told_from_that_without_drafts_though_a_bias_can(bund
 
     plain = endings("off", range(500))
     assert p_value(plain, endings("lookup", range(500, 1000))) > 0.01
-    real, draw = turns.TurnRunner._together, random.Random(0)
+    real, draw = OrtBackend.step, random.Random(0)
 
-    def biased(self, states, rows, then):
-        first, *rest = real(self, states, rows, then)
-        return [first._replace(choose=lambda: rows[1].token) if draw.random() < 0.3 else first, *rest]
+    def biased(self, batch, *given, **options):
+        result = real(self, batch, *given, **options)
+        if len(result.logits) > 1 and draw.random() < 0.3:
+            result.logits[0, batch[0].tokens[1]] += 99
+        return result
 
-    monkeypatch.setattr(turns.TurnRunner, "_together", biased)
+    monkeypatch.setattr(OrtBackend, "step", biased)
     assert p_value(plain, endings("lookup", range(500, 1000))) < 1e-4
 
 
@@ -120,7 +122,14 @@ def test_a_token_after_which_the_logits_are_needed_ends_the_round(bundle, guessi
     """As when a tool's name has matched, and its grammar takes over."""
 
     def tokens_of(model):
-        real = turns.TurnRunner._emit
+        real, step = turns.TurnRunner._emit, model.backend.step
+
+        def sampling_step(batch, sampling=(), *given, **options):
+            """Samples as a GPU does, which leaves no logits."""
+            result = step(batch, sampling, *given, **options)
+            return result._replace(tokens=list(map(sample, result.logits, sampling)), logits=()) if sampling else result
+
+        model.backend.step = sampling_step
 
         def emit(self, state, token):
             real(self, state, token)
@@ -149,7 +158,12 @@ def test_the_check_of_a_back_end_finds_a_fault_in_its_steps_of_a_few_rows(bundle
     backend = model_of(bundle, 1).backend
     assert check_outputs(backend, bundle.expected()).ok
     step = backend.step
-    backend.step = lambda rows: (result := step(rows))._replace(logits=result.logits * (1, -9)[len(rows) == 5])
+
+    def faulty(batch, **options):
+        result = step(batch, **options)
+        return result._replace(logits=result.logits * (-9 if len(batch) == 5 else 1))
+
+    backend.step = faulty
     assert not check_outputs(backend, bundle.expected()).ok
 
 
@@ -163,7 +177,7 @@ def test_a_request_that_lost_its_slot_runs_its_checks_again_to_the_same_bits(bun
         if len(calls) == alone.usage.steps - 2:
             urgent.append(queued(model, 2, lambda: model.generate("Stop!", priority=-1, max_tokens=1)))
 
-    spy(model, "step", interrupt)
+    spy(model, "decode", interrupt)
     again = model.generate(LONG, logprobs=0, **SAMPLED)
     assert (again.logprobs, again.usage.steps, again.usage.preemptions) == (alone.logprobs, alone.usage.steps, 1)
     assert alone.usage.tokens_per_step > 1 and min(alone.usage.rates) < max(alone.usage.rates) == 1
@@ -172,12 +186,12 @@ def test_a_request_that_lost_its_slot_runs_its_checks_again_to_the_same_bits(bun
 def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that_reads_as_much(bundle, monkeypatch):
     shape, model = bundle.manifest.architecture, model_of(bundle, 1)
     plain = model.generate("Hi", raw=True, max_tokens=5).usage
-    caches = [cache_bytes_read(shape, plain.prompt_tokens + step, None) for step in range(4)]
-    assert plain.bytes_per_token == round(weight_bytes_read(shape, 1) + np.mean(caches))
+    caches = [shape.state_bytes_read(plain.prompt_tokens + step, None) for step in range(4)]
+    assert plain.bytes_per_token == round(shape.weight_bytes_read(1) + np.mean(caches))
     gated = model.generate("Hi", raw=True, max_tokens=5, mode="aggressive").usage
     rung = next(rung for rung in bundle.manifest.rungs if rung.rate == bundle.manifest.modes["aggressive"].rate)
     assert gated.bytes_per_token == round(
-        weight_bytes_read(shape, gated.activation_rate, rung.head_rate) + np.mean(caches)
+        shape.weight_bytes_read(gated.activation_rate, rung.head_rate) + np.mean(caches)
     )
 
     monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: plain.tokens[len(answer) :][:most])
@@ -189,7 +203,7 @@ def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that
     assert plain.bytes_per_token / 4 < usage.bytes_per_token < plain.bytes_per_token * 0.7
     counted, seconds, rates = zip(*(call.args for call in steering.count.call_args_list), strict=True)
     assert counted == (1, 1, 1, 1) and sum(seconds) == pytest.approx(usage.decode_s)
-    equal = np.interp(usage.bytes_per_token - caches[0], [weight_bytes_read(shape, r) for r in (0, 1)], [0, 1])
+    equal = np.interp(usage.bytes_per_token - caches[0], [shape.weight_bytes_read(r) for r in (0, 1)], [0, 1])
     assert rates == pytest.approx([equal] * 4, abs=1e-3)
 
 

@@ -149,7 +149,7 @@ def test_a_stream_that_was_never_read_is_cancelled_by_the_model_and_by_being_dro
 
 def test_a_failed_step_fails_its_own_answer_and_the_next_is_served(model):
     alone = model.generate("Hi", **ANSWER)
-    spy(model, "step", lambda calls: 1 / (len(calls) != 3))
+    spy(model, "decode", lambda calls: 1 / (len(calls) != 3))
     with pytest.raises(ZeroDivisionError):
         model.generate("Hi", **ANSWER)
     assert model.generate("Hi", **ANSWER) == alone
@@ -157,7 +157,7 @@ def test_a_failed_step_fails_its_own_answer_and_the_next_is_served(model):
 
 def test_every_step_runs_on_one_thread_which_ends_with_its_model():
     model, threads = model_of(open_bundle(BUNDLE_1), 2), set()
-    spy(model, "step", lambda _: threads.add(threading.current_thread()))
+    spy(model, "decode", lambda _: threads.add(threading.current_thread()))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(partial(model.generate, **ANSWER), PROMPTS))
     [thread] = threads

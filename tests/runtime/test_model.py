@@ -6,7 +6,7 @@ import pytest
 
 import dsa_edge
 from dsa_edge import DsaEdgeError
-from dsa_edge.backends.backend import SteppingBackend
+from tests.support.scripted import FakeBackend
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
@@ -20,24 +20,20 @@ def model(bundle):
         yield loaded
 
 
-class Counting:
+class Counting(FakeBackend):
     """A back end whose next token is always the last one plus 1."""
 
-    context, slots = 10, 1
-    next_token = SteppingBackend.next_token
+    context = 10
 
     def __init__(self):
         self.prefilled = []
 
-    def can_resume(self, position, slot):
-        return True
+    def prompt_logits(self, span):
+        self.prefilled.append(list(span.tokens))
+        return np.eye(99)[span.tokens[-1] + 1]
 
-    def prefill(self, tokens, start, *_):
-        self.prefilled.append(list(tokens[start:]))
-        return np.eye(99)[tokens[-1] + 1]
-
-    def decode(self, token, position, *_):
-        return np.eye(99)[token + 1], position / 10
+    def row(self, span):
+        return np.eye(99)[span.tokens[0] + 1], span.position / 10
 
 
 def answer(generator, prompt, max_tokens, reuse=True, stops=()):

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.support.sharing import LONG, SAMPLED, model_of, queued, spy
 
 @pytest.mark.parametrize("slots", [1, 2])
 @pytest.mark.parametrize("options", [{"max_tokens": 24}, SAMPLED, SAMPLED | {"schema": {"type": "string"}}])
-@pytest.mark.parametrize(("method", "call"), [("prefill", 3), ("step", 12)])
+@pytest.mark.parametrize(("method", "call"), [("prefill", 3), ("decode", 12)])
 def test_a_preempted_request_gets_the_tokens_that_it_gets_alone(bundle, slots, options, method, call):
     model, urgent, order = model_of(bundle, slots), [], []
     alone = [model.generate(prompt, mode="adaptive", **options).usage.tokens for prompt in (LONG, "Stop!")]
@@ -27,19 +28,20 @@ def test_a_preempted_request_gets_the_tokens_that_it_gets_alone(bundle, slots, o
     spy(model, method, interrupt)
     usage = model.generate(LONG, mode="adaptive", **options).usage
     assert ([usage.tokens, urgent[0].result().usage.tokens], order, usage.preemptions) == (alone, [-1, 0], 1)
-    computed = sum(len(tokens) - start for tokens, start, *_ in prefills)
+    computed = sum(len(span.tokens) for (span,) in prefills)
     assert (computed == usage.prompt_tokens + urgent[0].result().usage.prompt_tokens) == (slots == 2)
     if method == "prefill":
-        assert [len(tokens) for tokens, *_ in prefills[:4]] == [64, 128, 192, urgent[0].result().usage.prompt_tokens]
+        assert [span.positions.stop for (span,) in prefills[:4]] == [64, 128, 192, urgent[0].result().usage.prompt_tokens]
 
 
 def test_a_start_that_two_conversations_share_is_copied_and_changes_no_token(bundle):
     model, prompts = model_of(bundle, 2), [LONG + "Why did it stop? " * 8, LONG + "When did it start? " * 8]
     alone = [model_of(bundle, 1).generate(prompt, **SAMPLED).usage.tokens for prompt in prompts]
-    copies = spy(model, "copy_prefix")
+    copies = model.backend.copy_prefix = mock.Mock(wraps=model.backend.copy_prefix)
     usages = [model.generate(prompt, reuse_cache=True, **SAMPLED).usage for prompt in prompts * 2]
     assert [usage.tokens for usage in usages] == alone * 2
-    assert copies == [(0, 1, usages[1].cached_tokens)] and usages[1].cached_tokens > len(LONG)
+    copies.assert_called_once_with(0, 1, usages[1].cached_tokens // 64 * 64)
+    assert usages[1].cached_tokens > len(LONG)
     assert all(usage.cached_tokens == usage.prompt_tokens - 1 for usage in usages[2:])
 
 
@@ -58,11 +60,11 @@ def test_each_answer_of_a_batch_has_its_own_sampling_grammar_and_rate(bundle):
             futures.extend(queued(model, n + 2, lambda o=o: model.generate(**o)) for n, o in enumerate(asked[1:]))
 
     spy(model, "prefill", join)
-    steps = spy(model, "step")
+    steps = spy(model, "decode")
     together = [model.generate(**asked[0]).usage] + [future.result().usage for future in futures]
     assert [usage.tokens for usage in together] == [usage.tokens for usage in alone]
     assert [u.activation_rate for u in together] == pytest.approx([u.activation_rate for u in alone], abs=1e-3)
-    assert {len({row.slot for row in rows}) for (rows,) in steps} == {1, 2, 3, 4}
+    assert {len({span.slot for span in batch}) for batch in steps} == {1, 2, 3, 4}
 
 
 @pytest.mark.parametrize(("slots", "parallel"), [(1, 1), (3, 2)])

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 import dsa_edge
-from tests.support.rows import decode
 from dsa_edge.backends.running import prefill
 from dsa_edge.serve.frontend import streaming
+from tests.support.rows import decode
 from tests.support.serving import CHAT, hello, serving
 
 

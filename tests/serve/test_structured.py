@@ -75,15 +75,15 @@ def write(served, text, monkeypatch):
         iter(served.http.post("/tokenize", json={"prompt": text}).json()["tokens"]),
         served.manager.model.backend,
     )
-    real = backend.logits
+    real = backend.step
 
-    def logits(*arguments):
-        found = real(*arguments)
-        found[:, next(wanted, 257)] = 99
-        return found
+    def step(*given, **options):
+        result = real(*given, **options)
+        if len(result.logits):
+            result.logits[:, next(wanted, 257)] = 99
+        return result
 
-    monkeypatch.setattr(backend, "prefill_rows", 1024, raising=False)
-    monkeypatch.setattr(backend, "logits", logits, raising=False)
+    monkeypatch.setattr(backend, "step", step)
 
 
 def calls_of(message):

@@ -1,17 +1,23 @@
 """Cases for SparseAttention: by its definition in plain NumPy, by its lowering, and by its kernels."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dsa_edge.description.cache import CacheLayout
-from dsa_edge.description.layers import AttentionSpec
-from dsa_edge.ops.operators.sparse_attention import SPARSE_ATTENTION, attention_attributes
+from dsa_edge.ops.operators.sparse_attention import SPARSE_ATTENTION
 from tests.support.operators import assert_close, launched, lowered
 
 EVERY_KEY, EPSILON = 1 << 20, 1e-6
 
 
+class Spec(NamedTuple):
+    cache: CacheLayout
+    head_norms: bool
+
+
 def spec_of(heads, kv_heads, size, head_norms=False, **layout):
-    return AttentionSpec(heads, CacheLayout(kv_heads, size, **layout), head_norms)
+    return Spec(CacheLayout(heads, kv_heads, size, **layout), head_norms)
 
 
 def softmax(x):
@@ -30,12 +36,14 @@ class Case:
     def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0):
         self.spec, self.layout, self.position, self.rows = spec, spec.cache, position, rows
         self.heads, self.kv_heads, self.size = heads, kv_heads, size = (
-            spec.heads,
+            spec.cache.heads,
             spec.cache.kv_heads,
             spec.cache.head_size,
         )
         self.pooled, self.budgets, self.rope_shift = spec.cache.router == "pooled", np.full(rows, budgets), rope_shift
-        self.attributes, random = attention_attributes(spec, EPSILON), np.random.default_rng(99)
+        self.attributes = spec.cache.attributes() | {"head_norms": int(spec.head_norms), "rope_axes": 0}
+        self.attributes["epsilon"] = EPSILON
+        random = np.random.default_rng(99)
 
         def normal(*dims):
             return random.standard_normal(dims, np.float32)

@@ -67,6 +67,7 @@ def _compiled(kernel):
 class EmulatedGpu:
     name = "emulated GPU"
     arch, integrated, stream = "sm_emulated", False, 7
+    memory_bound = False
     max_shared_bytes = 99 * 1024  # the least among the supported GPUs
 
     def __init__(self, sms=2):

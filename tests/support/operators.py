@@ -1,11 +1,9 @@
 """One operator, by its lowering or by its kernels."""
 
 import numpy as np
-from onnx import TensorProto
 
 from dsa_edge.backends.ort_session import Session
 from dsa_edge.backends.plan import LaunchRecorder
-from dsa_edge.ops.graph import element_type
 from dsa_edge.ops.launching import Buffer, Workspace
 from dsa_edge.ops.operator import Call
 
@@ -14,9 +12,7 @@ def lowered(operator, weights, inputs, outputs=None, **attributes):
     inputs = {name: array for name, array in inputs.items() if name in operator.inputs_with(attributes)}
     names = (*operator.inputs_with(attributes), *operator.outputs_with(attributes))
     call = Call(operator, {name: name for name in names}, attributes)
-    types = {name: element_type(array) for name, array in inputs.items()}
-    outputs = dict.fromkeys(outputs or operator.outputs_with(attributes), TensorProto.FLOAT)
-    return Session([call], weights, types, outputs, exact=True).run(inputs)
+    return Session([call], weights, inputs, outputs or call.outputs, exact=True).run(inputs)
 
 
 def put(gpu, array):

@@ -9,9 +9,8 @@ from unittest import mock
 import numpy as np
 import tokenizers
 
-from dsa_edge.backends.backend import SteppingBackend
 from dsa_edge.bundle.store import TextAssets
-from dsa_edge.ops.step import NO_SPARSITY
+from dsa_edge.ops.step import NO_SPARSITY, StepResult
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
@@ -119,13 +118,33 @@ def rewritten(bundle, source, tokenizer=None, stop="<|e|>", tool_source=None, **
     return replace(bundle, text=text, manifest=bundle.manifest.model_copy(update=manifest))
 
 
-class ScriptedBackend:
+class FakeBackend:
+    """A back end of one slot. A subclass has `prompt_logits` for a prefill, and `row` for a row's logits and rate."""
+
+    slots, alignment = 1, 1
+
+    def step(self, batch, sampling=(), draft=None, *, hidden=False, prefill=False):
+        (span,) = batch
+        logits, rate = (self.prompt_logits(span), 1.0) if prefill else self.row(span)
+        return StepResult(logits[None], np.zeros((1, self.hidden), "f") if hidden else None, [rate])
+
+    def commit(self, slot, rows):
+        pass
+
+    def resume_point(self, slot, length):
+        return length
+
+    def close(self):
+        pass
+
+
+class ScriptedBackend(FakeBackend):
     """It prefers any token that continues `wants`. Once it is made to write something else, it wants `otherwise`.
 
     In those texts a special token's name stands for the token. A zero byte inside the name has it spelled out instead.
     """
 
-    name, device, context, slots, prefill_rows, footprint = "scripted", "none", _CONTEXT, 1, _CONTEXT, None
+    name, device, context, prefill_rows, footprint = "scripted", "none", _CONTEXT, _CONTEXT, None
 
     def __init__(self, bundle):
         vocabulary, self._tokenizer = Vocabulary(bundle), Tokenizer(bundle.text, {})
@@ -133,29 +152,24 @@ class ScriptedBackend:
         for token in tokenizers.Tokenizer.from_str(bundle.text.tokenizer).get_added_tokens_decoder():
             self._bytes[token] = b"\xff%d;" % token  # no text has that byte, so an added token is written whole
         self._tokens = {spelling: token for token, spelling in enumerate(self._bytes)}
-        self._stop, self.state = bundle.manifest.stop_tokens[0], np.zeros(bundle.manifest.architecture.hidden, "f")
+        self._stop, self.hidden = bundle.manifest.stop_tokens[0], bundle.manifest.architecture.hidden
+        self._held = []
         self.wants, self.otherwise, self.rng = "", "", np.random.default_rng(0)
 
-    next_token = SteppingBackend.next_token
-
-    def can_resume(self, position, slot):
-        return True
-
-    def prefill(self, tokens, start, slot, following, images):
+    def prompt_logits(self, span):
+        self._held = tokens = [*self._held[: span.position], *span.tokens]
         self.prompt, self.steps, self._left = self._tokenizer.spell(tokens), [], self._spelled(self.wants)
         self._fallback = self._spelled(self.otherwise)
         return self._logits()
 
-    def decode(self, token, position, sparsity, slot):
+    def row(self, span):
+        (token,), sparsity = span.tokens, span.sparsity
         self.steps.append((self._tokenizer.spell([token]), sparsity))
         if self._left.startswith(self._bytes[token]):
             self._left = self._left.removeprefix(self._bytes[token])
         else:
             self._left = self._fallback
         return self._logits(), sparsity.rate
-
-    def close(self):
-        pass
 
     def _spelled(self, text):
         tokens = [token for part in text.split("\0") for token in self._tokenizer.encode_raw(part)]

@@ -18,6 +18,7 @@ from dsa_edge.runtime.worker_pool import WorkerPool
 from dsa_edge.serve.daemon import Daemon, ServerSettings
 from dsa_edge.serve.scheduling import input_processor
 from tests.support.jetson import eventually
+from tests.support.sharing import spy
 
 CHAT = "/v1/chat/completions"
 
@@ -59,15 +60,14 @@ class Served:
         return connection
 
     @contextmanager
-    def stepping(self, method):
-        """Each call of that method of the back end waits for a `release()` of the semaphore that is given."""
-        backend, steps, calls = self.manager.model.backend, threading.Semaphore(0), []
-        real = getattr(backend, method)
-        setattr(backend, method, lambda *arguments: (calls.append(arguments), steps.acquire(), real(*arguments))[-1])
+    def stepping(self, kind):
+        """Each "prefill" or "decode" step waits for a `release()` of the semaphore that is given."""
+        model, steps = self.manager.model, threading.Semaphore(0)
+        real = model.backend.step
         try:
-            yield steps, calls
+            yield steps, spy(model, kind, lambda _: steps.acquire())
         finally:
-            delattr(backend, method)
+            model.backend.step = real
             steps.release(10_000)
 
 

@@ -15,13 +15,20 @@ SAMPLED = {"temperature": 1.3, "seed": 4, "max_tokens": 24}
 def model_of(bundle, slots, parallel=1, speculate="off"):
     """Its arithmetic is exact, so a batch rounds as single rows do."""
     backend = OrtBackend(bundle.graph, 640, exact=True, slots=slots)
-    backend.prefill_rows = 64
     return Model(bundle, Prompts(bundle), NO_SPARSITY, backend, parallel=parallel, speculate=speculate)
 
 
-def spy(model, method, before=lambda calls: None):
-    calls, real = [], getattr(model.backend, method)
-    setattr(model.backend, method, lambda *given: (calls.append(given), before(calls), real(*given))[-1])
+def spy(model, kind, before=lambda calls: None):
+    """Notes the batch of each step of one kind, "prefill" or "decode", and calls `before` ahead of it."""
+    calls, real = [], model.backend.step
+
+    def step(batch, *given, **options):
+        if options.get("prefill", False) == (kind == "prefill"):
+            calls.append(batch)
+            before(calls)
+        return real(batch, *given, **options)
+
+    model.backend.step = step
     return calls
 
 

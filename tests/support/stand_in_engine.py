@@ -11,9 +11,8 @@ import numpy as np
 
 from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
-from dsa_edge.ops.builder import capacities, decoder_alone
+from dsa_edge.backends.tensorrt.builder import engine_graph
 from dsa_edge.ops.launching import Workspace
-from dsa_edge.ops.registry import calls
 
 PROFILES = [{"rows": range(2, 513), "wanted": range(1, 9)}, {"rows": range(1, 2), "wanted": range(1, 2)}]
 
@@ -31,16 +30,16 @@ def described(shape, kind=trt.PluginTensorDesc, field="dims"):
 
 
 class Engine:
-    def __init__(self, graph, gpu, max_context):
-        declared = decoder_alone(graph.model).graph
-        self.gpu, self.calls = gpu, calls(graph.model)
-        self.dims = {tensor.name: tuple(tensor.dims) for tensor in declared.initializer}
+    def __init__(self, graph, gpu):
+        declared = engine_graph(graph).graph
+        self.gpu, self.calls = gpu, graph.decoder.calls
+        self.dims = {}
         for value in (*declared.input, *declared.output, *declared.value_info):
             self.dims[value.name] = [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
-        self.inputs = {value.name for value in (*declared.initializer, *declared.input)}
+        self.inputs = {value.name for value in declared.input}
         self.bound = self.inputs | {value.name for value in declared.output}
         self.plugins, self.workspaces = [], []
-        caches = {name: range(2, most + 1) for name, most in capacities(graph.model, max_context).items()}
+        caches = {name: range(2, most + 1) for name, most in graph.capacities(graph.architecture.max_context).items()}
         self.profiles = [{**rows, "slots": range(1, 65), **caches} for rows in PROFILES]
         largest = [{name: sizes[-1] for name, sizes in profile.items()} for profile in self.profiles]
         for call in self.calls:  # by way of the serialized fields, as when an engine is loaded
@@ -61,15 +60,11 @@ class Engine:
     def shape(self, name, sizes):
         return tuple(sizes.get(size, size) for size in self.dims[name])
 
-    def sides(self, call):
-        sides = call.operator.inputs_with(call.attributes), call.operator.outputs_with(call.attributes)
-        return [[call.tensors[key] for key in side] for side in sides]
-
     def largest(self, call, plugin, sizes):
         return plugin.get_workspace_size(
             *(
                 [described(self.shape(name, sizes), trt.DynamicPluginTensorDesc, "max") for name in side]
-                for side in self.sides(call)
+                for side in (call.inputs, call.outputs)
             )
         )
 
@@ -108,10 +103,10 @@ class Execution:
         named = {name: size for name, size in given if isinstance(name, str)}
         assert set(self.addresses) == engine.bound
         for name in engine.inputs:  # only an input with a size that varies must be given its shape
-            assert self.shapes.get(name, engine.dims[name]) == engine.shape(name, named)
+            assert tuple(self.shapes.get(name, engine.dims[name])) == engine.shape(name, named)
         addresses = self.addresses | {name: self.memory + offset for name, offset in engine.offsets.items()}
         for call, plugin, sizes in zip(engine.calls, self.plugins, engine.workspaces, strict=True):
-            sides, workspace = engine.sides(call), self.memory + engine.workspace
+            sides, workspace = (call.inputs, call.outputs), self.memory + engine.workspace
             descriptions = [[described(engine.shape(name, named)) for name in side] for side in sides]
             pointers = [[addresses[name] for name in side] for side in sides]
             if sizes[self.profile]:
@@ -124,7 +119,7 @@ class Execution:
         return True
 
 
-def stand_in(monkeypatch, graph, max_context, current_gpu):
+def stand_in(monkeypatch, graph, current_gpu):
     """From here on, any engine loads as `graph` on the GPU that `current_gpu` returns."""
 
     class Runtime:
@@ -132,11 +127,11 @@ def stand_in(monkeypatch, graph, max_context, current_gpu):
             assert isinstance(logger, trt.ILogger)
 
         def deserialize_cuda_engine(self, data):
-            return Engine(graph, current_gpu(), max_context)
+            return Engine(graph, current_gpu())
 
     monkeypatch.setattr(trt, "Runtime", Runtime)
 
 
 def engine_backend(monkeypatch, graph, context, gpu, slots=1):
-    stand_in(monkeypatch, graph, shape.max_context, lambda: gpu)
+    stand_in(monkeypatch, graph, lambda: gpu)
     return TensorrtBackend(b"", graph, context, gpu, slots=slots)

@@ -3,10 +3,10 @@
 import numpy as np
 
 import dsa_edge
-from tests.support.rows import decode
 from dsa_edge.backends.running import prefill
 from dsa_edge.bundle.profiles import profile_names, read_profile
 from dsa_edge.ops.step import DraftStep, Sparsity
+from tests.support.rows import decode
 
 TOKENS = np.random.default_rng(0).integers(256, size=100).tolist()
 FRAME = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8).repeat(12, axis=0).repeat(12, axis=1)
@@ -30,7 +30,7 @@ def backend_outputs(bundle, backend):
 
 def draft_tokens(backend):
     prefill(backend, TOKENS[:20], 0, 0, TOKENS[20])
-    return backend.guess([TOKENS[20]], DraftStep(19, 3)).tokens
+    return backend.draft([TOKENS[20]], DraftStep(19, 3)).tokens
 
 
 def answer_tokens(bundle):

@@ -8,10 +8,10 @@ import pytest
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends import select
 from dsa_edge.backends.tensorrt import builder, library, store
-from dsa_edge.backends.tensorrt.builder import build_engine
+from dsa_edge.backends.tensorrt.builder import build_engine, engine_graph
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.doctor.report import examine
-from dsa_edge.ops.builder import make_model
+from dsa_edge.ops.graph import Graph
 from tests.support.released import BUNDLE_1
 from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import edit_json
@@ -37,21 +37,22 @@ def test_the_real_builder_makes_an_engine_of_our_plugins_without_the_weights(com
 
 
 def test_the_real_builder_takes_bypass_gates(bypassing):
-    engine, layers = build_engine(bypassing.graph.model, 64)
+    engine, layers = build_engine(bypassing.graph)
     assert layers["Bypass"] == 2 and b"cutoffs" in engine
 
 
 def test_the_real_builder_leaves_the_draft_layer_out_and_keeps_its_taps(bundle):
-    engine, layers = build_engine(make_model(bundle.manifest.architecture.with_draft(64)), 64)
+    engine, layers = build_engine(Graph(bundle.manifest.architecture.with_draft(64), {}))
     assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "Head": 1}
-    assert b"draft." not in engine and b"layers.0.down.y" in engine
+    assert b"draft." not in engine and b"layers.0.output" in engine
 
 
-def test_the_parsers_complaint_reaches_the_user(bundle):
-    model = type(bundle.graph.model).FromString(bundle.graph.model.SerializeToString())
+def test_the_parsers_complaint_reaches_the_user(bundle, monkeypatch):
+    model = engine_graph(bundle.graph)
+    monkeypatch.setattr("dsa_edge.backends.tensorrt.builder.engine_graph", lambda _: model)
     model.graph.node[0].op_type = "Unheard"
     with pytest.raises(DsaEdgeError, match=r"could not parse the graph.*Unheard"):
-        build_engine(model, 64)
+        build_engine(bundle.graph)
 
 
 @pytest.mark.parametrize(("version", "usable"), [("8.6.2", False), ("10.3.0", True), ("10.16.2.10", True)])
@@ -146,7 +147,7 @@ def test_the_builder_s_memory_is_checked_first_and_a_rebuild_falls_back_to_cuda(
     assert (trusting.start("auto"), trusting.builds) == ("cuda", 1) and "about 1,400 MB" in caplog.text
     monkeypatch.setattr(builder, "available_host_bytes", lambda: 1300 * 10**6)
     with pytest.raises(DsaEdgeError, match=r"1,300 MB is free\."):
-        build_engine(trusting.bundle.graph.model, 64)
+        build_engine(trusting.bundle.graph)
 
 
 def test_a_folder_that_took_the_bundle_s_place_gets_no_engine_of_the_old_one(trusting, tmp_path):

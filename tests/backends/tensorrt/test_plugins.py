@@ -1,21 +1,20 @@
 import numpy as np
 import pytest
 
-from tests.support.rows import decode
-from dsa_edge.backends.running import prefill, score
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.evaluate.shapes import random_graph
+from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.step import Sparsity
+from tests.support.rows import decode
 from tests.support.tensorrt import tensorrt_or_skip
 
 tensorrt_or_skip()
 
 from tests.support import stand_in_engine  # noqa: E402
 
-SIZES = {"hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16, "ffn": [96, 32], "vocabulary": 45}
-SHAPE = Architecture(**SIZES, max_context=80, norm_epsilon=1e-5, tied=True, bypass=True)
+SHAPE = transformer(64, (2, 1, 16), [96, 32], 45, max_context=80, bypass=True)
 GRAPH = random_graph(SHAPE)
 TOKENS = np.random.default_rng(0).integers(45, size=64).tolist()
 

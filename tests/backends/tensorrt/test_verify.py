@@ -18,7 +18,7 @@ from tests.support.stand_in_engine import Execution  # noqa: E402
 
 def test_an_engine_that_gives_wrong_outputs_is_not_saved(machine):
     weights = machine.bundle.graph.weights
-    wrong = Graph(machine.bundle.graph.model, weights | {"head.norm": -weights["head.norm"]})
+    wrong = Graph(machine.bundle.graph.architecture, weights | {"head.norm": -weights["head.norm"]})
     object.__setattr__(machine.bundle, "graph", wrong)
     with pytest.raises(DsaEdgeError, match="wrong outputs and was not saved"):
         machine.build()
