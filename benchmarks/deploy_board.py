@@ -15,8 +15,7 @@ from container import Container, wait_until
 
 from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.deploy.bundles import identify
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import HOME, Layout
+from dsa_edge.deploy.layout import HOME, Host, Layout
 from dsa_edge.deploy.service import UNSETTLED
 from dsa_edge.deploy.system import SETTINGS
 from dsa_edge.files import REQUEST_POLICIES

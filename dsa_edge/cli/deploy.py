@@ -11,12 +11,11 @@ import click
 from dsa_edge.backends.select import BACKENDS
 from dsa_edge.cli.console import print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json, together, with_names
-from dsa_edge.deploy import drop_ins, outputs, report
-from dsa_edge.deploy.client import DEFAULT_QUESTION, DEFAULT_TIMEOUT_S, SmokeTest
-from dsa_edge.deploy.host import Host
+from dsa_edge.deploy import report, staging, system
 from dsa_edge.deploy.kit import is_kit
-from dsa_edge.deploy.layout import HOME
+from dsa_edge.deploy.layout import HOME, Host
 from dsa_edge.deploy.rollout import NotServingError, Outcome, Rollout
+from dsa_edge.deploy.service import DEFAULT_QUESTION, DEFAULT_TIMEOUT_S, SmokeTest
 from dsa_edge.power.dvfs.policy import policy_names
 
 NOT_SERVING = 3  # the exit status, as of `systemctl status`
@@ -54,7 +53,7 @@ def deploy() -> None:
     metavar="POLICY",
     help=with_names(
         "Let the service set the clocks by a policy's file or name, as in cap:watts=15. Updates keep it.",
-        [*policy_names(), drop_ins.NO_POLICY],
+        [*policy_names(), system.NO_POLICY],
     ),
 )
 @_source_options
@@ -69,7 +68,7 @@ def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool,
     installing = kit is not None or (is_kit(folder) and (folder / "bundle").is_dir())
     if power is not None:
         transient = [host.path(f"{HOME}/bundles"), host.path(f"{HOME}/software")]
-        power = drop_ins.checked_policy(power, [*transient, folder] if installing else transient)
+        power = system.checked_policy(power, [*transient, folder] if installing else transient)
     if not installing:
         if power is None:
             raise click.UsageError("This dsa-edge is not in a kit. Name the kit's folder.")
@@ -124,7 +123,7 @@ def status(as_json: bool) -> None:
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
 def check(bundle: Path, backend: str) -> None:
     """Compare BUNDLE's outputs with those stored at export, as an update's trial does."""
-    click.echo(outputs.check_bundle(bundle, backend))
+    click.echo(staging.check_bundle(bundle, backend))
 
 
 def _roll_out(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.deploy.host import Host
+from dsa_edge.deploy.layout import Host
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import read_text
 

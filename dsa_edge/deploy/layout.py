@@ -15,19 +15,24 @@ import fcntl
 import os
 import re
 import shutil
+import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from dsa_edge.bundle.atomic import replace_with_link
-from dsa_edge.deploy import bundles, user_files
-from dsa_edge.deploy.host import Host
+from dsa_edge.deploy import bundles
 from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.power.hardware.sysfs import board_root
+
+_PROGRAM_FOLDERS = ("usr/sbin", "usr/bin", "sbin", "bin")
+_LAST_LINES = 5
 
 HOME = "/opt/dsa-edge"
 LOCK = f"{HOME}/.lock"
@@ -35,6 +40,49 @@ ENTRIES = ("venv", "bundle")
 ADOPTED = "adopted"  # the id of software that was installed by hand
 LOCK_WAIT_S = 45.0  # longer than the service takes to stop, which a killed update's guard waits for
 _RECORD = "version.json"
+
+
+@dataclass(frozen=True)
+class Host:
+    """Programs are looked for under `root` as files are, so a simulated board never reaches the real systemd."""
+
+    root: Path = field(default_factory=board_root)
+
+    def path(self, name: str) -> Path:
+        return self.root / name.lstrip("/")
+
+    def run(
+        self, program: str | Path, *words: str | Path, timeout_s: float = 600, keep_open: Sequence[int] = ()
+    ) -> str:
+        """Returns what it printed. A failure raises, with the last lines of its errors."""
+        name = Path(program).name
+        found = shutil.which(program, path=os.pathsep.join(str(self.path(folder)) for folder in _PROGRAM_FOLDERS))
+        if found is None:
+            raise DsaEdgeError(f"{program} is not installed.")
+        try:
+            result = subprocess.run(
+                [found, *words],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=timeout_s,
+                pass_fds=keep_open,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise DsaEdgeError(f"{name} did not finish within {timeout_s:g} s.") from error
+        if result.returncode:
+            said = "\n".join(result.stderr.strip().splitlines()[-_LAST_LINES:])
+            said = re.sub(r"^Error: ", "", said, flags=re.MULTILINE)
+            raise DsaEdgeError(said or f"{name} failed with status {result.returncode}.")
+        return result.stdout
+
+    def run_software(self, software: Path, *words: str | Path, **options: Any) -> str:
+        """Run `dsa-edge` as it is installed in a folder of software."""
+        return self.run(software / "venv/bin/python", "-I", "-m", "dsa_edge", *words, **options)
+
+    def flush(self, folder: Path) -> None:
+        """Write the folder's whole file system to the disk. A venv has too many files to sync singly on an SD card."""
+        self.run("sync", "--file-system", folder)
 
 
 class VersionRecord(BaseModel):
@@ -137,7 +185,7 @@ class Layout:
             if made_for > number:  # it holds only copies
                 shutil.rmtree(folder)
             elif folder not in (version.bundle for version in live):
-                user_files.retire(folder, self.home / "kept" / folder.name, [version.bundle for version in live])
+                bundles.retire(folder, self.home / "kept" / folder.name, [version.bundle for version in live])
         for _, folder in self.numbered("software"):
             if folder not in (version.software for version in live):
                 shutil.rmtree(folder)

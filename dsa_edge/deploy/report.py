@@ -6,15 +6,12 @@ from typing import Any
 
 from dsa_edge.bundle.profiles import profile_names
 from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.deploy import bundles, drop_ins, system, user_files
-from dsa_edge.deploy.client import Client
-from dsa_edge.deploy.host import Host
+from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.kit import Kit
-from dsa_edge.deploy.layout import Layout, Version
-from dsa_edge.deploy.merging import Merge
+from dsa_edge.deploy.layout import Host, Layout, Version
 from dsa_edge.deploy.rollout import check_installed
-from dsa_edge.deploy.service import Service
-from dsa_edge.deploy.staging import evict_read, inspect, is_deployed, read_source
+from dsa_edge.deploy.service import Client, Service
+from dsa_edge.deploy.staging import Merge, evict_read, inspect, is_deployed, read_source
 from dsa_edge.errors import DsaEdgeError
 
 
@@ -76,7 +73,7 @@ def status(host: Host) -> Status:
         serving=serving,
         fault=fault,
         edited=system.SystemFiles(host, layout).edited(),
-        kept=[str(folder) for _, folder in layout.numbered("kept") if user_files.names(folder)],
+        kept=[str(folder) for _, folder in layout.numbered("kept") if bundles.user_files(folder)],
     )
 
 
@@ -99,7 +96,7 @@ def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: 
         steps.append(f"Make the user and the group {system.USER}, unless they exist.")
     if foreign:
         steps.append(f"Take over {' and '.join(foreign)} in {layout.home}, as the version to go back to.")
-    if power == drop_ins.NO_POLICY:
+    if power == system.NO_POLICY:
         steps.append("Leave the clocks alone, with no power policy.")
     elif power:
         steps.append(f"Govern the clocks by the policy {power}.")

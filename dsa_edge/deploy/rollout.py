@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsa_edge.bundle.store import BUNDLE, TEMPLATE_FILE
-from dsa_edge.deploy import bundles, drop_ins, outputs, system, user_files
-from dsa_edge.deploy.client import Client, SmokeTest
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import Layout, Version
-from dsa_edge.deploy.merging import Merge
-from dsa_edge.deploy.service import Service
-from dsa_edge.deploy.staging import Source, adopt, evict_read, is_deployed, read_source, stage
+from dsa_edge.deploy import bundles, staging, system
+from dsa_edge.deploy.layout import Host, Layout, Version
+from dsa_edge.deploy.service import Client, Service, SmokeTest
+from dsa_edge.deploy.staging import Merge, Source, adopt, evict_read, is_deployed, read_source, stage
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.boards import is_jetson
 
@@ -119,7 +116,7 @@ class Rollout:
 
     def _deploy(self, source: Source, lock: int, apply_rules: bool = False) -> Outcome:
         current = self._layout.current()
-        stamps = user_files.stamps(current.bundle) if current else {}
+        stamps = bundles.stamps(current.bundle) if current else {}
         merge = Merge(self._layout, source.bundle, source.on_board)
         if merge.passed_over:
             names = ", ".join(map(str, merge.passed_over))
@@ -141,7 +138,7 @@ class Rollout:
             return Outcome(version, answer, changed=False)
         answer = self._run_trial(version, current, files, lock)
         if current and version != current:
-            user_files.catch_up(current.bundle, version.bundle, stamps)
+            bundles.catch_up(current.bundle, version.bundle, stamps)
             self._host.flush(self._layout.home)
         self._layout.switch(version.number)
         self._files.write_all(files)
@@ -177,7 +174,7 @@ class Rollout:
 
     def _check_outputs(self, version: Version, backend: str, lock: int) -> None:
         """Check the stored outputs while the service is stopped, since the board may have room for one model only."""
-        outputs.check_version(self._host, version, backend, self._test.timeout_s, lock)
+        staging.check_version(self._host, version, backend, self._test.timeout_s, lock)
         bundles.evict(version.bundle)
 
     def _check_gpu(self, client: Client, used_before: bool) -> None:
@@ -188,7 +185,7 @@ class Rollout:
 
     def _check_power(self, client: Client) -> None:
         """Refuse a daemon whose policy is not the one that was asked for."""
-        running = client.option("--power") or drop_ins.NO_POLICY
+        running = client.option("--power") or system.NO_POLICY
         if self._power not in (None, running):
             raise DsaEdgeError(
                 f"Its power policy is {running}, and not {self._power}. Take --power out of {system.SETTINGS}, "

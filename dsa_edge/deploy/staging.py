@@ -1,23 +1,148 @@
-"""Making the next version whole beside the one that runs, which is not disturbed."""
+"""Making the next version whole beside the one that runs, which is not disturbed, and checking its outputs."""
 
+import json
 import logging
+import os
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from dsa_edge.backends import select
+from dsa_edge.backends.check import Agreement, check_outputs
 from dsa_edge.backends.memory import megabytes
-from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.deploy import bundles, system, user_files
-from dsa_edge.deploy.host import Host
+from dsa_edge.bundle.store import BUNDLE, open_bundle
+from dsa_edge.deploy import bundles, system
+from dsa_edge.deploy.bundles import fingerprint, fits_one_model, is_folder, is_private
 from dsa_edge.deploy.kit import Kit, is_kit
-from dsa_edge.deploy.layout import ADOPTED, Layout, Version
-from dsa_edge.deploy.merging import Merge
+from dsa_edge.deploy.layout import ADOPTED, Host, Layout, Version
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.files import write_file
+
+_RECORD = "brought.json"
 
 _SPARE_BYTES = 100 * 10**6  # of the disk, for the board's other programs
 
+
+_WITHOUT_CHECK = ("0.1.0", "unknown")  # software that has no `deploy check`. This release opens whatever it can
+
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Brought:
+    fingerprint: str
+    version: int = 0  # that put it on the board, or 0 if none did
+    by_rollback: bool = False
+
+
+class Merge:
+    """The plan for one bundle. Making it changes nothing. With `on_board`, the bundle is an earlier version's."""
+
+    def __init__(self, layout: Layout, source: Path, on_board: bool) -> None:
+        self._source = source
+        self._on_board = on_board
+        self._model = bundles.identify(source)
+        self._number = layout.current_number + 1
+        self._record_file = layout.home / _RECORD
+        self._record = _read_record(self._record_file)
+        self._current = layout.current()
+        self._model_folder = layout.latest_folder_of(self._model)
+        self._origins = self._find_origins()
+        self.taken: list[Path] = []  # from the source
+        self.passed_over: list[Path] = []  # the source has them, but the board's edit or deletion is later
+        if self._current and source.resolve() == self._current.bundle.resolve():
+            return
+        same_model = self._current is not None and self._current.bundle == self._model_folder
+        for name in bundles.user_files(source):
+            if bundles.is_engine(name) and (same_model or name in self._origins):
+                continue  # an engine is built for one machine, so the board's own stays
+            if offered := fingerprint(source, name):
+                (self._weigh_earlier if on_board else self._weigh_new)(name, offered)
+
+    def apply(self, folder: Path, reader: int) -> None:
+        """Put the files into the next version's bundle. Private ones from outside belong to the user `reader`."""
+        for name, origin in sorted(self._origins.items()):
+            bundles.carry(origin, folder, name)
+        for name in self.taken:
+            if self._on_board:
+                bundles.carry(self._source, folder, name)
+                continue
+            for parent in reversed(name.parents):
+                if not (folder / parent).exists():
+                    bundles.bring(self._source, folder, parent, reader)
+            bundles.bring(self._source, folder, name, reader)
+        if self._current and self._current.bundle.is_dir():
+            bundles.copy_access(self._current.bundle, folder)
+
+    def left_behind(self, current: Version) -> list[Path]:
+        """List the current version's files that the next one will not have."""
+        names = [name for name in bundles.user_files(current.bundle) if not is_folder(current.bundle / name)]
+        return [name for name in names if self._origins.get(name) != current.bundle or name in self.taken]
+
+    def save(self) -> None:
+        """Record what was brought, once the version is accepted. Only root may read digests of private files."""
+        if self._record != _read_record(self._record_file):
+            text = json.dumps({key: asdict(brought) for key, brought in self._record.items()}, indent=1)
+            with ExitStack() as stack:
+                stack.callback(os.umask, os.umask(0o077))
+                write_file(self._record_file, text.encode())
+
+    def _find_origins(self) -> dict[Path, Path]:
+        """Map each of the board's files to its folder. Profiles come from the last version that had this model."""
+        origins: dict[Path, Path] = {}
+        for folder, of_model in ((self._current and self._current.bundle, False), (self._model_folder, True)):
+            if folder:
+                origins |= {name: folder for name in bundles.user_files(folder) if fits_one_model(name) == of_model}
+        sealed = bundles.sealed(self._source)
+        return {name: folder for name, folder in origins.items() if Path(name.parts[0]) not in sealed}
+
+    def _weigh_new(self, name: Path, offered: str) -> None:
+        """Choose between a file from outside and the board's file of that name, or its absence."""
+        key = self._key(name)
+        base = self._record.get(key) if self._model_folder or not fits_one_model(name) else None
+        offered_before = base is not None and base.fingerprint == offered
+        origin = self._origins.get(name)
+        mine = origin and fingerprint(origin, name)
+        if origin and mine == offered:
+            wins = is_private(self._source / name) and not is_private(origin / name)
+        elif offered_before or self._is_obstructed(name):
+            wins = False
+        elif origin is None or (base and base.fingerprint == mine and not base.by_rollback):
+            wins = True
+        else:
+            wins = (self._source / name).lstat().st_mtime_ns >= (origin / name).lstat().st_mtime_ns
+        if wins:
+            self.taken.append(name)
+        elif mine != offered:
+            self.passed_over.append(name)
+        if wins or not offered_before:
+            self._record[key] = Brought(offered, self._number if wins else 0)
+
+    def _weigh_earlier(self, name: Path, offered: str) -> None:
+        """Restore an earlier version's file only if the current version replaced it, and nobody has edited it since."""
+        base = self._record.get(self._key(name))
+        origin = self._origins.get(name)
+        if not (base and origin and base.version == self._number - 1):
+            return
+        if fingerprint(origin, name) == base.fingerprint != offered:
+            self.taken.append(name)
+            self._record[self._key(name)] = Brought(offered, self._number, by_rollback=True)
+
+    def _is_obstructed(self, name: Path) -> bool:
+        """Whether the board has a folder of that name, or a file or link where its folder would be."""
+        there = {path: is_folder(self._origins[path] / path) for path in (name, *name.parents) if path in self._origins}
+        return there.pop(name, False) or not all(there.values())
+
+    def _key(self, name: Path) -> str:
+        return f"{self._model}:{name}" if fits_one_model(name) else str(name)
+
+
+def _read_record(path: Path) -> dict[str, Brought]:
+    """Read the record. Without one, as on a board that release 0.1.0 installed, the files' times decide."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        return {key: Brought(**values) for key, values in json.loads(path.read_bytes()).items()}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -48,7 +173,7 @@ def read_source(host: Host, layout: Layout, folder: Path, kit_only: bool, reinst
     BUNDLE.verify(bundle)
     source = Source(bundle, software)
     needed = sum((bundle / name).stat().st_size for name in bundles.sealed(bundle)) + _SPARE_BYTES
-    needed += sum((bundle / name).lstat().st_size for name in user_files.names(bundle))
+    needed += sum((bundle / name).lstat().st_size for name in bundles.user_files(bundle))
     if isinstance(software, Kit):
         needed += software.installed_bytes
     free = shutil.disk_usage(next(path for path in (layout.home, *layout.home.parents) if path.exists())).free
@@ -116,7 +241,29 @@ def adopt(layout: Layout) -> None:
             shutil.copytree(home / "venv", software / "venv", symlinks=True)
         folder = layout.new_folder("bundles", bundles.identify(home / "bundle"))
         bundles.copy(home / "bundle", folder)
-        for name in user_files.names(home / "bundle"):
-            user_files.carry(home / "bundle", folder, name)
+        for name in bundles.user_files(home / "bundle"):
+            bundles.carry(home / "bundle", folder, name)
         layout.switch(layout.add(software, folder).number)
     layout.link_entries()
+
+
+def check_bundle(folder: Path, backend: str) -> Agreement:
+    """Run a bundle on its stored text in this process, and raise if the outputs differ."""
+    bundle = open_bundle(folder)
+    expected = bundle.expected()
+    with closing(select.open_on_bundle(backend, bundle, len(expected.tokens), reserve=0)) as running:
+        agreement = check_outputs(running, expected)
+    if not agreement.ok:
+        raise DsaEdgeError(f"Its outputs on the {running.name} back end are wrong: {agreement}.")
+    return agreement
+
+
+def check_version(host: Host, version: Version, backend: str, timeout_s: float, lock: int) -> None:
+    """Have the version's own software check its bundle. That holds the lock too, since it may outlive us."""
+    if version.software_version in _WITHOUT_CHECK:
+        # Never TensorRT, since this release would replace the engine with one that the other cannot use.
+        on_cpu = backend == "onnxruntime" or select.why_no_cuda()
+        check_bundle(version.bundle, "onnxruntime" if on_cpu else "cuda")
+    else:
+        words = "deploy", "check", version.bundle, "--backend", backend
+        host.run_software(version.software, *words, timeout_s=timeout_s, keep_open=[lock])

@@ -1,4 +1,4 @@
-"""What the service needs outside its own folder: a user, the rules that let it set clocks, and its unit."""
+"""What the service needs outside its own folder: a user, the rules that let it set clocks, its unit and drop-ins."""
 
 import logging
 import os
@@ -7,11 +7,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsa_edge.deploy import drop_ins
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import HOME, Layout
+from dsa_edge.deploy.layout import HOME, Host, Layout
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import sync, write_file
+from dsa_edge.power.dvfs.policy import load_policy, policy_names
 
 USER = "dsa-edge"
 UNIT = "/etc/systemd/system/dsa-edge.service"
@@ -22,6 +21,24 @@ COMMAND = "/usr/local/bin/dsa-edge"
 SHIPPED_AS = {UNIT: "dsa-edge.service", UDEV_RULES: "99-dsa-edge.rules", TMPFILES: "dsa-edge.tmpfiles"}
 # The GPU's clock and, from JetPack 7.2, the memory's; and the memory's cap before that.
 _CLOCK_DEVICES = ("--subsystem-match=devfreq", "--property-match=DRIVER=nvpmodel-clk-cap")
+
+
+NO_POLICY = "none"
+# They sort before a user's own drop-ins, which therefore win.
+OLD_UNIT_DROP_IN = "/etc/systemd/system/dsa-edge.service.d/00-deploy-0.1.0.conf"
+POWER_DROP_IN = "/etc/systemd/system/dsa-edge.service.d/00-deploy-power.conf"
+
+_FOR_OLD_UNIT = b"""\
+# The unit of dsa-edge 0.1.0 governs the clocks unasked, and this undoes that. `dsa-edge deploy` writes and deletes it.
+[Unit]
+After=nv-load-display-modules.service
+
+[Service]
+Environment=POWER=
+Environment="OPTIONS=--power-log /var/log/dsa-edge/power.csv"
+ExecStart=
+ExecStart=/opt/dsa-edge/venv/bin/dsa-edge serve ${BUNDLE} $POWER $OPTIONS
+"""
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +73,8 @@ class SystemFiles:
         unit = self.wanted(UNIT, software)
         return {
             UNIT: unit,
-            drop_ins.OLD_UNIT: b"" if UNIT in self.edited() else drop_ins.for_old_unit(unit),
-            drop_ins.POWER: drop_ins.for_power(power) if power else self._installed(drop_ins.POWER) or b"",
+            OLD_UNIT_DROP_IN: b"" if UNIT in self.edited() else _old_unit_drop_in(unit),
+            POWER_DROP_IN: _power_drop_in(power) if power else self._installed(POWER_DROP_IN) or b"",
         }
 
     def settle_unit(self, software: Path) -> bool:
@@ -66,8 +83,8 @@ class SystemFiles:
         A drop-in is added only after a trial.
         """
         files = self.unit_files(software, None)
-        if files[drop_ins.OLD_UNIT]:
-            del files[drop_ins.OLD_UNIT]
+        if files[OLD_UNIT_DROP_IN]:
+            del files[OLD_UNIT_DROP_IN]
         return self.write_all(files)
 
     def differing(self, files: Mapping[str, bytes]) -> list[str]:
@@ -144,3 +161,36 @@ def check_host(host: Host, for_real: bool) -> None:
 def _shipped(software: Path, name: str) -> bytes | None:
     found = software.glob(f"venv/lib/python*/site-packages/dsa_edge/data/power/{SHIPPED_AS[name]}")
     return next((path.read_bytes() for path in found), None)
+
+
+def _old_unit_drop_in(shipped: bytes) -> bytes:
+    """The drop-in that a shipped unit needs if it has a policy of its own, or else nothing."""
+    return _FOR_OLD_UNIT if b"OPTIONS=--power " in shipped else b""
+
+
+def _power_drop_in(policy: str) -> bytes:
+    """The drop-in that gives the service a policy. systemd unquotes the line, and then the variable's value."""
+    if policy == NO_POLICY:
+        return b""
+    value = _quoted(f"POWER=--power {_quoted(policy)}").replace("%", "%%")
+    return f"# Written by `dsa-edge deploy install --power`.\n[Service]\nEnvironment={value}\n".encode()
+
+
+def checked_policy(policy: str, transient: list[Path]) -> str:
+    """Validate a policy, and make its file's path absolute. The file may not lie in one of the `transient` folders."""
+    if policy == NO_POLICY:
+        return policy
+    load_policy(policy)
+    name = policy if Path(policy).is_file() else policy.partition(":")[0]
+    if name not in policy_names():
+        path = Path(os.path.abspath(name))  # noqa: PTH100 (links stay, so that /opt/dsa-edge/bundle follows updates)
+        if any(path.is_relative_to(folder.resolve()) or path.is_relative_to(folder.absolute()) for folder in transient):
+            raise DsaEdgeError(f"The service reads {path} at each start, and it may be gone. Copy it to /etc/dsa-edge.")
+        policy = f"{path}{policy.removeprefix(name)}"
+    if not policy.isprintable():
+        raise DsaEdgeError(f"The policy {policy!r} has a character that a unit cannot hold. Rename it.")
+    return policy
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from dsa_edge.bundle.store import TEMPLATE_FILE, open_bundle
-from dsa_edge.deploy.client import Client, SmokeTest
+from dsa_edge.deploy.service import Client, SmokeTest
 from dsa_edge.errors import DsaEdgeError
 from tests.support.bundles import resealed
 from tests.support.released import BUNDLE_1

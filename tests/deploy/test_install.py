@@ -6,8 +6,7 @@ import pytest
 
 from dsa_edge.deploy import layout, system
 from dsa_edge.deploy.bundles import identify
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import HOME
+from dsa_edge.deploy.layout import HOME, Host
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import POLICIES
 from tests.support.deploying import unpack_wheels

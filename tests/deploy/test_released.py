@@ -14,7 +14,7 @@ import pytest
 
 from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import open_bundle
-from dsa_edge.deploy import drop_ins, system
+from dsa_edge.deploy import system
 from dsa_edge.deploy.bundles import identify
 from dsa_edge.deploy.layout import HOME
 from dsa_edge.power.dvfs.policy import POLICIES
@@ -110,7 +110,7 @@ def test_a_policy_that_the_user_wrote_down_stays(old_board, new_kit, deploy, pla
 def test_an_update_that_fails_leaves_that_release_as_it_was(old_board, new_kit, deploy):
     before = old_board.unit, old_board.words
     assert deploy("update", new_kit, "--expect", "Paris").exit_code == 1
-    assert (old_board.unit, old_board.words) == before and not old_board.path(drop_ins.OLD_UNIT).exists()
+    assert (old_board.unit, old_board.words) == before and not old_board.path(system.OLD_UNIT_DROP_IN).exists()
 
 
 def test_its_kit_installs_with_the_id_that_it_had(blank, old_kit, deploy):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dsa_edge.backends import select
-from dsa_edge.deploy import drop_ins, system
+from dsa_edge.deploy import system
 from dsa_edge.deploy.layout import HOME
 from dsa_edge.deploy.service import check_gpu
 from dsa_edge.power.dvfs.policy import POLICIES
@@ -74,7 +74,7 @@ def test_a_policy_that_the_user_s_own_settings_override_is_refused(installed, de
     installed.boot()
     result = deploy("install", "--power", policy)
     assert result.exit_code == 1 and f"is shared, and not {policy}" in result.stderr
-    assert power(installed) == "shared" and not installed.path(drop_ins.POWER).exists()
+    assert power(installed) == "shared" and not installed.path(system.POWER_DROP_IN).exists()
 
 
 def test_a_first_install_on_a_jetson_needs_the_gpu_unless_the_cpu_is_named(blank, kit, deploy):

@@ -9,8 +9,7 @@ import pytest
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.deploy import system
 from dsa_edge.deploy.bundles import identify
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import HOME
+from dsa_edge.deploy.layout import HOME, Host
 from dsa_edge.deploy.service import TRIAL_UNIT, UNSETTLED
 from tests.support.bundles import resealed
 from tests.support.deploying import Board, make_kit, unpack_wheels

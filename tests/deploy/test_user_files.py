@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 from dsa_edge.bundle.profiles import profile_names
-from dsa_edge.deploy import system, user_files
-from dsa_edge.deploy.client import Client
+from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.layout import HOME
+from dsa_edge.deploy.service import Client
 from tests.support.bundles import resealed
 from tests.support.deploying import unpack_wheels
 from tests.support.jetson import write
@@ -199,7 +199,7 @@ def test_changes_during_the_trial_reach_the_new_version(installed, folder, run, 
 
     monkeypatch.setattr(Client, "ask", ask)
     run("update", BUNDLE_1)
-    assert user_files.names(folder) == [Path("new"), Path("new/notes.txt"), Path("rules.yaml")]
+    assert bundles.user_files(folder) == [Path("new"), Path("new/notes.txt"), Path("rules.yaml")]
     assert (folder / "rules.yaml").read_text() == "edited"
 
 

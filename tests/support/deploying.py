@@ -9,12 +9,10 @@ from pathlib import Path
 
 from dsa_edge.bundle.profiles import profile_faults
 from dsa_edge.bundle.store import BUNDLE, open_bundle
-from dsa_edge.deploy import bundles, outputs, system
-from dsa_edge.deploy.client import Client
-from dsa_edge.deploy.host import Host
-from dsa_edge.deploy.layout import HOME, Layout
-from dsa_edge.deploy.outputs import check_bundle
-from dsa_edge.deploy.service import TRIAL_FILES, TRIAL_UNIT, UNSETTLED
+from dsa_edge.deploy import bundles, staging, system
+from dsa_edge.deploy.layout import HOME, Host, Layout
+from dsa_edge.deploy.service import TRIAL_FILES, TRIAL_UNIT, UNSETTLED, Client
+from dsa_edge.deploy.staging import check_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import POLICIES
 from tests.support.jetson import write
@@ -83,7 +81,7 @@ class Board:
     def connect(self, monkeypatch):
         monkeypatch.setenv("DSA_EDGE_ROOT", str(self.root))
         monkeypatch.setattr(Host, "run", lambda _, *words, **__: self._run(*map(str, words)) or "")
-        monkeypatch.setattr(outputs, "check_bundle", _check_once)
+        monkeypatch.setattr(staging, "check_bundle", _check_once)
         monkeypatch.setattr(Client, "of_process", lambda pid: self._client(pid))
         monkeypatch.setattr(Client, "_request", lambda _, path, *__: self._reply(path))
         return self
