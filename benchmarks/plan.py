@@ -14,7 +14,7 @@ from dsa_edge.backends.starved import StarvedBackend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
-from dsa_edge.cli.outline import open_outline
+from dsa_edge.cli.plan import open_outline
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.traffic import cache_bytes_read
 from dsa_edge.evaluate.fit import fit_shape

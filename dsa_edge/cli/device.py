@@ -13,8 +13,7 @@ from dsa_edge.cli.console import ConsoleProgress, note, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json, cache_option, reserve_memory
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.full import REPORT_FILE, examine_fully
-from dsa_edge.doctor.privacy import Redactor
-from dsa_edge.doctor.report import examine
+from dsa_edge.doctor.report import Redactor, examine
 
 _TRIAL_S = 20
 

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`inspect` and `profile`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,14 +7,15 @@ import click
 
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import Provenance, Tuning
-from dsa_edge.bundle.profiles import profile_faults, profile_names
+from dsa_edge.bundle.profiles import profile_faults, profile_names, profile_path, read_profile, remove_profile
 from dsa_edge.bundle.store import Bundle, open_bundle
-from dsa_edge.cli.console import budget_words, print_json, print_table
-from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
+from dsa_edge.cli.console import ConsoleProgress, budget_words, print_json, print_table
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
+from dsa_edge.cli.plan import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.fit import fit_on
+from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.power.hardware.boards import board_names, find_board
 from dsa_edge.runtime.prompts import check_context
 from dsa_edge.version import BuildInfo
@@ -139,3 +140,57 @@ def print_ladder(model: Provenance) -> None:
         print_table(bypassed, ("With bypass", "Blocks skipped", "KL", "Without, at equal bytes", "Used"))
     measured, kind = (model.tuning, "tuning") if model.tuning else (model.calibration, "calibration")
     click.echo(f"Measured on {measured.held_out_tokens:,} held-out tokens of the {kind} text.")
+
+
+@click.group()
+def profile() -> None:
+    """Recalibrate a bundle's gate for one kind of text."""
+
+
+@profile.command()
+@click.argument("bundle", type=PATH)
+@click.argument("name")
+@click.option("--text", type=PATH, required=True, help="UTF-8 text of that kind. About 12 KB is enough.")
+@click.option("--replace", is_flag=True, help="Overwrite a profile of that name.")
+@reserve_memory
+@as_json
+def add(bundle: Path, name: str, text: Path, replace: bool, reserve: int, as_json: bool) -> None:
+    """Measure the profile NAME, and store it in BUNDLE."""
+    opened = open_bundle(bundle)
+    if profile_path(opened.path, name).exists() and not replace:
+        raise DsaEdgeError(f"{bundle} already has a profile {name}. Choose another name, or add --replace.")
+    add_profile(opened, name, text, ConsoleProgress(), reserve)
+    _show(opened, [name], as_json)
+
+
+@profile.command("list")
+@click.argument("bundle", type=PATH)
+@as_json
+def list_profiles(bundle: Path, as_json: bool) -> None:
+    """Verify and list the profiles of BUNDLE."""
+    opened = open_bundle(bundle)
+    faults = profile_faults(opened)
+    if (sound := [name for name in profile_names(opened.path) if name not in faults]) or not faults:
+        _show(opened, sound, as_json)
+    if faults:
+        raise DsaEdgeError(" ".join(faults.values()))
+
+
+@profile.command()
+@click.argument("bundle", type=PATH)
+@click.argument("name")
+def remove(bundle: Path, name: str) -> None:
+    """Delete the profile NAME from BUNDLE."""
+    remove_profile(bundle.expanduser(), name)
+
+
+def _show(bundle: Bundle, names: list[str], as_json: bool) -> None:
+    found = [(name, read_profile(bundle, name)[0], profile_path(bundle.path, name).stat().st_size) for name in names]
+    if as_json:
+        print_json({"profiles": [{"name": name, **record.model_dump(), "bytes": size} for name, record, size in found]})
+    elif found:
+        whole = sum(bundle.files.values())
+        rows = [(name, r.text, f"{r.tokens:,}", f"{size / 1e6:.2f} MB, {size / whole:.2%}") for name, r, size in found]
+        print_table(rows, ("Profile", "From", "Tokens", "Size"))
+    else:
+        click.echo("There are no profiles.")

@@ -15,12 +15,10 @@ from dsa_edge.cli.device import build, doctor
 from dsa_edge.cli.evaluate import evaluate
 from dsa_edge.cli.export import export, quantize, tune
 from dsa_edge.cli.generate import chat, run
-from dsa_edge.cli.inspect import inspect
+from dsa_edge.cli.inspect import inspect, profile
 from dsa_edge.cli.plan import plan
-from dsa_edge.cli.policy import policy
 from dsa_edge.cli.power import power
-from dsa_edge.cli.profile import profile
-from dsa_edge.cli.serve import serve
+from dsa_edge.cli.serve import policy, serve
 from dsa_edge.errors import DsaEdgeError
 
 

@@ -1,25 +1,93 @@
-"""`plan`."""
+"""`plan`, with the options and words that `inspect --device` and `power simulate` share."""
 
 import textwrap
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import click
 
 from dsa_edge.backends.memory import megabytes
+from dsa_edge.backends.stepping import MAX_SLOTS
 from dsa_edge.bundle.manifest import MODES
-from dsa_edge.cli.console import print_json, print_table
-from dsa_edge.cli.conversations import context_asked, conversations_option, conversations_that_fit
-from dsa_edge.cli.options import FiniteRange, as_json, reserve_memory, with_names
-from dsa_edge.cli.outline import lengths, open_outline, outline_options
+from dsa_edge.bundle.store import BUNDLE, open_bundle
+from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
+from dsa_edge.cli.options import POSITIVE, FiniteRange, as_json, cache_option, reserve_memory, together, with_names
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.fit import PROCESS_BYTES, Fit, alternatives, fit_shape
 from dsa_edge.evaluate.forecast import BoardSetup, Forecast, Nearest, forecast, nearest_setup
+from dsa_edge.evaluate.outline import ModelOutline
+from dsa_edge.export.preview import CONFIG_FILE, preview, source_shape
+from dsa_edge.export.recipe import load_recipe
+from dsa_edge.files import DEFAULT_RECIPE
+from dsa_edge.ops.graph import WEIGHTS_FILE
+from dsa_edge.ops.limits import why_no_kernels
 from dsa_edge.power.hardware.boards import board_names
+from dsa_edge.runtime.costs import USUAL_PROMPT
+from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS
+from dsa_edge.runtime.prompts import check_context
+
+conversations_option = click.option(
+    "--conversations",
+    type=int,
+    help=f"Prompts that stay cached, as for `serve`.  [default: {USUAL_CONVERSATIONS} if they fit, or else 1]",
+)
+
+outline_options = together(
+    click.option("--context", type=int, help="The tokens that the cache holds.  [default: 4096, or the model's limit]"),
+    click.option(
+        "--prompt-tokens",
+        type=POSITIVE,
+        help=f"The prompt that the speeds are for.  [default: all of --context if that is given, or {USUAL_PROMPT}]",
+    ),
+    cache_option,
+    click.option("--recipe", metavar="NAME|FILE", help=f"As for `export`.  [default: {DEFAULT_RECIPE}]"),
+    click.option("--keep", type=float, metavar="SHARE", help="As for `export`."),
+    click.option("--tune", is_flag=True, help="As for `export`: with the rates of a tuned bundle."),
+)
 
 _SPEED_BASIS = (
     "Speeds come from the bytes that a token reads, from our kernels' times on an H100, and from other runtimes' "
     "published figures on Orin boards. `dsa-edge doctor BUNDLE --full` measures them on a board."
 )
+
+
+def context_asked(fit: Fit, conversations: int | None) -> str:
+    return f"a context of {fit.context:,}" + f" for each of {conversations} conversations" * ((conversations or 1) > 1)
+
+
+def conversations_that_fit(fit: Fit) -> str:
+    most = fit.max_conversations
+    count = f"{most or 'none'} would fit" + ", the most that `serve` takes" * (most == MAX_SLOTS)
+    if not fit.fits:
+        return count
+    return f"{count}; `serve` would keep {fit.conversations}, and need {megabytes(fit.served.total)} in all"
+
+
+def open_outline(model: str, cache: str | None, recipe: str | None, keep: float | None, tune: bool) -> ModelOutline:
+    folder = Path(model).expanduser()
+    if (folder / CONFIG_FILE).exists() or not any((folder / name).exists() for name in (BUNDLE.index, WEIGHTS_FILE)):
+        settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
+        outline = preview(source_shape(model, ConsoleProgress()), settings, tune, cache)
+    elif recipe is not None or keep is not None or tune:
+        raise DsaEdgeError(
+            f"{model} is a bundle, whose export is done. Drop --recipe, --keep and --tune, or give its source model."
+        )
+    else:
+        outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest)
+    if obstacle := why_no_kernels(outline.shape.heads, outline.shape.kv_heads, outline.shape.head_size):
+        raise DsaEdgeError(f"{obstacle} It could run on a CPU, which is not modelled. Choose another model.")
+    return outline
+
+
+def lengths(outline: ModelOutline, context: int | None, prompt_tokens: int | None) -> tuple[int, int]:
+    """The context and the prompt. A long prompt widens the default context."""
+    limit = outline.shape.max_context
+    if prompt_tokens and prompt_tokens > (context or limit) > 0:
+        holder = "--context" if context else "the model's limit"
+        raise DsaEdgeError(f"--prompt-tokens {prompt_tokens} is more than {holder}, {context or limit:,}. Lower it.")
+    checked = max(check_context(context, limit), prompt_tokens or 0)
+    return checked, prompt_tokens or (checked if context else min(checked, USUAL_PROMPT))
 
 
 def _memory_clock(context: click.Context, option: click.Parameter, text: str | None) -> float | str | None:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from dsa_edge.backends.tensorrt.verify import TIMEOUT_S
 from dsa_edge.bundle.manifest import MODES
-from dsa_edge.doctor import governing, kernels, libraries, measures, report
+from dsa_edge.doctor import machine, parts, report
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.doctor.isolation import Part, run_apart, run_here
-from dsa_edge.doctor.privacy import Redactor
+from dsa_edge.doctor.report import Redactor
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import write_file
 from dsa_edge.progress import SILENT, Progress
@@ -21,7 +21,7 @@ from dsa_edge.progress import SILENT, Progress
 REPORT_FILE = "dsa-edge-report.json"
 _TRIALS = 6  # of `power check`
 _PACKAGES = ("dsa-edge", "numpy", "onnx", "pydantic", "tokenizers", "cuda-bindings", "jetson-stats")
-_RESTORE = Part("restore", governing.restore_board, 0)
+_RESTORE = Part("restore", parts.restore_board, 0)
 
 
 class Report:
@@ -33,7 +33,7 @@ class Report:
         self._about = {
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "python": sys.version.split()[0],
-            "packages": {name: libraries.installed(name) for name in _PACKAGES},
+            "packages": {name: machine.installed(name) for name in _PACKAGES},
         }
 
     def save(self, running: str | None) -> None:
@@ -46,22 +46,22 @@ class Report:
             raise DsaEdgeError(f"Cannot write the report {self.path}: {error.strerror}. Give -o a file.") from error
 
 
-def parts(bundle: Path, reserve: int, seconds: float) -> list[Part]:
+def all_parts(bundle: Path, reserve: int, seconds: float) -> list[Part]:
     """Any of them may be the first to compile a kernel, so each has time for that."""
     both = bundle, reserve
     return [
         Part("machine", partial(report.examine, None), TIMEOUT_S),
-        Part("clocks", governing.read_board, TIMEOUT_S),
+        Part("clocks", parts.read_board, TIMEOUT_S),
         Part("bundle", partial(report.check_bundle, bundle), TIMEOUT_S),
-        Part("cuda back end", partial(kernels.check_backend, *both, "cuda"), TIMEOUT_S),
-        Part("router and sampler", partial(kernels.check_repeats, *both), TIMEOUT_S),
-        Part("onnxruntime back end", partial(kernels.check_backend, *both, "onnxruntime"), TIMEOUT_S),
-        Part("memory use", partial(measures.measure_memory, *both), TIMEOUT_S),
-        Part("read ceiling", partial(measures.measure_ceiling, *both), TIMEOUT_S),
-        *(Part(f"mode {mode}", partial(measures.measure_mode, *both, mode), TIMEOUT_S) for mode in MODES),
-        Part("engine", partial(kernels.check_engine, *both), 3 * TIMEOUT_S),
-        Part("power check", partial(governing.check_power, *both, seconds), TIMEOUT_S + 2 * _TRIALS * seconds),
-        Part("memory cap", partial(governing.check_memory_cap, *both), TIMEOUT_S),
+        Part("cuda back end", partial(parts.check_backend, *both, "cuda"), TIMEOUT_S),
+        Part("router and sampler", partial(parts.check_repeats, *both), TIMEOUT_S),
+        Part("onnxruntime back end", partial(parts.check_backend, *both, "onnxruntime"), TIMEOUT_S),
+        Part("memory use", partial(parts.measure_memory, *both), TIMEOUT_S),
+        Part("read ceiling", partial(parts.measure_ceiling, *both), TIMEOUT_S),
+        *(Part(f"mode {mode}", partial(parts.measure_mode, *both, mode), TIMEOUT_S) for mode in MODES),
+        Part("engine", partial(parts.check_engine, *both), 3 * TIMEOUT_S),
+        Part("power check", partial(parts.check_power, *both, seconds), TIMEOUT_S + 2 * _TRIALS * seconds),
+        Part("memory cap", partial(parts.check_memory_cap, *both), TIMEOUT_S),
     ]
 
 
@@ -71,7 +71,7 @@ def examine_fully(
     """The findings as they come, not redacted. Only a bundle that does not open ends it early."""
     bundle = bundle.expanduser().absolute()
     written = Report(output, bundle)
-    for part in parts(bundle, reserve, seconds):
+    for part in all_parts(bundle, reserve, seconds):
         written.save(part.name)
         progress.note(f"Running: {part.name}")
         found: list[Finding] = []

@@ -1,42 +1,55 @@
-"""Every check in order, and with a bundle, a run on each back end that is available."""
+"""The plain `doctor`'s checks in order, and the redaction of a report."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
+import json
+import os
+import re
+import socket
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import dsa_edge
 from dsa_edge.backends import select
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.tensorrt.build import built_for
 from dsa_edge.backends.tensorrt.store import UnusableEngineError, find_engine
 from dsa_edge.bundle.profiles import profile_faults
-from dsa_edge.bundle.store import Bundle, open_bundle
-from dsa_edge.doctor import libraries, system
+from dsa_edge.bundle.store import BUNDLE, Bundle, open_bundle
+from dsa_edge.doctor import machine
 from dsa_edge.doctor.finding import Finding
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.speed import Benchmark
+from dsa_edge.files import cache_folder
 from dsa_edge.power.hardware.sysfs import board_root
 
 _STEPS, _REPEATS = 16, 3
 _REPORT = "Try another --backend, and report this with the file that `dsa-edge doctor BUNDLE --full` writes."
 
+_HOMES = [f"/{name}(?=/)" for name in ("home", "root", "Users", "media")]  # a disk is mounted under its user's name
+_HOMES.append("~(?=/)")
+_REST_OF_PATH = r"(?:/[^\s'\"`,;:)]*)?"
+_START, _END = r"(?<![\w.>/-])", r"(?![\w-]|\.\w)"
+
 
 def examine(bundle: Path | None = None, reserve: int = DEFAULT_RESERVE, root: Path | None = None) -> Iterator[Finding]:
     root = root or board_root()
-    yield libraries.check_python()
-    yield system.check_board(root)
-    yield system.check_jetpack(root)
-    yield system.check_memory(root)
-    yield from system.check_permissions(root)
+    yield machine.check_python()
+    yield machine.check_board(root)
+    yield machine.check_jetpack(root)
+    yield machine.check_memory(root)
+    yield from machine.check_permissions(root)
     try:
-        yield libraries.check_cuda(root)
+        yield machine.check_cuda(root)
     except Exception as error:  # bindings that do not match the driver fail in many ways
         yield Finding("cuda", "fault", str(error), "Install the CUDA extra that matches the driver, and reboot.")
-    yield libraries.check_tensorrt(root)
-    yield libraries.check_onnxruntime()
-    yield from libraries.check_numpy()
-    yield libraries.check_jtop(root)
+    yield machine.check_tensorrt(root)
+    yield machine.check_onnxruntime()
+    yield from machine.check_numpy()
+    yield machine.check_jtop(root)
     if bundle is not None:
         yield from _examine_bundle(bundle, reserve)
 
@@ -93,3 +106,47 @@ def try_backend(name: str, bundle: Bundle, reserve: int) -> Finding:
         if agreement.ok
         else Finding(check, "fault", detail, _REPORT, figures)
     )
+
+
+class Redactor:
+    """A known folder becomes a word such as <bundle>, and any other path in a home folder goes whole."""
+
+    def __init__(self, folders: Mapping[str, str | Path]) -> None:
+        known = {"cache": cache_folder(), "package": Path(dsa_edge.__file__).parent, **folders}
+        known |= {"environment": sys.prefix, "python": sys.base_prefix}
+        spellings = {
+            spelled: f"<{name}>"
+            for name, path in known.items()
+            for spelled in (os.path.abspath(path), os.path.realpath(path))  # noqa: PTH100 (it also drops any "..")
+            if spelled not in ("/", "/usr", "/usr/local")
+        }
+        self._rules = [(re.escape(path) + _END, spellings[path]) for path in sorted(spellings, key=len, reverse=True)]
+        own = [folder for folder in (os.environ.get("HOME", ""), str(Path.cwd())) if folder.count("/") > 1]
+        homes = [*(re.escape(folder) + _END for folder in sorted(own, key=len, reverse=True)), *_HOMES]
+        self._rules.append((f"(?:{'|'.join(homes)}){_REST_OF_PATH}", "<private path>"))
+        if host := socket.gethostname():
+            self._rules.append(
+                (f"{_START}(?:{re.escape(host)}|{re.escape(host.partition('.')[0])})(?![\\w-])", "<host>")
+            )
+
+    @classmethod
+    def for_bundle(cls, bundle: Path | None) -> "Redactor":
+        """Make one that also knows a bundle's folder, and its source if that was a folder where it was exported."""
+        if bundle is None:
+            return cls({})
+        folders: dict[str, str | Path] = {"bundle": bundle.expanduser()}
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged bundle is a finding of its own
+            source = str(json.loads((bundle.expanduser() / BUNDLE.index).read_bytes())["source"]["model"])
+            if source.startswith("/"):
+                folders["checkpoint"] = source
+        return cls(folders)
+
+    def __call__(self, value: Any) -> Any:
+        """The same JSON value, with every string in it redacted."""
+        if isinstance(value, Mapping):
+            return {key: self(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(each) for each in value]
+        for pattern, word in self._rules if isinstance(value, str) else ():
+            value = re.sub(pattern, word, value)
+        return value

@@ -8,8 +8,8 @@ import pytest
 from dsa_edge.backends import select
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.tensorrt import library
-from dsa_edge.doctor import libraries, system
-from dsa_edge.doctor.privacy import Redactor
+from dsa_edge.doctor import machine
+from dsa_edge.doctor.report import Redactor
 from dsa_edge.errors import DsaEdgeError
 from tests.support.jetson import jetson, write
 
@@ -24,9 +24,9 @@ def says(finding, status, text):
 
 
 def test_the_board(tmp_path):
-    says(system.check_board(tmp_path), "skipped", "not a Jetson")
-    says(system.check_board(jetson(tmp_path)), "ok", "Orin Nano 8 GB Super, 8 SMs")
-    says(system.check_board(jetson(tmp_path, "p3668-0001")), "warning", "no profile")
+    says(machine.check_board(tmp_path), "skipped", "not a Jetson")
+    says(machine.check_board(jetson(tmp_path)), "ok", "Orin Nano 8 GB Super, 8 SMs")
+    says(machine.check_board(jetson(tmp_path, "p3668-0001")), "warning", "no profile")
 
 
 @pytest.mark.parametrize(
@@ -41,23 +41,23 @@ def test_the_board(tmp_path):
     ],
 )
 def test_jetpack(tmp_path, release, status, text):
-    says(system.check_jetpack(jetson(tmp_path, release=release)), status, text)
+    says(machine.check_jetpack(jetson(tmp_path, release=release)), status, text)
 
 
 def test_a_full_page_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(system.psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9, available=6e9, free=2e8))
-    says(system.check_memory(tmp_path), "ok", "6,000 MB available")
-    says(system.check_memory(jetson(tmp_path)), "warning", "drop_caches")
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(total=8e9, available=6e9, free=2e8))
+    says(machine.check_memory(tmp_path), "ok", "6,000 MB available")
+    says(machine.check_memory(jetson(tmp_path)), "warning", "drop_caches")
 
 
 def test_permissions(tmp_path, monkeypatch):
     write(jetson(tmp_path), SYSTEM_JTOP | SOCKET)
-    assert [finding.status for finding in system.check_permissions(tmp_path)] == ["ok", "ok"]
+    assert [finding.status for finding in machine.check_permissions(tmp_path)] == ["ok", "ok"]
     monkeypatch.setattr(os, "access", lambda *_: False)
-    device, cache = system.check_permissions(tmp_path)
+    device, cache = machine.check_permissions(tmp_path)
     says(device, "fault", "usermod -aG video")
     says(cache, "warning", "DSA_EDGE_CACHE")
-    says(libraries.check_jtop(tmp_path), "warning", "usermod -aG jtop")
+    says(machine.check_jtop(tmp_path), "warning", "usermod -aG jtop")
 
 
 @pytest.mark.parametrize(
@@ -65,26 +65,26 @@ def test_permissions(tmp_path, monkeypatch):
 )
 def test_the_group_video_reads_nvmap_and_writes_the_other_devices(tmp_path, monkeypatch, nvmap, control, denied):
     modes = {"dev/nvmap": nvmap, "dev/nvgpu/igpu0/ctrl": control}
-    monkeypatch.setattr(system, "_OWN_ROOT", write(tmp_path, dict.fromkeys(modes, "")))
+    monkeypatch.setattr(machine, "_OWN_ROOT", write(tmp_path, dict.fromkeys(modes, "")))
     for name, mode in modes.items():
         (tmp_path / name).chmod(mode)
     monkeypatch.setattr(os, "access", lambda path, wanted: (path.stat().st_mode >> 3) & wanted == wanted)
-    finding = next(system.check_permissions(tmp_path))
+    finding = next(machine.check_permissions(tmp_path))
     says(finding, "fault" if denied else "ok", denied or "can open")
 
 
 def test_no_gpu_is_a_fault_only_on_a_jetson(tmp_path, monkeypatch):
     monkeypatch.setattr(select, "why_no_cuda", lambda: "no NVIDIA driver was found")
-    says(libraries.check_cuda(tmp_path), "warning", "on the CPU")
-    says(libraries.check_cuda(jetson(tmp_path)), "fault", "'jetson' extra")
+    says(machine.check_cuda(tmp_path), "warning", "on the CPU")
+    says(machine.check_cuda(jetson(tmp_path)), "fault", "'jetson' extra")
 
 
 def test_bindings_that_are_absent_or_hidden_from_the_venv(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "find_spec", lambda _: None)
-    says(libraries.check_tensorrt(jetson(tmp_path)), "warning", "apt install python3-libnvinfer")
+    says(machine.check_tensorrt(jetson(tmp_path)), "warning", "apt install python3-libnvinfer")
     write(tmp_path, {"usr/lib/python3.10/dist-packages/tensorrt/__init__.py": ""})
-    says(libraries.check_tensorrt(tmp_path), "fault", "--system-site-packages")
-    says(libraries.check_tensorrt(tmp_path), "fault", "apt install python3-venv")
+    says(machine.check_tensorrt(tmp_path), "fault", "--system-site-packages")
+    says(machine.check_tensorrt(tmp_path), "fault", "apt install python3-venv")
 
 
 def test_the_advice_of_bindings_that_do_not_load_is_passed_on_alone(tmp_path, monkeypatch):
@@ -92,30 +92,30 @@ def test_the_advice_of_bindings_that_do_not_load_is_passed_on_alone(tmp_path, mo
         raise DsaEdgeError("libnvdla_compiler.so is missing. Run `sudo apt install nvidia-l4t-dla-compiler`.")
 
     monkeypatch.setattr(library, "load", load)
-    finding = libraries.check_tensorrt(jetson(tmp_path))
+    finding = machine.check_tensorrt(jetson(tmp_path))
     says(finding, "fault", "apt install nvidia-l4t-dla-compiler")
     assert "--backend cuda" in finding.fix and not any(word in finding.fix for word in ("JetPack", "install"))
 
 
 def test_pip_is_told_to_change_a_managed_python_only_outside_a_venv(tmp_path, monkeypatch):
-    monkeypatch.setattr(libraries, "installed", lambda _: "1.23.2")
-    monkeypatch.setattr(libraries.sysconfig, "get_path", lambda _: write(tmp_path, {"EXTERNALLY-MANAGED": ""}))
+    monkeypatch.setattr(machine, "installed", lambda _: "1.23.2")
+    monkeypatch.setattr(machine.sysconfig, "get_path", lambda _: write(tmp_path, {"EXTERNALLY-MANAGED": ""}))
     for prefix, needed in ((sys.base_prefix, True), ("/a/venv", False)):
         monkeypatch.setattr(sys, "prefix", prefix)
-        assert ("--break-system-packages" in libraries.check_onnxruntime().fix) == needed
+        assert ("--break-system-packages" in machine.check_onnxruntime().fix) == needed
 
 
 def test_two_onnxruntimes(monkeypatch):
-    monkeypatch.setattr(libraries, "installed", lambda _: "1.23.2")
-    says(libraries.check_onnxruntime(), "fault", "pip uninstall")
+    monkeypatch.setattr(machine, "installed", lambda _: "1.23.2")
+    says(machine.check_onnxruntime(), "fault", "pip uninstall")
 
 
 def test_a_module_built_for_another_numpy(tmp_path, monkeypatch):
     write(tmp_path, {"cv2.py": "raise ImportError('numpy.core.multiarray failed to import')"})
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(libraries, "_NUMPY_USERS", ["json", "cv2"])
-    monkeypatch.setattr(libraries, "installed", lambda _: "2.2.6")
-    (finding,) = libraries.check_numpy()
+    monkeypatch.setattr(machine, "_NUMPY_USERS", ["json", "cv2"])
+    monkeypatch.setattr(machine, "installed", lambda _: "2.2.6")
+    (finding,) = machine.check_numpy()
     says(finding, "fault", "cv2 does not load with NumPy 2.2.6")
     assert f"{sys.executable} -m pip install" in finding.fix and "numpy<2" in finding.fix
 
@@ -130,28 +130,28 @@ def test_a_module_built_for_another_numpy(tmp_path, monkeypatch):
     ],
 )
 def test_jtop(tmp_path, monkeypatch, files, client, status, text):
-    monkeypatch.setattr(libraries, "installed", lambda _: client)
-    says(libraries.check_jtop(write(jetson(tmp_path), files)), status, text)
+    monkeypatch.setattr(machine, "installed", lambda _: client)
+    says(machine.check_jtop(write(jetson(tmp_path), files)), status, text)
 
 
 @pytest.mark.parametrize(("release", "flag"), [("R36", ""), ("R38", "--break-system-packages "), ("R39", "--break-")])
 def test_jtop_is_installed_as_each_jetpack_s_pip_allows(tmp_path, release, flag):
-    finding = libraries.check_jtop(jetson(tmp_path, release=f"{release} (release), REVISION: 2.0"))
+    finding = machine.check_jtop(jetson(tmp_path, release=f"{release} (release), REVISION: 2.0"))
     says(finding, "warning", f"sudo apt install python3-pip && sudo pip3 install {flag or 'jetson-stats'}")
 
 
 @pytest.mark.parametrize(("members", "status"), [("nvidia", "warning"), ("nvidia,dsa-edge", "ok")])
 def test_the_service_s_user_needs_the_group_jtop(tmp_path, monkeypatch, members, status):
-    monkeypatch.setattr(libraries, "installed", lambda _: "4.3.2")
+    monkeypatch.setattr(machine, "installed", lambda _: "4.3.2")
     accounts = {"etc/passwd": "dsa-edge:x:998:998::/:/bin/sh\n", "etc/group": f"jtop:x:1001:{members}\n"}
-    finding = libraries.check_jtop(write(jetson(tmp_path), SYSTEM_JTOP | SOCKET | accounts))
+    finding = machine.check_jtop(write(jetson(tmp_path), SYSTEM_JTOP | SOCKET | accounts))
     says(finding, status, "usermod -aG jtop dsa-edge" if status == "warning" else "service 4.3.2")
 
 
 @pytest.fixture
 def _no_numpy_probes(monkeypatch):
     """They take a second, and the test of a sound bundle runs them."""
-    monkeypatch.setattr(libraries, "_NUMPY_USERS", ())
+    monkeypatch.setattr(machine, "_NUMPY_USERS", ())
 
 
 def report(command, *words):
@@ -195,7 +195,7 @@ def test_the_json_for_a_bug_report_names_no_private_path(command, tmp_path, monk
 @pytest.mark.usefixtures("_no_numpy_probes")
 def test_in_a_container_the_board_is_the_host_s_and_the_gpu_s_files_are_its_own(board, command, tmp_path, monkeypatch):
     (board.root / "dev/nvmap").unlink()
-    monkeypatch.setattr(system, "_OWN_ROOT", write(tmp_path / "container", {"dev/nvmap": ""}))
+    monkeypatch.setattr(machine, "_OWN_ROOT", write(tmp_path / "container", {"dev/nvmap": ""}))
     findings = report(command)[1]
     assert findings["board"]["figures"] == {"profile": "agx-orin-64"} and "JetPack 6.2" in findings["jetpack"]["detail"]
     assert findings["gpu access"]["status"] == "ok"

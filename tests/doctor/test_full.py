@@ -12,11 +12,10 @@ import pytest
 from dsa_edge.backends import select
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.bundle.store import open_bundle
-from dsa_edge.doctor import full, governing, isolation, kernels, libraries, measures
-from dsa_edge.doctor.comparison import Figure, beside_plan
-from dsa_edge.doctor.finding import Finding
+from dsa_edge.doctor import full, isolation, machine, parts
+from dsa_edge.doctor.finding import Figure, Finding, beside_plan
 from dsa_edge.doctor.isolation import Part, run_apart
-from dsa_edge.doctor.privacy import Redactor
+from dsa_edge.doctor.report import Redactor
 from dsa_edge.evaluate.policies import PolicyTrial
 from dsa_edge.power.hardware.clocks import Limits
 from dsa_edge.power.hardware.jetson import open_jetson
@@ -30,14 +29,14 @@ from tests.support.released import BUNDLE_1, copy_bundle
 def doctor(command, tmp_path, monkeypatch):
     """Runs the parts in this process, where they see the test's patches. Returns the exit status and the report."""
     monkeypatch.setattr(full, "run_apart", lambda part: list(isolation.run_here(part)))
-    monkeypatch.setattr(libraries, "_NUMPY_USERS", ())
-    monkeypatch.setattr(measures, "USUAL_PROMPT", 2)
-    monkeypatch.setattr(measures, "STEPS", 2)
-    monkeypatch.setattr(measures, "REPEATS", 1)
-    every = full.parts
+    monkeypatch.setattr(machine, "_NUMPY_USERS", ())
+    monkeypatch.setattr(parts, "USUAL_PROMPT", 2)
+    monkeypatch.setattr(parts, "STEPS", 2)
+    monkeypatch.setattr(parts, "REPEATS", 1)
+    every = full.all_parts
 
     def running(bundle, *names):
-        monkeypatch.setattr(full, "parts", lambda *given: [p for p in every(*given) if p.name in names])
+        monkeypatch.setattr(full, "all_parts", lambda *given: [p for p in every(*given) if p.name in names])
         status = command("doctor", bundle, "--full", "-o", tmp_path / "report.json").exit_code
         report = json.loads((tmp_path / "report.json").read_text())
         return status, report | {finding["check"]: finding for finding in report["findings"]}
@@ -77,7 +76,7 @@ def test_a_fault_stops_no_other_part_and_the_report_is_whole_throughout(doctor, 
         seen.append(json.loads((tmp_path / "report.json").read_text()))
         raise ZeroDivisionError
 
-    monkeypatch.setattr(governing, "read_board", fail)
+    monkeypatch.setattr(parts, "read_board", fail)
     status, report = doctor(BUNDLE_1, "machine", "clocks", "bundle", "mode dense")
     assert (seen[0]["unfinished"], seen[0]["ok"], seen[0]["findings"][1]["check"]) == ("clocks", False, "board")
     assert (status, report["ok"], report["unfinished"]) == (1, False, None)
@@ -118,8 +117,8 @@ def test_a_missed_policy_is_a_fault_and_a_dead_part_s_clocks_are_put_back(doctor
             transaction.set_limits(Limits(510, 510))
         raise RuntimeError("the GPU fell off the bus")
 
-    monkeypatch.setattr(governing, "check_policies", trials)
-    monkeypatch.setattr(governing, "_DYING_S", 0)  # other tests leave helpers of their own
+    monkeypatch.setattr(parts, "check_policies", trials)
+    monkeypatch.setattr(parts, "_DYING_S", 0)  # other tests leave helpers of their own
     status, report = doctor(BUNDLE_1, "power check")
     missed = report["policy cap:watts=20, adaptive"]
     assert (status, missed["status"]) == (1, "fault") and missed["figures"]["watts"]["planned"] > 11.2
@@ -127,7 +126,7 @@ def test_a_missed_policy_is_a_fault_and_a_dead_part_s_clocks_are_put_back(doctor
 
 
 def test_a_running_governor_keeps_its_clocks(doctor, board, idle_gpus, monkeypatch):
-    monkeypatch.setattr(governing, "_DYING_S", 0)
+    monkeypatch.setattr(parts, "_DYING_S", 0)
     with closing(BoardTransaction(open_jetson())) as transaction:
         transaction.set_limits(Limits(510, 510))
         status, report = doctor(BUNDLE_1, "clocks", "power check", "memory cap")
@@ -136,7 +135,7 @@ def test_a_running_governor_keeps_its_clocks(doctor, board, idle_gpus, monkeypat
 
 
 def test_a_race_and_a_wrong_draw_are_faults(doctor, idle_gpus, monkeypatch):
-    monkeypatch.setattr(kernels, "routed_states", lambda *_: [time.perf_counter_ns()])
+    monkeypatch.setattr(parts, "routed_states", lambda *_: [time.perf_counter_ns()])
     monkeypatch.setattr(CudaBackend, "next_token", lambda *_: (7, 1.0))
     detail = doctor(BUNDLE_1, "router and sampler")[1]["router and sampler"]["detail"]
     assert "two runs" in detail and "greedy sampling" in detail
