@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from benchmarks.fit_board_model import read_points
 from dsa_edge.cli.console import print_table
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.evaluate.shapes import SHAPES, default_head_rate
+from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, transformer
 from dsa_edge.export.preview import preview
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.power.model import ModelCost
@@ -21,8 +21,7 @@ _head_rate = cache(default_head_rate)
 
 
 def sized(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, vocabulary: int = 151_936) -> Architecture:
-    sizes = {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, "ffn": [ffn] * layers, "vocabulary": vocabulary}
-    return Architecture(**sizes, head_size=128, max_context=32768, norm_epsilon=1e-6, tied=True)
+    return transformer(hidden, (heads, kv_heads, 128), [ffn] * layers, vocabulary, max_context=32768, norm_epsilon=1e-6)
 
 
 MODELS = {

@@ -14,7 +14,7 @@ from dsa_edge.backends.select import open_gpu
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
-from dsa_edge.cli.outline import open_outline
+from dsa_edge.cli.plan import open_outline
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.evaluate.fit import fit_shape
 from dsa_edge.evaluate.forecast import BoardSetup

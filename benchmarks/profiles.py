@@ -82,7 +82,9 @@ def drift(bundle: Path, texts: tuple[Path, ...], windows: int) -> None:
     with closing(open_on_bundle("auto", opened, 512, 0)) as backend:
 
         def steps(path: Path, count: int) -> list[tuple]:
-            scored = (score(backend, window.tolist(), 1, sparsity) for window in text_windows(opened, path, None, count))
+            scored = (
+                score(backend, window.tolist(), 1, sparsity) for window in text_windows(opened, path, None, count)
+            )
             return [step for states, rates in scored for step in zip(states[1:], rates[1:], strict=True)]
 
         usual = steps(texts[0], windows)

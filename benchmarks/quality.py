@@ -16,7 +16,7 @@ import numpy as np
 from quality_results import THEIRS, Point, Series, draw, read_results, resume, save, show
 
 from dsa_edge.backends.backend import Backend
-from dsa_edge.backends.running import score
+from dsa_edge.backends.running import score as score_rows
 from dsa_edge.backends.select import BACKENDS, open_on_bundle
 from dsa_edge.bundle.manifest import Source
 from dsa_edge.bundle.store import open_bundle
@@ -80,7 +80,7 @@ def score_mode(
     rates = []
 
     def logits_of(inputs: list[int]) -> Array:
-        hidden, counted = score(backend, inputs, 1, sparsity)
+        hidden, counted = score_rows(backend, inputs, 1, sparsity)
         rates.append(counted[1:])
         return backend.logits(hidden, sparsity.head_threshold)
 

@@ -1,4 +1,4 @@
-"""What a back end does, and the part of it that all share: checking a step, cutting it into runs, and the slots' books."""
+"""What a back end does, and what all share: checking a step, cutting it into runs, and the slots' books."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -93,7 +93,9 @@ class Backend(ABC):
         """
         ledger = self._ledgers[slot]
         if not ledger.commit(rows):
-            raise DsaEdgeError(f"Slot {slot} cannot keep just {rows} of the {ledger.tentative} rows of its latest step.")
+            raise DsaEdgeError(
+                f"Slot {slot} cannot keep just {rows} of the {ledger.tentative} rows of its latest step."
+            )
 
     def resume_point(self, slot: int, length: int) -> int:
         """Returns the longest start of a slot, up to `length`, from which a prefill can go on with the same bits."""

@@ -40,7 +40,10 @@ class Agreement:
 
 
 def check_outputs(backend: Backend, expected: Expected) -> Agreement:
-    """Compares a back end with the stored outputs: by value when dense, and by count when gated, as rounding flips gates."""
+    """Compares a back end with the stored outputs: by value when dense, and by count when gated.
+
+    Rounding flips gates, so gated values would differ.
+    """
     tokens = expected.tokens
     first = len(tokens) - len(expected.likeliest) + 1
     later = [Span([token], at, logits=[0]) for at, token in enumerate(tokens[first:], first)]
@@ -54,7 +57,9 @@ def check_outputs(backend: Backend, expected: Expected) -> Agreement:
     together = score(backend, tokens, 1, gated)[1][1:]
     singly = [advance(backend, Span([token], at, gated)).rates[0] for at, token in enumerate(tokens)][1:]
     rate_error = max(abs(float(np.mean(rates)) - expected.activation_rate) for rates in (together, singly))
-    return Agreement(float(np.max(kls)), rate_error, _encoder_error(backend, expected.frame) if expected.frame else None)
+    return Agreement(
+        float(np.max(kls)), rate_error, _encoder_error(backend, expected.frame) if expected.frame else None
+    )
 
 
 def pattern_features(encode: Callable[[Array], Array], side: int) -> Array:

@@ -58,7 +58,7 @@ def _state_specs(graph: Graph, slots: int, context: int) -> tuple[TensorSpecs, d
 
 
 def _allocate(specs: TensorSpecs, spans: dict[str, int]) -> dict[str, _Store]:
-    """Returns zeros, with every page touched. They share one block, since NumPy takes huge pages only for a large one."""
+    """Returns zeros, with every page touched. They share one block, since only a large one gets huge pages."""
     ends = np.cumsum([spec.nbytes for spec in specs.values()])
     parts = np.split(np.full(ends[-1], 0, np.uint8), ends[:-1])
     pairs = zip(specs.items(), parts, strict=True)

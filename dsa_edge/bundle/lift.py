@@ -52,6 +52,6 @@ def lift(content: Content, tensors: Tensors) -> Content:
 
 
 def _growing(name: str, mode: dict[str, Any]) -> dict[str, Any]:
-    """Lets a default budget grow, since a fixed one loses facts past 8,192 tokens. One that a user chose stays fixed."""
+    """Lets a default budget grow, since a fixed one loses facts past 8,192 tokens. A chosen one stays fixed."""
     share = _SHARES.get((name, mode["attention_budget"]))
     return mode | {"attention_share": share} if share else mode

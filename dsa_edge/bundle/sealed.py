@@ -47,7 +47,7 @@ class FolderFormat(Generic[Content]):
         return content, {name: file["bytes"] for name, file in files.items()}
 
     def read_index(self, folder: Path) -> dict[str, Any]:
-        """Reads the index alone, with its own checksum verified. It may be of a format that is newer than this release."""
+        """Reads the index alone, with its own checksum verified. Its format may be newer than this release."""
         return self._read_index(folder, any_version=True)
 
     def verify(self, folder: Path) -> None:

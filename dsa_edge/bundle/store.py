@@ -136,7 +136,9 @@ def open_bundle(path: str | Path, cache: str | None = None) -> Bundle:
         weights, mapping = load_weights(folder)
         manifest = lift(manifest, weights)
         if dtype:
-            manifest = manifest.model_copy(update={"architecture": manifest.architecture.with_options(cache_type=dtype)})
+            manifest = manifest.model_copy(
+                update={"architecture": manifest.architecture.with_options(cache_type=dtype)}
+            )
         graph = make_graph(manifest.architecture, weights, mapping)
         return Bundle(folder, manifest, files, graph, TextAssets.load(folder, files), Snapshot.take(folder))
 

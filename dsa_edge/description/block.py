@@ -37,7 +37,7 @@ class Builder(Protocol):
 class Block(Record, ABC):
     """A block owns its matrices and their format, its state, its nodes and its costs.
 
-    A new kind is one module of `dsa_edge.description.blocks`, and one of the same name in `dsa_edge.export.model.blocks`.
+    A kind of block is one module of `dsa_edge.description.blocks`, and its namesake in `dsa_edge.export.model.blocks`.
     """
 
     part: ClassVar[str]  # under which its weights are reported

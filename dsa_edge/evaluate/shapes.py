@@ -33,7 +33,7 @@ def transformer(
     windows: Mapping[int, int] | None = None,
     **options: Any,
 ) -> Architecture:
-    """Returns a model whose every layer is attention and an MLP. `heads` are the query heads, KV heads and their size."""
+    """Returns a model of attention and MLPs. `heads` are the query heads, the KV heads and their size."""
     sizes: dict[str, Any] = dict(zip(("heads", "kv_heads", "head_size"), heads, strict=True))
     blocks = list[Block]()
     for layer, width in enumerate(neurons):

@@ -36,7 +36,7 @@ def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
 
 
 def flash_launch(layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int) -> Launch:
-    """Returns flash attention's launch on the queries, the control, the keys, the values, their scales and the output."""
+    """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output."""
     keys = 64 if layout.head_size <= _LARGE_HEAD else 32  # in a stage
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
     if layout.dtype == "int8":
@@ -122,7 +122,9 @@ class _Attention:
         arguments = *tensors, self.capacity, self.stride
         warps = 16 if layout.group <= WARP_HEADS and layout.sketch_width <= _LARGE_HEAD else 8
         grid = min(blocks, ceil_div(self.stride, warps * WARP // 4)), tasks
-        self._launch("route.cu", "route", grid, warps, arguments, 4 * self.stride, WARPS=warps, KV_HEADS=layout.kv_heads)
+        self._launch(
+            "route.cu", "route", grid, warps, arguments, 4 * self.stride, WARPS=warps, KV_HEADS=layout.kv_heads
+        )
 
     def _blocks(self, tasks: int) -> int:
         return min(max(self.gpu.sms // tasks, 1), _MAX_BLOCKS)

@@ -96,7 +96,7 @@ def make_graph(architecture: Architecture, tensors: Tensors, mapping: MappedFile
 
 
 def load_weights(folder: Path) -> tuple[Tensors, MappedFile]:
-    """Maps the weights that model.onnx lists. Only the vectors are read now, since profiles and drift use them again."""
+    """Maps the weights that model.onnx lists. Only the vectors are read now, which profiles and drift use again."""
     mapping = MappedFile(folder / WEIGHTS_FILE)
     weights = {}
     for tensor in onnx.load(folder / GRAPH_FILE, load_external_data=False).graph.initializer:

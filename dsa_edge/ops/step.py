@@ -1,7 +1,7 @@
 """What a step takes and gives. It means the same on every back end.
 
-Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive rows
-of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding.
+Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive
+rows of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence

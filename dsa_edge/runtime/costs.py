@@ -1,4 +1,4 @@
-"""What a token costs the kernels: the bytes of each step as it runs, and cycles for the board model to estimate from."""
+"""What a token costs the kernels: the bytes of each step as it runs, and cycles for the board model."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -95,7 +95,7 @@ class TrafficMeter:
         return self._draft_bytes(tokens, position // _COARSE * _COARSE) if tokens else 0.0
 
     def costs_at(self, costs: StepCosts, span: Span) -> StepCosts:
-        """Returns the costs at a span's position. A long context makes verifying dearer, most of all once it is routed."""
+        """Returns the costs at a span's position. A long context makes verifying dearer, more so if it is routed."""
         return self._costs(costs, ceil_div(span.position, _COARSE) * _COARSE, span.sparsity.budget_at(span.position))
 
     def rate_of(self, bytes_per_token: float, span: Span) -> float:

@@ -10,7 +10,6 @@ from dsa_edge.backends import plan, timing
 from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import prefill, score
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import round_up
 from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.launching import Buffer, Kernel, Launch

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from dsa_edge.backends.cuda_parts import CudaDrafter
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends import driver, nvrtc
+from dsa_edge.backends.cuda_parts import CudaDrafter
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
-from dsa_edge.description.tensors import TensorSpec, round_up
+from dsa_edge.description.tensors import round_up
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import transformer

@@ -107,5 +107,3 @@ def test_an_interrupted_prefill_is_not_resumed_from(monkeypatch, expected):
         patch.setattr(backend, "_run", None)
         prefill(backend, TOKENS[:100], 99)
     assert_close(prefill(backend, TOKENS[:100], 99), expected[99], 2e-2)
-
-

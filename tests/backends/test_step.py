@@ -8,13 +8,12 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.running import prefill
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.weights import WeightFormat, unpack_table
 from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.graph import Graph, load_weights, make_graph
 from dsa_edge.ops.step import ALWAYS, BUDGET, NEVER, Profile, Span, Sparsity, row_values
 from tests.support.operators import assert_close
-from tests.support.rows import Row, decode, run
+from tests.support.rows import Row, run
 
 SIZES = 64, (2, 1, 16), [96, 32], 45
 SHAPE = transformer(*SIZES, max_context=80, bypass=True, gated_head=True)
@@ -163,7 +162,11 @@ def test_the_graph_and_the_memory_plan_follow_from_the_description_alone():
 
 def test_a_modes_budget_grows_with_a_long_context_and_a_given_one_does_not(bundle):
     def budgets(sparsity):
-        spans = [Span([1], 100, sparsity), Span([1, 1], 8255, sparsity), *(Span([1], at, sparsity) for at in (16383, 32650))]
+        spans = [
+            Span([1], 100, sparsity),
+            Span([1, 1], 8255, sparsity),
+            *(Span([1], at, sparsity) for at in (16383, 32650)),
+        ]
         return np.delete(row_values("control", spans, SHAPE)[:, BUDGET], 2).tolist()
 
     assert budgets(bundle.manifest.sparsity("adaptive")) == [2048, 2048, 4096, 8192]
@@ -175,6 +178,3 @@ def test_every_option_gives_a_graph_that_onnx_accepts(tmp_path):
     random_graph(OTHER).save(tmp_path)
     onnx.checker.check_model(tmp_path / "model.onnx")
     assert load_weights(tmp_path)[0].keys() == OTHER.tensors().keys()
-
-
-@pytest.mark.parametrize("shape", [SHAPE, OTHER], ids=["fp16", "int8"])

@@ -27,7 +27,9 @@ def test_the_formats_parameters_reach_the_byte_counts():
         return SHAPE.with_options(**options)
 
     assert changed(cache_type="int8").state_bytes_read(999, 64) == 2 * 8 * ((128 + 4) * 88 + 16 * 1000)
-    assert transformer(64, (32, 8, 64), [32, 32], 4096, windows={0: 100}).state_bytes_read(999, 64) == 8 * (256 * 100 + 256 * 88 + 16 * 1000)
+    assert transformer(64, (32, 8, 64), [32, 32], 4096, windows={0: 100}).state_bytes_read(999, 64) == 8 * (
+        256 * 100 + 256 * 88 + 16 * 1000
+    )
     scales = [array for name, array in GRAPH.weights.items() if name.endswith(".scales")]
     int8 = WeightFormat(scale_type="int8")
     saved = SHAPE.weight_bytes_read(1) - changed(format=int8, head_format=int8).weight_bytes_read(1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from dsa_edge.description.blocks.mlp import Mlp
 
+from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.ops.operators.bypass import BYPASS
 from dsa_edge.ops.step import ALWAYS, NEVER
 from tests.support.operators import launched, lowered

@@ -26,14 +26,24 @@ def on_gpu(gpu, logits, sampling):
 def test_the_kernel_samples_the_token_that_the_host_does(gpu, vocabulary, temperature, top_k, top_p):
     random = np.random.default_rng(vocabulary)
     for uniform in (0.11, 0.52, 0.93):
-        logits, sampling = 4 * random.standard_normal(vocabulary, "f") - 20, Sampling(temperature, top_p, uniform, top_k)
+        logits, sampling = (
+            4 * random.standard_normal(vocabulary, "f") - 20,
+            Sampling(temperature, top_p, uniform, top_k),
+        )
         assert on_gpu(gpu, logits, sampling) == sample(logits, sampling)
 
 
 def test_of_equal_logits_the_lowest_tokens_come_first(gpu):
     logits = np.full(5000, -np.inf)
     logits[1000:3000] = 7
-    samplings = [Sampling(), Sampling(1, 1, 0), Sampling(1, 1, 1), Sampling(1, 1, 1, top_k=10), Sampling(1, 0.2502, 1), Sampling(1, 0.4999, 0.2505)]
+    samplings = [
+        Sampling(),
+        Sampling(1, 1, 0),
+        Sampling(1, 1, 1),
+        Sampling(1, 1, 1, top_k=10),
+        Sampling(1, 0.2502, 1),
+        Sampling(1, 0.4999, 0.2505),
+    ]
     assert [on_gpu(gpu, logits, sampling) for sampling in samplings] == [1000, 1000, 2999, 1009, 1500, 1250]
 
 

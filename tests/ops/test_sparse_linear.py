@@ -3,13 +3,12 @@ import mmap
 
 import numpy as np
 import pytest
-from dsa_edge.description.weights import Projection
-from dsa_edge.ops.int4 import Tiling
 
 from dsa_edge.description.tensors import ceil_div, round_up
-from dsa_edge.description.weights import WeightFormat, dequantize
+from dsa_edge.description.weights import Projection, WeightFormat, dequantize
 from dsa_edge.evaluate.shapes import random_projection
 from dsa_edge.ops import int4
+from dsa_edge.ops.int4 import Tiling
 from dsa_edge.ops.launching import Buffer
 from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
 from dsa_edge.ops.step import ALWAYS
@@ -24,10 +23,10 @@ NORM_GEGLU = {"norm": True, "activation": "geglu"}
 
 
 class Case:
-    def __init__(self, inputs, outputs, options, rows=1, scale_type="float16"):
+    def __init__(self, inputs, outputs, options, rows=1, scale_type="float16", bypassable=False):
         random = np.random.default_rng(inputs + outputs)
         self.spec = Projection("p", inputs, outputs, WeightFormat(scale_type=scale_type), **options)
-        self.rows, self.attributes = rows, projection_attributes(self.spec, EPSILON)
+        self.rows, self.attributes = rows, projection_attributes(self.spec, EPSILON, bypassable)
         self.width = outputs if self.spec.activation == "none" else outputs // 2
         self.weights = random_projection(random, inputs, outputs, 1.0, self.spec.format)
         self.weights["saliency"] = random.uniform(0.5, 2, inputs).astype(np.float32)
@@ -229,7 +228,7 @@ def test_a_skipped_row_is_never_loaded(gpu):
 @pytest.mark.parametrize("options", [NORM_SWIGLU, RESIDUAL])
 def test_a_bypassed_projection_reads_no_weight(gpu, options):
     """Its codes and scales are at address 0, where a load is a fault."""
-    case = Case(288, 4160, options | {"bypassable": True})
+    case = Case(288, 4160, options, bypassable=True)
     absent = {name: Buffer(0, case.weights[name].shape) for name in ("codes", "scales")}
     closed, usual = ALWAYS, case.clear_threshold(0.5)
     assert case.check(gpu, closed, **absent)["reads_out"].item() == 64

@@ -17,7 +17,7 @@ from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import NO_SPARSITY, Span, DraftStep, DraftResult
+from dsa_edge.ops.step import NO_SPARSITY, DraftResult, DraftStep, Span
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.model import Model
@@ -182,4 +182,6 @@ def test_the_layers_bytes_are_counted(drafting, eager):
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
     each += 2 * shape.blocks[0].kv_heads * shape.blocks[0].head_size * 2
     assert shape.draft_bytes_read(3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
-    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], 1) + shape.draft_bytes_read(3, 0)
+    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], 1) + shape.draft_bytes_read(
+        3, 0
+    )

@@ -6,12 +6,12 @@ import pytest
 
 import dsa_edge
 from dsa_edge import DsaEdgeError
-from tests.support.scripted import FakeBackend
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import SamplingOptions
+from tests.support.scripted import FakeBackend
 
 
 @pytest.fixture

@@ -31,7 +31,12 @@ def test_a_preempted_request_gets_the_tokens_that_it_gets_alone(bundle, slots, o
     computed = sum(len(span.tokens) for (span,) in prefills)
     assert (computed == usage.prompt_tokens + urgent[0].result().usage.prompt_tokens) == (slots == 2)
     if method == "prefill":
-        assert [span.positions.stop for (span,) in prefills[:4]] == [64, 128, 192, urgent[0].result().usage.prompt_tokens]
+        assert [span.positions.stop for (span,) in prefills[:4]] == [
+            64,
+            128,
+            192,
+            urgent[0].result().usage.prompt_tokens,
+        ]
 
 
 def test_a_start_that_two_conversations_share_is_copied_and_changes_no_token(bundle):

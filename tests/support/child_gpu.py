@@ -32,5 +32,5 @@ def gpu_in_a_child(parent, trouble_or_bundle):
     gpu.launch = lambda _: None
     verify.check_outputs, verify.routed_states = lambda *_: Agreement(0, 0), lambda *_: 0
     bundle = open_bundle(trouble_or_bundle)
-    stand_in(SimpleNamespace(setattr=setattr), bundle.graph, bundle.manifest.architecture.max_context, lambda: gpu)
+    stand_in(SimpleNamespace(setattr=setattr), bundle.graph, lambda: gpu)
     return gpu

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from dsa_edge.backends.tensorrt.backend import TensorrtBackend
-from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
 from dsa_edge.backends.tensorrt.builder import engine_graph
+from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
 from dsa_edge.ops.launching import Workspace
 
 PROFILES = [{"rows": range(2, 513), "wanted": range(1, 9)}, {"rows": range(1, 2), "wanted": range(1, 2)}]

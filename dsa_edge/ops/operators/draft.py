@@ -4,8 +4,8 @@ DraftInput gives four parts side by side, each after an RMSNorm of its own: the 
 `sources` of `early`, `middle` and `state`. Where that source is negative, the last part is `previous`, the layer's own
 output, and the two before it are zeros. It also starts a count of weights read, at zero.
 
-DraftHead takes the one row that `logit_rows` names through RMSNorm and an INT4 matrix, which has a column for each token
-of `choices`. `token` is the likeliest of them, or the first of equals, and `probability` is its softmax.
+DraftHead takes the one row that `logit_rows` names through RMSNorm and an INT4 matrix, which has a column for each
+token of `choices`. `token` is the likeliest of them, or the first of equals, and `probability` is its softmax.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Which draft tokens a step should verify, if any. It reads no clock, so the same request always gets the same steps."""
+"""Which draft tokens a step should verify, if any. It reads no clock, so a request always gets the same steps."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence

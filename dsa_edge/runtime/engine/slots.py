@@ -24,7 +24,7 @@ def check_slots(conversations: int | None, parallel: int) -> None:
 def open_with_slots(
     name: str, bundle: Bundle, context: int, reserve: int, conversations: int | None, parallel: int
 ) -> Backend:
-    """Starts a back end. With no number of conversations, it takes the usual one if that fits, and otherwise the least."""
+    """Starts a back end. With no number of conversations, it takes the usual one if that fits, or else the least."""
     check_slots(conversations, parallel)
     slots = conversations or max(USUAL_CONVERSATIONS, parallel)
     try:

@@ -45,7 +45,7 @@ class Speculator:
         return self._follow(request, step, last, None)
 
     def after_step(self, request: Request, step: DraftStep, span: Span, made: DraftResult | None) -> int:
-        """Gives the layer a step's accepted rows, unless the back end has `made` the draft. Returns the tokens drafted."""
+        """Gives the layer a step's accepted rows, unless the back end has `made` the draft. Returns its length."""
         if request.error:
             return 0
         index = span.position - len(request.prompt)

@@ -90,7 +90,8 @@ class TurnRunner:
             batch = [speculator.with_draft(requests[0], batch[0])]
             draft_step = speculator.plan(requests[0], batch[0])
         sampling = _sampling(requests, batch)
-        result = self._backend.step(batch, sampling, draft_step, hidden=any([r.selection.drift for r in requests]))
+        watched = [request for request in requests if request.selection.drift]
+        result = self._backend.step(batch, sampling, draft_step, hidden=bool(watched))
 
         given = []  # the tokens that each request got
         logits_row = 0

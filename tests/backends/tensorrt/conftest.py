@@ -41,7 +41,7 @@ def machine(smallest, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(select, "why_no_cuda", lambda: None)
     monkeypatch.setattr(select, "open_gpu", open_gpu)
     monkeypatch.setattr(build, "build_engine", counted)
-    stand_in(monkeypatch, state.bundle.graph, 40, lambda: state.gpus[-1])
+    stand_in(monkeypatch, state.bundle.graph, lambda: state.gpus[-1])
     caplog.set_level(logging.INFO)
     state.build = lambda: build.build(state.bundle, open_gpu, 0)
     state.start = lambda name: select.open_on_bundle(name, state.bundle, 8).name

@@ -4,7 +4,6 @@ import pytest
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.running import prefill, score
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.evaluate.shapes import random_graph, transformer
 from dsa_edge.ops.step import Sparsity
 from tests.support.rows import decode
