@@ -1,4 +1,4 @@
-"""The figures of docs/drafts.md: what a step of a few rows costs, and what drafts gain."""
+"""What a step of a few rows costs, and what drafts gain."""
 
 import time
 from contextlib import closing
@@ -22,9 +22,9 @@ from dsa_edge.cli.options import PATH, together
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
 from dsa_edge.evaluate.speed import Benchmark
-from dsa_edge.ops.builder import remake_graph
-from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import MOST_GUESSES, DraftStep, Row, Sparsity
+from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.sample import Sampling, sample
+from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftStep, Span, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prefix import shared_length
@@ -45,13 +45,14 @@ def main() -> None:
     pass
 
 
-def run_step(backend: Backend, rows: list[Row], guesses: int = 0) -> None:
-    """As generation does."""
-    then = DraftStep(rows[0].position, guesses) if guesses else None
-    sampled = backend.next_tokens(rows, [Sampling()] * len(rows), then)
-    tokens = list(map(sampled.token, range(len(rows))))
-    if then and not sampled.guess:
-        backend.guess(tokens[:2], then)
+def run_step(backend: Backend, span: Span, draft_length: int = 0) -> None:
+    """Runs and samples some rows as generation does, and drafts after them. It commits none."""
+    draft = DraftStep(span.position, draft_length) if draft_length else None
+    rows = len(span.tokens)
+    result = backend.step([span._replace(logits=range(rows))], [Sampling()] * rows, draft)
+    tokens = result.tokens or [sample(logits, Sampling()) for logits in result.logits]
+    if draft and not result.draft:
+        backend.draft(tokens[:2], draft)
 
 
 @main.command()
@@ -69,10 +70,10 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
         benchmark = Benchmark(running, shape.vocabulary, position)
         gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
         prefill(running, list(range(position)), 0, next_token=0)
-        checks = {count: [Row(at + 9, position + at) for at in range(count)] for count in range(1, FEW_ROWS + 1)}
+        checks = {count: Span(range(9, 9 + count), position) for count in range(1, FEW_ROWS + 1)}
         steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in checks.items()}
-        steps["1 gated"] = partial(run_step, running, [Row(9, position, gated)])
-        steps |= {f"4 dense, {count} guesses": partial(run_step, running, checks[4], count) for count in (1, 4)}
+        steps["1 gated"] = partial(run_step, running, Span([9], position, gated))
+        steps |= {f"4 dense, {count} draft tokens": partial(run_step, running, checks[4], count) for count in (1, 4)}
         seconds: dict[str, list[float]] = {name: [] for name in steps}
         for name, step in list(steps.items()) * runs:
             began = time.perf_counter()
@@ -99,8 +100,8 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
         "Prompts, temperature, way: tokens a step, MB a token, tokens/s, speed, same answers, tokens it can guess"
     )
     with closing(open_backend(backend, bundle.graph, CONTEXT, bundle=bundle, **where)) as running:
-        for count, guesses in product(range(1, FEW_ROWS + 1), range(1 + MOST_GUESSES * bool(shape.draft))):
-            run_step(running, [Row(0, at) for at in range(count)], guesses)
+        for count, length in product(range(1, FEW_ROWS + 1), range(1 + MAX_DRAFT_TOKENS) if shape.draft else [0]):
+            run_step(running, Span([0] * count, 0), length)
         model = cache(lambda speculate: Model(bundle, prompts, Sparsity(), running, speculate=speculate))
         for name, temperature, *ways in map(str.split, cases):
             answers: dict[str, dict[int, Usage]] = {way: {} for way in ways}
@@ -127,7 +128,7 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
 def memory(path: Path, context: int) -> None:
     """What the draft layer adds to the block that a GPU allocates."""
     bundle = open_bundle(path)
-    graphs = remake_graph(bundle.manifest.architecture.with_draft(0), bundle.graph), bundle.graph
+    graphs = Graph(bundle.manifest.architecture.with_draft(0), {}), bundle.graph
     without, whole = (MemoryPlan(graph, context).footprint for graph in graphs)
     click.echo(f"Without it: {without}\nWith it: {whole}\nThat is {whole.total / without.total - 1:.1%} more.")
 

@@ -29,7 +29,7 @@ from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, DEFAULT_WINDOWS, text_windows
 from dsa_edge.evaluate.windows import spread_windows, windows_in
 from dsa_edge.files import read_text
-from dsa_edge.ops.step import NO_SPARSITY, Row, Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 WITH_MATRIX = ", imatrix"
@@ -86,9 +86,8 @@ def score_mode(
 
     figures, head_rate = score(logits_of, tokens, truths), 1.0
     if sparsity.head_threshold:  # only a step counts the head's reads, so the first window runs again as one
-        first = enumerate(tokens[0, :-1].tolist())
-        rows = [Row(token, at, sparsity if at else NO_SPARSITY, logits=at > 0) for at, token in first]
-        head_rate = float(backend.step(rows).head_rates.mean())
+        first = tokens[0, :-1].tolist()
+        head_rate = float(np.mean(backend.step([Span(first, 0, sparsity, logits=range(1, len(first)))]).head_rates))
     rate = float(np.mean(rates))
     read = round(shape.weight_bytes_read(rate, head_rate))
     return Point(name=name, bytes=read, rate=round(rate, 4), head_rate=round(head_rate, 4), **figures)

@@ -23,8 +23,7 @@ from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, def
 from dsa_edge.evaluate.speed import Benchmark, gpu_use
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import Row as StepRow
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.runtime.sampling import Sampler
 
 STEPS, RUNS, PREFILL = 64, 5, 4096
@@ -57,7 +56,7 @@ def our_rows(
             for mode in RATES:
                 sparsity = sparsity_of(mode, benchmark)
                 speed = benchmark.measure(sparsity, STEPS, RUNS)
-                use = gpu_use(backend, graph, shape, speed, STEPS, sparsity, breakdown and mode == "adaptive")
+                use = gpu_use(backend, speed, STEPS, sparsity, breakdown and mode == "adaptive")
                 yield {**where, "mode": mode, **asdict(speed), **asdict(use)}
         speed = Benchmark(backend, shape.vocabulary, PREFILL).measure(Sparsity(), 1, 1)
         yield {**where, "mode": "dense", "context": "prefill", "tokens_per_s": speed.prefill_tokens_per_s}
@@ -159,7 +158,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
             theirs, *ours = zip(*turns, strict=True)
             results = {"PyTorch": (theirs, peer.bytes_per_token(context), "")}
             for (mode, sparsity), speeds in zip(modes.items(), ours, strict=True):
-                use = gpu_use(backend, graph, shape, speeds[-1], PEER_STEPS, sparsity, False)
+                use = gpu_use(backend, speeds[-1], PEER_STEPS, sparsity, False)
                 rates = f"{speeds[-1].activation_rate:.3f}, {use.head_rate:.3f}"
                 results[mode] = [speed.tokens_per_s for speed in speeds], use.bytes_per_token, rates
             for decoder, (runs, read, rates) in results.items():
@@ -229,10 +228,11 @@ def step(name: str, context: int, sms: int | None) -> None:
     graph = random_graph(shape)
     with closing(CudaBackend(graph, context + STEPS, open_gpu(sms))) as backend:
         sparsity = sparsity_of("adaptive", Benchmark(backend, shape.vocabulary, context, sampler()))
+        row = Span([1], context, sparsity, logits=[0])
         driver.cuProfilerStart()
-        _, rate = backend.next_token(1, context, sparsity, Sampling())
+        (rate,) = backend.step([row], [Sampling()]).rates
         driver.cuProfilerStop()
-        (scanned,) = backend.step([StepRow(1, context, sparsity, logits=True)]).head_rates
+        (scanned,) = backend.step([row]).head_rates
     read = shape.weight_bytes_read(rate, scanned) + shape.state_bytes_read(context, sparsity.budget_at(context))
     click.echo(f"At the counted rate of {rate:.4f}, the step should read {read / 1e6:.1f} MB.")
 

@@ -8,7 +8,7 @@ from typing import cast
 import click
 import yaml
 
-from dsa_edge.backends.backend import Backend, SteppingBackend
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import Bundle, open_bundle
@@ -17,7 +17,7 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.tasks import Task, TaskScore, score_tasks
 from dsa_edge.hub import weights_folder
-from dsa_edge.ops.step import NO_SPARSITY
+from dsa_edge.ops.step import NO_SPARSITY, Span, StepResult
 from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.prompts import Prompts
@@ -32,7 +32,7 @@ class SourceBackend:
     name = "transformers"
     context = prefill_rows = CONTEXT
     slots = 1
-    next_token = SteppingBackend.next_token
+    alignment = 1
 
     def __init__(self, bundle: Bundle) -> None:
         import torch
@@ -45,17 +45,23 @@ class SourceBackend:
         self._cache = transformers.DynamicCache()
         self._prompt: list[int] = []
 
-    def prefill(self, tokens: Sequence[int], start: int, *_: object) -> Array:
-        """Runs a prompt from the end of the prefix that it shares with the last one, which holds the tools."""
-        start = shared_length(self._prompt, tokens[:-1])
-        self._prompt = list(tokens)
-        return self._run(tokens[start:], start)
+    def step(self, batch: Sequence[Span], *_: object, prefill: bool = False, **__: object) -> StepResult:
+        """Runs one span. A prompt runs from the end of the prefix that it shares with the last, which holds the tools."""
+        tokens = batch[0].tokens
+        start = batch[0].position
+        if prefill:
+            prompt = [*self._prompt[:start], *tokens]
+            start = shared_length(self._prompt, prompt[:-1])
+            tokens = prompt[start:]
+            self._prompt = prompt
+        logits = self._run(tokens, start)[None]
+        return StepResult(logits, logits[:0], [1.0])
 
-    def decode(self, token: int, position: int, *_: object) -> tuple[Array, float]:
-        return self._run([token], position), 1.0
+    def commit(self, slot: int, rows: int) -> None:
+        pass
 
-    def can_resume(self, position: int, slot: int) -> bool:
-        return True
+    def resume_point(self, slot: int, length: int) -> int:
+        return length
 
     def _run(self, tokens: Sequence[int], start: int) -> Array:
         stale = self._cache.get_seq_length() - start

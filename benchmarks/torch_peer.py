@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.blocks.attention import Attention
 
 GROUP, INNER_TILES = 128, 8
 STEPS, RUNS = 32, 5
@@ -73,15 +74,22 @@ class TorchPeer:
     """When it is `starved`, its matrices and its cache lie in pinned host memory."""
 
     def __init__(self, shape: Architecture, starved: bool = False) -> None:
-        self.shape, self.starved = shape, starved
+        self.attention = shape.blocks_of(Attention)[0]
+        self.starved = starved
         self.layers = [
-            {name: Int4Linear(*sizes, starved) for name, sizes in shape.projections(index).items()}
+            {
+                one.name: Int4Linear(one.inputs, one.outputs, starved)
+                for block in shape.layer(index)
+                for one in block.projections
+            }
             for index in range(shape.layers)
         ]
         self.embedding = placed(normal(shape.vocabulary, shape.hidden), starved)
         self.head = Int4Linear(shape.hidden, shape.vocabulary, starved)
         self.norm, self.zero = 1 + normal(shape.hidden) / 10, 0 * normal(1, shape.hidden)
-        self.turn = normal(2, shape.head_size).clamp(-1, 1)  # stands for one position's cosines and signed sines
+        self.turn = normal(2, self.attention.head_size).clamp(
+            -1, 1
+        )  # stands for one position's cosines and signed sines
         self.token = torch.zeros(1, dtype=torch.long, device="cuda")
 
     def step(self, caches: list[torch.Tensor]) -> None:
@@ -97,7 +105,7 @@ class TorchPeer:
 
     def bytes_per_token(self, context: int) -> int:
         matrices = [self.head, *(linear for layer in self.layers for linear in layer.values())]
-        cache = len(self.layers) * (context + 1) * 4 * self.shape.kv_heads * self.shape.head_size
+        cache = len(self.layers) * (context + 1) * 4 * self.attention.kv_heads * self.attention.head_size
         return cache + sum(linear.codes.nbytes + linear.scales_and_zeros.nbytes for linear in matrices)
 
     def tokens_per_s(self, context: int, stream_handle: int) -> float:
@@ -106,7 +114,7 @@ class TorchPeer:
 
     def timer(self, context: int, stream_handle: int) -> Callable[[], float]:
         """Gives one run's tokens/s at each call, on a stream of the caller's, which may belong to a green context."""
-        sizes = context + 1, 2, self.shape.kv_heads, self.shape.head_size
+        sizes = context + 1, 2, self.attention.kv_heads, self.attention.head_size
         caches = [placed(normal(*sizes), self.starved) for _ in self.layers]
         stream, graph = torch.cuda.ExternalStream(stream_handle), torch.cuda.CUDAGraph()
         with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -25,7 +25,7 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.tasks import Task
-from dsa_edge.ops.step import Row
+from dsa_edge.ops.step import Span
 from dsa_edge.runtime.images.encodings import Encodings
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.options import Options
@@ -85,9 +85,8 @@ def forced_logits(
     prompt = images.settled
     first = prefill(model.backend, prompt.tokens, 0, images=prompt.rows)[None]
     for mode in ("dense", "adaptive"):
-        rows = [
-            Row(t, at, model.manifest.sparsity(mode), logits=True) for at, t in enumerate(tokens, len(prompt.tokens))
-        ]
+        prefill(model.backend, prompt.tokens, len(prompt.tokens) - 1, images=prompt.rows)
+        rows = [Span(tokens, len(prompt.tokens), model.manifest.sparsity(mode), logits=range(len(tokens)))]
         yield mode, np.concatenate([first, model.backend.step(rows).logits[:-1]])
 
 

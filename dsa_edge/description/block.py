@@ -76,10 +76,8 @@ class Block(Record, ABC):
 
     def tensors(self) -> TensorSpecs:
         """Returns all its weights, by their names in a bundle."""
-        specs = self.own_tensors()
-        for projection in self.projections:
-            specs |= projection.tensors()
-        return self.shared_tensors() | prefixed(self.prefix, specs)
+        specs = {name: spec for projection in self.projections for name, spec in projection.tensors().items()}
+        return self.shared_tensors() | prefixed(self.prefix, specs | self.own_tensors())
 
     def prefill_products(self, prompt: int) -> float:
         """Returns the multiply-adds for the mean token of a prompt of this length."""

@@ -90,7 +90,7 @@ def test_a_lookup_carries_on_a_guess_that_it_agrees_with_and_the_surer_one_wins_
 def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
     shared, routed = (BOUND_BY_MEMORY.in_context(0.4, run, 0.04) for run in (8, 1))
     assert routed.verify[2] == pytest.approx(shared.verify[2] + 3 * 0.4)
-    assert [len(with_guess([1, 2, 3], [0.6] * 3, costs=costs._replace(guess=1))) for costs in (shared, routed)] == [
+    assert [len(with_guess([1, 2, 3], [0.6] * 3, costs=costs._replace(draft=1))) for costs in (shared, routed)] == [
         3,
         1,
     ]

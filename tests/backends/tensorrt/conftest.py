@@ -33,7 +33,7 @@ def machine(smallest, tmp_path, monkeypatch, caplog):
         state.gpus.append(EmulatedGpu(1))
         return state.gpus[-1]
 
-    def counted(model, max_context):
+    def counted(graph):
         state.builds += 1
         return b"an engine" * 9, {}
 
