@@ -21,6 +21,7 @@ from dsa_edge.evaluate.shapes import transformer
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
 from dsa_edge.ops.sample import sample_launch
+from tests.support.states import MODELS
 
 ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, memory_bound=True)
 
@@ -49,7 +50,12 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     shape, int8 = transformer(*sizes), WeightFormat(scale_type="int8")
     others = {"router": "pooled", "bypass": True, "head_norms": True, "cache_type": "int8", "windows": {1: 64}}
     other = transformer(*sizes, **others, format=int8, head_format=int8, post_norm=True, activation="geglu")
-    launches = [launch for each in (shape, other) for rows in (1, 4, 8, 9) for launch in launches_of(each, rows)]
+    launches = [
+        launch
+        for each in (shape, other, MODELS["convolution"])
+        for rows in (1, 4, 8, 9)
+        for launch in launches_of(each, rows)
+    ]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
     drafting = Graph(other.with_draft(64), {})

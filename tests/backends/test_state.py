@@ -1,0 +1,193 @@
+"""The contract that every kind of state must pass, on every back end.
+
+A prefill equals single steps, equals any cut, equals rows rejected and resumed, and equals a copied prefix.
+"""
+
+import numpy as np
+import pytest
+
+from dsa_edge import DsaEdgeError
+from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.ledger import Ledger
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import advance, prefill
+from dsa_edge.description.architecture import KINDS
+from dsa_edge.description.block import Block
+from dsa_edge.description.state import FEW_ROWS
+from dsa_edge.evaluate.shapes import random_graph
+from dsa_edge.ops.step import Span, Sparsity
+from tests.support.operators import assert_close
+from tests.support.rows import decode
+from tests.support.states import CONTEXT, MODELS
+
+TOKENS, OTHERS = np.random.default_rng(0).integers(45, size=(2, CONTEXT)).tolist()
+LENGTH = 75  # past the end of every ring, and of the lowering's first chunk
+ROUTED = Sparsity(attention_budget=8)
+each_kind = pytest.mark.parametrize("kind", MODELS)
+
+
+@pytest.fixture
+def backend(kind, start_backend):
+    return start_backend(random_graph(MODELS[kind]), CONTEXT, slots=2)
+
+
+def tolerance(backend, kind):
+    """Between kernels that round otherwise. In an INT8 cache, that may move a value by a whole level."""
+    exact = isinstance(backend, OrtBackend)
+    return 2e-2 if "int8" in kind else 1e-4 if exact else 5e-3
+
+
+def ending(backend, cached, slot=0):
+    """The last logits of the prompt, and those of a routed row after it."""
+    return prefill(backend, TOKENS[:LENGTH], cached, slot), decode(backend, 5, LENGTH, ROUTED, slot)[0]
+
+
+def test_every_kind_of_block_is_under_contract():
+    assert {block.kind for model in MODELS.values() for block in model.blocks} == KINDS.keys()
+
+
+@each_kind
+def test_a_prefill_equals_single_steps_and_steps_of_a_few_rows(backend, kind):
+    whole = advance(backend, Span(TOKENS[:LENGTH], 0, logits=range(LENGTH)), prefill=True).logits
+    singles = [decode(backend, TOKENS[at], at, slot=1)[0] for at in range(14)]
+    assert_close(np.array(singles), whole[:14], tolerance(backend, kind))
+    for start, stop in ((14, 22), (22, 25), (25, 68), (68, 69), (69, LENGTH)):
+        some = advance(backend, Span(TOKENS[start:stop], start, slot=1, logits=range(stop - start))).logits
+        assert_close(some, whole[start:stop], tolerance(backend, kind))
+
+
+@each_kind
+def test_a_prefill_has_the_same_bits_at_any_cut(backend):
+    whole = ending(backend, 0)
+    for cuts in ((1, 3, 12, 64), (70, 74)):
+        for cached, length in zip((0, *cuts), cuts, strict=False):
+            prefill(backend, TOKENS[:length], cached, 1)
+        assert backend.resume_point(1, length) == length // backend.alignment * backend.alignment
+        np.testing.assert_array_equal(ending(backend, length, 1), whole)
+
+
+@each_kind
+def test_rejected_rows_leave_no_trace(backend):
+    """Slot 1 verifies wrong drafts, where slot 0 verifies drafts that are right. Both keep the same rows."""
+    for slot in (0, 1):
+        prefill(backend, TOKENS[:58], 0, slot)
+    position = 58
+    for rows, kept in ((FEW_ROWS, 1), (FEW_ROWS, 0), (4, 3), (FEW_ROWS, 7), (2, 2), (FEW_ROWS, 1), (1, 1)):
+        right = TOKENS[position : position + rows]
+        results = []
+        for slot, tokens in enumerate((right, right[:kept] + OTHERS[kept:rows])):
+            results.append(backend.step([Span(tokens, position, slot=slot, logits=range(rows))]).logits[:kept])
+            backend.commit(slot, kept)
+        np.testing.assert_array_equal(*results)
+        position += kept
+    last = decode(backend, TOKENS[position], position, slot=1)[0]
+    assert_close(last, prefill(backend, TOKENS[: position + 1]), 2e-2)
+
+
+@each_kind
+def test_a_prompt_is_resumed_after_an_answer_and_copied_from_under_one(backend):
+    whole = ending(backend, 0)
+    prefill(backend, TOKENS[:66] + OTHERS[:2], 0, 1)
+    advance(backend, Span(OTHERS[2:18], 68, Sparsity(0.3), 1))
+    start = backend.resume_point(1, 66)
+    assert start == 66 // backend.alignment * backend.alignment
+    prefill(backend, OTHERS[:LENGTH])  # so that nothing of the prompt is left in slot 0
+    backend.copy_prefix(1, 0, start)
+    np.testing.assert_array_equal(ending(backend, start), whole)
+    going_on = decode(backend, OTHERS[18], 84, slot=1)[0]
+    np.testing.assert_array_equal(ending(backend, start, 1), whole)
+    prefill(backend, TOKENS[:66] + OTHERS[:2], start, 1)
+    advance(backend, Span(OTHERS[2:18], 68, Sparsity(0.3), 1))
+    np.testing.assert_array_equal(decode(backend, OTHERS[18], 84, slot=1)[0], going_on)
+
+
+@each_kind
+@pytest.mark.parametrize("rows", [1, 3])
+def test_rows_of_two_slots_may_alternate_in_one_step(backend, kind, rows):
+    """With 3 rows in each span, the step is too long for the kernels of a few rows."""
+    texts = TOKENS[: 9 + 3 * rows], OTHERS[: 9 + 3 * rows]
+    expected = [prefill(backend, [*text, 5]) for text in texts]
+    for slot, text in enumerate(texts):
+        prefill(backend, text[:9], 0, slot)
+    starts = range(9, 9 + 3 * rows, rows)
+    advance(backend, *(Span(texts[slot][at : at + rows], at, slot=slot) for at in starts for slot in (0, 1)))
+    for slot, text in enumerate(texts):
+        assert_close(decode(backend, 5, len(text), slot=slot)[0], expected[slot], tolerance(backend, kind))
+
+
+def reference(kind) -> Backend:
+    return OrtBackend(random_graph(MODELS[kind]), CONTEXT, exact=True)
+
+
+@each_kind
+def test_rows_that_were_not_committed_are_not_built_on(kind):
+    backend = reference(kind)
+    backend.step([Span(TOKENS[:3], 0)])
+    assert backend.resume_point(0, 3) == 0
+    with pytest.raises(DsaEdgeError, match="does not hold the state before position 3"):
+        backend.step([Span([5], 3)])
+    with pytest.raises(DsaEdgeError, match="cannot keep just 4 of the 3 rows"):
+        backend.commit(0, 4)
+
+
+def test_a_recurrent_state_refuses_what_it_cannot_give_back():
+    backend = reference("convolution")
+    prefill(backend, TOKENS[:100])
+    backend.step([Span(TOKENS[100:120], 100)])
+    with pytest.raises(DsaEdgeError, match="cannot keep just 2 of the 20 rows"):
+        backend.commit(0, 2)
+    with pytest.raises(DsaEdgeError, match="before position 100. The longest start that it can give back has 64"):
+        backend.step([Span([5], 100)])
+    assert [backend.resume_point(0, length) for length in (40, 64, 100)] == [0, 64, 64]
+
+
+def test_an_unknown_kind_of_block_is_named():
+    stored = MODELS["convolution"].model_dump()
+    stored["blocks"][0]["kind"] = "mamba"
+    with pytest.raises(ValueError, match="no block of the kind 'mamba' in this release"):
+        type(MODELS["convolution"]).model_validate(stored)
+    with pytest.raises(TypeError, match="abstract"):
+        Block(kind="mamba", layer=0, hidden=32)
+
+
+def test_the_books_never_promise_a_row_what_its_states_lack():
+    """Random steps, beside a record of the write that each entry of each ring and snapshot holds."""
+    random = np.random.default_rng(0)
+    states = [*MODELS["ring"].with_options(window=30).states.values(), *MODELS["hybrid"].states.values()]
+    reach = [getattr(state, "taps", None) or state.window or 1000 for state in states]
+    ledger, sequence, writes = Ledger(states, 1000), [], 0
+    held = [np.full((1 + state.snapshots, state.capacity(1000)), -1) for state in states]
+    restored = shortened = 0
+    for _ in range(3000):
+        wanted = int(random.choice([len(sequence)] * 4 + [max(len(sequence) - random.integers(70), 0)] * 3 + [0]))
+        first = ledger.resume_point(min(wanted, 900))
+        assert first <= wanted and (first == wanted or wanted != len(sequence) or wanted > 900)
+        shortened += first < wanted
+        place = ledger.go_back(first)
+        restored += place is not None
+        rows = int(random.choice([1, FEW_ROWS, random.integers(1, 64)]))
+        sequence[first:] = range(writes, writes := writes + rows)
+        ledger.write(rows)
+        snapshot = ledger.take_snapshot() if random.random() < 0.7 else None
+        for state, window, copies in zip(states, reach, held, strict=True):
+            ring = copies[0]
+            ring[:] = copies[place] if place and state.snapshots else ring
+            needed = np.arange(max(first - window + 1, 0), first)
+            assert ring[needed % len(ring)].tolist() == sequence[first - len(needed) : first]
+            ring[np.arange(first, first + rows) % len(ring)] = sequence[first:]
+            if snapshot and state.snapshots:
+                copies[snapshot] = ring
+        kept = rows - int(random.integers(min(rows, FEW_ROWS) + 1))
+        assert ledger.commit(kept)
+        del sequence[first + kept :]
+    assert restored > 100 and shortened > 300
+
+
+def test_snapshots_thin_out_towards_the_start_of_a_long_prompt():
+    ledger = Ledger(MODELS["convolution"].states.values(), 1 << 20)
+    for _ in range(64):
+        ledger.write(512)
+        ledger.take_snapshot()
+        ledger.commit(512)
+    lengths = range(512, 64 * 512 + 1, 512)
+    assert all(length - ledger.resume_point(length) <= 2 * (lengths[-1] - length) for length in lengths)

@@ -1,0 +1,27 @@
+"""A tiny model for each kind of state."""
+
+from dsa_edge.description.blocks.short_conv import ShortConv
+from dsa_edge.evaluate.shapes import transformer
+
+CONTEXT = 128
+_SIZES = 64, (2, 1, 16), [32, 32], 45
+
+
+def _with_convolutions(architecture, taps):
+    """`taps` are by the layer whose attention a convolution replaces."""
+    blocks = [
+        ShortConv(layer=block.layer, hidden=block.hidden, taps=taps[block.layer])
+        if block.kind == "attention" and block.layer in taps
+        else block
+        for block in architecture.blocks
+    ]
+    return architecture.with_options(blocks=tuple(blocks))
+
+
+MODELS = {
+    "cache": transformer(*_SIZES),
+    "int8-pooled": transformer(*_SIZES, cache_type="int8", router="pooled"),
+    "ring": transformer(*_SIZES, windows={1: 6}, window_margin=64),
+    "convolution": _with_convolutions(transformer(*_SIZES), {0: 3, 1: 4}),
+    "hybrid": _with_convolutions(transformer(*_SIZES), {0: 3}),
+}
