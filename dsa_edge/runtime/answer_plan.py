@@ -101,7 +101,7 @@ class AnswerPlan:
     def grammar(self, vocabulary: Vocabulary) -> GrammarSource | None:
         rules, params = dict[str, str](), list[str]()
         if self.calls and self.may_call:
-            rules["calls"], params = self.calls.rules(vocabulary), ["tools"]
+            rules["calls"], params = self.calls.rules(vocabulary, self.guided), ["tools"]
         if self.schema is not None:
             rules["answer"], params = f"answer: {json_rule(self.schema)}", [*params, "response_format"]
         if not rules:

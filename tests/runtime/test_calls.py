@@ -59,6 +59,10 @@ def models(bundle):
         ),
         ("quoted", "<call>call:lamp{on: true, room: <escape>hall<escape>}</call>", ""),
         ("quoted", "<call>call:lamp{on:true,room:<escape>hall<escape>}</call><result>An invented one", ""),
+        ("pythonic", '[TOOL_CALLS][lamp(on=True, room="hall")][/TOOL_CALLS]Lighting it.', "Lighting it."),
+        ("pythonic", "So.[TOOL_CALLS] [\n  lamp (\n    on = true,\n    'room'='hall',\n  ),\n][/TOOL_CALLS]", "So."),
+        ("pythonic", "[TOOL_CALLS]lamp(room='''hall''',on=True)", ""),
+        ("pythonic", "[TOOL_CALLS][lamp(on=True, room='hall')][/TOOL_CALLS], lamp_test()", ", lamp_test()"),
     ],
 )
 def test_a_call_is_known_however_it_is_spelled(models, form, text, words):
@@ -83,6 +87,8 @@ def test_a_call_is_known_however_it_is_spelled(models, form, text, words):
         ("xml", "<function=lampshade>\n</function>"),
         ("pairs", "<call>lamps</call>"),
         ("quoted", "call:lamp{on:true}"),
+        ("pythonic", "[lamp(on=True, room='hall')]"),
+        ("pythonic", "[TOOL_\0CALLS][lamp_test()]"),
     ],
 )
 def test_what_only_resembles_a_call_stays_text(models, form, text):
@@ -127,7 +133,7 @@ def test_a_stop_string_does_not_cut_a_call(models):
     assert (answer, made(answer.tool_calls)) == ("In the ", [("lamp", HALL)])
 
 
-@pytest.mark.parametrize("form", ["tagged", "xml", "quoted"])
+@pytest.mark.parametrize("form", ["tagged", "xml", "quoted", "pythonic"])
 @pytest.mark.parametrize(
     ("keyword", "schema", "value"),
     [
@@ -155,7 +161,7 @@ def test_in_xml_the_schema_says_whether_a_value_is_text(models):
     assert made(said(models["xml"], written(models["xml"], calls), tools=TOOLS).tool_calls) == calls
 
 
-@pytest.mark.parametrize("form", ["pairs", "quoted"])
+@pytest.mark.parametrize("form", ["pairs", "quoted", "pythonic"])
 @pytest.mark.parametrize("special", [[], TAGS], ids=["as text", "as special tokens"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_any_value_is_read_from_arguments_that_are_not_json(bundle, form, special, choice):
@@ -199,7 +205,7 @@ def random_answer(rng, form, model):
         return ("lamp", dict(rng.sample(arguments, len(arguments)))) if rng.random() < 0.8 else ("lamp_test", {})
 
     calls = [call() for _ in range(rng.randrange(2 if form == "bare" else 4))]
-    thought = words(written(model, [call()]).replace("[TOOL_CALLS]", "").replace("[ARGS]", "")) * rng.randrange(2)
+    thought = words(model.prompts.tokenizer.without_special(written(model, [call()]))) * rng.randrange(2)
     text = "" if (calls and form == "bare") else words() * rng.randrange(2)
     return f"<think>\n{thought}\n</think>\n\n" * bool(thought) + text + written(model, calls), thought, text, calls
 

@@ -8,7 +8,7 @@ import transformers
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
-from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
+from tests.support.scripted import FORMS, SPECIAL, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
 TAKES_TURNS = (
@@ -89,7 +89,8 @@ def test_earlier_arguments_that_are_no_json_object_are_shown_as_text(bundle, sou
     prompts = Prompts(rewritten(bundle, source))
     options = Options.of_keywords(tools=TOOLS)
     tokens = prompts.encode(exchange(["a"], lambda _: text), options=options)
-    assert text in prompts.tokenizer.spell(tokens) and "Lit 0" in prompts.tokenizer.spell(tokens)
+    prompt = prompts.tokenizer.spell(tokens).replace("\\'", "'")  # as a Python string escapes it
+    assert text in prompt and "Lit 0" in prompt
     start = prompts.tokenizer.encode_special("<|s|>")[0]
     assert tokens.count(start) == prompts.encode(exchange(["a"]), options=options).count(start)
 
@@ -106,7 +107,7 @@ EACH_ARGUMENT = "{% for key, value in f.arguments.items() %}ARGUMENT{% endfor %}
 PYTHON = "<call>{{ f.name }}(" + EACH_ARGUMENT.replace("ARGUMENT", "{{ key }}={{ value | tojson }}") + ")</call>"
 TYPED = '<arg name="{{ key }}" text="{{ value is string }}">{{ value }}</arg>'
 UNREADABLE = {
-    "python": template(EACH_CALL.replace("CALL", PYTHON)),
+    "python without commas": template(EACH_CALL.replace("CALL", PYTHON)),
     "typed elements": template(
         EACH_CALL.replace("CALL", "<call>{{ f.name }}" + EACH_ARGUMENT.replace("ARGUMENT", TYPED) + "</call>")
     ),
@@ -142,6 +143,15 @@ def test_a_template_that_only_describes_its_calls_gets_them_in_that_form(bundle)
     assert made(answer.tool_calls) == [("lamp", {"room": "hall", "on": True})]
     model.generate([USER, answer.message, USER], tools=TOOLS, max_tokens=1)
     assert f"assistant\n{call}<|e|>" in model.backend.prompt
+
+
+def test_a_template_may_know_its_calls_by_a_token_and_its_results_by_another_role(bundle):
+    source = template().replace("in messages", "in messages if m.role != 'tool'")
+    tokenizer = tokenizer_of(special=[*SPECIAL, "<|tool_call|>"])
+    model = scripted_model(rewritten(bundle, source, tokenizer))
+    model.generate(exchange(["a"]), tools=TOOLS, max_tokens=1)
+    call = '<|tool_call|>[{"name": "lamp", "arguments": {"room": "<é0>"}}]'
+    assert f"{call}<|e|><|s|>tool_response\nLit 0<|e|>" in model.backend.prompt
 
 
 def test_a_history_that_no_repair_mends_is_refused_in_the_templates_words(bundle):

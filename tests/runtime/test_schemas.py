@@ -41,7 +41,7 @@ CLOSED = {
 
 @pytest.fixture(scope="module")
 def models(bundle):
-    return {name: scripted_model(rewritten(bundle, FORMS[name])) for name in ("tagged", "xml", "quoted")}
+    return {name: scripted_model(rewritten(bundle, FORMS[name])) for name in ("tagged", "xml", "quoted", "pythonic")}
 
 
 def tool(schema, **more):

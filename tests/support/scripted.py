@@ -18,7 +18,7 @@ from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.serving import serving
 
-SPECIAL = ["<|s|>", "<|e|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+SPECIAL = ["<|s|>", "<|e|>", "[TOOL_CALLS]", "[/TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 TAGS = ["<call>", "</call>", "<result>", "<escape>", "<key>", "</key>", "<value>", "</value>"]  # of FORMS
 _CONTEXT = 4096
 
@@ -59,7 +59,22 @@ _UNQUOTED_JSON = (
     "{% else %}{{ v if v is none else v | tojson }}{% endif %}{% endmacro %}"
 )
 
+
+def pythonic(string):
+    """A template in LFM2's manner. `string` is how it writes the string `value`."""
+    return template(
+        "{{ '[TOOL_CALLS][' if m.tool_calls }}"
+        + _each_call(
+            "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}={% if value is string %}"
+            + string
+            + "{% else %}{{ value | tojson if value is mapping else value }}{% endif %}{{ ', ' if not loop.last }}"
+            "{% endfor %}){{ '][/TOOL_CALLS]' if loop.last else ', ' }}"
+        )
+    )
+
+
 FORMS = {
+    "pythonic": pythonic(r"""'{{ value | replace("\\", "\\\\") | replace("'", "\\'") }}'"""),
     "tagged": template(_each_call("<tool_call>\n{{ f | tojson }}\n</tool_call>")),
     "bare": template(
         "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call a turn') }}{% endif %}"

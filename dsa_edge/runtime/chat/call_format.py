@@ -21,7 +21,7 @@ class XmlTags(NamedTuple):
 class ToolCallFormat:
     """Two calls read: opening NAME middle ARGUMENTS joint NAME middle ARGUMENTS closing.
 
-    The arguments are a JSON object, unless `xml` or `quote` is given.
+    The arguments are a JSON object, unless `xml`, `quote` or `pythonic` is given.
     """
 
     opening: str
@@ -31,6 +31,7 @@ class ToolCallFormat:
     example: str = '{"PARAMETER": "VALUE"}'  # of the arguments
     xml: XmlTags | None = None
     quote: str | None = None  # the tag on both sides of a string, in arguments whose keys are bare
+    pythonic: bool = False  # the arguments are key=value, and their parentheses belong to the text around them
 
     @property
     def markup(self) -> str:

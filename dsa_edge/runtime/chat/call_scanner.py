@@ -32,6 +32,7 @@ class CallScanner:
         self._call: tuple[CallHead, int] | None = None  # that is being written, and where its arguments begin
         self._depth, self._after_call, self._closed = 0, False, False
         self._made, self.ended = 0, False
+        self._held_from: Words | None = None  # the opening after which the grammar already holds
 
     @property
     def in_call(self) -> bool:
@@ -74,13 +75,13 @@ class CallScanner:
         found = [opening for opening in syntax.openings if first or self._after_call or (opening and not self._guided)]
         if self._after_call:
             found += [syntax.joint] if syntax.joint else []
-            found += [(), (",",), (";",)] if syntax.name_keys and not self._closed else []
+            found += [(), (",",), (";",)] if syntax.listed and not self._closed else []
         return found
 
     def _opener(self, opening: Words) -> Callable[[Cursor], None]:
         def attempt(cursor: Cursor) -> None:
             cursor.need(*opening)
-            head = None if opening and not self._parser.most else self._syntax.head(cursor, self._parser.functions)
+            head = None if opening and not self._parser.most else self._head(opening, cursor)
             if head is None or not self._parser.most:
                 self.ended = True
                 return
@@ -89,15 +90,39 @@ class CallScanner:
             if MARK in written:  # the token that showed the name to be whole has begun the arguments
                 markup += written.replace(MARK, "")
                 written = ""
-            if not self._guide.hold(markup, written):
+            if self._held_from is None and not self._guide.hold(markup, written):
                 self._guide.let_go()
                 raise MismatchError
+            self._held_from = None
             self._call = head, cursor.at
 
         return attempt
 
+    def _head(self, opening: Words, cursor: Cursor) -> CallHead:
+        """Reads a call's head. In a Pythonic one, the grammar takes hold before the name is whole.
+
+        The token that ends such a name also begins the first key, as in "(city", so it must already be masked.
+        """
+        written = self._held[cursor.at :]
+        try:
+            return self._syntax.head(cursor, self._parser.functions)
+        except IncompleteError:
+            if self._syntax.pythonic and opening and self._held_from is None:
+                if self._guide.hold(self._syntax.spelled_opening, written):
+                    self._held_from = opening
+                else:
+                    self._guide.let_go()
+            raise
+        except MismatchError:
+            if self._held_from == opening:
+                self._held_from = None
+                self._guide.let_go()
+            raise
+
     def _closer(self, word: str) -> Callable[[Cursor], None]:
         def attempt(cursor: Cursor) -> None:
+            if self._syntax.pythonic:
+                cursor.takes(",")
             cursor.need(word)
             self._held, self._closed = self._held[cursor.at :], word != "]" or self._syntax.bare
             self.ended = word in self._syntax.handover

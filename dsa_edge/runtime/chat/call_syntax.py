@@ -36,6 +36,7 @@ class CallSyntax:
     argument_keys: Words = ()
     marks: tuple[tuple[int, str], ...] = ()
     handover: Words = ()  # closers after which the model expects a result, and would otherwise invent one
+    pythonic: bool = False
 
     @classmethod
     def of(cls, form: ToolCallFormat, tokenizer: Tokenizer) -> "CallSyntax":
@@ -49,6 +50,11 @@ class CallSyntax:
         def after_a_call(joint: str, closers: Words) -> Words:
             return tuple(word for word in words(joint) if word not in closers)
 
+        if form.pythonic:
+            opening = words(form.opening.removesuffix("["))
+            closers = words(form.closing.removeprefix(")"))
+            joint = after_a_call(form.joint.strip("),[ ") if form.joint else "", closers)
+            return cls((opening,), joint, closers, ("(",), marks=marks, pythonic=True)
         if not (start := re.search(r'(\[\s*)?\{\s*"', form.opening)):
             opening, closers = words(form.opening), words(form.closing)
             openings: tuple[Words, ...] = (opening,)
@@ -81,21 +87,31 @@ class CallSyntax:
         """Nothing but its own keys tells such a call from an answer in JSON."""
         return not self.openings[0]
 
+    @property
+    def listed(self) -> bool:
+        """Whether calls may stand in a list, which has one opening for them all."""
+        return self.pythonic or bool(self.name_keys)
+
     def head(self, cursor: Cursor, names: Collection[str]) -> CallHead:
         """Reads from after the opening. It raises unless the whole of one of these names has matched."""
-        if self.name_keys:
+        if self.listed:
             cursor.takes("[")
+        if self.name_keys:
             return self._object(cursor, names, 1)
         name = cursor.word(names)
         without_id = ANY_ID in self.middle and not cursor.sees(self.middle[0])
         cursor.need(*self.middle[self.middle.index(ANY_ID) + 1 if without_id else 0 :])
         return CallHead(name)
 
+    @property
+    def spelled_opening(self) -> str:
+        return "".join(self.openings[0]).replace(MARK, "")
+
     def spelled_head(self, name: str) -> str:
         """One spelling of what `head` reads, with its opening."""
-        opening = "".join(self.openings[0])
+        opening = self.spelled_opening
         if self.name_keys:
-            return f'{opening}{{"{self.name_keys[0]}":"{name}","{self.argument_keys[0]}"'.replace(MARK, "")
+            return f'{opening}{{"{self.name_keys[0]}":"{name}","{self.argument_keys[0]}"'
         return f"{opening}{name}{''.join(self.middle)}".replace(ANY_ID, PROBE_ID).replace(MARK, "")
 
     def _object(self, cursor: Cursor, names: Collection[str], depth: int) -> CallHead:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat
+from dsa_edge.runtime.chat.python_arguments import escape_python_arguments, write_python_arguments
 from dsa_edge.runtime.chat.tool_support import ToolSupport, find_support
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import check_schema_size
@@ -87,6 +88,8 @@ def template_history(messages: Messages, tools: Sequence[Json], support: ToolSup
 def _turn(message: Json, index: int, support: ToolSupport) -> Json:
     turn = without_nulls(message)
     turn |= {"role": "system" if turn["role"] == "developer" else turn["role"], "content": turn.get("content", "")}
+    if turn["role"] == "tool" and support.tool_role:
+        turn["role"] = support.tool_role
     if thought := turn.get("reasoning_content") or turn.pop("reasoning", None):
         turn |= {"reasoning_content": thought, "thinking": thought}  # templates read it by either name
     param = f"messages[{index}].tool_calls"
@@ -120,6 +123,11 @@ def _call(call: Json, param: str, support: ToolSupport) -> Json:
     if not isinstance(arguments, Mapping):
         text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
         arguments = text if support.text_arguments else {"arguments": text}
+    elif support.form and support.form.pythonic:
+        if support.call_input:
+            arguments = escape_python_arguments(arguments, support.call_input.escaped_quote)
+        else:
+            arguments = write_python_arguments(arguments)
     elif support.call_input is None or support.call_input.json_text:
         arguments = json.dumps(arguments, ensure_ascii=False)
     return {**call, "function": {"name": name, "arguments": arguments}}

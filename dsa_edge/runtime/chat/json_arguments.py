@@ -5,7 +5,7 @@ earlier one. Here objects, and what holds them, are rules of our own. Every othe
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dsa_edge.runtime.chat.pruning import tool_refusal
@@ -20,7 +20,6 @@ _SPACE = r" {1,4}| ?\r?\n\n?( {0,24}|\t{1,6})"
 _PUNCTUATION = rf"""
 WS: /{_SPACE}/
 OPEN: "{{" WS?
-CLOSE: WS? "}}"
 COMMA: / {{0,2}},/ WS?
 COLON: / {{0,2}}:/ WS?
 """
@@ -84,7 +83,7 @@ def _is_plain_object(schema: Json) -> bool:
     return schema.keys() <= _OF_OBJECTS | _COUNTS and len(keys) <= MAX_KEYS and countable
 
 
-def unlisted_key(listed: Mapping[str, Any], pattern: str, spell: Callable[[str], str]) -> str:
+def unlisted_key(listed: Iterable[str], pattern: str, spell: Callable[[str], str]) -> str:
     """A terminal's body, for a key that matches `pattern` and is none of those listed."""
     return pattern + "".join(f" & ~{quoted(spell(key))}" for key in listed)
 
@@ -165,7 +164,10 @@ class JsonArguments:
         def member(key: str | None, value: Any) -> str:
             return f"{self._key(key, listed)} {self._value(value)}"
 
-        return self.rules.define(f"OPEN {self.rules.any_order(schema, member, 'COMMA', 'CLOSE')}")
+        return self.rules.define("OPEN " + self.rules.any_order(schema, member, "COMMA", self._closing("}")))
+
+    def _closing(self, bracket: str) -> str:
+        return self.rules.define(f'WS? "{bracket}"', "T")
 
     def _key(self, key: str | None, listed: Json) -> str:
         """A key and its colon. None is any key that is not listed."""
@@ -179,7 +181,8 @@ class JsonArguments:
             return self._whole(schema)
         item = self._value(schema["items"])
         more = "" if most == 1 else f"(COMMA {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        return self.rules.define(f'"[" WS? {item} {more} WS? "]"' + ("" if least else ' | "[" WS? "]"'))
+        end = self._closing("]")
+        return self.rules.define(f'"[" WS? {item} {more} {end}' + ("" if least else f' | "[" {end}'))
 
     def _whole(self, schema: Json) -> str:
         """llguidance takes it, with the tool's whole schema if it refers to a part of that."""

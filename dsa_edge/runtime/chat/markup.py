@@ -31,7 +31,7 @@ class Cursor:
         self.text, self.at = text, at
 
     def sees(self, literal: str) -> bool:
-        self._pass(_SPACE)
+        self.match(_SPACE)
         ahead = self.text[self.at : self.at + len(literal)]
         if ahead != literal and literal.startswith(ahead):
             raise IncompleteError
@@ -45,15 +45,15 @@ class Cursor:
     def need(self, *literals: str) -> None:
         for literal in literals:
             if literal == ANY_ID:
-                self._pass(_SPACE)
-                self._pass(_WORD)
+                self.match(_SPACE)
+                self.match(_WORD)
             elif not self.takes(literal):
                 raise MismatchError
 
     def word(self, choices: Collection[str]) -> str:
         """One of these. It is whole only once another character follows it."""
-        self._pass(_SPACE)
-        word = self._pass(_WORD)
+        self.match(_SPACE)
+        word = self.match(_WORD)[0]
         if self.at == len(self.text) and any(choice.startswith(word) for choice in choices):
             raise IncompleteError
         if word not in choices:
@@ -70,12 +70,25 @@ class Cursor:
 
     def json(self) -> Any:
         """A malformed value looks like an unfinished one, and so is found out only when the answer ends."""
-        self._pass(_SPACE)
+        self.match(_SPACE)
         try:
             value, self.at = _JSON.raw_decode(self.text, self.at)
         except (ValueError, RecursionError):
             raise IncompleteError from None
         return value
+
+    def json_text(self) -> str:
+        """Takes a JSON value, and returns it as it was written."""
+        start = self.at
+        self.json()
+        return self.text[start : self.at].strip()
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        """Takes a match that begins right here. Until there is one, the text is incomplete."""
+        if not (match := pattern.match(self.text, self.at)):
+            raise IncompleteError
+        self.at = match.end()
+        return match
 
     def until(self, literal: str) -> str:
         """The text before it. Both are taken."""
@@ -83,12 +96,6 @@ class Cursor:
             raise IncompleteError
         text, self.at = self.text[self.at : end], end + len(literal)
         return text
-
-    def _pass(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self.text, self.at)
-        assert match  # each pattern matches an empty text too
-        self.at = match.end()
-        return match[0]
 
 
 def marks_of(special: Mapping[str, int]) -> dict[int, str]:

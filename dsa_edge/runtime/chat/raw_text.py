@@ -14,7 +14,7 @@ def raw_text_rule(values: JsonArguments, vocabulary: Vocabulary, schema: Json, e
     if "const" in schema:
         text = quoted(schema["const"]) if schema["const"] else "/(?:)/"
     else:
-        pattern = _whole_pattern(schema.get("pattern"))
+        pattern = whole_pattern(schema.get("pattern"))
         values.check_enforced(schema, {"type", "minLength", "maxLength", *(["pattern"] if pattern else [])})
         limits = [pattern] if pattern else []
         if schema.keys() & {"minLength", "maxLength"}:
@@ -28,7 +28,7 @@ def raw_text_rule(values: JsonArguments, vocabulary: Vocabulary, schema: Json, e
     return values.rules.define(f"{text} {closing}", "T")  # as two, a lexer could not tell where free text ends
 
 
-def _whole_pattern(pattern: str | None) -> str | None:
+def whole_pattern(pattern: str | None) -> str | None:
     """A Lark expression for the texts that hold a match. It cannot have an anchor in its midst."""
     if pattern is None or not (parts := re.fullmatch(r"(\^?)(.*?)((?<!\\)\$)?", pattern)):
         return None

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from dsa_edge.runtime.options import Json
 
 DEFINITIONS = "#/$defs/"
+_MAX_ALTERNATIVES = 256
 
 _ONE_SCHEMA = """items additionalItems additionalProperties propertyNames contains not if then else unevaluatedItems
 unevaluatedProperties"""
@@ -81,6 +82,24 @@ def resolved(schema: Any, root: Json) -> Any:
             break
         schema = inner
     return schema
+
+
+def alternatives(schema: Any, root: Json) -> list[Json]:
+    """Schemas of one type or one constant each. Together they admit what `schema` does."""
+    found, waiting = list[Json](), [schema]
+    for _ in range(_MAX_ALTERNATIVES):  # a $ref may lead back to itself
+        if not waiting:
+            break
+        own = keywords(one) if isinstance(one := resolved(waiting.pop(0), root), dict) else {}
+        if branches := own.get("anyOf"):
+            waiting += branches
+        elif "const" in own or "enum" in own:
+            found += [{"const": value} for value in ([own["const"]] if "const" in own else own["enum"])]
+        elif isinstance(own.get("type"), list):
+            waiting += [own | {"type": kind} for kind in own["type"]]
+        else:
+            found.append({"type": "object", **own} if "properties" in own else own)
+    return found or [{}]
 
 
 def with_references(schema: Any, root: Json, change: Callable[[str], Json]) -> Any:

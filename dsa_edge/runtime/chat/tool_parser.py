@@ -7,9 +7,10 @@ from copy import copy
 from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat
 from dsa_edge.runtime.chat.call_syntax import CallHead, CallSyntax, Words
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted
+from dsa_edge.runtime.chat.literal_arguments import QuotedArguments, QuotedReader
 from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor, marked
 from dsa_edge.runtime.chat.pruning import enforceable
-from dsa_edge.runtime.chat.quoted_arguments import QuotedArguments, read_quoted_arguments
+from dsa_edge.runtime.chat.python_arguments import PythonArguments, PythonReader
 from dsa_edge.runtime.chat.xml_arguments import read_xml_arguments, xml_arguments_rule
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
@@ -33,8 +34,13 @@ class ToolParser:
         self.functions = {function.name: function for function in functions}
         self.most = 0 if forbidden else MAX_CALLS if several else 1
 
-    def rules(self, vocabulary: Vocabulary) -> str:
-        """Lark, whose rule `calls` is one call up to the end of its arguments, and then any text."""
+    def rules(self, vocabulary: Vocabulary, guided: bool = True) -> str:
+        """Lark, whose rule `calls` is one call up to the end of its arguments, and then any text.
+
+        `guided` says that the grammar holds from the answer's start.
+        """
+        if self.syntax.pythonic:
+            return self._pythonic_rules(vocabulary, guided)
         syntax, rules = self.syntax, Rules()
 
         def words(some: Words) -> str:
@@ -60,6 +66,20 @@ class ToolParser:
         opening = f"({openings}){'?' * syntax.bare}" if openings else ""
         envelope = r'("[" WS?)? OPEN ("\"type\"" COLON "\"function\"" COMMA)?' if syntax.name_keys else ""
         return "\n".join([f"calls: {opening} {envelope} ({choices}) /(?s:.+)/?", *filter(None, rules.lines)])
+
+    def _pythonic_rules(self, vocabulary: Vocabulary, guided: bool) -> str:
+        """This grammar holds from a call's opening. Unless `guided`, it lets any text follow that names no tool."""
+        rules = Rules()
+        choices = []
+        for name, function in self.functions.items():
+            head = rules.define(f'WS? ("[" WS?)? {quoted(name)} " "? "(" WS?', "T")
+            choices.append(f"{head} {PythonArguments(rules, function).arguments()} /(?s:.+)/?")
+        if not guided:
+            names = " | ".join(map(quoted, self.functions))
+            any_call = rf"/[\s\x1c-\x1f\[]*/ ({names}) /[\s\x1c-\x1f]*(\((?s:.*))?/"
+            choices.append(rules.define(f"/(?s:.+)/ & ~({any_call})", "T") + "?")
+        opening = vocabulary.literal(self.syntax.spelled_opening)
+        return "\n".join([f"calls: {opening} ({' | '.join(choices)})", *filter(None, rules.lines)])
 
     def keeping(self, functions: Sequence[Function]) -> "ToolParser":
         kept = copy(self)
@@ -90,9 +110,9 @@ class ToolParser:
         if form.xml:
             return read_xml_arguments(cursor, function, form.xml, form.first_closer, self.syntax.special)
         if form.quote:
-            return read_quoted_arguments(cursor, marked(form.quote, self.syntax.special))
+            return QuotedReader(cursor, marked(form.quote, self.syntax.special)).read()
+        if form.pythonic:
+            return PythonReader(cursor).read()
         if self.syntax.name_keys:
             cursor.need(":")
-        start = cursor.at
-        cursor.json()
-        return cursor.text[start : cursor.at].strip()
+        return cursor.json_text()

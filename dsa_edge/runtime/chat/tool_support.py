@@ -31,7 +31,8 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _AS_JSON = r'\{\s*"probe_key"\s*:\s*"probe_value"\s*\}'
 _AS_QUOTED = rf"\{{probe_key:(?P<quote>{TAG})probe_value(?P=quote)\}}"
 _AS_XML = r"(?P<start><[^<>]*>?)probe_key(?P<between>\S.{0,80}?)probe_value\s*(?P<end></[^<>]+>)\s*"
-_ANY_ARGUMENTS = re.compile(f"{_AS_JSON}|{_AS_QUOTED}|{_AS_XML}", re.DOTALL)
+_AS_PYTHON = r"""(?<=\()probe_key=(?P<python>["'])probe_value(?P=python)(?=\))"""
+_ANY_ARGUMENTS = re.compile(f"{_AS_JSON}|{_AS_QUOTED}|{_AS_XML}|{_AS_PYTHON}", re.DOTALL)
 
 
 def _listed(opening: str, closing: str) -> ToolCallFormat:
@@ -44,11 +45,14 @@ _PHI = _listed("<|tool_call|>", "<|/tool_call|>")
 _TAGGED = ToolCallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )
+_GRANITE = _listed("<|tool_call|>", "")
+_LFM2 = ToolCallFormat("<|tool_call_start|>[", "(", "), ", ")]<|tool_call_end|>", 'PARAMETER="VALUE"', pythonic=True)
 _BY_INSTRUCTION = {
     r"<tool_call>\s*\{": _TAGGED,
     r"<tool_call>\s*\[": _LISTED,
-    r"<\|tool_call\|> followed by a JSON list": _listed("<|tool_call|>", ""),
+    r"<\|tool_call\|> followed by a JSON list": _GRANITE,
 }
+_BY_TOKEN = {"<|tool_call_start|>": _LFM2, "<|tool_call|>": _GRANITE}
 
 
 class CallInput(NamedTuple):
@@ -56,6 +60,7 @@ class CallInput(NamedTuple):
 
     json_text: bool  # the arguments as text, and not as a mapping
     null_content: bool
+    escaped_quote: str = ""  # the quote that it puts around a Python string, if it does not escape that string
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class ToolSupport:
     text_arguments: bool  # it shows arguments that are any text
     tools_variable: bool  # it tells of the tools that are in the variable `tools`
     system_tools: bool  # or of those in the system message's `tools`, as JSON text
-    tool_role: bool  # it shows a message of the role `tool`
+    tool_role: str | None  # the role of the messages in which it shows results
 
 
 def find_support(tokenizer: Tokenizer) -> ToolSupport:
@@ -77,14 +82,22 @@ def find_support(tokenizer: Tokenizer) -> ToolSupport:
     if call_input := _call_input(tokenizer):
         form = _written_format(tokenizer, call_input)
         turn = _turn_of_calls([_ARGUMENTS], call_input)
+        if (
+            form
+            and form.pythonic
+            and "probe\\value" in _written(tokenizer, [{"probe_key": "probe\\value"}], call_input)
+        ):
+            call_input = call_input._replace(escaped_quote=form.example[-1])
     else:
         form = _unwritten_format(tokenizer, told, in_system)
         turn = {"role": "assistant", "content": "A call."}
     text_arguments = call_input is None or "probe_value" in _written(tokenizer, ["probe_value"], call_input)
-    result = {"role": "tool", "tool_call_id": PROBE_ID, "name": _NAME, "content": _RESULT}
+    result = {"tool_call_id": PROBE_ID, "name": _NAME, "content": _RESULT}
     # A template that knows nothing of tools may print any role, but its model has never seen this one.
     knows_tools = call_input is not None or in_variable or in_system
-    tool_role = knows_tools and _RESULT in _render(tokenizer, [_QUESTION, turn, result])
+    roles = ("tool", "tool_response") if knows_tools else ()  # the second is Granite 3.0's
+    shown = (role for role in roles if _RESULT in _render(tokenizer, [_QUESTION, turn, {"role": role, **result}]))
+    tool_role = next(shown, None)
     return ToolSupport(form, call_input, text_arguments, in_variable, in_system, tool_role)
 
 
@@ -101,9 +114,11 @@ def _tells_in_system(tokenizer: Tokenizer, tools: Any) -> bool:
 
 
 def _unwritten_format(tokenizer: Tokenizer, told: str, in_system: bool) -> ToolCallFormat | None:
-    """The form for a template that writes no calls: the one that its instructions give, or ours if it has no tools."""
+    """Finds the form of a template that writes no calls, by its instructions or tokens. Without tools it gets ours."""
     if _NAME in told:
-        return next((form for pattern, form in _BY_INSTRUCTION.items() if re.search(pattern, told)), None)
+        forms = [form for pattern, form in _BY_INSTRUCTION.items() if re.search(pattern, told)]
+        forms += [form for token, form in _BY_TOKEN.items() if tokenizer.has_token(token)]
+        return forms[0] if forms else None
     if in_system:
         return _PHI if tokenizer.has_token("<|tool_call|>") else None
     if _tells_in_system(tokenizer, [_TOOL]):  # as GLM-4's does
@@ -118,14 +133,15 @@ def _written_format(tokenizer: Tokenizer, call_input: CallInput) -> ToolCallForm
     for count in (2, 1):  # Llama's template refuses two calls
         text = _written(tokenizer, [_ARGUMENTS] * count, call_input)
         parts = _ANY_ARGUMENTS.sub(_NAME, text).split(_NAME)
-        if not ((found := _ANY_ARGUMENTS.search(text)) and len(parts) == 2 * count + 1 and parts[0].strip()):
+        if not ((found := _ANY_ARGUMENTS.search(text)) and len(parts) == 2 * count + 1 and parts[0].strip("[ \n")):
             continue
         example = found[0].replace("probe_key", "PARAMETER").replace("probe_value", "VALUE")
         xml = None
         if found["start"]:
             xml = XmlTags(found["start"], found["between"], found["end"], tokenizer.template_mentions("<![CDATA["))
         joint = parts[2] if count == 2 else None
-        form = ToolCallFormat(parts[0].lstrip(), parts[1], joint, parts[-1], example, xml, found["quote"])
+        pythonic = bool(found["python"])
+        form = ToolCallFormat(parts[0].lstrip(), parts[1], joint, parts[-1], example, xml, found["quote"], pythonic)
         others = [_MORE_ARGUMENTS, _ARGUMENTS][:count]
         return form if _read_back(form, tokenizer, _written(tokenizer, others, call_input)) == others else None
     return None

@@ -91,6 +91,14 @@ def violation(schema: str, text: str) -> str:
     return ""
 
 
+def allowed_constants(schema: Json) -> list[Any]:
+    """Lists the values of a schema's const or enum that its other keywords allow too."""
+    from jsonschema_rs import Draft202012Validator
+
+    values = [schema["const"]] if "const" in schema else schema["enum"]
+    return list(filter(Draft202012Validator(schema).is_valid, values))
+
+
 def _finding(error: Any, whole: str) -> str:
     return f"{'.'.join(map(str, error.instance_path)) or whole:.200}: {error.message:.200}"
 

@@ -9,22 +9,21 @@ from typing import Any
 
 from dsa_edge.runtime.chat.call_format import XmlTags
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, unlisted_key
+from dsa_edge.runtime.chat.literal_arguments import PYTHON_WORDS
 from dsa_edge.runtime.chat.markup import Cursor, marked
 from dsa_edge.runtime.chat.raw_text import raw_text_rule
-from dsa_edge.runtime.chat.schemas import keywords, of_unlisted_key, resolved
+from dsa_edge.runtime.chat.schemas import alternatives, of_unlisted_key
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
 
-_PYTHONIC = {"True": True, "False": False, "None": None}  # as the template itself writes them
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
-_MAX_ALTERNATIVES = 256
 
 
 def read_xml_arguments(cursor: Cursor, function: Function, tags: XmlTags, last: str, special: Collection[str]) -> str:
     """The arguments up to the tag `last`, as JSON. Only its schema says whether a value such as 42 is a string."""
     root = function.parameters
-    objects = _alternatives(root, root)
+    objects = alternatives(root, root)
     key_end, *value_start = marked(tags.between, special).split()
     arguments = {}
     while not cursor.takes(marked(last, special)):
@@ -35,8 +34,8 @@ def read_xml_arguments(cursor: Cursor, function: Function, tags: XmlTags, last: 
         if tags.between.endswith("\n"):
             text = text.removeprefix("\n").removesuffix("\n")
         schemas = [one.get("properties", {}).get(key, of_unlisted_key(one)) for one in objects]
-        alternatives = [one for schema in schemas if schema is not False for one in _alternatives(schema, root)]
-        arguments[key] = cdata[1] if tags.cdata and (cdata := _CDATA.fullmatch(text)) else _typed(text, alternatives)
+        choices = [one for schema in schemas if schema is not False for one in alternatives(schema, root)]
+        arguments[key] = cdata[1] if tags.cdata and (cdata := _CDATA.fullmatch(text)) else _typed(text, choices)
     return json.dumps(arguments, ensure_ascii=False)
 
 
@@ -48,36 +47,18 @@ def xml_arguments_rule(rules: Rules, function: Function, tags: XmlTags, last: st
     def value(schema: Json) -> list[str]:
         if isinstance(schema.get("const", ""), str) and schema.get("type", "string") == "string":
             return [raw_text_rule(values, vocabulary, schema, tags.end, padded=tags.between.endswith("\n"))]
-        words = [quoted(word) for word, meant in _PYTHONIC.items() if _admits(schema, meant)]
+        words = [quoted(word) for word, meant in PYTHON_WORDS.items() if _admits(schema, meant)]
         return [f"WS? {one} WS? {vocabulary.literal(tags.end)}" for one in (values.rule(schema), *words)]
 
     def member(listed: Json, key: str | None, own: Any) -> str:
         name = rules.define(unlisted_key(listed, "/[A-Za-z0-9_.-]{1,64}/", str), "T") if key is None else quoted(key)
-        ways = [way for one in _alternatives(own, root) for way in value(one)]
+        ways = [way for one in alternatives(own, root) for way in value(one)]
         return f"WS? {vocabulary.literal(tags.start)} {name} {between} {rules.define(' | '.join(ways))}"
 
     end = rules.define(f"WS? {vocabulary.literal(last)}")
-    objects = [values.plain_object(one) for one in _alternatives(values.schema, root)]
+    objects = [values.plain_object(one) for one in alternatives(values.schema, root)]
     orders = [rules.any_order(one, partial(member, one.get("properties", {})), "", end) for one in objects]
     return rules.define(" | ".join(orders))
-
-
-def _alternatives(schema: Any, root: Json) -> list[Json]:
-    """Schemas of one type or one constant each. Together they admit what `schema` does."""
-    found, waiting = list[Json](), [schema]
-    for _ in range(_MAX_ALTERNATIVES):  # a $ref may lead back to itself
-        if not waiting:
-            break
-        own = keywords(one) if isinstance(one := resolved(waiting.pop(0), root), dict) else {}
-        if branches := own.get("anyOf"):
-            waiting += branches
-        elif "const" in own or "enum" in own:
-            found += [{"const": value} for value in ([own["const"]] if "const" in own else own["enum"])]
-        elif isinstance(own.get("type"), list):
-            waiting += [own | {"type": kind} for kind in own["type"]]
-        else:
-            found.append({"type": "object", **own} if "properties" in own else own)
-    return found or [{}]
 
 
 def _admits(schema: Json, value: Any) -> bool:
@@ -88,10 +69,10 @@ def _admits(schema: Json, value: Any) -> bool:
     return kind is not None and (not schema or schema.get("type") in (kind, "number" if kind == "integer" else kind))
 
 
-def _typed(text: str, alternatives: list[Json]) -> Any:
+def _typed(text: str, choices: list[Json]) -> Any:
     with suppress(ValueError, RecursionError):
-        value = _PYTHONIC[text.strip()] if text.strip() in _PYTHONIC else json.loads(text)
+        value = PYTHON_WORDS[text.strip()] if text.strip() in PYTHON_WORDS else json.loads(text)
         json.dumps(value, allow_nan=False)
-        if {"const": text} not in alternatives and any(_admits(schema, value) for schema in alternatives):
+        if {"const": text} not in choices and any(_admits(schema, value) for schema in choices):
             return value
     return text
