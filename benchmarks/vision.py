@@ -25,8 +25,8 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.tasks import Task
 from dsa_edge.ops.step import Row
-from dsa_edge.runtime.images.encodings import Encodings
 from dsa_edge.runtime.images.parts import with_images
+from dsa_edge.runtime.images.prompt import Encodings
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 

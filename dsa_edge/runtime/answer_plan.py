@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dsa_edge.runtime.chat.history import ChatEncoder
 from dsa_edge.runtime.chat.pruning import answer_schema, tool_schemas
-from dsa_edge.runtime.chat.thinking import Thinking
+from dsa_edge.runtime.chat.reasoning import ReasoningFormat
 from dsa_edge.runtime.chat.tool_parser import ToolParser
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import GrammarMatcher, Matcher, Vocabulary, check_schema_size, json_rule
@@ -34,7 +34,7 @@ class AnswerPlan:
     schema: Json | None = None  # that the answer's text must follow
     calls: ToolParser | None = None
     required: bool = False  # the answer must be a call
-    thinking: Thinking | None = None
+    thinking: ReasoningFormat | None = None
     call_schemas: Mapping[str, str] = field(default_factory=dict)  # by tool, the whole schema of its calls, as JSON
     special_stops: Mapping[str, int] = field(default_factory=dict)  # the special tokens that the stop strings spell
     stop_token_ids: Sequence[int] = ()  # that were given beside the schema
@@ -52,7 +52,7 @@ class AnswerPlan:
         """`room` is the most tokens that the answer may have. A bounded thought leaves half of them."""
         effort, tokenizer = options.reasoning_effort, encoder.tokenizer
         budget = min(THOUGHT_BUDGETS[effort], room // 2) if effort else None
-        thinking = Thinking.of(tokenizer, prompt, budget, options.continue_final_message)
+        thinking = ReasoningFormat.of(tokenizer, prompt, budget, options.continue_final_message)
         plan = replace(
             self, thinking=thinking, continued=prompt[-_CONTINUED_TOKENS:] if options.continue_final_message else ()
         )

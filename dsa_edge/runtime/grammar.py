@@ -12,7 +12,7 @@ import numpy as np
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.launching import FEW_ROWS
-from dsa_edge.runtime.chat.validation import violation
+from dsa_edge.runtime.chat.schemas import violation
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.logits_processors import TokenConstraint
 

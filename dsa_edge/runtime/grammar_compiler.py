@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Protocol
 
 from dsa_edge.description.tensors import Array
-from dsa_edge.runtime.chat.validation import normalized, violation
+from dsa_edge.runtime.chat.schemas import normalized, violation
 from dsa_edge.runtime.errors import InternalError, RequestError
 from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary, schema_refusal, unpack_mask
 from dsa_edge.runtime.recent import Recent

@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 from typing import Any, Literal
 
-from dsa_edge.runtime.chat.call_scanner import CallScanner
 from dsa_edge.runtime.chat.markup import MARK, unmarked
-from dsa_edge.runtime.chat.thinking import Thinking, ThoughtScanner
-from dsa_edge.runtime.chat.tool_parser import ToolParser
+from dsa_edge.runtime.chat.reasoning import ReasoningFormat, ReasoningScanner
+from dsa_edge.runtime.chat.tool_parser import CallScanner, ToolParser
 from dsa_edge.runtime.errors import InvalidCallError
 from dsa_edge.runtime.grammar import Matcher
 from dsa_edge.runtime.logits_processors import LogitsProcessor
@@ -30,7 +29,7 @@ class OutputProcessor:
         stops: StopStrings,
         calls: ToolParser | None = None,
         matcher: Matcher | None = None,
-        thinking: Thinking | None = None,
+        thinking: ReasoningFormat | None = None,
         stop_tokens: Collection[int] = (),
         call_schemas: Mapping[str, str] | None = None,
     ) -> None:
@@ -40,7 +39,7 @@ class OutputProcessor:
         self._matcher = matcher
         self._call_schemas = call_schemas or {}
         self._thinking, self._stop_tokens = thinking, stop_tokens
-        self._thought = ThoughtScanner(thinking) if thinking else None
+        self._thought = ReasoningScanner(thinking) if thinking else None
         self._calls = CallScanner(calls, self, self._guided) if calls else None
         self._marks = dict(calls.syntax.marks if calls else ()) | (thinking.marks if thinking else {}) | stops.marks
         self._unread = ""

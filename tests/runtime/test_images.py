@@ -12,8 +12,7 @@ from PIL import Image
 import dsa_edge
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.images import selection
-from dsa_edge.runtime.images.encodings import Encodings, largest_change
-from dsa_edge.runtime.images.prompt import SettledPrompt
+from dsa_edge.runtime.images.prompt import Encodings, SettledPrompt, largest_change
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.seeing import TEMPLATE, data_url, deep_png, picture, saved

@@ -10,8 +10,8 @@ import pytest
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.chat import pruning
-from dsa_edge.runtime.chat.closing import closed
-from dsa_edge.runtime.chat.validation import normalized
+from dsa_edge.runtime.chat.pruning import closed
+from dsa_edge.runtime.chat.schemas import normalized
 from dsa_edge.runtime.options import Options
 from tests.support.scripted import FORMS, made, rewritten, said, scripted_model, written
 

@@ -23,7 +23,7 @@ from dsa_edge.export.vision.encoder import Encoder
 from dsa_edge.export.vision.pictures import CHAT_TOKENS, Pictures
 from dsa_edge.files import read_text
 from dsa_edge.progress import Progress
-from dsa_edge.runtime.images.layout import layout
+from dsa_edge.runtime.images.framing import layout
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced, Tokenizer
 
 PICTURES = "pictures"  # this kind of text, and its questions in OPENINGS

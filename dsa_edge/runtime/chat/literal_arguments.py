@@ -8,11 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, unlisted_key
+from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, raw_text_rule, unlisted_key
 from dsa_edge.runtime.chat.markup import Cursor, IncompleteError
-from dsa_edge.runtime.chat.raw_text import raw_text_rule
-from dsa_edge.runtime.chat.schemas import keywords, with_references
-from dsa_edge.runtime.chat.validation import allowed_constants
+from dsa_edge.runtime.chat.schemas import allowed_constants, keywords, with_references
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
 

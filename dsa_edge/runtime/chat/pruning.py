@@ -2,12 +2,22 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from dsa_edge.runtime.chat.closing import TooManyAlternativesError, closed
-from dsa_edge.runtime.chat.schemas import UNENFORCEABLE, keywords, mapped, subschemas, with_references
-from dsa_edge.runtime.chat.validation import MalformedSchemaError, check_patterns, normalized
+from dsa_edge.runtime.chat.schemas import (
+    DEFINITIONS,
+    UNENFORCEABLE,
+    MalformedSchemaError,
+    check_patterns,
+    keywords,
+    mapped,
+    normalized,
+    subschemas,
+    target,
+    with_references,
+)
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import json_rule, reason_of, schema_refusal
 from dsa_edge.runtime.options import Function, Json
@@ -96,3 +106,163 @@ def _fault(schema: str) -> str:
 
     lark = f"start: {json_rule(json.loads(schema))}"
     return reason_of(LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)))
+
+
+_MAX_STEPS = 20_000  # since alternatives inside an allOf multiply
+_MAX_INLINED = 3  # merges inside each other, past which one becomes a definition
+
+_HOLDERS = {"properties", "additionalProperties", "patternProperties", "items", "prefixItems"}
+_NAMES_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames", "const", "enum")
+
+
+class TooManyAlternativesError(Exception):
+    """The merged schema would be too large."""
+
+
+def closed(schema: Json, is_call: bool) -> Json:
+    """From a normalized schema, one without the UNENFORCEABLE keywords, whose objects take only declared keys.
+
+    An object stays open if it allows other keys, or declares none. But with `is_call`, empty `properties` at the top
+    are a function without parameters. A oneOf becomes an anyOf, which means the same only if its branches are disjoint.
+    """
+    return _Merger(schema).whole(is_call)
+
+
+class _Merger:
+    """Its methods take `parts`: schemas that one value must all follow."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._names: dict[str, str] = {}
+        self._undefined: list[tuple[str, list[Any]]] = []
+        self._steps = 0
+        self._depth = 0
+
+    def whole(self, is_call: bool) -> Json:
+        """References are defined in a loop, since they may form a cycle or a long chain."""
+        top = self._merged(self._flattened([self._root]), is_call)
+        result: Json = {"allOf": [False]} if top is False else top
+        while self._undefined:
+            name, parts = self._undefined.pop()
+            result.setdefault("$defs", {})[name] = self._merged(parts)
+        return result
+
+    def _schema(self, parts: Sequence[Any]) -> Any:
+        flat = self._flattened(parts)
+        if flat == [False] or not any(isinstance(part, dict) and part.keys() & {"$ref", "allOf"} for part in parts):
+            return self._merged(flat)
+        # llguidance passes over a contradictory branch or member, but not if that is behind a $ref.
+        if len(flat) > 1 and self._depth < _MAX_INLINED:
+            self._depth += 1
+            merged = self._merged(flat)
+            self._depth -= 1
+            return merged
+        if (key := json.dumps(flat)) not in self._names:
+            self._names[key] = str(len(self._names))
+            self._undefined.append((self._names[key], flat))
+        return {"$ref": DEFINITIONS + self._names[key]}
+
+    def _flattened(self, parts: Sequence[Any]) -> list[Any]:
+        """The parts, with what each $ref and allOf stands for in its place."""
+        flat: list[Any] = []
+        followed: set[str] = set()
+        waiting = list(parts)
+        while waiting:
+            part = waiting.pop(0)
+            if part is False:
+                return [False]
+            own = {} if part is True else dict(part)
+            own.pop("$defs", None)
+            waiting[:0] = own.pop("allOf", [])
+            if (reference := own.pop("$ref", None)) and reference not in followed:
+                followed.add(reference)
+                waiting.insert(0, target(reference, self._root))
+            if own and own not in flat:
+                flat.append(own)
+        return flat
+
+    def _merged(self, parts: list[Any], is_call: bool = False) -> Any:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise TooManyAlternativesError
+        if parts == [False]:
+            return False
+        for index, part in enumerate(parts):
+            if choice := next((key for key in ("anyOf", "oneOf") if key in part), None):
+                rest = {key: value for key, value in part.items() if key != choice}
+                others = [*parts[:index], rest, *parts[index + 1 :]]
+                branches = [self._schema([*others, branch]) for branch in part[choice]]
+                possible = [branch for branch in branches if branch is not False]
+                return {"anyOf": possible} if possible else False
+        holders = [part for part in parts if part.keys() & _HOLDERS]
+        if len(holders) > 1 and any(part.keys() & {"patternProperties", "prefixItems"} for part in holders):
+            # Which schema governs a member then depends on its name or place, so llguidance intersects them.
+            return {"allOf": [self._joined([part]) for part in parts]}
+        merged = self._joined(parts)
+        if merged and "properties" in merged and (merged["properties"] or is_call):
+            keys = dict.fromkeys(key for part in parts for key in self._declared(part))
+            allows_others = any(part.get(key, False) is not False for part in parts for key in _NAMES_OTHER_KEYS)
+            if not allows_others and all(part.get("minProperties", 0) <= len(keys) for part in parts):
+                if "additionalProperties" not in merged:
+                    merged["properties"] |= {key: {} for key in keys if key not in merged["properties"]}
+                merged["additionalProperties"] = False
+        return merged
+
+    def _joined(self, parts: list[Json]) -> Any:
+        """One schema for parts that have no $ref, allOf or alternatives of their own."""
+        joined: Json = {}
+        for part in parts:
+            for key, value in part.items():
+                if key in _HOLDERS or key in UNENFORCEABLE or joined.setdefault(key, value) == value:
+                    continue
+                if key == "required":
+                    joined[key] = list(dict.fromkeys(joined[key] + value))
+                elif key == "type":
+                    joined[key] = _common_types(joined[key], value)
+                else:
+                    joined.setdefault("allOf", []).append({key: value})
+        if joined.get("type") == []:
+            return False
+        for key in ("items", "additionalProperties"):
+            if given := [part[key] for part in parts if key in part]:
+                joined[key] = self._schema(given)
+        if listed := [part["properties"] for part in parts if "properties" in part]:
+            names = dict.fromkeys(name for properties in listed for name in properties)
+            joined["properties"] = {name: self._schema([_of_member(name, part) for part in parts]) for name in names}
+        for part in parts:
+            if "patternProperties" in part:
+                joined["patternProperties"] = {
+                    key: self._schema([own]) for key, own in part["patternProperties"].items()
+                }
+            if "prefixItems" in part:
+                joined["prefixItems"] = [self._schema([own]) for own in part["prefixItems"]]
+        return joined
+
+    def _declared(self, schema: Json) -> Iterator[str]:
+        """The keys that a schema names, under any condition."""
+        waiting: list[Any] = [schema]
+        seen: list[Json] = []
+        while waiting:
+            for part in self._flattened([waiting.pop()]):
+                if part is False or part in seen:
+                    continue
+                seen.append(part)
+                yield from part.get("properties", ())
+                yield from part.get("required", ())
+                waiting += [part[key] for key in ("if", "then", "else") if key in part]
+                waiting += part.get("anyOf", []) + part.get("oneOf", [])
+                for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+                    for key, needs in part.get(keyword, {}).items():
+                        yield key
+                        waiting.append({"required": needs} if isinstance(needs, list) else needs)
+
+
+def _of_member(name: str, schema: Json) -> Any:
+    return schema.get("properties", {}).get(name, schema.get("additionalProperties", True))
+
+
+def _common_types(first: str | list[str], second: str | list[str]) -> str | list[str]:
+    sides = [[kinds] if isinstance(kinds, str) else kinds for kinds in (first, second)]
+    widened = [{*kinds, "integer"} if "number" in kinds else set(kinds) for kinds in sides]
+    common = [kind for kind in dict.fromkeys(sides[0] + sides[1]) if kind in widened[0] & widened[1]]
+    return common[0] if len(common) == 1 else common

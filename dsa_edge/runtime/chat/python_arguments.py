@@ -9,9 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dsa_edge.runtime.chat.json_arguments import quoted, unlisted_key
+from dsa_edge.runtime.chat.json_arguments import quoted, unlisted_key, whole_pattern
 from dsa_edge.runtime.chat.literal_arguments import LiteralArguments, LiteralReader
-from dsa_edge.runtime.chat.raw_text import whole_pattern
 from dsa_edge.runtime.chat.schemas import alternatives
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.options import Json

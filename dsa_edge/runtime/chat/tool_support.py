@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.chat.call_format import PROBE_ID, TAG, ToolCallFormat, XmlTags
-from dsa_edge.runtime.chat.call_scanner import CallScanner
 from dsa_edge.runtime.chat.markup import marked
-from dsa_edge.runtime.chat.tool_parser import ToolParser
+from dsa_edge.runtime.chat.tool_parser import CallScanner, ToolParser
 from dsa_edge.runtime.options import Function, Json
 from dsa_edge.runtime.prefix import shared_length
 from dsa_edge.runtime.tokenizer import Tokenizer

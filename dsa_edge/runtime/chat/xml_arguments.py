@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 from dsa_edge.runtime.chat.call_format import XmlTags
-from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, unlisted_key
+from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, raw_text_rule, unlisted_key
 from dsa_edge.runtime.chat.literal_arguments import PYTHON_WORDS
 from dsa_edge.runtime.chat.markup import Cursor, marked
-from dsa_edge.runtime.chat.raw_text import raw_text_rule
 from dsa_edge.runtime.chat.schemas import alternatives, of_unlisted_key
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json

@@ -15,7 +15,7 @@ from dsa_edge.runtime.engine.request_state import DecodeStep, Request, Status, T
 from dsa_edge.runtime.engine.speculation import Speculator
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.errors import RequestError, blaming_the_request
-from dsa_edge.runtime.images.encodings import Encodings
+from dsa_edge.runtime.images.prompt import Encodings
 from dsa_edge.runtime.steering import Steering
 
 

@@ -1,11 +1,13 @@
 """The sizes that an image is scaled to. They are those of the checkpoint's processor, to the pixel."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.description.vision import Tiles, Vision, WholeImage
 from dsa_edge.runtime.options import Detail
+from dsa_edge.runtime.tokenizer import Tokenizer
 
 Size: TypeAlias = tuple[int, int]  # width and height
 
@@ -69,3 +71,18 @@ def _in_whole_tokens(size: Size, side: int, least: int, most: int) -> Size:
     shorter = min(*counts, math.isqrt(room))
     longer = min(max(counts), room // shorter)
     return (side * longer, side * shorter) if counts[0] >= counts[1] else (side * shorter, side * longer)
+
+
+TILE_MARKS = 2  # the fewest tokens that come before a tile
+_AROUND, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
+
+
+def layout(vision: Vision, tokenizer: Tokenizer, columns: int = 0, tiles: Collection[int] = ()) -> list[int]:
+    """What replaces the template's token for an image. It has that token once for each frame."""
+    if not isinstance(vision.framing, Tiles):
+        return [vision.token]
+    frame, rows = tokenizer.spell([vision.token]), dict[int, str]()
+    for row, column in (divmod(tile, columns) for tile in sorted(tiles)):
+        rows[row] = rows.get(row, "") + f"{_AROUND}<row_{row + 1}_col_{column + 1}>{frame}"
+    before = "\n".join(rows.values()) + "\n\n" * bool(rows)
+    return tokenizer.encode_special(f"{before}{_AROUND}{_OVERVIEW}{frame}{_AROUND}")

@@ -29,7 +29,7 @@ _PROMPT_END = 32  # tokens, which are enough for a tag of single bytes and some 
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
     """How one answer may think."""
 
     opening: str
@@ -43,7 +43,7 @@ class Thinking:
     continued: bool = False  # the prompt holds a part of the thought's text
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], budget: int | None, continues: bool) -> "Thinking":
+    def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], budget: int | None, continues: bool) -> "ReasoningFormat":
         """With `continues`, the prompt ends inside the model's own message, and so perhaps inside its thought."""
         known = [tags for tags in _TAGS if any(map(tokenizer.template_mentions, tags))]
         known += [tags for tags in _TAGS if tokenizer.has_token(tags[1])]
@@ -70,10 +70,10 @@ def _ends_in_thought(tokenizer: Tokenizer, prompt: Sequence[int], opening: str, 
     return bool(found) and at_start and closing not in thought and not tokenizer.special_in(thought)
 
 
-class ThoughtScanner:
+class ReasoningScanner:
     """Splits an answer's text into its thought and the rest. Whitespace around the thought is dropped."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: ReasoningFormat) -> None:
         self._opening = thinking.as_read(thinking.opening)
         self._closing = thinking.as_read(thinking.closing)
         self._answer_tags = [thinking.as_read(tag) for tag in thinking.answer_tags or ()]
