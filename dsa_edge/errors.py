@@ -21,6 +21,5 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 
 def explain(error: ValidationError) -> str:
     """Put pydantic's findings on one line, each behind the key that it concerns."""
-    return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, finding["loc"])), finding["msg"]])) for finding in error.errors()
-    )
+    keyed = ((".".join(map(str, finding["loc"])), finding["msg"]) for finding in error.errors())
+    return "; ".join(f"{key}: {message}" if key else message for key, message in keyed)

@@ -80,7 +80,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_yaml_tree(path: Path) -> tuple[Any, yaml.Node | None]:
-    """The file's value, and the tree that knows each part's line."""
+    """Read a file's value, and the tree that knows each part's line."""
     try:
         return strict_yaml.parse(read_text(path, limit=1 << 20))
     except strict_yaml.YamlError as error:
@@ -88,12 +88,12 @@ def read_yaml_tree(path: Path) -> tuple[Any, yaml.Node | None]:
 
 
 def shipped_names(folder: Path) -> list[str]:
-    """The names that stand for a folder's YAML files on the command line."""
+    """List the names that stand for a folder's YAML files on the command line."""
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """It appears whole or not at all, even when the power fails."""
+    """Write a file so that it appears whole or not at all, even when the power fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
     clear_partial(path.parent)
     with _scratch(path.parent) as scratch:
@@ -109,7 +109,10 @@ def clear_partial(folder: Path) -> None:
     for leftover in folder.glob(f"{PARTIAL}*"):
         with suppress(OSError), _descriptor(leftover) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
 
 @contextmanager
@@ -145,7 +148,7 @@ def cache_folder() -> Path:
 
 
 def read_jsonl(path: Path, kind: type[Line], example: str) -> list[tuple[int, Line]]:
-    """Each line that is not blank, with its number."""
+    """Parse a JSONL file, which may not be empty."""
     lines = list(parse_jsonl(path, read_text(path).split("\n"), kind, example))
     if not lines:
         raise DsaEdgeError(f"{path} is empty. A line looks like {example}")

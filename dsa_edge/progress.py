@@ -7,7 +7,7 @@ Item = TypeVar("Item")
 
 
 class Progress:
-    """Reports nothing. The command line overrides both methods."""
+    """A reporter of progress that shows nothing. The command line overrides both methods."""
 
     def track(self, items: Sequence[Item], label: str) -> Iterable[Item]:
         """Yield the items of one stage."""

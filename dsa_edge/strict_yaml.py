@@ -20,14 +20,14 @@ _ADVICE = {  # by what PyYAML was reading
 
 
 class YamlError(ValueError):
-    """The message gives the cause, the line and what to do."""
+    """A fault in YAML, with its cause, its line and what to do."""
 
     def __init__(self, cause: str, mark: Any, advice: str = "Correct it") -> None:
         super().__init__(f"{cause}, at line {mark.line + 1}, column {mark.column + 1}. {advice}.")
 
 
 def parse(text: str) -> tuple[Any, yaml.Node | None]:
-    """The document's value, and the tree that knows each part's line."""
+    """Parse a document into its value, and the tree that knows each part's line."""
     try:
         loader = _Loader(text)
     except ReaderError as error:
@@ -42,7 +42,8 @@ def parse(text: str) -> tuple[Any, yaml.Node | None]:
     except yaml.MarkedYAMLError as error:
         began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
         cause = f"{error.context}{began}, {error.problem}" if error.context else str(error.problem)
-        mark, advice = error.problem_mark, _ADVICE.get(error.context or "", "Correct it")
+        mark = error.problem_mark
+        advice = _ADVICE.get(error.context or "", "Correct it")
         if mark and "\xa0" in "".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]):
             advice = "Replace the no-break space on or just before that line with a plain one"
         raise YamlError(cause, mark, advice) from error
@@ -53,11 +54,13 @@ def parse(text: str) -> tuple[Any, yaml.Node | None]:
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth, self._values = 0, 0
+        self._depth = 0
+        self._values = 0
         self._sizes: dict[yaml.Node, int] = {}  # in values, of each node that is complete
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        event, before = self.peek_event(), self._values  # type: ignore[no-untyped-call]
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        before = self._values
         if self._depth == _MAX_DEPTH:
             raise YamlError(f"it is nested more than {_MAX_DEPTH} deep", event.start_mark)
         self._depth += 1
@@ -76,8 +79,9 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML keeps the last of two equal keys. This runs before `<<` merges in keys that may be overridden."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        """Refuse a repeated key, which PyYAML would take. This runs before `<<` adds keys that may be overridden."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise YamlError("a list or a mapping stands where a key should", key.start_mark, _QUOTE)
@@ -87,7 +91,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML's constructors let through whatever Python raises for a date such as 2026-13-45."""
+        """Give a line to whatever Python raises in PyYAML's constructors, as for the date 2026-13-45."""
         kind = node.tag.removeprefix(_TAG)
         if node.tag not in self.yaml_constructors:
             raise YamlError(f"the tag {kind[:80]!r} is unknown", node.start_mark, _QUOTE)

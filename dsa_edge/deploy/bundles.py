@@ -24,14 +24,14 @@ _WIDEST_MODE = 0o755  # of what comes from outside. A FAT stick shows every file
 
 
 def identify(folder: Path) -> str:
-    """The bundle's id, from its manifest alone. A damaged bundle must not keep a board from being updated."""
+    """Read a bundle's id from its manifest alone. A damaged bundle must not keep a board from being updated."""
     with suppress(DsaEdgeError):
         return short_id(BUNDLE.read_index(folder))
     return UNKNOWN
 
 
 def sealed(folder: Path) -> set[Path]:
-    """The manifest and the files that it lists. For a damaged manifest, all that it might list."""
+    """List the manifest and the files that it lists. For a damaged manifest, all that it might list."""
     names = set(BUNDLE.members)
     with suppress(DsaEdgeError):
         names = {name for name in BUNDLE.read_index(folder)["files"] if "/" not in name}
@@ -204,7 +204,7 @@ def _destination(folder: Path, name: Path) -> Path:
 
 
 def _lead(folder: Path, name: Path, text: Path) -> Path:
-    """Where a link with that text leads: relative to the folder if it stays inside, and else absolute."""
+    """Find where a link with that text leads: relative to the folder if it stays inside, and else absolute."""
     folder = folder.resolve()
     path = Path(os.path.normpath(folder / name.parent / text))
     return path.relative_to(folder) if path.is_relative_to(folder) else path

@@ -39,13 +39,14 @@ class Kit:
     def open(cls, folder: Path) -> "Kit":
         if not is_kit(folder):
             raise DsaEdgeError(f"{folder} is not a kit. Make one with devices/make-kit.sh, and name its folder.")
-        wheels, digest, unpacked = sorted(folder.glob("wheels/[!.]*.whl")), hashlib.sha256(), 0
+        wheels = sorted(folder.glob("wheels/[!.]*.whl"))
         missing = [name for name in _INSTALLER_FILES if not (folder / name).is_file()]
         if missing or not any(wheel.name.startswith("dsa_edge-") for wheel in wheels):
             raise DsaEdgeError(f"{folder} lacks {missing[0] if missing else 'its dsa_edge wheel'}. Copy the kit again.")
         if absent := _absent_wheels(folder, wheels):
             raise DsaEdgeError(f"{folder} lacks the wheel of {', '.join(absent)}. Copy the kit again.")
-        digest.update((folder / "requirements.txt").read_bytes())
+        digest = hashlib.sha256((folder / "requirements.txt").read_bytes())
+        unpacked = 0
         for wheel in wheels:
             with _opened(wheel) as archive:
                 digest.update(repr(sorted((entry.filename, entry.CRC) for entry in archive.infolist())).encode())
@@ -61,7 +62,8 @@ class Kit:
         python = os.environ.get("PYTHON") or host.path("/usr/bin/python3")  # as install.sh chooses it
         if Path(python).exists():
             wanted = read_text(self.folder / "target").strip()
-            if (found := host.run(python, "-c", _SAY_TARGET).strip()) != wanted:
+            found = host.run(python, "-c", _SAY_TARGET).strip()
+            if found != wanted:
                 raise DsaEdgeError(
                     f"{self.folder} is for Python {wanted}, and {python} is {found}. Make the kit for this JetPack."
                 )

@@ -44,7 +44,7 @@ _RECORD = "version.json"
 
 @dataclass(frozen=True)
 class Host:
-    """Programs are looked for under `root` as files are, so a simulated board never reaches the real systemd."""
+    """The machine deployed to. Its programs lie under `root` too, so a simulated one never reaches the real systemd."""
 
     root: Path = field(default_factory=board_root)
 
@@ -54,7 +54,7 @@ class Host:
     def run(
         self, program: str | Path, *words: str | Path, timeout_s: float = 600, keep_open: Sequence[int] = ()
     ) -> str:
-        """Returns what it printed. A failure raises, with the last lines of its errors."""
+        """Run a program, and return what it printed. A failure raises, with the last lines of its errors."""
         name = Path(program).name
         found = shutil.which(program, path=os.pathsep.join(str(self.path(folder)) for folder in _PROGRAM_FOLDERS))
         if found is None:
@@ -86,7 +86,7 @@ class Host:
 
 
 class VersionRecord(BaseModel):
-    """Unknown keys are ignored, since an older release reads a newer one's record after a rollback."""
+    """A version's `version.json`. Unknown keys are ignored, since a rollback has an older release read it."""
 
     previous: int
     deployed: str
@@ -114,15 +114,17 @@ class Version:
 
 class Layout:
     def __init__(self, host: Host) -> None:
-        self._host, self.home = host, host.path(HOME)
+        self._host = host
+        self.home = host.path(HOME)
 
     @property
     def current_number(self) -> int:
-        """0 before the first version is accepted."""
+        """The number of the version that starts, or 0 before one is accepted."""
         link = self.home / "current"
         if not os.path.lexists(link):
             return 0
-        if not (link.is_symlink() and (match := re.fullmatch(r"versions/(\d+)", str(link.readlink())))):
+        match = link.is_symlink() and re.fullmatch(r"versions/(\d+)", str(link.readlink()))
+        if not match:
             raise DsaEdgeError(f"{link} is not a link that `dsa-edge deploy` made. Move it away.")
         return int(match[1])
 
@@ -134,29 +136,30 @@ class Layout:
         return current and self._read(current.record.previous)
 
     def foreign_entries(self) -> list[str]:
-        """Those of `venv` and `bundle` that were put there by hand."""
+        """List those of `venv` and `bundle` that were put there by hand."""
         return [name for name in ENTRIES if os.path.lexists(self.home / name) and not self._is_linked(name)]
 
     def numbered(self, kind: str) -> list[tuple[int, Path]]:
-        """Our folders of one kind, oldest first. Anything else in there is somebody's own, and is never touched."""
+        """List our folders of one kind, oldest first. Anything else there is somebody's own, and is never touched."""
         found = (path for path in (self.home / kind).glob("*") if _is_ours(path))
         return sorted((int(path.name.partition("-")[0]), path) for path in found)
 
     def latest_folder_of(self, bundle_id: str) -> Path | None:
-        """The folder, live or kept, in which a model last was on this board."""
+        """Find the folder, live or kept, in which a model last was on this board."""
         folders = sorted(self.numbered("kept") + self.numbered("bundles"))
         accepted = [path for number, path in folders if number <= self.current_number]
         return next((path for path in reversed(accepted) if path.name.endswith(bundle_id)), None)
 
     def new_folder(self, kind: str, identifier: str) -> Path:
-        """An empty one for the next version."""
+        """Make an empty folder for the next version."""
         folder = self.home / kind / f"{self.current_number + 1}-{identifier}"
         folder.mkdir(parents=True)
         return folder
 
     def add(self, software: Path, bundle: Path) -> Version:
-        """The next version, whole and on the disk, but not yet the one that starts."""
-        previous, now = self.current_number, datetime.now(timezone.utc).isoformat(timespec="seconds")
+        """Write the next version whole to the disk. It is not yet the one that starts."""
+        previous = self.current_number
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         version = Version(previous + 1, software, bundle, VersionRecord(previous=previous, deployed=now))
         folder = self.home / "versions" / str(version.number)
         folder.mkdir(parents=True)
@@ -180,7 +183,8 @@ class Layout:
 
     def prune(self) -> None:
         """Delete all but the current version and the previous one. It may be cut short, and run again."""
-        number, live = self.current_number, [version for version in (self.current(), self.previous()) if version]
+        number = self.current_number
+        live = [version for version in (self.current(), self.previous()) if version]
         for made_for, folder in self.numbered("bundles"):
             if made_for > number:  # it holds only copies
                 shutil.rmtree(folder)
@@ -197,11 +201,15 @@ class Layout:
 
     @contextmanager
     def locked(self) -> Iterator[int]:
-        """Yields the lock's descriptor. Only root can open it, so no other user can hold an update up."""
+        """Hold the lock, and yield its descriptor. Only root can open it, so no other user can hold an update up."""
         self.home.mkdir(parents=True, exist_ok=True)
-        lock, deadline = os.open(self._host.path(LOCK), os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + LOCK_WAIT_S
+        deadline = time.monotonic() + LOCK_WAIT_S
+        lock = os.open(self._host.path(LOCK), os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            while not _take(lock):
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
                 if time.monotonic() > deadline:
                     raise DsaEdgeError("Another `dsa-edge deploy` is running. Wait for it to end.")
                 time.sleep(0.05)
@@ -218,11 +226,12 @@ class Layout:
         folder = self.home / "versions" / str(number)
         try:
             record = VersionRecord.model_validate_json((folder / _RECORD).read_bytes())
-            software, bundle = (folder / "venv").readlink().parent.name, (folder / "bundle").readlink().name
+            software = self.home / "software" / (folder / "venv").readlink().parent.name
+            bundle = self.home / "bundles" / (folder / "bundle").readlink().name
         except (OSError, ValidationError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise DsaEdgeError(f"{folder} is damaged ({cause}). Move {self.home} away, and install again.") from error
-        return Version(number, self.home / "software" / software, self.home / "bundles" / bundle, record)
+        return Version(number, software, bundle, record)
 
 
 def _is_ours(folder: Path) -> bool:
@@ -231,10 +240,3 @@ def _is_ours(folder: Path) -> bool:
     if folder.parent.name == "versions":
         return folder.name.isdecimal() and all(path.is_symlink() or path.name == _RECORD for path in folder.iterdir())
     return bool(re.fullmatch(rf"\d+-([0-9a-f]{{12}}|{ADOPTED}|{bundles.UNKNOWN})", folder.name))
-
-
-def _take(lock: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False

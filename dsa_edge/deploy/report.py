@@ -54,10 +54,13 @@ class Status:
 
 
 def status(host: Host) -> Status:
-    layout, service = Layout(host), Service(host)
+    layout = Layout(host)
+    service = Service(host)
     check_installed(layout)
-    unit, serving, fault = service.show(), None, None
+    unit = service.show()
+    serving = None
     current, previous = (VersionReport.of(one) if one else None for one in (layout.current(), layout.previous()))
+    fault: str | None
     if service.unsettled:
         fault = "An update is under way."
     elif unit["ActiveState"] != "active":
@@ -79,7 +82,7 @@ def status(host: Host) -> Status:
 
 def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: str | None) -> list[str]:
     """Verify the kit or bundle as the real command does, and list that command's steps."""
-    layout, steps = Layout(host), []
+    layout = Layout(host)
     system.check_host(host, for_real=False)
     if not installing:
         check_installed(layout)
@@ -92,6 +95,7 @@ def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: 
     finally:
         evict_read(layout, folder)
     files = system.SystemFiles(host, layout)
+    steps = []
     if installing:
         steps.append(f"Make the user and the group {system.USER}, unless they exist.")
     if foreign:
@@ -101,9 +105,8 @@ def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: 
     elif power:
         steps.append(f"Govern the clocks by the policy {power}.")
     if same and isinstance(source.software, Path):
-        restart = (
-            ", restart it with its new options" if files.differing(files.unit_files(source.software, power)) else ""
-        )
+        changed = files.differing(files.unit_files(source.software, power))
+        restart = ", restart it with its new options" if changed else ""
         steps.append(f"Keep the current version, which is the same{restart}, and ask it a question.")
     else:
         if isinstance(source.software, Kit):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsa_edge.bundle.store import BUNDLE, TEMPLATE_FILE
-from dsa_edge.deploy import bundles, staging, system
+from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.layout import Host, Layout, Version
 from dsa_edge.deploy.service import Client, Service, SmokeTest
-from dsa_edge.deploy.staging import Merge, Source, adopt, evict_read, is_deployed, read_source, stage
+from dsa_edge.deploy.staging import Merge, Source, adopt, check_version, evict_read, is_deployed, read_source, stage
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.hardware.boards import is_jetson
 
@@ -42,15 +42,19 @@ class _Daemon:
 
 
 class Rollout:
+    """Changes a board's version. `power` is the service's policy, from `checked_policy`, or None to keep its own."""
+
     def __init__(self, host: Host, test: SmokeTest, power: str | None = None) -> None:
-        """`power` is the policy to give the service, as `checked_policy` returns it. None keeps the one it has."""
-        self._host, self._test, self._layout, self._service = host, test, Layout(host), Service(host)
+        self._host = host
+        self._test = test
+        self._layout = Layout(host)
+        self._service = Service(host)
         self._files = system.SystemFiles(host, self._layout)
         self._power = power
         self._given: Path | None = None  # the kit or bundle
 
     def install(self, kit: Path, reinstall: bool = False) -> Outcome:
-        """On a board that has a version already, this is an update that also mends the user and the rules."""
+        """Install a kit. On a board that has a version, this is an update that also mends the user and the rules."""
         with self._exclusive(installing=True) as lock:
             source = self._read_source(kit, kit_only=True, reinstall=reinstall)
             system.add_user(self._host)
@@ -66,14 +70,15 @@ class Rollout:
             return self._deploy(self._read_source(folder, kit_only=False, reinstall=reinstall), lock)
 
     def rollback(self) -> Outcome:
-        """The previous version's software and bundle become a new version, so a second rollback undoes the first."""
+        """Deploy the previous software and bundle as a new version, so that a second rollback undoes the first."""
         with self._exclusive() as lock:
-            if (previous := self._layout.previous()) is None:
+            previous = self._layout.previous()
+            if previous is None:
                 raise DsaEdgeError("There is no earlier version to go back to.")
             BUNDLE.verify(previous.bundle)
             outcome = self._deploy(Source(previous.bundle, previous.software, on_board=True), lock)
             left = self._layout.previous()
-            if left and previous.software_version == "0.1.0" != left.software_version:
+            if left and previous.software_version == "0.1.0" and left.software_version != "0.1.0":
                 logger.warning(
                     "Release 0.1.0's `deploy` makes your files in the bundle's folder readable by all. "
                     "To undo this rollback, run `sudo %s deploy rollback`.",
@@ -155,7 +160,9 @@ class Rollout:
         self._service.begin_trial(files, version.number)
         try:
             if version != current:
-                self._check_outputs(version, before.backend, lock)
+                # The service is stopped meanwhile, since the board may have room for one model only.
+                check_version(self._host, version, before.backend, self._test.timeout_s, lock)
+                bundles.evict(version.bundle)
             answer = self._try(version, self._test)
             client = self._client()
             self._check_gpu(client, before.on_gpu)
@@ -172,15 +179,11 @@ class Rollout:
             logger.warning("The service leaves the clocks alone. To govern them, run `deploy install --power POLICY`.")
         return answer
 
-    def _check_outputs(self, version: Version, backend: str, lock: int) -> None:
-        """Check the stored outputs while the service is stopped, since the board may have room for one model only."""
-        staging.check_version(self._host, version, backend, self._test.timeout_s, lock)
-        bundles.evict(version.bundle)
-
     def _check_gpu(self, client: Client, used_before: bool) -> None:
         """Refuse a fall back to the CPU, which older software and edited units allow."""
         needed = (used_before or is_jetson(self._host.root)) and client.option("--backend") != _CPU_BACKEND
-        if needed and (backend := str(client.status().get("backend"))).startswith(_CPU_BACKEND):
+        backend = str(client.status().get("backend")) if needed else ""
+        if backend.startswith(_CPU_BACKEND):
             raise DsaEdgeError(f"It fell back to {backend}, though this board has a GPU. Run `dsa-edge doctor`.")
 
     def _check_power(self, client: Client) -> None:
@@ -193,7 +196,7 @@ class Rollout:
             )
 
     def _must_serve(self, version: Version, context: str) -> str:
-        """Any answer will do, since what the caller expects may be true of the new model only."""
+        """Start a version and ask it. Any answer will do, since what is expected may be true of the new model only."""
         try:
             return self._try(version, SmokeTest(timeout_s=max(self._test.timeout_s, SmokeTest().timeout_s)))
         except DsaEdgeError as error:
@@ -205,7 +208,8 @@ class Rollout:
             self._service.start(test.timeout_s)
             client = self._client()
             wanted = bundles.identify(version.bundle)
-            if (served := client.status().get("bundle_id", wanted)) != wanted:  # software installed by hand may not say
+            served = client.status().get("bundle_id", wanted)  # software installed by hand may not say
+            if served != wanted:
                 raise DsaEdgeError(f"It serves the bundle {served}. See `systemctl cat dsa-edge` for what names that.")
             return client.ask(test, chat=Path(TEMPLATE_FILE) in bundles.sealed(version.bundle))
         except DsaEdgeError as error:

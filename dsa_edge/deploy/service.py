@@ -32,7 +32,6 @@ TRIAL_FILES = {
     name: name.replace("/etc/systemd/system/", "/run/systemd/system.control/")
     for name in (UNIT, system.OLD_UNIT_DROP_IN, system.POWER_DROP_IN)
 }
-TRIAL_UNIT = TRIAL_FILES[UNIT]
 UNSETTLED = "/run/dsa-edge-deploy"  # exists while the service may be stopped, or may not be the current version
 _LOG_LINES = 12
 
@@ -71,7 +70,7 @@ class Service:
         return dict(line.split("=", 1) for line in self._host.run("systemctl", *words).splitlines())
 
     def start(self, timeout_s: float) -> None:
-        """Returns once the model is loaded."""
+        """Start the service, and wait until the model is loaded."""
         began = time.monotonic()
         try:
             self._host.run("systemctl", "start", NAME, timeout_s=timeout_s)
@@ -108,12 +107,12 @@ class Service:
         self.reload_unit()
 
     def accept_trial(self) -> None:
-        """The version on trial has become the current one, so it runs on."""
+        """Let the version on trial run on, now that it is the current one."""
         self._remove_trial_unit()
         self._host.path(UNSETTLED).unlink()
 
     def abandon_trial(self, restart: bool) -> None:
-        """Do as the guard does."""
+        """End a trial as the guard does."""
         self.stop()
         self._remove_trial_unit()
         if restart:
@@ -137,6 +136,8 @@ class SmokeTest:
 
 @dataclass(frozen=True)
 class Client:
+    """Talks to the running daemon, wherever its options have put it."""
+
     host: str
     port: int
     api_key: str | None = field(repr=False)
@@ -144,7 +145,7 @@ class Client:
 
     @classmethod
     def of_process(cls, pid: int) -> "Client":
-        """The address and the key are read from the process, so no file of settings has to be understood here."""
+        """Read the address and the key from the process, so that no file of settings has to be understood here."""
         if pid == 0:
             raise DsaEdgeError("It is not running.")
         try:
@@ -152,7 +153,8 @@ class Client:
             # psutil 6 renamed this method, and both names may be met.
             connections = getattr(process, "net_connections", None) or process.connections
             addresses = [one.laddr for one in connections("tcp") if one.status == psutil.CONN_LISTEN]
-            words, key = process.cmdline(), process.environ().get("DSA_EDGE_API_KEY")
+            words = process.cmdline()
+            key = process.environ().get("DSA_EDGE_API_KEY")
         except psutil.AccessDenied as error:
             raise PermissionError("Only root can ask the service. Run it with sudo.") from error
         except psutil.Error as error:
@@ -165,16 +167,16 @@ class Client:
         return cls(loopback if address.is_unspecified else str(address), addresses[0].port, key, words)
 
     def option(self, name: str) -> str | None:
-        """The value that the daemon's command line gives an option."""
+        """Return the value that the daemon's command line gives an option."""
         return _last_value(self.words, name)
 
     def status(self) -> dict[str, Any]:
         return self._request("/status", None, _STATUS_TIMEOUT_S)
 
     def ask(self, test: SmokeTest, chat: bool) -> str:
-        """The answer, if it passes. A model with no chat template continues the question instead."""
+        """Return the answer, if it passes. A model with no chat template continues the question instead."""
         body: dict[str, Any] = {"model": "any", "temperature": 0, "max_tokens": _ANSWER_TOKENS}
-        if chat:  # A thought would use up the tokens. Every release takes this way of turning it off.
+        if chat:  # Reasoning would use up the tokens. Every release takes this way of turning it off.
             body["messages"] = [{"role": "user", "content": test.question}]
             body["chat_template_kwargs"] = {"enable_thinking": False}
         else:

@@ -37,7 +37,12 @@ class Brought:
 
 
 class Merge:
-    """The plan for one bundle. Making it changes nothing. With `on_board`, the bundle is an earlier version's."""
+    """Which of the user's files the next version gets: the board's as they are now, and what its bundle brings.
+
+    It is a three-way merge, whose base is a record of what earlier bundles brought. So a bundle that brings the same
+    file again undoes no edit or deletion on the board. Only `apply` and `save` write. With `on_board`, the bundle is an
+    earlier version's.
+    """
 
     def __init__(self, layout: Layout, source: Path, on_board: bool) -> None:
         self._source = source
@@ -54,11 +59,12 @@ class Merge:
         if self._current and source.resolve() == self._current.bundle.resolve():
             return
         same_model = self._current is not None and self._current.bundle == self._model_folder
+        weigh = self._weigh_earlier if on_board else self._weigh_new
         for name in bundles.user_files(source):
             if bundles.is_engine(name) and (same_model or name in self._origins):
                 continue  # an engine is built for one machine, so the board's own stays
             if offered := fingerprint(source, name):
-                (self._weigh_earlier if on_board else self._weigh_new)(name, offered)
+                weigh(name, offered)
 
     def apply(self, folder: Path, reader: int) -> None:
         """Put the files into the next version's bundle. Private ones from outside belong to the user `reader`."""
@@ -212,7 +218,9 @@ def stage(host: Host, layout: Layout, source: Source, merge: Merge, lock: int) -
     folder = layout.new_folder("bundles", bundles.identify(source.bundle))
     bundles.copy(source.bundle, folder, link=source.on_board)
     merge.apply(folder, system.user_id())
-    if (current := layout.current()) and (left := merge.left_behind(current)):
+    current = layout.current()
+    left = merge.left_behind(current) if current else []
+    if current and left:
         names = ", ".join(map(str, left))
         logger.warning("These stay in %s, since they fit only its model or are replaced: %s.", current.bundle, names)
     inspect(host, software, folder, source.bundle)
@@ -233,7 +241,9 @@ def adopt(layout: Layout) -> None:
 
     They are copied first, and then each is swapped for a link to its copy. The same files start at every moment.
     """
-    foreign, current, home = layout.foreign_entries(), layout.current(), layout.home
+    foreign = layout.foreign_entries()
+    current = layout.current()
+    home = layout.home
     if foreign:
         logger.info("Taking over what was installed in %s by hand.", home)
         software = current.software if current and "venv" not in foreign else layout.new_folder("software", ADOPTED)
@@ -248,7 +258,7 @@ def adopt(layout: Layout) -> None:
 
 
 def check_bundle(folder: Path, backend: str) -> Agreement:
-    """Run a bundle on its stored text in this process, and raise if the outputs differ."""
+    """Run a bundle on its stored text in this process, and raise if it differs. Wrong weights can still answer."""
     bundle = open_bundle(folder)
     expected = bundle.expected()
     with closing(select.open_on_bundle(backend, bundle, len(expected.tokens), reserve=0)) as running:

@@ -24,7 +24,7 @@ _CLOCK_DEVICES = ("--subsystem-match=devfreq", "--property-match=DRIVER=nvpmodel
 
 
 NO_POLICY = "none"
-# They sort before a user's own drop-ins, which therefore win.
+# Our drop-ins sort before a user's own, which therefore win.
 OLD_UNIT_DROP_IN = "/etc/systemd/system/dsa-edge.service.d/00-deploy-0.1.0.conf"
 POWER_DROP_IN = "/etc/systemd/system/dsa-edge.service.d/00-deploy-power.conf"
 
@@ -44,36 +44,33 @@ logger = logging.getLogger(__name__)
 
 
 class SystemFiles:
-    """Each follows the version that runs, until somebody edits it. From then on it is theirs, and stays."""
+    """The unit and the rules. Each follows the version that runs, until somebody edits it, and then it stays."""
 
     def __init__(self, host: Host, layout: Layout) -> None:
-        self._host, self._layout = host, layout
+        self._host = host
+        self._layout = layout
 
     def edited(self) -> list[str]:
-        """Those that are not as any software on the board shipped them."""
+        """List those that are not as any software on the board shipped them."""
         software = [folder for _, folder in self._layout.numbered("software")] + [self._layout.home]
         return [
             name
             for name in SHIPPED_AS
-            if (installed := self._installed(name)) is not None
-            and all(installed != _shipped(folder, name) for folder in software)
+            if self._installed(name) not in (None, *(_shipped(folder, name) for folder in software))
         ]
 
     def wanted(self, name: str, software: Path) -> bytes:
-        """What the file is to hold while `software` runs."""
+        """Return what the file is to hold while `software` runs."""
         shipped = None if name in self.edited() else _shipped(software, name)
         return shipped or self._installed(name) or b""
 
-    def write(self, name: str, software: Path) -> bool:
-        """Returns whether that changed it."""
-        return self.write_all({name: self.wanted(name, software)})
-
     def unit_files(self, software: Path, power: str | None) -> dict[str, bytes]:
-        """The unit and our drop-ins for `software`, where empty means absent. With no `power`, the policy stays."""
+        """Return the unit and our drop-ins, where empty means absent. With no `power`, the policy stays."""
         unit = self.wanted(UNIT, software)
+        governs_unasked = UNIT not in self.edited() and b"OPTIONS=--power " in unit
         return {
             UNIT: unit,
-            OLD_UNIT_DROP_IN: b"" if UNIT in self.edited() else _old_unit_drop_in(unit),
+            OLD_UNIT_DROP_IN: _FOR_OLD_UNIT if governs_unasked else b"",
             POWER_DROP_IN: _power_drop_in(power) if power else self._installed(POWER_DROP_IN) or b"",
         }
 
@@ -103,9 +100,9 @@ class SystemFiles:
         return bool(names)
 
     def write_rules(self, software: Path, always_apply: bool = False) -> None:
-        """They take effect at once. They only grant access, so a version runs under another's rules too."""
-        changed = [self.write(name, software) for name in (TMPFILES, UDEV_RULES)]
-        if not (any(changed) or always_apply):
+        """Write the rules, and apply them. They only grant access, so a version runs under another's rules too."""
+        changed = self.write_all({name: self.wanted(name, software) for name in (TMPFILES, UDEV_RULES)})
+        if not (changed or always_apply):
             return
         try:
             self._host.run("systemd-tmpfiles", "--create", TMPFILES)
@@ -121,7 +118,7 @@ class SystemFiles:
 
 
 def add_user(host: Host) -> None:
-    """What exists already stays as it is. The unit names `video` and `render`, and would not start without them."""
+    """Make the service's user and groups, where they are absent. The unit needs `video` and `render` to start."""
     lines = [f'u {USER} - "dsa-edge language model server"', "g video -", "g render -"]
     if re.search(rb"^jtop:", host.path("/etc/group").read_bytes(), re.MULTILINE):
         lines.append(f"m {USER} jtop")
@@ -129,7 +126,7 @@ def add_user(host: Host) -> None:
 
 
 def user_id() -> int:
-    """The id of the service's user, or this user's where there is none."""
+    """Return the id of the service's user, or this user's where there is none."""
     try:
         return pwd.getpwnam(USER).pw_uid
     except KeyError:
@@ -137,8 +134,9 @@ def user_id() -> int:
 
 
 def link_command(host: Host) -> None:
-    """So that `sudo dsa-edge` is the version that runs."""
-    if not os.path.lexists(link := host.path(COMMAND)):
+    """Make `sudo dsa-edge` the version that runs."""
+    link = host.path(COMMAND)
+    if not os.path.lexists(link):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(f"{HOME}/venv/bin/dsa-edge")
 
@@ -151,7 +149,8 @@ def check_host(host: Host, for_real: bool) -> None:
     settings = host.path(SETTINGS)
     text = settings.read_text(errors="replace") if os.access(settings, os.R_OK) else ""
     values = re.findall(r"^[ \t]*BUNDLE[ \t]*=(.*)$", text, re.MULTILINE)
-    if values and Path(bundle := values[-1].strip().strip("\"'")) != Path(HOME, "bundle"):
+    bundle = values[-1].strip().strip("\"'") if values else f"{HOME}/bundle"
+    if Path(bundle) != Path(HOME, "bundle"):
         raise DsaEdgeError(
             f"{SETTINGS} sets BUNDLE to {bundle!r}, so the service would not run what is deployed. Delete that line. "
             "To go on with that model and its profiles, give its folder to `dsa-edge deploy update` afterwards."
@@ -163,13 +162,8 @@ def _shipped(software: Path, name: str) -> bytes | None:
     return next((path.read_bytes() for path in found), None)
 
 
-def _old_unit_drop_in(shipped: bytes) -> bytes:
-    """The drop-in that a shipped unit needs if it has a policy of its own, or else nothing."""
-    return _FOR_OLD_UNIT if b"OPTIONS=--power " in shipped else b""
-
-
 def _power_drop_in(policy: str) -> bytes:
-    """The drop-in that gives the service a policy. systemd unquotes the line, and then the variable's value."""
+    """Word the drop-in that gives the service a policy. systemd unquotes the line, and then the variable's value."""
     if policy == NO_POLICY:
         return b""
     value = _quoted(f"POWER=--power {_quoted(policy)}").replace("%", "%%")

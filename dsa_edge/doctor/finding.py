@@ -11,7 +11,7 @@ _FIX = "If the board was cool and otherwise idle, the estimate is wrong. Send th
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault stops something from working; a warning only limits it. Both come with a fix."""
+    """A check's result. A fault stops something from working, and a warning only limits it. Both come with a fix."""
 
     check: str
     status: Literal["ok", "skipped", "warning", "fault"]
@@ -32,9 +32,8 @@ class Figure(NamedTuple):
     planned: float | None
 
     def __str__(self) -> str:
-        return f"{_short(self.measured or 0)} {self.unit}" + (
-            f" (plan: {_short(self.planned)})" if self.planned else ""
-        )
+        planned = f" (plan: {_short(self.planned)})" if self.planned else ""
+        return f"{_short(self.measured or 0)} {self.unit}{planned}"
 
     @property
     def is_far(self) -> bool:
@@ -42,7 +41,7 @@ class Figure(NamedTuple):
 
 
 def beside_plan(check: str, figures: Sequence[Figure], setting: str, **details: Any) -> Finding:
-    """`setting` ends the sentence, and `details` go into the report alone."""
+    """Compare figures with their estimates. `setting` ends the sentence, and `details` go into the report alone."""
     detail = f"{', '.join(str(figure) for figure in figures if figure.measured is not None)} {setting}"
     values = {figure.key: {"measured": figure.measured, "planned": figure.planned} for figure in figures} | details
     if any(figure.is_far for figure in figures):

@@ -16,7 +16,7 @@ from dsa_edge.doctor.isolation import Part, run_apart, run_here
 from dsa_edge.doctor.report import Redactor
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import write_file
-from dsa_edge.progress import SILENT, Progress
+from dsa_edge.progress import Progress
 
 REPORT_FILE = "dsa-edge-report.json"
 _TRIALS = 6  # of `power check`
@@ -25,10 +25,11 @@ _RESTORE = Part("restore", parts.restore_board, 0)
 
 
 class Report:
-    """It is written again before and after each part, so it is whole even if a part takes the board down."""
+    """The report's file. It is written around each part, so it is whole even if a part takes the board down."""
 
     def __init__(self, path: Path, bundle: Path) -> None:
-        self.path, self.findings = path, list[Finding]()
+        self.path = path
+        self.findings: list[Finding] = []
         self._redact = Redactor.for_bundle(bundle)
         self._about = {
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -37,7 +38,7 @@ class Report:
         }
 
     def save(self, running: str | None) -> None:
-        """`running` names the part that has begun and not ended. It is None in a finished report."""
+        """Write the report. `running` names the part that has begun, or is None once all have ended."""
         healthy = running is None and all(finding.status != "fault" for finding in self.findings)
         content = {"ok": healthy, "unfinished": running, **self._about, "findings": list(map(asdict, self.findings))}
         try:
@@ -47,7 +48,7 @@ class Report:
 
 
 def all_parts(bundle: Path, reserve: int, seconds: float) -> list[Part]:
-    """Any of them may be the first to compile a kernel, so each has time for that."""
+    """List the parts in order. Any may be the first to compile a kernel, so each has time for that."""
     both = bundle, reserve
     return [
         Part("machine", partial(report.examine, None), TIMEOUT_S),
@@ -65,10 +66,8 @@ def all_parts(bundle: Path, reserve: int, seconds: float) -> list[Part]:
     ]
 
 
-def examine_fully(
-    bundle: Path, output: Path, reserve: int, seconds: float, progress: Progress = SILENT
-) -> Iterator[Finding]:
-    """The findings as they come, not redacted. Only a bundle that does not open ends it early."""
+def examine_fully(bundle: Path, output: Path, reserve: int, seconds: float, progress: Progress) -> Iterator[Finding]:
+    """Yield the findings as they come, not redacted. Only a bundle that does not open ends it early."""
     bundle = bundle.expanduser().absolute()
     written = Report(output, bundle)
     for part in all_parts(bundle, reserve, seconds):

@@ -15,7 +15,8 @@ from dsa_edge.doctor.finding import Finding
 from dsa_edge.errors import DsaEdgeError
 
 SEND_IT = "Attach the report to a bug report."
-_FINDINGS, _STACKS = "findings.jsonl", "stacks.txt"
+_FINDINGS = "findings.jsonl"
+_STACKS = "stacks.txt"
 _LAST_LOOK = 0.9  # of the time allowed, after which a part's stacks are noted in case it hangs
 
 
@@ -26,9 +27,10 @@ class Part(NamedTuple):
 
 
 def run_apart(part: Part) -> list[Finding]:
-    """What the part found before it ended, and then how it ended, if that was badly."""
+    """Run a part in a child. Returns what it found before it ended, and then how it ended, if that was badly."""
     with tempfile.TemporaryDirectory() as name:
-        scratch, ending = Path(name), []
+        scratch = Path(name)
+        ending = []
         for file in (_FINDINGS, _STACKS):
             (scratch / file).touch()
         try:
@@ -41,7 +43,7 @@ def run_apart(part: Part) -> list[Finding]:
 
 
 def child() -> None:
-    """Takes the part on stdin, and a folder for what it finds as its argument."""
+    """Run the part that comes on stdin. The process's argument is a folder for what it finds."""
     scratch = Path(sys.argv[1])
     stacks = (scratch / _STACKS).open("w")  # it stays open, since a library may also crash as the process exits
     faulthandler.enable(stacks)

@@ -50,7 +50,7 @@ _JETPACK_7 = (38,)  # the first Jetson Linux on Ubuntu 24.04, whose pip will not
 
 
 def linux_release(root: Path) -> tuple[int, ...] | None:
-    """Of Jetson Linux, as in (36, 4, 3)."""
+    """Read the release of Jetson Linux, as in (36, 4, 3)."""
     path = in_root(root, _RELEASE)
     text = path.read_text(errors="replace") if path.is_file() else ""
     match = re.search(r"R(\d+) \(release\), REVISION: (\d+)\.(\d+)", text)
@@ -59,7 +59,8 @@ def linux_release(root: Path) -> tuple[int, ...] | None:
 
 def check_board(root: Path) -> Finding:
     if not is_jetson(root):
-        return Finding("board", "skipped", "not a Jetson" + f", by the files under {root}" * (root != _OWN_ROOT))
+        where = "" if root == _OWN_ROOT else f", by the files under {root}"
+        return Finding("board", "skipped", f"not a Jetson{where}")
     model = " ".join(device_tree(root, "model"))
     if board := detect_board(root):
         title = f"{board.title}{' Super' if is_super(root) else ''}"
@@ -75,7 +76,8 @@ def check_jetpack(root: Path) -> Finding:
         detail = f"{root / _RELEASE} names no release"
         return Finding("jetpack", "warning", detail, "In a container, mount it from the host.")
     names = [name for known, name in _JETPACKS.items() if known[0] == release[0] and known <= release]
-    detail = f"{f'JetPack {names[-1]}, ' if names else ''}Jetson Linux {'.'.join(map(str, release))}"
+    jetpack = f"JetPack {names[-1]}, " if names else ""
+    detail = f"{jetpack}Jetson Linux {'.'.join(map(str, release))}"
     if release < _OLDEST:
         return Finding("jetpack", "fault", f"{detail} is too old", "Flash JetPack 6.1 or later.")
     return Finding("jetpack", "ok", detail)
@@ -91,11 +93,11 @@ def check_memory(root: Path) -> Finding:
 
 
 def _gpu_nodes(root: Path) -> list[Path]:
-    return [node for name in _GPU_NODES if (node := in_root(root, name)).exists()]
+    return list(filter(Path.exists, (in_root(root, name) for name in _GPU_NODES)))
 
 
 def _needed_access(node: Path) -> int:
-    """What CUDA opens a device file for. It only reads /dev/nvmap, whose mode on a board is 0440."""
+    """Say what CUDA opens a device file for. It only reads /dev/nvmap, whose mode on a board is 0440."""
     return os.R_OK if node.name == "nvmap" else os.R_OK | os.W_OK
 
 
@@ -126,15 +128,15 @@ def installed(name: str) -> str | None:
 
 
 def _pip(verb: str, packages: str) -> str:
-    """The command for this very Python. A bare `pip` may be another's, or absent."""
+    """Word the pip command for this very Python. A bare `pip` may be another's, or absent."""
     managed = sys.prefix == sys.base_prefix and Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
-    return f"`{shlex.quote(sys.executable)} -m pip {verb} {'--break-system-packages ' * managed}{packages}`"
+    flag = "--break-system-packages " if managed else ""
+    return f"`{shlex.quote(sys.executable)} -m pip {verb} {flag}{packages}`"
 
 
 def _in_system(root: Path, pattern: str) -> list[Path]:
-    return sorted(root.glob(f"usr/lib/python3*/dist-packages/{pattern}")) + sorted(
-        root.glob(f"usr/local/lib/python3*/dist-packages/{pattern}")
-    )
+    folders = "usr/lib", "usr/local/lib"
+    return [path for folder in folders for path in sorted(root.glob(f"{folder}/python3*/dist-packages/{pattern}"))]
 
 
 def check_python() -> Finding:
@@ -151,11 +153,8 @@ def check_cuda(root: Path) -> Finding:
     from dsa_edge.backends import driver, nvrtc
 
     with closing(select.open_gpu()) as gpu:
-        versions = {"driver": driver.cuda_version(), "NVRTC": nvrtc.version()}
-        detail = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs; " + ", ".join(
-            f"{n} {a}.{b}" for n, (a, b) in versions.items()
-        )
-    return Finding("cuda", "ok", detail)
+        versions = "driver {}.{}, NVRTC {}.{}".format(*driver.cuda_version(), *nvrtc.version())
+        return Finding("cuda", "ok", f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs; {versions}")
 
 
 def check_tensorrt(root: Path) -> Finding:
@@ -175,8 +174,8 @@ def check_tensorrt(root: Path) -> Finding:
 
 
 def check_onnxruntime() -> Finding:
-    found = {name: version for name in ("onnxruntime", "onnxruntime-gpu") if (version := installed(name))}
-    detail = " and ".join(f"{name} {version}" for name, version in found.items())
+    found = list(filter(installed, ("onnxruntime", "onnxruntime-gpu")))
+    detail = " and ".join(f"{name} {installed(name)}" for name in found)
     if len(found) == 2:
         fix = f"Run {_pip('uninstall', 'onnxruntime onnxruntime-gpu')}, and install one of them."
         return Finding("onnxruntime", "fault", f"{detail} overwrite each other", fix)
@@ -184,8 +183,9 @@ def check_onnxruntime() -> Finding:
 
 
 def check_numpy() -> Iterator[Finding]:
-    """Each import is tried in a process of its own, since a clash can crash one."""
-    version, clashes = installed("numpy"), 0
+    """Try each import of a module that is built against NumPy, in a process of its own, since a clash can crash."""
+    version = installed("numpy")
+    clashes = 0
     for module in _NUMPY_USERS:
         probe = subprocess.run(
             [sys.executable, "-c", f"import {module}"], capture_output=True, text=True, errors="replace"
@@ -202,13 +202,14 @@ def check_numpy() -> Iterator[Finding]:
 
 
 def check_jtop(root: Path) -> Finding:
-    """From files alone: importing jtop changes how this process starts others."""
+    """Check jtop by its files alone, since importing jtop changes how this process starts others."""
     if not is_jetson(root):
         return Finding("jtop", "skipped", "not a Jetson")
-    socket, client = in_root(root, "run/jtop.sock"), installed("jetson-stats")
+    socket = in_root(root, "run/jtop.sock")
+    client = installed("jetson-stats")
     services = [metadata.Distribution.at(path).version for path in _in_system(root, "jetson_stats-*-info")]
     if not services and not socket.exists():
-        flag = "--break-system-packages " * ((linux_release(root) or ()) >= _JETPACK_7)  # JetPack 6's pip refuses it
+        flag = "--break-system-packages " if (linux_release(root) or ()) >= _JETPACK_7 else ""  # older pips refuse it
         fix = f"To watch power, run `sudo apt install python3-pip && sudo pip3 install {flag}jetson-stats`."
         return Finding("jtop", "warning", "not installed", fix)
     if not socket.exists():
@@ -228,7 +229,7 @@ def check_jtop(root: Path) -> Finding:
 
 
 def _entry(root: Path, table: str, name: str) -> list[str]:
-    """The fields of one line of the board's /etc/passwd or /etc/group. Each member of a group is a field."""
+    """Read the fields of one line of the board's /etc/passwd or /etc/group. Each member of a group is a field."""
     path = in_root(root, f"etc/{table}")
     lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
     return next((re.split("[:,]", line) for line in lines if line.startswith(f"{name}:")), [])

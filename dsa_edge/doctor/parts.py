@@ -39,12 +39,9 @@ from dsa_edge.runtime.costs import USUAL_PROMPT
 from dsa_edge.runtime.model import load
 from dsa_edge.runtime.steering import Steering
 
-STEPS, REPEATS = 64, 3
-_UNITS = {
-    "tokens_per_s": "tokens/s",
-    "first_token_s": "s to the first token",
-    "joules_per_token": "J a token",
-}
+STEPS = 64
+REPEATS = 3
+_UNITS = {"tokens_per_s": "tokens/s", "first_token_s": "s to the first token", "joules_per_token": "J a token"}
 
 _DYING_S = 5
 _STOP_IT = "Stop the service while this runs."
@@ -54,12 +51,12 @@ def jetson_at_hand() -> Jetson | None:
     return open_jetson(wait_s=0) if is_jetson(board_root()) else None
 
 
-def timing_context(shape: Architecture) -> int:
-    return min(USUAL_PROMPT + STEPS, shape.max_context)
+def timing_context(architecture: Architecture) -> int:
+    return min(USUAL_PROMPT + STEPS, architecture.max_context)
 
 
 def planned(bundle: Bundle, backend: Backend, prompt: int, mhz: float | None = None) -> Forecast | None:
-    """At the GPU clock `mhz`, or else at its cap. There is none for a CPU, or for a board without a profile."""
+    """Estimate as `plan` does, at the GPU clock `mhz` or else at its cap. None for a CPU or an unknown board."""
     jetson = jetson_at_hand()
     setup = jetson and BoardSetup.of_jetson(jetson)
     if not (setup and setup.mode and isinstance(backend, CudaBackend)):
@@ -69,14 +66,16 @@ def planned(bundle: Bundle, backend: Backend, prompt: int, mhz: float | None = N
 
 
 def measure_memory(path: Path, reserve: int) -> Iterator[Finding]:
-    """A board's GPU takes the system's memory, so all of it shows as a fall in what is available."""
-    board, obstacle = detect_board(), select.why_no_cuda()
+    """Measure the fall in available memory as a model starts. A board's GPU takes the system's memory."""
+    board = detect_board()
+    obstacle = select.why_no_cuda()
     if board is None or obstacle:
         yield Finding("memory use", "skipped", obstacle or "not a known Jetson")
         return
     unused = available_host_bytes() + psutil.Process().memory_full_info().uss
     with load(path, backend="cuda", reserve_memory=reserve) as model:
-        used, context = unused - available_host_bytes(), model.prompts.context
+        used = unused - available_host_bytes()
+        context = model.prompts.context
     fit = fit_on(board, open_bundle(path), context, reserve)
     in_use = Figure("mb", "MB", used / 1e6, (fit.needed.total + PROCESS_BYTES) / 1e6)
     yield beside_plan("memory use", [in_use], f"with Python and CUDA, at a context of {context:,}")
@@ -90,31 +89,36 @@ def measure_ceiling(path: Path, reserve: int) -> Iterator[Finding]:
         return
     bundle = open_bundle(path)
     with closing(select.open_gpu()) as gpu:
-        yield time_reading(
-            "read ceiling", bundle, CudaBackend(bundle.graph, bundle.manifest.architecture, 2, gpu, reserve)
-        )
+        backend = CudaBackend(bundle.graph, bundle.manifest.architecture, 2, gpu, reserve)
+        yield time_reading("read ceiling", bundle, backend)
 
 
 def time_reading(check: str, bundle: Bundle, backend: CudaBackend) -> Finding:
-    """The best of a few, since the clocks take a moment to rise from rest."""
-    measured, plan = max(backend.read_ceiling() for _ in range(REPEATS)) / 1e9, planned(bundle, backend, 1)
+    """Measure the read ceiling as the best of a few tries, since the clocks take a moment to rise from rest."""
+    measured = max(backend.read_ceiling() for _ in range(REPEATS)) / 1e9
+    plan = planned(bundle, backend, 1)
     ceiling = Figure("gb_per_s", "GB/s", measured, plan.read_ceiling_gb_per_s if plan else None)
     return beside_plan(check, [ceiling], f"on {backend.device}", **_clocks())
 
 
+def _open_backend(bundle: Bundle, context: int, reserve: int) -> "closing[Backend]":
+    return closing(select.open_on_bundle("onnxruntime" if select.why_no_cuda() else "cuda", bundle, context, reserve))
+
+
 def measure_mode(path: Path, reserve: int, mode: str) -> Iterator[Finding]:
-    bundle, name = open_bundle(path), "onnxruntime" if select.why_no_cuda() else "cuda"
-    context = timing_context(bundle.manifest.architecture)
-    with closing(select.open_on_bundle(name, bundle, context, reserve)) as backend:
+    bundle = open_bundle(path)
+    with _open_backend(bundle, timing_context(bundle.manifest.architecture), reserve) as backend:
         yield time_mode(f"mode {mode}", bundle, backend, mode)
 
 
 def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Finding:
-    """On a prompt of random tokens. The board is watched for its joules, and not governed."""
-    shape, sparsity = bundle.manifest.architecture, bundle.manifest.sparsity(mode)
-    steps = min(STEPS, timing_context(shape) // 2)
-    prompt = timing_context(shape) - steps
-    benchmark, steering = Benchmark(backend, shape.vocabulary, prompt), None
+    """Time a mode on a prompt of random tokens. The board is watched for its joules, and not governed."""
+    architecture = bundle.manifest.architecture
+    sparsity = bundle.manifest.sparsity(mode)
+    steps = min(STEPS, timing_context(architecture) // 2)
+    prompt = timing_context(architecture) - steps
+    benchmark = Benchmark(backend, architecture.vocabulary, prompt)
+    steering = None
     with ExitStack() as stack:
         if jetson_at_hand():
             steering = stack.enter_context(closing(Steering.of_bundle(PowerSettings(), bundle.manifest, sparsity)))
@@ -122,7 +126,7 @@ def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Findin
         details: dict[str, Any] = {"activation_rate": speed.activation_rate, "runs": speed.runs, **_clocks()}
     if isinstance(backend, CudaBackend):
         by_kernel = mode == bundle.manifest.default_mode and backend.name == "cuda"
-        details |= asdict(gpu_use(backend, bundle.graph, shape, speed, steps, sparsity, by_kernel))
+        details |= asdict(gpu_use(backend, bundle.graph, architecture, speed, steps, sparsity, by_kernel))
     plan = planned(bundle, backend, prompt)
     wanted = {**asdict(plan), **asdict(plan.modes[mode])} if plan else {}
     figures = [Figure(key, unit, getattr(speed, key), wanted.get(key)) for key, unit in _UNITS.items()]
@@ -130,7 +134,7 @@ def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Findin
 
 
 def _clocks() -> dict[str, Any]:
-    """Straight after the work, so that a board that was throttled or slow to raise its clock shows it."""
+    """Read the clocks straight after the work, so that a board that was throttled or slow to rise shows it."""
     if (jetson := jetson_at_hand()) is None:
         return {}
     clocks = {"gpu_mhz": jetson.clock.mhz(), "throttled_mhz": jetson.clock.throttled_mhz()}
@@ -142,22 +146,23 @@ def check_backend(path: Path, reserve: int, name: str) -> Iterator[Finding]:
 
 
 def check_repeats(path: Path, reserve: int) -> Iterator[Finding]:
-    """The stored outputs reach neither the router nor the sampler. A race would show as two runs that differ."""
+    """Check the router and the sampler, which the stored outputs do not reach. A race shows as two runs that differ."""
     if obstacle := select.why_no_cuda():
         yield Finding("router and sampler", "skipped", obstacle)
         return
     bundle = open_bundle(path)
     expected = bundle.expected()
-    tokens, shape = expected.tokens, bundle.manifest.architecture
+    tokens = expected.tokens
     with closing(select.open_gpu()) as gpu:
-        backend = CudaBackend(bundle.graph, shape, len(tokens), gpu, reserve)
+        backend = CudaBackend(bundle.graph, bundle.manifest.architecture, len(tokens), gpu, reserve)
         first, second = (routed_states(backend, expected) for _ in range(2))
         last = tokens[-1], len(tokens) - 1, Sparsity()
-        likeliest, drawn = int(backend.decode(*last)[0].argmax()), backend.next_token(*last, Draw())[0]
+        likeliest = int(backend.decode(*last)[0].argmax())
+        sampled = backend.next_token(*last, Draw())[0]
     faults = {
         "routed attention gave values that are not finite": not np.isfinite(first).all(),
         "two runs with the gate and the router at work differ": not np.array_equal(first, second, equal_nan=True),
-        "greedy sampling on the GPU did not take the likeliest token": drawn != likeliest,
+        "greedy sampling on the GPU did not take the likeliest token": sampled != likeliest,
     }
     if found := [fault for fault, happened in faults.items() if happened]:
         yield Finding("router and sampler", "fault", "; ".join(found), SEND_IT)
@@ -166,16 +171,17 @@ def check_repeats(path: Path, reserve: int) -> Iterator[Finding]:
 
 
 def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
-    """The engine is not saved, so the bundle runs afterwards as it did before."""
+    """Build, verify and time an engine. It is not saved, so the bundle runs afterwards as it did before."""
     try:
         version = library.version()
     except library.AbsentError as error:
         yield Finding("engine", "skipped", str(error))
         return
-    bundle, started = open_bundle(path), time.monotonic()
-    shape = bundle.manifest.architecture
+    bundle = open_bundle(path)
+    started = time.monotonic()
+    architecture = bundle.manifest.architecture
     builder.check_builder_memory(reserve)
-    engine, layers = builder.build_engine(bundle.graph.model, shape.max_context)
+    engine, layers = builder.build_engine(bundle.graph.model, architecture.max_context)
     figures = {"seconds": time.monotonic() - started, "bytes": len(engine), "plugins": dict(layers)}
     detail = f"{version} built {len(engine) / 1e6:.1f} MB in {figures['seconds']:.0f} s"
     yield Finding("engine build", "ok", detail, None, figures)
@@ -189,7 +195,7 @@ def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
     yield Finding("engine", "ok", detail)
     from dsa_edge.backends.tensorrt.backend import TensorrtBackend
 
-    model = bundle.graph, shape, timing_context(shape)
+    model = bundle.graph, architecture, timing_context(architecture)
     with closing(select.open_gpu()) as gpu, closing(TensorrtBackend(engine, *model, gpu, reserve)) as backend:
         mode = bundle.manifest.default_mode
         yield time_mode(f"engine, {mode}", bundle, backend, mode)
@@ -211,11 +217,12 @@ def read_board() -> Iterator[Finding]:
 
 
 def check_power(path: Path, reserve: int, seconds: float) -> Iterator[Finding]:
-    """`power check`, with each trial beside the estimate for the clock that it ran at."""
-    if (jetson := (yield from _board_to_change("power check"))) is None:
+    """Run `power check`, with each trial beside the estimate for the clock that it ran at."""
+    jetson = yield from _board_to_change("power check")
+    if jetson is None:
         return
-    bundle, name = open_bundle(path), "onnxruntime" if select.why_no_cuda() else "cuda"
-    with closing(select.open_on_bundle(name, bundle, CONTEXT, reserve)) as backend:
+    bundle = open_bundle(path)
+    with _open_backend(bundle, CONTEXT, reserve) as backend:
         for trial in check_policies(jetson, bundle.manifest, backend, seconds):
             plan = planned(bundle, backend, CONTEXT, trial.mhz)
             mode = plan.modes[trial.mode] if plan else None
@@ -223,19 +230,21 @@ def check_power(path: Path, reserve: int, seconds: float) -> Iterator[Finding]:
                 Figure("tokens_per_s", "tokens/s", trial.tokens_per_s, mode.tokens_per_s if mode else None),
                 Figure("watts", "W", trial.watts, mode.watts if mode else None),
             ]
-            setting = f"at {trial.mhz or 0:g} MHz" + f"; expected: {trial.expected}" * bool(trial.expected)
+            setting = f"at {trial.mhz or 0:g} MHz" + (f"; expected: {trial.expected}" if trial.expected else "")
             found = beside_plan(f"policy {trial.policy}, {trial.mode}", figures, setting, limits=trial.limits)
             yield found if trial.ok else replace(found, status="fault", fix=SEND_IT)
 
 
 def check_memory_cap(path: Path, reserve: int) -> Iterator[Finding]:
-    """The read ceiling with the memory one step slower. The cap's file cannot show that the clock obeys it."""
+    """Measure the read ceiling with the memory a step slower. The cap's file cannot show that the clock obeys it."""
     check = "memory cap"
-    if (jetson := (yield from _board_to_change(check, memory=True))) is None:
+    jetson = yield from _board_to_change(check, memory=True)
+    if jetson is None:
         return
     found = jetson.memory_cap_mhz() or 0
     lower = max((step for step in (jetson.memory.steps if jetson.memory else ()) if step < found), default=None)
-    if (obstacle := select.why_no_cuda()) or lower is None:
+    obstacle = select.why_no_cuda()
+    if obstacle or lower is None:
         yield Finding(check, "skipped", obstacle or "no lower step of the memory's clock is known")
         return
     bundle = open_bundle(path)
@@ -254,15 +263,16 @@ def check_memory_cap(path: Path, reserve: int) -> Iterator[Finding]:
 
 
 def restore_board() -> Iterator[Finding]:
-    """For a part that was killed while it held the clocks. It keeps the lock until it is quite dead."""
-    if (jetson := jetson_at_hand()) and has_journal(jetson) and may_write(jetson):
+    """Put the clocks back after a part that was killed. It keeps the lock until it is quite dead."""
+    jetson = jetson_at_hand()
+    if jetson and has_journal(jetson) and may_write(jetson):
         psutil.wait_procs(psutil.Process().children(), _DYING_S)
         with suppress(BoardBusyError), closing(BoardTransaction(jetson)) as transaction:  # a live governor's is its own
             yield Finding("restore", "ok", f"restored {transaction.restore()}")
 
 
 def _board_to_change(check: str, memory: bool = False) -> Generator[Finding, None, Jetson | None]:
-    """Returns the board, free of what a dead governor left, or else reports why its clocks cannot be changed."""
+    """Return the board, free of what a dead governor left, or else report why its clocks cannot be changed."""
     if (jetson := jetson_at_hand()) is None:
         yield Finding(check, "skipped", "not a Jetson")
     elif not may_write(jetson) or (memory and jetson.memory and not jetson.memory.writable):

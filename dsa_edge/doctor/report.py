@@ -26,17 +26,19 @@ from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.files import cache_folder
 from dsa_edge.power.hardware.sysfs import board_root
 
-_STEPS, _REPEATS = 16, 3
+_STEPS = 16
+_REPEATS = 3
 _REPORT = "Try another --backend, and report this with the file that `dsa-edge doctor BUNDLE --full` writes."
 
 _HOMES = [f"/{name}(?=/)" for name in ("home", "root", "Users", "media")]  # a disk is mounted under its user's name
 _HOMES.append("~(?=/)")
 _REST_OF_PATH = r"(?:/[^\s'\"`,;:)]*)?"
-_START, _END = r"(?<![\w.>/-])", r"(?![\w-]|\.\w)"
+_START = r"(?<![\w.>/-])"
+_END = r"(?![\w-]|\.\w)"
 
 
-def examine(bundle: Path | None = None, reserve: int = DEFAULT_RESERVE, root: Path | None = None) -> Iterator[Finding]:
-    root = root or board_root()
+def examine(bundle: Path | None = None, reserve: int = DEFAULT_RESERVE) -> Iterator[Finding]:
+    root = board_root()
     yield machine.check_python()
     yield machine.check_board(root)
     yield machine.check_jetpack(root)
@@ -55,7 +57,7 @@ def examine(bundle: Path | None = None, reserve: int = DEFAULT_RESERVE, root: Pa
 
 
 def check_bundle(path: Path) -> Generator[Finding, None, Bundle | None]:
-    """It also returns the bundle, if that opens."""
+    """Check a bundle and its profiles, and return it if it opens."""
     try:
         bundle = open_bundle(path)
     except DsaEdgeError as error:
@@ -70,7 +72,8 @@ def check_bundle(path: Path) -> Generator[Finding, None, Bundle | None]:
 
 
 def _examine_bundle(path: Path, reserve: int) -> Iterator[Finding]:
-    if (bundle := (yield from check_bundle(path))) is None:
+    bundle = yield from check_bundle(path)
+    if bundle is None:
         return
     findings = [try_backend(name, bundle, reserve) for name in select.BACKENDS if name != "auto"]
     yield from findings
@@ -79,8 +82,9 @@ def _examine_bundle(path: Path, reserve: int) -> Iterator[Finding]:
 
 
 def try_backend(name: str, bundle: Bundle, reserve: int) -> Finding:
-    """It builds nothing, so the report shows the engine as it was found."""
-    check, rebuild = f"{name} back end", f"Run `dsa-edge build {bundle.path}`."
+    """Check a back end's outputs and speed. It builds nothing, so the report shows the engine as it was found."""
+    check = f"{name} back end"
+    rebuild = f"Run `dsa-edge build {bundle.path}`."
     try:
         select.check_backend(name)
     except DsaEdgeError as error:
@@ -88,28 +92,29 @@ def try_backend(name: str, bundle: Bundle, reserve: int) -> Finding:
     try:
         if name == "tensorrt" and not find_engine(bundle, built_for(bundle, select.open_gpu)):
             return Finding(check, "skipped", "no engine was built", rebuild)
-        expected, shape = bundle.expected(), bundle.manifest.architecture
+        expected = bundle.expected()
         context = len(expected.tokens)
+        steps = min(_STEPS, context - 1)
         with closing(select.open_on_bundle(name, bundle, context, reserve)) as backend:
-            agreement, steps = check_outputs(backend, expected), min(_STEPS, context - 1)
-            speed = Benchmark(backend, shape.vocabulary, context - steps).measure(
-                bundle.manifest.sparsity(), steps, _REPEATS
-            )
+            agreement = check_outputs(backend, expected)
+            benchmark = Benchmark(backend, bundle.manifest.architecture.vocabulary, context - steps)
+            speed = benchmark.measure(bundle.manifest.sparsity(), steps, _REPEATS)
     except UnusableEngineError as error:
         return Finding(check, "fault", str(error), rebuild)
     except Exception as error:  # whatever went wrong belongs in the report
         return Finding.of_error(check, error, _REPORT)
     detail = f"{speed.tokens_per_s:,.1f} tokens/s on {backend.device}; {agreement}"
     figures = {"tokens_per_s": speed.tokens_per_s, **asdict(agreement)}
-    return (
-        Finding(check, "ok", detail, None, figures)
-        if agreement.ok
-        else Finding(check, "fault", detail, _REPORT, figures)
-    )
+    if agreement.ok:
+        return Finding(check, "ok", detail, None, figures)
+    return Finding(check, "fault", detail, _REPORT, figures)
 
 
 class Redactor:
-    """A known folder becomes a word such as <bundle>, and any other path in a home folder goes whole."""
+    """Takes the host's name and users' paths out of a report.
+
+    A known folder becomes a word such as <bundle>, and any other path in a home folder goes whole.
+    """
 
     def __init__(self, folders: Mapping[str, str | Path]) -> None:
         known = {"cache": cache_folder(), "package": Path(dsa_edge.__file__).parent, **folders}
@@ -125,9 +130,8 @@ class Redactor:
         homes = [*(re.escape(folder) + _END for folder in sorted(own, key=len, reverse=True)), *_HOMES]
         self._rules.append((f"(?:{'|'.join(homes)}){_REST_OF_PATH}", "<private path>"))
         if host := socket.gethostname():
-            self._rules.append(
-                (f"{_START}(?:{re.escape(host)}|{re.escape(host.partition('.')[0])})(?![\\w-])", "<host>")
-            )
+            names = f"{re.escape(host)}|{re.escape(host.partition('.')[0])}"
+            self._rules.append((rf"{_START}(?:{names})(?![\w-])", "<host>"))
 
     @classmethod
     def for_bundle(cls, bundle: Path | None) -> "Redactor":
@@ -142,11 +146,12 @@ class Redactor:
         return cls(folders)
 
     def __call__(self, value: Any) -> Any:
-        """The same JSON value, with every string in it redacted."""
+        """Redact every string in a JSON value."""
         if isinstance(value, Mapping):
             return {key: self(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self(each) for each in value]
-        for pattern, word in self._rules if isinstance(value, str) else ():
-            value = re.sub(pattern, word, value)
+        if isinstance(value, str):
+            for pattern, word in self._rules:
+                value = re.sub(pattern, word, value)
         return value

@@ -10,9 +10,9 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.deploy import system
 from dsa_edge.deploy.bundles import identify
 from dsa_edge.deploy.layout import HOME, Host
-from dsa_edge.deploy.service import TRIAL_UNIT, UNSETTLED
+from dsa_edge.deploy.service import UNSETTLED
 from tests.support.bundles import resealed
-from tests.support.deploying import Board, make_kit, unpack_wheels
+from tests.support.deploying import TRIAL_UNIT, Board, make_kit, unpack_wheels
 from tests.support.jetson import write
 from tests.support.released import BUNDLE_1
 

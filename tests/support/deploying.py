@@ -11,12 +11,13 @@ from dsa_edge.bundle.profiles import profile_faults
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.deploy import bundles, staging, system
 from dsa_edge.deploy.layout import HOME, Host, Layout
-from dsa_edge.deploy.service import TRIAL_FILES, TRIAL_UNIT, UNSETTLED, Client
+from dsa_edge.deploy.service import TRIAL_FILES, UNSETTLED, Client
 from dsa_edge.deploy.staging import check_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.policy import POLICIES
 from tests.support.jetson import write
 
+TRIAL_UNIT = TRIAL_FILES[system.UNIT]
 SITE = "venv/lib/python3.10/site-packages"
 _CHECKED = set()  # the ids of bundles whose outputs were right, which saves running them again
 
