@@ -75,35 +75,38 @@ def bench(
         raise click.UsageError("--profile belongs to a bundle. Drop it, or give a BUNDLE.")
     if (breakdown or starved) and backend not in ("auto", "cuda"):
         raise click.UsageError(f"{'--breakdown' if breakdown else '--starved'} needs --backend cuda.")
-    backend, sampler = "cuda" if breakdown or starved else backend, Sampler(**sampling)
+    backend = "cuda" if breakdown or starved else backend
+    sampler = Sampler(**sampling)
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     opened = open_bundle(bundle, cache) if bundle else None
-    sizes = opened.manifest.architecture if opened else as_exported(str(shape), cache)
+    architecture = opened.manifest.architecture if opened else as_exported(str(shape), cache)
     mode = mode or (opened.manifest.default_mode if opened else DEFAULT_MODE)
     chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile) if opened else None
-    lengths = [prompt_length(n, tokens, sizes.max_context) for n in contexts or [min(512, sizes.max_context)]]
+    lengths = [
+        prompt_length(n, tokens, architecture.max_context) for n in contexts or [min(512, architecture.max_context)]
+    ]
     check_backend(backend, sms)
     if settings:
         open_jetson()  # so that a missing board is refused before the slow start
-    graph = opened.graph if opened else random_graph(sizes)
+    graph = opened.graph if opened else random_graph(architecture)
 
     results: list[tuple[Speed, GpuUse | None]] = []
     running = open_backend(
-        backend, graph, sizes, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve, starved=starved
+        backend, graph, architecture, max(lengths) + tokens, bundle=opened, sms=sms, reserve=reserve, starved=starved
     )
     with closing(running):
         for length in lengths:
-            benchmark = Benchmark(running, sizes.vocabulary, length, sampler)
+            benchmark = Benchmark(running, architecture.vocabulary, length, sampler)
             setting = sparsity or _fitted(benchmark, chosen.rate, tokens).routed_as(chosen)
             with ExitStack() as stack:
                 steering = None
                 if settings:
-                    steering = _steering(settings, opened, benchmark, setting, tokens)
-                    stack.callback(steering.close)
-                speed, use = benchmark.measure(setting, tokens, repeats, ConsoleProgress(), steering), None
+                    steering = stack.enter_context(closing(_steering(settings, opened, benchmark, setting, tokens)))
+                speed = benchmark.measure(setting, tokens, repeats, ConsoleProgress(), steering)
+                use = None
                 if isinstance(running, CudaBackend):
-                    use = gpu_use(running, graph, sizes, speed, tokens, setting, breakdown)
+                    use = gpu_use(running, graph, architecture, speed, tokens, setting, breakdown)
             results.append((speed, use))
     name = str(bundle or shape)
     if as_json:

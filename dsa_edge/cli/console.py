@@ -19,7 +19,8 @@ from dsa_edge.ops.step import Routing
 from dsa_edge.progress import Item, Progress
 
 _LOG_INTERVAL_S = 15
-_WAITING_LINES, _FLUSH_S = 4096, 1.0
+_WAITING_LINES = 4096
+_FLUSH_S = 1.0
 
 
 def note(message: str) -> None:
@@ -35,19 +36,19 @@ def print_json(report: dict[str, Any]) -> None:
     click.echo(json.dumps(report))
 
 
-def print_table(rows: Iterable[Sequence[str]], headers: Sequence[str] = ()) -> None:
-    table = Table(box=None, show_header=bool(headers), pad_edge=False)
-    for header in headers:
-        table.add_column(header)
+def print_table(rows: Iterable[Sequence[str | None]], headers: Sequence[str] = ()) -> None:
+    """Print rows in columns. A row with a cell of None is left out."""
+    table = Table(*headers, box=None, show_header=bool(headers), pad_edge=False)
     for row in rows:
-        table.add_row(*row)
+        if None not in row:
+            table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 
 
 class ConsoleProgress(Progress):
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows a bar on a terminal, and a line now and then in a log."""
 
     def track(self, items: Sequence[Item], label: str) -> Iterable[Item]:
         console = Console(stderr=True)
@@ -72,11 +73,12 @@ class NoteHandler(logging.Handler):
 
 
 class _BackgroundHandler(logging.Handler):
-    """A thread writes the lines. While stderr is not read they wait, and past a limit they are counted and dropped."""
+    """Writes lines from a thread. While stderr is not read they wait, and past a limit they are counted and dropped."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines, self._dropped = queue.SimpleQueue[str | None](), 0
+        self._lines = queue.SimpleQueue[str | None]()
+        self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
         self._writer.start()
 
@@ -101,8 +103,9 @@ class _BackgroundHandler(logging.Handler):
 
 @contextmanager
 def notes_in_background() -> Iterator[None]:
-    """For a server, which must not wait for whoever reads its log."""
-    logger, background = logging.getLogger("dsa_edge"), _BackgroundHandler()
+    """Write the log from a thread, since a server must not wait for whoever reads it."""
+    logger = logging.getLogger("dsa_edge")
+    background = _BackgroundHandler()
     usual = logger.handlers
     logger.handlers = [background if isinstance(handler, NoteHandler) else handler for handler in usual]
     try:

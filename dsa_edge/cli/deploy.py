@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 
-from dsa_edge.backends.select import BACKENDS
 from dsa_edge.cli.console import print_json, print_table
-from dsa_edge.cli.options import PATH, FiniteRange, as_json, together, with_names
+from dsa_edge.cli.options import PATH, FiniteRange, as_json, backend_option, together, with_names
 from dsa_edge.deploy import report, staging, system
 from dsa_edge.deploy.kit import is_kit
 from dsa_edge.deploy.layout import HOME, Host
@@ -108,19 +107,22 @@ def status(as_json: bool) -> None:
         print_json(asdict(found))
     else:
         boot = "starts at boot" if found.enabled else "does not start at boot"
-        rows = [("Current", _describe(found.current)), ("Previous", _describe(found.previous))]
-        rows.append(("Service", f"{found.service}, {boot}, restarted {found.restarts} times"))
         backend = found.serving["backend"] if found.serving else "only root can ask it"
-        rows.append(("Serving", f"no. {found.fault}" if found.fault else f"yes ({backend})"))
-        if found.serving:
-            rows.append(("Power", found.serving["power"] or "no policy, so the clocks are left alone"))
+        power = found.serving and (found.serving["power"] or "no policy, so the clocks are left alone")
+        rows = [
+            ("Current", _describe(found.current)),
+            ("Previous", _describe(found.previous)),
+            ("Service", f"{found.service}, {boot}, restarted {found.restarts} times"),
+            ("Serving", f"no. {found.fault}" if found.fault else f"yes ({backend})"),
+            ("Power", power or None),
+        ]
         print_table(rows + [("Edited", name) for name in found.edited] + [("Kept", name) for name in found.kept])
     click.get_current_context().exit(NOT_SERVING if found.fault else 0)
 
 
 @deploy.command()
 @click.argument("bundle", type=PATH)
-@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
+@backend_option
 def check(bundle: Path, backend: str) -> None:
     """Compare BUNDLE's outputs with those stored at export, as an update's trial does."""
     click.echo(staging.check_bundle(bundle, backend))

@@ -25,10 +25,12 @@ _TRIAL_S = 20
 @as_json
 def build(bundle: Path, reserve: int, as_json: bool, cache: str | None) -> None:
     """Build BUNDLE's TensorRT engine for this machine, and check it on the GPU."""
-    opened, started = open_bundle(bundle, cache), time.monotonic()
+    opened = open_bundle(bundle, cache)
+    started = time.monotonic()
     note("Building the engine.")
     engine = build_engine(opened, select.open_gpu, reserve)
-    record, seconds = engine.record, time.monotonic() - started
+    seconds = time.monotonic() - started
+    record = engine.record
     if as_json:
         print_json({"engine": str(engine.path), "bytes": len(engine.data), "seconds": seconds, **record.model_dump()})
         return
@@ -50,12 +52,7 @@ def build(bundle: Path, reserve: int, as_json: bool, cache: str | None) -> None:
 @reserve_memory
 @as_json
 def doctor(
-    bundle: Path | None,
-    reserve: int,
-    as_json: bool,
-    full: bool,
-    output: Path | None,
-    seconds: float | None,
+    bundle: Path | None, reserve: int, as_json: bool, full: bool, output: Path | None, seconds: float | None
 ) -> None:
     """Check this machine and, given BUNDLE, every back end's outputs and speed. A fault exits 1.
 
@@ -65,7 +62,8 @@ def doctor(
         raise click.UsageError("--full runs a model. Give a BUNDLE too.")
     if not full and (output or seconds):
         raise click.UsageError("--output and --seconds are for --full. Add that, or drop them.")
-    findings, output = list[Finding](), output or Path(REPORT_FILE)
+    findings: list[Finding] = []
+    output = output or Path(REPORT_FILE)
     if bundle and full:
         examination = examine_fully(bundle, output, reserve, seconds or _TRIAL_S, ConsoleProgress())
     else:

@@ -55,18 +55,16 @@ def evaluate(
     if (text is None) == (tasks is None):
         raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
     opened = open_bundle(bundle, cache)
-    manifest, limit = opened.manifest, opened.manifest.architecture.max_context
-    mode_is_named = mode is not None
+    manifest = opened.manifest
+    limit = manifest.architecture.max_context
+    every_mode = mode is None and rate is None
     mode = mode or manifest.default_mode
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
     if tasks:
         if recall or (window, windows, reference) != (None, None, None):
             raise click.UsageError("--window, --windows, --recall and --reference are for --text. Drop them.")
-        every = rate is None and not mode_is_named
-        modes = {
-            name: choose_sparsity(opened, name, rate, attention_budget, profile)
-            for name in (manifest.modes if every else [mode])
-        }
+        names = manifest.modes if every_mode else [mode]
+        modes = {name: choose_sparsity(opened, name, rate, attention_budget, profile) for name in names}
         _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json, of_images)
     elif text:
         if of_images.get("image_rate") is not None or of_images.get("image_detail") == "low":
@@ -100,13 +98,11 @@ def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) ->
         ("Head rate", f"{quality.head_rate:.3f}"),
     ]
     if found := quality.recall:
-        covered = (
-            "not measured without the 'cpu' extra" if found.attention_mass is None else f"{found.attention_mass:.1%}"
-        )
+        mass = found.attention_mass
         rows += [
             ("Recall", f"{found.recall:.1%} of {found.facts} facts (the source: {found.reference_recall:.1%})"),
             ("By depth", ", ".join(f"{share:.0%} at {depth}" for depth, share in found.recall_by_depth.items())),
-            ("Attention covered", covered),
+            ("Attention covered", "not measured without the 'cpu' extra" if mass is None else f"{mass:.1%}"),
         ]
     scored = f"{quality.windows} windows of {quality.window} tokens, {settings['mode']}, on {quality.backend}"
     print_table([*rows, ("Scored", scored)])
@@ -123,7 +119,7 @@ def _tasks(
     of_images: dict[str, Any],
 ) -> None:
     tasks = read_tasks(path, prompts, **of_images)
-    with start(bundle, prompts, Sparsity(), backend, reserve, speculate="off") as model:  # checked rows are dense
+    with start(bundle, prompts, Sparsity(), backend, reserve, speculate="off") as model:  # verified rows are dense
         scores = {
             name: score_tasks(model, tasks, mode, name, ConsoleProgress(), **of_images) for name, mode in modes.items()
         }

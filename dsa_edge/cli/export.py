@@ -74,10 +74,11 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
     _report(manifest, output, as_json)
     _note_written(output, _TRY_IT)
     if not manifest.tuning and not manifest.architecture.bypass:
-        text, folder = options.get("calibration"), output if output.name not in ("", "..") else output.resolve()
-        words = ["dsa-edge", "tune", folder, "-o", f"{folder}-tuned", *(["--text", text] if text else [])]
-        words += ["--images", options["images"]] if options.get("images") else []
-        words += [] if options.get("max_kl") is None else ["--max-kl", options["max_kl"]]
+        folder = output.resolve() if output.name in ("", "..") else output
+        words = ["dsa-edge", "tune", folder, "-o", f"{folder}-tuned"]
+        for option, key in (("--text", "calibration"), ("--images", "images"), ("--max-kl", "max_kl")):
+            if options.get(key) is not None:
+                words += [option, options[key]]
         note(f"For faster modes, tune it, on a GPU if you can:\n  {shlex.join(map(str, words))}")
 
 

@@ -4,7 +4,8 @@ import io
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from dsa_edge.cli.options import (
     PATH,
     POSITIVE,
     as_json,
+    context_option,
     image_options,
     model_options,
     power_options,
@@ -60,7 +62,7 @@ _options = together(
     model_options,
     speculate_option,
     power_options,
-    click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"),
+    context_option,
 )
 _CUT_SHORT = {
     "length": "The answer was cut at --max-tokens; raise it for more.",
@@ -92,39 +94,39 @@ class _Setup:
         source = click.get_current_context().get_parameter_source  # what is left unsaid is the bundle's to choose
         asked = {name: value for name, value in asked.items() if source(name) != ParameterSource.DEFAULT}
         Options.of_keywords(**asked)
-        self._power, self._speculate = PowerSettings.of(power, power_log, allow_mode_switch), speculate
-        self._bundle, self._backend, self._reserve = open_bundle(bundle, cache), backend, reserve
-        self._sparsity = choose_sparsity(self._bundle, mode, rate, attention_budget, profile)
-        self._rate_floor = 0 if mode is None and rate is None else self._sparsity.rate
-        self.prompts = Prompts(self._bundle, context)
+        power_settings = PowerSettings.of(power, power_log, allow_mode_switch)
+        opened = open_bundle(bundle, cache)
+        sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
+        floor = 0 if mode is None and rate is None else sparsity.rate
+        self.prompts = Prompts(opened, context)
+        self.start = partial(
+            start,
+            opened,
+            self.prompts,
+            sparsity,
+            backend,
+            reserve,
+            power_settings,
+            speculate=speculate,
+            rate_floor=floor,
+        )
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = asked
 
     def check(self, prompt: Prompt, raw: bool = False) -> None:
         self.prompts.prepare(prompt, Options.of_keywords(raw=raw, **self.generation))
 
-    def start(self) -> Model:
-        return start(
-            self._bundle,
-            self.prompts,
-            self._sparsity,
-            self._backend,
-            self._reserve,
-            self._power,
-            speculate=self._speculate,
-            rate_floor=self._rate_floor,
-        )
-
 
 def _json_option(_: click.Context, option: click.Parameter, given: str | None) -> Any:
-    """A file, or the JSON itself."""
+    """Parse an option that is a JSON file, or the JSON itself."""
     if given is None:
         return None
     try:
         value = json.loads(given) if given.lstrip().startswith(("{", "[")) else read_json_value(Path(given))
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"it is not valid JSON ({error}).") from error
-    if not isinstance(value, kind := dict if option.name == "schema" else list):
+    kind = dict if option.name == "schema" else list
+    if not isinstance(value, kind):
         raise click.BadParameter(f"it must be a JSON {'object' if kind is dict else 'list'}.")
     return value
 
@@ -153,7 +155,8 @@ def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **op
         if not as_json:
             _show(model.stream(request, raw=raw, **setup.generation))
             return
-        answer, usage = model.generate(request, raw=raw, **setup.generation), model.usage
+        answer = model.generate(request, raw=raw, **setup.generation)
+        usage = model.usage
         print_json(
             {
                 "text": answer,
@@ -196,17 +199,19 @@ def chat(images: Sequence[Path] = (), **options: Any) -> None:
             if message.strip() == "/exit":
                 return
             if message.strip() == "/reset":
-                history, waiting = list(setup.opening), []
+                history = list(setup.opening)
+                waiting = []
             elif message.startswith("/image ") and model.manifest.architecture.vision:
                 waiting.append(Path(message.removeprefix("/image ").strip().strip("'\"")))
             elif message.strip():
-                history, waiting = _turn(model, setup, history, message, interactive, waiting), []
+                history = _turn(model, setup, history, message, interactive, waiting)
+                waiting = []
 
 
 def _turn(
     model: Model, setup: _Setup, history: list[Json], message: str, interactive: bool, images: Sequence[Path]
 ) -> list[Json]:
-    """The history after one exchange. At a terminal, neither a refusal nor Ctrl-C loses it."""
+    """Answer a message, and return the new history. At a terminal, neither a refusal nor Ctrl-C loses it."""
     try:
         asked = [*history, *_showing(message, images)]
         stream = model.stream(asked, reuse_cache=True, **setup.generation)
@@ -215,18 +220,18 @@ def _turn(
             raise
         note(f"Error: {error} /reset starts a new conversation.")
         return history
-    with suppress(*([KeyboardInterrupt] if interactive else [])):
+    with suppress(KeyboardInterrupt) if interactive else nullcontext():
         _show(stream)
     return [*asked, stream.answer.message]
 
 
 def _showing(prompt: Prompt, images: Sequence[Path]) -> list[Json]:
-    """Each file is read once, so a camera may write over it while the conversation goes on."""
+    """Add images to a prompt. Each file is read once, so a camera may write over it while the conversation goes on."""
     return [dict(message) for message in with_images(prompt, list(map(ImageFile.read, images)))]
 
 
 def _stdin() -> TextIO:
-    """Bytes that are not UTF-8 get through, for the tokenizer to refuse by position."""
+    """Open stdin so that bytes that are not UTF-8 get through, for the tokenizer to refuse by position."""
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -240,8 +245,9 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _show(stream: Stream) -> None:
-    """A thought goes to stderr, dimmed, so that stdout holds the answer alone."""
-    usage, thinking = stream.usage, False
+    """Print an answer as it comes. Its reasoning goes to stderr, dimmed, so that stdout holds the answer alone."""
+    usage = stream.usage
+    thinking = False
     try:
         for piece in stream.outputs():
             if piece.reasoning:

@@ -46,8 +46,10 @@ def inspect(
     for option, value in (("--context", context), ("--conversations", conversations)):
         if value is not None and device is None:
             raise click.UsageError(f"{option} is for --device. Name a board too.")
-    board, opened = None if device is None else find_board(device), open_bundle(bundle, cache)
-    manifest, faults = opened.manifest, profile_faults(opened)
+    board = None if device is None else find_board(device)
+    opened = open_bundle(bundle, cache)
+    manifest = opened.manifest
+    faults = profile_faults(opened)
     limit = manifest.architecture.max_context
     fit = board and fit_on(board, opened, check_context(context, limit), reserve, conversations)
     if as_json:
@@ -69,23 +71,24 @@ def inspect(
 
 
 def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
-    manifest, parts, size = bundle.manifest, bundle.weight_bytes(), sum(bundle.files.values())
+    manifest = bundle.manifest
     profiles = [f"{name} (unusable)" if name in faults else name for name in profile_names(bundle.path)]
-    shape, calibration, router = manifest.architecture, manifest.calibration, manifest.router
+    shape = manifest.architecture
+    calibration = manifest.calibration
+    router = manifest.router
+    calibrated = f"{calibration.name}: {calibration.tokens:,} tokens, {calibration.sampled_tokens:,} sampled"
+    file_mb = sum(bundle.files.values()) / 1e6
     neurons = " to ".join(f"{width:,}" for width in sorted({min(shape.ffn), max(shape.ffn)}))
     print_table(
         [
             ("Versions", str(BuildInfo(bundle.id))),
             ("Source", " @ ".join(filter(None, [manifest.source.model, manifest.source.revision]))),
             ("Recipe", f"{manifest.recipe['name']}, keeping {manifest.recipe['keep']:.0%} of the FFN neurons"),
-            (
-                "Calibration",
-                f"{calibration.name}: {calibration.tokens:,} tokens, {calibration.sampled_tokens:,} sampled",
-            ),
+            ("Calibration", calibrated),
             ("Tuned", _tuned_on(manifest.tuning)),
             ("Default mode", manifest.default_mode),
             ("Draft layer", _draft_layer(manifest)),
-            *([("Vision encoder", _encoder(shape.vision))] if shape.vision else []),
+            ("Vision encoder", _encoder(shape.vision) if shape.vision else None),
             ("Layers", f"{shape.layers}, hidden size {shape.hidden:,}, {neurons} FFN neurons"),
             ("Attention", f"{shape.heads} heads of {shape.head_size}, {shape.kv_heads} KV heads"),
             ("Types", f"{shape.weight_format.scale_type} scales, {shape.cache_type} cache"),
@@ -93,9 +96,9 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Limits", f"{shape.vocabulary:,} tokens in the vocabulary, {shape.max_context:,} in the context"),
             ("Router", f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"),
             ("Never gated", ", ".join(manifest.ungated) or "nothing"),
-            ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in parts.items())),
+            ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in bundle.weight_bytes().items())),
             ("Profiles", ", ".join(profiles) or "none"),
-            ("Files", f"{size / 1e6:.1f} MB, format {manifest.format_version}, checksums verified"),
+            ("Files", f"{file_mb:.1f} MB, format {manifest.format_version}, checksums verified"),
         ]
     )
     click.echo()
@@ -170,7 +173,8 @@ def list_profiles(bundle: Path, as_json: bool) -> None:
     """Verify and list the profiles of BUNDLE."""
     opened = open_bundle(bundle)
     faults = profile_faults(opened)
-    if (sound := [name for name in profile_names(opened.path) if name not in faults]) or not faults:
+    sound = [name for name in profile_names(opened.path) if name not in faults]
+    if sound or not faults:
         _show(opened, sound, as_json)
     if faults:
         raise DsaEdgeError(" ".join(faults.values()))

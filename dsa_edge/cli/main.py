@@ -23,7 +23,7 @@ from dsa_edge.errors import DsaEdgeError
 
 
 class _Commands(click.Group):
-    """A user's mistake ends in one line, not in a traceback."""
+    """Ends a user's mistake in one line, not in a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -22,7 +22,7 @@ POSITIVE = click.IntRange(min=1)
 
 
 class FiniteRange(click.FloatRange):
-    """click's own lets NaN through."""
+    """A range of floats without NaN, which click's own lets through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
@@ -30,7 +30,7 @@ class FiniteRange(click.FloatRange):
 
 
 def with_names(text: str, names: Sequence[str]) -> str:
-    """An option's help, with its valid names. Click keeps the lines of a paragraph that begins with \\b."""
+    """Add an option's valid names to its help. Click keeps the lines of a paragraph that begins with \\b."""
     return f"{text}\n\n\b\n" + textwrap.fill(f"Names: {', '.join(names)}", 66, break_on_hyphens=False)
 
 
@@ -65,6 +65,12 @@ cache_option = click.option(
     "--cache", type=click.Choice(list(CACHE_TYPES)), help="The type of the KV cache.  [default: the bundle's]"
 )
 
+backend_option = click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
+
+context_option = click.option(
+    "--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"
+)
+
 speculate_option = click.option(
     "--speculate",
     type=click.Choice(SPECULATE),
@@ -80,7 +86,7 @@ _WHICH_MODE = (
 model_options = together(
     reserve_memory,
     cache_option,
-    click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph."),
+    backend_option,
     click.option("--mode", type=click.Choice(MODES), help=_WHICH_MODE),
     click.option("--rate", type=float, help="The share of the weights that a token reads, in place of the mode's."),
     click.option("--attention-budget", type=int, help="Keys that attention reads, in place of the mode's."),

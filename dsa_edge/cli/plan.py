@@ -53,12 +53,13 @@ _SPEED_BASIS = (
 
 
 def context_asked(fit: Fit, conversations: int | None) -> str:
-    return f"a context of {fit.context:,}" + f" for each of {conversations} conversations" * ((conversations or 1) > 1)
+    each = f" for each of {conversations} conversations" if (conversations or 1) > 1 else ""
+    return f"a context of {fit.context:,}{each}"
 
 
 def conversations_that_fit(fit: Fit) -> str:
     most = fit.max_conversations
-    count = f"{most or 'none'} would fit" + ", the most that `serve` takes" * (most == MAX_SLOTS)
+    count = f"{most or 'none'} would fit" + (", the most that `serve` takes" if most == MAX_SLOTS else "")
     if not fit.fits:
         return count
     return f"{count}; `serve` would keep {fit.conversations}, and need {megabytes(fit.served.total)} in all"
@@ -81,7 +82,7 @@ def open_outline(model: str, cache: str | None, recipe: str | None, keep: float 
 
 
 def lengths(outline: ModelOutline, context: int | None, prompt_tokens: int | None) -> tuple[int, int]:
-    """The context and the prompt. A long prompt widens the default context."""
+    """Settle the lengths of the context and the prompt. A long prompt widens the default context."""
     limit = outline.shape.max_context
     if prompt_tokens and prompt_tokens > (context or limit) > 0:
         holder = "--context" if context else "the model's limit"
@@ -136,7 +137,7 @@ def plan(
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
     nearest = nearest_setup(outline, setup, prompt, mode) if speeds and not speeds.holds_cap else None
     instead = [] if fit.fits else list(alternatives(fit, shape, outline.keep, reserve))
-    basis = f"These are estimates, from {outline.basis}. " + _SPEED_BASIS * bool(speeds)
+    basis = f"These are estimates, from {outline.basis}. {_SPEED_BASIS if speeds else ''}"
     if as_json:
         board = {"device": setup.board.name, "nvpmodel": setup.mode.name if setup.mode else None, "cap_watts": watts}
         asked = {"model": model, **board, "mode": mode, "context": context, "prompt_tokens": prompt}
@@ -165,7 +166,7 @@ def _memory_figures(fit: Fit) -> dict[str, Any]:
 
 
 def _speed_figures(speeds: Forecast | None, mode: str) -> dict[str, Any]:
-    """The usual mode's come first. Without speeds every key is still there, and null."""
+    """Give the speeds, the usual mode's first. Without speeds every key is still there, and null."""
     if speeds is None:
         return dict.fromkeys(("tokens_per_s", "joules_per_token", *Forecast.__dataclass_fields__))
     usual = speeds.modes[mode]
@@ -179,7 +180,7 @@ def _print_memory(fit: Fit, setup: BoardSetup, reserve: int, limit: int) -> None
         [
             ("It needs", str(fit.needed)),
             ("There is", f"{megabytes(max(fit.room, 0))} ({setup.board.available_mb:,} MB free, less {taken})"),
-            ("Longest context", longest + ", the model's limit" * (fit.longest_context == limit)),
+            ("Longest context", f"{longest}, the model's limit" if fit.longest_context == limit else longest),
             ("Conversations", conversations_that_fit(fit)),
         ]
     )
@@ -190,14 +191,12 @@ def _print_speeds(speeds: Forecast, setup: BoardSetup, prompt: int) -> None:
     where += f" under a cap of {setup.watts:g} W" if setup.watts else ""
     clocks = f"{speeds.sms} SMs at up to {setup.steps[-1]:g} MHz, memory at {speeds.memory_mhz:g} MHz"
     click.echo(f"\n{where} ({clocks}), after a prompt of {prompt:,} tokens:")
-    rows = [
-        (
-            *(name, f"{m.rate:.2f}", f"{m.mb_per_token:,.0f}", f"{m.tokens_per_s:,.1f}"),
-            *(f"{speeds.first_token_s:,.3f} s", f"{m.gpu_mhz:.0f}"),
-            *((f"{m.watts:.1f}", f"{m.joules_per_token:.3f}") if m.watts else ("?", "?")),
-        )
-        for name, m in speeds.modes.items()
-    ]
+    rows = []
+    for name, mode in speeds.modes.items():
+        row = [name, f"{mode.rate:.2f}", f"{mode.mb_per_token:,.0f}", f"{mode.tokens_per_s:,.1f}"]
+        row += [f"{speeds.first_token_s:,.3f} s", f"{mode.gpu_mhz:.0f}"]
+        row += [f"{mode.watts:.1f}", f"{mode.joules_per_token:.3f}"] if mode.watts else ["?", "?"]
+        rows.append(row)
     print_table(rows, ("Mode", "Rate", "MB a token", "Tokens/s", "First token", "GPU MHz", "Watts", "J a token"))
     if not setup.board.draw:
         click.echo("This board's power was never measured, so there are no watts or joules.")

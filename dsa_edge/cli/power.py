@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE, parse_size
-from dsa_edge.backends.select import BACKENDS, open_on_bundle
+from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_json, print_table
-from dsa_edge.cli.options import PATH, FiniteRange, as_json, reserve_memory
+from dsa_edge.cli.options import PATH, FiniteRange, as_json, backend_option, reserve_memory
 from dsa_edge.cli.plan import lengths, open_outline, outline_options
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.fit import alternatives, fit_shape
@@ -57,14 +57,14 @@ def report(log: Path, rails: str, interval: float | None, plot: Path | None, as_
         return
     rows = [
         ("Samples", f"{found.samples:,} of {found.format}, over {found.seconds:,.1f} s"),
-        *([("Files", ", ".join(Path(name).name for name in found.files))] if len(found.files) > 1 else []),
-        *([("Gaps", f"{found.gaps:,}, left out of every sum")] if found.gaps else []),
+        ("Files", ", ".join(Path(name).name for name in found.files) if len(found.files) > 1 else None),
+        ("Gaps", f"{found.gaps:,}, left out of every sum" if found.gaps else None),
         ("Mean", f"{found.mean_watts:.2f} W: {' + '.join(found.total_of) or 'the logged total'}"),
         *((f"  {name}", f"{watts:.2f} W") for name, watts in found.rail_watts.items()),
         ("Peak", f"{found.peak_watts:.2f} W"),
         *(("Cap", _cap_in_words(cap)) for cap in found.caps),
         ("Energy", f"{found.joules:,.1f} J"),
-        *([("Memory clock", f"up to {found.memory_mhz:g} MHz")] if found.memory_mhz else []),
+        ("Memory clock", f"up to {found.memory_mhz:g} MHz" if found.memory_mhz else None),
     ]
     if found.joules_per_token:
         rows.append(("For a token", f"{found.joules_per_token:.3f} J over {found.tokens:,} tokens, idle time included"))
@@ -73,13 +73,12 @@ def report(log: Path, rails: str, interval: float | None, plot: Path | None, as_
 
 def _cap_in_words(cap: CapSummary) -> str:
     held = f"{cap.watts:g} W on {' + '.join(cap.rails) or 'the logged total'} for {cap.seconds:,.1f} s"
-    return (
-        f"{held}, {'passed' if cap.passed else 'held'}: mean {cap.mean_watts:.2f} W, at worst {cap.worst_watts:.2f} W"
-    )
+    verdict = "passed" if cap.passed else "held"
+    return f"{held}, {verdict}: mean {cap.mean_watts:.2f} W, at worst {cap.worst_watts:.2f} W"
 
 
 class _DeviceOption(click.Option):
-    """Its help names the boards that have a model. The profiles are read only when the help is shown."""
+    """An option whose help names the modelled boards. Their profiles are read only when the help is shown."""
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         self.help = f"\b\n{', '.join(modelled_boards())}"  # \b keeps click from breaking a name at its hyphen
@@ -137,14 +136,14 @@ def simulate(
     board = find_board(device)
     chosen = default_policy(board) if policy is None else load_policy(policy)
     mode, rates = _rates(model, board, mode, **of_model)
-    plan, world, power_mode = set_up(
-        chosen, board, rates, mb_per_token / 1e3 if mb_per_token else DENSE_GB, power_error
-    )
+    gb = mb_per_token / 1e3 if mb_per_token else DENSE_GB
+    plan, world, power_mode = set_up(chosen, board, rates, gb, power_error)
     world = replace(world, workload=workload, seconds=seconds, ambient_c=ambient, tokens_per_step=tokens_per_step)
     note(plan.describe(board.rails.total, caps_memory=chosen.memory_mhz is not None))
     for remark in plan.notes():
         note(f"Policy {chosen.name}: {remark}.")
-    where = f"{model} on " * bool(model) + board.flashed_title + (f" in {power_mode.name}" if power_mode else "")
+    where = f"{model} on {board.flashed_title}" if model else board.flashed_title
+    where += f" in {power_mode.name}" if power_mode else ""
     results = compare(plan, world, BoardModel.of(board, mode=power_mode).memory_mhz)
     title = f"{where}, {workload} load, {mode}, {seconds:g} s"
     if plot:
@@ -166,14 +165,9 @@ def simulate(
 
 
 def _rates(
-    model: str | None,
-    board: Board,
-    mode: str | None,
-    context: int | None,
-    prompt_tokens: int | None,
-    **export: Any,
+    model: str | None, board: Board, mode: str | None, context: int | None, prompt_tokens: int | None, **export: Any
 ) -> tuple[str, Rates]:
-    """The mode that runs, and what the governor would be told of the model."""
+    """Return the mode that runs, and what the governor would be told of the model."""
     if model is None:
         if context is not None or prompt_tokens or any(export.values()):
             raise click.UsageError("--context, --prompt-tokens, --cache, --recipe, --keep and --tune need --model.")
@@ -182,7 +176,8 @@ def _rates(
         return mode, Rates(default_ladder(), modes, modes[mode])
     outline = open_outline(model, **export)
     context, prompt = lengths(outline, context, prompt_tokens)
-    if not (fit := fit_shape(board, outline.shape, context, DEFAULT_RESERVE)).fits:
+    fit = fit_shape(board, outline.shape, context, DEFAULT_RESERVE)
+    if not fit.fits:
         found = alternatives(fit, outline.shape, outline.keep, DEFAULT_RESERVE)
         changes = [change.options or change.detail for change in found if "--reserve-memory" not in change.options]
         raise DsaEdgeError(
@@ -207,24 +202,29 @@ def status(as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    rows = [("Board", jetson.title), ("Mode", found["mode"] or jetson.nvpmodel.conf_fault or "none is set")]
+    rows: list[tuple[str, str | None]] = [("Board", jetson.title)]
+    rows.append(("Mode", found["mode"] or jetson.nvpmodel.conf_fault or "none is set"))
     for mode in found["modes"]:
         cap = f"GPU up to {mode['gpu_cap_mhz']:g} MHz" if mode["gpu_cap_mhz"] else "GPU not capped"
         cap += f", memory up to {mode['memory_cap_mhz']:g}" if mode["memory_cap_mhz"] else ""
         rows.append((f"  {mode['name']}", cap + (", needs a reboot" if mode["needs_reboot"] else "")))
-    total, throttled, zones = found["total_watts"], found["throttled_mhz"], jetson.sensors.zones
+    total = found["total_watts"]
+    throttled = found["throttled_mhz"]
+    zones = jetson.sensors.zones
     rows += [
         ("GPU clock", f"{_figure(found['gpu_mhz'], 'g')} MHz, held from {found['min_mhz']:g} to {found['max_mhz']:g}"),
-        *([("  Throttled", f"to {throttled:g} MHz by the kernel, for heat")] if throttled else []),
+        ("  Throttled", f"to {throttled:g} MHz by the kernel, for heat" if throttled else None),
         ("  Steps", _steps(jetson.clock.steps)),
         ("Memory clock", f"up to {_figure(found['memory_cap_mhz'], 'g')} MHz"),
-        *([("  Capped in", found["memory_file"])] if found["memory_file"] else []),
-        *([("  Steps", _steps(found["memory_steps_mhz"]))] if found["memory_steps_mhz"] else []),
+        ("  Capped in", found["memory_file"]),
+        ("  Steps", _steps(found["memory_steps_mhz"]) or None),
         ("Power", f"{total:.2f} W: {' + '.join(jetson.total_rails)}" if total else "no reading"),
         *((f"  {name}", f"{value:.2f} W") for name, value in found["rail_watts"].items()),
         *((name, f"{c:.1f} C, trips at {zones[name].trip_c:g}") for name, c in found["temperatures_c"].items()),
     ]
-    rights = "may run the governor" + ", but not cap the memory" * bool(jetson.memory and not found["may_cap_memory"])
+    rights = "may run the governor"
+    if jetson.memory and not found["may_cap_memory"]:
+        rights += ", but not cap the memory"
     rows.append(("This user", rights if found["may_govern"] else "may not change the clock"))
     if found["changed"]:
         rows.append(("Changed", "by a governor. If none is running, use `dsa-edge power restore`"))
@@ -255,7 +255,8 @@ def mode(name: str, as_json: bool) -> None:
 @as_json
 def restore(as_json: bool) -> None:
     """Put back the mode and the clocks that a killed governor left changed."""
-    jetson, restored = open_jetson(), None
+    jetson = open_jetson()
+    restored = None
     if has_journal(jetson):
         with closing(BoardTransaction(jetson)) as transaction:
             restored = transaction.restore()
@@ -274,7 +275,8 @@ def restore(as_json: bool) -> None:
 )
 def log(output: Path, interval: float, duration: float | None, max_size: str) -> None:
     """Log the board's power, from jtop's service or else from sysfs. It changes nothing."""
-    if (max_bytes := parse_size(max_size)) < 10_000:
+    max_bytes = parse_size(max_size)
+    if max_bytes < 10_000:
         raise DsaEdgeError(f"--max-size {max_size} is too small. Give 0.01M or more.")
     with closing(PowerRecorder(open_jetson(), output, interval, max_bytes)) as recorder, suppress(KeyboardInterrupt):
         note(f"Logging to {output}.")
@@ -286,28 +288,29 @@ def log(output: Path, interval: float, duration: float | None, max_size: str) ->
 @power.command()
 @click.argument("bundle", type=PATH)
 @click.option("--seconds", type=FiniteRange(1, 3600), default=20.0, help="For each of the six trials.")
-@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="What runs the graph.")
+@backend_option
 @reserve_memory
 @as_json
 def check(bundle: Path, seconds: float, backend: str, reserve: int, as_json: bool) -> None:
     """Run BUNDLE under each kind of policy, and check what the board did. A miss exits 1."""
-    jetson, opened, trials = open_jetson(), open_bundle(bundle), []
+    jetson = open_jetson()
+    opened = open_bundle(bundle)
+    trials = []
     with closing(open_on_bundle(backend, opened, CONTEXT, reserve)) as running:
         for trial in check_policies(jetson, opened.manifest, running, seconds):
             trials.append(trial)
             note(f"Tried {trial.policy}, {trial.mode}.")
+    ok = all(trial.ok for trial in trials)
     if as_json:
-        print_json({"board": jetson.title, "ok": all(t.ok for t in trials), "trials": list(map(asdict, trials))})
+        print_json({"board": jetson.title, "ok": ok, "trials": list(map(asdict, trials))})
     else:
-        rows = [
-            (
-                *(t.policy, t.mode, _figure(t.mhz, "g"), _figure(t.watts, ".1f"), f"{t.tokens_per_s:.1f}"),
-                *(_figure(t.watts and t.watts / t.tokens_per_s, ".3f"), t.expected, "" if t.ok else "MISSED"),
-            )
-            for t in trials
-        ]
+        rows = []
+        for trial in trials:
+            joules = _figure(trial.watts and trial.watts / trial.tokens_per_s, ".3f")
+            figures = _figure(trial.mhz, "g"), _figure(trial.watts, ".1f"), f"{trial.tokens_per_s:.1f}", joules
+            rows.append((trial.policy, trial.mode, *figures, trial.expected, "" if trial.ok else "MISSED"))
         print_table(rows, ("Policy", "Mode", "MHz", "Watts", "Tokens/s", "J a token", "Expected", ""))
-    click.get_current_context().exit(0 if all(trial.ok for trial in trials) else 1)
+    click.get_current_context().exit(0 if ok else 1)
 
 
 def _steps(steps: tuple[float, ...]) -> str:

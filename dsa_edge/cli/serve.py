@@ -12,6 +12,7 @@ from dsa_edge.cli.options import (
     PATH,
     FiniteRange,
     as_json,
+    context_option,
     model_options,
     power_options,
     speculate_option,
@@ -63,7 +64,7 @@ _sampling_defaults = together(
     type=FiniteRange(0.1, 20),
     help="Seconds for a request's template, tokens and schema.  [default: 2; more for a context past 32,768]",
 )
-@click.option("--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]")
+@context_option
 @click.option(
     "--policy",
     metavar="NAME|FILE",
@@ -129,8 +130,8 @@ def policy(
     asked = RequestFeatures([[one] for one in prompts], len(tokens), sampling.temperature)
     selection, verdict = selector.select(SparsityParams(), asked)
     sparsity = selection.sparsity
-    rule, floor = verdict.rule and verdict.rule.name, min(sparsity.rate, *(rung.rate for rung in selection.rungs or ()))
-    floor = 1.0 if sparsity.rate == 1 else floor
+    rule = verdict.rule and verdict.rule.name
+    floor = 1.0 if sparsity.rate == 1 else min([sparsity.rate, *(rung.rate for rung in selection.rungs or ())])
     profile = sparsity.profile and sparsity.profile.name
     priority = verdict.priority_for(None)
     if as_json:
@@ -143,11 +144,11 @@ def policy(
         [(name, "met" if met else "not met", why) for name, met, why in verdict.checks], ("Rule", "", "Because")
     )
     held = f", held by the cooldown from {verdict.turns_ago} turns ago" if verdict.turns_ago else ""
-    click.echo(f"\n{f'The rule {rule} decides' if rule else 'No rule decides'}{held}. The priority is {priority}.")
+    decider = f"The rule {rule}" if rule else "No rule"
+    click.echo(f"\n{decider} decides{held}. The priority is {priority}.")
     limit = f"a governor may not go under {floor:g}"
-    if floor < (usual := opened.manifest.modes["aggressive"].rate):
+    usual = opened.manifest.modes["aggressive"].rate
+    if floor < usual:
         limit = f"a governor may lower it to its own rate_floor, which is `aggressive` ({usual:g}) by default"
-    click.echo(
-        f"The rate is {sparsity.rate:g}, and {limit}. Attention reads "
-        f"{budget_words(sparsity)}{f', and the profile is {profile}' if profile else ''}."
-    )
+    keys = budget_words(sparsity) + (f", and the profile is {profile}" if profile else "")
+    click.echo(f"The rate is {sparsity.rate:g}, and {limit}. Attention reads {keys}.")
