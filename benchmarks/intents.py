@@ -41,10 +41,10 @@ def main(bundle: Path, part: str, encoder: Path | None, spec: str) -> None:
         guesses = []
         modes = []
         for prompt in prompts:
-            intent = classifier.guess(prompt, policy.settings.least_intent_score).intent or "none"
+            intent = classifier.predict(prompt, policy.settings.least_intent_score).intent or "none"
             guesses.append("safety" if intent == "distress" else intent)  # one rule takes both
             started = time.perf_counter()
-            rule = policy.judge(RequestFeatures([[prompt]], 0, 1), opened.manifest.sparsity().rate).rule
+            rule = policy.match(RequestFeatures([[prompt]], 0, 1), opened.manifest.sparsity().rate).rule
             seconds.append(time.perf_counter() - started)
             modes.append(rule.mode if rule else None)
         right = len(prompts) - guesses.count("small_talk") if label == "not_small_talk" else guesses.count(label)

@@ -33,7 +33,7 @@ from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Stream
 from dsa_edge.runtime.images.parts import FORMAT_NAMES, ImageFile, with_images
 from dsa_edge.runtime.model import Model, start
-from dsa_edge.runtime.options import DEFAULT_MAX_TOKENS, THOUGHT_BUDGETS, Json, Options
+from dsa_edge.runtime.options import DEFAULT_MAX_TOKENS, REASONING_BUDGETS, Json, Options
 from dsa_edge.runtime.prompts import Prompt, Prompts
 
 _options = together(
@@ -44,7 +44,7 @@ _options = together(
     click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text. It may be repeated."),
     click.option(
         "--reasoning-effort",
-        type=click.Choice(list(THOUGHT_BUDGETS)),
+        type=click.Choice(list(REASONING_BUDGETS)),
         help="Switch a thought off, or bound its length.",
     ),
     sampling_options,

@@ -23,7 +23,7 @@ READ_AHEAD = 8  # tokens that are written for a stream before it waits for its r
 class Answer(str):
     """An answer's text, which also carries the rest of it."""
 
-    reasoning: str  # the model's thought, if it had one
+    reasoning: str  # if the model wrote any
     tool_calls: list[Json]  # in OpenAI's form
     logprobs: list[Logprob]  # of every token, if they were asked for
     usage: Usage
@@ -41,7 +41,7 @@ class Answer(str):
 
     @property
     def message(self) -> Json:
-        """To append to the conversation."""
+        """The answer as a message, to append to the conversation."""
         extra = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
         return {"role": "assistant", "content": str(self), **{key: value for key, value in extra.items() if value}}
 
@@ -53,10 +53,10 @@ class _Doorbell:
         self._request = request
         self._rings = SimpleQueue[None]()
         self._wake_task: Callable[[], object] | None = None
-        self.for_each_piece = True
+        self.for_each_output = True
 
     def ring(self) -> None:
-        if not (self.for_each_piece or self._request.finished):
+        if not (self.for_each_output or self._request.finished):
             return
         if self._rings.empty():
             self._rings.put(None)
@@ -108,10 +108,11 @@ class Stream(Iterator[str], AsyncIterator[str]):
         self._engine.check_usable()
         while True:
             await self._doorbell.wait_async(self._has_news)
-            if (piece := self._take()) is None:
+            output = self._take()
+            if output is None:
                 raise StopAsyncIteration
-            if piece.text:
-                return piece.text
+            if output.text:
+                return output.text
 
     def outputs(self) -> Iterator[TokenOutput]:
         """Yields each token's `text`, `reasoning` and `logprob`, in the place of the text alone."""
@@ -119,7 +120,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     def finish(self) -> Answer:
         """Waits for the rest of the answer, and returns the whole of it."""
-        self._doorbell.for_each_piece = False
+        self._doorbell.for_each_output = False
         self._request.read_ahead = None
         self._engine.wake()
         self._wait(lambda: self._request.finished)
@@ -129,16 +130,17 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     @property
     def answer(self) -> Answer:
-        """What has been read of it so far."""
-        answer = Answer("".join(piece.text for piece in self._read))
-        answer.reasoning = "".join(piece.reasoning for piece in self._read)
-        answer.logprobs = [piece.logprob for piece in self._read if piece.logprob]
-        answer.tool_calls, answer.usage = list(self._request.tool_calls), self.usage
+        """The answer, as far as it has been read."""
+        answer = Answer("".join(output.text for output in self._read))
+        answer.reasoning = "".join(output.reasoning for output in self._read)
+        answer.logprobs = [output.logprob for output in self._read if output.logprob]
+        answer.tool_calls = list(self._request.tool_calls)
+        answer.usage = self.usage
         answer._schema = self._schema
         return answer
 
     def cancel(self) -> None:
-        """Any thread may call it. The answer ends within a token, or a chunk of prefill."""
+        """Ends the answer within a token, or a chunk of prefill. Any thread may call it."""
         self._cancel()
 
     def close(self) -> None:
@@ -165,7 +167,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
             raise
 
     def _take(self) -> TokenOutput | None:
-        """Returns the next piece, once there is one or the answer is done. After the last, it raises any error."""
+        """Returns the next output, once there is one or the answer is done. After the last, it raises any error."""
         request = self._request
         if not request.outputs:
             if request.error:

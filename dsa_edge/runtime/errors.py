@@ -11,11 +11,12 @@ _FRAMES = 6
 
 
 class RequestError(DsaEdgeError):
-    """`param` is the part of the request that is at fault, and `code` a fixed word for the cause."""
+    """An error of one request. `param` is the part that is at fault, and `code` a fixed word for the cause."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
 
 class AbortedError(RequestError):
@@ -35,7 +36,7 @@ class InternalError(RequestError):
 
     @classmethod
     def of(cls, error: BaseException) -> "InternalError":
-        """The error's own message is left out, since it may quote a prompt."""
+        """Wraps an error without its message, which may quote a prompt."""
         frames = traceback.extract_tb(error.__traceback__)[-_FRAMES:]
         places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
         return cls(f"The request failed with {type(error).__name__}, at {places}.", code="internal_error")
@@ -43,7 +44,7 @@ class InternalError(RequestError):
 
 @contextmanager
 def blaming_the_request() -> Iterator[None]:
-    """For code that runs between a back end's calls, so that its failure is not taken for the back end's."""
+    """Turns any failure inside it into the request's, so that it is not taken for the back end's."""
     try:
         yield
     except (RequestError, KeyboardInterrupt, SystemExit):

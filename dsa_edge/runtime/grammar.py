@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,12 +32,18 @@ _STOP_REASONS = {  # that llguidance gives by their names alone
 }
 
 
+class Grammar(NamedTuple):
+    lark: str
+    param: str  # the part of the request that it came from
+
+
 def json_rule(schema: Mapping[str, Any], layout: Mapping[str, Any] | None = None) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': layout or _LAYOUT})}"
 
 
 def check_schema_size(schemas: Sequence[Mapping[str, Any]], param: str) -> None:
-    if (size := len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":")).encode())) > MAX_SCHEMA_BYTES:
+    size = len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":")).encode())
+    if size > MAX_SCHEMA_BYTES:
         raise RequestError(
             f"The schemas take {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Shorten them.", param
         )
@@ -47,16 +53,17 @@ class Vocabulary:
     """A bundle's tokens as bytes. Until it is used it is small, and can be pickled."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.size, self._stops = bundle.manifest.architecture.vocabulary, bundle.manifest.stop_tokens
-        self._tokenizer, self.can_stop = bundle.text.tokenizer, bool(self._stops)
+        self.size = bundle.manifest.architecture.vocabulary
+        self.stop_tokens = bundle.manifest.stop_tokens
+        self._tokenizer = bundle.text.tokenizer
 
     @cached_property
     def inner(self) -> "LLTokenizer":
-        """Made when first needed, since it takes a second and tens of megabytes."""
+        """llguidance's tokenizer. It is made when first needed, since it takes a second and tens of megabytes."""
         from llguidance import LLTokenizer
 
         try:
-            return LLTokenizer(self._tokenizer, self.size, self._stops or None)
+            return LLTokenizer(self._tokenizer, self.size, self.stop_tokens or None)
         except ValueError as error:
             raise RequestError(
                 f"Schemas, tools and logprobs need a tokenizer that llguidance reads: {error}."
@@ -70,7 +77,7 @@ class Vocabulary:
         return self.inner.decode_bytes([token])
 
     def literal(self, text: str) -> str:
-        """A rule for exactly this text, in which special tokens count as such."""
+        """Returns a rule for exactly this text, in which special tokens count as such."""
         rules = []
         for special, run in groupby(self.inner.tokenize_str(text, parse_special=True), self.inner.is_special_token):
             tokens = list(run)
@@ -83,7 +90,7 @@ def schema_refusal(reason: str, param: str, code: str | None = "invalid_schema")
 
 
 def reason_of(error: str) -> str:
-    """An error of llguidance's, without the grammar that it quotes."""
+    """Returns an error of llguidance's without the grammar that it quotes."""
     reason = (re.findall(r"^error: (.*)", error, re.MULTILINE) or [error.strip().partition("\n")[0]])[0]
     reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?| in regex /.*", "", reason)[:300]
     if "regex parse error" in error:
@@ -99,21 +106,30 @@ class Matcher(TokenConstraint, Protocol):
     """An answer's grammar, and the check of what that cannot enforce."""
 
     def violation(self, schema: str, text: str) -> str:
-        """How a JSON text breaks a schema, or nothing if it follows it."""
+        """Says how a JSON text breaks a schema, or nothing if it follows it."""
+
+    def open(self, aborted: Callable[[], bool]) -> object:
+        """Takes what it needs to run, as its request begins."""
+
+    def close(self) -> None:
+        """Gives that back."""
 
 
 class GrammarMatcher:
-    """One answer's way through a Lark grammar. `param` is where the grammar came from.
+    """One answer's way through a Lark grammar.
 
-    A hostile grammar can hang or crash the process that holds this. grammar_compiler.py keeps it in a worker.
+    A hostile grammar can hang or crash the process that holds this. The daemon keeps it in a worker.
     """
 
-    def __init__(self, vocabulary: Vocabulary, lark: str, param: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, grammar: Grammar) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        if not vocabulary.can_stop:
+        lark, param = grammar
+        if not vocabulary.stop_tokens:
             raise RequestError(f"{param} needs a model that has a stop token, and this one has none.", param)
-        self._vocabulary, self._param, limits = vocabulary, param, LLParserLimits(verbose_errors=False)
+        self._vocabulary = vocabulary
+        self._param = param
+        limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(vocabulary.inner, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         self._check()
         if warnings := self._matcher.get_grammar_warnings():  # of a part that it would not enforce
@@ -122,7 +138,7 @@ class GrammarMatcher:
         self.first_bitmask = self.bitmask()
 
     def bitmask(self) -> bytes:
-        """A bit for each token that may come next."""
+        """Returns a bit for each token that may come next."""
         bits = self._matcher.compute_bitmask()
         self._check()
         if not unpack_mask(bits, self._vocabulary.size).any():
@@ -142,7 +158,6 @@ class GrammarMatcher:
         self._check()
 
     def take_text(self, text: str, markup: str = "") -> bool:
-        """Begins again, with `markup` and then `text`, if it can. Special tokens count as such in `markup` alone."""
         inner = self._vocabulary.inner
         tokens = inner.tokenize_str(markup, parse_special=True) if markup else []
         tokens += inner.tokenize_str(text) if text else []
@@ -151,6 +166,10 @@ class GrammarMatcher:
 
     def violation(self, schema: str, text: str) -> str:
         return violation(schema, text)
+
+    def open(self, aborted: Callable[[], bool]) -> None: ...
+
+    def close(self) -> None: ...
 
     def take_forced(self) -> None:
         """Passes the text that every answer must have from here, and checks that something can follow it."""

@@ -17,46 +17,50 @@ class TokenConstraint(Protocol):
     """One answer's way through a grammar."""
 
     def allowed(self) -> Array:
-        """A mask of the tokens that may come next."""
+        """Returns a mask of the tokens that may come next."""
 
     def forced_tokens(self) -> list[int]:
-        """The first few tokens of the text that every answer must have from here."""
+        """Returns the first few tokens of the text that every answer must have from here."""
 
     def take(self, token: int) -> None: ...
 
     def take_text(self, text: str, markup: str = "") -> bool:
-        """Begins again, with `markup` and then `text`. If it cannot, it is of no use until it begins again."""
+        """Begins again, with `markup` and then `text`. Special tokens count as such in `markup` alone.
+
+        If it returns False, it is of no use until it begins again.
+        """
 
 
 class LogitsProcessor(Sampler):
     """Applies penalties, biases and a grammar's mask, and then samples.
 
-    While it has nothing to apply, tokens are drawn on the GPU as a plain sampler's are.
+    While it has nothing to apply, tokens are sampled on the GPU as a plain sampler's are.
     """
 
     def __init__(
         self,
-        request: SamplingOptions,
+        options: SamplingOptions,
         prompt: Sequence[int],
         vocabulary: int,
         top_logprobs: int | None,
         stop_tokens: Collection[int] = (),
     ) -> None:
         """`stop_tokens` are the model's own."""
-        seed = None if request.seed is None else request.seed % 2**64
-        super().__init__(request.temperature, max(request.top_k, 0), max(request.top_p, 1e-9), seed)
-        self._request, self._top_logprobs = request, top_logprobs
-        self._biased = np.array(list(map(int, request.logit_bias)), np.int64)
-        self._biases = np.array(list(request.logit_bias.values()), np.float32)
+        seed = None if options.seed is None else options.seed % 2**64
+        super().__init__(options.temperature, max(options.top_k, 0), max(options.top_p, 1e-9), seed)
+        self._options = options
+        self._top_logprobs = top_logprobs
+        self._biased = np.array(list(map(int, options.logit_bias)), np.int64)
+        self._biases = np.array(list(options.logit_bias.values()), np.float32)
         if (self._biased >= vocabulary).any():
             raise RequestError(f"logit_bias names a token past the last, {vocabulary - 1}.", "logit_bias")
-        if max(request.stop_token_ids, default=0) >= vocabulary:
+        if max(options.stop_token_ids, default=0) >= vocabulary:
             raise RequestError(f"stop_token_ids names a token past the last, {vocabulary - 1}.", "stop_token_ids")
-        self._own_stops = set(stop_tokens)
-        self._stops = set(request.stop_token_ids) | (set() if request.ignore_eos else self._own_stops)
+        self.own_stops = set(stop_tokens)
+        self._stops = set(options.stop_token_ids) | (set() if options.ignore_eos else self.own_stops)
         self._counts: dict[int, int] = {}  # of the answer's tokens
         self._in_prompt = np.unique(prompt)
-        self._least_length = len(prompt) + request.min_tokens
+        self._least_length = len(prompt) + options.min_tokens
         self._tokens = list(prompt)  # and then those of the answer that were chosen here
         self.constraint: TokenConstraint | None = None
         self.forced = deque[int]()  # the next tokens, whatever the model would choose
@@ -64,15 +68,15 @@ class LogitsProcessor(Sampler):
 
     @property
     def needs_logits(self) -> bool:
-        trims = self._request.min_p and self._temperature
+        trims = self._options.min_p and self._temperature
         return bool(trims or self.forced or self.in_place_of_stop) or self.needs_whole_head
 
     @property
     def needs_whole_head(self) -> bool:
-        request = self._request
-        penalized = request.frequency_penalty or request.presence_penalty or request.repetition_penalty != 1
+        options = self._options
+        penalized = options.frequency_penalty or options.presence_penalty or options.repetition_penalty != 1
         masked = self.constraint or self._too_short
-        return bool(penalized or request.logit_bias or masked or self._top_logprobs is not None)
+        return bool(penalized or options.logit_bias or masked or self._top_logprobs is not None)
 
     @property
     def _too_short(self) -> bool:
@@ -80,12 +84,12 @@ class LogitsProcessor(Sampler):
 
     @property
     def min_tokens(self) -> int:
-        return self._request.min_tokens
+        return self._options.min_tokens
 
     def stops_at(self, token: int) -> bool:
-        """An answer that must follow a grammar ends where that does, whatever `ignore_eos` and `stop_token_ids` say."""
+        """Whether the token ends the answer. Under a grammar, `ignore_eos` and `stop_token_ids` have no say."""
         is_held = self.constraint is not None or self.in_place_of_stop is not None
-        return token in (self._own_stops if is_held else self._stops)
+        return token in (self.own_stops if is_held else self._stops)
 
     def certain_tokens(self) -> Sequence[int]:
         return list(self.forced) or (self.constraint.forced_tokens() if self.constraint else ())
@@ -96,7 +100,7 @@ class LogitsProcessor(Sampler):
             return self._choose(logits, peak)
 
     def _choose(self, logits: Array, peak: float) -> int:
-        token = self.forced.popleft() if self.forced else self._drawn(self._shaped(logits.copy()))
+        token = self.forced.popleft() if self.forced else self._sample(self._shaped(logits.copy()))
         if self.in_place_of_stop and token in self.in_place_of_stop[0]:
             self.forced.extend(self.in_place_of_stop[1])
             token = self.forced.popleft()
@@ -110,26 +114,29 @@ class LogitsProcessor(Sampler):
             self.latest = Logprob(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
         return token
 
-    def _drawn(self, logits: Array) -> int:
-        logits = np.where(self.constraint.allowed(), logits, -np.inf) if self.constraint else logits
+    def _sample(self, logits: Array) -> int:
+        if self.constraint:
+            logits = np.where(self.constraint.allowed(), logits, -np.inf)
         if self._too_short:
             unstopped = logits.copy()
-            unstopped[list(self._stops | self._own_stops)] = -np.inf
+            unstopped[list(self._stops | self.own_stops)] = -np.inf
             logits = unstopped if np.isfinite(unstopped.max()) else logits  # a grammar may allow nothing else
-        if self._request.min_p:
-            logits[logits < logits.max() + self._temperature * np.log(self._request.min_p)] = -np.inf
+        if self._options.min_p:
+            logits[logits < logits.max() + self._temperature * np.log(self._options.min_p)] = -np.inf
         return super().__call__(logits)
 
     def _shaped(self, logits: Array) -> Array:
-        request, written = self._request, np.fromiter(self._counts, np.int64)
-        if (penalty := request.repetition_penalty) != 1:
-            seen = np.union1d(self._in_prompt, written) if request.repeat_last_n < 0 else self._latest_tokens()
+        options = self._options
+        written = np.fromiter(self._counts, np.int64)
+        penalty = options.repetition_penalty
+        if penalty != 1:
+            seen = np.union1d(self._in_prompt, written) if options.repeat_last_n < 0 else self._latest_tokens()
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         counts = np.fromiter(self._counts.values(), np.float32)
-        logits[written] -= request.frequency_penalty * counts + request.presence_penalty
+        logits[written] -= options.frequency_penalty * counts + options.presence_penalty
         logits[self._biased] += self._biases
         return logits
 
     def _latest_tokens(self) -> Array:
-        start = max(len(self._tokens) - self._request.repeat_last_n, 0)
+        start = max(len(self._tokens) - self._options.repeat_last_n, 0)
         return np.unique(np.array(self._tokens[start:], np.int64))

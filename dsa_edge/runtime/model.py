@@ -17,13 +17,12 @@ from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Stream
 from dsa_edge.runtime.engine.drafting import Sources, choose_speculate
-from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Usage
+from dsa_edge.runtime.engine.request_state import SparsitySelection, Usage
 from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.engine.traffic_meter import TrafficMeter
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.images.parts import with_images
-from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.steering import Steering
@@ -43,9 +42,14 @@ class Model:
         speculate: str | None = None,
     ) -> None:
         speculate = choose_speculate(speculate, bundle.manifest.architecture)
-        self.manifest, self.backend, self._bundle = bundle.manifest, backend, bundle
-        self.prompts, self.sparsity, self.steering = prompts, sparsity, steering
-        meter, drafts = TrafficMeter(bundle.manifest), Sources.of(speculate, bundle.manifest.architecture)
+        self.manifest = bundle.manifest
+        self.backend = backend
+        self._bundle = bundle
+        self.prompts = prompts
+        self.sparsity = sparsity
+        self.steering = steering
+        meter = TrafficMeter(bundle.manifest)
+        drafts = Sources.of(speculate, bundle.manifest.architecture)
         self.generator = Generator(backend, parallel, steering, meter, drafts)
         self.engine = Engine(self.generator)
         weakref.finalize(self, self.engine.stop)
@@ -62,27 +66,17 @@ class Model:
         """
         self.engine.check_usable()
         options = Options.of_keywords(**keywords).with_defaults(self.manifest.sampling)
-        options.check_length(options.max_tokens)
         selection = self._select(options)
         if images is not None:
             prompt = with_images(prompt, images)
-        tokens, plan, matcher, multimodal = self.prompts.prepare(prompt, options)
-        stop_tokens = self.manifest.stop_tokens
-        logits_processor = LogitsProcessor(
-            options, tokens, self.manifest.architecture.vocabulary, options.logprobs, stop_tokens
-        )
-        decode = self.prompts.tokenizer.decoder(tokens if options.raw else ())
-        output_processor = plan.output_processor(decode, logits_processor, options.stops, matcher, stop_tokens)
-        request = Request(tokens, options.max_tokens, logits_processor, output_processor, selection, images=multimodal)
-        request.priority = options.priority
-        request.reuse = options.reuse_cache
+        request = self.prompts.prepare(prompt, options, selection)
         if cancel:
             request.cancel_asked = cancel.is_set
         self.usage = request.usage
         return Stream(request, self.engine, keywords.get("schema"), self)
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:
-        """The whole answer. It takes the options of `stream`."""
+        """Returns the whole answer. It takes the options of `stream`."""
         return self.stream(prompt, **options).finish()
 
     def cancel(self) -> None:
@@ -97,20 +91,22 @@ class Model:
 
     def _select(self, options: Options) -> SparsitySelection:
         """Chooses an answer's sparsity. A `mode` is a floor, and an empty `profile` is the bundle's calibration."""
-        usual, manifest = self.sparsity, self.manifest
-        mode = options.mode
-        profile = options.profile
-        segments = {"thought": options.thought_mode, "call": options.call_mode if options.tools else None}
-        if profile and profile not in self._profiles:
+        if options.profile and options.profile not in self._profiles:
             known = ", ".join(self._profiles) or "none"
-            raise DsaEdgeError(f"There is no profile {profile!r}. The bundle has: {known}.")
-        chosen = usual.profile if profile is None else self._profiles.get(profile) if profile else None
-        of_mode = partial(manifest.sparsity, profile=chosen)
-        if mode is not None or profile is not None:
-            usual = of_mode("dense", usual.rate).routed_as(usual) if mode is None else of_mode(mode)
-        own = {segment: of_mode(name) for segment, name in segments.items() if name is not None}
-        rungs = None if profile is None else manifest.ladder_under(profile=chosen)
-        return SparsitySelection(usual, rungs if mode is None else (), None, own)
+            raise DsaEdgeError(f"There is no profile {options.profile!r}. The bundle has: {known}.")
+        sparsity = self.sparsity
+        profile = sparsity.profile
+        rungs = None
+        if options.profile is not None:
+            profile = self._profiles[options.profile] if options.profile else None
+            sparsity = self.manifest.sparsity("dense", sparsity.rate, profile=profile).routed_as(sparsity)
+            rungs = self.manifest.ladder_under(profile=profile)
+        of_mode = partial(self.manifest.sparsity, profile=profile)
+        modes = {"reasoning": options.thought_mode, "call": options.call_mode if options.tools else None}
+        segments = {segment: of_mode(mode) for segment, mode in modes.items() if mode is not None}
+        if options.mode is not None:
+            return SparsitySelection(of_mode(options.mode), (), segments=segments)
+        return SparsitySelection(sparsity, rungs, segments=segments)
 
     def close(self) -> None:
         """Releases the back end's memory, and leaves the board as it was found. A signal handler may call it."""
@@ -149,15 +145,16 @@ def load(
     parallel: int = 1,
     speculate: str | None = None,
 ) -> Model:
-    """Verify a bundle and start it. `rate` and `attention_budget` override the mode, by default the bundle's.
+    """Verifies a bundle and starts it. `rate` and `attention_budget` override the mode, by default the bundle's.
 
     It refuses a model that would leave less than `reserve_memory` bytes free. `power` names a
     policy, which governs the board until the model is closed. `cache` is "fp16" or "int8", in place of the
     bundle's own type. `parallel` answers are written at once, and `conversations` prompts stay cached, by default as
-    many. `speculate` says where a step gets the guessed tokens that it checks: "auto", "off", "lookup" or "draft".
+    many. `speculate` says where a step gets its draft tokens: "auto", "off", "lookup" or "draft".
     """
     opened = open_bundle(bundle, cache)
-    sparsity, prompts = choose_sparsity(opened, mode, rate, attention_budget, profile), Prompts(opened, context)
+    sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
+    prompts = Prompts(opened, context)
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     slots = parallel if conversations is None else conversations
     return start(opened, prompts, sparsity, backend, reserve_memory, settings, slots, parallel, speculate)

@@ -26,8 +26,8 @@ MAX_TOP_LOGPROBS = 20
 _MOST_PRIORITY = 2**31
 _MAX_BIASES = 1024
 _MAX_STOP_TOKENS = 1024
-# The most tokens that a thought may have, by `reasoning_effort`.
-THOUGHT_BUDGETS = {"none": 0, "minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384, "max": 65536}
+# The most tokens that the reasoning may have, by `reasoning_effort`.
+REASONING_BUDGETS = {"none": 0, "minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384, "max": 65536}
 
 Json = dict[str, Any]
 Schema = Json | type[BaseModel]
@@ -40,22 +40,30 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Detail = Literal["auto", "low", "high", "original"]  # of an image. All but "low" are the checkpoint's own setting
 Channels = Literal["RGB", "RGBA", "RGBX", "BGR", "BGRA", "BGRX"]  # X is padding
+Body = TypeVar("Body", bound="StrictBody")
 
 
 class StrictBody(BaseModel):
-    """As in OpenAI's API, null means the default."""
+    """A JSON object that refuses unknown keys. As in OpenAI's API, null means the default."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
-        """It also keeps no more unknown keys than the first, since pydantic would report every one."""
+        """Drops nulls, and all unknown keys but the first, since pydantic would report every one."""
         if not isinstance(data, dict):
             return data
-        known, given = _keys_of(cls), without_nulls(data)
+        known = _keys_of(cls)
+        given = without_nulls(data)
         unknown = next((key for key in given if key not in known), None)
         return {key: value for key, value in given.items() if key in known or key == unknown}
+
+    @classmethod
+    def shared_with(cls: type[Body], other: "StrictBody", **values: Any) -> Body:
+        """Makes one from the fields of the same name that `other` was given, and `values`. It validates nothing."""
+        shared = {name: getattr(other, name) for name in other.model_fields_set & cls.model_fields.keys()}
+        return cls.model_construct(**shared | values)
 
 
 @cache
@@ -89,7 +97,7 @@ class Tool(StrictBody):
 
     @property
     def as_sent(self) -> Json:
-        """With its keys in the client's order, since a template may print it whole."""
+        """The tool with its keys in the client's order, since a template may print it whole."""
         return self._sent or self.model_dump(exclude_none=True)
 
 
@@ -108,7 +116,7 @@ class ToolSubset(StrictBody):
 
 
 class AllowedTools(StrictBody):
-    """The prompt tells of every tool, so that it stays cached, but only these can be called."""
+    """The tools that may be called. The prompt still tells of all, so that it stays cached."""
 
     type: Literal["allowed_tools"]
     allowed_tools: ToolSubset
@@ -122,7 +130,7 @@ class JsonSchema(StrictBody):
 
 
 def schema_format(schema: Any) -> Json:
-    """The `response_format` that holds an answer to a JSON schema."""
+    """Returns the `response_format` that holds an answer to a JSON schema."""
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
@@ -133,7 +141,7 @@ class ResponseFormat(StrictBody):
     @model_validator(mode="before")
     @classmethod
     def _with_llama_cpps_schema(cls, data: Any) -> Any:
-        """llama.cpp takes a `schema` beside the type json_object."""
+        """Takes a `schema` beside the type json_object, as llama.cpp does."""
         if isinstance(data, dict) and data.keys() == {"type", "schema"} and data["type"] == "json_object":
             return schema_format(data["schema"]) if data["schema"] else {"type": "json_object"}
         return data
@@ -143,9 +151,6 @@ class ResponseFormat(StrictBody):
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError("json_schema goes with the type json_schema")
         return self
-
-
-Sampled = TypeVar("Sampled", bound="SamplingOptions")
 
 
 class SamplingOptions(StrictBody):
@@ -159,7 +164,7 @@ class SamplingOptions(StrictBody):
     repetition_penalty: float = Field(default=1, ge=0.1, le=10)
     repeat_last_n: int = Field(default=-1, ge=-1, description="The latest tokens that it looks at. -1 is all.")
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=_MAX_BIASES
+        default={}, max_length=_MAX_BIASES
     )
     stop: Annotated[list[Stop], Field(max_length=16)] | Stop = []
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field(default=[], max_length=_MAX_STOP_TOKENS, fail_fast=True)
@@ -170,7 +175,7 @@ class SamplingOptions(StrictBody):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _few_enough(cls, biases: Any) -> Any:
-        """pydantic would check every entry before it counts them."""
+        """Counts the entries first, since pydantic would check every one before it does."""
         if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
             raise ValueError(f"it may have at most {_MAX_BIASES:,} entries")
         return biases
@@ -179,12 +184,7 @@ class SamplingOptions(StrictBody):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def check_length(self, max_tokens: int) -> None:
-        if self.min_tokens > max_tokens:
-            message = f"min_tokens is {self.min_tokens:,}, and the answer may have {max_tokens:,} tokens. Lower it."
-            raise RequestError(message, "min_tokens")
-
-    def with_defaults(self: Sampled, defaults: SamplingDefaults | None, server: Json | None = None) -> Sampled:
+    def with_defaults(self: Body, defaults: SamplingDefaults | None, server: Json | None = None) -> Body:
         """Fills what the request leaves unsaid with the server's values, or else the bundle's."""
         usual = (defaults.model_dump(exclude_none=True) if defaults else {}) | (server or {})
         values = {key: value for key, value in usual.items() if key not in self.model_fields_set}
@@ -217,24 +217,31 @@ class ChatOptions(StrictBody):
 
 
 def _as_count(logprobs: Any) -> Any:
-    """True asks for each token's own logprob and no others, and False for none."""
-    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+    """Takes True for each token's own logprob and no others, and False for none."""
+    if isinstance(logprobs, bool):
+        return 0 if logprobs else None
+    return logprobs
 
 
 class Options(SamplingOptions, ChatOptions, ImageOptions):
-    """The keywords of `generate` and `stream`. Those that a request over HTTP has too have the same ranges there."""
+    """What a request is prepared from. These are Python's keywords, and an HTTP body is turned into them."""
 
     max_tokens: int = Field(default=DEFAULT_MAX_TOKENS, ge=1)
     raw: bool = False  # the prompt is text to continue
     reuse_cache: bool = False  # skip the start that the prompt shares with a cached one
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None  # of the likeliest tokens, beside each
-    priority: Priority = 0
+    priority: Priority | None = None  # lower goes first. It is 0 unless a policy's rule says
     mode: str | None = None
     profile: str | None = None
     thought_mode: str | None = None
     call_mode: str = DEFAULT_CALL_MODE
     image_detail: Detail = "auto"  # of an image that does not give its own
     image_channels: Annotated[Channels, BeforeValidator(lambda given: str(given).upper())] = "RGB"  # of an array
+
+    def check_length(self) -> None:
+        if self.min_tokens > self.max_tokens:
+            lengths = f"min_tokens is {self.min_tokens:,}, and the answer may have {self.max_tokens:,} tokens"
+            raise RequestError(f"{lengths}. Lower it.", "min_tokens")
 
     @classmethod
     def of_keywords(
@@ -266,5 +273,5 @@ class Options(SamplingOptions, ChatOptions, ImageOptions):
 
 
 def _as_tool(tool: Any) -> Any:
-    """A function alone stands for the tool that wraps it."""
+    """Wraps a bare function as a tool."""
     return {"type": "function", "function": tool} if isinstance(tool, dict) and "function" not in tool else tool

@@ -1,25 +1,59 @@
-"""From an answer's tokens to what its caller gets: a thought, text up to a stop string, and tool calls."""
+"""From an answer's tokens to what its caller gets: reasoning, text up to a stop string, and tool calls."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal
 
-from dsa_edge.runtime.chat.markup import MARK, unmarked
+from dsa_edge.runtime.chat.markup import MARK, marked, marks_of, overlap, unmarked
 from dsa_edge.runtime.chat.reasoning import ReasoningFormat, ReasoningScanner
 from dsa_edge.runtime.chat.tool_parser import CallScanner, ToolParser
 from dsa_edge.runtime.errors import InvalidCallError
 from dsa_edge.runtime.grammar import Matcher
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import Json
-from dsa_edge.runtime.stop_strings import StopStrings
 
-Segment = Literal["thought", "answer", "call"]
+Segment = Literal["reasoning", "answer", "call"]
+
+
+class StopStrings:
+    """Finds stop strings in a text. Each of the `special` tokens matches as that token, and spelled out too."""
+
+    def __init__(self, stops: Sequence[str], special: Mapping[str, int]) -> None:
+        self.marks = marks_of(special)
+        self.tokens = {token for spelling, token in special.items() if spelling in stops}  # each a whole stop string
+        self.found = False
+        # Here such a token is one surrogate, so that no stop string matches a part of its spelling.
+        longest_first = sorted(self.marks.values(), key=len, reverse=True)
+        self._surrogates = {mark: chr(ord(MARK) + number) for number, mark in enumerate(longest_first, 1)}
+        self._invisible = dict.fromkeys(map(ord, self._surrogates.values()))
+        self._stops = {*stops, *(self._folded(marked(stop, special)) for stop in stops)}
+        self._held = ""
+
+    def read(self, text: str) -> str:
+        """Returns the text that is now certain to come before any of them."""
+        held = self._held + self._folded(text)
+        starts = [held.index(stop) for stop in self._stops if stop in held]
+        self.found = bool(starts)
+        certain = min(starts, default=len(held) - max((overlap(held, stop) for stop in self._stops), default=0))
+        self._held = "" if self.found else held[certain:]
+        return held[:certain].translate(self._invisible)
+
+    def finish(self) -> str:
+        """Returns what was held back."""
+        held = self._held
+        self._held = ""
+        return held.translate(self._invisible)
+
+    def _folded(self, text: str) -> str:
+        for mark, surrogate in self._surrogates.items():
+            text = text.replace(mark, surrogate)
+        return text
 
 
 class OutputProcessor:
-    """Text that may yet turn out to begin a thought, a call or a stop string is held back.
+    """Parses an answer, and holds back text that may yet turn out to begin reasoning, a call or a stop string.
 
-    It also tells `logits_processor` when its grammar holds: never inside a thought, and not between calls.
+    It also tells `logits_processor` when its grammar holds: never inside reasoning, and not between calls.
     """
 
     def __init__(
@@ -27,40 +61,47 @@ class OutputProcessor:
         decode: Callable[[int], str],
         logits_processor: LogitsProcessor,
         stops: StopStrings,
-        calls: ToolParser | None = None,
-        matcher: Matcher | None = None,
-        thinking: ReasoningFormat | None = None,
-        stop_tokens: Collection[int] = (),
-        call_schemas: Mapping[str, str] | None = None,
+        calls: ToolParser | None,
+        matcher: Matcher | None,
+        reasoning_format: ReasoningFormat | None,
+        call_schemas: Mapping[str, str],
     ) -> None:
         """Unless `logits_processor` has it from the start, `matcher` holds only in a call that the model begins."""
-        self._decode, self._logits_processor, self._stops = decode, logits_processor, stops
+        self._decode = decode
+        self._logits_processor = logits_processor
+        self._stops = stops
         self._guided = logits_processor.constraint is not None
         self._matcher = matcher
-        self._call_schemas = call_schemas or {}
-        self._thinking, self._stop_tokens = thinking, stop_tokens
-        self._thought = ReasoningScanner(thinking) if thinking else None
+        self._call_schemas = call_schemas
+        self._format = reasoning_format
+        self._scanner = ReasoningScanner(reasoning_format) if reasoning_format else None
         self._calls = CallScanner(calls, self, self._guided) if calls else None
-        self._marks = dict(calls.syntax.marks if calls else ()) | (thinking.marks if thinking else {}) | stops.marks
+        self._marks = (
+            dict(calls.syntax.marks if calls else ())
+            | (reasoning_format.marks if reasoning_format else {})
+            | stops.marks
+        )
         self._unread = ""
         self._reasoning = ""
-        self.stopped, self.reasoning_tokens = False, 0
+        self.stopped = False
+        self.reasoning_tokens = 0
         self._tokens_read = 0
         self.tool_calls: list[Json] = []
-        self._steer_thought()
+        self._steer_reasoning()
 
     @property
     def segment(self) -> Segment:
-        """That the next token belongs to."""
-        if self._thought and self._thought.inside:
-            return "thought"
+        """The part of the answer that the next token belongs to."""
+        if self._scanner and self._scanner.inside:
+            return "reasoning"
         return "call" if self._calls and self._calls.in_call else "answer"
 
     def read(self, token: int) -> str:
-        """The text that is now certain."""
+        """Takes a token, and returns the text that is now certain."""
         self._tokens_read += 1
-        self.reasoning_tokens += self.segment == "thought"
-        if token in self._stops.tokens and self._may_stop:  # as the model's own stop tokens do, in a thought too
+        if self.segment == "reasoning":
+            self.reasoning_tokens += 1
+        if token in self._stops.tokens and self._may_stop:  # as the model's own stop tokens do, in reasoning too
             text = self.finish()
             self.stopped = True
             return text
@@ -70,13 +111,14 @@ class OutputProcessor:
         return self._scan(last=False)
 
     def finish(self) -> str:
-        """What was still held."""
+        """Returns what was still held back."""
         text = "" if self.stopped else self._scan(last=True)
         return text + self._stops.finish()
 
     def take_reasoning(self) -> str:
-        """The thought's text that has become certain since this was last called."""
-        reasoning, self._reasoning = self._reasoning, ""
+        """Returns the reasoning that has become certain since this was last called."""
+        reasoning = self._reasoning
+        self._reasoning = ""
         return reasoning
 
     def hold(self, head: str, text: str) -> bool:
@@ -87,7 +129,7 @@ class OutputProcessor:
         self._logits_processor.constraint = None
 
     def _scan(self, last: bool) -> str:
-        text = self._after_thought(self._unread, last)
+        text = self._after_reasoning(self._unread, last)
         self._unread = ""
         certain = ""
         found = self._calls.read(text, last) if self._calls else [text]
@@ -103,7 +145,7 @@ class OutputProcessor:
         return certain
 
     def _checked(self, call: Json) -> Json:
-        """The call, if it follows its tool's whole schema, of which the grammar may have held only a part."""
+        """Returns the call if it follows its tool's whole schema, of which the grammar may have held only a part."""
         assert self._matcher
         function = call["function"]
         name = function["name"]
@@ -112,30 +154,36 @@ class OutputProcessor:
             raise InvalidCallError(message, "tools", "invalid_tool_call")
         return call
 
-    def _after_thought(self, text: str, last: bool) -> str:
-        if not (self._thought and self._thinking):
+    def _after_reasoning(self, text: str, last: bool) -> str:
+        if not (self._scanner and self._format):
             return text
-        was_closed = self._thought.closed
-        reasoning, text = self._thought.read(text, last)
+        was_closed = self._scanner.closed
+        reasoning, text = self._scanner.read(text, last)
         self._reasoning += unmarked(reasoning, self._marks.values())
-        self._steer_thought()
-        resumes = self._guided and self._thought.closed and not was_closed
-        # The token that closed the thought was free, so what else it wrote may not fit the grammar.
-        if resumes and (MARK in text or not self.hold(self._thinking.opening, text)):
-            self.hold(self._thinking.opening, text := "")
+        self._steer_reasoning()
+        resumes = self._guided and self._scanner.closed and not was_closed
+        # The token that closed the reasoning was free, so what else it wrote may not fit the grammar.
+        if resumes and (MARK in text or not self.hold(self._format.opening, text)):
+            text = ""
+            self.hold(self._format.opening, text)
         return text
 
-    def _steer_thought(self) -> None:
-        thinking, logits_processor = self._thinking, self._logits_processor
+    def _steer_reasoning(self) -> None:
+        reasoning_format = self._format
+        logits_processor = self._logits_processor
         logits_processor.in_place_of_stop = None
-        if not (thinking and self._thought and self._thought.inside):
+        if not (reasoning_format and self._scanner and self._scanner.inside):
             logits_processor.forced.clear()
             return
         self.let_go()
         if self._guided:  # an answer that ended here would not follow its grammar
-            logits_processor.in_place_of_stop = self._stop_tokens, thinking.closing_tokens
-        if thinking.budget is not None and self.reasoning_tokens >= thinking.budget and not logits_processor.forced:
-            logits_processor.forced.extend(thinking.closing_tokens)
+            logits_processor.in_place_of_stop = logits_processor.own_stops, reasoning_format.closing_tokens
+        if (
+            reasoning_format.budget is not None
+            and self.reasoning_tokens >= reasoning_format.budget
+            and not logits_processor.forced
+        ):
+            logits_processor.forced.extend(reasoning_format.closing_tokens)
 
     @property
     def _may_stop(self) -> bool:

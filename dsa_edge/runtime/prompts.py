@@ -1,38 +1,43 @@
-"""A bundle's prompts as tokens, checked against the context. No back end is needed for that."""
+"""Prepares a request, for Python and the daemon alike. No back end is needed for that.
 
-from collections.abc import Mapping
+`Preprocessor.preprocess` renders and tokenizes a prompt, and plans its answer. `Prompts.make_request` then reads its
+images and compiles its grammar. Python does both in process, and the daemon has workers do what a client can make slow.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from dsa_edge.backends.memory import MIN_CONTEXT
-from dsa_edge.bundle.store import Bundle
+from dsa_edge.bundle.store import Bundle, TextAssets
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.runtime.answer_plan import RELAXED_GRAMMARS, AnswerPlan, GrammarSource
+from dsa_edge.ops.step import Sparsity
+from dsa_edge.runtime.answer_plan import AnswerPlan
 from dsa_edge.runtime.chat.history import ChatEncoder
-from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection
+from dsa_edge.runtime.errors import RequestError
+from dsa_edge.runtime.grammar import Grammar, GrammarMatcher, Matcher, Vocabulary
 from dsa_edge.runtime.images.parts import question_of, take_images
-from dsa_edge.runtime.images.prompt import ImagePrompt
-from dsa_edge.runtime.images.reader import NO_IMAGES, ImageReader, Shown
-from dsa_edge.runtime.options import ChatOptions, Options
+from dsa_edge.runtime.images.reader import NO_IMAGES, ImageReader, Run, Shown
+from dsa_edge.runtime.logits_processors import LogitsProcessor
+from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.template import Messages
-from dsa_edge.runtime.tokenizer import IMAGE, Spliced, Tokenizer
+from dsa_edge.runtime.tokenizer import Tokenizer, TooManyTokensError
 
 DEFAULT_CONTEXT = 4096
+_RELAXED_GRAMMARS = 16  # that are remembered
 _CHAT_ONLY = ("tools", "reasoning_effort", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_EMPTY = "The prompt is empty. Give some text."
+_DENSE = SparsitySelection(Sparsity())
 
 Prompt: TypeAlias = str | Messages
-
-
-class PreparedPrompt(NamedTuple):
-    tokens: list[int]
-    plan: AnswerPlan  # what its answer is held to
-    matcher: GrammarMatcher | None
-    images: ImagePrompt | None
+Result = TypeVar("Result")
 
 
 def check_context(context: int | None, limit: int) -> int:
-    """The context asked for, or the default one."""
+    """Returns the context that was asked for, or the default one."""
     if context is None:
         return min(DEFAULT_CONTEXT, limit)
     if not MIN_CONTEXT <= context <= limit:
@@ -42,77 +47,210 @@ def check_context(context: int | None, limit: int) -> int:
     return context
 
 
-class Prompts:
-    def __init__(self, bundle: Bundle, context: int | None = None) -> None:
-        self._limit = limit = bundle.manifest.architecture.max_context
-        self.context = check_context(context, limit)
-        self.tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-        self._vocabulary = Vocabulary(bundle)
-        self._relaxed = Recent[GrammarSource](RELAXED_GRAMMARS)
-        self.images = ImageReader(bundle, self.tokenizer, self.context) if bundle.manifest.architecture.vision else None
-        self.max_characters = self.context * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
+class Preprocessed(NamedTuple):
+    tokens: list[int]  # with one for each image
+    shown: Shown | None
+    plan: AnswerPlan
+
+
+class Preprocessor:
+    """The part of the preparation that needs no weights, so that a worker process can hold it."""
+
+    def __init__(
+        self,
+        text: TextAssets,
+        template_tokens: Mapping[str, str],
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        context: int,
+    ) -> None:
+        self.tokenizer = Tokenizer(text, template_tokens)
+        self.architecture = architecture
+        self.vocabulary = vocabulary
+        self.context = context
+        self.max_characters = context * self.tokenizer.longest_token  # more cannot fit, so is not tokenized
 
     @cached_property
-    def _encoder(self) -> ChatEncoder:
+    def encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer)
 
-    def prepare(self, prompt: Prompt, options: Options) -> PreparedPrompt:
-        """A program trusts its own schemas and images, so no worker is used."""
-        raw = options.raw
-        if raw and (chat_only := [name for name, value in options if name in _CHAT_ONLY and value]):
-            raise DsaEdgeError(f"{chat_only[0]} goes through the chat template, which a raw prompt skips. Drop one.")
-        (tokens, images), plan = self._encode(prompt, raw, options), AnswerPlan.of_text(options)
-        plan = plan.stopping_at(options.stops, self.tokenizer)
-        if not raw:
-            plan = plan.in_chat(options, self._encoder, tokens, min(options.max_tokens, self.context - len(tokens)))
-        if (grammar := plan.grammar(self._vocabulary)) is None:
-            return PreparedPrompt(tokens, plan, None, images)
-        relax = partial(AnswerPlan.relaxed_grammar, vocabulary=self._vocabulary)
-        matcher = plan.compiled(grammar, partial(GrammarMatcher, self._vocabulary), relax, self._relaxed)
-        return PreparedPrompt(tokens, plan, matcher, images)
+    def preprocess(self, prompt: Any, options: Options, limit: int | None = None) -> Preprocessed:
+        """Tokenizes a prompt, checks its length, and plans its answer. The arguments are those of `tokenize`."""
+        options.check_length()
+        tokens, shown = self.tokenize(prompt, options, limit)
+        if not tokens:
+            raise RequestError(_EMPTY, _param(options))
+        if len(tokens) > self.context:
+            raise self._too_long(options, len(tokens))
+        plan = AnswerPlan.of_text(options)
+        if not options.raw:
+            plan = plan.in_chat(options, self.encoder, tokens)
+        plan.check_stops(options, self.tokenizer)
+        return Preprocessed(tokens, shown, plan)
 
-    def encode(self, prompt: Prompt, raw: bool = False, options: ChatOptions | None = None) -> list[int]:
-        """A string is one message from the user or, with `raw`, the text to continue."""
-        return self._encode(prompt, raw, Options.model_construct(**dict(options or ())))[0]
+    def tokenize(self, prompt: Any, options: Options, limit: int | None = None) -> tuple[list[int], Shown | None]:
+        """Returns the tokens and images of messages, or of a raw prompt's text or tokens.
 
-    def _encode(self, prompt: Prompt, raw: bool, options: Options) -> tuple[list[int], ImagePrompt | None]:
-        if raw and not isinstance(prompt, str):
+        A prompt with far more tokens than `limit` is refused before they are all counted.
+        """
+        try:
+            if not options.raw:
+                return self._tokenize_chat(prompt, options, limit)
+            if not isinstance(prompt, str):
+                if not all(0 <= token < self.vocabulary.size for token in prompt):
+                    raise RequestError(f"The prompt has a token outside 0 to {self.vocabulary.size - 1}.", "prompt")
+                return prompt, None
+            if len(prompt) > self.max_characters:
+                raise TooManyTokensError
+            return self.tokenizer.encode_raw(prompt, limit), None
+        except TooManyTokensError as error:
+            raise self._too_long(options) from error
+
+    def grammar(self, plan: AnswerPlan) -> Grammar:
+        return plan.grammar(self.vocabulary)
+
+    def relaxed_grammar(self, plan: AnswerPlan) -> Grammar:
+        return plan.relaxed_grammar(self.vocabulary)
+
+    def _tokenize_chat(self, given: Messages, options: Options, limit: int | None) -> tuple[list[int], Shown | None]:
+        try:
+            messages, images = take_images(given, options.image_detail, options.image_bits, options.image_channels)
+        except DsaEdgeError as error:
+            raise RequestError(str(error), "messages", "invalid_image") from error
+        if images and not self.architecture.vision:
+            raise RequestError(NO_IMAGES, "messages", "unsupported_parameter")
+        try:
+            tokens = self.encoder.encode(messages, options, limit)
+        except (RequestError, TooManyTokensError):
+            raise
+        except (DsaEdgeError, RecursionError) as error:
+            raise RequestError(str(error), "messages", "template_error") from error
+        return tokens, Shown(images, question_of(messages)) if images else None
+
+    def _too_long(self, options: Options, count: int | None = None) -> RequestError:
+        message = f"The prompt is far longer than the context of {self.context:,} tokens. Shorten it."
+        if count:
+            limit = self.architecture.max_context
+            fix = f", or use --context {count} or more" if count <= limit else ""
+            message = (
+                f"The prompt has {count:,} tokens, and the context holds {self.context:,}. "
+                f"Shorten it{fix} (the model's limit is {limit:,})."
+            )
+        return RequestError(message, _param(options), "context_length_exceeded")
+
+
+class Executor(Protocol):
+    """Runs the work whose cost a prompt's author controls."""
+
+    @property
+    def decode_image(self) -> Run | None: ...
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls a function with a `Preprocessor`, and then those arguments."""
+
+    def compile(self, grammar: Grammar) -> Matcher: ...
+
+
+class _InProcess(NamedTuple):
+    """The executor of a program, which trusts its own schemas and images."""
+
+    preprocessor: Preprocessor
+    decode_image: None = None
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return function(self.preprocessor, *arguments)
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        return GrammarMatcher(self.preprocessor.vocabulary, grammar)
+
+
+class Prompts(Preprocessor):
+    """Makes the engine's requests of a bundle's prompts."""
+
+    def __init__(self, bundle: Bundle, context: int | None = None) -> None:
+        architecture = bundle.manifest.architecture
+        context = check_context(context, architecture.max_context)
+        super().__init__(bundle.text, bundle.manifest.template_tokens, architecture, Vocabulary(bundle), context)
+        self.images = ImageReader(bundle, self.tokenizer, context) if architecture.vision else None
+        self._relaxed = Recent[Grammar](_RELAXED_GRAMMARS)
+
+    def prepare(self, prompt: Prompt, options: Options, selection: SparsitySelection = _DENSE) -> Request:
+        """Prepares a program's request in process. A string is a user's message or, with `raw`, text to continue."""
+        preprocessed = self.preprocess(self._checked(prompt, options), options)
+        return self.make_request(preprocessed, options, selection, _InProcess(self))
+
+    def encode(self, prompt: Prompt, raw: bool = False, options: Options | None = None) -> list[int]:
+        """Returns a prompt's tokens, with one for each image."""
+        options = (options or Options()).model_copy(update={"raw": raw})
+        return self.preprocess(self._checked(prompt, options), options).tokens
+
+    def make_request(
+        self, preprocessed: Preprocessed, options: Options, selection: SparsitySelection, executor: Executor
+    ) -> Request:
+        """Reads a prompt's images, compiles its grammar, and builds its processors."""
+        tokens, shown, plan = preprocessed
+        images = None
+        if shown and self.images:
+            rate = options.image_rate or 1
+            images = self.images.prompt(tokens, shown, rate, options.image_tolerance, executor.decode_image)
+            tokens = images.longest
+        logits_processor = LogitsProcessor(
+            options, tokens, self.vocabulary.size, options.logprobs, self.vocabulary.stop_tokens
+        )
+        matcher = None
+        if plan.has_grammar:
+            grammar = executor.call(Preprocessor.grammar, plan)
+            relax = partial(executor.call, Preprocessor.relaxed_grammar, plan)
+            matcher = plan.compiled(grammar, executor.compile, relax, self._relaxed)
+        continues = options.raw or options.continue_final_message  # the first token's spacing then depends on them
+        decode = self.tokenizer.decoder(tokens if continues else ())
+        room = min(options.max_tokens, self.context - len(tokens))
+        stops = plan.stop_strings(options, self.tokenizer)
+        return Request(
+            tokens,
+            options.max_tokens,
+            logits_processor,
+            plan.output_processor(decode, logits_processor, stops, matcher, room),
+            selection,
+            priority=options.priority or 0,
+            reuse=options.reuse_cache,
+            images=images,
+            matcher=matcher,
+        )
+
+    def _checked(self, prompt: Prompt, options: Options) -> Prompt:
+        """Checks a program's prompt, which no body's schema has. Returns it as messages, or as text if it is raw."""
+        for name in _CHAT_ONLY:
+            if options.raw and getattr(options, name):
+                raise DsaEdgeError(f"{name} goes through the chat template, which a raw prompt skips. Drop one.")
+        if options.raw and not isinstance(prompt, str):
             raise DsaEdgeError("A raw prompt is a string. Drop raw=True, or --raw, to send messages or images.")
-        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages, images = take_images(given, options.image_detail, options.image_bits, options.image_channels)
-        if images and not self.images:
-            raise DsaEdgeError(NO_IMAGES)
+        messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if not all(map(_is_message, messages)):
             raise DsaEdgeError("A message is malformed. Give each a 'role' and a 'content', both strings.")
-        characters = sum(_characters(message.get("content") or "") for message in messages)
+        characters = _characters([message.get("content") or "" for message in messages])
         if characters == 0:
-            raise DsaEdgeError("The prompt is empty. Give some text.")
+            raise DsaEdgeError(_EMPTY)
         if characters > self.max_characters:
-            raise DsaEdgeError(f"The prompt is far longer than the context of {self.context:,} tokens. Shorten it.")
-        tokens = self.tokenizer.encode_raw(messages[0]["content"]) if raw else self._encoder.encode(messages, options)
-        if not tokens:
-            raise DsaEdgeError("The prompt has no tokens. Give some text.")
-        if len(tokens) > self.context:
-            fix = f", or use --context {len(tokens)} or more" if len(tokens) <= self._limit else ""
-            raise DsaEdgeError(
-                f"The prompt has {len(tokens):,} tokens, and the context holds {self.context:,}. "
-                f"Shorten it{fix} (the model's limit is {self._limit:,})."
-            )
-        if not (images and self.images):
-            return tokens, None
-        shown = Shown(images, question_of(messages))
-        image_prompt = self.images.prompt(tokens, shown, options.image_rate or 1, options.image_tolerance)
-        return image_prompt.longest, image_prompt
+            raise self._too_long(options)
+        return prompt if options.raw else messages
 
 
-def _characters(content: str | Spliced) -> int:
-    return len(content) if isinstance(content, str) else sum(1 if piece is IMAGE else len(piece) for piece in content)
+def _param(options: Options) -> str:
+    return "prompt" if options.raw else "messages"
+
+
+def _characters(content: Any) -> int:
+    """Counts the characters of a text, a part or a list of those. An image counts as one."""
+    if isinstance(content, list):
+        return sum(map(_characters, content))
+    text = content.get("text") if isinstance(content, Mapping) else content
+    return len(text) if isinstance(text, str) else 1
 
 
 def _is_message(message: Any) -> bool:
-    """A turn of tool calls needs no text."""
+    """Whether it has a role and text. A turn of tool calls needs no text."""
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         return False
-    return isinstance(message.get("content"), str | Spliced) or (
-        message.get("content") is None and "tool_calls" in message
-    )
+    content = message.get("content")
+    return isinstance(content, str | list) or (content is None and "tool_calls" in message)

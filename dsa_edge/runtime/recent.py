@@ -36,3 +36,8 @@ class Recent(Generic[Value]):
             while self._total > self._most and len(self._values) > 1:
                 self._total -= self._size(self._values.popitem(last=False)[1])
         return value
+
+    def drop(self, unwanted: Callable[[Value], bool]) -> None:
+        with self._lock:
+            for key in [key for key, value in self._values.items() if unwanted(value)]:
+                self._total -= self._size(self._values.pop(key))

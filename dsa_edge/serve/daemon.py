@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -29,17 +31,17 @@ from dsa_edge.runtime.options import Detail, Json
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen
+from dsa_edge.serve.intake import Intake
 from dsa_edge.serve.model_manager import ModelManager
-from dsa_edge.serve.monitoring.health import stalled_threads
+from dsa_edge.serve.monitoring.health import notify_systemd, stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog
 from dsa_edge.serve.monitoring.metrics import Metrics
-from dsa_edge.serve.monitoring.systemd import Systemd
 from dsa_edge.serve.protocol.requests import MAX_BYTES_WITH_IMAGES, SparsityParams
 from dsa_edge.serve.request_policy.selection import SparsitySelector
-from dsa_edge.serve.scheduling.input_processor import InputProcessor
 from dsa_edge.version import BuildInfo
 
-_TICK_S, _LAST_WORDS_S = 0.1, 3
+_TICK_S = 0.1
+_LAST_WORDS_S = 3
 _LAST_RESORT_S = 15  # after the drain. The unit's TimeoutStopSec is later still
 
 logger = logging.getLogger(__name__)
@@ -66,7 +68,7 @@ class ServerSettings:
     reserve: int = DEFAULT_RESERVE
     power: PowerSettings | None = None
     prepare_s: float | None = None
-    conversations: int | None = None  # None is 2 if they fit
+    conversations: int | None = None  # by default 2, if they fit
     parallel: int = 1
     speculate: str | None = None
     image_detail: Detail = "auto"  # of an image whose client gives none, or "auto"
@@ -74,7 +76,7 @@ class ServerSettings:
 
 
 class _Server(uvicorn.Server):
-    """uvicorn takes SIGTERM and SIGINT over while it runs, and raises them again afterwards."""
+    """Passes on SIGTERM and SIGINT, which uvicorn takes over while it runs, and raises again afterwards."""
 
     on_signal: Callable[[], None] | None = None
 
@@ -85,28 +87,30 @@ class _Server(uvicorn.Server):
 
 
 class Daemon:
-    """Making one checks the settings and takes the port."""
+    """The server of one bundle. Making it checks the settings and takes the port."""
 
     def __init__(self, bundle: Bundle, settings: ServerSettings) -> None:
         self._build = BuildInfo(bundle.id)
-        self._settings, prompts, metrics = settings, Prompts(bundle, settings.context), Metrics(self._build)
+        self._settings = settings
+        prompts = Prompts(bundle, settings.context)
+        metrics = Metrics(self._build)
         if prompts.images:
             prompts.images.auto_detail = settings.image_detail
         check_slots(settings.conversations, settings.parallel)
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
         selector = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
-        self._intake = InputProcessor(bundle, prompts, selector, settings.prepare_s, settings.sampling)
-        sparsity = selector.usual
-        power, name = settings.power or _watching(), settings.name or Path(bundle.manifest.source.model).name
+        self._intake = Intake(bundle, prompts, selector, settings.prepare_s, settings.sampling)
+        power = settings.power or _watching()
+        name = settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:
             self._intake.start_workers()  # first, so that the model is fitted into the memory that this leaves
             sharing = settings.conversations, settings.parallel, settings.speculate
-            return start(bundle, prompts, sparsity, settings.backend, settings.reserve, power, *sharing)
+            return start(bundle, prompts, selector.usual, settings.backend, settings.reserve, power, *sharing)
 
-        self.manager, self._log = ModelManager(open_model, settings.queue, metrics.observe), RequestLog()
-        self.manager.on_turn = metrics.observe_turn
+        self.manager = ModelManager(open_model, settings.queue, metrics)
+        self._log = RequestLog()
         hosts = [settings.host, *settings.allow_host]
         app = make_app(name, self._intake, self.manager, metrics, settings.api_key, hosts, self._log, _cap_watts(power))
         self._server = _Server(
@@ -130,9 +134,11 @@ class Daemon:
         if settings.api_key is not None and not settings.api_key.strip():
             raise DsaEdgeError("The API key is empty. Give one, or leave --api-key out.")
         listening = listen(settings.host, settings.port, bool(settings.api_key or settings.no_api_key))
-        self._hangups = list[bool]()
+        self._hung_up = False
         self._listener = Listener(listening, self._server, settings.queue + settings.parallel - 1, self._log)
-        self._reloading, self._signalled, self._stalled = threading.Lock(), False, list[str]()
+        self._reloading = threading.Lock()
+        self._signalled = False
+        self._stalled = list[str]()
         host, port = listening.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -140,7 +146,7 @@ class Daemon:
         self._server.should_exit = True
 
     def reload(self) -> "Future[bool]":
-        """On a thread of its own, so that a file that never opens holds up no request, and not the exit."""
+        """Reloads the policy and the profiles on a thread, so that a file that never opens holds nothing up."""
         reloaded = Future[bool]()
 
         def reload() -> None:
@@ -153,7 +159,7 @@ class Daemon:
         return reloaded
 
     def run(self) -> None:
-        """Until it has drained. If the model has failed it raises, so that the process is started again."""
+        """Serves until it has drained. If the model has failed it raises, so that the process is started again."""
         logger.info("Starting %s.", self._build)
         self.manager.thread.start()
         try:
@@ -171,7 +177,7 @@ class Daemon:
             raise fault if isinstance(fault, DsaEdgeError | MemoryError) else DsaEdgeError(f"The model failed: {fault}")
 
     def take_signals(self) -> None:
-        """SIGTERM and SIGINT then end the process for certain: if the drain hangs, an alarm kills it."""
+        """Makes SIGTERM and SIGINT end the process for certain: if the drain hangs, an alarm kills it."""
 
         def stop(*_: object) -> None:
             if not self._signalled:
@@ -183,7 +189,7 @@ class Daemon:
         self._server.on_signal = stop
         for kind in (signal.SIGTERM, signal.SIGINT):
             signal.signal(kind, stop)
-        signal.signal(signal.SIGHUP, lambda *_: self._hangups.append(True))  # a handler must take no lock
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_hung_up", True))  # a handler must take no lock
 
     async def _serve(self) -> None:
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
@@ -201,8 +207,12 @@ class Daemon:
         self._log.write("event loop", f"On the event loop: {cause}", logging.ERROR)
 
     async def _supervise(self, accepting: "asyncio.Future[None]") -> None:
-        """It runs on the event loop, so the watchdog starves if that is stuck too."""
-        manager, notify, announced, beats, deadline = self.manager, Systemd().notify, False, 0, None
+        """Feeds the watchdog and times the drain. It runs on the event loop, so the watchdog starves if that sticks."""
+        manager = self.manager
+        notify = partial(notify_systemd, os.environ.get("NOTIFY_SOCKET", ""))
+        announced = False
+        beats = 0
+        deadline = None
         while True:
             await asyncio.sleep(_TICK_S)
             if manager.ready and self._server.started and not announced:
@@ -225,7 +235,8 @@ class Daemon:
                 self._listener.drop_all()
 
     def _announce(self) -> None:
-        if (model := self.manager.model) and model.backend.slots <= model.generator.parallel:
+        model = self.manager.model
+        if model and model.backend.slots <= model.generator.parallel:
             logger.warning(
                 "There is no spare slot, so a request that an urgent one preempts must compute its rows again. "
                 "Raise --conversations, and lower --context if need be."
@@ -233,18 +244,19 @@ class Daemon:
         logger.info("Serving on %s", self.url)
 
     def _look_after_threads(self) -> list[str]:
-        """The chores of each tick. It returns the threads that are stuck."""
+        """Does the chores of a tick, and returns the threads that are stuck."""
         try:
             self._listener.sweep()
             self._log.summarize()
             if self.manager.ready:
                 self._intake.probe()
-            if self._hangups:
-                self._hangups.clear()
+            if self._hung_up:
+                self._hung_up = False
                 self.reload()
         except Exception as error:  # as when no thread can be started
             self._log.write("supervisor", f"A reload or a check could not begin: {error!r}", logging.ERROR)
-        if (stalled := stalled_threads(self.manager, self._intake)) != self._stalled:
+        stalled = stalled_threads(self.manager, self._intake)
+        if stalled != self._stalled:
             self._stalled = stalled
             line = f"Stuck: the {' and the '.join(stalled)}." if stalled else "Nothing is stuck any longer."
             self._log.write("health", line, logging.ERROR if stalled else logging.INFO)
@@ -252,13 +264,13 @@ class Daemon:
 
 
 def _cap_watts(power: PowerSettings | None) -> float | None:
-    """The cap on the board's total, which the page plots. A cap on chosen rails is on another sum."""
+    """Returns the cap on the board's total, which the page plots. A cap on chosen rails is on another sum."""
     policy = power.policy if power else None
     return policy.watts if isinstance(policy, Cap) and policy.rails is None else None
 
 
 def _watching() -> PowerSettings | None:
-    """On a board, joules are reported even when nothing is governed."""
+    """Returns settings that only measure, so that a board reports joules even when nothing is governed."""
     with suppress(DsaEdgeError):
         open_jetson(wait_s=0)
         return PowerSettings()

@@ -226,7 +226,7 @@ def test_cut_into_tokens_anywhere_no_call_is_invented_or_lost(bundle, models, fo
 
 def test_a_second_call_is_not_given_the_mask_of_the_first(bundle):
     model = scripted_model(rewritten(bundle, FORMS["tagged"]))
-    matcher = model.prompts.prepare("Hello", Options.of_keywords(tools=TOOLS))[2]
+    matcher = model.prompts.prepare("Hello", Options.of_keywords(tools=TOOLS)).matcher
     closing = model.prompts.tokenizer.encode_plain("}")[0]
     for name, may_close in (("lamp_test", True), ("lamp", False)):
         assert matcher.take_text(": {", f'<tool_call>{{"name":"{name}","arguments"')

@@ -138,7 +138,7 @@ def test_a_round_ends_where_a_segment_with_its_own_mode_begins(bundle, guessing,
     model = model_of(bundle, 1, speculate="lookup")
     guessing(model_of(bundle, 1).generate("Hello", **SAMPLED).usage.tokens)
     monkeypatch.setattr(
-        OutputProcessor, "segment", property(lambda _: "thought" if len(model.usage.tokens) % 3 else "answer")
+        OutputProcessor, "segment", property(lambda _: "reasoning" if len(model.usage.tokens) % 3 else "answer")
     )
     model.sparsity, model.generator.on_end = Sparsity(attention_budget=512), (ended := []).append
     assert model.generate("Hello", thought_mode="dense", **SAMPLED).usage.tokens_per_step > 1

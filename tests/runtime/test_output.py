@@ -5,7 +5,6 @@ import tokenizers
 import transformers
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model, template, tokenizer_of
@@ -83,10 +82,7 @@ def test_a_continuation_keeps_its_first_space_where_the_tokenizer_would_strip_it
     )
     prompts = Prompts(rewritten(bundle, template(), spaced))
     options = Options.of_keywords(continue_final_message=True)
-    tokens, plan, *_ = prompts.prepare(begun("It is"), options)
-    output_processor = plan.output_processor(
-        prompts.tokenizer.decoder(), LogitsProcessor(options, tokens, 999, None), [], None, []
-    )
+    output_processor = prompts.prepare(begun("It is"), options).output_processor
     assert "".join(map(output_processor.read, prompts.tokenizer.encode_plain(" so"))) == " so"
 
 

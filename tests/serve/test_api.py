@@ -129,7 +129,7 @@ def test_chat_logprobs_spell_the_answer_whole_or_streamed(served, letters):
 
 
 def test_a_reader_that_is_far_behind_gets_every_logprob(served, monkeypatch):
-    monkeypatch.setattr(streaming, "_CHUNK_PIECES", 16)
+    monkeypatch.setattr(streaming, "_CHUNK_OUTPUTS", 16)
     monkeypatch.setattr(streaming, "_GATHER_S", 60)
     options = {"logprobs": True, "top_logprobs": 20, "logit_bias": {"257": -100}, "max_tokens": 50}
     chunks = [chunk.choices[0].logprobs for chunk in served.chat(**options, stream=True)]

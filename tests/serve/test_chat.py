@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from dsa_edge.serve.scheduling.preprocess import Preprocessor
+from dsa_edge.runtime.prompts import Preprocessor
 from tests.runtime.test_calls import random_answer
 from tests.support.scripted import FORMS, SPECIAL, TOOLS, made, rewritten, scripted_daemon, scripted_model, tokenizer_of
 from tests.support.serving import hello

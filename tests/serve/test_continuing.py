@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.runtime.output_processor import OutputProcessor
-from dsa_edge.serve.protocol.stored_responses import MAX_STORED_BYTES, ResponseStore, StoredResponse
+from dsa_edge.serve.protocol.responses import MAX_STORED_BYTES, ResponseStore, StoredResponse
 from tests.support.jetson import eventually
 from tests.support.released import BUNDLE_1
 from tests.support.scripted import FORMS, rewritten, scripted_daemon
@@ -69,12 +69,12 @@ def test_a_response_that_was_not_to_be_stored_is_not_found(daemon):
 
 def test_the_store_forgets_the_least_recently_used_and_never_gives_half_a_history():
     store, third = ResponseStore(), b"x" * (MAX_STORED_BYTES // 3)
-    store.add("a", StoredResponse(None, b"1", b"2"))
-    store.add("b", StoredResponse("a", b"3", b"4"))
-    store.add("stranger", StoredResponse(None, third))
-    store.add("c", StoredResponse("stranger", b"5"))
+    store.put("a", StoredResponse(None, b"1", b"2"))
+    store.put("b", StoredResponse("a", b"3", b"4"))
+    store.put("stranger", StoredResponse(None, third))
+    store.put("c", StoredResponse("stranger", b"5"))
     assert store.history("b") == [b"1", b"2", b"3", b"4"]
-    store.add("large", StoredResponse(None, third, third))
+    store.put("large", StoredResponse(None, third, third))
     assert (store.history("b"), store.history("c")) == ([b"1", b"2", b"3", b"4"], None)
 
 
@@ -128,7 +128,7 @@ def test_a_socket_meets_the_guard_and_frees_the_model_when_it_closes():
         with served.stepping("next_token") as (_, calls), opened(served, **key) as socket:
             create(socket, input="Hi", ignore_eos=True)
             eventually(lambda: calls)
-            [job] = served.manager.jobs
+            [job] = served.manager.requests
             socket.close()
             eventually(lambda: job.cancelled)
         with opened(served, **key) as socket:

@@ -9,7 +9,7 @@ from PIL import Image
 
 import dsa_edge
 from dsa_edge.runtime.images import reader
-from dsa_edge.serve.scheduling import image_decoder
+from dsa_edge.serve import intake
 from tests.support.seeing import data_url, deep_png, picture, saved
 from tests.support.serving import CHAT, hello, serving
 
@@ -187,7 +187,7 @@ def test_it_fetches_no_address_and_opens_no_path(served, tmp_path):
 
 
 def test_an_image_that_is_too_slow_to_decode_ends_only_its_own_request(served, monkeypatch):
-    monkeypatch.setattr(image_decoder, "SECONDS_PER_MEGAPIXEL", -0.039)  # which leaves this one 0.05 s
+    monkeypatch.setattr(intake, "SECONDS_PER_MEGAPIXEL", -0.039)  # which leaves this one 0.05 s
     refused = served.post(showing(part(saved(Image.new("1", (8000, 6250))))))
     assert refused.json()["error"]["code"] in ("time_limit", "no_worker")
     assert served.post(showing(part())).status_code == 200

@@ -17,8 +17,12 @@ EXAMPLES = {"weather": ["Will it rain?", "It is sunny."], "food": ["I am hungry.
 
 def test_words_that_no_example_has_are_known_by_their_meaning(bundle):
     intents = IntentClassifier(EXAMPLES, bundle, Prompts(bundle).tokenizer)
-    assert [intents.guess(text, 0).intent for text in ("snow storm", "pizza dinner", " ")] == ["weather", "food", None]
-    assert intents.guess("snow storm", 0.9).intent is None
+    assert [intents.predict(text, 0).intent for text in ("snow storm", "pizza dinner", " ")] == [
+        "weather",
+        "food",
+        None,
+    ]
+    assert intents.predict("snow storm", 0.9).intent is None
 
 
 def test_an_encoder_is_the_mean_of_its_states(tmp_path):
@@ -35,10 +39,10 @@ def test_an_encoder_is_the_mean_of_its_states(tmp_path):
 def test_a_small_table_outlives_its_file_and_a_reload(tmp_path):
     bundle = copy_bundle(tmp_path / "bundle")
     intents = IntentClassifier(EXAMPLES, bundle, Prompts(bundle).tokenizer)
-    before = intents.guess("snow storm", 0)
+    before = intents.predict("snow storm", 0)
     (bundle.path / "weights.bin").write_bytes(b"")
     reloaded = IntentClassifier(EXAMPLES, bundle, Prompts(bundle).tokenizer)
-    assert intents.guess("snow storm", 0) == reloaded.guess("snow storm", 0) == before
+    assert intents.predict("snow storm", 0) == reloaded.predict("snow storm", 0) == before
 
 
 def test_without_its_large_table_an_intent_is_still_guessed_but_never_sure(tmp_path, caplog, monkeypatch):
@@ -47,7 +51,7 @@ def test_without_its_large_table_an_intent_is_still_guessed_but_never_sure(tmp_p
     intents = IntentClassifier(EXAMPLES, bundle, Prompts(bundle).tokenizer)
     assert intents.doubt("Will it rain?", ["weather"], 0.1) is None
     (bundle.path / "weights.bin").write_bytes(b"")
-    assert [intents.guess(text, 0).intent for text in ("snow storm", "pizza dinner")] == ["weather", "food"]
+    assert [intents.predict(text, 0).intent for text in ("snow storm", "pizza dinner")] == ["weather", "food"]
     assert "can no longer be read" in intents.doubt("Will it rain?", ["weather"], 0.1)
     assert caplog.text.count("without the bundle's embeddings") == 1
 
@@ -56,7 +60,7 @@ def test_without_its_large_table_an_intent_is_still_guessed_but_never_sure(tmp_p
 def robot():
     bundle = open_bundle(BUNDLE_1)
     policy = RequestPolicy("robot", bundle, Prompts(bundle).tokenizer, {})
-    return lambda text: (rule := policy.judge(RequestFeatures([[text]], 20, 1), 0.74).rule) and rule.mode
+    return lambda text: (rule := policy.match(RequestFeatures([[text]], 20, 1), 0.74).rule) and rule.mode
 
 
 @pytest.mark.parametrize("text", ["You're crushing me", "You\u2019re hurting me", "Stop!", "help", "I can't breathe"])

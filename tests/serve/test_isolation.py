@@ -17,12 +17,13 @@ from dsa_edge.bundle.store import TextAssets
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.output_processor import OutputProcessor
-from dsa_edge.runtime.worker_pool import WorkerPool
+from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.serve import intake
 from dsa_edge.serve.frontend.replies import ChatReply
 from dsa_edge.serve.monitoring import health
 from dsa_edge.serve.monitoring.metrics import Metrics
 from dsa_edge.serve.request_policy import selection
-from dsa_edge.serve.scheduling import input_processor
+from dsa_edge.serve.workers.pool import WorkerPool
 from tests.support import hostile
 from tests.support.hostile import as_tool, shaped
 from tests.support.jetson import eventually
@@ -168,7 +169,7 @@ def test_a_stuck_thread_fails_health_and_starves_the_watchdog(bundle, systemd, m
     monkeypatch.setattr(health, f"{thread.upper()}_STALL_S", 0.7 if thread == "engine" else 0)
     free, (owner, method) = (
         threading.Event(),
-        (OutputProcessor, "read") if thread == "engine" else (input_processor, "Request"),
+        (OutputProcessor, "read") if thread == "engine" else (Prompts, "make_request"),
     )
     real = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments, **more: free.wait() and real(*arguments, **more))
@@ -187,7 +188,7 @@ def test_a_stuck_thread_fails_health_and_starves_the_watchdog(bundle, systemd, m
 
 def test_without_workers_it_is_not_healthy_and_says_why(bundle, monkeypatch, caplog):
     monkeypatch.setattr(health, "INTAKE_STALL_S", 0)
-    monkeypatch.setattr(input_processor, "_PROBE_S", 0)
+    monkeypatch.setattr(intake, "_PROBE_S", 0)
     with serving(bundle) as served, caplog.at_level(logging.ERROR):
         broken = WorkerPool(dict)
         broken.close()

@@ -112,7 +112,7 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
             send(page)
             button(page, "Stop").click()
             expect(page.locator("#summary")).to_have_text("Stopped.")
-        expect(send(page, "x" * 300)).to_contain_text("The context holds 200 tokens")
+        expect(send(page, "x" * 300)).to_contain_text("the context holds 200")
     expect(page.locator("#state")).to_have_text("The server does not answer.")
     assert all(url.startswith(served.url) for url in fetched)
 
@@ -164,7 +164,7 @@ def test_the_page_holds_a_conversation_and_a_refused_question_is_not_lost(page, 
         page.goto(served.url)
         served.backend.wants = "<think><i>Hm</i></think><b>Rome</b>"
         expect(send(page, "<u>Italy?")).to_contain_text("35 tokens")
-        expect(send(page, "x" * 300)).to_contain_text("The context holds 200 tokens")
+        expect(send(page, "x" * 300)).to_contain_text("the context holds 200")
         expect(page.get_by_label("Prompt")).to_have_value("x" * 300)
         served.backend.wants = "Paris"
         expect(send(page, "France?")).to_contain_text("5 tokens")

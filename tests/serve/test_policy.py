@@ -9,12 +9,12 @@ import pytest
 
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.files import REQUEST_POLICIES
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.requests import SparsityParams
 from dsa_edge.serve.request_policy.policy import RequestFeatures, RequestPolicy
-from dsa_edge.serve.request_policy.rules import SHIPPED
 from dsa_edge.serve.request_policy.selection import SparsitySelector
 from tests.support.jetson import eventually
 from tests.support.released import save_plain_profile
@@ -66,7 +66,7 @@ def test_a_pattern_finds_its_own_text_whatever_its_characters(bundle, tmp_path, 
     rules = tmp_path / "rules.yaml"
     rules.write_text(f"rules: [{{name: own, when: {{patterns: '{typed}'}}}}]", "utf-8")
     policy = RequestPolicy(str(rules), bundle, Prompts(bundle).tokenizer, {})
-    assert policy.judge(RequestFeatures([[typed]], 9, 0), 1).rule.name == "own"
+    assert policy.match(RequestFeatures([[typed]], 9, 0), 1).rule.name == "own"
 
 
 def test_a_client_may_ask_for_more_but_never_for_less_than_the_floor(ruled):
@@ -227,6 +227,6 @@ def test_help_lists_the_shipped_policies_without_the_serve_extra():
     assert "one of: careful, robot." in subprocess.check_output([sys.executable, "-c", code, "policy", "-h"], text=True)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.iterdir()))
+@pytest.mark.parametrize("name", sorted(path.stem for path in REQUEST_POLICIES.iterdir()))
 def test_a_shipped_policy_runs_a_part_number_dense(bundle, command, name):
     assert json.loads(command("policy", bundle.path, name, "Find KX-20417", "--json").stdout)["rate"] == 1

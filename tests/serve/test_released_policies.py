@@ -30,7 +30,7 @@ def open_policy(name, folder):
 
 
 def judged(policy, turns, prompt_tokens, temperature):
-    verdict = policy.judge(RequestFeatures([[turn] for turn in turns], prompt_tokens, temperature), 0.74)
+    verdict = policy.match(RequestFeatures([[turn] for turn in turns], prompt_tokens, temperature), 0.74)
     rule = verdict.rule
     return [rule and rule.name, rule and policy.floor(rule), verdict.turns_ago, verdict.least_budget]
 

@@ -26,9 +26,9 @@ def post_in_turn(served, pool, *bodies):
     """Each is sent once the one before it has its place."""
     futures = []
     for body in bodies:
-        before = {*served.manager.jobs}
+        before = {*served.manager.requests}
         futures.append(pool.submit(served.post, **body))
-        eventually(lambda before=before: {*served.manager.jobs} - before or futures[-1].done())
+        eventually(lambda before=before: {*served.manager.requests} - before or futures[-1].done())
     return futures
 
 

@@ -68,7 +68,7 @@ TALK = [
 def judge():
     bundle = open_bundle(BUNDLE_1)
     policy = RequestPolicy("robot", bundle, Prompts(bundle).tokenizer, {})
-    return lambda *turns: policy.judge(RequestFeatures(turns, 20, 0), 0.74)
+    return lambda *turns: policy.match(RequestFeatures(turns, 20, 0), 0.74)
 
 
 @pytest.mark.parametrize(("texts", "priority"), [(ORDERS, -100), (CRIES, -50), (TALK, None)])
@@ -116,8 +116,8 @@ def test_an_order_to_stop_never_waits_for_a_whole_answer(first, conversations, m
             connections = [served.send(hello(**long))]
             eventually(lambda: calls)
             connections.append(served.send(hello("Emergency stop!")))
-            eventually(lambda: len(served.manager.jobs) == 2)
-            summary, stop = served.manager.jobs
+            eventually(lambda: len(served.manager.requests) == 2)
+            summary, stop = served.manager.requests
             steps.release(30)
             eventually(lambda: stop.finished)
             assert (summary.finished, stop.priority) == (False, -100)

@@ -14,9 +14,9 @@ import httpx
 import openai
 
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.runtime.worker_pool import WorkerPool
+from dsa_edge.serve import intake
 from dsa_edge.serve.daemon import Daemon, ServerSettings
-from dsa_edge.serve.scheduling import input_processor
+from dsa_edge.serve.workers.pool import WorkerPool
 from tests.support.jetson import eventually
 
 CHAT = "/v1/chat/completions"
@@ -35,7 +35,7 @@ class _SharedPool(WorkerPool):
 
 @lru_cache(maxsize=4)
 def _shared_pool(pickled):
-    return _SharedPool(pickle.loads(pickled))
+    return _SharedPool(*pickle.loads(pickled))
 
 
 class Served:
@@ -87,7 +87,7 @@ def daemon_process(bundle, *options, **popen):
 @contextmanager
 def serving(bundle, ready=True, **settings):
     usual = {"port": 0, "backend": "onnxruntime", "drain_s": 0}
-    with mock.patch.object(input_processor, "WorkerPool", lambda make_state: _shared_pool(pickle.dumps(make_state))):
+    with mock.patch.object(intake, "WorkerPool", lambda *arguments: _shared_pool(pickle.dumps(arguments))):
         daemon = Daemon(bundle, ServerSettings(**usual | settings))
 
     def run():

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.drafting import Drafter
-from dsa_edge.runtime.grammar_compiler import IsolatedMatcher
+from dsa_edge.runtime.grammar import Matcher
 from dsa_edge.runtime.images.prompt import ImagePrompt, SettledPrompt
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.output_processor import OutputProcessor
@@ -115,7 +115,7 @@ class Request:
     reuse: bool = True  # whether it may start from a cached prompt
     chunked: bool = True  # whether its prefill takes a turn for each chunk
     images: ImagePrompt | None = None  # until these are encoded, `prompt` only stands in for the tokens
-    matcher: IsolatedMatcher | None = None  # its grammar, which holds a worker while the request runs
+    matcher: Matcher | None = None  # its grammar. In the daemon, that holds a worker while the request runs
     id: str = field(default_factory=lambda: secrets.token_hex(12))  # /status shows it, so it must unlock nothing
     arrived: float = field(default_factory=time.monotonic)
 

@@ -4,9 +4,10 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Collection
+from dataclasses import asdict
 from functools import partial
 from importlib.resources import files
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
@@ -21,12 +22,14 @@ from dsa_edge.serve.frontend.middleware import GuardMiddleware
 from dsa_edge.serve.frontend.replies import ChatReply, CompletionReply, Reply
 from dsa_edge.serve.frontend.response_replies import ResponsesReply
 from dsa_edge.serve.frontend.streaming import GenerationResponse
+from dsa_edge.serve.intake import Intake, Parse
 from dsa_edge.serve.model_manager import ModelManager
-from dsa_edge.serve.monitoring.health import stalled_threads
+from dsa_edge.serve.monitoring.health import live_readings, queue_of, stalled_threads
 from dsa_edge.serve.monitoring.log import RequestLog, record_of
-from dsa_edge.serve.monitoring.metrics import Metrics, live_readings, queue_of
+from dsa_edge.serve.monitoring.metrics import Metrics
 from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, of_validation
+from dsa_edge.serve.protocol.parser import RequestParser
 from dsa_edge.serve.protocol.requests import (
     MAX_BODY_BYTES,
     MAX_BYTES_WITH_IMAGES,
@@ -36,9 +39,7 @@ from dsa_edge.serve.protocol.requests import (
     TokenizeChat,
     TokenizeText,
 )
-from dsa_edge.serve.protocol.responses import ResponsesRequest
-from dsa_edge.serve.scheduling.input_processor import InputProcessor, Preprocess
-from dsa_edge.serve.scheduling.preprocess import Preprocessor
+from dsa_edge.serve.protocol.responses import ResponseCreateEvent, ResponsesRequest
 
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
@@ -48,8 +49,6 @@ _BODIES: dict[str, Any] = {
     "/v1/responses": ResponsesRequest,
     "/tokenize": TokenizeText | TokenizeChat,
 }
-
-Body = TypeVar("Body", ChatRequest, CompletionRequest)
 
 
 async def _wish_in_headers(
@@ -67,25 +66,25 @@ InHeaders = Annotated[SparsityParams, Depends(_wish_in_headers)]
 
 def make_app(
     name: str,
-    intake: InputProcessor,
+    intake: Intake,
     manager: ModelManager,
     metrics: Metrics,
     api_key: str | None,
     hosts: Collection[str],
-    log: RequestLog | None = None,
-    cap_watts: float | None = None,
+    log: RequestLog,
+    cap_watts: float | None,
 ) -> GuardMiddleware:
     app = FastAPI(title="dsa-edge", version="v1", docs_url=None, redoc_url=None)
-    _add_api(app, name, intake, manager, metrics.build.fingerprint if metrics.build else None)
+    _add_api(app, name, intake, manager, metrics.build.fingerprint)
     _add_operations(app, name, manager, metrics, intake, cap_watts)
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
-    return GuardMiddleware(app, api_key, hosts, _BODIES, metrics.count, log, intake.reads_images)
+    return GuardMiddleware(app, api_key, hosts, _BODIES, metrics.count, log, bool(intake.image_pool))
 
 
 def _describe_bodies(openapi: Json) -> None:
-    """The routes take their bodies as bytes, since FastAPI would validate them on the event loop."""
+    """Adds the bodies' schemas. The routes take bytes, since FastAPI would validate on the event loop."""
     inputs: Any = [(path, "validation", TypeAdapter(body)) for path, body in _BODIES.items()]
     schemas, shared = TypeAdapter.json_schemas(inputs, ref_template="#/components/schemas/{model}")
     openapi["components"]["schemas"] |= shared["$defs"]
@@ -94,22 +93,24 @@ def _describe_bodies(openapi: Json) -> None:
         openapi["paths"][path]["post"]["requestBody"] = {"content": content, "required": True}
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         body = ApiError(f"{error.detail}. /openapi.json lists the routes.", status=error.status_code).body()
         return JSONResponse(body, error.status_code, error.headers)
     refusal = of_validation(error.errors()) if isinstance(error, RequestValidationError) else as_api_error(error)
-    record_of(request.scope).error = ApiError(str(refusal), refusal.param, refusal.code, refusal.status)  # no frames
+    record_of(http.scope).error = ApiError(str(refusal), refusal.param, refusal.code, refusal.status)  # no frames
     return refusal.response()
 
 
-def _add_api(app: FastAPI, name: str, intake: InputProcessor, manager: ModelManager, fingerprint: str | None) -> None:
+def _add_api(app: FastAPI, name: str, intake: Intake, manager: ModelManager, fingerprint: str) -> None:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dsa-edge"}
     card["max_model_len"] = intake.prompts.context
+    head = {"model": name, "system_fingerprint": fingerprint}
 
     async def beside(http: Request, work: Callable[[bytes, Callable[[], bool]], Any]) -> Any:
-        """`work` gets the body, and a way to ask whether the client has left."""
-        body, left = await http.body(), threading.Event()
+        """Runs `work` on a thread, with the body and a way to ask whether the client has left."""
+        body = await http.body()
+        left = threading.Event()
         leaving = asyncio.ensure_future(http.receive())  # the body has been read, so only a disconnect can come
         leaving.add_done_callback(lambda _: left.set())
         try:
@@ -117,29 +118,27 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, manager: ModelMana
         finally:
             leaving.cancel()
 
-    async def answer(
-        http: Request, wish: SparsityParams, preprocess: Preprocess, kind: Callable[..., Reply]
-    ) -> Response:
+    async def answer(http: Request, wish: SparsityParams, parse: Parse, kind: Callable[..., Reply]) -> Response:
         with manager.admission(intake.selector.sets_priorities or b'"priority"' in await http.body()) as placed:
-            request, job = await beside(http, lambda body, aborted: intake.prepare(preprocess, body, wish, aborted))
+            parsed, request = await beside(http, partial(intake.prepare, parse, wish))
             if not placed:
-                manager.make_room(job)
-            return GenerationResponse(manager, kind(request, job, name, intake.bytes_of, fingerprint))
+                manager.make_room(request)
+            return GenerationResponse(manager, kind(parsed, request, head, intake.token_bytes))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request, wish: InHeaders) -> Response:
-        return await answer(http, wish, Preprocessor.chat, ChatReply)
+        return await answer(http, wish, RequestParser.chat, ChatReply)
 
     @app.post("/v1/completions")
     async def completions(http: Request, wish: InHeaders) -> Response:
-        return await answer(http, wish, Preprocessor.completion, CompletionReply)
+        return await answer(http, wish, RequestParser.completion, CompletionReply)
 
     @app.post("/v1/responses")
     async def responses(http: Request, wish: InHeaders) -> Response:
         """A WebSocket may connect here too, and send each body as a message with the type `response.create`."""
         socket = http.scope["state"].get("socket")
-        preprocess = Preprocessor.response_event if socket else Preprocessor.responses
-        return await answer(http, wish, preprocess, partial(ResponsesReply, intake.responses, socket))
+        parse = partial(RequestParser.responses, kind=ResponseCreateEvent if socket else ResponsesRequest)
+        return await answer(http, wish, parse, partial(ResponsesReply, intake.responses, socket))
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:
@@ -159,7 +158,7 @@ def _add_api(app: FastAPI, name: str, intake: InputProcessor, manager: ModelMana
 
 
 def _add_operations(
-    app: FastAPI, name: str, manager: ModelManager, metrics: Metrics, intake: InputProcessor, cap_watts: float | None
+    app: FastAPI, name: str, manager: ModelManager, metrics: Metrics, intake: Intake, cap_watts: float | None
 ) -> None:
     def ready() -> bool:
         return manager.ready and not stalled_threads(manager, intake)
@@ -167,7 +166,8 @@ def _add_operations(
     @app.get("/health")
     async def health() -> Response:
         """200 while it can answer requests. It is 503 before and after, and while a thread that they need is stuck."""
-        stalled = {"stalled": threads} if (threads := stalled_threads(manager, intake)) else {}
+        threads = stalled_threads(manager, intake)
+        stalled = {"stalled": threads} if threads else {}
         return JSONResponse({"alive": True, "ready": ready(), **stalled}, 200 if ready() else 503)
 
     @app.get("/health/live")
@@ -184,19 +184,19 @@ def _add_operations(
         backend = f"{manager.model.backend.name} on {manager.model.backend.device}" if manager.model else None
         return {
             "model": name,
-            **metrics.versions,
+            **asdict(metrics.build),
             "backend": backend,
-            "reads_images": intake.reads_images,
+            "reads_images": bool(intake.image_pool),
             "context": intake.prompts.context,
-            "max_body_bytes": MAX_BYTES_WITH_IMAGES if intake.reads_images else MAX_BODY_BYTES,
+            "max_body_bytes": MAX_BYTES_WITH_IMAGES if intake.image_pool else MAX_BODY_BYTES,
             "cap_watts": cap_watts,
             "ready": ready(),
             **live_readings(manager),
             "requests": queue_of(manager),
         }
 
-    async def page(request: Request) -> Response:
-        file, kind = PAGE_FILES[request.scope["path"]]
+    async def page(http: Request) -> Response:
+        file, kind = PAGE_FILES[http.scope["path"]]
         return Response((files("dsa_edge.serve") / "page" / file).read_bytes(), 200, _PAGE_HEADERS, kind)
 
     for path in PAGE_FILES:

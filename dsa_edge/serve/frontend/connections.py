@@ -1,4 +1,7 @@
-"""Accepting connections, and closing those that a client holds without using them."""
+"""Accepting connections, and closing those that a client holds without using them.
+
+uvicorn has no hook for that, so its protocols are subclassed here, and pyproject.toml bounds its version.
+"""
 
 import asyncio
 import ipaddress
@@ -25,8 +28,11 @@ IDLE_TIMEOUT_S = 8  # of silence after a reply. httpx reuses a connection for 5,
 MAX_HEADER_BYTES = 32 << 10
 MAX_CONNECTIONS = 256  # beside those of the queue
 _OWN_DESCRIPTORS = 128  # kept for the workers, the GPU and the board's files
-_SPARE_DESCRIPTORS, _SHORTAGE_S = 16, 10.0  # freed when there turn out to be none, and for how long
-_BACKLOG, _BATCH, _RETRY_S = 2048, 32, 0.05
+_SPARE_DESCRIPTORS = 16  # freed when there turn out to be none
+_SHORTAGE_S = 10.0  # for how long
+_BACKLOG = 2048
+_BATCH = 32
+_RETRY_S = 0.05
 _READ_BYTES = 8 << 10  # at a time, since parsing takes the event loop for as long as the bytes last
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}  # a lost peer goes in 30 s
 
@@ -48,7 +54,9 @@ def listen(host: str, port: int, beyond_loopback: bool) -> socket.socket:
 class _Connection(H11Protocol, asyncio.BufferedProtocol):
     def __init__(self, server: uvicorn.Server, log: RequestLog) -> None:
         super().__init__(server.config, server.server_state, {})
-        self._log, self._buffer, self.since = log, bytearray(_READ_BYTES), time.monotonic()
+        self._log = log
+        self._buffer = bytearray(_READ_BYTES)
+        self.since = time.monotonic()
 
     def get_buffer(self, sizehint: int) -> bytearray:
         return self._buffer
@@ -118,10 +126,12 @@ class WebSocketConnection(WSProtocol):
 
 
 class Listener:
-    """At the cap, a new connection takes the place of the one that has kept the server waiting longest."""
+    """Accepts connections. At the cap, a new one takes the place of the one that has kept it waiting longest."""
 
     def __init__(self, listening: socket.socket, server: uvicorn.Server, queue: int, log: RequestLog) -> None:
-        self._socket, self._server, self._log = listening, server, log
+        self._socket = listening
+        self._server = server
+        self._log = log
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.cap = min(MAX_CONNECTIONS + queue, max(descriptors - _OWN_DESCRIPTORS, descriptors // 2))
         self._shortage = self.cap, 0.0  # a lower cap, and when it ends
@@ -132,8 +142,9 @@ class Listener:
         listening.listen(_BACKLOG)
 
     async def accept(self) -> None:
-        """Until it is cancelled, which closes the port."""
-        loop, knock = asyncio.get_running_loop(), asyncio.Event()
+        """Accepts until it is cancelled, which closes the port."""
+        loop = asyncio.get_running_loop()
+        knock = asyncio.Event()
         try:
             while True:
                 knock.clear()
@@ -147,7 +158,7 @@ class Listener:
             self._socket.close()
 
     def sweep(self) -> None:
-        """To be called often. The guard times a body, and uvicorn an idle connection."""
+        """Closes late connections, so call it often. The guard times a body, and uvicorn an idle connection."""
         now = time.monotonic()
         sockets: list[WebSocketConnection] = []
         for connection in self._open():
@@ -167,8 +178,10 @@ class Listener:
             connection.transport.abort()
 
     async def _accept_some(self) -> bool:
-        """Whether more can be accepted at once."""
-        present, (lower, until), accepted = self._open(), self._shortage, list[socket.socket]()
+        """Accepts a batch, and returns whether more can be accepted at once."""
+        present = self._open()
+        accepted: list[socket.socket] = []
+        lower, until = self._shortage
         cap = lower if time.monotonic() < until else self.cap
         waiting = sorted((one for one in present if one.waits_for_client), key=lambda one: one.since)
         room = min(cap - len(present) + len(waiting), _BATCH, cap // 8 + 1)  # so each is read before its turn to go
@@ -179,7 +192,8 @@ class Listener:
             pass
         except OSError as error:  # as when the process or the system has no descriptor left
             self._log.write("accept", f"A connection could not be accepted: {error.strerror}.")
-            cap, room = max(len(present) + len(accepted) - _SPARE_DESCRIPTORS, 1), 0
+            cap = max(len(present) + len(accepted) - _SPARE_DESCRIPTORS, 1)
+            room = 0
             self._shortage = cap, time.monotonic() + _SHORTAGE_S
         if len(present) - len(waiting) >= cap:
             self._log.write("full", f"All {cap} connections are in use, so new ones wait.")

@@ -33,23 +33,27 @@ class GuardMiddleware:
         hosts: Collection[str],
         json_paths: Collection[str],
         count: Callable[[int], None],
-        log: RequestLog | None = None,
-        images: bool = False,
+        log: RequestLog,
+        images: bool,
     ) -> None:
-        """A POST to one of `json_paths` has its body read here, which may be larger if the model reads `images`.
+        """It reads the body of a POST to one of `json_paths`, which may be larger if the model reads `images`.
 
         `count` is told the outcome of each POST.
         """
         self._json_paths = json_paths
         self._most = MAX_BYTES_WITH_IMAGES if images else MAX_BODY_BYTES
         self._advice = "Send fewer or smaller images" if images else "Shorten it; this model reads no images"
-        self._app, self._api_key, self._count = app, api_key, count
-        self._log, self._held = log or RequestLog(), 0
+        self._app = app
+        self._api_key = api_key
+        self._count = count
+        self._log = log
+        self._held = 0
         own = socket.gethostname()
         self._hosts = {name.lower() for name in ("localhost", own, f"{own}.local", *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._socket if scope["type"] == "websocket" else self._request)(scope, receive, send)
+        handle = self._socket if scope["type"] == "websocket" else self._request
+        await handle(scope, receive, send)
 
     async def _socket(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -68,8 +72,12 @@ class GuardMiddleware:
             await serve_socket(self._request, scope, receive, send)
 
     async def _request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, posted, first = Headers(scope=scope), scope["method"] == "POST", list[Message]()
-        record, started, left = record_of(scope), None, False
+        headers = Headers(scope=scope)
+        posted = scope["method"] == "POST"
+        first = list[Message]()
+        record = record_of(scope)
+        started = None
+        left = False
 
         async def recording(message: Message) -> None:
             nonlocal started
@@ -118,7 +126,8 @@ class GuardMiddleware:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     raise ApiError("The client left.", status=CLIENT_LEFT)
-                body += (part := message.get("body", b""))
+                part = message.get("body", b"")
+                body += part
                 self._held += len(part)
                 if not message.get("more_body") and len(body) <= self._most:
                     return bytes(body).removeprefix(b"\xef\xbb\xbf")

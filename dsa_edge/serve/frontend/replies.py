@@ -1,14 +1,17 @@
-"""A job's results as OpenAI's objects, whole or in chunks."""
+"""A request's results as OpenAI's objects, whole or in chunks."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from dsa_edge.runtime.engine.request_state import Request, TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.runtime.sampling import Logprob
 from dsa_edge.serve.protocol.errors import ApiError
-from dsa_edge.serve.protocol.requests import ChatRequest, CompletionRequest
+from dsa_edge.serve.protocol.parser import ParsedRequest
+
+_FIGURES = ["activation_rate", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
+_FIGURES += ["joules", "joules_per_token", "preemptions"]
 
 
 class Reply(ABC):
@@ -16,48 +19,40 @@ class Reply(ABC):
     objects: tuple[str, str]  # of the whole, and of a chunk
     terminator = b"data: [DONE]\n\n"
 
-    def __init__(
-        self,
-        request: ChatRequest | CompletionRequest,
-        job: Request,
-        model: str,
-        bytes_of: Callable[[int], bytes],
-        fingerprint: str | None = None,
-    ) -> None:
-        self.job, self.streams, self._bytes_of = job, request.stream, bytes_of
-        self._with_usage = request.stream_options.include_usage
-        self._with_logprobs = request.logprobs is not None and request.logprobs is not False
-        self._echo = str(request.prompt) if isinstance(request, CompletionRequest) and request.echo else ""
-        self._offset = len(request.prompt) if isinstance(request, CompletionRequest) else 0
-        self._head = {"id": f"{self.prefix}-{job.id}", "created": int(time.time()), "model": model}
-        self._head["system_fingerprint"] = fingerprint
+    def __init__(self, parsed: ParsedRequest, request: Request, head: Json, token_bytes: Sequence[bytes]) -> None:
+        """`head` names the model, in every object."""
+        self.parsed = parsed
+        self.request = request
+        self._token_bytes = token_bytes
+        self._offset = parsed.text_offset
+        self._head = {"id": f"{self.prefix}-{request.id}", "created": int(time.time()), **head}
 
-    def whole(self, pieces: Sequence[TokenOutput]) -> Json:
-        choice = self._choice(self._whole(_text(pieces)), pieces, self.job.finish_reason)
-        _add_reasoning(choice, "message", pieces)
+    def whole(self, outputs: Sequence[TokenOutput]) -> Json:
+        choice = self._choice(self._whole(_text(outputs)), outputs, self.request.finish_reason)
+        _add_reasoning(choice, "message", outputs)
         return {**self._head, "object": self.objects[0], "choices": [choice], "usage": self._usage(), **self._ours()}
 
     def opening(self) -> Iterator[Json]:
         return (self._chunk([self._choice(part)]) for part in self._opening())
 
-    def chunks(self, pieces: Sequence[TokenOutput]) -> Iterator[Json]:
-        if any(piece.text or piece.logprob or piece.reasoning for piece in pieces):
-            choice = self._choice(self._part(_text(pieces)), pieces)
-            _add_reasoning(choice, "delta", pieces)
+    def chunks(self, outputs: Sequence[TokenOutput]) -> Iterator[Json]:
+        if any(output.text or output.logprob or output.reasoning for output in outputs):
+            choice = self._choice(self._part(_text(outputs)), outputs)
+            _add_reasoning(choice, "delta", outputs)
             yield self._chunk([choice])
 
     def failure(self, error: ApiError) -> Iterator[Json]:
-        """How a stream ends when its job fails."""
+        """Yields how a stream ends when its request fails."""
         yield error.body()
 
     def frame(self, event: Json, encoded: str) -> str:
         return f"data: {encoded}\n\n"
 
     def closing(self) -> Iterator[Json]:
-        for index, call in enumerate(self.job.tool_calls):
+        for index, call in enumerate(self.request.tool_calls):
             yield self._chunk([self._choice({"delta": {"tool_calls": [{"index": index, **call}]}})])
-        yield self._chunk([self._choice(self._part(""), (), self.job.finish_reason)]) | self._ours()
-        if self._with_usage:
+        yield self._chunk([self._choice(self._part(""), (), self.request.finish_reason)]) | self._ours()
+        if self.parsed.include_usage:
             yield self._chunk([]) | {"usage": self._usage()} | self._ours()
 
     @abstractmethod
@@ -72,53 +67,56 @@ class Reply(ABC):
     @abstractmethod
     def _logprobs(self, entries: Sequence[Logprob]) -> Json: ...
 
-    def _choice(self, content: Json, pieces: Sequence[TokenOutput] = (), finish_reason: str | None = None) -> Json:
-        entries = [piece.logprob for piece in pieces if piece.logprob]
-        logprobs = self._logprobs(entries) if self._with_logprobs and pieces else None
+    def _choice(self, content: Json, outputs: Sequence[TokenOutput] = (), finish_reason: str | None = None) -> Json:
+        entries = [output.logprob for output in outputs if output.logprob]
+        logprobs = self._logprobs(entries) if self.parsed.options.logprobs is not None and outputs else None
         return {"index": 0, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._with_usage else {}
+        usage = {"usage": None} if self.parsed.include_usage else {}
         return {**self._head, "object": self.objects[1], "choices": choices, **usage}
 
     def _usage(self) -> Json:
-        usage, thought = self.job.usage, self.job.output_processor.reasoning_tokens if self.job.output_processor else 0
+        usage = self.request.usage
+        reasoning = self.request.output_processor.reasoning_tokens if self.request.output_processor else 0
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": len(usage.tokens),
             "total_tokens": usage.prompt_tokens + len(usage.tokens),
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": thought},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def _ours(self) -> Json:
-        names = ["activation_rate", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
-        names += "joules", "joules_per_token", "preemptions"
-        names += ["image_tokens", "encoded_frames"] if self.job.images else []
-        figures = {name: getattr(self.job.usage, name) for name in names} | {"queue_s": self.job.waited_s}
-        selection = self.job.selection
-        sparsity = selection.sparsity
-        settings = {
-            "rate": self.job.rate,
-            "attention_budget": sparsity.attention_budget,
-            "profile": sparsity.profile.name if sparsity.profile else None,
+        request = self.request
+        selection = request.selection
+        profile = selection.sparsity.profile
+        ours = {name: getattr(request.usage, name) for name in _FIGURES} | {
+            "queue_s": request.waited_s,
+            "rate": request.rate,
+            "attention_budget": selection.sparsity.attention_budget,
+            "profile": profile.name if profile else None,
             "rule": selection.rule,
             "cooldown": selection.cooldown,
             "drift": selection.stepped_up,
-            "priority": self.job.priority,
-            **({"image_rate": self.job.images.rate} if self.job.images else {}),
+            "priority": request.priority,
         }
-        return {"dsa_edge": figures | settings}
+        if request.images:
+            ours["image_tokens"] = request.usage.image_tokens
+            ours["encoded_frames"] = request.usage.encoded_frames
+            ours["image_rate"] = request.images.rate
+        return {"dsa_edge": ours}
 
     def _spelled(self, token: int) -> str:
-        return self._bytes_of(token).decode(errors="backslashreplace")
+        return self._token_bytes[token].decode(errors="backslashreplace")
 
 
 class ChatReply(Reply):
-    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    prefix = "chatcmpl"
+    objects = ("chat.completion", "chat.completion.chunk")
 
     def _whole(self, text: str) -> Json:
-        calls = self.job.tool_calls
+        calls = self.request.tool_calls
         content = {"content": text or None, "tool_calls": calls} if calls else {"content": text}
         return {"message": {"role": "assistant", "refusal": None, **content}}
 
@@ -130,20 +128,21 @@ class ChatReply(Reply):
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            return {"token": self._spelled(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}
+            return {"token": self._spelled(token), "logprob": logprob, "bytes": list(self._token_bytes[token])}
 
         content = [entry(e.token, e.logprob) | {"top_logprobs": [entry(*other) for other in e.top]} for e in entries]
         return {"content": content, "refusal": None}
 
 
 class CompletionReply(Reply):
-    prefix, objects = "cmpl", ("text_completion", "text_completion")
+    prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
 
     def _whole(self, text: str) -> Json:
-        return {"text": self._echo + text}
+        return {"text": self.parsed.echo + text}
 
     def _opening(self) -> list[Json]:
-        return [{"text": self._echo}] if self._echo else []
+        return [{"text": self.parsed.echo}] if self.parsed.echo else []
 
     def _part(self, text: str) -> Json:
         return {"text": text}
@@ -152,7 +151,7 @@ class CompletionReply(Reply):
         offsets = []
         for entry in entries:
             offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(entry.token))  # characters begun
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._token_bytes[entry.token])  # characters begun
         return {
             "tokens": [self._spelled(entry.token) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -161,10 +160,10 @@ class CompletionReply(Reply):
         }
 
 
-def _add_reasoning(choice: Json, key: str, pieces: Sequence[TokenOutput]) -> None:
-    if thought := "".join(piece.reasoning for piece in pieces):
-        choice[key]["reasoning_content"] = thought
+def _add_reasoning(choice: Json, key: str, outputs: Sequence[TokenOutput]) -> None:
+    if reasoning := "".join(output.reasoning for output in outputs):
+        choice[key]["reasoning_content"] = reasoning
 
 
-def _text(pieces: Sequence[TokenOutput]) -> str:
-    return "".join(piece.text for piece in pieces)
+def _text(outputs: Sequence[TokenOutput]) -> str:
+    return "".join(output.text for output in outputs)

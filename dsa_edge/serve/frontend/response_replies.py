@@ -1,49 +1,40 @@
-"""A job's results as the objects and events of /v1/responses."""
+"""A request's results as the objects and events of /v1/responses."""
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
+from typing import Any
 
-from dsa_edge.runtime.engine.request_state import Request, TokenOutput
+from dsa_edge.runtime.engine.request_state import TokenOutput
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.replies import ChatReply
 from dsa_edge.serve.frontend.sockets import SocketState
 from dsa_edge.serve.protocol.errors import ApiError
-from dsa_edge.serve.protocol.responses import ResponseChat
-from dsa_edge.serve.protocol.stored_responses import ResponseStore
+from dsa_edge.serve.protocol.responses import ResponseStore
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class ResponsesReply(ChatReply):
-    """A whole reply is the last event's response, so the two cannot differ."""
+    """The events of a response. A whole reply is the last one's response, so the two cannot differ."""
 
-    prefix, terminator = "resp", b""
+    prefix = "resp"
+    terminator = b""
 
-    def __init__(
-        self,
-        store: ResponseStore,
-        socket: SocketState | None,
-        request: ResponseChat,
-        job: Request,
-        model: str,
-        bytes_of: Callable[[int], bytes],
-        fingerprint: str | None = None,
-    ) -> None:
-        super().__init__(request, job, model, bytes_of, fingerprint)
-        self._settings = request.echo
+    def __init__(self, store: ResponseStore, socket: SocketState | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._store = store
         self._socket = socket
-        self._to_store = request.to_store
-        self._generates = request.n_predict != 0
-        self._numbers, self._output = count(), list[Json]()
+        self._numbers = count()
+        self._output: list[Json] = []
         self._open: Json | None = None  # the item that is being written
-        self._texts, self._entries = list[str](), list[Json]()
+        self._texts = list[str]()
+        self._entries = list[Json]()
         self._id = f"resp_{secrets.token_hex(12)}"
 
-    def whole(self, pieces: Sequence[TokenOutput]) -> Json:
-        *_, last = (event for events in (self.chunks(pieces), self.closing()) for event in events)
+    def whole(self, outputs: Sequence[TokenOutput]) -> Json:
+        *_, last = chain(self.chunks(outputs), self.closing())
         response: Json = last["response"]
         return response
 
@@ -53,21 +44,21 @@ class ResponsesReply(ChatReply):
     def opening(self) -> Iterator[Json]:
         return (self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress"))
 
-    def chunks(self, pieces: Sequence[TokenOutput]) -> Iterator[Json]:
-        if thought := "".join(piece.reasoning for piece in pieces):
-            yield from self._write("reasoning", thought)
-        entries = self._logprobs([piece.logprob for piece in pieces if piece.logprob])["content"]
+    def chunks(self, outputs: Sequence[TokenOutput]) -> Iterator[Json]:
+        if reasoning := "".join(output.reasoning for output in outputs):
+            yield from self._write("reasoning", reasoning)
+        entries = self._logprobs([output.logprob for output in outputs if output.logprob])["content"]
         self._entries += entries
-        if text := "".join(piece.text for piece in pieces):
+        if text := "".join(output.text for output in outputs):
             yield from self._write("message", text, logprobs=entries)
 
     def closing(self) -> Iterator[Json]:
-        is_cut = self.job.finish_reason == "length"
-        status = "incomplete" if is_cut and self._generates else "completed"
-        if not (self.job.tool_calls or (self._open and self._open["type"] == "message") or is_cut):
+        is_cut = self.request.finish_reason == "length"
+        status = "incomplete" if is_cut and self.request.max_tokens else "completed"
+        if not (self.request.tool_calls or (self._open and self._open["type"] == "message") or is_cut):
             yield from self._write("message", "", logprobs=[])
         yield from self._close(status)
-        for call in self.job.tool_calls:
+        for call in self.request.tool_calls:
             item = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **call["function"]}
             place = {"item_id": item["id"], "output_index": len(self._output)}
             yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
@@ -86,23 +77,22 @@ class ResponsesReply(ChatReply):
         yield {**body, "type": "error", "sequence_number": next(self._numbers), "error": body}
 
     def _keep(self) -> None:
-        """A WebSocket's client may go on from a response that is not to be stored, until it closes."""
-        response = self._to_store._replace(output=json.dumps(self._output).encode())
-        if self._settings["store"]:
-            self._store.add(self._id, response)
+        """Stores the response. One with `store: false` is kept only on a WebSocket, until that closes."""
+        assert self.parsed.to_store
+        response = self.parsed.to_store._replace(output=json.dumps(self._output).encode())
+        if self.parsed.settings["store"]:
+            self._store.put(self._id, response)
         elif self._socket:
-            self._store.add(self._id, response._replace(socket=self._socket))
+            self._store.put(self._id, response._replace(socket=self._socket))
             self._socket.on_close = self._store.forget
 
     def _write(self, kind: str, text: str, **extra: object) -> Iterator[Json]:
         if not (self._open and self._open["type"] == kind):
             yield from self._close("completed")
-            own: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-            self._open = {
-                "type": kind,
-                "id": f"{'rs' if kind == 'reasoning' else 'msg'}_{secrets.token_hex(12)}",
-                **own,
-            }
+            if kind == "reasoning":
+                self._open = {"type": kind, "id": f"rs_{secrets.token_hex(12)}", "summary": []}
+            else:
+                self._open = {"type": kind, "id": f"msg_{secrets.token_hex(12)}", "role": "assistant"}
             yield self._item_event("added", self._open | {"content": [], "status": "in_progress"})
             yield self._event("content_part.added", **self._place(), part=self._content(kind, "", []))
         self._texts.append(text)
@@ -115,7 +105,8 @@ class ResponsesReply(ChatReply):
             yield self._event(f"{part['type']}.done", **self._place(), **said)
             yield self._event("content_part.done", **self._place(), part=part)
             yield self._item_event("done", item | {"content": [part], "status": status})
-            self._open, self._texts = None, []
+            self._open = None
+            self._texts = []
 
     def _content(self, kind: str, text: str, entries: list[Json]) -> Json:
         extra = {"annotations": [], "logprobs": entries} if kind == "message" else {}
@@ -126,7 +117,8 @@ class ResponsesReply(ChatReply):
 
     def _item_event(self, stage: str, item: Json) -> Json:
         event = self._event(f"output_item.{stage}", output_index=len(self._output), item=item)
-        self._output += [item] if stage == "done" else []
+        if stage == "done":
+            self._output.append(item)
         return event
 
     def _event(self, kind: str, /, **fields: object) -> Json:
@@ -136,11 +128,12 @@ class ResponsesReply(ChatReply):
         head = {key: value for key, value in self._head.items() if key != "created"}
         head |= {"id": self._id, "object": "response", "created_at": self._head["created"], "status": status}
         unset = dict.fromkeys(("error", "incomplete_details", "usage"))
-        return {**head, "output": list(self._output), **unset, **self._settings, "metadata": {}}
+        sampling = self.parsed.options.model_dump(include={"temperature", "top_p"})
+        return {**head, "output": list(self._output), **unset, **self.parsed.settings, **sampling, "metadata": {}}
 
     def _usage(self) -> Json:
         usage = super()._usage()
-        computed = usage["prompt_tokens"] - self.job.usage.cached_tokens
+        computed = usage["prompt_tokens"] - self.request.usage.cached_tokens
         return {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": computed},

@@ -1,1 +1,1 @@
-"""OpenAI's API as data: the requests' bodies, its errors, and how a model writes a tool call."""
+"""OpenAI's API as data: the requests' bodies, their parsing, and its errors."""

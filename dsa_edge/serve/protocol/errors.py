@@ -19,7 +19,8 @@ class ApiError(RequestError):
         self, message: str, param: str | None = None, code: str | None = None, status: int = 400, retry_s: int = 0
     ) -> None:
         super().__init__(message, param, code)
-        self.status, self.retry_s = status, retry_s
+        self.status = status
+        self.retry_s = retry_s
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
@@ -35,7 +36,7 @@ def unavailable(why: str) -> ApiError:
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """How a request that ended in `error` is answered."""
+    """Returns the refusal that answers a request which ended in `error`."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, AbortedError):
@@ -56,14 +57,15 @@ def too_large(most: int, advice: str) -> ApiError:
 
 
 def of_validation(findings: Sequence[Mapping[str, Any]]) -> ApiError:
-    """The finding that got furthest into the body. It never repeats a value, which might be a prompt."""
+    """Makes a refusal of the finding that got furthest into the body. It quotes no value, such as a prompt."""
     finding = max(findings, key=lambda found: (found["loc"][:2] == findings[0]["loc"][:2], len(found["loc"])))
     steps = [step for step in finding["loc"][1:] if isinstance(step, int) or not _BRANCH.search(step)]
     if "content" in steps[:-3]:
         del steps[steps.index("content") + 2]  # the type of a message's part, which pydantic names before the key
     message = finding["msg"].removeprefix("Value error, ")
     if finding["type"].startswith("union_tag"):  # pydantic blames the whole part, and quotes its type
-        steps, message = [*steps, "type"], f"it must be one of {finding['ctx'].get('expected_tags', 'the known types')}"
+        steps = [*steps, "type"]
+        message = f"it must be one of {finding['ctx'].get('expected_tags', 'the known types')}"
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps).lstrip(".")
     if finding["type"] == "extra_forbidden":
         return unsupported(param or "A key", "leave it out")

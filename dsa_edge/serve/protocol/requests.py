@@ -1,7 +1,6 @@
 """The requests' bodies. A key that is not listed is refused, since it might have changed the answer."""
 
 import json
-from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -13,18 +12,75 @@ from dsa_edge.runtime.options import (
     Ignored,
     ImageOptions,
     Json,
+    Options,
     Priority,
     SamplingOptions,
     StrictBody,
     TopLogprobs,
+    schema_format,
     without_nulls,
 )
-from dsa_edge.serve.protocol.dialects import translated
+from dsa_edge.serve.protocol.errors import ApiError
 
 MAX_MESSAGES = 1024
 MAX_IMAGES = 512
-MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 1 << 20, 16 << 20
+MAX_BODY_BYTES = 1 << 20
+MAX_BYTES_WITH_IMAGES = 16 << 20
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_REPEAT_LAST_N = 64  # llama.cpp's default
+# Parameters that we lack, each with the value at which it does nothing. Any other value is refused by name.
+_NO_EFFECT: Json = {
+    "bad_words": [],
+    "dry_multiplier": 0,
+    "dynatemp_range": 0,
+    "grammar": "",
+    "id_slot": -1,
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "mirostat": 0,
+    "n_keep": 0,
+    "n_probs": 0,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "tfs_z": 1,
+    "timings_per_token": False,
+    "top_n_sigma": -1,
+    "typ_p": 1,
+    "typical_p": 1,
+    "use_beam_search": False,
+    "xtc_probability": 0,
+}
+# Each of these tunes a sampler above, and so does nothing while that is off.
+_TUNING = {
+    "dry_allowed_length",
+    "dry_base",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
+    "dynatemp_exponent",
+    "mirostat_eta",
+    "mirostat_tau",
+    "xtc_threshold",
+}
+
+
+def _translated(body: Json) -> Json:
+    """Translates llama.cpp's and vLLM's own parameters into ours, so that their clients work unchanged."""
+    body = {key: value for key, value in body.items() if key not in _TUNING and _NO_EFFECT.get(key) != value}
+    if "repeat_penalty" in body:
+        body.setdefault("repeat_last_n", _REPEAT_LAST_N)
+        _replace(body, "repeat_penalty", "repetition_penalty", body["repeat_penalty"])
+    for name in ("json_schema", "guided_json"):
+        if name in body:
+            _replace(body, name, "response_format", schema_format(body[name]))
+    if isinstance(wanted := body.get("structured_outputs"), dict) and wanted.keys() == {"json"}:
+        _replace(body, "structured_outputs", "response_format", schema_format(wanted["json"]))
+    return body
+
+
+def _replace(body: Json, theirs: str, ours: str, value: Any) -> None:
+    del body[theirs]
+    if body.setdefault(ours, value) != value:
+        raise ApiError(f"{theirs} and {ours} set the same thing differently. Give one of them.", theirs)
 
 
 def _not_zero(limit: int) -> int:
@@ -38,7 +94,7 @@ Verbosity = Annotated[Literal["low", "medium", "high"] | None, Field(description
 
 
 class LenientBody(StrictBody):
-    """Clients send an answer back whole, with keys of their own."""
+    """Ignores unknown keys, since clients send an answer back whole, with keys of their own."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -71,7 +127,7 @@ class ImagePart(LenientBody):
     @model_validator(mode="before")
     @classmethod
     def _of_a_string(cls, data: Any) -> Any:
-        """Many clients give the URL alone, with any detail beside it."""
+        """Takes the URL alone, with any detail beside it, as many clients give it."""
         if isinstance(data, dict) and isinstance(data.get("image_url"), str):
             return data | {"image_url": {"url": data["image_url"], "detail": data.get("detail")}}
         return data
@@ -81,7 +137,7 @@ ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator=
 
 
 def _as_text(arguments: Any) -> Any:
-    """Some clients send a call back with the arguments that they parsed."""
+    """Takes parsed arguments too, which some clients send a call back with."""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
@@ -114,7 +170,7 @@ class ChatCompletionMessage(LenientBody):
     @field_validator("content", mode="before")
     @classmethod
     def _strings_as_parts(cls, content: Any) -> Any:
-        """Frigate puts its text behind its images as a bare string."""
+        """Takes a bare string among the parts, as Frigate sends its text."""
         if not isinstance(content, list) or len(content) > MAX_MESSAGES:
             return content
         return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
@@ -130,7 +186,7 @@ class ChatCompletionMessage(LenientBody):
         return 0 if isinstance(self.content, str) else sum(isinstance(part, ImagePart) for part in self.content)
 
     def as_turn(self) -> Json:
-        """As the runtime takes it."""
+        """Returns the message as the runtime takes it."""
         others = self.model_dump(include={"name", "tool_calls", "tool_call_id"})
         others["reasoning_content"] = self.reasoning_content or (isinstance(self.reasoning, str) and self.reasoning)
         content = self.model_dump(include={"content"})["content"] if self.images else self.text
@@ -143,7 +199,7 @@ class StreamOptions(StrictBody):
 
 
 class SparsityParams(StrictBody):
-    """Each also has a header: X-DSA-Mode, X-DSA-Rate and so on."""
+    """A client's choice of sparsity. Each also has a header: X-DSA-Mode, X-DSA-Rate and so on."""
 
     mode: str | None = None
     rate: float | None = None
@@ -171,7 +227,7 @@ class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     @model_validator(mode="before")
     @classmethod
     def _in_our_terms(cls, data: Any) -> Any:
-        return translated(without_nulls(data)) if isinstance(data, dict) else data
+        return _translated(without_nulls(data)) if isinstance(data, dict) else data
 
 
 class GenerationRequest(RequestOptions):
@@ -179,15 +235,12 @@ class GenerationRequest(RequestOptions):
     n_predict: int | None = Field(default=None, ge=-2, description="As in llama.cpp. 0 only caches the prompt.")
     n: Literal[1] = 1
 
-    @property
-    @abstractmethod
-    def _token_limit(self) -> int:
-        """The limit by OpenAI's parameters, or their default."""
-
-    def most_tokens(self, context: int) -> int:
-        """The longest that the answer may be. As in llama.cpp, `n_predict` wins."""
-        limit = self._token_limit if self.n_predict is None else self.n_predict
-        return context if limit < 0 else limit
+    def _options(self, context: int, limit: int, **values: Any) -> Options:
+        """Returns the options, given the limit by OpenAI's parameters. As in llama.cpp, `n_predict` wins over that."""
+        if self.n_predict is not None:
+            limit = self.n_predict
+        max_tokens = context if limit < 0 else limit
+        return Options.shared_with(self, max_tokens=max_tokens, reuse_cache=self.cache_prompt, **values)
 
 
 class Conversation(ChatOptions):
@@ -202,9 +255,9 @@ class ChatRequest(GenerationRequest, Conversation):
     prediction: Ignored = None
     verbosity: Verbosity = None
 
-    @property
-    def _token_limit(self) -> int:
-        return self.max_completion_tokens or self.max_tokens or -1
+    def as_options(self, context: int) -> Options:
+        limit = self.max_completion_tokens or self.max_tokens or -1
+        return self._options(context, limit, logprobs=self.top_logprobs if self.logprobs else None)
 
 
 class CompletionRequest(GenerationRequest):
@@ -213,9 +266,8 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     best_of: Literal[1] = 1
 
-    @property
-    def _token_limit(self) -> int:
-        return self.max_tokens or max(_COMPLETION_TOKENS, self.min_tokens)
+    def as_options(self, context: int) -> Options:
+        return self._options(context, self.max_tokens or max(_COMPLETION_TOKENS, self.min_tokens), raw=True)
 
     @field_validator("prompt", mode="before")
     @classmethod

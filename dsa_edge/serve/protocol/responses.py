@@ -1,9 +1,9 @@
-"""The body of /v1/responses, as the chat that it stands for."""
+"""The body of /v1/responses, as the chat that it stands for, and the responses that it may go on from."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from dsa_edge.runtime.options import (
     MAX_TOOLS,
@@ -15,8 +15,10 @@ from dsa_edge.runtime.options import (
     JsonSchema,
     StrictBody,
     TopLogprobs,
+    schema_format,
     without_nulls,
 )
+from dsa_edge.runtime.recent import Recent
 from dsa_edge.serve.protocol.errors import ApiError, unsupported
 from dsa_edge.serve.protocol.requests import (
     MAX_MESSAGES,
@@ -27,8 +29,9 @@ from dsa_edge.serve.protocol.requests import (
     Verbosity,
     holding_the_image,
 )
-from dsa_edge.serve.protocol.stored_responses import StoredResponse
 
+MAX_STORED_BYTES = 32 << 20
+_ENTRY_BYTES = 512  # that Python's own objects add to each stored response
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
 _ECHOED |= {"max_tool_calls", "previous_response_id", "store", "truncation"}
@@ -45,12 +48,12 @@ class Part(LenientBody):
     @model_validator(mode="before")
     @classmethod
     def _of_an_object(cls, data: Any) -> Any:
-        """Some clients give the URL as a chat's part has it."""
-        if isinstance(data, dict) and isinstance(holder := data.get("image_url"), dict):
-            return without_nulls(
-                data | {"image_url": holder.get("url"), "detail": holder.get("detail", data.get("detail"))}
-            )
-        return data
+        """Takes the URL as a chat's part has it too, as some clients give it."""
+        holder = data.get("image_url") if isinstance(data, dict) else None
+        if not isinstance(holder, dict):
+            return data
+        detail = holder.get("detail", data.get("detail"))
+        return without_nulls(data | {"image_url": holder.get("url"), "detail": detail})
 
     @field_validator("image_url")
     @classmethod
@@ -67,7 +70,7 @@ Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def _content(content: Parts | str) -> list[Json] | str:
-    """As a chat's message has it."""
+    """Returns the content as a chat's message has it."""
     if isinstance(content, str):
         return content
     parts = [part.in_chat() for part in content]
@@ -95,7 +98,7 @@ class _OfAFunction(StrictBody):
 
 
 class FunctionTool(Function, _OfAFunction):
-    """Its type is checked first, so that a hosted tool is refused for what it is."""
+    """A tool whose type is checked first, so that a hosted tool is refused for what it is."""
 
     # These matter only to hosted tools: the search for tools, and calls from code.
     allowed_callers: Ignored = Field(default=None, exclude=True)
@@ -137,26 +140,43 @@ class TextOptions(StrictBody):
 class ReasoningOptions(StrictBody):
     effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = Field(
-        default=None, description="current_turn drops earlier turns' thoughts. Otherwise the template decides."
+        default=None, description="current_turn drops earlier turns' reasoning. Otherwise the template decides."
     )
     mode: str | None = Field(default=None, description="Accepted and ignored.")
     summary: _Summary = None
     generate_summary: _Summary = None
 
 
-class ResponseChat(ChatRequest):
-    _echo: Json = PrivateAttr({})
-    _to_store: StoredResponse = PrivateAttr()
+class StoredResponse(NamedTuple):
+    previous_id: str | None
+    input: bytes  # a JSON list of the items that its request added
+    output: bytes = b"[]"
+    socket: object = None  # the WebSocket that it lasts as long as, if its request said `store: false`
 
-    @property
-    def to_store(self) -> StoredResponse:
-        """What there is to keep of it, but for its output."""
-        return self._to_store
 
-    @property
-    def echo(self) -> Json:
-        """The request's settings, which a response repeats."""
-        return self._echo | {"temperature": self.temperature, "top_p": self.top_p}
+class ResponseStore(Recent[StoredResponse]):
+    """Keeps the recent responses by their ids, in memory alone, for `previous_response_id`.
+
+    Nothing lists or returns them, and an id cannot be guessed, so only the client that got one can go on from it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(MAX_STORED_BYTES, lambda response: len(response.input) + len(response.output) + _ENTRY_BYTES)
+
+    def forget(self, socket: object) -> None:
+        """Forgets the responses that were kept only while that WebSocket was open."""
+        self.drop(lambda response: response.socket is socket)
+
+    def history(self, response_id: str | None) -> list[bytes] | None:
+        """Returns the conversation up to that response's end, as JSON lists of items. None if any is forgotten."""
+        latest_first = []
+        while response_id is not None:
+            response = self.get(response_id)
+            if response is None:
+                return None
+            latest_first += [response.output, response.input]
+            response_id = response.previous_id
+        return latest_first[::-1]
 
 
 class ResponsesRequest(RequestOptions):
@@ -184,13 +204,13 @@ class ResponsesRequest(RequestOptions):
         """Whether it wants an answer, and not only its prompt cached."""
         return not (isinstance(self.prompt_cache_options, dict) and self.prompt_cache_options.get("prewarm"))
 
-    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
+    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ChatRequest:
         """Returns the chat that it stands for. `history` is `ResponseStore.history`."""
         if self.conversation is not None:
             raise unsupported("conversation", "give previous_response_id, or send the earlier items in input")
         if self.truncation == "auto":
             raise unsupported("truncation", "no message is ever dropped, so leave it out and shorten the input to fit")
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = self._items
         earlier = [] if self.previous_response_id is None else history(self.previous_response_id)
         if earlier is None:
             message = "That response is unknown, or has been forgotten. Send the earlier items in input."
@@ -209,17 +229,26 @@ class ResponsesRequest(RequestOptions):
             "reasoning_effort": self.reasoning.effort,
             "logprobs": _LOGPROBS in self.include or self.top_logprobs > 0,
         }
-        if isinstance(form := self.text.format, SchemaFormat):
-            values["response_format"] = {"type": form.type, "json_schema": {"schema": form.schema_}}
+        form = self.text.format
+        if isinstance(form, SchemaFormat):
+            values["response_format"] = schema_format(form.schema_)
         elif form.type != "text":
             values["response_format"] = {"type": form.type}
-        chat = ResponseChat.model_validate(values)
-        chat._echo = self.model_dump(include=_ECHOED, by_alias=True)
-        chat._to_store = StoredResponse(self.previous_response_id, _ITEMS.dump_json(items, exclude_defaults=True))
-        return chat
+        return ChatRequest.model_validate(values)
+
+    def settings(self) -> Json:
+        """Returns the settings that a response repeats."""
+        return self.model_dump(include=_ECHOED, by_alias=True)
+
+    def to_store(self) -> StoredResponse:
+        return StoredResponse(self.previous_response_id, _ITEMS.dump_json(self._items, exclude_defaults=True))
+
+    @property
+    def _items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def _messages(self, earlier: list[Item], added: list[Item]) -> list[Json]:
-        """A thought, the text after it and the calls after that are one turn of the assistant's."""
+        """Returns items as messages. Reasoning, the text after it and the calls after that are one message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def turn(*filled: str) -> Json:
@@ -233,8 +262,8 @@ class ResponsesRequest(RequestOptions):
             if item.type == "reasoning":
                 if index < latest_question and self.reasoning.context == "current_turn":
                     continue
-                thought = _content(item.content or item.summary)
-                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+                reasoning = _content(item.content or item.summary)
+                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = reasoning
             elif item.type == "function_call":
                 call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
                 turn().setdefault("tool_calls", []).append(call)
@@ -261,5 +290,5 @@ class ResponseCreateEvent(ResponsesRequest):
     def _generates(self) -> bool:
         return self.generate and super()._generates
 
-    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ResponseChat:
+    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ChatRequest:
         return super().as_chat(history).model_copy(update={"stream": True})

@@ -28,7 +28,8 @@ MAX_CHARACTERS = 400  # of a longer message, the start and the end are read
 _ENCODED_TOKENS = 48  # which bounds an encoder's time
 _RIDGE = 0.5
 _COMMON_TOKENS = 300  # a tokenizer numbers its tokens by frequency, and those under about this say little
-_AXES, _AXES_SAMPLE = 4, 4096  # directions that all of a model's embeddings share are removed
+_AXES = 4  # directions that all of a model's embeddings share, which are removed
+_AXES_SAMPLE = 4096
 _CLAUSE = re.compile(r"[^.,;:!?\n\u2013\u2014\u2026]+[.,;:!?]?")
 _MAX_CLAUSES = 6
 _MAX_HELD_BYTES = 64 * 10**6  # a larger table is read from its file, since the back end already has a copy
@@ -42,9 +43,12 @@ class IntentPrediction(NamedTuple):
 
 
 class _BundleTable:
+    """Embeds a sentence by the bundle's own table."""
+
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer) -> None:
         table, self._scales = (bundle.graph.weights[f"embedding.{name}"] for name in ("rows", "row_scales"))
-        self._tokenizer, self._table = tokenizer, in_memory(table) if table.nbytes <= _MAX_HELD_BYTES else table
+        self._tokenizer = tokenizer
+        self._table = in_memory(table) if table.nbytes <= _MAX_HELD_BYTES else table
         sample = self._rows(np.linspace(0, bundle.manifest.architecture.vocabulary - 1, _AXES_SAMPLE).astype(int))
         self._centre = sample.mean(axis=0)
         sample -= self._centre
@@ -62,7 +66,7 @@ class _BundleTable:
 
 
 class _SentenceTable:
-    """Read from the package's files, since its own loader may download."""
+    """WordLlama's embeddings, read from the package's files since its own loader may download."""
 
     def __init__(self) -> None:
         folder = distribution("wordllama").locate_file("wordllama")
@@ -70,9 +74,8 @@ class _SentenceTable:
         [self._rows] = load_file(f"{folder}/weights/l2_supercat_256.safetensors").values()
 
     def __call__(self, sentence: str) -> Array:
-        return _unit(
-            self._rows[self._tokenizer.encode(_plain(sentence), add_special_tokens=False).ids].sum(axis=0, dtype=float)
-        )
+        tokens = self._tokenizer.encode(_plain(sentence), add_special_tokens=False).ids
+        return _unit(self._rows[tokens].sum(axis=0, dtype=float))
 
 
 class SentenceEncoder:
@@ -82,7 +85,8 @@ class SentenceEncoder:
         require("cpu", "An encoder", "onnxruntime")
         import onnxruntime
 
-        models, options = sorted(folder.rglob("*.onnx")), onnxruntime.SessionOptions()
+        models = sorted(folder.rglob("*.onnx"))
+        options = onnxruntime.SessionOptions()
         if len(models) != 1:
             raise DsaEdgeError(f"{folder} holds {len(models)} .onnx files. It needs one, and tokenizer.json")
         options.intra_op_num_threads = 1
@@ -103,7 +107,7 @@ class SentenceEncoder:
 
 
 class IntentClassifier:
-    """An intent's name counts as one more example of it."""
+    """Scores intents by their examples. An intent's name counts as one more of them."""
 
     def __init__(
         self,
@@ -112,11 +116,9 @@ class IntentClassifier:
         tokenizer: Tokenizer,
         encoder: SentenceEncoder | None = None,
     ) -> None:
-        self._names, self._table, self._sentences = (
-            list(examples),
-            _BundleTable(bundle, tokenizer),
-            encoder or _SentenceTable(),
-        )
+        self._names = list(examples)
+        self._table = _BundleTable(bundle, tokenizer)
+        self._sentences = encoder or _SentenceTable()
         groups = [[name.replace("_", " "), *sentences] for name, sentences in examples.items()]
         features = np.array([self._features(sentence) for group in groups for sentence in group])
         labels = np.eye(len(groups)).repeat(list(map(len, groups)), axis=0)
@@ -124,18 +126,19 @@ class IntentClassifier:
         self._spare_weights = _ridge(_unit(features[:, bundle.manifest.architecture.hidden :]), labels)
         self._degraded = False
 
-    def guess(self, text: str, least_score: float) -> IntentPrediction:
+    def predict(self, text: str, least_score: float) -> IntentPrediction:
         try:
             scores = self._features(text) @ self._weights
         except WeightsChangedError as error:
             if not self._degraded:
                 logger.warning("Intents are judged without the bundle's embeddings from now on. %s", error)
-            scores, self._degraded = self._sentences(_shortened(text)) @ self._spare_weights, True
+            scores = self._sentences(_shortened(text)) @ self._spare_weights
+            self._degraded = True
         intent = self._names[scores.argmax()] if scores.max() >= least_score and text.strip() else None
         return IntentPrediction(intent, dict(zip(self._names, scores.tolist(), strict=True)))
 
     def doubt(self, text: str, wanted: Sequence[str], least_score: float) -> str | None:
-        """Why it is not sure that all of a message has one of the `wanted` intents, or None if it is.
+        """Says why it is not sure that all of a message has one of the `wanted` intents, or None if it is.
 
         An embedding is a mean, in which a greeting outweighs a short cry for help. So each clause is scored alone too.
         """
@@ -145,7 +148,7 @@ class IntentClassifier:
         if not clauses:
             return "the message has no words"
         for part in dict.fromkeys([text.strip(), *clauses]):
-            intent, scores = self.guess(part, least_score)
+            intent, scores = self.predict(part, least_score)
             if intent not in wanted:
                 return f"{part[:60]!r} scores only {max(scores[name] for name in wanted):.2f} for {' or '.join(wanted)}"
         return "the bundle's embeddings can no longer be read" if self._degraded else None
@@ -166,7 +169,7 @@ def _shortened(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """To a table, one number is as good as another."""
+    """Folds case, spaces and numbers, which a table should not tell apart."""
     return re.sub(r"\d+", "0", " ".join(text.casefold().split()))
 
 

@@ -14,7 +14,6 @@ from dsa_edge.files import REQUEST_POLICIES, read_yaml_tree, shipped_names
 from dsa_edge.records import Record
 from dsa_edge.runtime.drift import DriftLimits
 
-SHIPPED = REQUEST_POLICIES
 MAX_EXAMPLES = 1000
 # What YAML makes of \b, \e, \0, \_, \P and the like in double quotes. A tab or a line end means the same to RE2.
 _ESCAPED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\xa0\u2028\u2029]")
@@ -43,7 +42,7 @@ Pattern = Annotated[Text, AfterValidator(_as_typed)]
 
 
 class _Filled(Record):
-    """A `mode:` left empty would quietly drop a floor."""
+    """Refuses an empty value, since a `mode:` left empty would quietly drop a floor."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -54,7 +53,7 @@ class _Filled(Record):
 
 
 class When(_Filled):
-    """All that is given must hold. Of a list, any one will do."""
+    """A rule's conditions. All that is given must hold. Of a list, any one will do."""
 
     patterns: Annotated[list[Pattern], BeforeValidator(_listed)] = Field(default=[], min_length=1, max_length=64)
     turns: int = Field(default=2, ge=1, le=64)  # that the patterns are looked for in
@@ -106,11 +105,11 @@ class Rules(Record):
 
 
 class RulesFile:
-    """`spec` is a shipped name or a path."""
+    """A policy's file, by a shipped name or a path."""
 
     def __init__(self, spec: str) -> None:
-        shipped = shipped_names(SHIPPED)
-        self.path = path = SHIPPED / f"{spec}.yaml" if spec in shipped else Path(spec)
+        shipped = shipped_names(REQUEST_POLICIES)
+        self.path = path = REQUEST_POLICIES / f"{spec}.yaml" if spec in shipped else Path(spec)
         if not path.is_file():
             raise DsaEdgeError(
                 f"There is no request policy {spec!r}. Give a YAML file or one of: {', '.join(shipped)}."
@@ -130,9 +129,11 @@ class RulesFile:
             raise self.fault(("intents",), f"there are more than {MAX_EXAMPLES:,} examples")
 
     def pattern(self, rule: int, index: int) -> Any:
-        """RE2 takes time in proportion to the text, whatever the pattern, and has no lookaround for that reason."""
+        """Compiles a pattern with RE2, which has no lookaround, and so takes time in proportion to the text."""
         options = re2.Options()
-        options.case_sensitive, options.log_errors, options.max_mem = False, False, 1 << 20
+        options.case_sensitive = False
+        options.log_errors = False
+        options.max_mem = 1 << 20
         try:
             return re2.compile(self.rules.rules[rule].when.patterns[index], options)
         except re2.error as error:
@@ -140,11 +141,15 @@ class RulesFile:
             raise self.fault(("rules", rule, "when", "patterns", index), f"RE2 refuses it ({reason})") from error
 
     def fault(self, place: Place, message: str) -> DsaEdgeError:
-        """At the line of the deepest part of `place` that the file has."""
-        node, line = self._tree, 0
+        """Returns an error at the line of the deepest part of `place` that the file has."""
+        node = self._tree
+        line = 0
         for step in place:
-            if isinstance(node, yaml.MappingNode) and (found := [pair for pair in node.value if pair[0].value == step]):
-                line, node = found[-1][0].start_mark.line, found[-1][1]  # keys that `<<` merged in come first
+            found = [pair for pair in node.value if pair[0].value == step] if isinstance(node, yaml.MappingNode) else []
+            if found:
+                key, node = found[-1]  # keys that `<<` merged in come first
+                line = key.start_mark.line
             elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step in range(len(node.value)):
-                line, node = node.value[step].start_mark.line, node.value[step]
+                node = node.value[step]
+                line = node.start_mark.line
         return DsaEdgeError(f"{self.path}, line {line + 1}: {'.'.join(map(str, place))}: {message.rstrip('.')}.")

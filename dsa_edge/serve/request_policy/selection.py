@@ -1,7 +1,7 @@
 """How much compute a request gets: the server's setting, a rule's, the client's wish, and a step up for drift."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from dsa_edge.runtime.options import DEFAULT_CALL_MODE
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import SparsityParams
-from dsa_edge.serve.request_policy.isolation import InWorker, IsolatedPolicy
 from dsa_edge.serve.request_policy.policy import RequestFeatures, RequestPolicy, RuleMatch
 from dsa_edge.serve.request_policy.rules import Rule
 
@@ -27,7 +26,6 @@ logger = logging.getLogger(__name__)
 class _Loaded(NamedTuple):
     profiles: dict[str, Profile]
     policy: RequestPolicy | None
-    isolated: IsolatedPolicy | None
     drifts: dict[str, Drift]  # by profile; the bundle's own calibration is ""
 
 
@@ -40,8 +38,11 @@ class SparsitySelector:
         policy: str | None,
         step_on_drift: bool = False,
     ) -> None:
-        self._bundle, self._tokenizer, self._usual = bundle, tokenizer, usual
-        self._spec, self._step_on_drift = policy, step_on_drift
+        self._bundle = bundle
+        self._tokenizer = tokenizer
+        self._usual = usual
+        self._spec = policy
+        self._step_on_drift = step_on_drift
         self._loaded = self._load()
 
     @property
@@ -49,13 +50,12 @@ class SparsitySelector:
         return self._loaded.drifts
 
     @property
-    def isolated_policy(self) -> IsolatedPolicy | None:
-        return self._loaded.isolated
+    def policy(self) -> RequestPolicy | None:
+        return self._loaded.policy
 
     @property
     def rules(self) -> Sequence[Rule]:
-        policy = self._loaded.policy
-        return policy.settings.rules if policy else ()
+        return self.policy.settings.rules if self.policy else ()
 
     @property
     def sets_priorities(self) -> bool:
@@ -66,7 +66,7 @@ class SparsitySelector:
         return self._wished(self._loaded.profiles, _NO_RULE, SparsityParams())[0]
 
     def reload(self) -> bool:
-        """The policy's file and the bundle's profiles. On any fault, all stays as it was."""
+        """Reads the policy's file and the bundle's profiles again. On any fault, all stays as it was."""
         try:
             self._loaded = self._load()
         except (DsaEdgeError, OSError) as error:
@@ -79,37 +79,40 @@ class SparsitySelector:
         return True
 
     def select(
-        self, wish: SparsityParams, asked: RequestFeatures, in_worker: InWorker | None = None
+        self, wish: SparsityParams, features: RequestFeatures, worker_call: Callable[..., RuleMatch] | None = None
     ) -> tuple[SparsitySelection, RuleMatch]:
-        """Returns a request's sparsity, and the rule that it met. With `in_worker`, the rules are matched there."""
-        (profiles, policy, isolated, drifts), manifest = self._loaded, self._bundle.manifest
-        if isolated and in_worker:
-            verdict = isolated.judge(asked, self.usual.rate, in_worker)
-        else:
-            verdict = policy.judge(asked, self.usual.rate) if policy else RuleMatch()
-        rule = verdict.rule or _NO_RULE
+        """Returns a request's sparsity, and the rule that it met. With `worker_call`, a worker matches the rules."""
+        profiles, policy, drifts = self._loaded
+        manifest = self._bundle.manifest
+        match = RuleMatch()
+        if policy and worker_call:
+            match = policy.match_in(worker_call, features, self.usual.rate)
+        elif policy:
+            match = policy.match(features, self.usual.rate)
+        rule = match.rule or _NO_RULE
         wished, profile = self._wished(profiles, rule, wish)
-        floor, drift = policy.floor(rule) if policy else 0, drifts[profile.name if profile else ""]
-        budgets, least_share = [verdict.least_budget, MAX_BUDGET * (floor == 1)], 0.0
+        drift = drifts[profile.name if profile else ""]
+        floor = policy.floor(rule) if policy else 0
+        least_budget = MAX_BUDGET if floor == 1 else match.least_budget
+        least_share = 0.0
         if isinstance(rule.rate_floor, str) and not rule.attention_budget:
-            budgets.append(manifest.modes[rule.rate_floor].attention_budget or MAX_BUDGET)
-            least_share = manifest.modes[rule.rate_floor].attention_share
+            floor_mode = manifest.modes[rule.rate_floor]
+            least_budget = max(least_budget, floor_mode.attention_budget or MAX_BUDGET)
+            least_share = floor_mode.attention_share
         rate = max(wished.rate, floor)
         named = wish.mode is not None or wish.rate is not None
         stepped_up = drift.drifting and self._step_on_drift and rate < 1 and not named
         if stepped_up:
-            floor = rate = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
+            floor = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
+        forces_blocks = rule.keep_blocks or rule.skip_blocks
 
         def forced(sparsity: Sparsity) -> Sparsity:
-            forces = manifest.bypass and (rule.keep_blocks or rule.skip_blocks) and sparsity.rate < 1
-            return (
-                sparsity.forcing(rule.keep_blocks, rule.skip_blocks, manifest.architecture.layers)
-                if forces
-                else sparsity
-            )
+            if not (manifest.bypass and forces_blocks and sparsity.rate < 1):
+                return sparsity
+            return sparsity.forcing(rule.keep_blocks, rule.skip_blocks, manifest.architecture.layers)
 
         def floored(rate: float, routing: Routing) -> Sparsity:
-            budget = max(routing.attention_budget or MAX_BUDGET, *budgets)
+            budget = max(routing.attention_budget or MAX_BUDGET, least_budget)
             share = max(routing.attention_share, least_share)
             sparsity = forced(manifest.sparsity(rate=max(rate, floor), profile=profile))
             return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget, attention_share=share)
@@ -117,35 +120,41 @@ class SparsitySelector:
         # As with a rule's own mode, a client's choice replaces a segment's, unless that is dense.
         segment_modes = {"call": DEFAULT_CALL_MODE} | (policy.segment_modes(rule) if policy else {})
         modes = {name: manifest.modes[mode] for name, mode in segment_modes.items()}
-        segments = {name: floored(mode.rate, mode) for name, mode in modes.items() if mode.rate == 1 or not named}
-        sparsity = floored(rate, wished)
-        rungs = [] if named else list(map(forced, manifest.ladder_under(floor, profile)))
-        uncalibrated = rule.keep_blocks or rule.skip_blocks
-        name = verdict.rule.name if verdict.rule else None
-        counted = None if uncalibrated else drift
-        return SparsitySelection(sparsity, rungs, counted, segments, name, verdict.turns_ago > 0, stepped_up), verdict
+        selection = SparsitySelection(
+            floored(rate, wished),
+            rungs=[] if named else list(map(forced, manifest.ladder_under(floor, profile))),
+            drift=None if forces_blocks else drift,  # which is not calibrated for that
+            segments={name: floored(mode.rate, mode) for name, mode in modes.items() if mode.rate == 1 or not named},
+            rule=match.rule.name if match.rule else None,
+            cooldown=match.turns_ago > 0,
+            stepped_up=stepped_up,
+        )
+        return selection, match
 
     def _wished(
         self, profiles: dict[str, Profile], rule: Rule, wish: SparsityParams
     ) -> tuple[Sparsity, Profile | None]:
-        """A mode stands for a rate and a budget, so it replaces both of those that were set further out."""
-        mode, rate, budget = self._bundle.manifest.default_mode, None, None
-        for layer in (self._usual, SparsityParams(mode=rule.mode, attention_budget=rule.attention_budget), wish):
+        """Lays the rule's setting over the server's, and the client's over that. A mode replaces rate and budget."""
+        manifest = self._bundle.manifest
+        mode = manifest.default_mode
+        rate = budget = name = None
+        of_rule = SparsityParams(mode=rule.mode, attention_budget=rule.attention_budget, profile=rule.profile)
+        for layer in (self._usual, of_rule, wish):
             if layer.mode is not None:
-                mode, rate, budget = layer.mode, None, None
+                mode = layer.mode
+                rate = budget = None
             rate = rate if layer.rate is None else layer.rate
             budget = budget if layer.attention_budget is None else layer.attention_budget
-        name = next((name for name in (wish.profile, rule.profile, self._usual.profile) if name is not None), None)
+            name = name if layer.profile is None else layer.profile
         if name and name not in profiles:
-            raise ApiError(
-                f"There is no profile {name!r:.80}. The bundle has: {', '.join(profiles) or 'none'}.", "profile"
-            )
-        profile, manifest = profiles.get(name or ""), self._bundle.manifest
+            known = ", ".join(profiles) or "none"
+            raise ApiError(f"There is no profile {name!r:.80}. The bundle has: {known}.", "profile")
         for param, given in (("mode", (mode,)), ("rate", (mode, rate)), ("attention_budget", (mode, rate, budget))):
             try:
                 manifest.sparsity(*given)
             except DsaEdgeError as error:
                 raise ApiError(str(error), param) from error
+        profile = profiles.get(name or "")
         sparsity = manifest.sparsity(mode, rate, budget, profile)
         if budget == rule.attention_budget:  # a rule's budget is a floor, so a long context still gets the mode's share
             sparsity = replace(sparsity, attention_share=manifest.modes[mode].attention_share)
@@ -158,4 +167,4 @@ class SparsitySelector:
         policy = None if self._spec is None else RequestPolicy(self._spec, bundle, self._tokenizer, profiles)
         limits = policy.settings.drift if policy else DriftLimits()
         drifts = {name: Drift(bundle, profiles.get(name), limits) for name in ("", *profiles)}
-        return _Loaded(profiles, policy, IsolatedPolicy(policy) if policy else None, drifts)
+        return _Loaded(profiles, policy, drifts)

@@ -13,12 +13,11 @@ import psutil
 import pytest
 
 from dsa_edge.bundle.store import open_bundle
-from dsa_edge.runtime import grammar_compiler
 from dsa_edge.runtime.errors import AbortedError, InternalError, RequestError, UnavailableError
-from dsa_edge.runtime.grammar import GrammarMatcher, Vocabulary, json_rule
-from dsa_edge.runtime.grammar_compiler import GrammarCompiler, load_vocabulary
-from dsa_edge.runtime.worker import Deadline, WorkLimitError
-from dsa_edge.runtime.worker_pool import WorkerPool
+from dsa_edge.runtime.grammar import Grammar, GrammarMatcher, Vocabulary, json_rule
+from dsa_edge.serve.workers import grammars
+from dsa_edge.serve.workers.grammars import GrammarCompiler, load_vocabulary
+from dsa_edge.serve.workers.pool import Deadline, WorkerPool, WorkLimitError
 from tests.support import hostile
 from tests.support.jetson import eventually
 from tests.support.work import run
@@ -52,7 +51,7 @@ def gone(process):
 
 
 def lark(schema):
-    return f"start: {json_rule(schema)}"
+    return Grammar(f"start: {json_rule(schema)}", "p")
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,7 @@ def test_a_worker_in_the_midst_of_its_work_dies_with_its_owner():
     program = """if True:
         import sys, time
         sys.modules["llguidance"] = None  # the package and its workers do without it
-        from dsa_edge.runtime.worker_pool import WorkerPool
+        from dsa_edge.serve.workers.pool import WorkerPool
         from tests.support.work import run
         worker = WorkerPool(dict).lease()
         worker.submit(run, "time.sleep(90)")
@@ -129,8 +128,8 @@ def test_a_worker_in_the_midst_of_its_work_dies_with_its_owner():
 
 def test_an_isolated_matcher_gives_the_masks_of_a_local_one(pool, vocabulary):
     rules = lark({"type": "array", "items": {"enum": [1, "é"]}, "minItems": 3})
-    local = GrammarMatcher(vocabulary, rules, "p")
-    isolated = GrammarCompiler(pool, vocabulary.size).compile(rules, "p", Deadline.after(30))
+    local = GrammarMatcher(vocabulary, rules)
+    isolated = GrammarCompiler(pool, vocabulary.size).compile(rules, Deadline.after(30))
     assert isolated.take_text("[") and local.take_text("[")
     for token in vocabulary.inner.tokenize_str('"é", 1, 1]'):
         assert (isolated.allowed() == local.allowed()).all() and local.allowed()[token]
@@ -141,14 +140,14 @@ def test_an_isolated_matcher_gives_the_masks_of_a_local_one(pool, vocabulary):
 
 
 def test_results_are_remembered_up_to_a_bound(pool, vocabulary, monkeypatch):
-    monkeypatch.setattr(grammar_compiler, "MAX_REMEMBERED", 2)
+    monkeypatch.setattr(grammars, "MAX_REMEMBERED", 2)
     compiler, trials, lease = GrammarCompiler(pool, vocabulary.size), [], pool.lease
     monkeypatch.setattr(pool, "lease", lambda: trials.append(1) or lease())
 
     def tried(schema):
         trials.clear()
         try:
-            compiler.compile(lark(schema), "p", Deadline.after(30))
+            compiler.compile(lark(schema), Deadline.after(30))
         except RequestError as error:
             return bool(trials), error.code
         return bool(trials), None
@@ -162,8 +161,8 @@ def test_a_refusal_that_was_the_machines_fault_is_not_remembered(pool, vocabular
     compiler, rules = GrammarCompiler(pool, vocabulary.size), lark({"const": 1})
     os.kill(call(pool, "os.getpid()"), signal.SIGSTOP)
     with pytest.raises(UnavailableError):
-        compiler.compile(rules, "p", Deadline.after(0.1))
-    assert compiler.compile(rules, "p", Deadline.after(30))
+        compiler.compile(rules, Deadline.after(0.1))
+    assert compiler.compile(rules, Deadline.after(30))
 
 
 @pytest.mark.parametrize(
@@ -172,10 +171,10 @@ def test_a_refusal_that_was_the_machines_fault_is_not_remembered(pool, vocabular
 )
 def test_a_grammar_that_explodes_in_an_answer_ends_it(pool, vocabulary, monkeypatch, code, cause):
     for name, value in {"STEP_S": 30, "MEAN_STEP_S": 0.002, "CREDIT_S": 0.05}.items():
-        monkeypatch.setattr(grammar_compiler, name, value)
-    monkeypatch.setattr("dsa_edge.runtime.worker._CPU_SHARE", 0.01)
+        monkeypatch.setattr(grammars, name, value)
+    monkeypatch.setattr("dsa_edge.serve.workers.pool._CPU_SHARE", 0.01)
     compiler, rules = GrammarCompiler(pool, vocabulary.size), lark({"type": "string"})
-    matcher, waiting = (compiler.compile(rules, "p", Deadline.after(30)) for _ in range(2))
+    matcher, waiting = (compiler.compile(rules, Deadline.after(30)) for _ in range(2))
     assert matcher.take_text('"')
     matcher.open().call(Deadline.after(30), run, f"setattr(state.matcher, 'take', lambda _: {code})")
     with pytest.raises(RequestError, match=cause):
