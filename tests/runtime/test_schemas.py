@@ -10,8 +10,8 @@ import pytest
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.runtime.chat import pruning
-from dsa_edge.runtime.chat.closing import closed
-from dsa_edge.runtime.chat.validation import normalized
+from dsa_edge.runtime.chat.pruning import closed
+from dsa_edge.runtime.chat.schemas import normalized
 from dsa_edge.runtime.options import Options
 from tests.support.scripted import FORMS, made, rewritten, said, scripted_model, written
 
@@ -41,7 +41,7 @@ CLOSED = {
 
 @pytest.fixture(scope="module")
 def models(bundle):
-    return {name: scripted_model(rewritten(bundle, FORMS[name])) for name in ("tagged", "xml", "quoted")}
+    return {name: scripted_model(rewritten(bundle, FORMS[name])) for name in ("tagged", "xml", "quoted", "pythonic")}
 
 
 def tool(schema, **more):

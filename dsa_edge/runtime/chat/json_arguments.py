@@ -5,12 +5,13 @@ earlier one. Here objects, and what holds them, are rules of our own. Every othe
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dsa_edge.runtime.chat.pruning import tool_refusal
 from dsa_edge.runtime.chat.schemas import keywords, of_unlisted_key, resolved, target, with_references
-from dsa_edge.runtime.grammar import json_rule
+from dsa_edge.runtime.grammar import Vocabulary, json_rule
 from dsa_edge.runtime.options import Function, Json
 
 MAX_KEYS = 64  # of one object, since llguidance gives a rule 64 bits to remember them in
@@ -20,7 +21,6 @@ _SPACE = r" {1,4}| ?\r?\n\n?( {0,24}|\t{1,6})"
 _PUNCTUATION = rf"""
 WS: /{_SPACE}/
 OPEN: "{{" WS?
-CLOSE: WS? "}}"
 COMMA: / {{0,2}},/ WS?
 COLON: / {{0,2}}:/ WS?
 """
@@ -84,7 +84,7 @@ def _is_plain_object(schema: Json) -> bool:
     return schema.keys() <= _OF_OBJECTS | _COUNTS and len(keys) <= MAX_KEYS and countable
 
 
-def unlisted_key(listed: Mapping[str, Any], pattern: str, spell: Callable[[str], str]) -> str:
+def unlisted_key(listed: Iterable[str], pattern: str, spell: Callable[[str], str]) -> str:
     """A terminal's body, for a key that matches `pattern` and is none of those listed."""
     return pattern + "".join(f" & ~{quoted(spell(key))}" for key in listed)
 
@@ -165,7 +165,10 @@ class JsonArguments:
         def member(key: str | None, value: Any) -> str:
             return f"{self._key(key, listed)} {self._value(value)}"
 
-        return self.rules.define(f"OPEN {self.rules.any_order(schema, member, 'COMMA', 'CLOSE')}")
+        return self.rules.define("OPEN " + self.rules.any_order(schema, member, "COMMA", self._closing("}")))
+
+    def _closing(self, bracket: str) -> str:
+        return self.rules.define(f'WS? "{bracket}"', "T")
 
     def _key(self, key: str | None, listed: Json) -> str:
         """A key and its colon. None is any key that is not listed."""
@@ -179,7 +182,8 @@ class JsonArguments:
             return self._whole(schema)
         item = self._value(schema["items"])
         more = "" if most == 1 else f"(COMMA {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        return self.rules.define(f'"[" WS? {item} {more} WS? "]"' + ("" if least else ' | "[" WS? "]"'))
+        end = self._closing("]")
+        return self.rules.define(f'"[" WS? {item} {more} {end}' + ("" if least else f' | "[" {end}'))
 
     def _whole(self, schema: Json) -> str:
         """llguidance takes it, with the tool's whole schema if it refers to a part of that."""
@@ -196,3 +200,35 @@ class JsonArguments:
 def _of_type(schema: Json, kind: Any) -> Json:
     relevant = _OF_OBJECTS if kind == "object" else _OF_ARRAYS if kind == "array" else set()
     return {key: value for key, value in schema.items() if key in relevant} | {"type": kind}
+
+
+_TEXT = r"/(?s:.*)/"
+
+
+def raw_text_rule(values: JsonArguments, vocabulary: Vocabulary, schema: Json, end: str, padded: bool = False) -> str:
+    """Lark for a string and then `end`. With `padded`, a line break on either side of it is no part of it."""
+    if "const" in schema:
+        text = quoted(schema["const"]) if schema["const"] else "/(?:)/"
+    else:
+        pattern = whole_pattern(schema.get("pattern"))
+        values.check_enforced(schema, {"type", "minLength", "maxLength", *(["pattern"] if pattern else [])})
+        limits = [pattern] if pattern else []
+        if schema.keys() & {"minLength", "maxLength"}:
+            limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+        if limits and padded:
+            limits += [rf'~("\n" {_TEXT})', rf'~({_TEXT} "\n")']
+        text = " & ".join([_TEXT, f"~({_TEXT} {quoted(end)} {_TEXT})", *limits])
+    text = rf'"\n"? ({text}) "\n"?' if padded else f"({text})"
+    if "<[" in (closing := vocabulary.literal(end)):  # a special token, which no terminal may hold
+        return f"{values.rules.define(text, 'T')} {closing}"
+    return values.rules.define(f"{text} {closing}", "T")  # as two, a lexer could not tell where free text ends
+
+
+def whole_pattern(pattern: str | None) -> str | None:
+    """A Lark expression for the texts that hold a match. It cannot have an anchor in its midst."""
+    if pattern is None or not (parts := re.fullmatch(r"(\^?)(.*?)((?<!\\)\$)?", pattern)):
+        return None
+    if re.search(r"(?<![\\\[])\^|(?<!\\)\$", parts[2]):
+        return None
+    body = re.sub(r"\\.|/", lambda found: r"\/" if found[0] == "/" else found[0], parts[2])
+    return f"({'' if parts[1] else _TEXT} /(?:{body})/ {'' if parts[3] else _TEXT})"

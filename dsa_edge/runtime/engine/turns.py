@@ -13,7 +13,7 @@ from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.request_state import DecodeStep, OwnFault, Request, Status, TokenOutput
 from dsa_edge.runtime.engine.speculation import Speculator
 from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.images.encodings import Encodings
+from dsa_edge.runtime.images.prompt import Encodings
 from dsa_edge.runtime.steering import Steering
 
 _FIRST_ROW = (0,)
