@@ -46,7 +46,7 @@ class SourceBackend:
         self._prompt: list[int] = []
 
     def step(self, batch: Sequence[Span], *_: object, prefill: bool = False, **__: object) -> StepResult:
-        """Runs one span. A prompt runs from the end of the prefix that it shares with the last, which holds the tools."""
+        """Runs one span. A prompt runs from where it leaves the last one, so the tools run once."""
         tokens = batch[0].tokens
         start = batch[0].position
         if prefill:

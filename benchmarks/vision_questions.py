@@ -59,7 +59,7 @@ def _scene(seed: int) -> Subject:
     """Draws three shapes, a sign and three labels on a wall. A label's letters are too small to read in one frame."""
     random = np.random.default_rng(seed)
     wall = Image.fromarray(random.integers(190, 245, (6, 8, 3), dtype=np.uint8)).resize((WIDTH, HEIGHT))
-    pen = ImageDraw.Sampling(wall)
+    pen = ImageDraw.Draw(wall)
     questions = []
     cells = [(cell % 4 * 400 + 200, cell // 4 * 400 + 200) for cell in random.permutation(12).tolist()]
     places = iter((np.array(cells) + random.integers(-60, 61, (12, 2))).tolist())

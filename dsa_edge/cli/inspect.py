@@ -100,7 +100,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Types", f"{' and '.join(sorted(scale_types))} scales, {architecture.cache_type} cache"),
             (
                 "Head",
-                f"{'gated' if architecture.gated_head else 'not gated'}, {architecture.head.buckets:,} tokens scored again",
+                f"{'gated' if architecture.gated_head else 'not gated'}, {architecture.head.buckets:,} tokens rescored",
             ),
             (
                 "Limits",

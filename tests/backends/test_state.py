@@ -136,7 +136,7 @@ def test_a_recurrent_state_refuses_what_it_cannot_give_back():
     backend.step([Span(TOKENS[100:120], 100)])
     with pytest.raises(DsaEdgeError, match="cannot keep just 2 of the 20 rows"):
         backend.commit(0, 2)
-    with pytest.raises(DsaEdgeError, match="before position 100. The longest start that it can give back has 64"):
+    with pytest.raises(DsaEdgeError, match=r"before position 100\. The longest start that it can give back has 64"):
         backend.step([Span([5], 100)])
     assert [backend.resume_point(0, length) for length in (40, 64, 100)] == [0, 64, 64]
 

@@ -12,7 +12,7 @@ def draw_picture(random: np.random.Generator) -> Image.Image:
     image = _texture(random) if random.random() < 0.6 else Image.new("RGB", (_SIDE, _SIDE), _colour(random, 160))
     for paint in (_shapes, _chart, _writing):
         if random.random() < 0.5:
-            paint(ImageDraw.Sampling(image), random)
+            paint(ImageDraw.Draw(image), random)
     return image.filter(ImageFilter.GaussianBlur(random.uniform(0, 1)))
 
 

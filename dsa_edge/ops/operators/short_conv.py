@@ -1,7 +1,7 @@
 """ShortConv: y = C * (conv(B * x) + bias), where the input `x` has B, C and x side by side.
 
-The convolution is causal and depthwise. `weights` has a row for each tap, the oldest first. Before position 0 its inputs
-are zeros. `state` is a ring of each slot's latest B * x, with position p at p % capacity, and changes in place.
+The convolution is causal and depthwise. `weights` has a row for each tap, the oldest first. Before position 0 its
+inputs are zeros. `state` is a ring of each slot's latest B * x, with position p at p % capacity. It changes in place.
 """
 
 import numpy as np
