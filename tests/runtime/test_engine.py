@@ -34,7 +34,12 @@ def program(code, power=""):
 import os, signal, sys, threading, dsa_edge
 model = dsa_edge.load({str(BUNDLE_1)!r}, backend="onnxruntime", power=sys.argv[1] or None)
 step, steps, before_step = model.backend.step, [], lambda: None
-model.backend.step = lambda rows: (steps.append(rows), before_step(), step(rows))[-1]
+def watched(batch, *given, prefill=False, **options):
+    if not prefill:
+        steps.append(batch)
+        before_step()
+    return step(batch, *given, prefill=prefill, **options)
+model.backend.step = watched
 ANSWER = {ANSWER}
 """
     return subprocess.check_output([sys.executable, "-c", opening + code, power], text=True, timeout=120).split("\n")[

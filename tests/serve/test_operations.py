@@ -91,7 +91,7 @@ def test_a_body_that_never_comes_is_given_up(served, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"response_format": {"type": "json_object"}}])
 def test_logits_that_are_not_finite_fail_the_request_and_end_the_server(bundle, options):
     with serving(bundle) as served:
-        served.manager.model.backend.logits = lambda *_: np.where(np.arange(259) == 5, np.nan, 0)[None]
+        served.manager.model.backend._run_head = lambda *_: (np.where(np.arange(259) == 5, np.nan, 0)[None], [1])
         response = served.post(**options)
         assert response.status_code == (200 if "stream" in options else 500) and '"server_error"' in response.text
         assert eventually(lambda: not served.manager.thread.is_alive())

@@ -180,7 +180,11 @@ def test_bytes_that_are_not_utf8_are_replaced_in_an_answer_a_prompt_and_run(bund
     wanted = iter([*tokens, 257] * 2)
     with serving(bundle) as served:
         assert served.http.post("/v1/completions", json={"prompt": tokens, "max_tokens": 1}).status_code == 200
-        monkeypatch.setattr(type(served.manager.model.backend), "logits", lambda *_: np.eye(259)[[next(wanted)]])
+        monkeypatch.setattr(
+            type(served.manager.model.backend),
+            "_run_head",
+            lambda _, rows, __: (np.eye(259)[[next(wanted) for _ in rows]], [1]),
+        )
         assert served.chat().choices[0].message.content == "\n\ufffdx"
     monkeypatch.setattr("dsa_edge.cli.generate.open_bundle", lambda *_: bundle)
     assert command("run", bundle.path, "Hi", "--backend", "onnxruntime").stdout == "\n\ufffdx\n"
