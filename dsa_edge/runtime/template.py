@@ -70,18 +70,19 @@ class ChatTemplate:
         self._wants_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
 
     def _shows(self, content: Any) -> bool:
-        """Some vision models' templates take a message's content only as a list of parts."""
+        """Whether the template shows such content. Some vision models' take it only as a list of parts."""
         with suppress(TemplateRefusedError):
             return _PROBE in self.render([{"role": "user", "content": content}], True)
         return False
 
     def render(self, messages: Messages, answer_follows: bool, variables: Mapping[str, Any] | None = None) -> str:
-        """`variables` are the template's other inputs, such as `tools`."""
+        """Renders a conversation. `variables` are the template's other inputs, such as `tools`."""
         if not (variables and variables.get(CONTINUE)):
             return self._render(messages, answer_follows, variables)
         end = secrets.token_hex(8)
         last = dict(messages[-1])
-        if isinstance(content := last.get("content"), list):
+        content = last.get("content")
+        if isinstance(content, list):
             last["content"] = [*content, {"type": "text", "text": f"{end} "}]
         else:
             last["content"] = f"{content or ''}{end} "
@@ -105,8 +106,9 @@ class ChatTemplate:
 
 
 def in_parts(message: Mapping[str, Any], image: str | None = None) -> Mapping[str, Any]:
-    """With its content as a list of parts. `image` is the text that stands for an image in it."""
-    if not isinstance(content := message.get("content"), str):
+    """Turns a message's content into a list of parts. `image` is the text that stands for an image in it."""
+    content = message.get("content")
+    if not isinstance(content, str):
         return message
     texts = content.split(image) if image else [content]
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
@@ -116,7 +118,7 @@ def in_parts(message: Mapping[str, Any], image: str | None = None) -> Mapping[st
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
+    """Replaces Jinja's own filter, which escapes HTML in a way that no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

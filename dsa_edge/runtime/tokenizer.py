@@ -22,6 +22,10 @@ class TooManyTokensError(DsaEdgeError):
     """The text is so far past a limit that it was not tokenized to its end."""
 
 
+def _too_many_tokens(limit: int) -> TooManyTokensError:
+    return TooManyTokensError(f"The text has far more than {limit:,} tokens. Shorten it.")
+
+
 class Markup(str):
     """Text of ours inside a message. Special tokens count as such in it."""
 
@@ -44,23 +48,19 @@ class Tokenizer:
         self._inner.no_padding()
         self._template = ChatTemplate(assets.template, template_tokens) if assets.template else None
         self._tool_template = ChatTemplate(assets.tool_template, template_tokens) if assets.tool_template else None
-        self._sources, self.template_tokens = f"{assets.template}{assets.tool_template}", template_tokens
+        self._sources = f"{assets.template}{assets.tool_template}"
+        self.template_tokens = template_tokens
         added = self._inner.get_added_tokens_decoder()
         self._special = {token.content: number for number, token in added.items() if token.special}
-        self._special_ids, self._encoding = frozenset(self._special.values()), threading.Lock()
+        self._special_ids = frozenset(self._special.values())
+        self._lock = threading.Lock()
         spellings = sorted(map(re.escape, self._special), key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(spellings) or '(?!)'})")
         self.longest_token = max(map(len, self._inner.get_vocab()))  # in characters
         probe = self._inner.encode("a")
         self.opening: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]  # BOS, if it has one
-
-    @property
-    def has_template(self) -> bool:
-        return self._template is not None
-
-    @property
-    def has_tool_template(self) -> bool:
-        return self._tool_template is not None
+        self.has_template = self._template is not None
+        self.has_tool_template = self._tool_template is not None
 
     def template_mentions(self, text: str) -> bool:
         return text in self._sources
@@ -69,29 +69,29 @@ class Tokenizer:
         return self._inner.token_to_id(spelling) is not None
 
     def special_in(self, text: str) -> dict[str, int]:
-        """The special tokens that it spells."""
+        """Finds the special tokens that a text spells."""
         return {spelling: self._special[spelling] for spelling in self._special_pattern.findall(text)}
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """Their text, with the special ones."""
+        """Decodes tokens, the special ones included."""
         text: str = self._inner.decode(tokens, skip_special_tokens=False)
         return text
 
     def encode_markup(self, text: str) -> list[int]:
-        """Tokens of a tag that follows other text, so with no space of the tokenizer's before it."""
+        """Encodes a tag that follows other text, so with no space of the tokenizer's before it."""
         tokens = self._encode(f"\n{text}", special=True)
         return next(tokens[at:] for at in range(len(tokens) - 1, -1, -1) if at == 0 or text in self.spell(tokens[at:]))
 
     def encode_special(self, text: str) -> list[int]:
-        """Tokens of text of ours, in which special tokens count as such."""
+        """Encodes text of ours, in which special tokens count as such."""
         return self._encode(text, special=True)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Tokens of text in which nothing is special."""
+        """Encodes text in which nothing is special."""
         return self._encode(text, special=False)
 
     def encode_raw(self, text: str, limit: int | None = None) -> list[int]:
-        """Tokens of a prompt that the user formatted: special tokens count as such.
+        """Encodes a prompt that the user formatted, in which special tokens count as such.
 
         Text with far more tokens than `limit` may raise TooManyTokensError.
         """
@@ -113,13 +113,15 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> list[int]:
-        """Tokens of a conversation. A special token spelled out in a message or a variable stays text."""
+        """Encodes a conversation. A special token spelled out in a message or a variable stays text."""
         marker = secrets.token_hex(8)  # inside each such spelling, it tells it apart from the template's own
         image = secrets.token_hex(8)
 
         def marked(value: Any) -> Any:
-            if isinstance(value, Markup) or value is IMAGE:
-                return image if value is IMAGE else str(value)
+            if value is IMAGE:
+                return image
+            if isinstance(value, Markup):
+                return str(value)
             if isinstance(value, Spliced):
                 return "".join(map(marked, value))
             if isinstance(value, str):
@@ -128,7 +130,9 @@ class Tokenizer:
                 return {marked(key): marked(item) for key, item in value.items()}
             return list(map(marked, value)) if isinstance(value, Sequence) else value
 
-        self._check_characters(len(json.dumps([messages, variables], ensure_ascii=False, default=str)) // 2, limit)
+        characters = len(json.dumps([messages, variables], ensure_ascii=False, default=str)) // 2
+        if limit is not None and characters > limit * self.longest_token:
+            raise _too_many_tokens(limit)
         turns = [in_parts(turn, image) if image in str(turn.get("content")) else turn for turn in marked(messages)]
         text = self.render_chat(turns, answer_follows, marked(variables))
         self._check_length(text.replace(marker, ""), limit)
@@ -141,36 +145,31 @@ class Tokenizer:
         return tokens
 
     def without_special(self, text: str) -> str:
-        """The text as it would be decoded."""
         return self._special_pattern.sub("", text)
 
     def decoder(self, after: Sequence[int] = ()) -> Callable[[int], str]:
-        """Gives each token's text, or nothing until that is whole. `after` is what it continues, for its spacing."""
+        """Makes a Detokenizer. `after` is the tokens that it continues, for their spacing."""
         return Detokenizer(self._inner, self._special_ids, after)
 
     def decode_stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Yield text as soon as it is whole."""
+        """Yields text as soon as it is whole."""
         yield from filter(None, map(self.decoder(after), tokens))
 
-    def _check_characters(self, count: int, limit: int | None) -> None:
-        if limit is not None and count > limit * self.longest_token:
-            raise TooManyTokensError(f"The text has far more than {limit:,} tokens. Shorten it.")
-
     def _check_length(self, text: str, limit: int | None) -> None:
-        """Counts by slices, so that a refusal costs little. A cut adds a few tokens, hence the margin."""
+        """Refuses a text far past `limit`, counting by slices to be cheap. A cut adds tokens, hence the margin."""
         if limit is not None and len(text) > max(8 * limit, _SLICE):
             count = 0
             for start in range(0, len(text), _SLICE):
                 count += len(self._encode(text[start : start + _SLICE], special=True))
                 if count > 2 * limit + self.longest_token:
-                    raise TooManyTokensError(f"The text has far more than {limit:,} tokens. Shorten it.")
+                    raise _too_many_tokens(limit)
 
     def _encode(self, text: str, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise DsaEdgeError(f"The text is not UTF-8, at character {error.start}. Convert it.") from error
-        with self._encoding:
+        with self._lock:
             self._inner.encode_special_tokens = not special  # the library's name for "as plain text"
             tokens: list[int] = self._inner.encode(text, add_special_tokens=False).ids
         return tokens
@@ -193,9 +192,11 @@ class Detokenizer:
     """
 
     def __init__(self, inner: tokenizers.Tokenizer, special: Collection[int], after: Sequence[int] = ()) -> None:
-        self._inner, self._special = inner, special
+        self._inner = inner
+        self._special = special
         self._join = inner.decoder.decode if inner.decoder else " ".join
-        self._byte_level, self._byte_fallback = self._join(["Ã©"]) == "é", self._join(["<0x41>"]) == "A"
+        self._byte_level = self._join(["Ã©"]) == "é"
+        self._byte_fallback = self._join(["<0x41>"]) == "A"
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous: list[str] = []  # the latest pieces, on which the spacing of the next depends
         latest = islice((token for token in reversed(after) if token not in special), _CONTEXT_TOKENS)
@@ -221,7 +222,8 @@ class Detokenizer:
     def _text(self, pieces: list[str]) -> str:
         if not pieces:
             return ""
-        previous, self._previous = self._previous, pieces
+        previous = self._previous
+        self._previous = pieces
         text: str = self._join(previous + pieces)
         return text[len(self._join(previous)) :] if previous else text
 

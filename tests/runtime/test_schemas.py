@@ -156,6 +156,12 @@ def test_closing_admits_no_new_value_and_bars_only_those_with_keys():
     assert admitted > 500
 
 
+@pytest.mark.parametrize("form", ["quoted", "pythonic"])
+def test_an_enum_that_contradicts_its_type_leaves_the_other_alternatives(models, form):
+    schema = {"properties": {"it": {"type": "object", "anyOf": [{"enum": [0, None]}, REF]}}}
+    assert calls_of(models[form], schema, {"it": {"a": 1}}) == [("go", {"it": {"a": 1}})]
+
+
 def test_alternatives_that_multiply_are_refused(models):
     with pytest.raises(DsaEdgeError, match="too many alternatives"):
         calls_of(

@@ -1,9 +1,9 @@
-"""How a model writes a call."""
+"""How a template writes a tool call, and the spellings that count as one."""
 
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor, marks_of
@@ -14,7 +14,7 @@ TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class XmlTags(NamedTuple):
-    """One argument reads: start KEY between VALUE end."""
+    """The tags of one XML argument, which reads: start KEY between VALUE end."""
 
     start: str
     between: str
@@ -24,7 +24,7 @@ class XmlTags(NamedTuple):
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """Two calls read: opening NAME middle ARGUMENTS joint NAME middle ARGUMENTS closing.
+    """The text of a template's calls. Two read: opening NAME middle ARGUMENTS joint NAME middle ARGUMENTS closing.
 
     The arguments are a JSON object, unless `xml`, `quote` or `pythonic` is given.
     """
@@ -37,12 +37,6 @@ class ToolCallFormat:
     xml: XmlTags | None = None
     quote: str | None = None  # the tag on both sides of a string, in arguments whose keys are bare
     pythonic: bool = False  # the arguments are key=value, and their parentheses belong to the text around them
-
-    @property
-    def markup(self) -> str:
-        """All its fixed text."""
-        parts = [self.opening, self.middle, self.joint, self.closing, self.quote, *(self.xml[:3] if self.xml else ())]
-        return " ".join(filter(None, parts))
 
     @property
     def first_closer(self) -> str:
@@ -67,65 +61,73 @@ class CallHead(NamedTuple):
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """Where the name is not in a JSON object, a call reads: opening NAME middle ARGUMENTS."""
+    """The spellings that count as a call of a format: any spacing, keys in any order, and with or without a list.
 
-    openings: tuple[Words, ...]  # the template's own comes first. An empty one holds only at the answer's start
+    Where the name is not in a JSON object, a call reads: opening NAME middle ARGUMENTS.
+    """
+
+    openings: list[Words]  # the template's own comes first. An empty one holds only at the answer's start
     joint: Words  # which opens a call that follows another
     closers: Words
     middle: Words = ()
     name_keys: Words = ()  # none, if the name is not in a JSON object
     argument_keys: Words = ()
-    marks: tuple[tuple[int, str], ...] = ()
+    marks: dict[int, str] = field(default_factory=dict)
     handover: Words = ()  # closers after which the model expects a result, and would otherwise invent one
     pythonic: bool = False
 
     @classmethod
     def of(cls, form: ToolCallFormat, tokenizer: Tokenizer) -> "CallSyntax":
-        special = tokenizer.special_in(f"{form.markup} {_PYTHON_TAG}")
-        marks, whole = tuple(marks_of(special).items()), "|".join([*map(re.escape, special), TAG, PROBE_ID])
+        fixed_text = [form.opening, form.middle, form.joint, form.closing, form.quote, _PYTHON_TAG]
+        if form.xml:
+            fixed_text += form.xml[:3]
+        special = tokenizer.special_in(" ".join(filter(None, fixed_text)))
+        marks = marks_of(special)
+        whole_words = "|".join([*map(re.escape, special), TAG, PROBE_ID])
+        as_read = {spelling: MARK + spelling for spelling in special} | {PROBE_ID: ANY_ID}
 
-        def words(text: str) -> Words:
-            found = [word for piece in re.split(f"({whole})", text) for word in piece.split()]
-            return tuple(ANY_ID if word == PROBE_ID else MARK * (word in special) + word for word in found)
+        def words(text: str, without: Words = ()) -> Words:
+            found = [word for piece in re.split(f"({whole_words})", text) for word in piece.split()]
+            found = [as_read.get(word, word) for word in found]
+            return tuple(word for word in found if word not in without)
 
-        def after_a_call(joint: str, closers: Words) -> Words:
-            return tuple(word for word in words(joint) if word not in closers)
-
+        joint = form.joint or ""
         if form.pythonic:
-            opening = words(form.opening.removesuffix("["))
+            openings = [words(form.opening.removesuffix("["))]
             closers = words(form.closing.removeprefix(")"))
-            joint = after_a_call(form.joint.strip("),[ ") if form.joint else "", closers)
-            return cls((opening,), joint, closers, ("(",), marks=marks, pythonic=True)
-        if not (start := re.search(r'(\[\s*)?\{\s*"', form.opening)):
-            opening, closers = words(form.opening), words(form.closing)
-            openings: tuple[Words, ...] = (opening,)
+            return cls(openings, words(joint.strip("),[ "), closers), closers, ("(",), marks=marks, pythonic=True)
+        json_start = re.search(r'(\[\s*)?\{\s*"', form.opening)
+        if not json_start:
+            opening = words(form.opening)
+            openings = [opening]
             if form.xml and len(opening) > 1 and opening[1].lstrip(MARK).startswith("<"):
-                openings += (opening[1:],)  # Qwen3-Coder may leave out its first tag
-            joint = after_a_call(form.joint or "", closers)
-            return cls(
-                openings, joint, closers, words(form.middle), marks=marks, handover=closers[1:] if form.quote else ()
-            )
-        opening, closers = words(form.opening[: start.start()]), ("]", *words(form.closing.rpartition("}")[2]))
-        between = re.search(r"\}([^{}]*)\{", form.joint or "")
-        around = f"{form.opening}\0{form.middle}\0"
-        names, arguments = re.findall(r'"(\w+)"\s*:\s*"\0', around), re.findall(r'"(\w+)"\s*:\s*\0', around)
+                openings.append(opening[1:])  # Qwen3-Coder may leave out its first tag
+            closers = words(form.closing)
+            handover = closers[1:] if form.quote else ()
+            return cls(openings, words(joint, closers), closers, words(form.middle), marks=marks, handover=handover)
+        openings = [words(form.opening[: json_start.start()])]
+        if _PYTHON_TAG in special and not openings[0]:
+            openings.append(words(_PYTHON_TAG))
+        closers = ("]", *words(form.closing.rpartition("}")[2]))
+        between = re.search(r"\}([^{}]*)\{", joint)
+        head = f"{form.opening}\0{form.middle}\0"
         return cls(
-            (opening, (MARK + _PYTHON_TAG,)) if _PYTHON_TAG in special and not opening else (opening,),
-            after_a_call(between[1], closers) if between else (),
+            openings,
+            words(between[1], closers) if between else (),
             closers,
-            name_keys=(*names, "name", "function"),
-            argument_keys=(*arguments, "arguments", "parameters", "args"),
+            name_keys=(*re.findall(r'"(\w+)"\s*:\s*"\0', head), "name", "function"),
+            argument_keys=(*re.findall(r'"(\w+)"\s*:\s*\0', head), "arguments", "parameters", "args"),
             marks=marks,
         )
 
     @property
     def special(self) -> list[str]:
         """The spellings of the special tokens in a call."""
-        return [mark.removeprefix(MARK) for _, mark in self.marks]
+        return [mark.removeprefix(MARK) for mark in self.marks.values()]
 
     @property
     def bare(self) -> bool:
-        """Nothing but its own keys tells such a call from an answer in JSON."""
+        """Whether nothing but its keys tells a call from an answer in JSON."""
         return not self.openings[0]
 
     @property
@@ -134,14 +136,16 @@ class CallSyntax:
         return self.pythonic or bool(self.name_keys)
 
     def head(self, cursor: Cursor, names: Collection[str]) -> CallHead:
-        """Reads from after the opening. It raises unless the whole of one of these names has matched."""
+        """Reads a call's head, from after its opening. It raises unless the whole of one of `names` matches."""
         if self.listed:
             cursor.takes("[")
         if self.name_keys:
             return self._object(cursor, names, 1)
         name = cursor.word(names)
-        without_id = ANY_ID in self.middle and not cursor.sees(self.middle[0])
-        cursor.need(*self.middle[self.middle.index(ANY_ID) + 1 if without_id else 0 :])
+        middle = self.middle
+        if ANY_ID in middle and not cursor.sees(middle[0]):  # the model left its id out
+            middle = middle[middle.index(ANY_ID) + 1 :]
+        cursor.need(*middle)
         return CallHead(name)
 
     @property
@@ -149,7 +153,7 @@ class CallSyntax:
         return "".join(self.openings[0]).replace(MARK, "")
 
     def spelled_head(self, name: str) -> str:
-        """One spelling of what `head` reads, with its opening."""
+        """Spells a call's opening and head in one way."""
         opening = self.spelled_opening
         if self.name_keys:
             return f'{opening}{{"{self.name_keys[0]}":"{name}","{self.argument_keys[0]}"'

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from dsa_edge.runtime.chat.call_format import PROBE_ID, ToolCallFormat
-from dsa_edge.runtime.chat.python_arguments import escape_python_arguments, write_python_arguments
+from dsa_edge.runtime.chat.literal_arguments import escape_python_arguments, write_python_arguments
 from dsa_edge.runtime.chat.tool_support import ToolSupport, find_support
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import check_schema_size
@@ -31,14 +31,16 @@ class History(NamedTuple):
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.support = tokenizer, find_support(tokenizer)
+        self.tokenizer = tokenizer
+        self.support = find_support(tokenizer)
 
     def encode(self, messages: Messages, options: ChatOptions, limit: int | None = None) -> list[int]:
-        """A history that the template refuses is given again, with the fewest repairs that it then accepts."""
+        """Encodes a conversation. If the template refuses it, it gets the fewest repairs that make it acceptable."""
         if taken := (_RESERVED | self.tokenizer.template_tokens.keys()) & options.chat_template_kwargs.keys():
             raise RequestError(f"chat_template_kwargs may not set {min(taken)}.", "chat_template_kwargs")
         check_schema_size([tool.function.parameters for tool in options.tools], "tools")
-        effort, tools = options.reasoning_effort, [] if options.tool_choice == "none" else options.tools
+        effort = options.reasoning_effort
+        tools = [] if options.tool_choice == "none" else options.tools
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
         variables |= options.chat_template_kwargs
         if options.continue_final_message:
@@ -48,14 +50,13 @@ class ChatEncoder:
                 raise RequestError("The last message ends in a tool call, so it cannot be continued.", CONTINUE)
             variables[CONTINUE] = True
         answer_follows = options.add_generation_prompt is not False
-        history = template_history(messages, [tool.as_sent for tool in tools], self.support)
+        history = _history(messages, [tool.as_sent for tool in tools], self.support)
         if not history.tools and self.tokenizer.has_tool_template and any("tool_calls" in m for m in history.messages):
             history = history._replace(tools=[])  # which chooses the template that can write them
 
         def encoded(history: History) -> list[int]:
-            return self.tokenizer.encode_chat(
-                history.messages, answer_follows, variables | {"tools": history.tools}, limit
-            )
+            given = variables | {"tools": history.tools}
+            return self.tokenizer.encode_chat(history.messages, answer_follows, given, limit)
 
         try:
             return encoded(history)
@@ -66,13 +67,12 @@ class ChatEncoder:
             raise
 
 
-def template_history(messages: Messages, tools: Sequence[Json], support: ToolSupport) -> History:
+def _history(messages: Messages, tools: Sequence[Json], support: ToolSupport) -> History:
     if tools and support.form is None:
         raise _unknown_form("tools", "Leave the tools out")
     turns = [_turn(dict(message), index, support) for index, message in enumerate(messages)]
     if not support.tool_role:
-        runs = [(role == "tool", list(run)) for role, run in groupby(turns, lambda turn: turn["role"])]
-        turns = [turn for results, run in runs for turn in ([_as_user(run)] if results else run)]
+        turns = list(_results_as_user(turns))
     if not tools or support.tools_variable or support.form is None:
         return History(turns, list(tools) or None)
     system = turns.pop(0) if turns[0]["role"] == "system" else {"role": "system", "content": ""}
@@ -87,13 +87,14 @@ def template_history(messages: Messages, tools: Sequence[Json], support: ToolSup
 
 def _turn(message: Json, index: int, support: ToolSupport) -> Json:
     turn = without_nulls(message)
-    turn |= {"role": "system" if turn["role"] == "developer" else turn["role"], "content": turn.get("content", "")}
-    if turn["role"] == "tool" and support.tool_role:
-        turn["role"] = support.tool_role
-    if thought := turn.get("reasoning_content") or turn.pop("reasoning", None):
-        turn |= {"reasoning_content": thought, "thinking": thought}  # templates read it by either name
+    turn.setdefault("content", "")
+    roles = {"developer": "system", "tool": support.tool_role or "tool"}
+    turn["role"] = roles.get(turn["role"], turn["role"])
+    if reasoning := turn.get("reasoning_content") or turn.pop("reasoning", None):
+        turn |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read it by either name
     param = f"messages[{index}].tool_calls"
-    if not (calls := [_call(call, param, support) for call in turn.pop("tool_calls", ())]):
+    calls = [_call(call, param, support) for call in turn.pop("tool_calls", ())]
+    if not calls:
         return turn
     if support.call_input:
         return turn | {"tool_calls": calls} | ({"content": None} if support.call_input.null_content else {})
@@ -103,14 +104,12 @@ def _turn(message: Json, index: int, support: ToolSupport) -> Json:
 
 
 def _unknown_form(param: str, fix: str) -> RequestError:
-    message = (
-        f"{param} is not supported: this model's chat template has a form of tool call that cannot be read. {fix}."
-    )
-    return RequestError(message, param, "unsupported_parameter")
+    reason = "this model's chat template has a form of tool call that cannot be read"
+    return RequestError(f"{param} is not supported: {reason}. {fix}.", param, "unsupported_parameter")
 
 
 def _call(call: Json, param: str, support: ToolSupport) -> Json:
-    """The call as the template takes it. Arguments that are not a JSON object stay text."""
+    """Converts a call to what the template takes. Arguments that are not a JSON object stay text."""
     try:
         name = call["function"]["name"]
         given = call["function"].get("arguments") or {}
@@ -119,7 +118,8 @@ def _call(call: Json, param: str, support: ToolSupport) -> Json:
     arguments = given
     if isinstance(given, str):
         with suppress(ValueError, TypeError):
-            arguments = {} if (parsed := from_json(given)) is None else parsed
+            parsed = from_json(given)
+            arguments = {} if parsed is None else parsed
     if not isinstance(arguments, Mapping):
         text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
         arguments = text if support.text_arguments else {"arguments": text}
@@ -134,7 +134,7 @@ def _call(call: Json, param: str, support: ToolSupport) -> Json:
 
 
 def _written(functions: Sequence[Json], form: ToolCallFormat) -> list[str]:
-    """The pieces of these calls, whose arguments are text."""
+    """Writes calls whose arguments are text, in pieces."""
     pieces: list[str] = []
     for function in functions:
         opening = form.joint if pieces else form.opening
@@ -142,26 +142,31 @@ def _written(functions: Sequence[Json], form: ToolCallFormat) -> list[str]:
     return [*pieces, Markup(form.closing)]
 
 
-def _as_user(results: Sequence[Json]) -> Json:
-    pieces = [piece for turn in results for piece in ("\n", "The function returned: ", turn["content"])]
-    return {"role": "user", "content": Spliced(pieces[1:])}
+def _results_as_user(turns: Sequence[Json]) -> Iterator[Json]:
+    for role, run in groupby(turns, lambda turn: turn["role"]):
+        if role == "tool":
+            results = [Spliced(["The function returned: ", turn["content"]]) for turn in run]
+            yield {"role": "user", "content": _joined(results, "\n")}
+        else:
+            yield from run
 
 
-def _joined(contents: Sequence[Any]) -> Spliced:
-    return Spliced([piece for content in contents if content for piece in ("\n\n", content)][1:])
+def _joined(contents: Sequence[Any], between: str = "\n\n") -> Spliced:
+    return Spliced([piece for content in contents if content for piece in (between, content)][1:])
 
 
 def _repaired(history: History) -> Iterator[History]:
     useful = [repair for repair in _REPAIRS if repair(history) != history]
-    for chosen in (chosen for count in range(len(useful)) for chosen in combinations(useful, count + 1)):
-        repaired = history
-        for repair in chosen:
-            repaired = repair(repaired)
-        yield repaired
+    for count in range(1, len(useful) + 1):
+        for chosen in combinations(useful, count):
+            repaired = history
+            for repair in chosen:
+                repaired = repair(repaired)
+            yield repaired
 
 
 def _short_ids(history: History) -> History:
-    """Mistral's templates take ids of nine letters and digits only."""
+    """Shortens ids to nine letters and digits, as Mistral's templates require."""
 
     def short(given: str | None) -> str:
         fits = given and len(given) == len(PROBE_ID) and given.isascii() and given.isalnum()
@@ -176,7 +181,7 @@ def _short_ids(history: History) -> History:
 
 
 def _named_results(history: History) -> History:
-    """FunctionGemma's template wants a result to name its function, where OpenAI's API gives only the call's id."""
+    """Gives each result its function's name, which FunctionGemma's template wants and OpenAI's API omits."""
     names: dict[str | None, str] = {}
     turns = []
     for turn in history.messages:
@@ -187,7 +192,7 @@ def _named_results(history: History) -> History:
 
 
 def _whole_tools(history: History) -> History:
-    """Some templates read every part of a tool, though OpenAI's API asks only for its name."""
+    """Gives each tool a description and parameters, which some templates read and OpenAI's API does not require."""
 
     def whole(function: Json) -> Json:
         parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
@@ -197,15 +202,18 @@ def _whole_tools(history: History) -> History:
 
 
 def _one_call_a_turn(history: History) -> History:
-    """Each call gets a turn of its own, and its result follows it."""
-    turns, later = list[Json](), list[Json]()
+    """Gives each call a turn of its own, followed by its result."""
+    turns: list[Json] = []
+    later: list[Json] = []  # the turns of calls that wait for their results
     for turn in history.messages:
         if turn["role"] == "tool" and later:
             ids = [waiting["tool_calls"][0].get("id") for waiting in later]
             turns.append(later.pop(ids.index(turn["tool_call_id"]) if turn.get("tool_call_id", 0) in ids else 0))
         elif turn["role"] != "tool":
-            turns, later = turns + later, []
-        if len(calls := turn.get("tool_calls", ())) > 1:
+            turns += later
+            later = []
+        calls = turn.get("tool_calls", ())
+        if len(calls) > 1:
             later = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in calls]
             later[0] = turn | {"tool_calls": calls[:1]}
         else:
@@ -214,11 +222,12 @@ def _one_call_a_turn(history: History) -> History:
 
 
 def _taking_turns(history: History) -> History:
-    """One system message comes first. Then the user and the assistant alternate, and the user begins."""
+    """Puts one system message first, and then makes the user and the assistant alternate."""
     system = [turn for turn in history.messages if turn["role"] == "system"]
     turns: list[Json] = []
     for turn in system + [turn for turn in history.messages if turn["role"] != "system"]:
-        role, previous = turn["role"], turns[-1]["role"] if turns else "system"
+        role = turn["role"]
+        previous = turns[-1]["role"] if turns else "system"
         if turns and role == previous != "tool" and "tool_calls" not in turns[-1]:
             turns[-1] = turns[-1] | turn | {"content": _joined([turns[-1]["content"], turn["content"]])}
             continue
@@ -229,8 +238,9 @@ def _taking_turns(history: History) -> History:
 
 
 def _without_system(history: History) -> History:
-    """The system's text goes before the user's first."""
-    if not (system := [turn["content"] for turn in history.messages if turn["role"] == "system"]):
+    """Moves the system's text before the user's first."""
+    system = [turn["content"] for turn in history.messages if turn["role"] == "system"]
+    if not system:
         return history
     turns = [turn for turn in history.messages if turn["role"] != "system"]
     first = turns.pop(0) if turns and turns[0]["role"] == "user" else {"role": "user", "content": ""}

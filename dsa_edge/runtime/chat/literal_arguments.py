@@ -1,16 +1,20 @@
 """Arguments that are shaped like JSON, but spell keys, strings and constants in a way of their own.
 
-FunctionGemma's are here: {room:<escape>hall<escape>,level:4}, with bare keys and a tag as quote.
+FunctionGemma has bare keys and a tag as quote: {room:<escape>hall<escape>,level:4}.
+LFM2 writes a Python call: (room='hall', on=True, colour={"hue": null}). Python's own parser cannot read it, since a key
+may be `from` or `max-age`, a string may hold a line break, and JSON's spellings stand beside Python's.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted, raw_text_rule, unlisted_key
 from dsa_edge.runtime.chat.markup import Cursor, IncompleteError
-from dsa_edge.runtime.chat.schemas import allowed_constants, keywords, with_references
+from dsa_edge.runtime.chat.schemas import allowed_constants, keywords, listed_keys, without_references
+from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
 
@@ -22,10 +26,25 @@ _OF_KIND = {
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
 }
+_BARE_KEY = re.compile(r"""[^\s=,()'"]([^=,()]*[^\s=,()])?""")
+
+# What stands between each kind of quotes, for the grammar and the reader alike. An apostrophe before a letter cannot
+# end a string, and models leave it unescaped.
+_STRING_BODIES = {
+    '"""': r'(?:"{0,2}(?:[^"\\]|\\(?s:.)))*',
+    "'''": r"(?:'{0,2}(?:[^'\\]|\\(?s:.)))*",
+    '"': r'(?:[^"\\]|\\(?s:.))*',
+    "'": r"(?:[^'\\]|\\(?s:.)|'[A-Za-z])*",
+}
+_STRING_ENDS = {quote: re.compile(f"({body}){quote}(?![A-Za-z])") for quote, body in _STRING_BODIES.items()}
+_ANY_STRING = "/" + "|".join(quote + body + quote for quote, body in _STRING_BODIES.items()) + "/"
+_ONE_CHARACTER = r"""(?:[^'\\]|\\['"\\abfnrtv]|\\x[0-9a-fA-F]{2}|\\u[0-9a-cA-CefEF][0-9a-fA-F]{3})"""
+_PLAIN_KEY = r"""/"[^"\\\x00-\x1F]{0,256}"|'[^'\\\x00-\x1F]{0,256}'/"""
+_ESCAPE = re.compile(r"\\(?:x\h{2}|u\h{4}|U00(?:0\h|10)\h{4}|[0-7]{1,3}|.)".replace(r"\h", "[0-9a-fA-F]"), re.DOTALL)
 
 
 class LiteralReader(ABC):
-    """Translates such arguments to JSON text. A number keeps its spelling, since a float cannot hold every one."""
+    """Translates literal arguments to JSON. A number keeps its spelling, since a float cannot hold every one."""
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
@@ -76,11 +95,9 @@ class LiteralReader(ABC):
 
 
 class LiteralArguments(JsonArguments, ABC):
-    """The grammar of such arguments. Only numbers are JSON, and so left to llguidance."""
+    """The grammar of literal arguments. Only numbers are JSON, and so left to llguidance."""
 
-    def __init__(self, rules: Rules, function: Function) -> None:
-        super().__init__(rules, function)
-        self._anything: str | None = None
+    _anything: str | None = None  # the rule of any value, once it is needed
 
     @abstractmethod
     def _string(self, schema: Json) -> str: ...
@@ -95,27 +112,23 @@ class LiteralArguments(JsonArguments, ABC):
         if "$ref" in own:
             return self._reference(own["$ref"])
         if "const" in own or own.get("enum"):
-            constants = allowed_constants(with_references(own, self.root, lambda _: {}))
-            return self.rules.define(" | ".join(map(self._constant, constants))) if constants else self._value(False)
+            constants = allowed_constants(without_references(own))
+            return self.rules.either(map(self._constant, constants))
         if branches := own.get("anyOf"):
             kind = {"type": own["type"]} if "type" in own else {}
-            return self.rules.define(
-                " | ".join(self._value(kind | ({} if branch is True else branch)) for branch in branches)
-            )
+            return self.rules.either(self._value(kind | ({} if one is True else one)) for one in branches)
         if not own:
             return self._any_value()
         kinds = own.get("type", "object" if "properties" in own else _KINDS)
-        return self._of_kinds(own, [kinds] if isinstance(kinds, str) else kinds)
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        return self.rules.either(self._of_kind(own, kind) for kind in kinds)
 
     def _any_value(self) -> str:
         if self._anything is None:
             self._anything = self.rules.fresh()
-            body = self._of_kinds({}, _KINDS)
+            body = self._value({"type": _KINDS})
             self.rules.lines.append(f"{self._anything}: {body}")
         return self._anything
-
-    def _of_kinds(self, schema: Json, kinds: list[str]) -> str:
-        return self.rules.define(" | ".join(self._of_kind(schema, kind) for kind in kinds))
 
     def _of_kind(self, schema: Json, kind: str) -> str:
         foreign = {key for other, keys in _OF_KIND.items() if other != kind for key in keys}
@@ -138,13 +151,8 @@ class LiteralArguments(JsonArguments, ABC):
         if isinstance(value, list):
             return f'"[" {" COMMA ".join(map(self._constant, value))} "]"'
         if isinstance(value, dict):
-            return self._object(
-                {
-                    "properties": {key: {"const": item} for key, item in value.items()},
-                    "required": [*value],
-                    "additionalProperties": False,
-                }
-            )
+            properties = {key: {"const": item} for key, item in value.items()}
+            return self._object({"properties": properties, "required": list(value), "additionalProperties": False})
         return self._word(value) if value is None or isinstance(value, bool) else self._whole({"const": value})
 
 
@@ -163,9 +171,9 @@ class QuotedArguments(LiteralArguments):
         self._vocabulary = vocabulary
         self._quote = quote
 
-    def _key(self, key: str | None, listed: Json) -> str:
+    def _key(self, key: str | None, listed: list[str]) -> str:
         if key is None:
-            return self.rules.define(unlisted_key(listed, r"/\w[\w .-]{0,63}:/", lambda name: f"{name}:"), "T") + " WS?"
+            return self.rules.define(unlisted_key(r"/\w[\w .-]{0,63}:/", [f"{one}:" for one in listed]), "T") + " WS?"
         return quoted(f"{key}:") + " WS?"
 
     def _string(self, schema: Json) -> str:
@@ -173,3 +181,120 @@ class QuotedArguments(LiteralArguments):
 
     def _word(self, value: bool | None) -> str:
         return '("null" | "None")' if value is None else quoted(json.dumps(value))  # the template writes None
+
+
+def escape_python_arguments(arguments: Mapping[str, Any], escaped_quote: str = "") -> Json:
+    """Prepares arguments for a template that prints key=value, so that the call reads back as it was.
+
+    A key that cannot stand bare is quoted. `escaped_quote` is given for a template that does not escape its strings.
+    """
+    prepared = {}
+    for key, value in arguments.items():
+        if escaped_quote and isinstance(value, str):
+            value = value.replace("\\", "\\\\").replace(escaped_quote, "\\" + escaped_quote)
+        prepared[_spelled_key(key)] = value
+    return prepared
+
+
+def write_python_arguments(arguments: Mapping[str, Any]) -> str:
+    """Writes what stands between a call's parentheses."""
+    members = []
+    for key, value in arguments.items():
+        is_word = value is None or isinstance(value, bool)
+        members.append(f"{_spelled_key(key)}={value if is_word else json.dumps(value, ensure_ascii=False)}")
+    return ", ".join(members)
+
+
+class PythonReader(LiteralReader):
+    """Reads a call's arguments, from after its opening parenthesis."""
+
+    def _arguments(self) -> str:
+        return self._members(")", "=")
+
+    def _string(self) -> str | None:
+        for quote, end in _STRING_ENDS.items():
+            if self._cursor.takes(quote):
+                return _unescaped(self._cursor.match(end)[1], quote)
+        return None
+
+
+class PythonArguments(LiteralArguments):
+    """The grammar of a call's arguments, from after its opening parenthesis."""
+
+    def arguments(self) -> str:
+        return self.rules.either(map(self._keyword_arguments, self.objects()))
+
+    def _keyword_arguments(self, schema: Json) -> str:
+        listed = listed_keys(schema)
+
+        def member(key: str | None, value: Any) -> str:
+            if key is None:
+                name = unlisted_key(rf"(/\w[\w.-]{{0,63}}/ | {_PLAIN_KEY})", listed + _string_spellings(listed))
+            else:
+                name = _any_of([_spelled_key(key), *_string_spellings([key])])
+            return f"""{self.rules.define(f'({name}) " "? "=" " "?', "T")} {self.rule(value)}"""
+
+        return self.rules.any_order(schema, member, "COMMA", self._closing(")"))
+
+    def _closing(self, bracket: str) -> str:
+        return self.rules.define(f'(COMMA | WS)? "{bracket}"', "T")
+
+    def _key(self, key: str | None, listed: list[str]) -> str:
+        if key is not None:
+            return f"{self._constant(key)} COLON"
+        name = unlisted_key(_PLAIN_KEY, _string_spellings(listed)) if listed else _ANY_STRING
+        return f"{self.rules.define(name, 'T')} COLON"
+
+    def _word(self, value: bool | None) -> str:
+        return _any_of([str(value), json.dumps(value)])
+
+    def _of_kind(self, schema: Json, kind: str) -> str:
+        try:
+            return super()._of_kind(schema, kind)
+        except RequestError:  # for a keyword that only llguidance enforces. The value is then held to JSON's spelling
+            return self._whole(schema | {"type": kind})
+
+    def _string(self, schema: Json) -> str:
+        if "const" in schema:
+            return self.rules.define(_any_of(_string_spellings([schema["const"]])), "T")
+        if schema.keys() == {"type"}:
+            return self.rules.define(_ANY_STRING, "T")
+        text = f"/{_ONE_CHARACTER}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
+        for pattern in self.string_limits(schema):
+            text += rf" & /[^\\]*/ & {pattern}"
+        single_quoted = self.rules.define(f""""'" ({text}) "'" """, "T")
+        return f"({single_quoted} | {self._whole(schema)})"
+
+
+def _spelled_key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(str(key)) else json.dumps(key, ensure_ascii=False)
+
+
+def _string_spellings(texts: Iterable[str]) -> list[str]:
+    """Spells each text in double quotes and in single ones."""
+    spellings = []
+    for text in texts:
+        in_double = json.dumps(text, ensure_ascii=False)
+        body = in_double[1:-1].replace('\\"', '"').replace("'", "\\'")
+        spellings += [in_double, f"'{body}'"]
+    return spellings
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(quoted, texts))})"
+
+
+def _unescaped(body: str, quote: str) -> str:
+    r"""Resolves a string's escapes as Python does, and JSON's \/ and surrogate pairs too."""
+
+    def character(match: re.Match[str]) -> str:
+        escape = match[0]
+        if escape == r"\/" and quote == '"':
+            return "/"
+        if escape[1] in "01234567":
+            return chr(int(escape[1:], 8))
+        if len(escape) > 2 or escape[1] in "\n\\'\"abfnrtv":
+            return escape.encode().decode("unicode_escape")
+        return escape
+
+    return _ESCAPE.sub(character, body).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

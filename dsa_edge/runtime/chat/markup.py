@@ -12,7 +12,8 @@ from typing import Any
 MARK = "\ud800"
 ANY_ID = MARK + "id"  # stands for an id that the model makes up
 
-_SPACE, _WORD = re.compile(r"\s*"), re.compile(r"[A-Za-z0-9_.-]*")
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"[A-Za-z0-9_.-]*")
 _JSON = json.JSONDecoder()
 
 
@@ -21,14 +22,15 @@ class IncompleteError(Exception):
 
 
 class MismatchError(Exception):
-    """No further text could make it match."""
+    """The text does not match, whatever follows."""
 
 
 class Cursor:
     """A place in a text. Any whitespace may come before each thing that is taken."""
 
     def __init__(self, text: str, at: int = 0) -> None:
-        self.text, self.at = text, at
+        self.text = text
+        self.at = at
 
     def sees(self, literal: str) -> bool:
         self.match(_SPACE)
@@ -51,7 +53,7 @@ class Cursor:
                 raise MismatchError
 
     def word(self, choices: Collection[str]) -> str:
-        """One of these. It is whole only once another character follows it."""
+        """Takes one of these words, which is whole only once another character follows it."""
         self.match(_SPACE)
         word = self.match(_WORD)[0]
         if self.at == len(self.text) and any(choice.startswith(word) for choice in choices):
@@ -62,14 +64,15 @@ class Cursor:
 
     def quoted(self, choices: Collection[str]) -> str:
         self.need('"')
-        start, word = self.at, self.word(choices)
+        start = self.at
+        word = self.word(choices)
         if not self.text.startswith(f'{word}"', start):
             raise MismatchError
         self.at += 1
         return word
 
     def json(self) -> Any:
-        """A malformed value looks like an unfinished one, and so is found out only when the answer ends."""
+        """Takes a JSON value. A malformed one looks unfinished, and is found out only when the answer ends."""
         self.match(_SPACE)
         try:
             value, self.at = _JSON.raw_decode(self.text, self.at)
@@ -91,31 +94,34 @@ class Cursor:
         return match
 
     def until(self, literal: str) -> str:
-        """The text before it. Both are taken."""
+        """Takes the text up to `literal` and that too, and returns the former."""
         if (end := self.text.find(literal, self.at)) < 0:
             raise IncompleteError
-        text, self.at = self.text[self.at : end], end + len(literal)
+        text = self.text[self.at : end]
+        self.at = end + len(literal)
         return text
 
 
 def marks_of(special: Mapping[str, int]) -> dict[int, str]:
-    """The text that is read for each of these tokens."""
+    """Maps special tokens to the text that is read for them."""
     return {token: MARK + spelling for spelling, token in special.items()}
 
 
 def marked(text: str, special: Iterable[str]) -> str:
-    """The text as it would be read, if it had those special tokens wherever it spells them."""
+    """Marks the special tokens that a text spells."""
     spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
     return re.sub(spellings, lambda found: MARK + found[0], text) if spellings else text
 
 
 def unmarked(text: str, marks: Iterable[str]) -> str:
-    """As it would be decoded, with no special token."""
-    for mark in sorted(marks, key=len, reverse=True) if MARK in text else ():
+    """Removes the special tokens from a text."""
+    if MARK not in text:
+        return text
+    for mark in sorted(marks, key=len, reverse=True):
         text = text.replace(mark, "")
     return text
 
 
 def overlap(text: str, literal: str) -> int:
-    """The longest end of `text` that begins `literal`."""
+    """Measures the longest end of `text` that begins `literal`."""
     return next((size for size in range(min(len(text), len(literal) - 1), 0, -1) if text.endswith(literal[:size])), 0)

@@ -16,7 +16,7 @@ from dsa_edge.runtime.chat.schemas import (
     normalized,
     subschemas,
     target,
-    with_references,
+    without_references,
 )
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import json_rule, reason_of, schema_refusal
@@ -27,7 +27,7 @@ _TOO_MANY = "it has too many alternatives"
 
 
 def answer_schema(schema: Json) -> Json:
-    """The schema of `response_format`, closed. Nothing checks such an answer later, so no keyword is dropped."""
+    """Closes the schema of `response_format`. Nothing checks such an answer later, so no keyword is dropped."""
     param = "response_format"
     try:
         whole = normalized(schema)
@@ -35,15 +35,13 @@ def answer_schema(schema: Json) -> Json:
             raise schema_refusal(f"a grammar cannot express {keyword}", param)
         return closed(whole, is_call=False)
     except MalformedSchemaError as error:
-        raise RequestError(
-            f"The schema in {param} is malformed: {error}. Correct it.", param, "invalid_schema"
-        ) from None
+        raise _malformed(f"in {param}", error, param) from None
     except TooManyAlternativesError:
         raise schema_refusal(_TOO_MANY, param) from None
 
 
 def tool_schemas(function: Function) -> tuple[Function, str]:
-    """The function with its parameters closed, and their whole schema as JSON, against which each call is checked."""
+    """Closes a function's parameters. Their whole schema, against which each call is checked, comes as JSON."""
     if function.parameters.get("type", "object") != "object":
         raise RequestError(f'The parameters of the tool {function.name} must have the type "object".', "tools")
     try:
@@ -53,10 +51,13 @@ def tool_schemas(function: Function) -> tuple[Function, str]:
             raise tool_refusal(function, f"the keyword {keyword}", "a grammar cannot express it")
         return function.model_copy(update={"parameters": closed(whole, is_call=True)}), json.dumps(whole)
     except MalformedSchemaError as error:
-        message = f"The schema of the tool {function.name} is malformed: {error}. Correct it."
-        raise RequestError(message, "tools", "invalid_schema") from None
+        raise _malformed(f"of the tool {function.name}", error, "tools") from None
     except TooManyAlternativesError:
         raise tool_refusal(function, "the keyword allOf", _TOO_MANY) from None
+
+
+def _malformed(where: str, error: Exception, param: str) -> RequestError:
+    return RequestError(f"The schema {where} is malformed: {error}. Correct it.", param, "invalid_schema")
 
 
 def tool_refusal(function: Function, what: str, reason: str) -> RequestError:
@@ -66,16 +67,17 @@ def tool_refusal(function: Function, what: str, reason: str) -> RequestError:
 
 
 def enforceable(function: Function) -> Function:
-    """The function without the keywords whose values llguidance refuses. For a strict tool, the first is an error."""
+    """Drops the keywords whose values llguidance refuses. For a strict tool, the first is an error."""
     root = function.parameters
 
     def fault(schema: Any) -> str:
-        return _fault(json.dumps(with_references(schema, root, lambda _: {})))
+        return _fault(json.dumps(without_references(schema)))
 
     def pruned(schema: Any) -> Any:
-        if not isinstance(schema, dict) or not fault(own := keywords(schema)):
+        if not isinstance(schema, dict) or not fault(keywords(schema)):
             return schema
-        if not fault(own := mapped(own, pruned)):
+        own = mapped(keywords(schema), pruned)
+        if not fault(own):
             return own
         kept: Json = {}
         for key, value in own.items():
@@ -90,7 +92,7 @@ def enforceable(function: Function) -> Function:
 
 
 def _first_unenforceable(whole: Json, given: Json) -> str | None:
-    """A oneOf is among them, unless llguidance takes its branches for disjoint."""
+    """Finds a keyword that no grammar expresses. A oneOf is one, unless llguidance takes its branches for disjoint."""
     keys = [key for part in subschemas(whole) for key in part]
     if keyword := next((key for key in keys if key in UNENFORCEABLE), None):
         return keyword
@@ -101,7 +103,7 @@ def _first_unenforceable(whole: Json, given: Json) -> str | None:
 
 @lru_cache(maxsize=64)
 def _fault(schema: str) -> str:
-    """Why llguidance refuses it, or nothing."""
+    """Says why llguidance refuses a schema, or nothing."""
     from llguidance import LLMatcher
 
     lark = f"start: {json_rule(json.loads(schema))}"
@@ -120,16 +122,21 @@ class TooManyAlternativesError(Exception):
 
 
 def closed(schema: Json, is_call: bool) -> Json:
-    """From a normalized schema, one without the UNENFORCEABLE keywords, whose objects take only declared keys.
+    """Narrows a normalized schema to its declared keys, since a small model that may invent keys goes on doing so.
 
     An object stays open if it allows other keys, or declares none. But with `is_call`, empty `properties` at the top
     are a function without parameters. A oneOf becomes an anyOf, which means the same only if its branches are disjoint.
+    The UNENFORCEABLE keywords are dropped.
     """
     return _Merger(schema).whole(is_call)
 
 
 class _Merger:
-    """Its methods take `parts`: schemas that one value must all follow."""
+    """Merges `parts`, which are schemas that one value must all follow, into one.
+
+    An object's keys may be declared beside a $ref, in the parts of an allOf, or in a branch of an anyOf. Closing each
+    place alone would forbid the others' keys.
+    """
 
     def __init__(self, root: Json) -> None:
         self._root = root
@@ -139,7 +146,7 @@ class _Merger:
         self._depth = 0
 
     def whole(self, is_call: bool) -> Json:
-        """References are defined in a loop, since they may form a cycle or a long chain."""
+        """Merges the root. References are defined in a loop, since they may form a cycle or a long chain."""
         top = self._merged(self._flattened([self._root]), is_call)
         result: Json = {"allOf": [False]} if top is False else top
         while self._undefined:
@@ -163,7 +170,7 @@ class _Merger:
         return {"$ref": DEFINITIONS + self._names[key]}
 
     def _flattened(self, parts: Sequence[Any]) -> list[Any]:
-        """The parts, with what each $ref and allOf stands for in its place."""
+        """Replaces each $ref and allOf among the parts with what it stands for."""
         flat: list[Any] = []
         followed: set[str] = set()
         waiting = list(parts)
@@ -174,7 +181,8 @@ class _Merger:
             own = {} if part is True else dict(part)
             own.pop("$defs", None)
             waiting[:0] = own.pop("allOf", [])
-            if (reference := own.pop("$ref", None)) and reference not in followed:
+            reference = own.pop("$ref", None)
+            if reference and reference not in followed:
                 followed.add(reference)
                 waiting.insert(0, target(reference, self._root))
             if own and own not in flat:
@@ -209,7 +217,7 @@ class _Merger:
         return merged
 
     def _joined(self, parts: list[Json]) -> Any:
-        """One schema for parts that have no $ref, allOf or alternatives of their own."""
+        """Joins parts that have no $ref, allOf or alternatives of their own."""
         joined: Json = {}
         for part in parts:
             for key, value in part.items():

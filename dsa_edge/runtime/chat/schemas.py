@@ -1,4 +1,4 @@
-"""The parts of a JSON schema: its keywords, the schemas inside it, and its references."""
+"""JSON schemas: their parts and references, whether they are well formed, and whether a value follows them."""
 
 import json
 import re
@@ -27,12 +27,12 @@ _HOLDS_BY_NAME = frozenset(_BY_NAME.split())
 
 
 def keywords(schema: Json) -> Json:
-    """Those that constrain a value. The others only describe it."""
+    """Keeps the keywords that constrain a value, and drops those that only describe it."""
     return {key: value for key, value in schema.items() if key in _KEYWORDS}
 
 
 def mapped(schema: Json, change: Callable[[Any], Any]) -> Json:
-    """With `change` applied to each schema that is directly inside it."""
+    """Applies `change` to each schema that is directly inside a schema."""
 
     def inside(key: str, value: Any) -> Any:
         if key in _HOLDS_BY_NAME and isinstance(value, dict):
@@ -45,12 +45,17 @@ def mapped(schema: Json, change: Callable[[Any], Any]) -> Json:
 
 
 def subschemas(schema: Json) -> Iterator[Json]:
-    """The schema, and every one inside it."""
+    """Yields a schema, and every one inside it."""
     waiting = [schema]
     while waiting:
-        if isinstance(part := waiting.pop(), dict):
+        part = waiting.pop()
+        if isinstance(part, dict):
             yield part
             mapped(part, waiting.append)
+
+
+def listed_keys(schema: Json) -> list[str]:
+    return list(dict.fromkeys([*schema.get("required", ()), *schema.get("properties", ())]))
 
 
 def of_unlisted_key(schema: Json) -> Any:
@@ -76,22 +81,28 @@ def target(reference: Any, root: Json) -> Any:
 def resolved(schema: Any, root: Json) -> Any:
     """The schema that a lone $ref, or an allOf of one, stands for."""
     seen: list[Any] = []
-    while isinstance(schema, dict) and len(own := keywords(schema)) == 1 and own not in seen:
+    while isinstance(schema, dict):
+        own = keywords(schema)
+        if len(own) != 1 or own in seen:
+            break
         seen.append(own)
-        wrapped = own["allOf"][0] if isinstance(own.get("allOf"), list) and len(own["allOf"]) == 1 else None
-        if (inner := target(own.get("$ref"), root) if wrapped is None else wrapped) is None:
+        parts = own.get("allOf")
+        inner = parts[0] if isinstance(parts, list) and len(parts) == 1 else target(own.get("$ref"), root)
+        if inner is None:
             break
         schema = inner
     return schema
 
 
 def alternatives(schema: Any, root: Json) -> list[Json]:
-    """Schemas of one type or one constant each. Together they admit what `schema` does."""
-    found, waiting = list[Json](), [schema]
+    """Splits a schema into some of one type or one constant each."""
+    found: list[Json] = []
+    waiting = [schema]
     for _ in range(_MAX_ALTERNATIVES):  # a $ref may lead back to itself
         if not waiting:
             break
-        own = keywords(one) if isinstance(one := resolved(waiting.pop(0), root), dict) else {}
+        one = resolved(waiting.pop(0), root)
+        own = keywords(one) if isinstance(one, dict) else {}
         if branches := own.get("anyOf"):
             waiting += branches
         elif "const" in own or "enum" in own:
@@ -103,12 +114,11 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
     return found or [{}]
 
 
-def with_references(schema: Any, root: Json, change: Callable[[str], Json]) -> Any:
-    """With what `change` gives in the place of each $ref into `root`."""
+def without_references(schema: Any) -> Any:
+    """Drops every $ref, so that a part of a schema can be judged alone."""
     if not isinstance(schema, dict):
         return schema
-    inner = mapped(schema, lambda part: with_references(part, root, change))
-    return inner if target(inner.get("$ref"), root) is None else {**change(inner.pop("$ref")), **inner}
+    return {key: value for key, value in mapped(schema, without_references).items() if key != "$ref"}
 
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
@@ -125,14 +135,11 @@ _RESPELLED = {r"\Z": "$", r"\0": r"\x00", "[^]": r"[\s\S]", "{": r"\{", "-": r"\
 
 
 class MalformedSchemaError(Exception):
-    """Its message names the keyword, and says what is wrong with it."""
+    """A keyword has a value that no draft allows."""
 
 
 def normalized(schema: Json) -> Json:
-    """The schema's constraints in draft 2020-12, with every $ref pointing to an entry of its own $defs.
-
-    It raises MalformedSchemaError for a keyword whose value no draft allows.
-    """
+    """Rewrites a schema's constraints in draft 2020-12, with every $ref pointing to an entry of its own $defs."""
     from jsonschema_rs import ValidationError, meta
 
     root = json.loads(json.dumps(schema))  # a program may have given tuples
@@ -166,7 +173,8 @@ def normalized(schema: Json) -> Json:
     except ValidationError as error:
         raise MalformedSchemaError(_finding(error, "the schema")) from None
     for reference, name in names.items():
-        if isinstance(end := resolved(result["$defs"][name], result), dict) and keywords(end).keys() == {"$ref"}:
+        end = resolved(result["$defs"][name], result)
+        if isinstance(end, dict) and keywords(end).keys() == {"$ref"}:
             raise MalformedSchemaError(f"the $ref {json.dumps(reference):.200} leads only back to itself")
     return result
 
@@ -182,7 +190,7 @@ def check_patterns(schema: Json) -> None:
 
 
 def violation(schema: str, text: str) -> str:
-    """How a JSON text breaks a normalized schema, or nothing if it follows it."""
+    """Says how a JSON text breaks a normalized schema, or nothing if it follows it."""
     from jsonschema_rs import Draft202012Validator, ValidationError
 
     validator = Draft202012Validator(json.loads(schema), validate_formats=True)
@@ -196,11 +204,14 @@ def violation(schema: str, text: str) -> str:
 
 
 def allowed_constants(schema: Json) -> list[Any]:
-    """Lists the values of a schema's const or enum that its other keywords allow too."""
+    """Lists the values of a schema's const or enum that its other keywords allow too.
+
+    If they allow none it lists all, since llguidance would refuse a whole grammar for one empty alternative.
+    """
     from jsonschema_rs import Draft202012Validator
 
     values = [schema["const"]] if "const" in schema else schema["enum"]
-    return list(filter(Draft202012Validator(schema).is_valid, values))
+    return list(filter(Draft202012Validator(schema).is_valid, values)) or values
 
 
 def _finding(error: Any, whole: str) -> str:
@@ -221,7 +232,7 @@ def _referred(reference: Any, root: Json) -> Any:
 
 
 def _modern(given: Json) -> Json:
-    """One schema's own keywords, without the spellings of older drafts and those that say nothing."""
+    """Rewrites one schema's own keywords without older drafts' spellings, and drops those that say nothing."""
     own = {key: value for key, value in given.items() if value is not None or key == "const"}
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if own.get(exclusive) is False:
@@ -238,11 +249,13 @@ def _modern(given: Json) -> Json:
         del own["propertyNames"]
     if own.get("not") == {}:  # zod's `undefined`, in a union with what is optional
         return {"allOf": [False]}
-    if isinstance(required := own.get("required"), list) and all(isinstance(key, str) for key in required):
+    required = own.get("required")
+    if isinstance(required, list) and all(isinstance(key, str) for key in required):
         own["required"] = list(dict.fromkeys(required))
     if isinstance(own.get("pattern"), str):
         own["pattern"] = _portable(own["pattern"])
-    if isinstance(patterned := own.get("patternProperties"), dict):
+    patterned = own.get("patternProperties")
+    if isinstance(patterned, dict):
         own["patternProperties"] = {_portable(pattern): value for pattern, value in patterned.items()}
     for key, value in own.items():
         if _COUNT.match(key) and isinstance(value, float) and value.is_integer():
@@ -251,7 +264,7 @@ def _modern(given: Json) -> Json:
 
 
 def _portable(pattern: str) -> str:
-    r"""The pattern without what JavaScript or Python takes and Rust does not, such as [\w-.], \Z, \0 and a{,3}."""
+    r"""Respells what JavaScript or Python takes in a pattern and Rust does not, such as [\w-.], \Z, \0 and a{,3}."""
 
     def respelled(match: re.Match[str]) -> str:
         part = match[0]

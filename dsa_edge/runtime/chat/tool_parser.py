@@ -1,17 +1,17 @@
-"""The calls that one answer may make: their grammar, and reading one."""
+"""The tool calls that one answer may make: their grammar, and telling them from its text."""
 
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from typing import Protocol
 
 from dsa_edge.runtime.chat.call_format import PROBE_ID, CallHead, CallSyntax, ToolCallFormat, Words
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted
-from dsa_edge.runtime.chat.literal_arguments import QuotedArguments, QuotedReader
+from dsa_edge.runtime.chat.literal_arguments import PythonArguments, PythonReader, QuotedArguments, QuotedReader
 from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor, IncompleteError, MismatchError, marked
 from dsa_edge.runtime.chat.pruning import enforceable
-from dsa_edge.runtime.chat.python_arguments import PythonArguments, PythonReader
 from dsa_edge.runtime.chat.xml_arguments import read_xml_arguments, xml_arguments_rule
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.options import Function, Json
@@ -33,16 +33,19 @@ class ToolParser:
         self._form = form
         self.syntax = CallSyntax.of(form, tokenizer)
         self.functions = {function.name: function for function in functions}
-        self.most = 0 if forbidden else MAX_CALLS if several else 1
+        self.most = MAX_CALLS if several else 1
+        if forbidden:
+            self.most = 0
 
     def rules(self, vocabulary: Vocabulary, guided: bool = True) -> str:
-        """Lark, whose rule `calls` is one call up to the end of its arguments, and then any text.
+        """Writes Lark whose rule `calls` is one call up to the end of its arguments, and then any text.
 
         `guided` says that the grammar holds from the answer's start.
         """
-        if self.syntax.pythonic:
+        syntax = self.syntax
+        if syntax.pythonic:
             return self._pythonic_rules(vocabulary, guided)
-        syntax, rules = self.syntax, Rules()
+        rules = Rules()
 
         def words(some: Words) -> str:
             spelled = (
@@ -64,12 +67,13 @@ class ToolParser:
 
         choices = " | ".join(map(call, self.functions.values()))
         openings = " | ".join(f"{words(opening)} WS?" for opening in syntax.openings if opening)
-        opening = f"({openings}){'?' * syntax.bare}" if openings else ""
+        optional = "?" if syntax.bare else ""
+        opening = f"({openings}){optional}" if openings else ""
         envelope = r'("[" WS?)? OPEN ("\"type\"" COLON "\"function\"" COMMA)?' if syntax.name_keys else ""
-        return "\n".join([f"calls: {opening} {envelope} ({choices}) /(?s:.+)/?", *filter(None, rules.lines)])
+        return rules.lark(f"{opening} {envelope} ({choices}) /(?s:.+)/?")
 
     def _pythonic_rules(self, vocabulary: Vocabulary, guided: bool) -> str:
-        """This grammar holds from a call's opening. Unless `guided`, it lets any text follow that names no tool."""
+        """Writes a grammar that holds from a call's opening. Unless `guided`, text that names no tool may follow."""
         rules = Rules()
         choices = []
         for name, function in self.functions.items():
@@ -79,8 +83,7 @@ class ToolParser:
             names = " | ".join(map(quoted, self.functions))
             any_call = rf"/[\s\x1c-\x1f\[]*/ ({names}) /[\s\x1c-\x1f]*(\((?s:.*))?/"
             choices.append(rules.define(f"/(?s:.+)/ & ~({any_call})", "T") + "?")
-        opening = vocabulary.literal(self.syntax.spelled_opening)
-        return "\n".join([f"calls: {opening} ({' | '.join(choices)})", *filter(None, rules.lines)])
+        return rules.lark(f"{vocabulary.literal(self.syntax.spelled_opening)} {rules.either(choices)}")
 
     def keeping(self, functions: Sequence[Function]) -> "ToolParser":
         kept = copy(self)
@@ -88,11 +91,11 @@ class ToolParser:
         return kept
 
     def relaxed(self) -> "ToolParser":
-        """Without the keywords that cannot be enforced. It raises if a strict tool has one."""
+        """Drops the keywords that cannot be enforced. It raises if a strict tool has one."""
         return self.keeping(list(map(enforceable, self.functions.values())))
 
     def read(self, head: CallHead, cursor: Cursor) -> Json:
-        """The call, once the cursor's text holds the whole of its arguments."""
+        """Reads a call, once the cursor's text holds the whole of its arguments."""
         arguments = head.arguments or self._read_arguments(self.functions[head.name], cursor)
         # Mistral's template takes back ids of nine letters and digits only.
         identifier = secrets.token_hex(len(PROBE_ID))[: len(PROBE_ID)]
@@ -127,40 +130,56 @@ class Guide(Protocol):
 
 
 class CallScanner:
-    """With `guided`, a grammar holds from the answer's start, so the answer is calls or else text, and not both."""
+    """Tells calls from text while an answer is written.
+
+    The model writes freely until a tool's whole name has matched, so a grammar never turns text into a call. From there
+    the grammar holds it to that tool's schema, and lets go when the arguments end. With `guided`, a grammar holds from
+    the answer's start, so the answer is calls or else text.
+    """
 
     def __init__(self, parser: ToolParser, guide: Guide, guided: bool) -> None:
-        self._parser, self._syntax, self._guide, self._guided = parser, parser.syntax, guide, guided
+        self._parser = parser
+        self._syntax = parser.syntax
+        self._guide = guide
+        self._guided = guided
         starts = "".join(re.escape(opening[0][0]) for opening in self._syntax.openings if opening)
         self._text_run = re.compile(rf"\s*\S[^{starts}]*" if starts else r".*", re.DOTALL)
-        self._held, self._started = "", False
+        self._held = ""
+        self._started = False  # the answer has text
         self._call: tuple[CallHead, int] | None = None  # that is being written, and where its arguments begin
-        self._depth, self._after_call, self._closed = 0, False, False
-        self._made, self.ended = 0, False
+        self._depth = 0
+        self._after_call = False
+        self._closed = False  # the list of calls
+        self._made = 0
+        self.ended = False
         self._held_from: Words | None = None  # the opening after which the grammar already holds
 
     @property
     def in_call(self) -> bool:
-        """Or in what may turn out to be one."""
+        """Whether the answer is in a call, or in what may turn out to be one."""
         return self._after_call or bool(self._held.strip()) or (self._guided and not self._started)
 
     def read(self, text: str, last: bool = False) -> Iterator[str | Json]:
-        """The text and the calls that are now certain, in their order."""
+        """Yields the text and the calls that are now certain."""
         self._held += text
         while self._held and not self.ended:
             try:
                 if self._depth:
                     self._envelope()
-                elif found := self._arguments(last) if self._call else self._next(last):
+                    continue
+                found = self._arguments(last) if self._call else self._next(last)
+                if found:
                     yield found
             except IncompleteError:
                 return
 
     def _next(self, last: bool) -> str | None:
         """Takes the head of a call, the markup that closes one, or text."""
-        attempts: list[Callable[[Cursor], None]] = [self._opener(opening) for opening in self._openings()]
+        attempts = [partial(self._open, opening) for opening in self._openings()]
+        if self._after_call:
+            attempts += [partial(self._close, word) for word in self._syntax.closers]
         unsure = False
-        for attempt in attempts + [self._closer(word) for word in self._syntax.closers if self._after_call]:
+        for attempt in attempts:
             try:
                 return attempt(Cursor(self._held))
             except IncompleteError:
@@ -176,32 +195,39 @@ class CallScanner:
         return self._text(len(run[0].rstrip() or run[0]) if run else len(self._held))
 
     def _openings(self) -> list[Words]:
-        syntax, first = self._syntax, not (self._started or self._made)
-        found = [opening for opening in syntax.openings if first or self._after_call or (opening and not self._guided)]
+        syntax = self._syntax
         if self._after_call:
-            found += [syntax.joint] if syntax.joint else []
-            found += [(), (",",), (";",)] if syntax.listed and not self._closed else []
-        return found
+            joints = [syntax.joint] if syntax.joint else []
+            if syntax.listed and not self._closed:
+                joints += [(), (",",), (";",)]
+            return syntax.openings + joints
+        if self._started or self._made:
+            return [] if self._guided else [opening for opening in syntax.openings if opening]
+        return syntax.openings
 
-    def _opener(self, opening: Words) -> Callable[[Cursor], None]:
-        def attempt(cursor: Cursor) -> None:
-            cursor.need(*opening)
-            head = None if opening and not self._parser.most else self._head(opening, cursor)
-            if head is None or not self._parser.most:
-                self.ended = True
-                return
-            markup = self._syntax.spelled_head(head.name)
-            written = self._held[cursor.at :] if head.arguments is None else f":{head.arguments}"
-            if MARK in written:  # the token that showed the name to be whole has begun the arguments
-                markup += written.replace(MARK, "")
-                written = ""
-            if self._held_from is None and not self._guide.hold(markup, written):
-                self._guide.let_go()
-                raise MismatchError
-            self._held_from = None
-            self._call = head, cursor.at
+    def _open(self, opening: Words, cursor: Cursor) -> None:
+        cursor.need(*opening)
+        if not self._parser.most:
+            if not opening:  # only its head tells a bare call from text
+                self._syntax.head(cursor, self._parser.functions)
+            self.ended = True
+            return
+        head = self._head(opening, cursor)
+        markup = self._syntax.spelled_head(head.name)
+        written = self._held[cursor.at :] if head.arguments is None else f":{head.arguments}"
+        if MARK in written:  # the token that showed the name to be whole has begun the arguments
+            markup += written.replace(MARK, "")
+            written = ""
+        if self._held_from is None and not self._hold(markup, written):
+            raise MismatchError
+        self._held_from = None
+        self._call = head, cursor.at
 
-        return attempt
+    def _hold(self, markup: str, written: str) -> bool:
+        holds = self._guide.hold(markup, written)
+        if not holds:
+            self._guide.let_go()
+        return holds
 
     def _head(self, opening: Words, cursor: Cursor) -> CallHead:
         """Reads a call's head. In a Pythonic one, the grammar takes hold before the name is whole.
@@ -212,11 +238,9 @@ class CallScanner:
         try:
             return self._syntax.head(cursor, self._parser.functions)
         except IncompleteError:
-            if self._syntax.pythonic and opening and self._held_from is None:
-                if self._guide.hold(self._syntax.spelled_opening, written):
-                    self._held_from = opening
-                else:
-                    self._guide.let_go()
+            is_due = self._syntax.pythonic and opening and self._held_from is None
+            if is_due and self._hold(self._syntax.spelled_opening, written):
+                self._held_from = opening
             raise
         except MismatchError:
             if self._held_from == opening:
@@ -224,20 +248,19 @@ class CallScanner:
                 self._guide.let_go()
             raise
 
-    def _closer(self, word: str) -> Callable[[Cursor], None]:
-        def attempt(cursor: Cursor) -> None:
-            if self._syntax.pythonic:
-                cursor.takes(",")
-            cursor.need(word)
-            self._held, self._closed = self._held[cursor.at :], word != "]" or self._syntax.bare
-            self.ended = word in self._syntax.handover
-
-        return attempt
+    def _close(self, word: str, cursor: Cursor) -> None:
+        if self._syntax.pythonic:
+            cursor.takes(",")
+        cursor.need(word)
+        self._held = self._held[cursor.at :]
+        self._closed = word != "]" or self._syntax.bare
+        self.ended = word in self._syntax.handover
 
     def _arguments(self, last: bool) -> str | Json:
-        """A call that the answer's end cuts short comes back as text."""
+        """Takes a call's arguments. A call that the answer's end cuts short comes back as text."""
         assert self._call
-        head, cursor = self._call[0], Cursor(self._held, self._call[1])
+        head, start = self._call
+        cursor = Cursor(self._held, start)
         try:
             call = self._parser.read(head, cursor)
         except (IncompleteError, MismatchError):
@@ -246,8 +269,12 @@ class CallScanner:
             self._call = None
             return self._text(len(self._held))
         self._guide.let_go()
-        self._held, self._call, self._depth = self._held[cursor.at :], None, head.depth
-        self._made, self._after_call, self._closed = self._made + 1, True, False
+        self._held = self._held[cursor.at :]
+        self._call = None
+        self._depth = head.depth
+        self._made += 1
+        self._after_call = True
+        self._closed = False
         self.ended = self._made == self._parser.most
         return call
 
@@ -270,7 +297,9 @@ class CallScanner:
             self._depth = 0
 
     def _text(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
+        text = self._held[:length]
+        self._held = self._held[length:]
         begins = self._made and not self._started
-        self._started, self._after_call = self._started or bool(text.strip()), False
+        self._started = self._started or bool(text.strip())
+        self._after_call = False
         return text.lstrip() if begins else text

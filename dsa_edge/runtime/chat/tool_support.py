@@ -34,7 +34,7 @@ _AS_PYTHON = r"""(?<=\()probe_key=(?P<python>["'])probe_value(?P=python)(?=\))""
 _ANY_ARGUMENTS = re.compile(f"{_AS_JSON}|{_AS_QUOTED}|{_AS_XML}|{_AS_PYTHON}", re.DOTALL)
 
 
-def _listed(opening: str, closing: str) -> ToolCallFormat:
+def _listed(opening: str, closing: str = "") -> ToolCallFormat:
     return ToolCallFormat(opening + '[{"name": "', '", "arguments": ', '}, {"name": "', "}]" + closing)
 
 
@@ -44,7 +44,7 @@ _PHI = _listed("<|tool_call|>", "<|/tool_call|>")
 _TAGGED = ToolCallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )
-_GRANITE = _listed("<|tool_call|>", "")
+_GRANITE = _listed("<|tool_call|>")
 _LFM2 = ToolCallFormat("<|tool_call_start|>[", "(", "), ", ")]<|tool_call_end|>", 'PARAMETER="VALUE"', pythonic=True)
 _BY_INSTRUCTION = {
     r"<tool_call>\s*\{": _TAGGED,
@@ -101,9 +101,10 @@ def find_support(tokenizer: Tokenizer) -> ToolSupport:
 
 
 def _call_input(tokenizer: Tokenizer) -> CallInput | None:
-    """A template that wants JSON text fails on a mapping, or prints it as Python does."""
+    """Finds how a template wants calls. One that wants JSON text fails on a mapping, or prints it as Python does."""
     inputs = [CallInput(json_text, null) for null in (False, True) for json_text in (False, True)]
-    written = {one: text for one in inputs if _NAME in (text := _written(tokenizer, [_ARGUMENTS], one))}
+    texts = {one: _written(tokenizer, [_ARGUMENTS], one) for one in inputs}
+    written = {one: text for one, text in texts.items() if _NAME in text}
     whole = [one for one, text in written.items() if "probe_value" in text and str(_ARGUMENTS) not in text]
     return next(iter(whole or written), None)
 
@@ -128,11 +129,12 @@ def _unwritten_format(tokenizer: Tokenizer, told: str, in_system: bool) -> ToolC
 
 
 def _written_format(tokenizer: Tokenizer, call_input: CallInput) -> ToolCallFormat | None:
-    """The form of the template's calls, if other calls that it writes can be read back by it."""
+    """Learns the form of a template's calls, and checks that it reads back others that the template writes."""
     for count in (2, 1):  # Llama's template refuses two calls
         text = _written(tokenizer, [_ARGUMENTS] * count, call_input)
         parts = _ANY_ARGUMENTS.sub(_NAME, text).split(_NAME)
-        if not ((found := _ANY_ARGUMENTS.search(text)) and len(parts) == 2 * count + 1 and parts[0].strip("[ \n")):
+        found = _ANY_ARGUMENTS.search(text)
+        if not (found and len(parts) == 2 * count + 1 and parts[0].strip("[ \n")):
             continue
         example = found[0].replace("probe_key", "PARAMETER").replace("probe_value", "VALUE")
         xml = None
@@ -155,14 +157,14 @@ class _NoGrammar:
 
 
 def _read_back(form: ToolCallFormat, tokenizer: Tokenizer, text: str) -> list[Any]:
-    """The arguments of each call in the text, and any words between them."""
+    """Lists the arguments of each call in a text, and any words between them."""
     parser = ToolParser(form, [Function.model_validate(_FUNCTION)], True, tokenizer)
     found = CallScanner(parser, _NoGrammar(), False).read(marked(text, parser.syntax.special), last=True)
     return [one if isinstance(one, str) else json.loads(one["function"]["arguments"]) for one in found]
 
 
 def _written(tokenizer: Tokenizer, arguments: Sequence[Any], call_input: CallInput) -> str:
-    """What a turn with these calls has, that the same turn with plain text has not."""
+    """Renders a turn with these calls, and cuts off what it shares with a turn of plain text."""
     plain = _pieces(_render(tokenizer, [_QUESTION, {"role": "assistant", "content": "\1"}]))
     called = _pieces(_render(tokenizer, [_QUESTION, _turn_of_calls(arguments, call_input)]))
     return "".join(called[shared_length(plain, called) : len(called) - shared_length(plain[::-1], called[::-1])])
@@ -175,12 +177,12 @@ def _turn_of_calls(arguments: Sequence[Any], call_input: CallInput) -> Json:
 
 
 def _render(tokenizer: Tokenizer, messages: list[Any]) -> str:
-    """The messages' text, or nothing if the template refuses them."""
+    """Renders messages, or nothing if the template refuses them."""
     with suppress(DsaEdgeError):
         return tokenizer.render_chat(messages, False, {"tools": [_TOOL]})
     return ""
 
 
 def _pieces(text: str) -> list[str]:
-    """Tags and single characters, so that a comparison never ends inside a tag."""
+    """Splits a text into tags and single characters, so that a comparison never ends inside a tag."""
     return re.findall(f"{TAG}|.", text, re.DOTALL)

@@ -20,7 +20,7 @@ _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
 def read_xml_arguments(cursor: Cursor, function: Function, tags: XmlTags, last: str, special: Collection[str]) -> str:
-    """The arguments up to the tag `last`, as JSON. Only its schema says whether a value such as 42 is a string."""
+    """Reads the arguments up to the tag `last`, as JSON. Only its schema says whether a value such as 42 is text."""
     root = function.parameters
     objects = alternatives(root, root)
     key_end, *value_start = marked(tags.between, special).split()
@@ -34,13 +34,13 @@ def read_xml_arguments(cursor: Cursor, function: Function, tags: XmlTags, last: 
             text = text.removeprefix("\n").removesuffix("\n")
         schemas = [one.get("properties", {}).get(key, of_unlisted_key(one)) for one in objects]
         choices = [one for schema in schemas if schema is not False for one in alternatives(schema, root)]
-        arguments[key] = cdata[1] if tags.cdata and (cdata := _CDATA.fullmatch(text)) else _typed(text, choices)
+        cdata = tags.cdata and _CDATA.fullmatch(text)
+        arguments[key] = cdata[1] if cdata else _typed(text, choices)
     return json.dumps(arguments, ensure_ascii=False)
 
 
 def xml_arguments_rule(rules: Rules, function: Function, tags: XmlTags, last: str, vocabulary: Vocabulary) -> str:
     values = JsonArguments(rules, function)
-    root = function.parameters
     between = " WS? ".join(map(vocabulary.literal, tags.between.split()))
 
     def value(schema: Json) -> list[str]:
@@ -50,18 +50,17 @@ def xml_arguments_rule(rules: Rules, function: Function, tags: XmlTags, last: st
         return [f"WS? {one} WS? {vocabulary.literal(tags.end)}" for one in (values.rule(schema), *words)]
 
     def member(listed: Json, key: str | None, own: Any) -> str:
-        name = rules.define(unlisted_key(listed, "/[A-Za-z0-9_.-]{1,64}/", str), "T") if key is None else quoted(key)
-        ways = [way for one in alternatives(own, root) for way in value(one)]
-        return f"WS? {vocabulary.literal(tags.start)} {name} {between} {rules.define(' | '.join(ways))}"
+        name = rules.define(unlisted_key("/[A-Za-z0-9_.-]{1,64}/", listed), "T") if key is None else quoted(key)
+        ways = [way for one in alternatives(own, values.root) for way in value(one)]
+        return f"WS? {vocabulary.literal(tags.start)} {name} {between} {rules.either(ways)}"
 
     end = rules.define(f"WS? {vocabulary.literal(last)}")
-    objects = [values.plain_object(one) for one in alternatives(values.schema, root)]
-    orders = [rules.any_order(one, partial(member, one.get("properties", {})), "", end) for one in objects]
-    return rules.define(" | ".join(orders))
+    orders = [rules.any_order(one, partial(member, one.get("properties", {})), "", end) for one in values.objects()]
+    return rules.either(orders)
 
 
 def _admits(schema: Json, value: Any) -> bool:
-    """By its constant or its type alone."""
+    """Whether a schema admits a value, judged by its constant or its type alone."""
     if "const" in schema:
         return bool(schema["const"] == value and isinstance(schema["const"], bool) == isinstance(value, bool))
     kind = _KINDS.get(type(value))

@@ -17,9 +17,9 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.images.parts import FORMAT_NAMES
 from dsa_edge.runtime.options import Channels
 
-MAX_PIXELS = 50 << 20  # a phone's "50 megapixels" are a little over 50 million
+_MAX_PIXELS = 50 << 20  # a phone's "50 megapixels" are a little over 50 million
 _SEARCHED_BYTES = 32 << 20  # for a second frame
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _TOO_LARGE = "and the limit is 50 megapixels. Scale it down."
 _TO_UPRIGHT = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,7 +33,7 @@ _TO_UPRIGHT = {  # by EXIF's orientation
 
 
 def measure(source: object, name: str) -> tuple[int, int]:
-    """The width and height of a file's bytes, an array or a Pillow image. No pixel is decoded."""
+    """Reads the width and height of a file's bytes, an array or a Pillow image. No pixel is decoded."""
     with _blaming(name):
         opened = _opened(source, name)
     return _size(opened)
@@ -48,15 +48,17 @@ def upright_rgb(source: object, name: str, bits: int | None = None, channels: Ch
         opened = _opened(source, name)
         if isinstance(opened, np.ndarray):
             return _as_rgb(_of_array(opened, name, bits, channels))
-        samples = deep_samples(opened, name)
+        samples = _deep_samples(opened, name)
         if samples is None:
             opened.load()
             image = _as_rgb(opened)
         else:
-            samples = in_8_bits(samples, name, recorded_bits(opened) or bits)  # which frees the deep ones
+            if _tiff_tag(opened, ExifTags.Base.BitsPerSample) == (12,):  # no other file states a camera's depth
+                bits = 12
+            samples = _in_8_bits(samples, name, bits)  # which frees the deep ones
             image = _as_rgb(Image.fromarray(samples))
-        turn = _turn_to_upright(opened)
-        return image if turn is None else image.transpose(turn)
+        transpose = _to_upright(opened)
+        return image if transpose is None else image.transpose(transpose)
 
 
 @contextmanager
@@ -79,35 +81,35 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _opened(source: object, name: str) -> Image.Image | Array:
-    """Refuses whatever can be refused without decoding."""
+    """Opens an image, and refuses whatever can be refused without decoding."""
     opened: Image.Image | Array
     if isinstance(source, np.ndarray):
         opened = _checked_array(source, name)
     elif isinstance(source, bytes):
-        opened = Image.open(io.BytesIO(source), formats=FORMATS)
+        opened = Image.open(io.BytesIO(source), formats=_FORMATS)
     elif isinstance(source, Image.Image):
         opened = source
     else:
         raise DsaEdgeError(f"{name} is a {type(source).__name__}. Give a path, bytes, a PIL image or a NumPy array.")
     width, height = _size(opened)
-    if width * height > MAX_PIXELS:
+    if width * height > _MAX_PIXELS:
         raise DsaEdgeError(f"{name} has {width:,} x {height:,} pixels, {_TOO_LARGE}")
-    if not width * height:
+    if width * height == 0:
         raise DsaEdgeError(f"{name} has no pixels.")
     if isinstance(opened, np.ndarray):
         return opened
     if opened.mode == "F":
         raise DsaEdgeError(f"{name} holds floats, whose range is not known. Convert it to 8 bits.")
-    if is_preview(opened):
+    if _is_preview(opened):
         raise DsaEdgeError(f"{name} opens as a preview alone, as a camera's raw file does. Save it as a JPEG or PNG.")
-    if has_several_frames(opened, source if isinstance(source, bytes) else _jpeg_file(opened)):
+    if _has_several_frames(opened, source if isinstance(source, bytes) else _jpeg_file(opened)):
         how = "" if isinstance(source, bytes) else ", such as the copy() of one"
         raise DsaEdgeError(f"{name} has several frames or pages. Give each as an image of its own{how}.")
     return opened
 
 
 def _jpeg_file(image: Image.Image) -> bytes | None:
-    """The start of the file of a JPEG that a program has opened and not loaded. Pillow opens MJPEG as a plain JPEG."""
+    """Reads the start of a JPEG that a program has opened and not loaded. Pillow opens MJPEG as a plain JPEG."""
     if image.format != "JPEG" or (file := getattr(image, "fp", None)) is None:
         return None
     file.seek(0)  # Pillow seeks again before it decodes
@@ -135,11 +137,11 @@ def _of_array(array: Array, name: str, bits: int | None, channels: Channels) -> 
         array = array[..., :3]
     if array.ndim == 3 and channels.startswith("BGR"):
         array = array[..., [2, 1, 0, 3][: array.shape[2]]]
-    return Image.fromarray(array if array.itemsize == 1 else in_8_bits(array, name, bits))
+    return Image.fromarray(array if array.itemsize == 1 else _in_8_bits(array, name, bits))
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    """An alpha that is 0 everywhere is the padding of RGBx, since nobody asks about a picture that cannot be seen."""
+    """Puts an image on white. An alpha that is 0 everywhere is taken for the padding of RGBx."""
     if image.mode == "La":  # Pillow converts it to nothing else
         image = image.convert("LA")
     if not image.has_transparency_data:
@@ -153,8 +155,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return page
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    """It reads EXIF's orientation alone. Pillow's exif_transpose writes every tag again, and fails on a bad one."""
+def _to_upright(image: Image.Image) -> Image.Transpose | None:
+    """Reads EXIF's orientation alone. Pillow's exif_transpose writes every tag again, and fails on a bad one."""
     if image.format == "TIFF":  # Pillow turns it as it decodes
         return None
     try:
@@ -172,8 +174,11 @@ _CAMERA_DEPTHS = (8, 10, 12, 14)
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 
-def in_8_bits(samples: Array, name: str, bits: int | None) -> Array:
-    """The top 8 of `bits` bits. Without `bits`, samples that a camera's depth could hold are refused as ambiguous."""
+def _in_8_bits(samples: Array, name: str, bits: int | None) -> Array:
+    """Keeps the top 8 of `bits` bits.
+
+    Cameras store 10, 12 or 14 bits in 16, and seldom say so. Without `bits`, samples that could be theirs are refused.
+    """
     colours = samples[..., :3] if samples.ndim == 3 else samples
     largest = int(colours.max())
     if samples.min() < 0 or largest > 0xFFFF:
@@ -197,13 +202,8 @@ def in_8_bits(samples: Array, name: str, bits: int | None) -> Array:
     return levels
 
 
-def recorded_bits(image: Image.Image) -> int | None:
-    """The depth that the file itself states, which only a TIFF that packs 12 bits does."""
-    return 12 if _tiff_tag(image, ExifTags.Base.BitsPerSample) == (12,) else None
-
-
-def deep_samples(image: Image.Image, name: str) -> Array | None:
-    """The grey, RGB or RGBA samples of an image that has more than 8 bits, or else None."""
+def _deep_samples(image: Image.Image, name: str) -> Array | None:
+    """Decodes the grey, RGB or RGBA samples of an image, if they have more than 8 bits."""
     if image.mode.startswith("I"):
         samples = np.asarray(image)
         white_is_zero = _tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == 0
@@ -232,13 +232,13 @@ def _tiff_tag(image: Image.Image, tag: int) -> Any:
 
 
 def _raw_mode(image: Any) -> str:
-    """How the file lays out a pixel. It is a PNG decoder's one argument, and a TIFF decoder's first."""
+    """Reads how a file lays out a pixel, which is a PNG decoder's one argument and a TIFF decoder's first."""
     arguments = image.tile[0][3]
     return str(arguments if image.format == "PNG" else arguments[0])
 
 
 def _decoded_as(image: Any, raw_mode: str) -> Array:
-    """The pixels of the image's file, unpacked by another raw mode of the same width. `image` stays unloaded."""
+    """Decodes an image's file by another raw mode of the same width. `image` stays unloaded."""
     again: Any = Image.open(image.fp, formats=[image.format])
     again.seek(image.tell())
     for index, tile in enumerate(again.tile):
@@ -254,7 +254,7 @@ _JPEG_START_OR_END = (0xD8, 0xD9)
 _REDUCED_OR_MASK = 0b101  # in a TIFF page's NewSubfileType
 
 
-def has_several_frames(image: Any, data: bytes | None) -> bool:
+def _has_several_frames(image: Any, data: bytes | None) -> bool:
     """Whether decoding `image` would leave out other frames. `data` is its file, where that is at hand.
 
     A preview, a gain map or a depth map is no frame. Nor are those that a program has passed over with `seek`.
@@ -272,14 +272,14 @@ def has_several_frames(image: Any, data: bytes | None) -> bool:
     return _is_mjpeg(image, data) if image.format == "JPEG" else _is_followed_by_another(image.format, data)
 
 
-def is_preview(image: Any) -> bool:
+def _is_preview(image: Any) -> bool:
     """Whether a TIFF's page only accompanies the picture. The first page of a camera's raw file is such a one."""
     return image.format == "TIFF" and bool(image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK)
 
 
 def _has_another_page(image: Any) -> bool:
     try:
-        return not all(map(is_preview, islice(ImageSequence.Iterator(image), 1, None)))
+        return not all(map(_is_preview, islice(ImageSequence.Iterator(image), 1, None)))
     finally:
         image.seek(0)
 
@@ -299,7 +299,7 @@ def _is_mjpeg(image: Image.Image, data: bytes) -> bool:
 
 
 def _jpeg_end(data: bytes) -> int:
-    """Where the first JPEG ends. Its segments are stepped over, since EXIF's holds a thumbnail with its own markers."""
+    """Finds the first JPEG's end. It steps over segments, since EXIF's holds a thumbnail with its own markers."""
     position = 2
     while marker := _JPEG_MARKER.search(data, position):
         if marker[0][1] in _JPEG_START_OR_END:

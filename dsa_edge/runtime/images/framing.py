@@ -1,4 +1,4 @@
-"""The sizes that an image is scaled to. They are those of the checkpoint's processor, to the pixel."""
+"""An image's frames and the tokens around them, exactly as the checkpoint's processor has them."""
 
 import math
 from collections.abc import Collection
@@ -32,13 +32,16 @@ class Framing(NamedTuple):
     overview: Size | None = None  # with this, the last of those is cut into tiles of that size
 
     def tokens(self, vision: Vision) -> tuple[int, int]:
-        """The frames, and the tokens in each."""
-        pixels, each = math.prod(self.steps[-1]), math.prod(self.overview or self.steps[-1])
-        return pixels // each + bool(self.overview), each // vision.token_side**2
+        """Counts the frames, and the tokens in each."""
+        if self.overview is None:
+            return 1, math.prod(self.steps[-1]) // vision.token_side**2
+        tile = math.prod(self.overview)
+        return math.prod(self.steps[-1]) // tile + 1, tile // vision.token_side**2
 
 
 def framing_of(vision: Vision, size: Size, detail: Detail) -> Framing:
-    if isinstance(settings := vision.framing, WholeImage):
+    settings = vision.framing
+    if isinstance(settings, WholeImage):
         most = min(settings.most_pixels, LOW_DETAIL_PIXELS) if detail == "low" else settings.most_pixels
         return Framing([_in_whole_tokens(size, vision.token_side, min(settings.least_pixels, most), most)])
     return _tiled(size, Tiles(side=settings.side, longest=settings.side, split=False) if detail == "low" else settings)
@@ -54,15 +57,16 @@ def _tiled(size: Size, settings: Tiles) -> Framing:
 
 
 def _with_longer_side(size: Size, longer: int, multiple: int) -> Size:
-    """The shorter side is rounded down to a pixel, and then up to a multiple."""
+    """Scales a size. Its shorter side is rounded down to a pixel, and then up to a multiple."""
     ratio = size[0] / size[1]
     shorter = round_up(max(int(longer / ratio if ratio >= 1 else longer * ratio), 1), multiple)
     return (longer, shorter) if ratio >= 1 else (shorter, longer)
 
 
 def _in_whole_tokens(size: Size, side: int, least: int, most: int) -> Size:
-    """Qwen's processor refuses an image so thin that one token across passes `most`. Here its length gives way."""
-    counts, area = [round(length / side) for length in size], math.prod(size)
+    """Scales a size as Qwen's processor does. One so thin that it would be refused there is shortened."""
+    counts = [round(length / side) for length in size]
+    area = math.prod(size)
     if math.prod(counts) * side**2 > most:
         counts = [max(math.floor(length / math.sqrt(area / most) / side), 1) for length in size]
     elif math.prod(counts) * side**2 < least:
@@ -74,15 +78,17 @@ def _in_whole_tokens(size: Size, side: int, least: int, most: int) -> Size:
 
 
 TILE_MARKS = 2  # the fewest tokens that come before a tile
-_AROUND, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
+_AROUND = "<fake_token_around_image>"
 
 
 def layout(vision: Vision, tokenizer: Tokenizer, columns: int = 0, tiles: Collection[int] = ()) -> list[int]:
-    """What replaces the template's token for an image. It has that token once for each frame."""
+    """Lists the tokens that replace the template's one for an image. They have that token once for each frame."""
     if not isinstance(vision.framing, Tiles):
         return [vision.token]
-    frame, rows = tokenizer.spell([vision.token]), dict[int, str]()
-    for row, column in (divmod(tile, columns) for tile in sorted(tiles)):
+    frame = tokenizer.spell([vision.token])
+    rows: dict[int, str] = {}
+    for tile in sorted(tiles):
+        row, column = divmod(tile, columns)
         rows[row] = rows.get(row, "") + f"{_AROUND}<row_{row + 1}_col_{column + 1}>{frame}"
-    before = "\n".join(rows.values()) + "\n\n" * bool(rows)
-    return tokenizer.encode_special(f"{before}{_AROUND}{_OVERVIEW}{frame}{_AROUND}")
+    before = "\n".join(rows.values()) + "\n\n" if rows else ""
+    return tokenizer.encode_special(f"{before}{_AROUND}<global-img>{frame}{_AROUND}")

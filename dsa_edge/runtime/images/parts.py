@@ -37,33 +37,36 @@ class ImageInput(NamedTuple):
 
 
 def with_images(prompt: str | Messages, images: Any) -> Messages:
-    """One image or a list of them, before the text of the user's latest message."""
+    """Puts one image or a list of them before the text of the user's latest message."""
     messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    parts = [{"type": "image", "image": image} for image in (images if isinstance(images, list | tuple) else [images])]
+    images = images if isinstance(images, list | tuple) else [images]
+    if not images:
+        return messages
     users = [at for at, turn in enumerate(messages) if isinstance(turn, Mapping) and turn.get("role") == "user"]
-    if parts and not users:
+    if not users:
         raise DsaEdgeError("Images go with a message from the user, and there is none.")
-    for at in users[-1:] if parts else ():
-        content = messages[at].get("content")
-        rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        messages[at] = {**messages[at], "content": [*parts, *rest]}
+    latest = messages[users[-1]]
+    content = latest.get("content")
+    rest = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    messages[users[-1]] = {**latest, "content": [{"type": "image", "image": image} for image in images] + rest}
     return messages
 
 
 def take_images(
     messages: Messages, detail: Detail = "auto", bits: int | None = None, channels: Channels = "RGB"
 ) -> tuple[list[Any], list[ImageInput]]:
-    """The messages with a mark in each image's place, and the images in order. Text parts are joined by line breaks.
+    """Takes the images out of messages, and leaves a mark in each one's place. Text parts are joined by line breaks.
 
     `detail` is that of an image whose part gives none.
     """
-    turns, images = list[Any](), list[ImageInput]()
+    turns = []
+    images: list[ImageInput] = []
     for message in messages:
-        if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list)):
+        if not (isinstance(message, Mapping) and isinstance(message.get("content"), list)):
             turns.append(message)
             continue
         pieces = Spliced()
-        for part in parts:
+        for part in message["content"]:
             if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
                 pieces += ["\n", part["text"]] if pieces and pieces[-1] is not IMAGE else [part["text"]]
                 continue
@@ -77,7 +80,7 @@ def take_images(
 
 
 def question_of(turns: Sequence[Json]) -> str:
-    """The latest text from the user, which is what images are searched for."""
+    """Finds the user's latest text, which is what images are searched for."""
     contents = (turn["content"] for turn in reversed(turns) if turn["role"] == "user" and turn.get("content"))
     texts = ("".join(piece for piece in content if piece is not IMAGE) for content in contents)
     return next(filter(str.strip, texts), "")
@@ -91,7 +94,8 @@ def _image_of(part: Any, name: str, usual: Detail) -> ImageInput:
             'or {"type": "image_url", "image_url": {"url": ...}}.'
         )
     holder = part[kind] if isinstance(part[kind], Mapping) else part
-    source, detail = holder.get("url", part[kind]), holder.get("detail") or usual
+    source = holder.get("url", part[kind])
+    detail = holder.get("detail") or usual
     if detail not in get_args(Detail):
         raise DsaEdgeError(f"{name} has the detail {detail!r}. Choose one of {', '.join(get_args(Detail))}.")
     if isinstance(source, str) and source[:5].lower() == "data:":
@@ -118,9 +122,8 @@ def read_image_file(path: Path) -> bytes:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise DsaEdgeError(
-            f"Cannot read {path!s:.200}: {getattr(error, 'strerror', error)}. Check the path."
-        ) from error
+        reason = getattr(error, "strerror", error)
+        raise DsaEdgeError(f"Cannot read {path!s:.200}: {reason}. Check the path.") from error
     if len(data) > MAX_FILE_BYTES:
         raise DsaEdgeError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for an image. Scale it down.")
     return data

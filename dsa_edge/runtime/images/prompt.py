@@ -16,7 +16,8 @@ from dsa_edge.runtime.images.framing import TILE_MARKS, Picture, layout
 from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-ENCODED_BYTES, LATEST_BYTES = 48 << 20, 32 << 20
+ENCODED_BYTES = 48 << 20
+LATEST_BYTES = 32 << 20
 SQUARE = 8  # pixels along the side of the squares in which a change is measured
 
 
@@ -25,21 +26,17 @@ class _Encoded(NamedTuple):
     key: bytes
     tolerance: float  # that its own request gave
 
-    @property
-    def nbytes(self) -> int:
-        return self.frame.nbytes
-
 
 class Encodings:
-    """It belongs to the thread that takes the turns."""
+    """Caches the encoder's results. It belongs to the engine's thread."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._by_key = Recent[Array](ENCODED_BYTES, lambda held: held.nbytes)
-        self._latest = Recent[_Encoded](LATEST_BYTES, lambda held: held.nbytes)
+        self._latest = Recent[_Encoded](LATEST_BYTES, lambda held: held.frame.nbytes)
 
     def encode(self, frame: Array, key: bytes, place: tuple[int, int], tolerance: float) -> tuple[Array, bytes, bool]:
-        """The embeddings, the key of the pixels that they are of, and whether the encoder ran.
+        """Returns a frame's embeddings, the key of the pixels that they are of, and whether the encoder ran.
 
         `place` is that of the image in its prompt and of the frame in its image. A frame is compared with the last one
         that was encoded for that place, not the last one that was given, so a slow change cannot creep past. The
@@ -61,7 +58,7 @@ def _alike(before: _Encoded, after: _Encoded) -> bool:
 
 
 def largest_change(before: Array, after: Array) -> float:
-    """In levels of 255: the mean absolute difference in the small square where that is largest."""
+    """Measures the mean absolute difference in the small square where that is largest, in levels of 255."""
     differences = np.maximum(before, after) - np.minimum(before, after)
     by_rows = np.add.reduceat(differences.reshape(len(before), -1), np.arange(0, len(before), SQUARE), dtype=np.uint16)
     sums = np.add.reduceat(by_rows, np.arange(0, by_rows.shape[1], 3 * SQUARE), axis=1, dtype=np.uint16)
@@ -88,7 +85,7 @@ class SettledPrompt:
         self.next_rope += 1
 
     def add_frame(self, token: int, frame: _Frame, groups: Sequence[tuple[int, ...]], has_axes: bool) -> None:
-        """A group becomes one token. RoPE turns it as it would turn the group's first if all were kept."""
+        """Adds one token for each group, at the RoPE position that the group's first would have if all were kept."""
         (_, embeddings), key = frame
         rows, columns, width = embeddings.shape
         for group in groups:
@@ -107,7 +104,7 @@ class SettledPrompt:
 class ImagePrompt:
     def __init__(
         self,
-        shape: Architecture,
+        architecture: Architecture,
         tokenizer: Tokenizer,
         tokens: Sequence[int],
         pictures: Sequence[Picture],
@@ -116,9 +113,15 @@ class ImagePrompt:
         tolerance: float,
     ) -> None:
         """`tokens` have one for each picture. `question` is the embeddings of the text that is asked of them."""
-        assert shape.vision
-        self._vision, self._has_axes, self._tokenizer, self._template = shape.vision, shape.rope_axes, tokenizer, tokens
-        self._pictures, self._question, self.rate, self._tolerance = pictures, question, rate, tolerance
+        assert architecture.vision
+        self._vision = architecture.vision
+        self._has_axes = architecture.rope_axes
+        self._tokenizer = tokenizer
+        self._template = tokens
+        self._pictures = pictures
+        self._question = question
+        self._tolerance = tolerance
+        self.rate = rate
         self._work: Iterator[None] | None = None
         self.settled: SettledPrompt | None = None
         self.encoded_frames = 0
@@ -126,8 +129,11 @@ class ImagePrompt:
     @cached_property
     def longest(self) -> list[int]:
         """Stands in for the tokens until they are settled. Those are as many, or have a few line breaks less."""
-        lengths, token = map(self._most_tokens, self._pictures), self._vision.token
-        return [given for given in self._template for _ in range(next(lengths) if given == token else 1)]
+        lengths = map(self._most_tokens, self._pictures)
+        tokens = []
+        for token in self._template:
+            tokens += [token] * (next(lengths) if token == self._vision.token else 1)
+        return tokens
 
     def advance(self, encodings: Encodings) -> None:
         """Encodes one frame that is new, or finishes."""
@@ -135,39 +141,45 @@ class ImagePrompt:
         next(self._work, None)
 
     def _counts(self, picture: Picture) -> tuple[int, int, int]:
-        """The tokens in a frame, the tiles that are kept, and the tokens that are kept of the last frame."""
+        """Counts the tokens in a frame, the tiles that are kept, and the tokens that are kept of the last frame."""
         each = picture.frames[-1].size // (3 * self._vision.token_side**2)
         return each, *selection.kept_counts(len(picture.frames), each, self.rate)
 
     def _most_tokens(self, picture: Picture) -> int:
-        (each, tiles, of_last), every = self._counts(picture), range(len(picture.frames) - 1)
+        each, tiles, of_last = self._counts(picture)
+        every = range(len(picture.frames) - 1)
         around = len(layout(self._vision, self._tokenizer, picture.columns, every)) - len(picture.frames)
         return around - TILE_MARKS * (len(every) - tiles) + tiles * each + of_last
 
     def _settle(self, encodings: Encodings) -> Iterator[None]:
-        prompt, pictures = SettledPrompt(), enumerate(self._pictures)
+        prompt = SettledPrompt()
+        pictures = enumerate(self._pictures)
         for token in self._template:
             if token == self._vision.token:
                 yield from self._add_picture(prompt, encodings, *next(pictures))
             else:
                 prompt.add_token(token)
-        self.settled, self._pictures = prompt, ()
+        self.settled = prompt
+        self._pictures = ()
 
     def _add_picture(
         self, prompt: SettledPrompt, encodings: Encodings, number: int, picture: Picture
     ) -> Iterator[None]:
         def encoded(index: int) -> Generator[None, None, _Frame]:
-            pixels, side = picture.frames[index], self._vision.token_side
+            pixels = picture.frames[index]
+            side = self._vision.token_side
             embeddings, key, ran = encodings.encode(pixels, picture.keys[index], (number, index), self._tolerance)
             if ran:
                 self.encoded_frames += 1
                 yield
             return selection.View(pixels, embeddings.reshape(len(pixels) // side, pixels.shape[1] // side, -1)), key
 
-        (each, count, of_last), every = self._counts(picture), len(picture.frames) - 1
+        each, count, of_last = self._counts(picture)
+        every = len(picture.frames) - 1
         last = yield from encoded(every)
         view = last[0]._replace(embeddings=last[0].embeddings[..., : self._question.shape[1]])
-        tiles, whole = list(range(count)), list[tuple[int, ...]](zip(range(each)))
+        tiles = list(range(count))
+        whole: list[tuple[int, ...]] = [(token,) for token in range(each)]
         if 0 < count < every:
             tiles = selection.choose_tiles(view, self._question, every // picture.columns, picture.columns, count)
         groups = whole

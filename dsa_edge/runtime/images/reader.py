@@ -50,10 +50,10 @@ def picture_of(vision: Vision, image: ImageInput) -> Picture:
 
 
 class ImageReader:
-    """The latest files stay decoded, since a conversation sends its images again with each question."""
+    """Reads images, and keeps the latest files decoded, since a conversation sends them again with each question."""
 
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, context: int) -> None:
-        self._shape = bundle.manifest.architecture
+        self._architecture = bundle.manifest.architecture
         self._tokenizer = tokenizer
         self._context = context
         self._weights = bundle.graph.weights
@@ -63,17 +63,15 @@ class ImageReader:
     def prompt(
         self, tokens: list[int], shown: Shown, rate: float, tolerance: float, run: Run | None = None
     ) -> ImagePrompt:
-        """`tokens` are the template's. A server gives `run`, which decodes its clients' images in another process."""
-        vision = self._shape.vision
+        """Joins images to the template's `tokens`. A server gives `run`, which decodes them in another process."""
+        vision = self._architecture.vision
         assert vision
         require("vision", "Reading an image", "PIL")
         if (marks := tokens.count(vision.token)) != len(shown.images):
             raise DsaEdgeError(f"The chat template shows {marks} of the {len(shown.images)} images. Correct it.")
         from_client = run is not None
         run = run or (lambda function, image, _: function(vision, image))
-        images = [
-            image._replace(detail=self.auto_detail) if image.detail == "auto" else image for image in shown.images
-        ]
+        images = [one._replace(detail=self.auto_detail) if one.detail == "auto" else one for one in shown.images]
         sizes = [run(size_of, image, 0) for image in images]
         least = len(tokens) - marks
         frame_tokens = 0  # before any is dropped
@@ -87,38 +85,37 @@ class ImageReader:
             self._check_pixels(sum(map(math.prod, sizes)), frame_tokens, vision.token_side**2)
         pictures = [self._picture(image, size, run) for image, size in zip(images, sizes, strict=True)]
         words = self._tokenizer.encode_plain(shown.question[-_QUESTION_CHARACTERS:]) if rate < 1 else []
-        question = np.zeros((0, self._shape.hidden), np.float32)
+        question = np.zeros((0, self._architecture.hidden), np.float32)
         if words:
-            rows, scales = self._weights["embedding.rows"], self._weights["embedding.row_scales"]
+            rows = self._weights["embedding.rows"]
+            scales = self._weights["embedding.row_scales"]
             question = unpack_table(read_rows(rows, np.array(words)), scales[words])
-        prompt = ImagePrompt(self._shape, self._tokenizer, tokens, pictures, question, rate, tolerance)
+        prompt = ImagePrompt(self._architecture, self._tokenizer, tokens, pictures, question, rate, tolerance)
         self._check_length(len(prompt.longest))
         return prompt
 
     def _picture(self, image: ImageInput, size: Size, run: Run) -> Picture:
-        """An array or a Pillow image may have changed in place, so only a file is known again."""
+        """Decodes an image, unless it is a known file. An array or a Pillow image may have changed in place."""
         is_file = isinstance(image.source, bytes)
         key = (hashlib.sha256(image.source).digest(), image.detail, image.bits) if is_file else None
         picture: Picture = self._pictures.get(key) or run(picture_of, image, size[0] * size[1])
         return self._pictures.put(key, picture) if key else picture
 
     def _check_pixels(self, given: int, frame_tokens: int, token_pixels: int) -> None:
-        """A small file may hold many pixels, and at a low image rate the context does not bound the frames."""
+        """Bounds a client's pixels. A small file may hold many, and at a low image rate the context does not."""
         most_tokens = max(MAX_FRAME_PIXELS // token_pixels, self._context)
         if given > MAX_REQUEST_PIXELS:
-            raise RequestError(
+            message = (
                 f"The images have {given >> 20:,} megapixels together, and the limit is {MAX_REQUEST_PIXELS >> 20}. "
-                "Send fewer, or scale them down.",
-                "messages",
-                "too_many_images",
+                "Send fewer, or scale them down."
             )
+            raise RequestError(message, "messages", "too_many_images")
         if frame_tokens > most_tokens:
-            raise RequestError(
+            message = (
                 f"Scaled for the encoder, the images have {frame_tokens * token_pixels >> 20:,} megapixels together, "
-                f'and the limit is {most_tokens * token_pixels >> 20:,}. Send fewer, or give the detail "low".',
-                "messages",
-                "too_many_images",
+                f'and the limit is {most_tokens * token_pixels >> 20:,}. Send fewer, or give the detail "low".'
             )
+            raise RequestError(message, "messages", "too_many_images")
 
     def _check_length(self, count: int, bound: str = "") -> None:
         if count > self._context:

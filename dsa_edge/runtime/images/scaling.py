@@ -17,7 +17,7 @@ _MOST_THREADS = 8
 
 
 def make_picture(vision: Vision, given: ImageInput) -> Picture:
-    """On one core this would take longer than a GPU takes to encode the frames, so all cores share it."""
+    """Scales and cuts an image on all cores, since one would take longer than a GPU takes to encode the frames."""
     image = upright_rgb(given.source, given.name, given.bits, given.channels)
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     framing = framing_of(vision, image.size, given.detail)
@@ -42,7 +42,7 @@ def _keyed(image: Image.Image) -> tuple[Array, bytes]:
 
 
 def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Executor, strips: int) -> Image.Image:
-    """Pillow scales each row and then each column. Strips of rows, and then of columns, give the same pixels.
+    """Scales an image in strips of rows, and then of columns, which gives the pixels that Pillow does.
 
     Where the height shrinks by far more than the width, the order depends on Pillow's version, so it is left to Pillow.
     """
