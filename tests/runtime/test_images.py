@@ -26,6 +26,13 @@ def model(seeing):
         yield model
 
 
+@pytest.fixture(scope="module")
+def shared_model(seeing):
+    """For the tests that neither fill its caches nor depend on them."""
+    with dsa_edge.load(seeing.path, backend="onnxruntime") as model:
+        yield model
+
+
 def ask(model, images, text="What is it?", **options):
     return model.generate(text, images=images, max_tokens=3, logprobs=1, **options)
 
@@ -188,9 +195,9 @@ def test_a_wide_tolerance_does_not_give_away_another_requests_picture(model, tol
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_image_is_refused_by_its_cause(seeing, image, options, message):
-    with dsa_edge.load(seeing.path, backend="onnxruntime") as model, pytest.raises(DsaEdgeError, match=message):
-        model.stream("Hi", images=image, **options)
+def test_a_bad_image_is_refused_by_its_cause(shared_model, image, options, message):
+    with pytest.raises(DsaEdgeError, match=message):
+        shared_model.stream("Hi", images=image, **options)
 
 
 def test_run_chat_and_tasks_take_images(seeing, model, command, tmp_path):

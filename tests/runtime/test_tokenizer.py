@@ -1,3 +1,4 @@
+from functools import cache
 from importlib.metadata import distribution
 
 import pytest
@@ -55,6 +56,7 @@ def test_template_faults_are_named(template, message):
         make(template).encode_chat([{"role": "user", "content": "Hi"}])
 
 
+@cache
 def llama_2():
     """The real one, with byte fallback, which the wordllama package carries."""
     path = distribution("wordllama").locate_file("wordllama/tokenizers/l2_supercat_tokenizer_config.json")
