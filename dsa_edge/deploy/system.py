@@ -51,23 +51,17 @@ class SystemFiles:
         self._layout = layout
 
     def edited(self) -> list[str]:
-        """List those that are not as any software on the board shipped them."""
-        software = [folder for _, folder in self._layout.numbered("software")] + [self._layout.home]
-        return [
-            name
-            for name in SHIPPED_AS
-            if self._installed(name) not in (None, *(_shipped(folder, name) for folder in software))
-        ]
+        return list(filter(self._is_edited, SHIPPED_AS))
 
     def wanted(self, name: str, software: Path) -> bytes:
         """Return what the file is to hold while `software` runs."""
-        shipped = None if name in self.edited() else _shipped(software, name)
+        shipped = None if self._is_edited(name) else _shipped(software, name)
         return shipped or self._installed(name) or b""
 
     def unit_files(self, software: Path, power: str | None) -> dict[str, bytes]:
         """Return the unit and our drop-ins, where empty means absent. With no `power`, the policy stays."""
         unit = self.wanted(UNIT, software)
-        governs_unasked = UNIT not in self.edited() and b"OPTIONS=--power " in unit
+        governs_unasked = b"OPTIONS=--power " in unit and not self._is_edited(UNIT)
         return {
             UNIT: unit,
             OLD_UNIT_DROP_IN: _FOR_OLD_UNIT if governs_unasked else b"",
@@ -111,6 +105,12 @@ class SystemFiles:
                 self._host.run("udevadm", "trigger", "--action=add", "--settle", devices)
         except DsaEdgeError as error:
             logger.warning("The service may not set the clocks until the next boot: %s", error)
+
+    def _is_edited(self, name: str) -> bool:
+        """Whether a file is not as any software on the board shipped it."""
+        installed = self._installed(name)
+        software = [folder for _, folder in self._layout.numbered("software")] + [self._layout.home]
+        return installed is not None and all(installed != _shipped(folder, name) for folder in software)
 
     def _installed(self, name: str) -> bytes | None:
         path = self._host.path(name)
