@@ -1,7 +1,7 @@
 """What a back end does, and what all share: checking a step, cutting it into runs, and the slots' books."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -49,6 +49,7 @@ class Backend(ABC):
         self._ledgers = [Ledger(graph.decoder.states.values(), context) for _ in range(slots)]
         self._ring_margin = self._ledgers[0].rings.margin  # a run writes all its keys first, so it is no longer
         self._draftable = range(0)  # the rows of the latest run that the draft layer can be given
+        self._meanwhile: Callable[[], None] | None = None
 
     def step(
         self,
@@ -58,6 +59,7 @@ class Backend(ABC):
         *,
         hidden: bool = False,
         prefill: bool = False,
+        meanwhile: Callable[[], None] | None = None,
     ) -> StepResult:
         """Runs some rows. What they write is tentative until `commit`. The result holds until the next step.
 
@@ -66,7 +68,9 @@ class Backend(ABC):
         With `sampling` for every row, the back end may sample their tokens itself, and then go on to `draft` from those
         that ran on the token sampled before them. With `hidden`, the rows' final hidden states come back.
         With `prefill`, the batch is one span of a prompt. Its rows get the same bits wherever it begins.
+        A back end that waits for a GPU calls `meanwhile` first, once the rows are queued.
         """
+        self._meanwhile = meanwhile
         rows = self._check(batch)
         if draft:
             self._check_draft(draft, rows)

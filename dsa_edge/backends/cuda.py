@@ -146,7 +146,7 @@ class CudaBackend(Backend):
         if draft:
             self._drafter.write(draft_inputs([0] * count, range(count), draft.entry, run[0].slot, 0))
         self._replay(self._queue_sampled, count, draft.length if draft else 0)
-        self._gpu.synchronize()
+        self._wait()
         tokens, rates = read_results(self._sampled, count, self._layer_weights)
         drafted = self._drafter.read(draft.length) if draft else None
         return StepResult(self._no_logits, self._hidden[:count], rates, (), tokens, drafted)
@@ -165,7 +165,7 @@ class CudaBackend(Backend):
             self._queue_results(count, head_rows)
         if hidden:
             self._gpu.download(states, self._address(HIDDEN))
-        self._gpu.synchronize()
+        self._wait()
         rates = [reads / self._layer_weights for reads in self._reads[:count].tolist()]
         logits, head_rates = self._read_head(min(len(wanted), head_rows))
         if len(wanted) > head_rows:
@@ -185,6 +185,11 @@ class CudaBackend(Backend):
             self._queue_results(1, len(rows))
             self._gpu.synchronize()
             yield self._read_head(len(rows))
+
+    def _wait(self) -> None:
+        if self._meanwhile:
+            self._meanwhile()
+        self._gpu.synchronize()
 
     def _read_head(self, rows: int) -> tuple[Array, list[float]]:
         return self._logits[:rows].copy(), [reads / self._head_weights for reads in self._head_reads[:rows].tolist()]

@@ -147,7 +147,7 @@ def _random_blocks(random: np.random.Generator, architecture: Architecture) -> T
         own = Tensors()
         for name, (dtype, shape, role) in block.own_tensors().items():
             if role == "other":
-                own[name] = (others.standard_normal(shape) / (shape[-1] ** 0.5 if len(shape) == 2 else 1)).astype(dtype)
+                own[name] = others.standard_normal(shape).astype(dtype)
         if isinstance(block, Attention):
             exponents = np.arange(0, block.head_size, 2, dtype=np.float32) / block.head_size
             tensors[block.frequencies] = np.float32(500000) ** -exponents

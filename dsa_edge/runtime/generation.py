@@ -89,6 +89,7 @@ class Generator:
         everyone = self.requests
         requests = [request for request in everyone if not request.paused]
         if not requests:
+            self._runner.wake_readers()
             return []
         turn = schedule(requests, self.backend.slots, self.parallel, self._turns)
         if turn.requests[0].slot is None and not turn.evicted:
@@ -119,7 +120,10 @@ class Generator:
 
     def _take(self, turn: Turn) -> None:
         first = turn.requests[0]
-        steering = self._steering if turn.requests != self.served else None  # it hears only of a change
+        steering = None  # it hears only of a change
+        if turn.requests != self.served:
+            steering = self._steering
+            self._runner.wake_readers()
         if turn.active != self.active:
             for request in self.active:
                 overtaken = request not in turn.active and turn.active[0].priority < request.priority

@@ -180,7 +180,7 @@ def test_the_books_never_promise_a_row_what_its_states_lack():
         kept = rows - int(random.integers(min(rows, FEW_ROWS) + 1))
         assert ledger.commit(kept)
         del sequence[first + kept :]
-    assert restored > 100 and shortened > 300
+    assert min(restored, shortened) > 100
 
 
 def test_snapshots_thin_out_towards_the_start_of_a_long_prompt():

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -21,7 +22,7 @@ from dsa_edge.runtime.output_processor import OutputProcessor
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.released import BUNDLE_1
 from tests.support.serving import hello, serving
-from tests.support.sharing import LONG, SAMPLED, model_of, queued, spy
+from tests.support.sharing import LONG, SAMPLED, draft_from, model_of, queued, spy
 
 ORDER = {"type": "object", "properties": {"destination_shelf": {"enum": ["north", "south"]}}}
 ORDER |= {"required": ["destination_shelf"], "additionalProperties": False}
@@ -29,17 +30,7 @@ ORDER |= {"required": ["destination_shelf"], "additionalProperties": False}
 
 @pytest.fixture
 def guessing(monkeypatch):
-    """Makes each draft a piece of the given answer, of any length, in which about one token in five is wrong."""
-
-    def guess(truth):
-        def draft(self, answer, forced, most, rate):
-            draw = random.Random(len(answer))
-            ahead = [*truth[len(answer) :], *[5] * 7][: min(most, draw.randint(0, 7))]
-            return [token if draw.random() < 0.8 else 6 for token in ahead]
-
-        monkeypatch.setattr(Drafter, "draft", draft)
-
-    return guess
+    return partial(draft_from, monkeypatch=monkeypatch)
 
 
 @pytest.mark.parametrize(

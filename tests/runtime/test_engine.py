@@ -11,8 +11,13 @@ from functools import partial
 import numpy as np
 import pytest
 
+from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.answer import READ_AHEAD
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection
+from dsa_edge.runtime.generation import Generator
+from dsa_edge.runtime.sampling import Sampler
 from tests.support.jetson import eventually
 from tests.support.released import BUNDLE_1
 from tests.support.sharing import model_of, spy
@@ -179,3 +184,14 @@ def test_python_takes_the_ranges_that_http_does_and_none_is_the_default(model):
     greedy = model.generate("Hi", max_tokens=4)
     assert model.generate("Hi", max_tokens=np.int64(4), temperature=np.float32(3), top_p=0, top_k=-1, seed=-1) == greedy
     assert model.generate("Hi", max_tokens=4, priority=None, temperature=None, call_mode=None) == greedy
+
+
+def test_a_reader_hears_of_a_token_from_the_gpu_while_the_next_is_made_or_once_it_pauses(bundle, gpu, monkeypatch):
+    generator, events = Generator(CudaBackend(bundle.graph, 16, gpu)), []
+    request = Request([1, 2], 9, Sampler(), None, SparsitySelection(NO_SPARSITY), read_ahead=3)
+    request.wake, wait = lambda: events.append(len(request.outputs)), gpu.synchronize
+    monkeypatch.setattr(gpu, "synchronize", lambda: events.append("wait") or wait())
+    generator.add(request)
+    while generator.turn():
+        events.append("turn")
+    assert events == ["wait", 1, "turn", "wait", "turn", 2, "wait", "turn", 3]

@@ -138,7 +138,7 @@ class FakeBackend:
 
     slots, alignment = 1, 1
 
-    def step(self, batch, sampling=(), draft=None, *, hidden=False, prefill=False):
+    def step(self, batch, sampling=(), draft=None, *, hidden=False, prefill=False, meanwhile=None):
         (span,) = batch
         logits, rate = (self.prompt_logits(span), 1.0) if prefill else self.row(span)
         return StepResult(logits[None], np.zeros((1, self.hidden), "f") if hidden else None, [rate])

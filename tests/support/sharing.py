@@ -1,10 +1,12 @@
 """A tiny model that several requests share, and ways to watch and to interrupt it."""
 
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.ops.step import NO_SPARSITY
+from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 
@@ -38,3 +40,14 @@ def queued(model, count, work):
     while len(model.generator.requests) < count and not future.done():
         threading.Event().wait(0.001)
     return future
+
+
+def draft_from(truth, monkeypatch):
+    """Makes each draft a piece of the given answer, of any length, in which about one token in five is wrong."""
+
+    def draft(self, answer, forced, most, rate):
+        dice = random.Random(len(answer))
+        ahead = [*truth[len(answer) :], *[5] * 7][: min(most, dice.randint(0, 7))]
+        return [token if dice.random() < 0.8 else 6 for token in ahead]
+
+    monkeypatch.setattr(Drafter, "draft", draft)

@@ -28,6 +28,16 @@ class TurnRunner:
         self._speculator = Speculator(backend, drafts, meter) if drafts and any(drafts) else None
         self._has_draft_layer = bool(drafts and drafts.layer)
         self._encodings = Encodings(backend)
+        self._unwoken = list[Request]()
+
+    def wake_readers(self) -> None:
+        """Tells the callers of any tokens that they have not heard of.
+
+        A woken reader takes the interpreter from this thread. So after a plain step on a GPU, that waits until the next
+        step is queued. Call this first if the next turn is any other.
+        """
+        while self._unwoken:
+            self._unwoken.pop().wake()
 
     def encode(self, request: Request) -> None:
         assert request.images
@@ -69,6 +79,7 @@ class TurnRunner:
         elif not request.usage.tokens:
             self._sample_and_emit(request, result.logits[0])
             request.usage.first_token_s = time.monotonic() - (request.started or 0)
+            self.wake_readers()
         if self._speculator and self._has_draft_layer:
             started = time.perf_counter()
             drafted = self._speculator.after_prefill(request)
@@ -91,7 +102,7 @@ class TurnRunner:
             draft_step = speculator.plan(requests[0], batch[0])
         sampling = _sampling(requests, batch)
         watched = [request for request in requests if request.selection.drift]
-        result = self._backend.step(batch, sampling, draft_step, hidden=bool(watched))
+        result = self._backend.step(batch, sampling, draft_step, hidden=bool(watched), meanwhile=self.wake_readers)
 
         given = []  # the tokens that each request got
         logits_row = 0
@@ -101,6 +112,8 @@ class TurnRunner:
             logits_row += len(span.logits)
             given.append(kept if span.logits else 0)
             request.usage.set_rate_sum += own_rows[row].sparsity.rate * given[-1]
+        if self._speculator or not result.tokens:
+            self.wake_readers()
         drafted = 0
         if speculator and draft_step:
             drafted = speculator.after_step(requests[0], draft_step, batch[0], result.draft)
@@ -185,7 +198,7 @@ class TurnRunner:
                 flush(request)
                 if output_processor.stopped:
                     usage.finish_reason = "stop"
-            request.wake()
+        self._unwoken.append(request)
 
     def _count(
         self,
