@@ -15,8 +15,10 @@ from dsa_edge.backends.gpu import PackedArguments
 from dsa_edge.files import DATA, cache_folder, write_file
 
 _EMULATOR = Path(__file__).parent / "emulator"
-_FLAGS = ["-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC"]
-_FLAGS.append("-U_FORTIFY_SOURCE")  # it forbids a jump to another stack
+_FLAGS = ["-std=c++17", "-O1", "-march=native", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC", "-pipe"]
+_FLAGS += ["-fvisibility=hidden", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-threadsafe-statics"]
+_LIBRARIES = "-nodefaultlibs", "-lm", "-lc", "-lgcc"
+_FLAGS.append("-fcf-protection=none")  # it forbids a jump to another stack
 
 
 @cache
@@ -27,26 +29,27 @@ def why_no_emulator():
     return None
 
 
-def _built(output, source, *flags):
+def _built(output, source, *flags, language="c++"):
     """Compiled once for a run of the tests, whose processes share one cache folder."""
     with output.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
             output.with_suffix("").write_text(source)
-            subprocess.run(["g++", *_FLAGS, *flags, output.with_suffix(""), "-o", output], check=True)
+            subprocess.run(["g++", *_FLAGS, "-x", language, output.with_suffix(""), "-o", output, *flags], check=True)
     return output
 
 
 @cache
 def _workshop():
-    """The kernels' sources, with the emulator's ptx.cuh in place of theirs, and its header compiled in advance."""
+    """The kernels' sources, with the emulator's ptx.cuh in place of theirs, and what can be compiled in advance."""
     sources = {path.name: path.read_bytes() for path in (*(DATA / "plugins").iterdir(), *_EMULATOR.iterdir())}
     folder = cache_folder() / "emulator" / hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
     for name, text in sources.items():
         if not (folder / name).exists():
             write_file(folder / name, text)
     includes = "".join(re.findall(r"#include <.*\n", sources["cuda.h"].decode()))
-    _built(folder / "standard.h.gch", includes, "-x", "c++-header")
+    _built(folder / "standard.h.gch", includes, language="c++-header")
+    _built(folder / "scheduler.o", '#include "runtime.cpp"', "-O3", "-c")
     return folder
 
 
@@ -55,11 +58,12 @@ def _compiled(kernel):
     folder, defines = _workshop(), [f"-D{name}={value}" for name, value in kernel.defines]
     source = (
         f'#include "{kernel.source}"\n'
+        "#pragma GCC visibility push(default)\n"
         f'extern "C" bool run(unsigned* s, void** a) {{ return emulator::launch({kernel.name}, s, a); }}'
     )
     output = folder / f"{hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]}.so"
-    flags = "-shared", f"-I{folder}", "-include", "standard.h", *defines, "-x", "c++"
-    run = ctypes.CDLL(str(_built(output, source, *flags))).run
+    flags = "-shared", f"-I{folder}", "-include", "standard.h", *defines
+    run = ctypes.CDLL(str(_built(output, source, *flags, "-x", "none", folder / "scheduler.o", *_LIBRARIES))).run
     run.restype = ctypes.c_bool
     return run
 
