@@ -14,8 +14,10 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/dsa-edge run "$(BUNDLE)" --backend onnxruntime -- "$$PROMPT"
 
+# Each of the two processes has one core. The many Pythons that the tests start share their bytecode.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	  $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -13,6 +14,18 @@ from tests.support.emulated_gpu import EmulatedGpu, why_no_emulator
 from tests.support.jetson import SimulatedBoard
 from tests.support.tensorrt import tensorrt_or_skip
 
+# These have only short files. They run last, so that neither process of `make test` waits long for the other.
+_LAST = ("tests/cli/", "tests/deploy/", "tests/description/", "tests/doctor/")
+
+# Importing torch and transformers makes many objects that last, and every full collection would visit them all.
+gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.nodeid.startswith(_LAST))
+    gc.freeze()
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_kernel_cache(tmp_path_factory):
@@ -25,15 +38,18 @@ def _private_kernel_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(autouse=True)
-def _no_real_board(tmp_path, monkeypatch):
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_board(tmp_path_factory):
     """Even on a Jetson, no test may reach its clocks."""
-    monkeypatch.setenv("DSA_EDGE_ROOT", str(tmp_path / "board"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DSA_EDGE_ROOT", str(tmp_path_factory.getbasetemp() / "no board"))
+        yield
 
 
 @pytest.fixture
-def board(request, tmp_path):
+def board(request, tmp_path, monkeypatch):
     """An AGX Orin in MAXN, unless the test is parametrized with another kind."""
+    monkeypatch.setenv("DSA_EDGE_ROOT", str(tmp_path / "board"))
     return SimulatedBoard(tmp_path / "board", getattr(request, "param", "agx"))
 
 
