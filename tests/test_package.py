@@ -31,9 +31,8 @@ MAY_IMPORT = {
 def wheel(tmp_path_factory):
     """Built by way of the sdist, as a release would be."""
     folder = tmp_path_factory.mktemp("package")
-    shutil.copytree(
-        ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "bundles", "*.egg-info")
-    )
+    ignored = shutil.ignore_patterns(".*", "bundles", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignored)
     subprocess.run(
         [sys.executable, "-m", "build", "-n", "-o", folder, folder / "source"], check=True, capture_output=True
     )

@@ -5,6 +5,7 @@ import pytest
 
 import dsa_edge
 from dsa_edge.backends import select, timing
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.evaluate import shapes
 from tests.support.tiny import TEXT
 
@@ -14,9 +15,10 @@ CPU = ("--backend", "onnxruntime")
 def test_quantize_then_export_show_every_stage(command, checkpoint, recipe, tmp_path):
     first = command("quantize", checkpoint, "-o", tmp_path / "q", "--recipe", recipe, "--keep", 0.5)
     second = command("export", tmp_path / "q", "-o", tmp_path / "b", "--json")
-    for stage in ("Calibrating", "Pruning and quantizing to INT4", "Fitting the ladder", "Distilling the router"):
+    for stage in ("Calibrating", "Pruning and quantizing to INT4", "Fitting the ladder"):
         assert f"{stage}: 2/2" in first.stderr + second.stderr
-    assert sum(json.loads(second.stdout)["architecture"]["ffn"]) == 256
+    assert "Distilling the router: 3/3" in second.stderr + first.stderr  # the blocks up to the last attention
+    assert sum(Architecture.model_validate(json.loads(second.stdout)["architecture"]).neurons) == 256
 
 
 def test_run_prints_the_answer_of_the_python_api(command, bundle):
@@ -48,12 +50,8 @@ def test_chat_reuses_the_last_prompt_and_resets(command, bundle):
 
 def test_inspect_reports_the_manifest(command, bundle):
     report = json.loads(command("inspect", bundle.path, "--json").stdout)
-    assert report["format_version"] == 3 and list(report["modes"]) == [
-        "dense",
-        "conservative",
-        "adaptive",
-        "aggressive",
-    ]
+    assert report["format_version"] == 4
+    assert list(report["modes"]) == ["dense", "conservative", "adaptive", "aggressive"]
     assert sum(report["weight_bytes"].values()) == pytest.approx(report["files"]["weights.bin"], rel=0.02)
     assert f"{bundle.manifest.ladder[2].kl:.3f}" in command("inspect", bundle.path).stdout
 
@@ -71,7 +69,8 @@ def test_bench_counts_the_rate_of_a_bundle_and_of_a_shape(command, bundle, monke
     monkeypatch.setitem(shapes.SHAPES, "smollm2-1.7b", bundle.manifest.architecture)
 
     def rates(*words):
-        report = json.loads(command("bench", *words, "--context", "9,640", "--tokens", 8, *CPU, "--json").stdout)
+        sizes = "--context", "9,640", "--tokens", 8, "--repeats", 1
+        report = json.loads(command("bench", *words, *sizes, *CPU, "--json").stdout)
         assert [row["context"] for row in report["results"]] == [9, 632]
         return [row["activation_rate"] for row in report["results"]]
 

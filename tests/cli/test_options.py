@@ -26,7 +26,7 @@ def test_help_lists_the_valid_names_unbroken(command, words, names):
 def test_the_cache_type_can_be_chosen_for_any_bundle(start_backend):
     bundle = open_bundle(BUNDLE_1, "int8")
     backend = start_backend(bundle.graph, 64)
-    plain = start_backend(open_bundle(BUNDLE_1).graph, bundle.manifest.architecture, 64)
+    plain = start_backend(open_bundle(BUNDLE_1).graph, 64)
     agreement = check_outputs(backend, bundle.expected())
     assert agreement.ok and 0 < abs(agreement.kl - check_outputs(plain, bundle.expected()).kl) < 1e-3
 

@@ -2,9 +2,9 @@
 
 import json
 import socket
-import time
 from contextlib import closing
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -133,9 +133,10 @@ def test_a_running_governor_keeps_its_clocks(doctor, board, idle_gpus, monkeypat
     assert "another governor" in report["memory cap"]["detail"] and (status, board.limits) == (0, (510, 510))
 
 
-def test_a_race_and_a_wrong_draw_are_faults(doctor, idle_gpus, monkeypatch):
+def test_a_race_and_a_wrong_sample_are_faults(doctor, idle_gpus, monkeypatch):
     monkeypatch.setattr("dsa_edge.backends.cuda.read_results", lambda *_: ([7], [1.0]))
-    monkeypatch.setattr(parts, "routed_states", lambda *_: [time.perf_counter_ns()])
+    routed, noise = parts.routed_states, count()
+    monkeypatch.setattr(parts, "routed_states", lambda *given: routed(*given) + next(noise))
     detail = doctor(BUNDLE_1, "router and sampler")[1]["router and sampler"]["detail"]
     assert "two runs" in detail and "greedy sampling" in detail
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -13,10 +14,16 @@ from dsa_edge.power.hardware.boards import find_board
 from dsa_edge.power.simulation import governed, outcome, run, set_up
 
 
-def simulated(policy, board, mode, tokens_per_step, **changes):
-    rates = preview(SHAPES["smollm2-1.7b"], load_recipe(), tuned=True).rates(mode, 256)
+@cache
+def rates_in(mode):
+    return preview(SHAPES["smollm2-1.7b"], load_recipe(), tuned=True).rates(mode, 256)
+
+
+@cache
+def simulated(policy, board, mode, tokens_per_step):
+    rates = rates_in(mode)
     plan, world, _ = set_up(load_policy(policy), find_board(board), rates)
-    world = replace(world, tokens_per_step=tokens_per_step, **changes)
+    world = replace(world, tokens_per_step=tokens_per_step)
     return outcome("", run(world, governed(plan), rates.asked), world)
 
 

@@ -158,9 +158,11 @@ def test_a_file_that_gives_no_power_is_refused(read, text, cause):
         read(text)
 
 
-def test_a_file_past_the_limit_is_refused(read):
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        file.truncate(MAX_LOG_BYTES + 1)
     with pytest.raises(DsaEdgeError, match="limit of 64 MiB"):
-        read("\n" * (MAX_LOG_BYTES + 1))
+        read_log(tmp_path / "log")
 
 
 OURS = "time_s,VDD_IN_w,VDD_SOC_w,total_w,tokens,decision\n0,10,1,10,0,\n1,10,1,10,6,\n3,20,4,20,4,\n"
