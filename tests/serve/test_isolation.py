@@ -18,7 +18,7 @@ from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.logits_processors import LogitsProcessor
 from dsa_edge.runtime.output_processor import OutputProcessor
 from dsa_edge.runtime.prompts import Prompts
-from dsa_edge.serve import intake
+from dsa_edge.serve import intake, model_manager
 from dsa_edge.serve.frontend.replies import ChatReply
 from dsa_edge.serve.monitoring import health
 from dsa_edge.serve.monitoring.metrics import Metrics
@@ -166,19 +166,24 @@ def test_a_reload_that_fails_in_any_way_is_logged(served, monkeypatch, caplog):
 
 @pytest.mark.parametrize("thread", ["engine", "intake"])
 def test_a_stuck_thread_fails_health_and_starves_the_watchdog(bundle, systemd, monkeypatch, caplog, thread):
-    monkeypatch.setattr(health, f"{thread.upper()}_STALL_S", 0.7 if thread == "engine" else 0)
+    monkeypatch.setattr(health, f"{thread.upper()}_STALL_S", 0.3 if thread == "engine" else 0)
+    monkeypatch.setattr(model_manager, "_IDLE_BEAT_S", 0.02)
+    stuck = threading.Event()
     free, (owner, method) = (
         threading.Event(),
         (OutputProcessor, "read") if thread == "engine" else (Prompts, "make_request"),
     )
     real = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments, **more: free.wait() and real(*arguments, **more))
+    monkeypatch.setattr(
+        owner, method, lambda *arguments, **more: (stuck.set(), free.wait(), real(*arguments, **more))[-1]
+    )
     with serving(bundle, prepare_s=0.7) as served, ThreadPoolExecutor(1) as pool:
         try:
             answer = pool.submit(served.post)
-            eventually(lambda: f"Stuck: the {thread}" in caplog.text)
+            eventually(lambda: stuck.is_set() and served.daemon._stalled == [thread])
+            eventually(lambda: f"Stuck: the {thread}" in caplog.text and served.http.get("/health").is_error)
             found, _ = served.http.get("/health"), systemd()
-            free.wait(0.7)  # more than a beat of rest
+            free.wait(0.3)  # several beats of rest, and ticks of the supervisor
             assert (found.status_code, found.json()["stalled"], systemd()) == (503, [thread], [])
         finally:
             free.set()

@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.power.dvfs.policy import POLICIES
-from dsa_edge.serve import daemon
+from dsa_edge.serve import daemon, model_manager
 from dsa_edge.serve.frontend import middleware
 from tests.support.hostile import shaped
 from tests.support.jetson import eventually
@@ -108,15 +108,16 @@ def test_a_fault_exits_non_zero(bundle, command, monkeypatch):
     assert result.exit_code == 1 and "cuLaunchKernel failed" in result.stderr
 
 
-def test_the_watchdog_is_fed_by_progress_alone(bundle, systemd):
+def test_the_watchdog_is_fed_by_progress_alone(bundle, systemd, monkeypatch):
+    monkeypatch.setattr(model_manager, "_IDLE_BEAT_S", 0.15)
     with serving(bundle) as served, served.stepping("decode") as (steps, calls):
         eventually(lambda: "READY=1" in systemd())
         eventually(lambda: "WATCHDOG=1" in systemd())
         client = served.send(hello(**ENDLESS))
         eventually(lambda: calls)
-        threading.Event().wait(0.8)  # more than a beat of rest
+        threading.Event().wait(0.4)  # more than a beat of rest
         assert len(systemd()) <= 3
-        threading.Event().wait(0.8)
+        threading.Event().wait(0.4)
         assert systemd() == []
         steps.release()
         assert eventually(systemd) == ["WATCHDOG=1"]

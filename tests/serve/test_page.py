@@ -14,6 +14,10 @@ from tests.support.seeing import picture, saved
 from tests.support.serving import hello, serving
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+# What a page never needs, and which takes Chromium half of its time. The list of features replaces Playwright's own.
+_FEATURES = "SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,PaintHolding"
+_FEATURES += ",MediaRouter,DialMediaRouteProvider,OptimizationHints,Translate,HttpsUpgrades"
+QUIET += ["--disable-gpu", "--disable-software-rasterizer", "--in-process-gpu", f"--disable-features={_FEATURES}"]
 ENDLESS = {"257": -100}  # as a logit_bias, it bans the token that ends an answer
 # The page polls five times as often, so that no test waits long for it.
 HURRY = "{ const real = setTimeout; window.setTimeout = (work, ms) => real(work, ms / 5); }"

@@ -13,6 +13,7 @@ from dsa_edge.runtime.chat.call_format import ToolCallFormat
 from dsa_edge.runtime.chat.tool_support import find_support
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.hostile import shaped
+from tests.support.scripted import scripted_daemon
 from tests.support.serving import hello, serving
 from tests.support.tiny import TEMPLATE
 
@@ -64,26 +65,16 @@ def tooled(request, bundle):
         turn, form = TEMPLATES[request.param]
         bundle = replace(bundle, text=TextAssets(bundle.text.tokenizer, _TURNS + turn + _END))
         assert find_support(Tokenizer(bundle.text, {})).form == form
-    with serving(bundle) as running:
+    with scripted_daemon(bundle) as running:
         running.kind, running.form = request.param, find_support(Tokenizer(bundle.text, {})).form
         yield running
 
 
-def write(served, text, monkeypatch):
-    """Makes the model want to write `text`, and then to stop."""
-    wanted, backend = (
-        iter(served.http.post("/tokenize", json={"prompt": text}).json()["tokens"]),
-        served.manager.model.backend,
-    )
-    real = backend.step
-
-    def step(*given, **options):
-        result = real(*given, **options)
-        if len(result.logits):
-            result.logits[:, next(wanted, 257)] = 99
-        return result
-
-    monkeypatch.setattr(backend, "step", step)
+@pytest.fixture(scope="module")
+def aimless(bundle):
+    """Its logits are random numbers, which cost far less than the tiny model's."""
+    with scripted_daemon(bundle) as running:
+        yield running
 
 
 def calls_of(message):
@@ -91,10 +82,11 @@ def calls_of(message):
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
-def test_fifty_sampled_answers_follow_the_schema(served, schema):
+def test_fifty_sampled_answers_follow_the_schema(served, aimless, schema):
     answers = set()
     for seed in range(50):
-        [choice] = served.chat(**shaped(schema), temperature=1.5, seed=seed, max_tokens=200).choices
+        daemon = aimless if seed % 10 else served
+        [choice] = daemon.chat(**shaped(schema), temperature=1.5, seed=seed, max_tokens=200).choices
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.message.content), schema)
         answers.add(choice.message.content)
@@ -123,6 +115,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(served, schema, cause):
 
 
 def test_a_required_or_named_call_is_valid(tooled):
+    tooled.backend.wants = ""
     for seed in range(6):
         options = {"tools": TOOLS, "temperature": 1.5, "seed": seed, "max_tokens": 200}
         [named] = tooled.chat(**options, tool_choice={"type": "function", "function": {"name": "drive"}}).choices
@@ -134,28 +127,28 @@ def test_a_required_or_named_call_is_valid(tooled):
         jsonschema.validate(arguments, SCHEMAS[0] if name == "drive" else strict())
 
 
-def test_calls_that_the_model_chooses_are_parsed_and_streamed(tooled, monkeypatch):
+def test_calls_that_the_model_chooses_are_parsed_and_streamed(tooled):
     form, expected = tooled.form, [("drive", {"speed": 3, "side": "left"})]
     text = f'{form.opening}drive{form.middle}{{"speed": 3, "side": "left"}}'
     if form.joint:
         text, expected = f"{text}{form.joint}drive_home{form.middle}{{}}", [*expected, ("drive_home", {})]
     words = "On <it>." if tooled.kind in ("tagged", "unaware") else ""
-    write(tooled, words + text + form.closing, monkeypatch)
+    tooled.backend.wants = words + text + form.closing
     with tooled.openai.chat.completions.stream(**hello(tools=TOOLS, max_tokens=200)) as stream:
         [choice] = stream.get_final_completion().choices
     assert (choice.message.content or "", calls_of(choice.message)) == (words, expected)
     assert choice.finish_reason == "tool_calls"
 
 
-def test_a_chosen_call_is_held_to_its_schema_too(tooled, monkeypatch):
-    write(tooled, f"{tooled.form.opening}drive{tooled.form.middle}[nonsense]", monkeypatch)
+def test_a_chosen_call_is_held_to_its_schema_too(tooled):
+    tooled.backend.wants = f"{tooled.form.opening}drive{tooled.form.middle}[nonsense]"
     [choice] = tooled.chat(tools=TOOLS, max_tokens=200, parallel_tool_calls=False).choices
     jsonschema.validate(calls_of(choice.message)[0][1], SCHEMAS[0])
 
 
 @pytest.mark.parametrize("options", [{}, shaped(strict(n={"const": 1}))])
-def test_an_answer_may_do_without_its_tools(tooled, monkeypatch, options):
-    write(tooled, '{"n": 1}', monkeypatch)
+def test_an_answer_may_do_without_its_tools(tooled, options):
+    tooled.backend.wants = '{"n": 1}'
     [choice] = tooled.chat(tools=TOOLS, **options).choices
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == ('{"n": 1}', None, "stop")
 

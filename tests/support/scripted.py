@@ -2,7 +2,7 @@
 
 import json
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -205,10 +205,9 @@ def scripted_model(bundle, sparsity=NO_SPARSITY):
 @contextmanager
 def scripted_daemon(bundle, **settings):
     backend = ScriptedBackend(bundle)
-    with (
-        mock.patch("dsa_edge.runtime.model.open_with_slots", lambda *_: backend),
-        serving(bundle, **settings) as served,
-    ):
+    with ExitStack() as stack:
+        with mock.patch("dsa_edge.runtime.model.open_with_slots", lambda *_: backend):  # only while it starts
+            served = stack.enter_context(serving(bundle, **settings))
         served.backend = backend
         yield served
 

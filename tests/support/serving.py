@@ -2,12 +2,10 @@
 
 import http.client
 import json
-import pickle
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from unittest import mock
 
 import httpx
@@ -21,30 +19,41 @@ from tests.support.jetson import eventually
 from tests.support.sharing import spy
 
 CHAT = "/v1/chat/completions"
+PLAIN = {"trust_env": False, "verify": False}  # no proxy, and no certificates to load for plain HTTP
 
 
 def hello(text="Hello", **changes):
     return {"model": "m", "messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 12} | changes
 
 
-class _SharedPool(WorkerPool):
-    """A fork server takes over a second to start, so daemons of one bundle share it."""
+_spare_servers = []
+
+
+class _ThriftyPool(WorkerPool):
+    """A fork server takes over a second to start, so it outlives its daemon, and builds the next one's state."""
 
     def close(self):
-        pass
+        server, self._server = self._server, None
+        super().close()
+        if server and self._leased:
+            server.close()
+        elif server:
+            _spare_servers.append(server)
 
-
-@lru_cache(maxsize=4)
-def _shared_pool(pickled):
-    return _SharedPool(*pickle.loads(pickled))
+    def _running(self):
+        with self._loading, suppress(IndexError):
+            if not (self._server or self._closed):
+                self._server = _spare_servers.pop()
+                self._server.ask("start", self._make_state)
+        return super()._running()
 
 
 class Served:
     def __init__(self, daemon):
         self.daemon, self.manager, self.url = daemon, daemon.manager, daemon.url
         self.address = "127.0.0.1", httpx.URL(self.url).port
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        client = openai.DefaultHttpxClient(trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, **PLAIN)
+        client = openai.DefaultHttpxClient(**PLAIN)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=client)
 
     def chat(self, *text, **changes):
@@ -78,7 +87,7 @@ def daemon_process(bundle, *options, **popen):
     with subprocess.Popen([*words, *options], stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("Serving on")).split()[-1]
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+            with httpx.Client(base_url=url, timeout=60, **PLAIN) as client:
                 yield process, client
         finally:
             process.kill()
@@ -87,7 +96,7 @@ def daemon_process(bundle, *options, **popen):
 @contextmanager
 def serving(bundle, ready=True, **settings):
     usual = {"port": 0, "backend": "onnxruntime", "drain_s": 0}
-    with mock.patch.object(intake, "WorkerPool", lambda *arguments: _shared_pool(pickle.dumps(arguments))):
+    with mock.patch.object(intake, "WorkerPool", _ThriftyPool):
         daemon = Daemon(bundle, ServerSettings(**usual | settings))
 
     def run():

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -83,10 +83,15 @@ def make_app(
     return GuardMiddleware(app, api_key, hosts, _BODIES, metrics.count, log, bool(intake.image_pool))
 
 
+@cache
+def _body_schemas() -> tuple[dict[Any, Json], Json]:
+    inputs: Any = [(path, "validation", TypeAdapter(body)) for path, body in _BODIES.items()]
+    return TypeAdapter.json_schemas(inputs, ref_template="#/components/schemas/{model}")
+
+
 def _describe_bodies(openapi: Json) -> None:
     """Adds the bodies' schemas. The routes take bytes, since FastAPI would validate on the event loop."""
-    inputs: Any = [(path, "validation", TypeAdapter(body)) for path, body in _BODIES.items()]
-    schemas, shared = TypeAdapter.json_schemas(inputs, ref_template="#/components/schemas/{model}")
+    schemas, shared = _body_schemas()
     openapi["components"]["schemas"] |= shared["$defs"]
     for (path, _), schema in schemas.items():
         content = {"application/json": {"schema": schema}}
