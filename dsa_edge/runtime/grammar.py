@@ -69,10 +69,6 @@ class Vocabulary:
                 f"Schemas, tools and logprobs need a tokenizer that llguidance reads: {error}."
             ) from error
 
-    @property
-    def loaded(self) -> bool:
-        return "inner" in vars(self)
-
     def bytes_of(self, token: int) -> bytes:
         return self.inner.decode_bytes([token])
 

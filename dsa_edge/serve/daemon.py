@@ -52,7 +52,7 @@ class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
-    no_api_key: bool = False  # leave to serve another address without one
+    no_api_key: bool = False  # allows another address than loopback without one
     allow_host: Sequence[str] = ()
     queue: int = 16
     drain_s: float = 20

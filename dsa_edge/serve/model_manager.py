@@ -53,7 +53,7 @@ class ModelManager:
 
     @property
     def requests(self) -> list[Request]:
-        """Those that have not ended, in order of arrival."""
+        """The requests that have not ended, in order of arrival."""
         return self.model.generator.requests if self.model else []
 
     @property
@@ -182,9 +182,7 @@ class ModelManager:
         if request.started:
             self._answer_s += 0.2 * (time.monotonic() - request.started - self._answer_s)
             _chore(lambda: self._metrics.observe(request))
-        request.status = (
-            Status.FINISHED
-        )  # before the grammar's worker is given back, which its client need not wait for
+        request.status = Status.FINISHED  # now, so that its client does not wait for the grammar's worker
         _chore(request.wake)
         if request.matcher:
             _chore(request.matcher.close)

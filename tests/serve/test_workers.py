@@ -106,7 +106,7 @@ def test_the_fork_server_has_one_thread_and_no_back_end_and_is_replaced_if_it_di
     assert server.num_threads() == 1 and not call(pool, "{'onnxruntime', 'cuda.core', 'torch'} & set(sys.modules)")
     server.kill()
     eventually(lambda: gone(server))
-    assert call(pool, "state.vocabulary.loaded")
+    assert call(pool, "'inner' in vars(state.vocabulary)")
 
 
 def test_a_worker_in_the_midst_of_its_work_dies_with_its_owner():

@@ -71,12 +71,12 @@ def _urgent(request: Request) -> bool:
 
 
 def _eviction_order(request: Request) -> tuple[int, float]:
-    """The least urgent holder is evicted first. Of urgent equals, it is the one that has run longest."""
+    """Ranks holders for eviction: the least urgent first, and of urgent equals the one that has run longest."""
     return request.priority, request.slot_s if _urgent(request) else 0
 
 
 def _may_evict(request: Request, holder: Request) -> bool:
-    """An equal evicts only once, so two requests never take one slot from each other in a loop."""
+    """Whether it may take the holder's slot. An equal does so only once, so that two never take turns at it."""
     if holder.priority != request.priority:
         return holder.priority > request.priority
     return _urgent(request) and request.status is not Status.PREEMPTED and holder.slot_s >= QUANTUM_S

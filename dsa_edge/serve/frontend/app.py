@@ -19,8 +19,7 @@ from starlette.exceptions import HTTPException
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.options import Json
 from dsa_edge.serve.frontend.middleware import GuardMiddleware
-from dsa_edge.serve.frontend.replies import ChatReply, CompletionReply, Reply
-from dsa_edge.serve.frontend.response_replies import ResponsesReply
+from dsa_edge.serve.frontend.replies import ChatReply, CompletionReply, Reply, ResponsesReply
 from dsa_edge.serve.frontend.streaming import GenerationResponse
 from dsa_edge.serve.intake import Intake, Parse
 from dsa_edge.serve.model_manager import ModelManager

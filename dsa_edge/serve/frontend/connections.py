@@ -19,8 +19,7 @@ from uvicorn.server import ServerState
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.serve.frontend import streaming
-from dsa_edge.serve.frontend.middleware import MAX_HELD_BYTES
-from dsa_edge.serve.frontend.sockets import SocketState
+from dsa_edge.serve.frontend.middleware import MAX_HELD_BYTES, SocketState
 from dsa_edge.serve.monitoring.log import RequestLog
 
 HEADER_TIMEOUT_S = 10.0  # from the connection's start, or from the end of its latest reply

@@ -1,19 +1,22 @@
 """What every request must pass before a route sees it: who sent it, and how large it is.
 
-Whatever then becomes of it, it gets an answer in OpenAI's form and a line in the log.
+Whatever then becomes of it, it gets an answer in OpenAI's form and a line in the log. A WebSocket's
+message is run as a POST, so it meets the same guard, limits and log.
 """
 
 import asyncio
 import ipaddress
+import json
 import secrets
 import socket
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dsa_edge.serve.frontend.sockets import RESPONSES, SOCKET_PATHS, serve_socket
 from dsa_edge.serve.monitoring.log import CLIENT_LEFT, RequestLog, record_of
 from dsa_edge.serve.page import PAGE_FILES
 from dsa_edge.serve.protocol.errors import ApiError, as_api_error, too_large
@@ -23,6 +26,89 @@ MAX_HELD_BYTES = 32 << 20  # of all the bodies that are arriving
 _SMALL_BYTES = 64 << 10  # such a body is always taken
 BODY_TIMEOUT_S = 10.0
 _OPEN = {*PAGE_FILES, "/health", "/health/live", "/openapi.json"}  # they need no key
+RESPONSES = "/v1/responses"
+SOCKET_PATHS = (RESPONSES, "/v1")  # LiveKit connects to its base URL as it is
+_OF_THE_HANDSHAKE = (b"content-type", b"content-length")
+
+
+@dataclass
+class SocketState:
+    """What a WebSocket's connection and its requests tell each other."""
+
+    since: float = field(default_factory=time.monotonic)  # its start, or the end of its latest answer
+    answering: bool = False
+    held_bytes: int = 0  # that have arrived since a request last began
+    draining: bool = False  # it closes once its answer has ended
+    on_close: Callable[["SocketState"], None] | None = None
+
+
+async def serve_socket(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Accepts a WebSocket whose handshake has been read, and answers its messages in order."""
+    state: SocketState = scope["state"]["socket"]
+    await send({"type": "websocket.accept"})
+    following = asyncio.ensure_future(receive())
+    try:
+        while (message := await following)["type"] == "websocket.receive":
+            state.answering = True
+            state.held_bytes = 0
+            following = asyncio.ensure_future(receive())
+            exchange = _Exchange(message.get("bytes") or message.get("text", "").encode(), following, send)
+            await app(_as_post(scope), exchange.receive, exchange.send)
+            state.answering = False
+            state.since = time.monotonic()
+            if state.draining:
+                with suppress(OSError):
+                    await send({"type": "websocket.close", "code": 1012})  # which means a restart
+                return
+    finally:
+        following.cancel()
+        if state.on_close:
+            state.on_close(state)
+
+
+def _as_post(scope: Scope) -> Scope:
+    headers = [header for header in scope["headers"] if header[0] not in _OF_THE_HANDSHAKE]
+    headers.append((b"content-type", b"application/json"))
+    post = {"type": "http", "scheme": "http", "method": "POST", "path": RESPONSES, "raw_path": RESPONSES.encode()}
+    return {**scope, **post, "headers": headers}
+
+
+class _Exchange:
+    """One message's request and reply, in the terms of HTTP."""
+
+    def __init__(self, body: bytes, following: "asyncio.Future[Message]", send: Send) -> None:
+        self._body: bytes | None = body
+        self._following = following
+        self._send = send
+        self._status = 0
+        self._failed = False
+
+    async def receive(self) -> Message:
+        if self._body is not None:
+            body = self._body
+            self._body = None
+            return {"type": "http.request", "body": body}
+        if (await asyncio.shield(self._following))["type"] == "websocket.receive":
+            await asyncio.Event().wait()  # that message waits for its turn
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+        elif self._status != 200:
+            refusal = {"type": "error", "status": self._status, **json.loads(message["body"])}
+            with suppress(OSError):  # the client has left
+                await self._send({"type": "websocket.send", "text": json.dumps(refusal)})
+        else:
+            await self._send_events(message["body"].decode())
+
+    async def _send_events(self, text: str) -> None:
+        """Sends each server-sent event as a message. Nothing follows a failure, or it would begin the next reply."""
+        for event in filter(None, text.split("\n\n")):
+            kind, _, data = event.partition("\ndata: ")
+            if not self._failed:
+                await self._send({"type": "websocket.send", "text": data})
+            self._failed = self._failed or kind == "event: response.failed"
 
 
 class GuardMiddleware:
@@ -137,7 +223,8 @@ class GuardMiddleware:
 
     def _check_sender(self, headers: Headers, path: str) -> None:
         host = headers.get("host", "localhost").lower()
-        if (origin := headers.get("origin")) and origin.lower().partition("://")[2] != host:
+        origin = headers.get("origin")
+        if origin and origin.lower().partition("://")[2] != host:
             raise ApiError("A page from another origin may not use this server.", status=403)
         if self._api_key is None:
             # A page can point its own name at this machine, and would then be of the same origin.

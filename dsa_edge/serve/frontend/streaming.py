@@ -49,9 +49,8 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
         record.request = self._request
-        sending = asyncio.ensure_future(
-            self._stream(send) if self._reply.parsed.stream else self._whole(scope, receive, send)
-        )
+        replying = self._stream(send) if self._reply.parsed.stream else self._whole(scope, receive, send)
+        sending = asyncio.ensure_future(replying)
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -72,7 +71,8 @@ class GenerationResponse(Response):
         outputs = self._request.outputs
         error = _refusal(self._request)
         body = None if error else await self._encoded(outputs, lambda: [self._reply.whole(outputs)])
-        await (error.response() if error else Response(body, media_type="application/json"))(scope, receive, send)
+        response = error.response() if error else Response(body, media_type="application/json")
+        await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         request = self._request
@@ -84,9 +84,8 @@ class GenerationResponse(Response):
             body = await self._encoded(outputs, chunks, reply.frame)
             if last:
                 body += reply.terminator
-            await asyncio.wait_for(
-                send({"type": "http.response.body", "body": body, "more_body": not last}), SEND_TIMEOUT_S
-            )
+            message = {"type": "http.response.body", "body": body, "more_body": not last}
+            await asyncio.wait_for(send(message), SEND_TIMEOUT_S)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await events([], reply.opening)
@@ -109,10 +108,9 @@ class GenerationResponse(Response):
                 refusal = _refusal(request)
                 return await events([], partial(reply.failure, refusal) if refusal else reply.closing, True)
             self._news.clear()
+            gather_s = 0 if request.finished or len(outputs) == _CHUNK_OUTPUTS else _GATHER_S
             with suppress(asyncio.TimeoutError):  # only the request's end wakes it sooner
-                await asyncio.wait_for(
-                    self._news.wait(), 0 if request.finished or len(outputs) == _CHUNK_OUTPUTS else _GATHER_S
-                )
+                await asyncio.wait_for(self._news.wait(), gather_s)
 
     async def _encoded(
         self,

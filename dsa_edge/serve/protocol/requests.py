@@ -72,7 +72,8 @@ def _translated(body: Json) -> Json:
     for name in ("json_schema", "guided_json"):
         if name in body:
             _replace(body, name, "response_format", schema_format(body[name]))
-    if isinstance(wanted := body.get("structured_outputs"), dict) and wanted.keys() == {"json"}:
+    wanted = body.get("structured_outputs")
+    if isinstance(wanted, dict) and wanted.keys() == {"json"}:
         _replace(body, "structured_outputs", "response_format", schema_format(wanted["json"]))
     return body
 
