@@ -15,7 +15,7 @@ import pytest
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.runtime.errors import AbortedError, InternalError, RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Grammar, GrammarMatcher, Vocabulary, json_rule
-from dsa_edge.serve.workers import grammars
+from dsa_edge.serve.workers import fork_server, grammars
 from dsa_edge.serve.workers.grammars import GrammarCompiler, load_vocabulary
 from dsa_edge.serve.workers.pool import Deadline, WorkerPool, WorkLimitError
 from tests.support import hostile
@@ -76,6 +76,15 @@ def test_a_call_that_fails_says_how_and_the_next_one_works(pool, code, seconds, 
 
 def test_a_call_that_is_late_but_has_computed_little_is_served(pool):
     assert call(pool, "time.sleep(0.6) or 42", 0.5) == 42
+
+
+def test_a_message_that_stalls_midway_does_not_hold_the_owner(monkeypatch):
+    monkeypatch.setattr(fork_server, "_COMMAND_S", 1)
+    ours, theirs = fork_server.pipe()
+    os.write(theirs.fileno(), b"\0\0\1\0 is only the start")
+    with ThreadPoolExecutor(2) as threads:
+        stalled = threads.submit(ours.recv), threads.submit(ours.send, bytes(16 << 20))
+    assert all(isinstance(future.exception(), OSError) for future in stalled)
 
 
 def test_an_aborted_call_ends_its_worker(pool):
