@@ -133,4 +133,4 @@ class Reference:
     @torch.no_grad()
     def logits(self, hidden: Array) -> Array:
         logits: Array = self._model.get_output_embeddings()(torch.from_numpy(hidden).to(self.device)).numpy(force=True)
-        return logits
+        return logits / float(getattr(self._model.config, "logits_scaling", 1))  # Granite divides after its head

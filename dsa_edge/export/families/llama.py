@@ -3,6 +3,7 @@
 Reading a config needs no torch.
 """
 
+import re
 import reprlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -47,6 +48,8 @@ class LlamaConfig(BaseModel, extra="allow"):
     final_norm: ClassVar[str] = "model.norm"
     norm_offset: ClassVar[float] = 0.0  # is added to every norm's stored weights
     tokens_without_rows: ClassVar[tuple[str, ...]] = ()  # the tokenizer may have these though the embedding does not
+    harmless_keys: ClassVar[str] = ""  # a pattern for the family's own keys that change no logit
+    other_layer_types: ClassVar[tuple[str, ...]] = ()  # that `mixer` knows, beside the two of attention
 
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -89,6 +92,8 @@ class LlamaConfig(BaseModel, extra="allow"):
         return "frequencies"
 
     def rotation(self, table: RopeTable = "frequencies") -> Rotation:
+        if table == "none":
+            return Rotation(self.rope_theta, 0, self.max_context())
         return self._rotation(*self._rope(), self.head_size)
 
     def embedding_scale(self) -> float:
@@ -96,6 +101,13 @@ class LlamaConfig(BaseModel, extra="allow"):
 
     def query_scale(self) -> float:
         """What multiplies attention's scores, beside the usual 1 / sqrt(head size)."""
+        return 1.0
+
+    def residual_scale(self) -> float:
+        """What multiplies each block's output before it joins the residual stream."""
+        return 1.0
+
+    def logit_scale(self) -> float:
         return 1.0
 
     def rope_axes(self) -> list[list[bool]]:
@@ -146,6 +158,7 @@ class LlamaConfig(BaseModel, extra="allow"):
         ):
             if size % unit or not size:
                 raise unsupported(f"{what} = {size} (it must be a multiple of {unit})")
+        self._check_layer_types()
         layers = range(self.num_hidden_layers)
         architecture = Architecture(
             hidden=self.hidden_size,
@@ -167,7 +180,10 @@ class LlamaConfig(BaseModel, extra="allow"):
 
     def unknown_keys(self) -> list[str]:
         """Returns the keys that may or may not change the arithmetic."""
-        return [prefix + key for prefix, settings, neutral in self._unread() for key in keys.unknown(settings, neutral)]
+        found = [
+            prefix + key for prefix, settings, neutral in self._unread() for key in keys.unknown(settings, neutral)
+        ]
+        return [key for key in found if not re.fullmatch(self.harmless_keys, key)]
 
     def neutral_values(self) -> keys.Neutral:
         """For each key that no field reads but that can change the arithmetic, the values at which it does not."""
@@ -201,11 +217,17 @@ class LlamaConfig(BaseModel, extra="allow"):
     def _sliding(self) -> list[int]:
         if self.layer_types is None:
             return list(self.sliding_layers())
-        if other := set(self.layer_types) - {FULL, *[SLIDING] * bool(self.window())}:
-            raise unsupported(f"layer_types with {min(other)!r}{' and no window in use' * (min(other) == SLIDING)}")
+        return [index for index, kind in enumerate(self.layer_types) if kind == SLIDING]
+
+    def _check_layer_types(self) -> None:
+        if self.layer_types is None:
+            return
+        if other := set(self.layer_types) - {FULL, SLIDING, *self.other_layer_types}:
+            raise unsupported(f"layer_types with {min(other)!r}")
+        if SLIDING in self.layer_types and not self.window():
+            raise unsupported(f"layer_types with {SLIDING!r} and no window in use")
         if len(self.layer_types) != self.num_hidden_layers:
             raise unsupported(f"{len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
-        return [index for index, kind in enumerate(self.layer_types) if kind == SLIDING]
 
     def _long_rope(self, tables: set[RopeTable]) -> LongRope | None:
         long = {table: found for table in tables if (found := self.rotation(table).long)}

@@ -7,7 +7,6 @@ from pydantic import Field, PositiveInt
 from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.llama import LlamaConfig
-from dsa_edge.export.families.rope import Rotation
 
 
 class SmolLM3Config(LlamaConfig):
@@ -28,9 +27,6 @@ class SmolLM3Config(LlamaConfig):
         if len(self.no_rope_layers) < self.num_hidden_layers:
             raise unsupported(f"{len(self.no_rope_layers)} no_rope_layers for {self.num_hidden_layers} layers")
         return "frequencies" if self.no_rope_layers[index] else "none"
-
-    def rotation(self, table: RopeTable = "frequencies") -> Rotation:
-        return Rotation(self.rope_theta, 0, self.max_context()) if table == "none" else super().rotation()
 
     def window(self) -> int | None:
         return self.sliding_window if self.use_sliding_window else None

@@ -28,6 +28,7 @@ def assemble(config: LlamaConfig, take: Take) -> Network:
     table = architecture.vocabulary, architecture.hidden
     embedding = take("model.embed_tokens.weight", table).mul_(config.embedding_scale())
     norm = take(f"{config.final_norm}.weight", (architecture.hidden,)) + config.norm_offset
+    norm *= config.logit_scale()
     if architecture.tied:  # the head shares the scaled embedding, so the last norm divides by that scale again
         norm /= config.embedding_scale()
     head = embedding if architecture.tied else take("lm_head.weight", table)
@@ -94,7 +95,8 @@ class _BlockReader:
             if not block.head_norms:
                 queries.mul_(gains[:, None])
             return torch.cat([queries[:, order].reshape(-1, *columns), keys[:, order].reshape(-1, *columns), values])
-        return self._pieces(projection, kind, [projection.outputs], columns)[0]
+        [whole] = self._pieces(projection, kind, [projection.outputs], columns)
+        return whole.mul_(self._config.residual_scale()) if projection.residual else whole
 
     def _pieces(self, projection: Projection, kind: str, sizes: list[int], columns: tuple[int, ...]) -> list[Tensor]:
         """Reads runs of rows of these sizes, from one fused module of the checkpoint or from one module for each."""
