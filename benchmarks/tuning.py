@@ -36,11 +36,10 @@ from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network, OnDemand
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from dsa_edge.export.tuning.corpus import Corpus
+from dsa_edge.export.tuning.corpus import Continuation, Corpus, write
 from dsa_edge.export.tuning.draft import DraftTrainer
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Trainer
-from dsa_edge.export.tuning.writer import Continuation, write
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.model import start

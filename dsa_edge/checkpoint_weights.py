@@ -17,7 +17,7 @@ _PIECE = 1 << 22  # weights that are held in FP32 at once
 
 
 def tensor_holders(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor. As in transformers, a single file is preferred to shards."""
+    """Returns the file that holds each tensor. As in transformers, a single file is preferred to shards."""
     single = folder / "model.safetensors"
     index = {} if single.is_file() else read_json(folder / "model.safetensors.index.json")
     holders: dict[str, Path] = {}
@@ -36,7 +36,7 @@ def tensor_holders(folder: Path) -> dict[str, Path]:
 
 
 def weights_digest(files: ModelFiles) -> str:
-    """The SHA-256 of a model's weights, and of its adapter's with the settings that merge them.
+    """Returns the SHA-256 of a model's weights, and of its adapter's with the settings that merge them.
 
     It covers values and not files, so a copy that was sharded again, or widened to FP32, has the same digest.
     Manifests store it, so its definition must never change.

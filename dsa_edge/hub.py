@@ -38,7 +38,7 @@ class ModelFiles:
         return [self.adapter, self.checkpoint] if self.adapter else [self.checkpoint]
 
     def newest(self, name: str) -> Path:
-        """The adapter's file of this name if it has one, and otherwise the checkpoint's."""
+        """Returns the adapter's file of this name if it has one, and otherwise the checkpoint's."""
         return self.adapter / name if self.adapter and (self.adapter / name).exists() else self.checkpoint / name
 
 
@@ -57,7 +57,8 @@ def locate(wanted: Source) -> ModelFiles:
             f"already. If those weights are the adapter's base, export with `--base {wanted.model}`. If they are the "
             "merged model, give --base the model that it was trained on, or move the adapter's files away."
         )
-    if not (named := wanted.base or _named_base(config)):
+    named = wanted.base or _named_base(config)
+    if not named:
         raise DsaEdgeError(f"{wanted.model} is an adapter that does not name its base. Give that with --base.")
     try:
         base_folder, base = fetch(named.model, SMALL_FILES, named.revision)
@@ -74,7 +75,7 @@ def locate(wanted: Source) -> ModelFiles:
 
 
 def find_again(recorded: Source, reference: str | None) -> Source:
-    """Where to look for a bundle's source, which may have moved to `reference`.
+    """Says where to look for a bundle's source, which may have moved to `reference`.
 
     If an adapter's base is gone from its folder, it is the weights beside the adapter, or else the one that it names.
     """
@@ -93,7 +94,7 @@ def weights_folder(source: Source) -> Path:
 
 
 def fetch(model: str, patterns: list[str], revision: str | None = None) -> tuple[Path, Source]:
-    """The folder that holds the files, and the name under which to find the same ones again."""
+    """Returns the folder that holds the files, and the name under which to find the same ones again."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder, Source(model=str(folder.resolve()), revision=None)
@@ -128,19 +129,19 @@ def refuse_adapter(folder: Path, model: str) -> None:
 
 
 def nested_adapters(folder: Path) -> list[str]:
-    """PEFT saves a named adapter in a folder of its own, and a trainer saves each of its steps in one."""
+    """Lists adapters in subfolders, where PEFT saves a named one, and a trainer each of its steps."""
     return sorted(str(path.relative_to(folder)) for path in folder.glob(f"*/{CONFIG_FILE}"))
 
 
 def text_name(name: str) -> str | None:
-    """What a text-only checkpoint calls a tensor or a module of a multimodal one. None for Gemma's vision tower."""
+    """Renames a multimodal checkpoint's tensor or module as a text-only one would. Gemma's vision tower gives None."""
     if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
         return None
     return re.sub(r"^model\.(language|text)_model\.", "model.", name).removeprefix("language_model.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, or an empty one for a file that the checkpoint does without."""
+    """Reads a JSON object. A missing file gives an empty one."""
     if not path.exists():
         return {}
     try:
@@ -158,7 +159,7 @@ def _named_base(config: AdapterConfig) -> Source | None:
 
 
 def _check_checkpoint(folder: Path, source: Source) -> None:
-    """A repository's GGUF files are never downloaded, so its name stands for them."""
+    """Refuses what is not a plain checkpoint. GGUF files are never downloaded, so a name stands for them."""
     model = source.model
     refuse_adapter(folder, model)
     if (any(folder.glob("*.gguf")) or "gguf" in Path(model).name.lower()) and not _has_weights(weights_folder(source)):

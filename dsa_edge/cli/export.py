@@ -11,8 +11,7 @@ from dsa_edge.cli.console import ConsoleProgress, note, print_json
 from dsa_edge.cli.inspect import print_ladder
 from dsa_edge.cli.options import PATH, as_json, together
 from dsa_edge.errors import require
-from dsa_edge.export.recipe import MAX_TUNING_TOKENS, shipped_recipes
-from dsa_edge.export.sparsity.modes import DEFAULT_MAX_KL
+from dsa_edge.export.recipe import DEFAULT_MAX_KL, MAX_TUNING_TOKENS, shipped_recipes
 from dsa_edge.files import DEFAULT_RECIPE
 
 _output = click.option("-o", "--output", type=PATH, required=True, help="The folder to write.")

@@ -47,7 +47,7 @@ def _loading() -> Iterator[None]:
 
 
 def _load(source: Source, reads_images: bool) -> Any:
-    """transformers is not shown an adapter's files, since it would load them or not by whether PEFT is installed."""
+    """Loads the checkpoint, hiding an adapter's files, which transformers would load only if PEFT is installed."""
     with _loading(), TemporaryDirectory() as links:
         for path in weights_folder(source).resolve().iterdir():
             if not ADAPTER_FILE.fullmatch(path.name):
@@ -67,7 +67,8 @@ def _load(source: Source, reads_images: bool) -> Any:
 
 @torch.no_grad()
 def _merge(model: Any, folder: Path) -> None:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     adapter = Adapter(folder, base_is_tied=embedding.weight is head.weight)
     if not adapter.is_tied():
         head.weight = torch.nn.Parameter(head.weight.data)
@@ -118,11 +119,13 @@ class Reference:
 
     @torch.no_grad()
     def hidden(self, tokens: Sequence[int]) -> Array:
-        """The head's inputs. Logits are made from these a few rows at a time, being far larger.
+        """Returns the head's inputs. Logits, being far larger, are made from these a few rows at a time.
 
         A long text goes through in pieces, so that attention's scores never take the square of its length.
         """
-        starts, cache, states = range(self._first_rows, len(tokens), ROWS), dict[str, Any](), []
+        starts = range(self._first_rows, len(tokens), ROWS)
+        cache = dict[str, Any]()
+        states = []
         for piece in torch.tensor([tokens], device=self.device).tensor_split(list(starts), dim=1):
             outputs = self._model.base_model(piece, use_cache=bool(starts), **cache)
             # The cache goes back in under the name that it came out with, which depends on transformers' version.

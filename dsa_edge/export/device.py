@@ -14,7 +14,7 @@ from dsa_edge.progress import Progress
 
 @contextmanager
 def computing(progress: Progress, by_default: bool = True) -> Iterator[None]:
-    """Inside, gradients are off, and new tensors are made on that device.
+    """Turns gradients off, and makes new tensors on the GPU if there is one.
 
     Making it the default slows each call of torch, so a loop that names its tensors' devices can do without.
     """
@@ -33,7 +33,7 @@ def computing(progress: Progress, by_default: bool = True) -> Iterator[None]:
 
 @contextmanager
 def half_precision(device: torch.device) -> Iterator[None]:
-    """For a forward pass of tuning: BF16 products and fused attention on a GPU, and no change on a CPU.
+    """Runs a forward pass of tuning with BF16 products and fused attention, on a GPU only.
 
     cuDNN's attention is left out, since it plans again for each new length.
     """

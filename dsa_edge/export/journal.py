@@ -38,7 +38,9 @@ class Journal:
         export = Path(__file__).parent
         for source in sorted([*export.rglob("*.py"), *export.parent.glob("description/**/*.py")]):
             digest.update(source.read_bytes())
-        self._folder, self._progress, self._writable = _folder(output) / digest.hexdigest()[:16], progress, True
+        self._folder = _folder(output) / digest.hexdigest()[:16]
+        self._progress = progress
+        self._writable = True
         if self._folder.exists():
             progress.note("Resuming from the stages that an earlier run finished.")
         else:

@@ -14,28 +14,39 @@ from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.source.calibration import SamplingPlan
 from dsa_edge.export.sparsity.router import routed_blocks
-from dsa_edge.export.vision.pictures import CHAT_TOKENS, frame_tokens
+from dsa_edge.export.vision.chats import CHAT_TOKENS
+from dsa_edge.export.vision.encoder import frame_tokens
 from dsa_edge.progress import Progress
 
 _PROCESS_BYTES = 830 * 10**6  # Python, torch, transformers, the tokenizer, and what the allocator keeps back
 # These were fitted to exports on a CPU. Work that is not a large FP32 product is counted in such a product's FLOPs.
-_SAMPLING_SLOWDOWN, _FP64_SLOWDOWN, _ROUNDING_FLOPS, _SCORE_FLOPS, _LOGIT_FLOPS = 2.5, 2, 1500, 1000, 1000
-_ROUNDING_CALLS, _ROUTER_CALLS, _LAYER_CALLS = 12, 100, 50  # of torch: for an input, a step and a layer
+_SAMPLING_SLOWDOWN = 2.5
+_FP64_SLOWDOWN = 2
+_ROUNDING_FLOPS = 1500
+_SCORE_FLOPS = 1000
+_LOGIT_FLOPS = 1000
+_ROUNDING_CALLS = 12  # of torch, for an input
+_ROUTER_CALLS = 100  # for a step
+_LAYER_CALLS = 50
 _GATED_WINDOWS = 20  # that finding cliffs and fitting the ladder run between them
 
 
 def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, sampling: SamplingPlan) -> int:
-    """The bytes that the largest stage holds."""
+    """Returns the bytes that the largest stage holds."""
     settings = recipe.calibration
     widest = max(projection.inputs for projection in source.projections.values())
     window = min(settings.window, source.max_context)
-    windows, encoder = settings.windows + ceil_div(_pictured_rows(source, recipe), window), _encoder_weights(source)
-    table, logits = 4 * source.vocabulary * source.hidden, 4 * source.vocabulary * window
-    tables, packed = table * (1 if source.tied else 2), total_bytes(output.tensors())
-    layer, states = 4 * source.layer_weights // source.layers, 4 * window * source.hidden
+    windows = settings.windows + ceil_div(_multimodal_rows(source, recipe), window)
+    encoder = _encoder_weights(source)
+    table = 4 * source.vocabulary * source.hidden
+    logits = 4 * source.vocabulary * window
+    tables = table * (1 if source.tied else 2)
+    packed = total_bytes(output.tensors())
+    layer = 4 * source.layer_weights // source.layers
+    states = 4 * window * source.hidden
     stages = (
         sampling.nbytes,
-        4 * encoder + sampling.weight_bytes * bool(encoder),  # the chats about pictures
+        4 * encoder + sampling.weight_bytes if encoder else 0,  # the chats about pictures
         (source.layers + 1) * settings.gradient_windows * states + 4 * logits,  # ranking by gradient
         packed + windows * (5 * states + 4 * window * widest) + 24 * widest**2 + layer,  # the widest Hessian
         packed + windows * (5 * states + 12 * window * widest),  # the neurons of both streams
@@ -48,46 +59,54 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
 def note_space(
     source: Architecture, output: Architecture, recipe: Recipe, sampling: SamplingPlan, progress: Progress
 ) -> None:
-    memory, on_cpu = peak_memory(source, output, recipe, sampling), device.current().type == "cpu"
+    memory = peak_memory(source, output, recipe, sampling)
+    on_cpu = device.current().type == "cpu"
     size = _gigabytes(total_bytes(output.tensors()))
     progress.note(
         f"This needs about {_gigabytes(memory)} of {'' if on_cpu else 'GPU '}memory. Beside the checkpoint, it needs "
         f"{size} of disk for the output, and until it ends at most as much again in the cache folder."
     )
-    if on_cpu and memory > (free := available_host_bytes()):
+    free = available_host_bytes()
+    if on_cpu and memory > free:
         progress.note(f"Warning: only {_gigabytes(free)} of memory is free, so the system may end this export.")
 
 
 def note_time(network: Network, window: Tensor, recipe: Recipe, sampling: SamplingPlan, progress: Progress) -> None:
-    """It times one layer on one window, and a few of torch's smallest calls."""
-    layer, hidden, small = network.layers[0], network.embedding[window][None], torch.ones(100, 64)
+    """Estimates the export's time from one layer on one window, and a few of torch's smallest calls."""
+    layer = network.layers[0]
+    hidden = network.embedding[window][None]
+    small = torch.ones(100, 64)
     layer_flops = 2 * len(window) * sum(linear.weight.numel() for linear in layer.linears.values())
     flop_s = _seconds(lambda: layer(hidden)) / layer_flops
     call_s = _seconds(lambda: [row.round() for row in small][-1]) / len(small)
     flops, calls = count_work(network.architecture, recipe, sampling)
     minutes = (flops * flop_s + calls * call_s) / 60
-    rounded = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
+    rounded = f"{minutes:.0f} minutes" if minutes > 1.5 else "a minute"
+    if minutes > 90:
+        rounded = f"{minutes / 60:.1f} hours"
     progress.note(f"At this machine's present speed, a whole export takes about {rounded}, before any tuning.")
 
 
 def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPlan) -> tuple[float, float]:
-    """The FLOPs of all the stages, and their calls of torch that are too small for FLOPs to tell."""
-    settings, router = recipe.calibration, recipe.router
-    window, head = min(settings.window, architecture.max_context), architecture.vocabulary * architecture.hidden
-    pictured = _pictured_rows(architecture, recipe)
-    rows, model = (
-        settings.windows * window + pictured,
-        2 * (architecture.layer_weights + head),
-    )  # the latter is a row's FLOPs
+    """Returns the FLOPs of all the stages, and their calls of torch that are too small for FLOPs to tell."""
+    settings = recipe.calibration
+    router = recipe.router
+    window = min(settings.window, architecture.max_context)
+    head = architecture.vocabulary * architecture.hidden
+    multimodal = _multimodal_rows(architecture, recipe)
+    rows = settings.windows * window + multimodal
+    row_flops = 2 * (architecture.layer_weights + head)
     scored = (len(recipe.ladder) + 2) * settings.held_out * window
     passes = (
         _SAMPLING_SLOWDOWN * sampling.samples * sampling.length + 3 * settings.gradient_windows * window + 2 * scored
     )
-    flops = passes * model + scored * architecture.vocabulary * _LOGIT_FLOPS
+    flops = passes * row_flops + scored * architecture.vocabulary * _LOGIT_FLOPS
     flops += 2 * architecture.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
     if architecture.vision:
         patches = frame_tokens(architecture.vision) * architecture.vision.merge**2
-        flops += 2 * _encoder_weights(architecture) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * pictured * model
+        flops += (
+            2 * _encoder_weights(architecture) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * multimodal * row_flops
+        )
     matrices = [(projection.inputs, projection.outputs) for projection in architecture.projections.values()]
     for inputs, outputs in (*matrices, (architecture.hidden, architecture.vocabulary)):
         flops += inputs**2 * (2 * rows + outputs + _FP64_SLOWDOWN * 5 / 3 * inputs) + _ROUNDING_FLOPS * inputs * outputs
@@ -105,7 +124,7 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
     return flops, _ROUNDING_CALLS * sum(size[0] for size in matrices) + _ROUTER_CALLS * steps + _LAYER_CALLS * sampled
 
 
-def _pictured_rows(architecture: Architecture, recipe: Recipe) -> int:
+def _multimodal_rows(architecture: Architecture, recipe: Recipe) -> int:
     return recipe.pictures * (frame_tokens(architecture.vision) + CHAT_TOKENS) if architecture.vision else 0
 
 
@@ -118,7 +137,7 @@ def _encoder_weights(architecture: Architecture) -> int:
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:
-    """The second of two runs. Reading a result waits for a GPU."""
+    """Times the second of two runs. Reading a result waits for a GPU."""
     for _ in range(2):
         started = time.perf_counter()
         float(work().flatten()[0])
@@ -126,4 +145,6 @@ def _seconds(work: Callable[[], Tensor]) -> float:
 
 
 def _gigabytes(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"

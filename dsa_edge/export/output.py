@@ -1,36 +1,96 @@
-"""The last stages of a bundle, and the safe writing of any output."""
+"""What `quantize` and `export` write: a quantized folder or a bundle, which safely replaces the last one."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors.numpy import load_file, save
 
 from dsa_edge.bundle.atomic import staged_folder
-from dsa_edge.bundle.manifest import FORMAT_VERSION, Manifest
+from dsa_edge.bundle.lift import lift
+from dsa_edge.bundle.manifest import FORMAT_VERSION, Manifest, Provenance, RouterReport
 from dsa_edge.bundle.profiles import holds_only_profiles_of
 from dsa_edge.bundle.sealed import FolderFormat
-from dsa_edge.bundle.store import PROFILES_FOLDER, Bundle, write_bundle
+from dsa_edge.bundle.store import (
+    PROFILES_FOLDER,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    TOOL_TEMPLATE_FILE,
+    Bundle,
+    TextAssets,
+    write_bundle,
+)
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.description.tensors import total_bytes
+from dsa_edge.description.tensors import Array, Tensors, total_bytes
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import generator
 from dsa_edge.export.journal import discard_journal
-from dsa_edge.export.model.simulation import Simulation
-from dsa_edge.export.quantized import Quantized, Router
-from dsa_edge.export.recipe import Recipe
-from dsa_edge.export.source.chat_settings import names_a_token
-from dsa_edge.export.source.tokens import turn_ends
+from dsa_edge.export.model.packed import Simulation
+from dsa_edge.export.recipe import Recipe, pick_modes
+from dsa_edge.export.source.text import names_a_token, turn_ends
 from dsa_edge.export.sparsity.ladder import expected_outputs
-from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.export.sparsity.router import distil_router
 from dsa_edge.export.vision.encoder import expected_frame
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
+
+_TENSORS_FILE = "quantized.safetensors"
+_WINDOWS = "calibration.windows"  # which version 0.1.0 stored in place of the router
+_ROUTER_KLS = "calibration.router_kls"
+
+QUANTIZED = FolderFormat(
+    noun="quantized model",
+    command="quantize",
+    index="quantized.json",
+    version=FORMAT_VERSION,
+    content=Provenance,
+    members=frozenset({_TENSORS_FILE, TOKENIZER_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE}),
+)
+
+
+@dataclass(frozen=True)
+class Router:
+    tensors: Tensors
+    report: RouterReport
+
+
+@dataclass(frozen=True)
+class Quantized:
+    provenance: Provenance
+    tensors: Tensors
+    text: TextAssets
+    windows: Array | None = None  # of the text that it was fitted to. That may be private, so they are never saved
+    router: Router | None = None  # as the provenance's recipe describes it
+
+    def save(self, folder: Path) -> None:
+        assert self.router
+        kls = np.array([self.router.report.initial_kl, self.router.report.distilled_kl])
+        (folder / _TENSORS_FILE).write_bytes(save({**self.tensors, **self.router.tensors, _ROUTER_KLS: kls}))
+        self.text.save(folder)
+        QUANTIZED.seal(folder, self.provenance)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Quantized":
+        provenance, files = QUANTIZED.open(folder)
+        tensors = load_file(folder / _TENSORS_FILE)
+        windows = tensors.pop(_WINDOWS, None)
+        router = _pop_router(tensors, provenance.architecture) if _ROUTER_KLS in tensors else None
+        provenance = lift(provenance, tensors)
+        return cls(provenance, tensors, TextAssets.load(folder, files), windows, router)
+
+
+def _pop_router(tensors: Tensors, architecture: Architecture) -> Router:
+    own = {name: tensors.pop(name) for name, spec in architecture.tensors().items() if spec.role == "router"}
+    initial, distilled = tensors.pop(_ROUTER_KLS).tolist()
+    parameters = sum(tensor.size for tensor in own.values())
+    return Router(own, RouterReport(parameters=parameters, initial_kl=initial, distilled_kl=distilled))
 
 
 def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float | None, progress: Progress) -> Manifest:
@@ -38,20 +98,20 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
     before = model.provenance  # which an earlier release may have written
     changes = {
         "source": before.source.relative_to_home(),
-        "architecture": with_router(before.architecture, recipe),
+        "architecture": before.architecture.with_options(router=recipe.router.kind),
         "recipe": recipe.model_dump(),
         "stop_tokens": sorted({*before.stop_tokens, *turn_ends(model.text, before.template_tokens)}),
         "template_tokens": {key: text for key, text in before.template_tokens.items() if names_a_token(key)},
         "format_version": FORMAT_VERSION,
     }
-    facts = before.model_copy(update=changes)
-    aims = recipe.once_tuned(facts.tuning.default_rate) if facts.tuning else recipe
-    modes = pick_modes(aims, facts.rungs, max_kl, progress, facts.default_mode)
+    provenance = before.model_copy(update=changes)
+    aims = recipe.once_tuned(provenance.tuning.default_rate) if provenance.tuning else recipe
+    modes = pick_modes(aims, provenance.rungs, max_kl, progress, provenance.default_mode)
     router = model.router or make_router(model, recipe, progress)
-    manifest = Manifest(**dict(facts), modes=modes, router=router.report)
+    manifest = Manifest(**dict(provenance), modes=modes, router=router.report)
     tensors = model.tensors
-    architecture = facts.architecture
-    tokenizer = Tokenizer(model.text, facts.template_tokens)
+    architecture = provenance.architecture
+    tokenizer = Tokenizer(model.text, provenance.template_tokens)
     expected = expected_outputs(Simulation(tensors, architecture, progress), tokenizer, manifest.sparsity().threshold)
     expected = expected.model_copy(update={"frame": expected_frame(tensors, architecture)})
     for _ in progress.track(range(1), "Writing the bundle"):
@@ -61,20 +121,16 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
 
 def make_router(model: Quantized, recipe: Recipe, progress: Progress) -> Router:
     """Distils the router on the model's windows, with the weights as they will ship."""
-    architecture = with_router(model.provenance.architecture, recipe)
+    architecture = model.provenance.architecture.with_options(router=recipe.router.kind)
     windows = torch.tensor(model.windows)
     return Router(*distil_router(model.tensors, architecture, windows, recipe.router, generator(recipe.seed), progress))
 
 
-def with_router(architecture: Architecture, recipe: Recipe) -> Architecture:
-    """Until this stage, a model is described with the default router."""
-    return architecture.with_options(router="pooled") if recipe.router.kind == "pooled" else architecture
-
-
 def check_room(folder: Path, architecture: Architecture) -> None:
-    """Fail now, not after the slow stages, on a disk that cannot hold even the weights."""
+    """Fails before the slow stages on a disk that cannot hold even the weights."""
     needed = total_bytes(architecture.tensors())
-    if (free := shutil.disk_usage(folder).free) < needed:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
         raise DsaEdgeError(
             f"The output needs {needed / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "
             "Free some space, or give -o a folder on another disk."

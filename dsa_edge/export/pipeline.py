@@ -17,29 +17,32 @@ from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
-from dsa_edge.export.compression.sensitivity import measure_sensitivity
+from dsa_edge.export.compression.importance import measure_sensitivity
 from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
-from dsa_edge.export.model.simulation import Simulation
+from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.needs import note_space, note_time
-from dsa_edge.export.output import check_room, finish_bundle, make_router, writing
+from dsa_edge.export.output import QUANTIZED, Quantized, check_room, finish_bundle, make_router, writing
 from dsa_edge.export.preview import groups_to_keep, preview
-from dsa_edge.export.quantized import QUANTIZED, Quantized
-from dsa_edge.export.recipe import Recipe, load_recipe
+from dsa_edge.export.recipe import Recipe, load_recipe, pick_modes
 from dsa_edge.export.source.assembly import within_fp16
 from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.source.parity import check_parity
-from dsa_edge.export.sparsity.block_gates import distil_gates
-from dsa_edge.export.sparsity.bypass import Trial, check_blocks, level_gates
-from dsa_edge.export.sparsity.cliffs import NEVER_SKIPPED, find_cliffs
-from dsa_edge.export.sparsity.formats import choose_cache, fit_head, head_threshold
-from dsa_edge.export.sparsity.ladder import Quantiles, fit_thresholds, measure_rungs
-from dsa_edge.export.sparsity.modes import pick_modes
+from dsa_edge.export.sparsity.bypass import Trial, check_blocks, distil_gates, level_gates
+from dsa_edge.export.sparsity.ladder import (
+    NEVER_SKIPPED,
+    Quantiles,
+    choose_cache,
+    find_cliffs,
+    fit_head,
+    fit_thresholds,
+    head_threshold,
+    measure_rungs,
+)
 from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuning, tune_model
-from dsa_edge.export.vision.chats import embedded_chats
-from dsa_edge.export.vision.pictures import Pictures
+from dsa_edge.export.vision.chats import Pictures, embedded_chats
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
@@ -60,7 +63,7 @@ def quantize(
     base: str | None = None,
     images: Path | None = None,
 ) -> Provenance:
-    """Do the slow stages, and save what `export` needs to finish without the checkpoint."""
+    """Does the slow stages, and saves what `export` needs to finish without the checkpoint."""
     output = output.expanduser().resolve()
     settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
     with writing(output, QUANTIZED, max_kl) as folder, computing(progress):
@@ -83,7 +86,7 @@ def export(
     base: str | None = None,
     images: Path | None = None,
 ) -> Manifest:
-    """Make a bundle from a checkpoint, a LoRA adapter, or the folder that `quantize` wrote.
+    """Makes a bundle from a checkpoint, a LoRA adapter, or the folder that `quantize` wrote.
 
     `tokens` are those to `tune` on. `base` replaces the base that an adapter names. `images` is a folder of
     pictures like those that a vision-language model will see.
@@ -130,7 +133,7 @@ def tune(
     max_kl: float | None = None,
     images: Path | None = None,
 ) -> Manifest:
-    """Make a tuned bundle of a bundle, with its profiles. `output` may be the same folder."""
+    """Tunes a bundle, and carries its profiles over. `output` may be the same folder."""
     output = output.expanduser().resolve()
     request = TuningRequest(output, text, tokens, reference, images, max_kl)
     opened = open_bundle(bundle)
@@ -149,7 +152,7 @@ def tune(
 
 
 def _carry_profiles(old: Bundle, tuned: Bundle, windows: Array | None, progress: Progress) -> None:
-    """Their texts are not kept, so the change in the gate's scores is measured on `windows` of the tuning text."""
+    """Carries profiles over by how the gate's scores changed on `windows`, since their own texts are not kept."""
 
     def thresholds(bundle: Bundle) -> dict[float, float]:
         manifest = bundle.manifest
@@ -159,7 +162,8 @@ def _carry_profiles(old: Bundle, tuned: Bundle, windows: Array | None, progress:
             quantiles = Quantiles(simulation, torch.tensor(windows))
             return dict(zip(rates, fit_thresholds(simulation, quantiles, rates, manifest.ungated), strict=True))
 
-    if names := carry_profiles(old, tuned, *map(thresholds, progress.track([old, tuned], "Carrying the profiles"))):
+    before, after = map(thresholds, progress.track([old, tuned], "Carrying the profiles"))
+    if names := carry_profiles(old, tuned, before, after):
         progress.note(
             f"These profiles were carried over to the tuned weights: {', '.join(names)}. "
             "`dsa-edge profile add --replace` measures one again."
@@ -209,16 +213,18 @@ def _quantize(
 
     scores = journal.once("calibration", calibrate)
     windows = torch.tensor(scores["windows"])
-    encoder, pictured = checkpoint.vision_tensors(), list[Tensor]()
+    encoder = checkpoint.vision_tensors()
+    multimodal = list[Tensor]()
 
     if pictures:
         stops = checkpoint.stop_tokens
         show = partial(embedded_chats, network, encoder, pictures, tokenizer, stops, recipe.seed, progress)
-        pictured += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
-    architecture, tensors = compress(network, windows, pictured, scores, groups, recipe, journal, progress)
+        multimodal += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
+    architecture, tensors = compress(network, windows, multimodal, scores, groups, recipe, journal, progress)
     tensors |= encoder
 
-    simulation, rates = Simulation(tensors, architecture, progress), sorted(set(recipe.ladder), reverse=True)
+    simulation = Simulation(tensors, architecture, progress)
+    rates = sorted(set(recipe.ladder), reverse=True)
     quantiles = Quantiles(simulation, windows)
     # A cliff shows only at low rates, so the probe is at the lowest but one.
     ungated = find_cliffs(simulation, windows, quantiles.thresholds(rates[-2:])[0])
@@ -247,7 +253,8 @@ def _quantize(
         trial = Trial(gated, quantiles, ungated, ladder, level_gates(gated, windows, costs))
         bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
         if bypass:
-            architecture, tensors = gated.architecture, gated.tensors
+            architecture = gated.architecture
+            tensors = gated.tensors
     provenance = Provenance(
         source=source,
         architecture=architecture,
@@ -268,7 +275,7 @@ def _needs_no_base(model: str) -> DsaEdgeError:
 
 
 def _with_older_formats(model: str, done: Provenance, recipe: Recipe, progress: Progress) -> Recipe:
-    """A folder from before a format's key existed has the format of that time, whatever today's default is."""
+    """Gives a folder from before a format's key existed the format of that time, not today's default."""
     then = Recipe.model_validate(done.recipe)
     older = {key: getattr(then, key) for key in _FORMATS if key not in done.recipe}
     if any(getattr(recipe, key) != value for key, value in older.items()):
@@ -309,8 +316,9 @@ def _with_router_text(
 
 
 def _check_settled(model: str, done: Provenance, recipe: Recipe, text: UserText | None, images: Path | None) -> None:
-    """An option that comes too late to take effect is refused, unless it repeats what was done."""
-    asked, then = recipe.model_dump(), Recipe.model_validate(done.recipe).model_dump()
+    """Refuses an option that comes too late to take effect, unless it repeats what was done."""
+    asked = recipe.model_dump()
+    then = Recipe.model_validate(done.recipe).model_dump()
     conflicts = [f"{key} {then[key]}" for key in (*_SETTLED_BY_QUANTIZE, "bypass") if asked[key] != then[key]]
     if text and text.sha256 != done.calibration.sha256:
         conflicts.append(f"the calibration text {done.calibration.name}")

@@ -31,7 +31,7 @@ def groups_to_keep(architecture: Architecture, keep: float) -> int:
 
 
 def source_shape(model: str, progress: Progress = SILENT) -> Architecture:
-    """`model` is a Hugging Face name, a folder with as little as its config.json, or that file."""
+    """Describes a model from its Hugging Face name, a folder with as little as its config.json, or that file."""
     path = Path(model).expanduser()
     if not path.exists() and (model.startswith(("/", ".", "~")) or path.suffix == ".json"):
         raise DsaEdgeError(f"There is no {model}. Give a bundle, a model's folder or its Hugging Face name.")
@@ -56,7 +56,7 @@ def source_shape(model: str, progress: Progress = SILENT) -> Architecture:
 
 
 def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: str | None = None) -> ModelOutline:
-    """With the recipe's own rates. An export raises a mode's rate where that one costs the model too much."""
+    """Outlines an export at the recipe's own rates. A real one raises a rate that costs the model too much."""
     form = WeightFormat(scale_type=recipe.scales)
     architecture = with_groups(source, groups_to_keep(source, recipe.keep)).with_options(
         format=form,
@@ -67,10 +67,11 @@ def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: st
         router=recipe.router.kind,
         bypass=recipe.bypass.use != "never",
     )
+    basis = f"the model's config and the rates of the recipe {recipe.name}"
     if tuned:
         architecture = architecture.with_draft(recipe.tuning.draft_vocabulary)
-    basis = f"the model's config and the rates of the recipe {recipe.name}" + ", once tuned" * tuned
-    recipe = recipe.once_tuned() if tuned else recipe
+        recipe = recipe.once_tuned()
+        basis += ", once tuned"
     modes = {name: mode.at_rate(mode.rate) for name, mode in recipe.modes.items()}
     reads = {rate: (rate, recipe.head.rate_at(rate)) for rate in (1.0, *recipe.ladder)}
     default_mode = TUNED_DEFAULT_MODE if tuned else DEFAULT_MODE

@@ -1,4 +1,4 @@
-"""Recipes: the settings of an export, from export/ or from a user's YAML file."""
+"""Recipes: the settings of an export, from export/ or from a user's YAML file, and the modes that follow from them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,14 +6,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, MODES, HeadSettings, Mode, choose_mode
+from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, MODES, HeadSettings, Mode, Rung, choose_mode
 from dsa_edge.description.weights import GROUP, ScaleType
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
+from dsa_edge.progress import Progress
 from dsa_edge.records import Record
 
 MAX_TUNING_TOKENS = 200_000_000
 Ladder = Annotated[list[Annotated[float, Field(ge=0.1, lt=1)]], Field(min_length=1, max_length=32)]
+DEFAULT_MAX_KL = 0.3  # about one likeliest token in three then differs from the source's
+_ADVICE = "Keep more neurons, calibrate on more or closer text, or use a larger model."
 
 
 class CalibrationSettings(Record):
@@ -37,7 +40,7 @@ class RouterSettings(Record):
 
 
 class BypassSettings(Record):
-    """The defaults are for a `quantize` folder whose recipe has no such section."""
+    """The bypass section. Its defaults are for a `quantize` folder whose recipe has none."""
 
     use: Literal["never", "winning", "always"] = "never"
     steps: int = Field(default=200, ge=1, le=10000)
@@ -80,7 +83,7 @@ def _check_modes(modes: Mapping[str, ModeSettings | TunedMode], ladder: list[flo
 
 
 class Recipe(Record):
-    """The defaults are for a bundle or a `quantize` folder whose recipe is older than those keys."""
+    """An export's settings. The defaults are for a stored recipe that is older than those keys."""
 
     name: str
     seed: int = Field(ge=0, lt=1 << 32)
@@ -107,11 +110,11 @@ class Recipe(Record):
         return self
 
     def kl_limit(self, option: float | None) -> float | None:
-        """The limit that the user stated, by --max-kl or else in the recipe."""
+        """Returns the limit that the user stated, by --max-kl or else in the recipe."""
         return self.max_kl if option is None else option
 
     def once_tuned(self, default_rate: float | None = None) -> "Recipe":
-        """With the ladder and the modes of a tuned model. Each mode keeps its attention budget."""
+        """Returns the recipe with a tuned model's ladder and modes. Each mode keeps its attention budget."""
         modes = {name: mode.model_copy(update=dict(self.tuning.modes[name])) for name, mode in self.modes.items()}
         if default_rate:
             modes[DEFAULT_MODE] = modes[DEFAULT_MODE].model_copy(update={"rate": default_rate})
@@ -123,7 +126,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe:
-    """A shipped recipe or a file, over the default recipe's values. `keep` overrides both."""
+    """Reads a shipped recipe or a file, over the default recipe's values. `keep` overrides both."""
     shipped = shipped_recipes()
     path = shipped.get(name, Path(name))
     if not path.exists():
@@ -145,9 +148,37 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merge(base: Any, changes: Any) -> Any:
-    """A file that sets a mode's budget alone means that budget in every context."""
+    """Merges nested settings. A file that sets a mode's budget alone means that budget in every context."""
     if isinstance(base, dict) and isinstance(changes, dict):
         if "attention_budget" in changes:
             base = {key: value for key, value in base.items() if key != "attention_share"}
         return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
     return changes
+
+
+def pick_modes(
+    recipe: Recipe, ladder: list[Rung], max_kl: float | None, progress: Progress, default_mode: str = DEFAULT_MODE
+) -> dict[str, Mode]:
+    """Gives each mode its recipe's rate, or a higher rung if that rate costs more than the recipe allows.
+
+    Refuses a model whose default mode is further from the source than `max_kl`, or else than the recipe's.
+    """
+    modes = {"dense": DENSE}
+    rungs = {"dense": ladder[0]}
+    for name, wanted in recipe.modes.items():
+        allowed = [r for r in ladder if r.rate >= wanted.rate and r.kl <= ladder[0].kl + wanted.max_added_kl]
+        rungs[name] = allowed[-1]
+        modes[name] = wanted.at_rate(rungs[name].rate)
+        if rungs[name].rate > wanted.rate:
+            progress.note(f"The mode {name} gets the rate {rungs[name].rate}: {wanted.rate} costs this model too much.")
+
+    rung = rungs[default_mode]
+    stated = recipe.kl_limit(max_kl)
+    limit = DEFAULT_MAX_KL if stated is None else stated
+    if not rung.kl <= limit:
+        raise DsaEdgeError(
+            f"Nothing was written, because of --max-kl {limit}: the {default_mode} mode has a KL of {rung.kl:.3f} from "
+            f"the source (same top token: {rung.top1:.0%}). {_ADVICE} To accept the loss, run this again with a "
+            "higher --max-kl. It resumes from the stages that are finished."
+        )
+    return modes

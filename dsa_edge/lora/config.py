@@ -9,7 +9,8 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError, field
 
 from dsa_edge.errors import DsaEdgeError, explain
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 HOW_TO_MERGE = (
     "Merge it with PEFT, as in `PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(NEW)`, "
     "save the tokenizer in NEW too, and give that folder."
@@ -18,13 +19,14 @@ HOW_TO_FUSE = (
     "Merge it with `mlx_lm.fuse --model BASE --adapter-path ADAPTER --save-path NEW --dequantize`, and give NEW."
 )
 Value = TypeVar("Value")
+Settings = TypeVar("Settings", bound=BaseModel)
 
 # These initializations take something out of the base's weights, and the adapter is trained against the rest.
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga", re.I)
 # Labels, the settings of training, and choices that the saved tensors show for themselves. With any other key set,
 # such as layer_replication, the adapter may be more than a low-rank change to the base's own matrices.
 _HARMLESS = re.compile(
-    r"_.*|auto_mapping|peft_version|task_type|inference_mode|lora_dropout|bias|lora_bias|fan_in_fan_out"
+    r"_.*|peft_type|auto_mapping|peft_version|task_type|inference_mode|lora_dropout|bias|lora_bias|fan_in_fan_out"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|megatron_core|qalora_group_size"
     r"|(target_)?modules_to_tie|(megatron|loftq|eva|corda|lora_ga|velora|monteclora|runtime)_config"
     r"|merge_weights|lora_dtype|(unsloth|lorap|loraplus)_.*"
@@ -32,9 +34,8 @@ _HARMLESS = re.compile(
 
 
 class AdapterConfig(BaseModel, extra="allow"):
-    """It has the defaults that PEFT applies."""
+    """An adapter's settings, with the defaults that PEFT applies."""
 
-    peft_type: str
     base_model_name_or_path: str | None = None
     revision: str | None = None  # of the base
     r: PositiveInt = 8
@@ -66,14 +67,13 @@ class AdapterConfig(BaseModel, extra="allow"):
                 f"{path} has no peft_type, and dsa-edge merges only PEFT's LORA. Merge it with the tool that trained "
                 f"it. Is it an mlx-lm adapter? {HOW_TO_FUSE}"
             )
-        if (kind := settings["peft_type"]) != "LORA":
+        kind = settings["peft_type"]
+        if kind != "LORA":
             raise DsaEdgeError(f"{path} has peft_type = {kind!r}, and dsa-edge merges only PEFT's LORA. {HOW_TO_MERGE}")
-        try:
-            config = cls.model_validate(settings)
-        except ValidationError as error:
-            raise DsaEdgeError(f"{path} is invalid: {explain(error)}. Correct it.") from error
+        config = validated(cls, settings, path)
         refused = [key for key, value in (config.model_extra or {}).items() if value and not _HARMLESS.fullmatch(key)]
-        refused += ["init_lora_weights"] if _CHANGES_THE_BASE.fullmatch(str(config.init_lora_weights)) else []
+        if _CHANGES_THE_BASE.fullmatch(str(config.init_lora_weights)):
+            refused.append("init_lora_weights")
         if refused:
             setting = f"{refused[0]} = {reprlib.repr(settings[refused[0]])}"
             raise DsaEdgeError(f"{path} has {setting}, which dsa-edge does not merge. {HOW_TO_MERGE}")
@@ -83,7 +83,7 @@ class AdapterConfig(BaseModel, extra="allow"):
         return _for_module(self.rank_pattern, module, self.r)
 
     def scaling(self, module: str) -> float:
-        """What multiplies the product of a module's two matrices."""
+        """Returns what multiplies the product of a module's two matrices."""
         alpha = _for_module(self.alpha_pattern, module, self.lora_alpha)
         return float(alpha / self.rank(module) ** (0.5 if self.use_rslora else 1))
 
@@ -97,6 +97,14 @@ class AdapterConfig(BaseModel, extra="allow"):
         return next((tokens for name, tokens in indices.items() if module.endswith(name)), [])
 
 
+def validated(kind: type[Settings], settings: dict[str, Any], path: Path) -> Settings:
+    """Validates the settings in one of a model's files."""
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise DsaEdgeError(f"{path} is invalid: {explain(error)}. Correct it.") from error
+
+
 def _for_module(patterns: dict[str, Value] | None, module: str, default: Value) -> Value:
-    """The first pattern that matches the last parts of the module's name holds."""
+    """Returns the value of the first pattern that matches the last parts of the module's name."""
     return next((value for key, value in (patterns or {}).items() if re.search(rf"(^|\.)({key})$", module)), default)

@@ -13,7 +13,8 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.hub import read_json, text_name
 from dsa_edge.lora.config import CONFIG_FILE, HOW_TO_MERGE, WEIGHTS_FILE, AdapterConfig
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
 _WRONG_BASE = "Check that this is the base that the adapter was trained on."
 _KEY = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.(token_adapter\.)?(?:"
@@ -31,11 +32,12 @@ class _Module:
 
 
 class Adapter:
-    """It gives the weights of the model that PEFT runs. Names are those of a text-only checkpoint."""
+    """Gives the weights of the model that PEFT runs, by the names of a text-only checkpoint."""
 
     def __init__(self, folder: Path, base_is_tied: bool) -> None:
         self.config = AdapterConfig.of(read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
-        self.path, self._base_is_tied = folder / WEIGHTS_FILE, base_is_tied
+        self.path = folder / WEIGHTS_FILE
+        self._base_is_tied = base_is_tied
         try:
             with safe_open(self.path, "pt") as file:
                 self._shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
@@ -43,7 +45,8 @@ class Adapter:
             raise DsaEdgeError(f"{self.path} is cut or damaged ({error}). Download or copy it again.") from error
         self._modules: dict[str, _Module] = {}
         for key in self._shapes:
-            if not (match := _KEY.fullmatch(key)):
+            match = _KEY.fullmatch(key)
+            if not match:
                 raise DsaEdgeError(f"{self.path} has the tensor {key}, which dsa-edge does not merge. {HOW_TO_MERGE}")
             if name := text_name(match["module"]):
                 part = next(part for part, text in match.groupdict().items() if text and part != "module")
@@ -53,11 +56,11 @@ class Adapter:
         self._merged: set[str] = set()
 
     def __repr__(self) -> str:
-        """It changes when the adapter does."""
+        """Changes when the adapter does."""
         return f"Adapter({self.config!r}, {self.path.stat().st_size}, {self.path.stat().st_mtime_ns})"
 
     def merge_settings(self) -> dict[str, str]:
-        """By the key of each tensor in the file: those settings of the config that decide what it does."""
+        """Returns, by the key of each tensor in the file, the settings that decide what it does."""
         settings: dict[str, str] = {}
         for module in self._modules.values():
             by_part = {
@@ -69,20 +72,21 @@ class Adapter:
         return settings
 
     def vocabulary(self, of_base: int) -> int:
-        """A fine-tune that adds tokens saves its larger embedding."""
+        """Returns the merged model's vocabulary. A fine-tune that adds tokens saves its larger embedding."""
         key = self._start(EMBEDDING)
         return self._shapes[key][0] if key else of_base
 
     def is_tied(self) -> bool:
-        """PEFT adapts a tied embedding and head separately, and they are then two matrices."""
+        """Whether the merged head is tied. PEFT adapts a tied embedding and head separately."""
         if not self._base_is_tied or any("a" in self._keys(table) for table in (EMBEDDING, HEAD)):
             return False
-        first, second = self._start(EMBEDDING), self._start(HEAD)
+        first = self._start(EMBEDDING)
+        second = self._start(HEAD)
         same = first == second or bool(first and second and self._read(first).equal(self._read(second)))
         return same and self._trained_tokens(EMBEDDING) is self._trained_tokens(HEAD)
 
     def merge(self, name: str, read_base: Callable[[str], Tensor]) -> Tensor:
-        """The FP32 tensor `name`, on the CPU. `read_base` gives one of the base's, which may be changed in place."""
+        """Returns the FP32 tensor `name`, on the CPU. It may change in place what `read_base` gives."""
         module, _, kind = name.rpartition(".")
         keys = self._keys(module)
         self._merged.add(name)
@@ -112,15 +116,17 @@ class Adapter:
                     raise DsaEdgeError(f"The adapter has the tensor {key}, and its base has no {tensor}. {_WRONG_BASE}")
 
     def _add_low_rank(self, module: _Module, weight: Tensor) -> None:
-        """`weight` is [outputs, inputs]. DoRA then gives each output's weights a length that it has learned."""
-        wanted = {"a", "b", *["magnitude"] * self.config.use_dora}
+        """Adds the update to [outputs, inputs]. DoRA then gives each output's weights a learned length."""
+        wanted = {"a", "b", "magnitude"} if self.config.use_dora else {"a", "b"}
         if weight.ndim != 2 or module.keys.keys() & {"a", "b", "magnitude"} != wanted:
             raise DsaEdgeError(
                 f"The adapter's tensors for {module.name} are not those of {'DoRA' if self.config.use_dora else 'LoRA'}"
                 f", which its {CONFIG_FILE} names. Save the adapter again."
             )
-        (outputs, inputs), rank = weight.shape, self.config.rank(module.name)
-        a, b = self._read(module.keys["a"], rank, inputs), self._read(module.keys["b"], outputs, rank)
+        (outputs, inputs) = weight.shape
+        rank = self.config.rank(module.name)
+        a = self._read(module.keys["a"], rank, inputs)
+        b = self._read(module.keys["b"], outputs, rank)
         weight.addmm_(b, a, alpha=self.config.scaling(module.name))
         if self.config.use_dora:
             weight *= (self._read(module.keys["magnitude"], outputs) / weight.norm(dim=1).clamp_min(1e-30))[:, None]
@@ -129,18 +135,19 @@ class Adapter:
         return self._modules[module].keys if module in self._modules else {}
 
     def _start(self, module: str) -> str | None:
-        """The saved matrix that takes the place of the base's. One that a tied table shares serves the other too."""
+        """Returns the saved matrix that replaces the base's. One that a tied table shares serves the other too."""
         keys = self._keys(module)
         if own := keys.get("weight") or keys.get("frozen"):
             return own
         if not self._base_is_tied or module not in (EMBEDDING, HEAD):
             return None
         other = HEAD if module == EMBEDDING else EMBEDDING
-        keys, shared = self._keys(other), self.config.ensure_weight_tying or not self.config.trains_a_copy_of(other)
+        keys = self._keys(other)
+        shared = self.config.ensure_weight_tying or not self.config.trains_a_copy_of(other)
         return (keys.get("weight") if shared else None) or keys.get("frozen")
 
     def _trained_tokens(self, module: str) -> _Module | None:
-        """The module whose trained rows replace some of this table's. A tied head follows the embedding."""
+        """Returns the module whose trained rows replace some of this table's. A tied head follows the embedding."""
         follows = module == HEAD and self._base_is_tied and not self.config.trains_a_copy_of(HEAD)
         owner = EMBEDDING if follows and "tokens" in self._keys(EMBEDDING) else module
         return self._modules[owner] if "tokens" in self._keys(owner) else None

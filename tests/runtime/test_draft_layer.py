@@ -12,9 +12,9 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import prefill
 from dsa_edge.evaluate.shapes import random_draft, random_graph
-from dsa_edge.export.model.draft import DraftNetwork
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
+from dsa_edge.export.tuning.draft import DraftNetwork
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import NO_SPARSITY, DraftResult, DraftStep, Span
@@ -51,7 +51,7 @@ def by_torch(bundle, tokens, count):
         for layer in model.layers:
             outputs.append(layer(outputs[-1]))
         states = [outputs[1:][index] for index in (*shape.draft.taps, -1)]
-        chances = list(network.guesses(embedded, states, depth))[-1][0, -1].softmax(dim=0)
+        chances = list(network.logits(embedded, states, depth))[-1][0, -1].softmax(dim=0)
         guess.tokens.append(int(weights["draft.head.choices"][chances.argmax()]))
         guess.probabilities.append(float(chances.max()))
     return guess

@@ -11,7 +11,7 @@ import dsa_edge
 from dsa_edge.bundle.manifest import SamplingDefaults, Source
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.export.pipeline import export
-from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults
+from dsa_edge.export.source.text import read_templates, sampling_defaults
 from dsa_edge.hub import ModelFiles
 from tests.support.scripted import FORMS, TOOLS, made, rewritten, said, scripted_model
 from tests.support.serving import serving

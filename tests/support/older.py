@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.numpy import load_file, save_file
 
 from dsa_edge.bundle.store import BUNDLE
-from dsa_edge.export.quantized import QUANTIZED
+from dsa_edge.export.output import QUANTIZED
 
 
 def older_bundle(bundle, folder, tokens):

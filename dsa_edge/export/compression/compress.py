@@ -17,10 +17,8 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
 from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_codes, pack_table
-from dsa_edge.export.compression.gptq import gptq
-from dsa_edge.export.compression.prune import choose_neurons, recover
-from dsa_edge.export.compression.refit import Moments, refit
-from dsa_edge.export.compression.sensitivity import saliency
+from dsa_edge.export.compression.gptq import Moments, gptq, refit
+from dsa_edge.export.compression.importance import choose_neurons, recover, saliency
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.block import BlockModule
@@ -181,7 +179,7 @@ def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Ten
 
 
 def _quantize_scan(tensors: Tensors, head: Head, moments: Moments, runs: list[slice]) -> Tensors:
-    """GPTQ rounds each output by itself, so the runs of tokens join to what the whole would give."""
+    """Rounds the head in runs of tokens. GPTQ treats each output alone, so they join to what the whole would give."""
     pieces = []
     for tokens in runs:
         rows = unpack_table(tensors, head.table, tokens)
@@ -198,6 +196,6 @@ def _table(name: str, matrix: Tensor) -> Tensors:
 
 
 def _token_runs(vocabulary: int, hidden: int) -> list[slice]:
-    """A large table is worked on in pieces, since each step makes a copy of what it is given."""
+    """Cuts a large table into pieces, since each step copies what it is given."""
     size = round_up(ceil_div(TABLE_PIECE, hidden), GROUP)
     return [slice(start, start + size) for start in range(0, vocabulary, size)]

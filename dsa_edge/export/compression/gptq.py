@@ -1,31 +1,90 @@
-"""GPTQ: round a matrix to INT4 one input at a time, and let the inputs not yet rounded absorb the error.
+"""Fitting one matrix: least squares for the inputs that it will really get, and then GPTQ.
 
-The method is that of Frantar et al., 2022, with inputs taken in order of their variance, and
-with scales fixed beforehand so that groups stay contiguous.
+GPTQ (Frantar et al., 2022) rounds to INT4 one input at a time, and lets the inputs not yet rounded absorb the error.
+Here inputs go in order of their variance, and scales are fixed beforehand so that groups stay contiguous.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dsa_edge.description.weights import GROUP, INT8_LIMIT, ZERO_POINT, WeightFormat
 from dsa_edge.export.device import to_numpy
+from dsa_edge.export.model.linear import Linear
 
+_DAMPING = 0.01  # of the mean variance, as in GPTQ
 _BLOCK = 64  # inputs rounded between two updates of all the rest
-_LOWEST, _HIGHEST = -ZERO_POINT, 15 - ZERO_POINT
+_LOWEST = -ZERO_POINT
+_HIGHEST = 15 - ZERO_POINT
 # Where a group's largest weight may land. Past the end of the grid it is clipped, and the rest gain.
 _LANDINGS = (-8.0, -8.4, -8.8, -9.3, -10.0, -7.5, -7.0, 7.0, 7.4)
 
 
-def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat | None = None) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] -> uint8 codes [inputs, outputs] and scales [inputs / GROUP, outputs].
+@dataclass(frozen=True)
+class Moments:
+    """The moments of windows of [1, rows, channels]. The means leave out position 0; the products include it."""
+
+    input_mean: Tensor
+    hessian: Tensor  # float64 [inputs, inputs], undamped
+    damping: Tensor  # float64 [inputs]
+    texts: int | None = None  # the first so many windows give the means, since an image's rows are never gated
+
+    @classmethod
+    def of(cls, inputs: list[Tensor], texts: int | None = None) -> "Moments":
+        mean = _mean(inputs[:texts])
+        later, first = _products(inputs, mean, inputs, mean)
+        variance = later.diagonal()
+        rows = sum(window.shape[1] for window in inputs)
+        # With few rows for each input, the sample's correlations are largely noise.
+        damping = _DAMPING * variance.mean() + len(mean) / rows * variance + 1e-12
+        return cls(mean, later.add_(first), damping, texts)
+
+    @property
+    def damped(self) -> Tensor:
+        damped = self.hessian.clone()
+        damped.diagonal().add_(self.damping)
+        return damped
+
+
+def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> Linear:
+    """Fits `targets` by least squares, damped towards `weight` and not towards zero."""
+    bias = _mean(targets[: moments.texts])
+    wanted, first = _products(inputs, moments.input_mean, targets, bias)
+    wanted.add_(first).add_(moments.damping[:, None] * weight.T)
+    del first  # the factorization below needs the room
+    return Linear(
+        torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped)).T.float(), moments.input_mean, bias
+    )
+
+
+def _mean(windows: list[Tensor]) -> Tensor:
+    return torch.stack([window[0, 1:].mean(dim=0) for window in windows]).mean(dim=0)
+
+
+def _products(left: list[Tensor], left_mean: Tensor, right: list[Tensor], right_mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns sums of centred outer products over later positions, and over position 0.
+
+    Position 0 holds values thousands of times the usual, whose squares would drown the rest in FP32.
+    """
+    later = torch.zeros(len(left_mean), len(right_mean))
+    for a, b in zip(left, right, strict=True):
+        later.addmm_((a[0, 1:] - left_mean).T, b[0, 1:] - right_mean)
+    first_left = torch.cat([a[:, 0] for a in left]).double() - left_mean
+    first_right = torch.cat([b[:, 0] for b in right]).double() - right_mean
+    later = later.double()  # which frees the FP32 sums before the next matrix is made
+    return later, first_left.T @ first_right
+
+
+def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat) -> tuple[Tensor, Tensor]:
+    """Rounds [outputs, inputs] to uint8 codes [inputs, outputs] and scales [inputs / GROUP, outputs].
 
     `hessian` is the damped float64 [inputs, inputs] second moment of the inputs. The scales are values that `form`
     stores exactly: float16, or for INT8 scales float32 multiples of each output's unit.
     """
     matrix = weight.T.contiguous()
-    scales = _choose_scales(matrix, hessian.diagonal().float(), form or WeightFormat())
+    scales = _choose_scales(matrix, hessian.diagonal().float(), form)
     order = hessian.diagonal().argsort(descending=True, stable=True)
     # Row i of `spread` is how the later inputs best make up for a unit of error at input i.
     reverse = order.flip(0)
@@ -36,12 +95,15 @@ def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat | None = None) -> t
     del hessian
     spread = spread.div_(spread.diagonal()[:, None].clone()).float().flip(0, 1)
 
-    remaining, steps, groups = matrix[order], scales.float(), (order // GROUP).tolist()
+    remaining = matrix[order]
+    steps = scales.float()
+    groups = (order // GROUP).tolist()
     codes = torch.empty_like(remaining, dtype=torch.uint8)
     for start in range(0, len(order), _BLOCK):
         end = min(start + _BLOCK, len(order))
         for row in range(start, end):  # each row is left holding its own error
-            step, error = steps[groups[row]], remaining[row]
+            step = steps[groups[row]]
+            error = remaining[row]
             error -= spread[start:row, row] @ remaining[start:row]
             level = (error / step).round_().clamp_(_LOWEST, _HIGHEST)
             error -= level * step
@@ -51,7 +113,7 @@ def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat | None = None) -> t
 
 
 def _choose_scales(matrix: Tensor, importance: Tensor, form: WeightFormat) -> Tensor:
-    """For INT8, the group with an output's largest weight sets its unit, and the others choose among the multiples."""
+    """Chooses scales. For INT8, the group with an output's largest weight sets a unit, and the rest take multiples."""
     if form.scale_type == "float16":
         return _search_scales(matrix, importance, _in_fp16).half()
     widest = matrix.abs().unflatten(0, (-1, GROUP)).amax(dim=1).argmax(dim=0, keepdim=True)
@@ -72,7 +134,7 @@ def _in_fp16(scales: Tensor) -> Tensor:
 
 
 def _search_scales(matrix: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor]) -> Tensor:
-    """For each group and output, the scale with the least rounding error, weighted by the inputs' variance.
+    """Finds the scale of each group and output with the least rounding error, weighted by the inputs' variance.
 
     `importance` is that variance: [inputs], or [inputs, outputs] if each output has other inputs.
     """

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from dsa_edge.discovery import import_submodules
-from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.vision import PROCESSOR, VisionLanguageConfig, read_processor
 from dsa_edge.hub import read_json
+from dsa_edge.lora.config import validated
 
 FAMILIES: dict[str, type[LlamaConfig]] = {
     model_type: family
@@ -20,14 +19,14 @@ FAMILIES: dict[str, type[LlamaConfig]] = {
 
 
 def read_config(folder: Path, model: str, adapter: Path | None = None) -> LlamaConfig:
-    """The config.json in `folder`, as its family reads it. `model` is the name to use in an error.
+    """Reads the config.json in `folder` as its family does. `model` is the name to use in an error.
 
     An image processor's settings in the folder `adapter` replace the checkpoint's.
     """
     settings = read_json(folder / "config.json")
     family = FAMILIES.get(str(settings.get("model_type")))
     classes = settings.get("architectures") or []
-    endings = ("ForCausalLM", *["ForConditionalGeneration"] * bool(family and family.multimodal))
+    endings = ("ForCausalLM", "ForConditionalGeneration") if family and family.multimodal else "ForCausalLM"
     if family is None or not isinstance(classes, list) or not all(str(name).endswith(endings) for name in classes):
         raise DsaEdgeError(
             f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
@@ -35,7 +34,4 @@ def read_config(folder: Path, model: str, adapter: Path | None = None) -> LlamaC
         )
     if issubclass(family, VisionLanguageConfig):
         settings[PROCESSOR] = (adapter and read_processor(adapter)) or read_processor(folder)
-    try:
-        return family.model_validate(settings)
-    except ValidationError as error:
-        raise DsaEdgeError(f"{folder / 'config.json'} is invalid: {explain(error)}. Correct it.") from error
+    return validated(family, settings, folder / "config.json")

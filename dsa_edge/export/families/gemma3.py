@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import text_section
@@ -40,22 +40,17 @@ class Gemma3TextConfig(LlamaConfig):
     rope_local_base_freq: float = Field(default=1e4, gt=1)
     sliding_rope: RopeSection = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _one_section_for_each_rope(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """transformers 5 nests rope_parameters by the type of layer. rope_scaling is for the full layers alone."""
-        settings = cls._text_settings(settings)
-        nested, scaling = settings.get("rope_parameters"), settings.get("rope_scaling") or {}
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Splits rope_parameters, which transformers 5 nests by type of layer. rope_scaling is for full layers."""
+        nested = settings.get("rope_parameters")
+        scaling = settings.get("rope_scaling") or {}
         if not isinstance(nested, dict) or not nested or not isinstance(scaling, dict):
             return settings
         if not nested.keys() <= {FULL, SLIDING} or not all(isinstance(part, dict | None) for part in nested.values()):
             raise ValueError(f"rope_parameters must hold a section for {FULL} and one for {SLIDING}")
         full = (nested.get(FULL) or {}) | scaling
         return settings | {"rope_scaling": None, "rope_parameters": full, "sliding_rope": nested.get(SLIDING)}
-
-    @classmethod
-    def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings
 
     def biased(self) -> set[str]:
         return super().biased() & {"qkv", "out"}
@@ -86,15 +81,14 @@ class Gemma3TextConfig(LlamaConfig):
 
 
 class Gemma3Config(Gemma3TextConfig):
-    """The checkpoints that also read images."""
-
     model_types = ("gemma3",)
     multimodal = True
 
     @classmethod
-    def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Of the text model's settings, only the tying is read from outside text_config."""
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Flattens text_config. Of the text model's settings, only the tying is read from outside it."""
         text = text_section(settings)
         read = {*cls.model_fields, "text_config", "vision_config", "mm_tokens_per_image"}
         outer = {key: value for key, value in settings.items() if key not in read and not key.endswith("_token_index")}
-        return outer | text | {"tie_word_embeddings": bool(settings.get("tie_word_embeddings", True))}
+        tied = bool(settings.get("tie_word_embeddings", True))
+        return super().normalized(outer | text | {"tie_word_embeddings": tied})

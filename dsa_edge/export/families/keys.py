@@ -70,19 +70,20 @@ _HARMLESS = re.compile(
 
 
 def changes_arithmetic(settings: Mapping[str, Any], neutral: Neutral) -> list[str]:
-    """The keys whose values are not neutral."""
+    """Returns the keys whose values are not neutral."""
     given = {key: value for key, value in settings.items() if key in neutral and value is not None}
     return [key for key, value in given.items() if not any(_same(value, other) for other in neutral[key])]
 
 
 def unknown(settings: Mapping[str, Any], neutral: Neutral) -> list[str]:
-    """The keys that are set, and of which nothing is known."""
+    """Returns the keys that are set, and of which nothing is known."""
     return [k for k, value in settings.items() if value is not None and k not in neutral and not _HARMLESS.fullmatch(k)]
 
 
 def text_section(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The text model's settings in a multimodal checkpoint's config."""
-    if not isinstance(text := settings.get("text_config") or {}, dict):
+    """Returns the text model's settings in a multimodal checkpoint's config."""
+    text = settings.get("text_config") or {}
+    if not isinstance(text, dict):
         raise ValueError("text_config must be an object")
     return text
 

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from dsa_edge.description.architecture import Architecture, LongRope
 from dsa_edge.description.block import Block
@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Take: TypeAlias = Callable[[str, tuple[int, ...]], "Tensor"]  # a tensor of the checkpoint by name and shape
-FULL, SLIDING = "full_attention", "sliding_attention"  # the values of layer_types
+FULL = "full_attention"  # this and the next are values of layer_types
+SLIDING = "sliding_attention"
 
 
 class LlamaConfig(BaseModel, extra="allow"):
-    """config.json, with the defaults that transformers applies."""
+    """A model's config.json, with the defaults that transformers applies."""
 
     model_types: ClassVar[tuple[str, ...]] = ("llama",)  # the values of model_type that it reads
     head_norms: ClassVar[bool] = False  # an RMSNorm on each query and each key
@@ -69,6 +70,16 @@ class LlamaConfig(BaseModel, extra="allow"):
     rope_parameters: RopeSection = None  # transformers 5 writes this in place of the two above
     original_max_position_embeddings: PositiveInt | None = None  # transformers prefers it to the one inside those
 
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return cls.normalized(dict(settings))
+
+    @classmethod
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Rewrites a config's nested or older keys as the fields that read them."""
+        return settings
+
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
@@ -77,15 +88,15 @@ class LlamaConfig(BaseModel, extra="allow"):
         return self.rotation().context
 
     def biased(self) -> set[str]:
-        """The projections that have a bias."""
-        return {*(("qkv", "out") if self.attention_bias else ()), *(("gate_up", "down") if self.mlp_bias else ())}
+        """Returns the projections that have a bias."""
+        names = {"qkv", "out"} if self.attention_bias else set()
+        return names | {"gate_up", "down"} if self.mlp_bias else names
 
     def window(self) -> int | None:
-        """The keys that a row of a sliding layer attends to."""
         return None
 
     def sliding_layers(self) -> Iterable[int]:
-        """Those that slide if the config has a window and no layer_types."""
+        """Returns the layers that slide if the config has a window and no layer_types."""
         return range(self.num_hidden_layers)
 
     def rope_table(self, index: int) -> RopeTable:
@@ -100,18 +111,18 @@ class LlamaConfig(BaseModel, extra="allow"):
         return 1.0
 
     def query_scale(self) -> float:
-        """What multiplies attention's scores, beside the usual 1 / sqrt(head size)."""
+        """Returns what multiplies attention's scores, beside the usual 1 / sqrt(head size)."""
         return 1.0
 
     def residual_scale(self) -> float:
-        """What multiplies each block's output before it joins the residual stream."""
+        """Returns what multiplies each block's output before it joins the residual stream."""
         return 1.0
 
     def logit_scale(self) -> float:
         return 1.0
 
     def rope_axes(self) -> list[list[bool]]:
-        """For multimodal RoPE: which pairs of channels rotate by an image token's row, and which by its column."""
+        """Marks the pairs of channels that multimodal RoPE rotates by an image token's row, and by its column."""
         return []
 
     def ffn_size(self) -> int:
@@ -167,7 +178,7 @@ class LlamaConfig(BaseModel, extra="allow"):
             norm_epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             blocks=tuple(block for layer in layers for block in (self.mixer(layer), self.mlp(layer))),
-            long_rope=self._long_rope(set(map(self.rope_table, layers))),
+            long_rope=self._long_rope(),
         )
         refused = [
             f"{prefix}{key} = {reprlib.repr(settings[key])}"
@@ -186,7 +197,7 @@ class LlamaConfig(BaseModel, extra="allow"):
         return [key for key in found if not re.fullmatch(self.harmless_keys, key)]
 
     def neutral_values(self) -> keys.Neutral:
-        """For each key that no field reads but that can change the arithmetic, the values at which it does not."""
+        """Returns the harmless values of each key that no field reads but that can change the arithmetic."""
         layers = self.num_hidden_layers
         biased = self.biased()
         activations = keys.TANH_GELU if self.activation == "geglu" else ("silu", "swish")
@@ -229,30 +240,32 @@ class LlamaConfig(BaseModel, extra="allow"):
         if len(self.layer_types) != self.num_hidden_layers:
             raise unsupported(f"{len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
 
-    def _long_rope(self, tables: set[RopeTable]) -> LongRope | None:
-        long = {table: found for table in tables if (found := self.rotation(table).long)}
-        if long.keys() - {"frequencies"}:
+    def _long_rope(self) -> LongRope | None:
+        tables = set(map(self.rope_table, range(self.num_hidden_layers)))
+        if "sliding" in tables and self.rotation("sliding").long:
             raise unsupported("LongRoPE in the sliding layers")
-        if not long:
+        long = self.rotation().long
+        if not (long and "frequencies" in tables):
             return None
-        beyond, frequencies = long["frequencies"]
-        unturned = [0.0] * (self.head_size // 2 - len(frequencies))
-        return LongRope(beyond=beyond, frequencies=frequencies.astype("float32").tolist() + unturned)
+        beyond, frequencies = long
+        zeros = [0.0] * (self.head_size // 2 - len(frequencies))
+        return LongRope(beyond=beyond, frequencies=frequencies.astype("float32").tolist() + zeros)
 
     def _rope_sections(self) -> dict[str, Rope | None]:
         return {"rope_scaling": self.rope_scaling, "rope_parameters": self.rope_parameters}
 
     def _unread(self) -> list[tuple[str, dict[str, Any], keys.Neutral]]:
-        """For the config and each section of it: a prefix, the keys that no field reads, and their neutral values."""
+        """Returns each section's prefix, the keys that no field reads, and their neutral values."""
         sections = [("", self.model_extra or {}, self.neutral_values())]
         ropes = ((name, rope) for name, rope in self._rope_sections().items() if rope)
         return sections + [(f"{name}.", rope.model_extra or {}, keys.NEUTRAL_IN_ROPE) for name, rope in ropes]
 
     def _rope(self) -> tuple[Rope, float]:
-        """The section that holds, and RoPE's base."""
+        """Returns the section that holds, and RoPE's base."""
         rope = self.rope_scaling or self.rope_parameters or Rope()
         theta = rope.rope_theta or self.rope_theta
-        if self.rope_parameters and (other := self.rope_parameters.rope_theta) not in (None, theta):
+        other = self.rope_parameters.rope_theta if self.rope_parameters else None
+        if other not in (None, theta):
             raise DsaEdgeError(
                 f"The checkpoint's config.json has rope_parameters.rope_theta = {other}, but its rope_scaling "
                 f"replaces that with {theta}. Put all of RoPE's settings in one of the two."

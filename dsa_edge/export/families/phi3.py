@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from dsa_edge.description.blocks.attention import RopeTable
 from dsa_edge.export.families.keys import unsupported
@@ -22,11 +22,9 @@ class Phi3Config(LlamaConfig):
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     sliding_window: PositiveInt | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _in_todays_terms(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Early releases called LongRoPE "su" or "yarn", and all point to their own copy of the model's code."""
-        settings = dict(settings)
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Renames LongRoPE from "su" or "yarn", and drops the pointer to the release's own copy of the code."""
         for name in ("rope_parameters", "rope_scaling"):
             if isinstance(settings.get(name), dict):
                 section = settings[name] = dict(settings[name])
@@ -34,7 +32,8 @@ class Phi3Config(LlamaConfig):
                     section["rope_type"] = "longrope"
                 if "partial_rotary_factor" in section:
                     settings["partial_rotary_factor"] = section.pop("partial_rotary_factor")
-        if isinstance(code := settings.get("auto_map"), dict):
+        code = settings.get("auto_map")
+        if isinstance(code, dict):
             used = (str(code[key]) for key in ("AutoConfig", "AutoModelForCausalLM") if key in code)
             settings["auto_map"] = None if all(name.endswith(_PUBLISHED_CODE) for name in used) else code
         return settings
@@ -46,6 +45,7 @@ class Phi3Config(LlamaConfig):
         return self.sliding_window
 
     def rotation(self, table: RopeTable = "frequencies") -> Rotation:
-        if (channels := int(self.head_size * self.partial_rotary_factor)) % 2 or not channels:
+        channels = int(self.head_size * self.partial_rotary_factor)
+        if channels % 2 or not channels:
             raise unsupported(f"partial_rotary_factor = {self.partial_rotary_factor}, for {channels} channels")
         return self._rotation(*self._rope(), channels)

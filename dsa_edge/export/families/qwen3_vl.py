@@ -1,16 +1,19 @@
 """Qwen3-VL: Qwen3 whose RoPE has three axes, and which gains an image's features again after its first layers."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
+from typing import ClassVar
 from dsa_edge.description.vision import WholeImage
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.vision import Channels, EncoderSizes, ProcessorSettings, VisionLanguageConfig
 
 MOST_TOKENS = 1024  # of an image. The published processors allow 16,384, whose activations would not fit a board
-_BLOCK, _MERGER, _TAP = "model.visual.blocks.{}.", "model.visual.merger.", "model.visual.deepstack_merger_list.{}."
+_BLOCK = "model.visual.blocks.{}."
+_MERGER = "model.visual.merger."
+_TAP = "model.visual.deepstack_merger_list.{}."
 
 
 class _Encoder(EncoderSizes):
@@ -44,7 +47,7 @@ class Qwen3VlConfig(VisionLanguageConfig):
     model_types = ("qwen3_vl",)
     head_norms = True
     text_types = ("qwen3_vl_text",)
-    encoder_names: ClassVar[dict[str, str | tuple[str, ...]]] = {
+    encoder_names: ClassVar = {
         "positions": "model.visual.pos_embed",
         "patches": "model.visual.patch_embed.proj",
         "layers.{}.qkv": f"{_BLOCK}attn.qkv",
@@ -70,17 +73,19 @@ class Qwen3VlConfig(VisionLanguageConfig):
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (24, 20, 20)
 
     @classmethod
-    def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """transformers interleaves the axes whatever mrope_interleaved says."""
-        settings = super()._text_settings(settings)
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Takes mrope_section out. transformers interleaves the axes whatever mrope_interleaved says."""
+        settings = super().normalized(settings)
         for name in ("rope_parameters", "rope_scaling"):
-            if isinstance(section := settings.get(name), dict):
-                settings |= {"mrope_section": section["mrope_section"]} if "mrope_section" in section else {}
+            section = settings.get(name)
+            if isinstance(section, dict):
+                if "mrope_section" in section:
+                    settings["mrope_section"] = section["mrope_section"]
                 settings[name] = {key: value for key, value in section.items() if not key.startswith("mrope_")}
         return settings
 
     def rope_axes(self) -> list[list[bool]]:
-        """Time, row and column take the pairs in turn, until the last two have had their shares."""
+        """Deals the pairs to time, row and column in turn, until the last two have had their shares."""
         pairs = range(self.head_size // 2)
         return [[pair % 3 == axis and pair < 3 * self.mrope_section[axis] for pair in pairs] for axis in (1, 2)]
 
@@ -88,8 +93,10 @@ class Qwen3VlConfig(VisionLanguageConfig):
         return float((self.vision_config.rope_parameters or {}).get("rope_theta", 1e4))
 
     def _encoder_options(self) -> dict[str, Any]:
-        sizes, processor = self.vision_config, self.image_processor or _Processor()
-        taps, token = sizes.deepstack_visual_indexes, (sizes.patch_size * sizes.spatial_merge_size) ** 2
+        sizes = self.vision_config
+        processor = self.image_processor or _Processor()
+        taps = sizes.deepstack_visual_indexes
+        token = (sizes.patch_size * sizes.spatial_merge_size) ** 2
         if (
             list(taps) != sorted(set(taps))
             or len(taps) > self.num_hidden_layers

@@ -1,9 +1,10 @@
 """SmolVLM and SmolVLM2: Llama behind a SigLIP encoder, which sees an image as tiles and an overview."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
+from typing import ClassVar
 from dsa_edge.description.vision import Tiles
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.vision import EncoderSizes, ProcessorSettings, VisionLanguageConfig
@@ -32,7 +33,7 @@ class SmolVlmConfig(VisionLanguageConfig):
     model_types = ("idefics3", "smolvlm")
     text_types = ("llama",)
     own_keys = ("scale_factor",)
-    encoder_names: ClassVar[dict[str, str | tuple[str, ...]]] = {
+    encoder_names: ClassVar = {
         "positions": "model.vision_model.embeddings.position_embedding",
         "patches": "model.vision_model.embeddings.patch_embedding",
         "layers.{}.qkv": tuple(f"{_LAYER}self_attn.{part}_proj" for part in "qkv"),
@@ -51,9 +52,11 @@ class SmolVlmConfig(VisionLanguageConfig):
     scale_factor: PositiveInt = 2
 
     def _encoder_options(self) -> dict[str, Any]:
-        side, patch = self.vision_config.image_size, self.vision_config.patch_size
+        side = self.vision_config.image_size
+        patch = self.vision_config.patch_size
         processor = self.image_processor or _Processor(max_image_size=_Edge(longest_edge=side))
-        if (tile := processor.max_image_size.longest_edge) != side or side // patch % self.scale_factor or side % patch:
+        tile = processor.max_image_size.longest_edge
+        if tile != side or side // patch % self.scale_factor or side % patch:
             raise unsupported(
                 f"tiles of {tile} pixels for an image_size of {side}, in tokens of {patch * self.scale_factor}"
             )

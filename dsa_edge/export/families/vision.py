@@ -20,13 +20,13 @@ Channels = tuple[float, float, float]
 
 
 def read_processor(folder: Path) -> dict[str, Any] | None:
-    """transformers 5 nests the settings in processor_config.json. None is a folder without any."""
+    """Reads the image processor's settings, if any. transformers 5 nests them in processor_config.json."""
     nested = read_json(folder / "processor_config.json").get(PROCESSOR)
     return nested or read_json(folder / "preprocessor_config.json") or None
 
 
 class EncoderSizes(BaseModel, extra="allow"):
-    """vision_config. A family's subclass has its names and its defaults."""
+    """The vision_config. A family's subclass has its names and its defaults."""
 
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt
@@ -57,7 +57,7 @@ class ProcessorSettings(BaseModel):
         return without_nulls(settings) if isinstance(settings, dict) else settings
 
     def of_pixels(self) -> dict[str, Any]:
-        """As `Vision` has them."""
+        """Returns the fields of `Vision` that say how pixels are scaled."""
         factor = self.rescale_factor if self.do_rescale else 1
         means, spreads = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
         offsets = [-mean / spread for mean, spread in zip(means, spreads, strict=True)]
@@ -79,13 +79,8 @@ class VisionLanguageConfig(LlamaConfig):
     image_processor: ProcessorSettings | None = None
     image_token_id: NonNegativeInt
 
-    @model_validator(mode="before")
     @classmethod
-    def _flattened(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return cls._text_settings(settings)
-
-    @classmethod
-    def _text_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
         text = text_section(settings)
         if text.get("model_type", cls.text_types[0]) not in cls.text_types:
             raise unsupported(f"a text_config of the type {text['model_type']!r}")
@@ -94,12 +89,12 @@ class VisionLanguageConfig(LlamaConfig):
         return others | text | {key: value for key, value in settings.items() if key in outer}
 
     def encoder_theta(self) -> float | None:
-        """The base of the encoder's own RoPE, if it has one."""
+        """Returns the base of the encoder's own RoPE, if it has one."""
         return None
 
     @abstractmethod
     def _encoder_options(self) -> dict[str, Any]:
-        """The fields of `Vision` in which families differ."""
+        """Returns the fields of `Vision` in which families differ."""
 
     def architecture(self) -> Architecture:
         sizes = self.vision_config
@@ -126,4 +121,4 @@ class VisionLanguageConfig(LlamaConfig):
             token=self.image_token_id,
             **self._encoder_options(),
         )
-        return super().architecture().model_copy(update={"vision": vision})
+        return super().architecture().with_options(vision=vision)

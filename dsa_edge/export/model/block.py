@@ -36,7 +36,7 @@ class BlockModule(nn.Module, ABC):
     def __init__(
         self, block: Block, architecture: Architecture, linears: Mapping[str, Linear], weights: Mapping[str, Tensor]
     ) -> None:
-        """`weights` are its other tensors: a shared one by its name in a bundle, the rest by theirs in the layer."""
+        """Takes the other tensors as `weights`: a shared one by its name in a bundle, the rest by their local names."""
         super().__init__()
         self.block = block
         self.architecture = architecture

@@ -25,7 +25,10 @@ class Gate:
         cutoffs: Sequence[float] = (),
         head_threshold: float = 0.0,
     ) -> None:
-        self.threshold, self.only, self.cutoffs, self.head_threshold = threshold, only, cutoffs, head_threshold
+        self.threshold = threshold
+        self.only = only
+        self.cutoffs = cutoffs
+        self.head_threshold = head_threshold
         self.reset()
 
     def reset(self) -> None:
@@ -38,21 +41,21 @@ class Gate:
         self.hidden: list[Tensor] = []  # for each window; in the end, the final states
 
     def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
-        """For a subclass that gathers statistics."""
+        """Lets a subclass gather statistics."""
 
     def activation_rate(self) -> Tensor:
-        """The share of the weights that the gated rows have read since `reset`, with the surrogate's gradient."""
+        """Returns the share of weights that the gated rows read since `reset`, with the surrogate's gradient."""
         return torch.as_tensor(self.read) / max(self._offered, 1)
 
     def count(self, kept: Tensor) -> Tensor:
-        """The total of [batch, rows, inputs]. A subclass may keep the rows apart."""
+        """Sums [batch, rows, inputs]. A subclass may keep the rows apart."""
         return (kept.count_nonzero() if kept.dtype == torch.bool else kept.sum()).double()
 
     def bypassed_shares(self) -> dict[int, float]:
         return {index: float(skipped) / max(seen, 1) for index, (skipped, seen) in self._skipped.items()}
 
     def running_rows(self, index: int, costs: Tensor) -> Tensor:
-        """From [batch, rows] predicted costs, the [batch, rows, 1] that do not bypass the block of layer `index`."""
+        """Marks the [batch, rows, 1] that run the block of layer `index`, given their predicted costs."""
         running = costs[..., None] >= self.cutoffs[index]
         skipped, seen = self._skipped.get(index, (0, 0))
         self._skipped[index] = skipped + (~running).count_nonzero(), seen + running.numel()
@@ -66,16 +69,21 @@ class Gate:
         scores = x[:, first:].abs() * saliency
         keep = scores >= threshold if running is None else running & (scores >= threshold)
         self.observe(projection, scores, keep, outputs)
-        mask, read = keep, self.count(keep)
+        mask = keep
+        read = self.count(keep)
         if scores.requires_grad or (isinstance(threshold, Tensor) and threshold.requires_grad):
             soft = _surrogate(scores, threshold if isinstance(threshold, Tensor) else scores.new_full((), threshold))
-            slope = (soft - soft.detach()) * (1 if running is None else running)  # zero, but for its gradient
-            mask, read = keep + slope, read + self.count(slope)
-        self.read, self._offered = self.read + read * outputs, self._offered + keep.numel() * outputs
+            slope = soft - soft.detach()  # zero, but for its gradient
+            if running is not None:
+                slope = slope * running
+            mask = keep + slope
+            read = read + self.count(slope)
+        self.read = self.read + read * outputs
+        self._offered = self._offered + keep.numel() * outputs
         return x * functional.pad(mask, (0, 0, first, 0), value=1)
 
 
 def _surrogate(scores: Tensor, threshold: Tensor) -> Tensor:
-    """A threshold of 0 keeps everything, whatever the scores are."""
+    """Returns the soft gate. A threshold of 0 keeps everything."""
     soft = torch.sigmoid((scores.clamp_min(_TINY).log() - threshold.clamp_min(_TINY).log()) / _SOFTNESS)
     return torch.where(threshold > 0, soft, 1)

@@ -1,6 +1,5 @@
 """A projection's product, from a float matrix or from INT4 codes."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -16,16 +15,15 @@ from dsa_edge.export.device import to_numpy
 _WIDENED = 1 << 20  # weights; few enough to stay in the processor's cache
 
 
-@dataclass(init=False, repr=False, eq=False)  # so that dataclasses.replace works
 class Linear(nn.Module):
-    """y = weight @ (x - mean) + bias. A checkpoint's own projections have no mean."""
+    """Computes weight @ (x - mean) + bias. A checkpoint's own projections have no mean."""
 
     weight: Tensor  # [outputs, inputs]
     mean: Tensor | None
     bias: Tensor | None
 
     def __init__(self, weight: Tensor | None, mean: Tensor | None = None, bias: Tensor | None = None) -> None:
-        """`weight` is None for a subclass that derives it."""
+        """Takes None as the `weight` of a subclass that derives it."""
         super().__init__()
         if weight is not None:
             self.register_buffer("weight", weight)
@@ -43,7 +41,7 @@ class Linear(nn.Module):
 
 
 class Int8Linear(Linear):
-    """Another's matrix in a quarter of the memory. A product widens only a few of its rows at a time."""
+    """A matrix in a quarter of the memory. A product widens only a few of its rows at a time."""
 
     def __init__(self, source: Linear) -> None:
         super().__init__(None, source.mean, source.bias)
@@ -92,7 +90,8 @@ class PackedLinear(Linear):
 
     def __init__(self, tensors: Tensors, name: str, form: WeightFormat) -> None:
         super().__init__(None, torch.tensor(tensors[f"{name}.mean"]), torch.tensor(tensors[f"{name}.bias"]))
-        self.format, self._keeps_matrix = form, True
+        self.format = form
+        self._keeps_matrix = True
         self.register_buffer("codes", torch.tensor(tensors[f"{name}.codes"]))
         self.register_buffer("_levels", torch.tensor(_levels_by_byte()), persistent=False)
         self.register_buffer("_matrix", None, persistent=False)
@@ -117,10 +116,11 @@ class PackedLinear(Linear):
         return matrix
 
     def prepare_training(self) -> None:
-        self._keeps_matrix, self._matrix = False, None
+        self._keeps_matrix = False
+        self._matrix = None
 
     def unfreeze(self, kind: str) -> nn.Parameter:
-        """The parameter through which "scales", "saliency", "mean" or "bias" is trained."""
+        """Returns the parameter through which "scales", "saliency", "mean" or "bias" is trained."""
         if kind == "mean":
             self.shift = nn.Parameter(torch.zeros_like(self.mean)) if self.shift is None else self.shift
             return self.shift
@@ -141,18 +141,19 @@ class PackedLinear(Linear):
         return y
 
     def tensors(self) -> Tensors:
-        """As a bundle stores them. Trained scales are rounded to the format here."""
+        """Returns its tensors as a bundle stores them, with trained scales rounded to the format."""
         parts = {"codes": self.codes, "mean": self.mean, "bias": self.bias}
         if self.shift is not None:
             parts |= {"mean": self.mean + self.shift, "bias": self.bias + self.weight @ self.shift}
-        parts |= {"saliency": self.saliency()} if self.saliency else {}
+        if self.saliency:
+            parts["saliency"] = self.saliency()
         scales = self.format.pack_scales(to_numpy(self.scales()))
         return {name: to_numpy(tensor.clone()) for name, tensor in parts.items()} | scales
 
 
 @cache
 def _levels_by_byte() -> Array:
-    """What the format's own `dequantize` makes of each byte of codes: two float32, in one int64 for a quick lookup."""
+    """Returns the levels of each byte of codes: two float32, in one int64 for a quick lookup."""
     every_byte = np.arange(256, dtype=np.uint8).view(np.int32)
     levels: Array = dequantize(np.tile(every_byte, (GROUP, 1)), np.ones((1, 2 * 256)))[0]
     return levels.view(np.int64)

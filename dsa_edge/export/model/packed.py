@@ -1,6 +1,6 @@
 """A bundle's tensors as torch modules and back, so that later stages see the model that will ship, and can train it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Literal, TypeAlias, cast, get_args
 
@@ -14,14 +14,15 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.tensors import Tensors, prefixed
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.block import BlockModule
+from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
+from dsa_edge.progress import Progress
 
 Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
 
 
 def unpack_table(tensors: Tensors, name: str, tokens: Tensor | slice = slice(None)) -> Tensor:
-    """The table's rows for `tokens`, which are all of them by default."""
     at = to_numpy(tokens) if isinstance(tokens, Tensor) else tokens
     return torch.as_tensor(weights.unpack_table(tensors[f"{name}.rows"][at], tensors[f"{name}.row_scales"][at]))
 
@@ -57,12 +58,12 @@ class PackedNetwork(Network):
         self._stored = tensors
 
     def head_scores(self, hidden: Tensor) -> Tensor:
-        """What the gate of the head's scan compares with its threshold. An ungated head passes any."""
+        """Returns what the head's gate compares with its threshold. An ungated head passes any."""
         centred = self.scan.centre(self.head_inputs(hidden))
         return centred.abs() * self.scan.saliency() if self.scan.saliency else torch.full_like(centred, torch.inf)
 
     def two_stage_logits(self, hidden: Tensor, head_threshold: float = 0.0) -> Tensor:
-        """[rows, hidden] to logits as the Head operator gives them: the scan's, but each bucket's best in INT8."""
+        """Maps [rows, hidden] to logits as the Head operator does: the scan's, but each bucket's best in INT8."""
         centred = self.scan.centre(self.head_inputs(hidden)) * (self.head_scores(hidden) >= head_threshold)
         logits = self.scan.product(centred)[:, : self.architecture.vocabulary]
         best = best_of_buckets(logits.detach(), self.architecture.head.buckets)
@@ -107,7 +108,29 @@ class PackedNetwork(Network):
 
 
 def best_of_buckets(logits: Tensor, buckets: int) -> Tensor:
-    """[rows, vocabulary] to the [rows, buckets] tokens that the head scores again."""
+    """Returns the [rows, buckets] tokens that the head rescores."""
     padded = functional.pad(logits, (0, -logits.shape[1] % buckets), value=-torch.inf)
     places = padded.view(len(logits), -1, buckets).max(dim=1).indices
     return places * buckets + torch.arange(buckets, device=logits.device)
+
+
+class Simulation:
+    """Runs a packed model under several gates, unpacking each layer once. It reads `tensors` anew for each run."""
+
+    def __init__(self, tensors: Tensors, architecture: Architecture, progress: Progress) -> None:
+        self.tensors = tensors
+        self.architecture = architecture
+        self._progress = progress
+        self.network = PackedNetwork(tensors, architecture)
+
+    def run(self, windows: Tensor, gates: Sequence[Gate], label: str) -> None:
+        """Runs the windows under each gate, and leaves the results in it."""
+        for gate in gates:
+            gate.reset()
+            gate.hidden = list(self.network.embedding[windows].split(1))
+        for layer in self._progress.track(self.network.layers, label):
+            for gate in gates:
+                gate.hidden = [layer(hidden, gate=gate) for hidden in gate.hidden]
+        for gate in gates:
+            gate.rate = round(float(gate.activation_rate()), 9)
+            gate.bypassed = gate.bypassed_shares()

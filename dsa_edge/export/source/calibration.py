@@ -36,7 +36,7 @@ def read_calibration(
 
 @dataclass(frozen=True)
 class SamplingPlan:
-    """Writing calibration text is the one stage of export that holds every layer at once."""
+    """How the model samples calibration text: the one stage of export that holds every layer at once."""
 
     architecture: Architecture
     samples: int
@@ -102,7 +102,7 @@ class CalibrationSet:
         return SamplingPlan(architecture, self._missing * _SAMPLES, ceil_div(self._size, _SAMPLES))
 
     def fitting_windows(self, network: Network, random: torch.Generator, progress: Progress) -> Tensor:
-        """int64 [windows, size], in random order."""
+        """Returns int64 [windows, size], in random order."""
         windows = [self._real]
         if self._missing:
             progress.note(
@@ -114,8 +114,9 @@ class CalibrationSet:
         return joined[torch.randperm(len(joined), generator=random)]
 
     def _seeds(self) -> Tensor:
-        """Passages of the text. For a chat model, every third becomes a user's message."""
-        tokenizer, length = self._tokenizer, self._size // _SEED_SHARE
+        """Picks passages of the text. For a chat model, every third becomes a user's message."""
+        tokenizer = self._tokenizer
+        length = self._size // _SEED_SHARE
         body = self._real[:, len(tokenizer.opening) :].flatten().tolist()
         seeds = spread_windows(body, length, self._missing * _SAMPLES, tokenizer.opening)
         if tokenizer.has_template:
@@ -130,7 +131,7 @@ class CalibrationSet:
 
 
 def with_all_layers(network: Network) -> Network:
-    """With all its layers at hand, so that it can write. A large model's are in INT8."""
+    """Loads every layer, so that the model can sample text. A large model's are in INT8."""
     return replace(
         network, layers=[_in_int8(layer) if is_large(network.architecture) else layer for layer in network.layers]
     )
@@ -144,7 +145,7 @@ def _in_int8(layer: Layer) -> Layer:
 
 
 def sample(logits: Tensor, random: torch.Generator) -> Tensor:
-    """One token for each row, as int64 [rows, 1]."""
+    """Returns one token for each row, as int64 [rows, 1]."""
     cumulative = logits.softmax(dim=-1).cpu().cumsum(dim=-1).to(logits.device)  # on a GPU, cumsum does not repeat
-    draws = torch.rand(len(logits), 1, generator=random) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, draws)
+    uniform = torch.rand(len(logits), 1, generator=random) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, uniform)

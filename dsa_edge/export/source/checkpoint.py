@@ -3,26 +3,87 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+import torch
+from pydantic import BaseModel
+from safetensors import safe_open
+from torch import Tensor
 
 from dsa_edge.bundle.manifest import SamplingDefaults, Source
 from dsa_edge.bundle.store import TextAssets
-from dsa_edge.checkpoint_weights import tensor_holders
+from dsa_edge.checkpoint_weights import AGAIN, UNUSED_SUFFIX, tensor_holders
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Tensors
-from dsa_edge.errors import DsaEdgeError, explain
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.export import device
 from dsa_edge.export.families import read_config
 from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.assembly import assemble
-from dsa_edge.export.source.chat_settings import read_templates, sampling_defaults, template_tokens
-from dsa_edge.export.source.tensors import TensorReader
-from dsa_edge.export.source.tokens import read_tokenizer, turn_ends
-from dsa_edge.export.vision.weights import read_encoder, vision_tensors
-from dsa_edge.hub import ModelFiles, locate, read_json, weights_folder
-from dsa_edge.lora.merge import Adapter
+from dsa_edge.export.source.text import read_templates, read_tokenizer, sampling_defaults, template_tokens, turn_ends
+from dsa_edge.export.vision.encoder import read_encoder, vision_tensors
+from dsa_edge.hub import BRING_THE_ORIGINAL, ModelFiles, locate, nested_adapters, read_json, text_name, weights_folder
+from dsa_edge.lora.config import HOW_TO_MERGE, WEIGHTS_FILE, validated
+from dsa_edge.lora.merge import EMBEDDING, HEAD, Adapter
 from dsa_edge.progress import SILENT, Progress
+
+
+class TensorReader:
+    """Reads tensors with the adapter merged, and remembers which, so that none is left out silently."""
+
+    def __init__(self, folder: Path, adapter: Adapter | None, multimodal: bool) -> None:
+        self._folder = folder
+        self._adapter = adapter
+        self._holders = tensor_holders(folder)
+        names = ((text_name(stored) if multimodal else stored, stored) for stored in self._holders)
+        self._stored = {name: stored for name, stored in names if name}
+        self._seen = set[str]()
+        if adapted := [name for name in self._stored if ".lora_" in name or ".base_layer." in name]:
+            raise DsaEdgeError(f"The checkpoint has the tensor {adapted[0]}, of a LoRA adapter. {HOW_TO_MERGE}")
+        if packed := [name for name in self._stored if name.endswith(".qweight")]:
+            raise DsaEdgeError(f"The checkpoint has the tensor {packed[0]}, of GPTQ or AWQ. {BRING_THE_ORIGINAL}")
+
+    def files_left_out(self) -> list[str]:
+        """Lists unused weight files, except consolidated.safetensors, in which Mistral repeats its weights."""
+        known = {*self._holders.values(), *self._folder.glob("consolidated*"), self._folder / WEIGHTS_FILE}
+        others = set(self._folder.glob("*.safetensors")) - known
+        return [*sorted(path.name for path in others), *nested_adapters(self._folder)]
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns the tensor in FP32, in memory of its own."""
+        tensor = self._adapter.merge(name, self._read) if self._adapter else self._read(name)
+        self._seen.add(name)  # also where the adapter has replaced it
+        if tensor.shape != shape:
+            advice = "Check that the adapter belongs to this base." if self._adapter else AGAIN
+            raise DsaEdgeError(f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}. {advice}")
+        return tensor.to(device.current())
+
+    def check_all_taken(self, tied: bool) -> None:
+        head = f"{HEAD}.weight"
+        embedding = f"{EMBEDDING}.weight"
+        if tied and head in self._stored and not self._read(head).equal(self._read(embedding)):
+            raise DsaEdgeError(f"{head} differs from the embedding. Set tie_word_embeddings to false.")
+        if unused := [n for n in self._stored if n not in self._seen and not n.endswith(UNUSED_SUFFIX)]:
+            raise DsaEdgeError(
+                f"The checkpoint has the tensor {unused[0]}, for which its config.json has no place. "
+                "Use a plain checkpoint."
+            )
+        if self._adapter:
+            self._adapter.check_all_merged()
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._stored:
+            raise DsaEdgeError(f"The checkpoint lacks the tensor {name}. {AGAIN}")
+        # Through a mapped file, torch would turn a Ctrl-C during the read into a ValueError.
+        with safe_open(self._holders[self._stored[name]], "pt", backend="pread") as file:
+            tensor: Tensor = file.get_tensor(self._stored[name])
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise DsaEdgeError(f"{name} is {tensor.dtype}. Use an FP32, FP16 or BF16 checkpoint.")
+        tensor = tensor.to("cpu" if self._adapter else device.current(), torch.float32, copy=True)
+        if name not in self._seen and not tensor.sum().isfinite():
+            raise DsaEdgeError(f"{name} holds NaN or infinite values. {AGAIN}")
+        self._seen.add(name)
+        return tensor
 
 
 class _StopTokens(BaseModel):
@@ -48,7 +109,7 @@ class Weights:
         return self, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
     def load(self, progress: Progress = SILENT) -> Network:
-        """The model in FP32. Every tensor is checked now, but a layer is read again whenever it is used."""
+        """Returns the FP32 model. Every tensor is checked now, but a layer is read again whenever it is used."""
         reader = self.reader()
         if unread := reader.files_left_out():
             progress.note(f"Warning: the export leaves out {', '.join(unread)}, as transformers does.")
@@ -62,7 +123,7 @@ class Weights:
         return network
 
     def vision_tensors(self) -> Tensors:
-        """What a bundle holds beyond a text model's tensors, if the model reads images."""
+        """Returns what a bundle holds beyond a text model's tensors, if the model reads images."""
         if not isinstance(self.config, VisionLanguageConfig):
             return {}
         return vision_tensors(self.config, self.reader().take)
@@ -93,7 +154,7 @@ def open_weights(wanted: Source, progress: Progress = SILENT) -> Weights:
 
 
 def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None = None) -> Checkpoint:
-    """`model` may be a LoRA adapter. `base` then replaces the base that it names."""
+    """Opens a checkpoint or a LoRA adapter. `base` replaces the base that an adapter names."""
     weights = open_weights(Source(model=model, revision=None, base=base), progress)
     files = weights.files
     config = weights.config
@@ -108,10 +169,7 @@ def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None
         raise DsaEdgeError(f"{model} reads images, but lacks its {absent}. Save its processor with save_pretrained().")
     stops = {vocabulary.get(spelled.get("eos_token", "")), *turn_ends(text, spelled)}
     for path in (holder / name for holder in files.folders for name in ("config.json", "generation_config.json")):
-        try:
-            ends = _StopTokens.model_validate(read_json(path)).eos_token_id
-        except ValidationError as error:
-            raise DsaEdgeError(f"{path} is invalid: {explain(error)}. Correct it.") from error
+        ends = validated(_StopTokens, read_json(path), path).eos_token_id
         stops.update(ends if isinstance(ends, list) else [ends])
     stop_tokens = sorted(stop for stop in stops if stop is not None)
     generation = files.newest("generation_config.json")

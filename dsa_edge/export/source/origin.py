@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dsa_edge.bundle.manifest import Provenance, Source
 from dsa_edge.bundle.store import Bundle
@@ -14,11 +15,10 @@ from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.source_check import check_recorded_kl
 from dsa_edge.export.device import to_numpy
+from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.packed import unpack_table
-from dsa_edge.export.model.simulation import Simulation
-from dsa_edge.export.quantized import Quantized
-from dsa_edge.export.source.biases import MAX_MISFIT, bias_misfit
+from dsa_edge.export.model.packed import Simulation, unpack_table
+from dsa_edge.export.output import Quantized
 from dsa_edge.export.source.checkpoint import Weights, open_weights
 from dsa_edge.export.sparsity.ladder import measure_rungs
 from dsa_edge.hub import find_again
@@ -28,22 +28,24 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 _SIZES = {"hidden", "vocabulary", "tied", "norm_epsilon"}
 _BLOCK_SIZES = {"kind", "layer", "heads", "kv_heads", "head_size"}
 _SAMPLE_WINDOWS = 4
+MAX_MISFIT = 1e-3  # as a share of the bias. FP32 gives about 1e-7, and an export with TF32 products up to 3e-4
+_SPARE_ROWS = 256  # that are used beyond the number of inputs
 
 
 def open_source(
     model: Quantized, reference: str | None, text: Path | None, progress: Progress
 ) -> tuple[Source, Network]:
     """Returns the source's place and digest, and its weights. `text` may be the model's calibration text."""
-    facts = model.provenance
-    weights = _find(facts.source, reference, progress)
-    digest = check_weights(facts.source, weights.files)
+    provenance = model.provenance
+    weights = _find(provenance.source, reference, progress)
+    digest = check_weights(provenance.source, weights.files)
     source = weights.load(progress)
-    _check_tensors(facts, model.tensors, source, weights.source.model)
-    if facts.source.sha256 is None:
+    _check_tensors(provenance, model.tensors, source, weights.source.model)
+    if provenance.source.sha256 is None:
         assert model.windows is not None
-        tokenizer = Tokenizer(model.text, facts.template_tokens)
+        tokenizer = Tokenizer(model.text, provenance.template_tokens)
         dense_kl = partial(_dense_kl, model, source)
-        check_recorded_kl(facts, tokenizer, model.windows[:_SAMPLE_WINDOWS], dense_kl, weights.source.model, text)
+        check_recorded_kl(provenance, tokenizer, model.windows[:_SAMPLE_WINDOWS], dense_kl, weights.source.model, text)
     return weights.source.model_copy(update={"sha256": digest}), source
 
 
@@ -62,18 +64,18 @@ def _find(recorded: Source, reference: str | None, progress: Progress) -> Weight
         raise DsaEdgeError(f"{error}{'' if reference else hint}") from error
 
 
-def _check_tensors(facts: Provenance, tensors: Tensors, source: Network, name: str) -> None:
-    if not _is_alike(facts, tensors, source):
+def _check_tensors(provenance: Provenance, tensors: Tensors, source: Network, name: str) -> None:
+    if not _is_alike(provenance, tensors, source):
         raise DsaEdgeError(f"{name} is not this bundle's source. Name the right one with --reference.")
-    if facts.source.sha256 or facts.tuning:  # tuning moves the biases
+    if provenance.source.sha256 or provenance.tuning:  # tuning moves the biases
         return
     if not bias_misfit(tensors, source) <= MAX_MISFIT:
         raise other_weights(name)
 
 
-def _is_alike(facts: Provenance, tensors: Tensors, source: Network) -> bool:
+def _is_alike(provenance: Provenance, tensors: Tensors, source: Network) -> bool:
     """Whether they have the same sizes and RoPE, and the model's embedding is the source's, rounded."""
-    if _sizes(facts.architecture) != _sizes(source.architecture):
+    if _sizes(provenance.architecture) != _sizes(source.architecture):
         return False
     layer_of_table = {name: block.layer for block in source.architecture.blocks for name in block.shared_tensors()}
     for name, index in layer_of_table.items():
@@ -93,3 +95,43 @@ def _sizes(architecture: Architecture) -> object:
 def _dense_kl(model: Quantized, source: Network, windows: Array) -> float:
     simulation = Simulation(model.tensors, model.provenance.architecture, SILENT)
     return measure_rungs(simulation, {1.0: 0.0}, torch.tensor(windows), source, SILENT)[0].kl
+
+
+def bias_misfit(tensors: Tensors, source: Network) -> float:
+    """Returns the largest share of a bias that the source's matrix cannot give.
+
+    Export sets the bias of a projection that does not join the residual stream to the mean of the source's outputs, so
+    on any text it lies in the span of that matrix's columns. These have more outputs than inputs, so another matrix
+    does not span it. Pruned ones are passed over.
+    """
+    misfits = []
+    for layer in source.layers:
+        for module in layer.blocks:
+            for projection in module.projections:
+                name = f"{module.block.prefix}.{projection.name}"
+                linear = module.linears[projection.name]
+                bias = torch.tensor(tensors[f"{name}.bias"])
+                if projection.residual or len(bias) != projection.outputs:
+                    continue
+                if sizes := module.rescaled_outputs().get(projection.name):
+                    bias = _unscaled(bias, linear(torch.tensor(tensors[f"{name}.mean"]).float()), sizes)
+                misfits.append(_misfit(linear, bias))
+    return max(misfits)
+
+
+def _unscaled(bias: Tensor, estimate: Tensor, sizes: list[int]) -> Tensor:
+    """Takes out the powers of two by which `within_fp16` may have scaled runs of outputs of these sizes."""
+    parts = zip(bias.split(sizes), estimate.split(sizes), strict=True)
+    return torch.cat([part * (like.norm() / part.norm()).log2().round().exp2().nan_to_num(1) for part, like in parts])
+
+
+def _misfit(linear: Linear, bias: Tensor) -> float:
+    outputs, inputs = linear.weight.shape
+    if outputs <= inputs:
+        return 0.0
+    rows = torch.linspace(0, outputs - 1, min(outputs, inputs + _SPARE_ROWS)).round().long()
+    product = bias if linear.bias is None else bias - linear.bias
+    # Of a QR decomposition with the product as a last column, the last entry is the length of what the others leave.
+    triangle = torch.linalg.qr(torch.column_stack([linear.weight[rows], product[rows]]).double(), mode="r").R
+    left_per_row = triangle[-1, -1].abs() / (len(rows) - inputs) ** 0.5
+    return float(left_per_row / bias.square().mean().sqrt().clamp_min(1e-30))

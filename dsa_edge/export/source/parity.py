@@ -27,9 +27,7 @@ from dsa_edge.export.families.llama import Take
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.checkpoint import Checkpoint
-from dsa_edge.export.vision.encoder import Encoder
-from dsa_edge.export.vision.pictures import frame_side
-from dsa_edge.export.vision.weights import read_encoder
+from dsa_edge.export.vision.encoder import Encoder, frame_side, read_encoder
 from dsa_edge.hub import read_json, text_name
 from dsa_edge.lora.merge import HEAD
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -81,7 +79,7 @@ def _compare(checkpoint: Checkpoint, outputs: str, ours: Array, theirs: Array) -
 
 @contextmanager
 def _running_transformers(checkpoint: Checkpoint) -> Iterator[None]:
-    """transformers runs on the CPU, wherever export computes."""
+    """Runs transformers on the CPU, wherever export computes, and explains its failures."""
     try:
         with torch.no_grad(), torch.device("cpu"), quietly():
             yield
@@ -95,7 +93,7 @@ def _running_transformers(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
-    """transformers' model of the config in `folder`. A layer's weights are in memory only while it runs."""
+    """Builds transformers' model so that a layer's weights are in memory only while it runs."""
     with TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(_arithmetic(read_json(folder / "config.json"))))
         config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
@@ -183,7 +181,7 @@ def _settings(layer: nn.Module) -> list[object]:
 
 
 def _features(model: Any, config: VisionLanguageConfig, frame: Array) -> Tensor:
-    """[tokens, parts, hidden]: what each connector of transformers' encoder gives for a frame."""
+    """Returns the [tokens, parts, hidden] that the connectors of transformers' encoder give for a frame."""
     vision = config.architecture().vision
     assert vision
     names = [config.encoder_names["connectors.0.out"]]
@@ -196,7 +194,7 @@ def _features(model: Any, config: VisionLanguageConfig, frame: Array) -> Tensor:
 
 
 def _image_inputs(config: VisionLanguageConfig, vision: Vision, frame: Array) -> list[Tensor]:
-    """A frame as the family's processor gives it: one tile, or else patches in the order of their tokens."""
+    """Lays a frame out as the family's processor does: one tile, or else patches in the order of their tokens."""
     pixels = torch.tensor(frame * np.array(vision.pixel_scale) + vision.pixel_offset).float().permute(2, 0, 1)
     if isinstance(vision.framing, Tiles):
         return [pixels[None, None]]

@@ -1,4 +1,7 @@
-"""Whether skipping whole FFN blocks beats the channel gate alone, rung by rung, at equal bytes."""
+"""Bypass: a small gate for each feed-forward block predicts what replacing it by its mean would cost a token.
+
+The gates are kept only where skipping whole blocks beats the channel gate alone, at equal bytes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,25 +10,107 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dsa_edge.bundle.manifest import Bypass, BypassRung, Rung
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.mlp import Mlp
-from dsa_edge.description.tensors import Array, total_bytes
+from dsa_edge.description.tensors import Array, Tensors, prefixed, total_bytes
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import to_numpy
+from dsa_edge.export.model.blocks import mlp
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.simulation import Simulation
+from dsa_edge.export.model.packed import Simulation, unpack_block, unpack_table
 from dsa_edge.export.recipe import BypassSettings
-from dsa_edge.export.sparsity.cliffs import divergences
-from dsa_edge.export.sparsity.ladder import Quantiles, measure_gates
+from dsa_edge.export.sparsity.ladder import Quantiles, divergences, measure_gates
 from dsa_edge.ops.step import NEVER, Sparsity
 from dsa_edge.progress import Progress
 
+_LEARNING_RATE = 0.01
+_RIDGE = 0.05  # a gate has about as many parameters as there are calibration tokens
 _FIT_ROUNDS = 2
-_PROBED_WINDOWS, _PROBED_TOKENS = 4, 128
+_PROBED_WINDOWS = 4
+_PROBED_TOKENS = 128
 _MARGIN = 0.97  # of the KL. The held-out text is short, and the best of several shares is taken
+
+
+def _measure(module: mlp.Mlp, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the residual stream after the block, and the normed inputs and the costs of a window's later rows.
+
+    A cost is the logarithm of how far the output is from its mean, beside the stream. Gradients would not do: they
+    vanish in every block at once for a token that the model is sure of, and skipping them all ruins it.
+    """
+    gate_up, down = module.projections
+    centred: dict[str, Tensor] = {}
+    after = module(hidden, hook=centred.setdefault)
+    change = functional.linear(centred[down.name], module.linears[down.name].weight)
+    if down.post_norm:
+        mean = module.linears[down.name].get_buffer("bias")
+        nothing = torch.zeros_like(hidden)
+        change = module.join(down, nothing, mean + change) - module.join(down, nothing, mean)
+    costs = (change.square().sum(dim=-1) / after.square().sum(dim=-1) + 1e-30).log()
+    return after, centred[gate_up.name][0, 1:] + module.linears[gate_up.name].get_buffer("mean"), costs[0, 1:]
+
+
+def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torch.Generator) -> dict[str, Tensor]:
+    """Fits a gate's weights by least squares on the logarithm of the cost."""
+    centre = inputs.mean(dim=0)
+    spread = inputs.std(dim=0) + 1e-3
+    x = (inputs - centre) / spread
+    wanted = costs - costs.mean()
+    first = 0.3 * torch.randn(units, x.shape[1], generator=random) / x.shape[1] ** 0.5
+    first_bias = torch.full((units,), 0.5)
+    second = 0.3 * (-1.0) ** torch.arange(units)
+    last = torch.zeros(1)
+
+    with torch.enable_grad():
+        groups = [{"params": [first.requires_grad_()], "lr": 3 * _LEARNING_RATE / x.shape[1] ** 0.5}]
+        groups += [{"params": [tensor.requires_grad_() for tensor in (first_bias, second, last)], "lr": _LEARNING_RATE}]
+        optimizer = torch.optim.Adam(groups)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            error = functional.relu(functional.linear(x, first, first_bias)) @ second + last - wanted
+            loss = error.square().mean() + _RIDGE * (first.square().sum() + 0.1 * second.square().sum())
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+    last = last + costs.mean()
+    folded = (first / spread).half()
+    parts = {"first": folded, "first_bias": first_bias - folded.float() @ centre, "second": torch.cat([second, last])}
+    return prefixed("bypass", parts)
+
+
+def distil_gates(
+    tensors: Tensors,
+    architecture: Architecture,
+    windows: Tensor,
+    spared: int,
+    steps: int,
+    random: torch.Generator,
+    progress: Progress,
+) -> tuple[Tensors, Tensor]:
+    """Fits every block's gate, and returns too the [blocks, tokens] they predict for the first `spared` windows.
+
+    They do not learn from those, unless there are too few others, so cutoffs fitted there hold on new text.
+    """
+    gates: Tensors = {}
+    predictions = []
+    rows = spared * (windows.shape[1] - 1)
+    taught = slice(rows if len(windows) >= 2 * spared else 0, None)
+    states = list(unpack_table(tensors, "embedding", windows).split(1))
+    for block in progress.track(architecture.blocks, "Distilling the bypass gates"):
+        module = unpack_block(tensors, architecture, block)
+        if not isinstance(module, mlp.Mlp):
+            states = [module(hidden) for hidden in states]
+            continue
+        after, inputs, costs = map(torch.cat, zip(*(_measure(module, hidden) for hidden in states), strict=True))
+        states = list(after.split(1))
+        gate = fit_gate(inputs[taught], costs[taught], module.block.gate_units, steps, random)
+        gates |= prefixed(block.prefix, {name: to_numpy(weight) for name, weight in gate.items()})
+        predictions.append(mlp.bypass_cost(gate, inputs[:rows]))
+    return gates, torch.stack(predictions)
 
 
 def check_blocks(settings: BypassSettings, architecture: Architecture, highest_rate: float) -> None:
@@ -56,7 +141,8 @@ def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
 
     The size of a change ranks the tokens of one block, but not the blocks. So each is skipped for real.
     """
-    layers, dense = model.architecture.layers, Gate(0.0)
+    layers = model.architecture.layers
+    dense = Gate(0.0)
     probes = [
         Gate(0.0, cutoffs=Sparsity().forcing((), [layer], layers).cutoffs) for layer in _layers(model.architecture)
     ]
@@ -69,8 +155,9 @@ def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
 
 
 def plain_kl(ladder: Sequence[Rung], rate: float) -> float:
-    """Between rungs, and a little past the lowest, KL grows about exponentially."""
-    rates, logs = [rung.counted_rate for rung in ladder[::-1]], np.log([rung.kl + 1e-9 for rung in ladder[::-1]])
+    """Interpolates the ladder's KL, which grows about exponentially between rungs and a little past the lowest."""
+    rates = [rung.counted_rate for rung in ladder[::-1]]
+    logs = np.log([rung.kl + 1e-9 for rung in ladder[::-1]])
     beyond = (logs[0] - logs[1]) / (rates[1] - rates[0] + 1e-9) * max(0, rates[0] - rate)
     return float(np.exp(np.interp(rate, rates, logs) + beyond))
 
@@ -84,20 +171,8 @@ class Trial:
     costs: Tensor  # [blocks, tokens], as predicted for the calibration text
 
     def judge(self, settings: BypassSettings, held_out: Tensor, source: Network, progress: Progress) -> Bypass | None:
-        """None where no rung would use it, since the gates cost time on every rung."""
+        """Picks each rung's best share. Returns None if no rung would use bypass, since the gates cost time on all."""
         rates = [rung.rate for rung in self.ladder[1:]]
-        template, tried = self.measure(settings, rates, held_out, source, progress)
-        best = [min((r for r in tried if r.rate == rate), key=lambda r: r.kl / r.plain_kl) for rate in rates]
-        if any(rung.used for rung in best):
-            return template.model_copy(update={"ladder": best})
-        losses = ", ".join(f"{rung.kl:.3f} against {rung.plain_kl:.3f}" for rung in best)
-        progress.note(f"Bypass wins on no rung (KL {losses}), so the bundle has no such gates.")
-        return None
-
-    def measure(
-        self, settings: BypassSettings, rates: Sequence[float], windows: Tensor, source: Network, progress: Progress
-    ) -> tuple[Bypass, list[BypassRung]]:
-        """Every share at every rate."""
         architecture = self.model.architecture
         mlps = architecture.blocks_of(Mlp)
         cliffs = {
@@ -115,7 +190,8 @@ class Trial:
         rising = self.ladder[::-1]
         for rate, gate in by_rate:
             gate.head_threshold = float(np.interp(rate, [r.rate for r in rising], [r.head_threshold for r in rising]))
-        measured, tried = measure_gates(self.model, by_rate, windows, source, progress), []
+        measured = measure_gates(self.model, by_rate, held_out, source, progress)
+        tried = []
         gates_rate = len(mlps) * total_bytes(one_gate) / (architecture.layer_weights / 2)
         scales_per_code_byte = total_bytes(mlps[0].tensors(), "scales") / total_bytes(mlps[0].tensors(), "codes")
         for (_, cutoff), gate, rung in zip(cases, gates, measured, strict=True):
@@ -126,11 +202,17 @@ class Trial:
             used = settings.use == "always" or rung.kl < _MARGIN * plain
             facts = {**dict(rung), "cutoff": cutoff, "share": bypassed.mean(), "equal_rate": equal, "plain_kl": plain}
             tried.append(BypassRung(**facts, used=used))
-        return template, tried
+        best = [min((r for r in tried if r.rate == rate), key=lambda r: r.kl / r.plain_kl) for rate in rates]
+        if any(rung.used for rung in best):
+            return template.model_copy(update={"ladder": best})
+        losses = ", ".join(f"{rung.kl:.3f} against {rung.plain_kl:.3f}" for rung in best)
+        progress.note(f"Bypass wins on no rung (KL {losses}), so the bundle has no such gates.")
+        return None
 
     def _fit(self, cases: Sequence[tuple[float, tuple[float, ...]]]) -> list[Gate]:
-        """The channel gate's threshold makes up the rest of each rate."""
-        rates, weights = np.array([rate for rate, _ in cases]), _weights(self.model.architecture)
+        """Fits the channel gate's threshold to make up the rest of each rate."""
+        rates = np.array([rate for rate, _ in cases])
+        weights = _weights(self.model.architecture)
         costs = to_numpy(self.costs)
         layers = _layers(self.model.architecture)
         left = np.array([1 - (costs < np.array(cutoffs)[layers, None]).mean(axis=1) @ weights for _, cutoffs in cases])

@@ -1,4 +1,4 @@
-"""The threshold that gives each activation rate, and what each costs in quality."""
+"""The ladder: the thresholds that give each activation rate, what must stay ungated, and what each rung costs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,19 +6,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_edge.bundle.manifest import Expected, Rung
+from dsa_edge.bundle.manifest import Expected, HeadSettings, Rung
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.passage import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.simulation import Simulation
+from dsa_edge.export.model.packed import PackedNetwork, Simulation, best_of_buckets
+from dsa_edge.export.recipe import Recipe
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 _FIT_WINDOWS = 4
 _SAMPLE_STRIDE = 61  # of the scores, for their quantiles; a prime, so that it meets every channel
-_EXPECTED_TOKENS, _EXPECTED_ROWS, _EXPECTED_CHOICES = 64, 8, 32
+_EXPECTED_TOKENS = 64
+_EXPECTED_ROWS = 8
+_EXPECTED_CHOICES = 32
+NEVER_SKIPPED = 1e20  # a saliency that passes any threshold
+_FIRST_GROUPS = 4  # in the whole model's cost, a cliff could hide among the rest
+_CLIFF_WINDOWS = 4  # the harm varies much between windows, so take several short ones
+_CLIFF_TOKENS = 192
+_TOLERATED_RATIO = 2.5
+_TOLERATED_KL = 0.01
+_MOST_CLIFFS = 8  # with more than this many, the prediction is what is wrong
+_HEAD_ROWS = 256
+_CACHE_WINDOWS = 1
+_CACHE_TOKENS = 256
 
 
 class Quantiles(Gate):
@@ -34,7 +49,7 @@ class Quantiles(Gate):
         self._samples.append((projection, outputs, scores.flatten()[::_SAMPLE_STRIDE].to("cpu", copy=True)))
 
     def thresholds(self, rates: Sequence[float], ungated: Sequence[str] = ()) -> list[float]:
-        """Those that would give the rates, if no gate changed another's inputs."""
+        """Returns the thresholds that would give the rates, if no gate changed another's inputs."""
         total = sum(outputs * len(sample) for _, outputs, sample in self._samples)
         gated = [(outputs, sample.numpy()) for name, outputs, sample in self._samples if name not in ungated]
         scores = np.concatenate([sample for _, sample in gated])
@@ -46,7 +61,7 @@ class Quantiles(Gate):
 def fit_thresholds(
     model: Simulation, quantiles: Quantiles, rates: Sequence[float], ungated: Sequence[str] = ()
 ) -> list[float]:
-    """The quantiles, corrected for how earlier gates shift the later ones' inputs."""
+    """Corrects the quantiles for how earlier gates shift the later ones' inputs."""
     probes = sorted({min(rates), float(np.median(rates))})
     gates = [Gate(threshold) for threshold in quantiles.thresholds(probes, ungated)]
     model.run(quantiles.windows, gates, "Fitting the ladder")
@@ -63,7 +78,7 @@ def measure_rungs(
     progress: Progress,
     head_thresholds: Mapping[float, float] | None = None,
 ) -> list[Rung]:
-    """Score each rate's threshold against the source model, on windows that nothing was fitted to."""
+    """Scores each rate's threshold against the source model, on windows that nothing was fitted to."""
     heads = head_thresholds or {}
     gates = [(rate, Gate(threshold, head_threshold=heads.get(rate, 0.0))) for rate, threshold in thresholds.items()]
     return measure_gates(model, gates, windows, source, progress)
@@ -79,9 +94,11 @@ def measure_gates(
         states = [layer(hidden) for hidden in states]
     sums = [Divergence() for _ in gates]
     for index in progress.track(range(len(windows)), "Scoring the rungs"):
-        reference, targets = to_numpy(source.logits(states[index][0, :-1])), to_numpy(windows[index, 1:])
+        reference = to_numpy(source.logits(states[index][0, :-1]))
+        targets = to_numpy(windows[index, 1:])
         for total, gate in zip(sums, gates, strict=True):
-            total.add(reference, to_numpy(model.logits(gate.hidden[index][0, :-1], gate.head_threshold)), targets)
+            logits = model.network.two_stage_logits(gate.hidden[index][0, :-1], gate.head_threshold)
+            total.add(reference, to_numpy(logits), targets)
     return [
         Rung(
             rate=rate,
@@ -90,19 +107,19 @@ def measure_gates(
             kl=max(total.kl, 0),
             top1=total.top1,
             head_threshold=gate.head_threshold,
-            head_rate=float((model.head_scores(gate) >= gate.head_threshold).double().mean()),
+            head_rate=float((model.network.head_scores(torch.cat(gate.hidden)) >= gate.head_threshold).double().mean()),
         )
         for (rate, gate), total in zip(by_rate, sums, strict=True)
     ]
 
 
 def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) -> Expected:
-    """What a sound back end computes for the start of the fixed passage."""
+    """Returns what a sound back end computes for the start of the fixed passage."""
     window = torch.tensor([passage_tokens(tokenizer, min(_EXPECTED_TOKENS, model.architecture.max_context))])
     dense = Gate(0.0)
     gated = Gate(threshold)
     model.run(window, [dense, gated], "Storing expected outputs")
-    log_probabilities = torch.log_softmax(model.logits(dense.hidden[0][0, -_EXPECTED_ROWS:]), dim=-1)
+    log_probabilities = model.network.two_stage_logits(dense.hidden[0][0, -_EXPECTED_ROWS:]).log_softmax(dim=-1)
     values, tokens = log_probabilities.topk(min(_EXPECTED_CHOICES, model.architecture.vocabulary))
     return Expected(
         tokens=window[0].tolist(),
@@ -111,3 +128,96 @@ def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) 
         threshold=threshold,
         activation_rate=gated.rate,
     )
+
+
+class _Probe(Gate):
+    def __init__(self, threshold: float, only: list[str]) -> None:
+        super().__init__(threshold, only)
+        self.group = only
+        self.predicted = 0.0
+
+    def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
+        """Predicts the KL: skipping an input should cost half its score's square, times the outputs."""
+        if projection in self.group:
+            self.predicted += float(scores.masked_fill(keep, 0).square().sum(dim=-1).mean()) * outputs / 2
+
+
+def find_cliffs(model: Simulation, windows: Tensor, threshold: float) -> list[str]:
+    """Finds the projections that break when gated.
+
+    Saliency predicts a gate's KL from gradients, which cannot see a cliff. So groups of projections are gated for
+    real, and any group that costs far more than predicted is halved.
+    """
+    windows = windows[:_CLIFF_WINDOWS, :_CLIFF_TOKENS]
+    dense = Gate(0.0)
+    names = list(model.architecture.projections)
+    groups = _split(names, _FIRST_GROUPS)
+    found = dict[str, float]()
+    while groups:
+        probes = [_Probe(threshold, group) for group in groups]
+        model.run(windows, probes if dense.hidden else [dense, *probes], f"Probing {len(probes)} groups for cliffs")
+        costs = divergences(model, dense, probes)
+        excess = costs - [_TOLERATED_RATIO * probe.predicted / len(windows) + _TOLERATED_KL for probe in probes]
+        suspects = [(groups[i], excess[i]) for i in np.argsort(-excess)[:_MOST_CLIFFS] if excess[i] > 0]
+        found |= {group[0]: harm for group, harm in suspects if len(group) == 1}
+        groups = [half for group, _ in suspects if len(group) > 1 for half in _split(group, 2)]
+    worst = sorted(found, key=lambda name: -found[name])[: min(_MOST_CLIFFS, len(names) // 4)]
+    return [name for name in names if name in worst]
+
+
+def _split(names: list[str], parts: int) -> list[list[str]]:
+    size = ceil_div(len(names), parts)
+    return [names[start : start + size] for start in range(0, len(names), size)]
+
+
+def divergences(model: Simulation, dense: Gate, probes: Sequence[Gate]) -> Array:
+    costs = np.zeros(len(probes))
+    for index, hidden in enumerate(dense.hidden):
+        truth = torch.log_softmax(model.network.logits(hidden[0]), dim=-1)
+        chances = truth.exp()
+        for number, probe in enumerate(probes):
+            got = torch.log_softmax(model.network.logits(probe.hidden[index][0]), dim=-1)
+            costs[number] += float((chances * (truth - got)).sum(dim=-1).mean()) / len(dense.hidden)
+    return costs
+
+
+def fit_head(
+    tensors: Tensors, architecture: Architecture, states: Tensor, settings: HeadSettings
+) -> tuple[Architecture, Tensors]:
+    """Gives the model the recipe's head. `states` are [rows, hidden] final states of the dense model.
+
+    The scan's error matters only for tokens that are not scored again. So an input's saliency is the size of its
+    weights to those tokens, each counted by its probability.
+    """
+    architecture = architecture.with_options(head_buckets=settings.buckets, gated_head=settings.gated)
+    if not settings.gated:
+        return architecture, tensors
+    network = PackedNetwork(tensors, architecture)
+    chances = network.logits(states[-_HEAD_ROWS:]).softmax(dim=-1)
+    missed = chances.scatter_(1, best_of_buckets(chances, architecture.head.buckets), 0).mean(dim=0)
+    missed += 0.01 * missed.mean() + 1e-12  # other text has other tokens
+    saliency = (missed / missed.sum() @ network.head.square_()).sqrt()
+    return architecture, tensors | {f"{architecture.head.name}.saliency": to_numpy(saliency)}
+
+
+def head_threshold(model: Simulation, run: Gate, head_rate: float) -> float:
+    """Returns the threshold at which the scan reads that share of its weights, for the final states of a gate's run."""
+    scores = model.network.head_scores(torch.cat(run.hidden))
+    return float(np.quantile(to_numpy(scores), 1 - head_rate)) if head_rate < 1 else 0.0
+
+
+def choose_cache(model: Simulation, windows: Tensor, recipe: Recipe, progress: Progress) -> Architecture:
+    """Chooses the cache's type. INT8's one scale for a whole key suits no keys with a few huge channels."""
+    if recipe.cache == "fp16":
+        return model.architecture
+    architecture = model.architecture.with_options(cache_type="int8")
+    exact = Gate(0.0)
+    rounded = Gate(0.0)
+    sample = windows[:_CACHE_WINDOWS, :_CACHE_TOKENS]
+    model.run(sample, [exact], "Trying the FP16 cache")
+    Simulation(model.tensors, architecture, progress).run(sample, [rounded], "Trying the INT8 cache")
+    [kl] = divergences(model, exact, [rounded])
+    if kl > recipe.max_cache_kl:
+        progress.note(f"The cache stays FP16, since INT8 moves this model by a KL of {kl:.4f}.")
+        return model.architecture
+    return architecture

@@ -20,7 +20,7 @@ from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.progress import Progress
 
 _QUERIES = 64  # in one step
-_SAMPLES = 8  # draws for the statistics; half as many more give the reported KL
+_SAMPLES = 8  # batches for the statistics; half as many more give the reported KL
 _LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
 
@@ -35,12 +35,12 @@ class _Batch:
         return (queries.flatten(1, 2) @ keys.mT).view(*queries.shape[:3], -1) + self.mask
 
     def kl(self, scores: Tensor) -> Tensor:
-        """From the true attention to the softmax of these scores."""
+        """Returns the KL from the true attention to the softmax of these scores."""
         truth = self.scores(self.queries, self.keys).log_softmax(dim=-1)
         return (truth.exp() * (truth - scores.log_softmax(dim=-1))).sum(dim=-1).mean()
 
     def kl_gradient(self, scores: Tensor) -> Tensor:
-        """The gradient of the rows' summed KL, which is much cheaper than the KL."""
+        """Returns the gradient of the rows' summed KL, which is much cheaper than the KL."""
         gradient = scores.softmax(dim=-1).sub_(self.scores(self.queries, self.keys).softmax(dim=-1))
         return functional.hardshrink(gradient, 1e-12)  # subnormals would slow the products that follow
 
@@ -49,7 +49,7 @@ class _Teacher:
     """One layer's queries and keys, replayed at any position that the model can meet."""
 
     def __init__(self, module: Attention, hidden: Tensor, random: torch.Generator, span: int) -> None:
-        """A query comes last in a run of `span` positions, which the pooled router sees whole or not at all."""
+        """Puts each query last in a run of `span` positions, which the pooled router sees whole or not at all."""
         self._module = module
         self._random = random
         self._span = span
@@ -61,12 +61,13 @@ class _Teacher:
         short = [long_rope.beyond] if long_rope and hidden.shape[1] <= long_rope.beyond < longest else []
         self._contexts = cycle([longest, *short])
 
-    def draw(self) -> _Batch:
-        """The text moves to a random place and splits at a random point. The sink stays at position 0.
+    def sample(self) -> _Batch:
+        """Moves the text to a random place and splits it at a random point. The sink stays at position 0.
 
-        With LongRoPE, the draws take a short context and a long one in turn.
+        With LongRoPE, the batches take a short context and a long one in turn.
         """
-        length, context = self._keys.shape[1], next(self._contexts)
+        length = self._keys.shape[1]
+        context = next(self._contexts)
         slack = context - length
         near, far = torch.randint(slack + 1, (2,), generator=self._random).sort().values
         index = torch.arange(length)
@@ -92,18 +93,19 @@ def distil_router(
     random: torch.Generator,
     progress: Progress,
 ) -> tuple[Tensors, RouterReport]:
-    """The router of each layer that has one, and the mean of their KLs."""
+    """Distils the router of each block that has one, and reports the mean of their KLs."""
     text = _with_repeats(windows.flatten(), min(settings.length, architecture.max_context) // POOL * POOL, random)
     hidden = unpack_table(tensors, "embedding", text)[None]
     router: Tensors = {}
-    kls, pooled = torch.zeros(2), settings.kind == "pooled"
+    kls = torch.zeros(2)
+    pooled = settings.kind == "pooled"
     routed = routed_blocks(architecture)
     end = architecture.blocks.index(routed[-1]) + 1 if routed else 0
     for block in progress.track(architecture.blocks[:end], "Distilling the router"):
         module = unpack_block(tensors, architecture, block)
         if isinstance(module, Attention) and block in routed:
             teacher = _Teacher(module, hidden, random, POOL if pooled else 1)
-            student = (_Pooled if pooled else _Projected)([teacher.draw() for _ in range(_SAMPLES)])
+            student = (_Pooled if pooled else _Projected)([teacher.sample() for _ in range(_SAMPLES)])
             kls += _train(student, teacher, settings.steps) / len(routed)
             router |= prefixed(f"{block.prefix}.router", {name: to_numpy(w) for name, w in student.frozen().items()})
         hidden = module(hidden)
@@ -112,7 +114,7 @@ def distil_router(
 
 
 def _with_repeats(tokens: Tensor, length: int, random: torch.Generator) -> Tensor:
-    """Text in which a quarter of the spans repeat earlier ones, so that the heads that copy have work."""
+    """Makes a text in which a quarter of the spans repeat earlier ones, so that the heads that copy have work."""
     text = tokens.repeat(ceil_div(length, len(tokens)))[:length].clone()
     span = max(length // 64, 1)
     for start in range(4 * span, length - span + 1, 4 * span):
@@ -124,21 +126,22 @@ def _with_repeats(tokens: Tensor, length: int, random: torch.Generator) -> Tenso
 class _Projected:
     """Rank-16 queries and keys. Whitened axes suit Adam's equal steps, so it learns in those."""
 
-    def __init__(self, draws: list[_Batch]) -> None:
-        keys = torch.cat([draw.keys for draw in draws], dim=1)
+    def __init__(self, batches: list[_Batch]) -> None:
+        keys = torch.cat([batch.keys for batch in batches], dim=1)
         self._centre = keys.mean(dim=1, keepdim=True)  # a softmax ignores what all keys share
         self._keys = keys - self._centre
-        query_root, self._query_whitener = _roots(torch.cat([draw.queries for draw in draws], dim=2))
+        query_root, self._query_whitener = _roots(torch.cat([batch.queries for batch in batches], dim=2))
         key_root, self._key_whitener = _roots(self._keys)
         # Between whitened queries and keys, the scores are this matrix. Its best approximation is the start.
         product = query_root @ key_root[:, None]
         _, strength, axes = torch.linalg.svd(product.flatten(1, 2), full_matrices=False)
-        basis, balance = axes[:, :RANK].mT, strength[:, None, :RANK].clamp_min(1e-12).sqrt()
+        basis = axes[:, :RANK].mT
+        balance = strength[:, None, :RANK].clamp_min(1e-12).sqrt()
         self.weights = [product @ (basis / balance)[:, None], basis * balance]
 
-    def guess(self, draw: _Batch) -> Tensor:
+    def scores(self, batch: _Batch) -> Tensor:
         query, key = self._matrices()
-        return draw.scores(draw.queries @ query, (draw.keys - self._centre) @ key)
+        return batch.scores(batch.queries @ query, (batch.keys - self._centre) @ key)
 
     def frozen(self) -> dict[str, Tensor]:
         query, key = self._matrices()
@@ -156,31 +159,31 @@ class _Projected:
 class _Pooled:
     """The mean of four keys, and a weight for each channel of each query head."""
 
-    def __init__(self, draws: list[_Batch]) -> None:
-        pools = torch.cat([self._pools(draw) for draw in draws], dim=1)
+    def __init__(self, batches: list[_Batch]) -> None:
+        pools = torch.cat([self._pools(batch) for batch in batches], dim=1)
         self._centre = pools.mean(dim=1, keepdim=True)
         self._step = _int8_step(pools - self._centre)
-        self.weights = [torch.ones_like(draws[0].queries[:, :, :1])]
+        self.weights = [torch.ones_like(batches[0].queries[:, :, :1])]
 
-    def guess(self, draw: _Batch) -> Tensor:
-        keys = (self._pools(draw) - self._centre).repeat_interleave(POOL, dim=1)
-        return draw.scores(draw.queries * self.weights[0], keys)
+    def scores(self, batch: _Batch) -> Tensor:
+        keys = (self._pools(batch) - self._centre).repeat_interleave(POOL, dim=1)
+        return batch.scores(batch.queries * self.weights[0], keys)
 
     def frozen(self) -> dict[str, Tensor]:
         query = self.weights[0][:, :, 0] * self._step * self._step.shape[-1] ** -0.5
         return {"query": query.flatten(0, 1), "key": 1 / self._step[:, 0], "bias": -(self._centre / self._step)[:, 0]}
 
     @staticmethod
-    def _pools(draw: _Batch) -> Tensor:
-        return draw.keys.view(len(draw.keys), -1, POOL, draw.keys.shape[-1]).mean(dim=2)
+    def _pools(batch: _Batch) -> Tensor:
+        return batch.keys.view(len(batch.keys), -1, POOL, batch.keys.shape[-1]).mean(dim=2)
 
 
 def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tensor:
-    """Returns the KL before and after, on draws that it did not learn from."""
-    checks = [teacher.draw() for _ in range(_SAMPLES // 2)]
+    """Returns the KL before and after, on batches that it did not learn from."""
+    held_out = [teacher.sample() for _ in range(_SAMPLES // 2)]
 
     def kl() -> Tensor:
-        return torch.stack([draw.kl(student.guess(draw)) for draw in checks]).mean()
+        return torch.stack([batch.kl(student.scores(batch)) for batch in held_out]).mean()
 
     before = kl()
     sizes = [float(weight.square().mean().sqrt()) for weight in student.weights]
@@ -193,22 +196,22 @@ def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tens
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for _ in range(steps):
         optimizer.zero_grad()
-        draw = teacher.draw()
+        batch = teacher.sample()
         with torch.enable_grad():
-            scores = student.guess(draw)
-        scores.backward(draw.kl_gradient(scores))
+            scores = student.scores(batch)
+        scores.backward(batch.kl_gradient(scores))
         optimizer.step()
         schedule.step()
     return torch.stack([before, kl()])
 
 
 def _int8_step(sketches: Tensor) -> Tensor:
-    """Each axis is scaled so that the sketches fill INT8, and the queries get the inverse."""
+    """Returns the step at which each axis of the sketches fills INT8."""
     return sketches.abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / INT8_LIMIT
 
 
 def _roots(samples: Tensor) -> tuple[Tensor, Tensor]:
-    """The square root of the samples' second moment, and its inverse."""
+    """Returns the square root of the samples' second moment, and its inverse."""
     values, vectors = torch.linalg.eigh(samples.mT @ samples / samples.shape[-2])
     root = (values.clamp_min(0) + 1e-4 * values[..., -1:] + 1e-12).sqrt()[..., None, :]
     return (vectors * root) @ vectors.mT, (vectors / root) @ vectors.mT

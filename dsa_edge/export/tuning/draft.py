@@ -1,12 +1,14 @@
-"""Training the draft layer on the tuned model's own states, and rounding it to INT4."""
+"""The draft layer in torch: its training on the tuned model's own states, and its rounding to INT4."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS, Architecture
@@ -14,22 +16,99 @@ from dsa_edge.description.blocks.attention import FREQUENCIES
 from dsa_edge.description.tensors import Array, Tensors, ceil_div, prefixed
 from dsa_edge.description.weights import pack_codes, unpack_codes
 from dsa_edge.export.compression.compress import quantize_linear
-from dsa_edge.export.compression.refit import Moments
+from dsa_edge.export.compression.gptq import Moments
 from dsa_edge.export.device import computing, half_precision, to_numpy
-from dsa_edge.export.model.block import Hook, rms_norm
-from dsa_edge.export.model.draft import DraftNetwork
+from dsa_edge.export.model.block import Hook, State, rms_norm
+from dsa_edge.export.model.blocks.attention import Attention
+from dsa_edge.export.model.blocks.mlp import Mlp
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.tuning.optimizer import Muon
+from dsa_edge.export.model.network import Layer
 from dsa_edge.export.tuning.student import Student
-from dsa_edge.export.tuning.trainer import FULL_BATCH, Schedule
+from dsa_edge.export.tuning.trainer import FULL_BATCH, Muon, Schedule
 from dsa_edge.progress import SILENT, Progress
 
-DEPTHS, DEPTH_WEIGHT = 3, 0.8  # the guesses in a row that it trains on, and what each counts beside the one before
-TEMPERATURE = 0.7  # of the model's distribution as a target. A guess holds only if it is the very token drawn
-MATRIX_RATE, VECTOR_RATE = 0.025, 0.003
+DEPTHS = 3  # draft tokens in a row that it trains on
+DEPTH_WEIGHT = 0.8  # of each, beside the one before
+TEMPERATURE = 0.7  # of the model's distribution as a target. Only the very token sampled is accepted
+MATRIX_RATE = 0.025
+VECTOR_RATE = 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
-_WARM_UP, _ROPE_BASE, _FITTING_WINDOWS = 0.02, 10_000.0, 16
-_GPU_SHARE, _CPU_BYTES = 0.35, 1e9  # of the free memory, for the states that are held at once
+_WARM_UP = 0.02
+_ROPE_BASE = 10_000.0
+_FITTING_WINDOWS = 16
+_GPU_SHARE = 0.35  # of the free memory, for the states that are held at once
+_CPU_BYTES = 1e9
+
+
+@dataclass
+class _Chains(State):
+    """Keys and values by depth. Row i of each depth belongs to one chain of draft tokens."""
+
+    depths: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
+class _ChainedAttention(Attention):
+    """Lets a chain see the first depth up to its own row, and then only its own later rows."""
+
+    def mix(self, y: Tensor, state: State | None) -> Tensor:
+        assert isinstance(state, _Chains) and self.block.window
+        queries, keys, values = self.split_heads(y)
+        depth = len(state.depths)
+        rows = torch.arange(y.shape[1], device=y.device)
+        queries, keys = (self.rotate(x, rows + depth).to(values.dtype) for x in (queries, keys))
+        group = self.block.state.group  # no fused kernel takes both a mask and grouped heads
+        state.depths.append((keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)))
+        behind = rows[:, None] - rows
+        first = (behind >= 0) & (behind + depth < self.block.window)
+        mask = torch.cat([first, (behind == 0).repeat(1, depth)], dim=1)
+        keys, values = (torch.cat(parts, dim=2) for parts in zip(*state.depths, strict=True))
+        return functional.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
+
+
+class DraftNetwork(nn.Module):
+    """Runs the draft layer. `linears` are the fusion's and the layer's; `norms` the layer's, "input" and "head"."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        frequencies: Tensor,
+        norms: dict[str, Tensor],
+        linears: dict[str, Linear],
+        head: Linear,
+    ) -> None:
+        super().__init__()
+        model = architecture.draft_model
+        attention, mlp = model.blocks
+        self.norms = {name: nn.Parameter(norm, norm.requires_grad) for name, norm in norms.items()}
+        weights = {f"{name}.norm": norm for name, norm in self.norms.items()} | {FREQUENCIES: frequencies}
+        self.layer = Layer([_ChainedAttention(attention, model, linears, weights), Mlp(mlp, model, linears, weights)])
+        self.frequencies = frequencies
+        self.linears = linears
+        self.head = head
+        self._epsilon = model.norm_epsilon
+
+    def logits(
+        self, embedded: Tensor, states: Sequence[Tensor], depths: int, hook: Hook | None = None
+    ) -> Iterator[Tensor]:
+        """Yields the logits at each depth d, as [batch, rows - depths, choices]. Row i predicts token i + d + 2.
+
+        `embedded` are a window's tokens, and `states` the model's two taps and its final state there.
+        """
+        rows = embedded.shape[1] - depths
+        fusion = self.linears["fusion"]
+        parts = [self._unit(x[:, :rows]) for x in states]
+        embedded = self._unit(embedded)
+        norm = self.norms["input"].to(parts[0].dtype)
+        layer_states = _Chains(), State()
+        for depth in range(1, depths + 1):
+            x = fusion.centre(torch.cat([embedded[:, depth : depth + rows], *parts], dim=-1) * norm)
+            hidden = self.layer(fusion.product(hook("fusion", x) if hook else x), layer_states, hook=hook)
+            yield self.head(rms_norm(hidden, self.norms["head"], self._epsilon))
+            no_tap = torch.zeros_like(parts[0])
+            parts = [no_tap, no_tap, self._unit(hidden)]
+
+    def _unit(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], eps=self._epsilon)
 
 
 class Batch(NamedTuple):
@@ -38,37 +117,33 @@ class Batch(NamedTuple):
 
 
 def commonest(own: Array, users: Array, vocabulary: int, count: int) -> Array:
-    """Of equally rare tokens the lowest are taken, which a tokenizer has learnt first."""
+    """Returns the commonest tokens. Of equally rare ones it takes the lowest, which a tokenizer learnt first."""
     shares = [np.bincount(text.ravel(), minlength=vocabulary) / max(text.size, 1) for text in (own, users)]
     ranked = np.argsort(-(1 - USERS_WEIGHT) * shares[0] - USERS_WEIGHT * shares[1], kind="stable")
     return np.sort(ranked[:count]).astype(np.int32)
 
 
 class DraftTrainer:
-    """The model's states cost more than the layer's own step, so each is used several times while it is held."""
+    """Trains the draft layer. The model's states cost more than its own step, so each is used several times."""
 
     def __init__(
         self, student: Student, architecture: Architecture, scan: Tensors, choices: Array, batch: int, seed: int
     ) -> None:
-        """`scan` has the model's head. `batch` is the number of windows that the student takes at once."""
+        """Takes the model's head from `scan`. `batch` is the number of windows that the student takes at once."""
         assert architecture.draft
-        self._student, self._architecture, self._taps, self._batch = (
-            student,
-            architecture,
-            architecture.draft.taps,
-            batch,
-        )
-        self._random, device = torch.Generator().manual_seed(seed), student.device
-        self._head, form = _cut_head(scan, architecture, choices), architecture.head_format
+        self._student = student
+        self._architecture = architecture
+        self._taps = architecture.draft.taps
+        self._batch = batch
+        self._random = torch.Generator().manual_seed(seed)
+        device = student.device
+        self._head = _cut_head(scan, architecture, choices)
+        form = architecture.head_format
         self._choices = torch.as_tensor(choices, device=device).long()
         self._exact_head = student.network.head[self._choices]
 
-        def ones(size: int) -> Tensor:
-            return torch.ones(size, device=device)
-
-        def tensor(array: Array) -> Tensor:
-            return torch.tensor(array, device=device)
-
+        tensor = partial(torch.tensor, device=device)
+        ones = partial(torch.ones, device=device)
         linears = {}
         norms = {}
         for projection in (architecture.draft_fusion, *architecture.draft_model.projections.values()):
@@ -91,10 +166,12 @@ class DraftTrainer:
 
     def train(self, windows: Array, progress: Progress) -> None:
         self._even_out(self.states(windows[:_FITTING_WINDOWS]))
-        size, passes = min(FULL_BATCH, self._batch * 2), Schedule.of(self._architecture).draft_passes
+        size = min(FULL_BATCH, self._batch * 2)
+        passes = Schedule.of(self._architecture).draft_passes
         steps = passes * ceil_div(len(windows), size)
         matrices = Muon([linear.weight for linear in self.network.linears.values()])
-        vectors, batches = torch.optim.Adam(self._vectors, betas=(0.9, 0.99)), self._batches(windows, size, passes)
+        vectors = torch.optim.Adam(self._vectors, betas=(0.9, 0.99))
+        batches = self._batches(windows, size, passes)
         for step in progress.track(range(steps), "Training the draft layer"):
             batch = next(batches)
             with torch.enable_grad(), half_precision(self._student.device):
@@ -107,19 +184,21 @@ class DraftTrainer:
             vectors.zero_grad()
 
     def acceptance(self, windows: Array) -> float:
-        """How often the first guess is the model's likeliest token."""
+        """Measures how often the first draft token is the model's likeliest."""
         hits = []
         for start in range(0, len(windows), self._batch):
             batch = self.states(windows[start : start + self._batch])
             with half_precision(self._student.device):
-                guessed = self._choices[next(self._guesses(batch, 1)).argmax(dim=-1)]
+                drafted = self._choices[next(self._logits(batch, 1)).argmax(dim=-1)]
                 likeliest = [self._student.network.logits(final[1:]).argmax(dim=-1) for final in batch.states[-1]]
-            hits.append(guessed == torch.stack(likeliest))
+            hits.append(drafted == torch.stack(likeliest))
         return float(torch.cat(hits).float().mean())
 
     def tensors(self, windows: Array) -> Tensors:
-        """As a bundle stores them. GPTQ rounds the matrices, by their inputs on the first of these windows."""
-        network, form, inputs = self.network, self._architecture.head_format, defaultdict[str, list[Tensor]](list)
+        """Returns the layer as a bundle stores it. GPTQ rounds by the inputs on the first of these windows."""
+        network = self.network
+        form = self._architecture.head_format
+        inputs = defaultdict[str, list[Tensor]](list)
 
         def keep(name: str, x: Tensor) -> Tensor:
             inputs[name] += x.float().split(1)
@@ -127,7 +206,7 @@ class DraftTrainer:
 
         batch = self.states(windows[:_FITTING_WINDOWS])
         with half_precision(self._student.device):
-            list(self._guesses(batch, 2, keep))
+            list(self._logits(batch, 2, keep))
         tensors = self._head | {FREQUENCIES: to_numpy(network.frequencies)}
         tensors["head.bias"] = to_numpy(cast(Tensor, network.head.bias))
         for name, linear in network.linears.items():
@@ -141,7 +220,7 @@ class DraftTrainer:
         return prefixed(DRAFT, tensors | norms)
 
     def states(self, windows: Array) -> Batch:
-        """The last batch is filled up, since compiled code takes one size."""
+        """Runs the model on the windows. The last batch is filled up, since compiled code takes one size."""
         tokens = torch.as_tensor(windows, device=self._student.device)
         states = self._exact_head.new_empty(DRAFT_PARTS - 1, *tokens.shape, self._architecture.hidden)
         for start in range(0, len(tokens), self._batch):
@@ -151,7 +230,8 @@ class DraftTrainer:
         return Batch(tokens, states)
 
     def _batches(self, windows: Array, size: int, passes: int) -> Iterator[Batch]:
-        device, each = self._student.device, (DRAFT_PARTS - 1) * windows.shape[1] * self._exact_head[0].nbytes
+        device = self._student.device
+        each = (DRAFT_PARTS - 1) * windows.shape[1] * self._exact_head[0].nbytes
         room = _CPU_BYTES
         if device.type == "cuda":
             torch.cuda.empty_cache()
@@ -166,21 +246,22 @@ class DraftTrainer:
             del states
 
     def _even_out(self, batch: Batch) -> None:
-        """A few channels of a residual stream dwarf the rest, so each input is scaled to the same size."""
+        """Scales each input to the same size, since a few channels of a residual stream dwarf the rest."""
         parts = self._student.network.embedding[batch.windows], *batch.states.float()
         squares = [
             rms_norm(x[:, 1:], x.new_ones(1), self._architecture.norm_epsilon).square().mean(dim=(0, 1)) for x in parts
         ]
         self.network.norms["input"].copy_((torch.cat(squares) + 1e-3).rsqrt())
 
-    def _guesses(self, batch: Batch, depths: int, hook: Hook | None = None) -> Iterator[Tensor]:
+    def _logits(self, batch: Batch, depths: int, hook: Hook | None = None) -> Iterator[Tensor]:
         embedded = self._student.network.embedding[batch.windows].to(batch.states.dtype)
-        return self.network.guesses(embedded, list(batch.states), depths, hook)
+        return self.network.logits(embedded, list(batch.states), depths, hook)
 
     def _loss(self, batch: Batch) -> Tensor:
         truth = functional.linear(self._student.network.head_inputs(batch.states[-1].float()), self._exact_head)
-        wanted, losses = (truth / TEMPERATURE).softmax(dim=-1), []
-        for depth, logits in enumerate(self._guesses(batch, DEPTHS)):
+        wanted = (truth / TEMPERATURE).softmax(dim=-1)
+        losses = []
+        for depth, logits in enumerate(self._logits(batch, DEPTHS)):
             surprise = -(wanted[:, depth + 1 :][:, : logits.shape[1]] * logits.log_softmax(dim=-1)).sum(dim=-1)
             losses.append(DEPTH_WEIGHT**depth * surprise.mean())
         return torch.stack(losses).sum()
@@ -191,8 +272,9 @@ def _stored_name(name: str) -> str:
 
 
 def _cut_head(tensors: Tensors, architecture: Architecture, choices: Array) -> Tensors:
-    """The columns of the model's scan for these tokens."""
-    form, name = architecture.head_format, architecture.head.name
+    """Returns the columns of the model's scan for these tokens."""
+    form = architecture.head_format
+    name = architecture.head.name
     codes = pack_codes(unpack_codes(tensors[f"{name}.codes"])[:, choices])
     scales = form.pack_scales(np.ascontiguousarray(form.unpack_scales(tensors, name)[:, choices]))
     vectors = {"mean": tensors[f"{name}.mean"], "bias": tensors[f"{name}.bias"][choices], "choices": choices}

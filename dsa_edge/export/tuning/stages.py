@@ -1,6 +1,7 @@
-"""The stages of tuning, in order: from a quantized model to a tuned one with a new ladder."""
+"""The stages of tuning, in order, and the verdict: on held-out text `dense` must hold, and `adaptive` must gain."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,19 +17,16 @@ from dsa_edge.export.device import computing
 from dsa_edge.export.journal import Journal, discard_journal
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.simulation import Simulation
-from dsa_edge.export.quantized import Quantized
+from dsa_edge.export.model.packed import Simulation, Trainable
+from dsa_edge.export.output import Quantized
 from dsa_edge.export.recipe import MAX_TUNING_TOKENS, Recipe
 from dsa_edge.export.source.origin import open_source
-from dsa_edge.export.sparsity.formats import head_threshold
-from dsa_edge.export.sparsity.ladder import measure_rungs
+from dsa_edge.export.sparsity.ladder import head_threshold, measure_rungs
 from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus, read_tuning_text
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
-from dsa_edge.export.tuning.verdict import Verdict, refuse_harm
-from dsa_edge.export.vision.chats import PICTURES, encode_pictures, write_chats
-from dsa_edge.export.vision.pictures import Pictures
+from dsa_edge.export.vision.chats import PICTURES, Pictures, encode_pictures, write_chats
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -36,10 +34,15 @@ NO_BYPASS = (
     "A model with bypass gates cannot be tuned, since they were fitted to its untuned blocks. "
     "Export it with a recipe that has `bypass: {use: never}`."
 )
-_SLOW_ON_A_CPU, _WORTH_COMPILING = 200_000, 500_000  # tokens
+_SLOW_ON_A_CPU = 200_000  # tokens
+_WORTH_COMPILING = 500_000
 _LADDER_WINDOWS = 2  # of each kind of text
-_PICTURED_SHARE, _MOST_PICTURES = 0.2, 256  # of the windows, for a vision-language model
+_MULTIMODAL_SHARE = 0.2  # of the windows, for a vision-language model
+_MOST_PICTURES = 256
 _FITTING_WINDOWS = 8  # for the head's thresholds and the router
+TOLERANCE = 0.003  # of KL, on each kind of text
+SHARES_KEPT = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+_CHANGE_DENSE: tuple[Trainable, ...] = ("scales", "bias", "norm")  # means and saliencies matter only to the gate
 
 
 @dataclass(frozen=True)
@@ -57,26 +60,27 @@ class TuningRequest:
 
 
 def discard_tuning(output: Path) -> None:
-    """Tuning has a journal of its own, so that it outlasts an export to the same place."""
+    """Deletes tuning's journal, which is its own so that it outlasts an export to the same place."""
     discard_journal(output / "tuning")
 
 
 def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progress: Progress) -> Quantized:
-    """The result has tuned tensors, a new ladder, a new draft layer, and windows of the text that it was tuned on."""
-    facts, architecture = model.provenance, model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
-    old_draft = facts.architecture.draft_tensors()
+    """Returns the tuned model, with a new ladder, a new draft layer, and windows of the text it was tuned on."""
+    provenance = model.provenance
+    architecture = model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
+    old_draft = provenance.architecture.draft_tensors()
     model = replace(model, tensors={name: array for name, array in model.tensors.items() if name not in old_draft})
-    if facts.bypass:
+    if provenance.bypass:
         raise DsaEdgeError(NO_BYPASS)
     window = min(recipe.calibration.window, architecture.max_context)
-    tokenizer = Tokenizer(model.text, facts.template_tokens)
+    tokenizer = Tokenizer(model.text, provenance.template_tokens)
     schedule = Schedule.of(architecture)
     count = ceil_div(request.tokens or recipe.tuning.tokens or schedule.tokens, window)
     count -= count % schedule.batch_for(count)
     text = read_tuning_text(request.text, tokenizer, window, count) if request.text else None
-    corpus = Corpus(tokenizer, facts.stop_tokens, text, window, recipe.seed)
+    corpus = Corpus(tokenizer, provenance.stop_tokens, text, window, recipe.seed)
     for_draft = round(count * schedule.draft_text) if architecture.draft else 0
-    shown = int(count * _PICTURED_SHARE) if architecture.vision else 0  # of the windows
+    shown = int(count * _MULTIMODAL_SHARE) if architecture.vision else 0  # of the windows
     pictures = Pictures.for_model(architecture, request.images, min(shown + 1, _MOST_PICTURES), progress)
     if not torch.cuda.is_available() and count * window > _SLOW_ON_A_CPU:
         progress.note(f"Without a GPU, {count * window:,} tokens take hours or days. Consider a smaller --tokens.")
@@ -99,10 +103,11 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
             embeddings = encode_pictures(pictures, model.tensors, architecture, recipe.seed, progress)
     with computing(SILENT, by_default=False):
         texts = journal.once("text", partial(corpus.windows, teacher, count - shown, progress, for_draft))
-        more, mixed = texts.pop(DRAFTING), dict(texts)
+        more = texts.pop(DRAFTING)
+        mixed = dict(texts)
         if embeddings is not None:
             held = len(texts["prose"])
-            write = partial(write_chats, teacher, tokenizer, facts.stop_tokens, embeddings, (shown + held, window))
+            write = partial(write_chats, teacher, tokenizer, provenance.stop_tokens, embeddings, (shown + held, window))
             chats = journal.once(PICTURES, lambda: {PICTURES: write(recipe.seed, progress)})[PICTURES]
             together = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], chats[held:]]))
             mixed |= {TRAINING: together, PICTURES: chats[:held]}
@@ -111,12 +116,16 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         refuse_harm(trained.comparisons, judged_rates, recipe.kl_limit(request.max_kl))
         student.drop_teacher()
         del teacher
-        draft, acceptance = Tensors(), None
+        draft = Tensors()
+        acceptance = None
         if architecture.draft:
             own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
             choices = commonest(own, corpus.users_tokens, architecture.vocabulary, architecture.draft.vocabulary)
             trainer = DraftTrainer(student, architecture, trained.tensors, choices, batch, recipe.seed)
-            draft, acceptance = _train_draft(trainer, own, texts.get(CHATS, texts["prose"]), progress)
+            trainer.train(own, progress)
+            acceptance = trainer.acceptance(texts.get(CHATS, texts["prose"]))
+            progress.note(f"On held-out text, {acceptance:.0%} of the draft layer's first tokens are the likeliest.")
+            draft = trainer.tensors(own)
             del trainer
     del student
     windows = texts.pop(TRAINING)[:_FITTING_WINDOWS]
@@ -137,7 +146,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         draft_acceptance=acceptance,
     )
     changes = {"ladder": ladder, "tuning": record, "source": origin, "architecture": architecture}
-    return Quantized(facts.model_copy(update=changes), trained.tensors | draft, model.text, windows)
+    return Quantized(provenance.model_copy(update=changes), trained.tensors | draft, model.text, windows)
 
 
 class _Trained(NamedTuple):
@@ -158,8 +167,10 @@ def _train(
     progress: Progress,
 ) -> tuple[_Trained, Student, int]:
     """Returns the tuned model too, with the number of windows that it takes at once."""
-    facts, architecture, windows = model.provenance, model.provenance.architecture, texts[TRAINING]
-    untuned_rate = (facts.tuning and facts.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
+    provenance = model.provenance
+    architecture = model.provenance.architecture
+    windows = texts[TRAINING]
+    untuned_rate = (provenance.tuning and provenance.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
     recipe = recipe.once_tuned()
     # Compiling takes about a minute for each size of layer, and pays only in a long run on a GPU.
     compiled = teacher.head.is_cuda and len(set(architecture.neurons)) == 1 and windows.size >= _WORTH_COMPILING
@@ -167,8 +178,9 @@ def _train(
     student = Student(model.tensors, architecture, teacher, compiled)
     if embeddings is not None:
         student.show(embeddings)
-    trainer = Trainer(student, windows, rates, [_guess(facts, rate) for rate in rates])
-    held_out, judged = {kind: texts[kind] for kind in texts if kind != TRAINING}, recipe.modes[DEFAULT_MODE].rate
+    trainer = Trainer(student, windows, rates, [_first_threshold(provenance, rate) for rate in rates])
+    held_out = {kind: texts[kind] for kind in texts if kind != TRAINING}
+    judged = recipe.modes[DEFAULT_MODE].rate
     verdict = Verdict(trainer, held_out, judged, untuned_rate, recipe.modes[TUNED_DEFAULT_MODE].rate, progress)
     trainer.train(journal, progress)
     share_kept = verdict.protect_dense()
@@ -176,13 +188,6 @@ def _train(
     thresholds = {rate: trainer.threshold_for(rate) for rate in ladder}
     verdicts = verdict.compare(thresholds), verdict.default_rate(thresholds)
     return _Trained(student.network.tensors(), thresholds, share_kept, *verdicts), student, trainer.batch
-
-
-def _train_draft(trainer: DraftTrainer, windows: Array, held_out: Array, progress: Progress) -> tuple[Tensors, float]:
-    trainer.train(windows, progress)
-    acceptance = trainer.acceptance(held_out)
-    progress.note(f"On held-out text, the draft layer guesses the likeliest next token {acceptance:.0%} of the time.")
-    return trainer.tensors(windows), acceptance
 
 
 def _head_thresholds(
@@ -194,11 +199,105 @@ def _head_thresholds(
 
 
 def _digest(tensors: Tensors) -> str:
-    """The biases are fitted last, so they differ between any two exports that differ."""
+    """Hashes the biases, which are fitted last, and so differ between any two exports that differ."""
     return hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors) if ".bias" in name)).hexdigest()
 
 
-def _guess(facts: Provenance, rate: float) -> float:
-    """A threshold from the ladder that the model came with."""
-    rungs = facts.ladder[::-1]
+def _first_threshold(provenance: Provenance, rate: float) -> float:
+    """Interpolates a threshold from the ladder that the model came with."""
+    rungs = provenance.ladder[::-1]
     return float(np.interp(rate, [rung.rate for rung in rungs], [rung.threshold for rung in rungs]))
+
+
+def refuse_harm(comparisons: list[Comparison], rates: Collection[float], max_kl: float | None) -> None:
+    """Refuses a tuning that made any kind of text worse at one of `rates`, unless its KL is within a stated limit."""
+    for found in comparisons:
+        if found.rate in rates and not found.after <= max(found.before + TOLERANCE, max_kl or 0):
+            where = "dense" if found.rate == 1 else f"the rate {found.rate}"
+            raise DsaEdgeError(
+                f"Nothing was written, since tuning made {where} worse: on held-out text ({found.text}), its KL went "
+                f"from {found.before:.3f} to {found.after:.3f}. Give more --tokens, or use the model untuned. To "
+                "accept the loss, run this again with a --max-kl above that. It resumes from the end of the training."
+            )
+
+
+class Verdict:
+    """Measures the model before training, when it is made, and again afterwards.
+
+    `tuned_rate` and `untuned_rate` are those of `adaptive`, and `usual_rate` is that of the tuned default mode.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        held_out: Tensors,
+        tuned_rate: float,
+        untuned_rate: float,
+        usual_rate: float,
+        progress: Progress,
+    ) -> None:
+        self._trainer = trainer
+        self._held_out = held_out
+        self._progress = progress
+        self._tuned_rate = tuned_rate
+        self._untuned_rate = untuned_rate
+        self._usual_rate = usual_rate
+        self._starts = {kind: trainer.optimizers[kind].values.to("cpu", copy=True) for kind in _CHANGE_DENSE}
+        self._before = self._kls_by_rate({})
+
+    def protect_dense(self) -> float:
+        """Takes back a tenth of the change at a time, while `dense` is worse on any kind of text. Returns the rest.
+
+        The first tenths are cheap: near its best, the gated model's loss is flat.
+        """
+        kept = 1.0
+        for share in SHARES_KEPT:
+            for kind, start in self._starts.items():
+                values = self._trainer.optimizers[kind].values
+                values.lerp_(start.to(values.device), 1 - share / kept)
+            kept = share
+            if all(kl <= self._before[1.0][kind] + TOLERANCE for kind, kl in self._kls(1.0, 0.0).items()):
+                break
+        if kept < 1:
+            self._progress.note(f"To protect dense, {kept:.0%} of the change to the weights is kept.")
+        return kept
+
+    def compare(self, ladder: dict[float, float]) -> list[Comparison]:
+        """Compares the KL before and after, by text and rate. Refuses a model that is no better at the tuned rate."""
+        after = self._kls_by_rate(ladder)
+        rate = self._tuned_rate
+        old, new = (sum(kls[rate].values()) / len(self._held_out) for kls in (self._before, after))
+        if not new < old:
+            raise DsaEdgeError(
+                f"Nothing was written, since tuning did not help: on held-out text, the KL at the rate {rate} went "
+                f"from {old:.3f} to {new:.3f}. Give more --tokens, or use the model untuned."
+            )
+        return [
+            Comparison(text=kind, rate=at, before=self._before[at][kind], after=kl)
+            for at, kls in after.items()
+            for kind, kl in kls.items()
+        ]
+
+    def default_rate(self, ladder: dict[float, float]) -> float:
+        """Finds the lowest rung, from the tuned rate up, where held-out chats are no worse than in the untuned mode."""
+        if CHATS not in self._held_out:
+            return self._tuned_rate
+        chats = self._held_out[CHATS]
+        usual = self._before[self._untuned_rate][CHATS]
+        rungs = sorted(rate for rate in ladder if rate >= self._tuned_rate)
+        enough = (r for r in rungs if r >= self._untuned_rate or self._trainer.kl(chats, ladder[r]) <= usual)
+        rate = next(enough)
+        if rate > self._tuned_rate:
+            self._progress.note(
+                f"The mode adaptive gets the rate {rate}: at {self._tuned_rate}, held-out chats are further from the "
+                f"source than they were at {self._untuned_rate}. --rate {self._tuned_rate} takes that trade."
+            )
+        return rate
+
+    def _kls_by_rate(self, ladder: dict[float, float]) -> dict[float, dict[str, float]]:
+        rates = dict.fromkeys((1.0, self._usual_rate, self._untuned_rate, self._tuned_rate))
+        return {rate: self._kls(rate, ladder.get(rate) or self._trainer.threshold_for(rate)) for rate in rates}
+
+    def _kls(self, rate: float, threshold: float) -> dict[str, float]:
+        kinds = self._progress.track(sorted(self._held_out), f"Scoring the rate {rate}")
+        return {kind: self._trainer.kl(self._held_out[kind], threshold) for kind in kinds}

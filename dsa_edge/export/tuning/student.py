@@ -21,15 +21,14 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Scores(NamedTuple):
-    """One of each for each window."""
-
     kl: Tensor
     rate: Tensor
 
 
 def as_teacher(source: Network) -> Network:
-    """The source with all its layers in memory, and its matrices in the type of the products."""
-    dtype, layers = product_type(source.head.device), []
+    """Loads all the source's layers, with its matrices in the type of the products."""
+    dtype = product_type(source.head.device)
+    layers = []
     for layer in source.layers:
         for linear in layer.linears.values():
             linear.to(dtype)
@@ -38,32 +37,33 @@ def as_teacher(source: Network) -> Network:
 
 
 class Student:
-    """Only each layer's input is kept for the backward pass, which runs the layer again.
+    """The packed model in training. It keeps only each layer's input, and runs the layer again for its gradient.
 
     It trains with an exact cache and the head's INT8 rows, since the cache's rounding and the scan only add noise.
     """
 
     def __init__(self, tensors: Tensors, architecture: Architecture, teacher: Network, compiled: bool = False) -> None:
-        self.device, self._teacher = teacher.head.device, teacher
+        self.device = teacher.head.device
+        self._teacher = teacher
         with torch.device(self.device):
             self.network = PackedNetwork(tensors, architecture.with_options(cache_type="float16"))
             self.parameters = self.network.unfreeze()
         self.network.head = self.network.head.to(teacher.head.dtype)
-        self._layers, self._source_layers = _alike(self.network), _alike(teacher)
-        self._weights, self._compiled = architecture.layer_weights, compiled
-        self._gated, self._plain, self._kl = (
-            _fused(_gated, compiled),
-            _fused(_plain, compiled),
-            _fused(_kl, compiled),
-        )
+        self._layers = _alike(self.network)
+        self._source_layers = _alike(teacher)
+        self._weights = architecture.layer_weights
+        self._compiled = compiled
+        self._gated = _fused(_gated, compiled)
+        self._plain = _fused(Layer.forward, compiled)
+        self._kl = _fused(_kl, compiled)
 
     def show(self, embeddings: Array) -> None:
-        """A token past the vocabulary is then one of these pictures' rows, which are neither gated nor scored."""
+        """Makes tokens past the vocabulary stand for these pictures' rows, which are neither gated nor scored."""
         self.network.embedding = with_rows(self.network.embedding, embeddings)
         self._teacher.embedding = with_rows(self._teacher.embedding, embeddings)
 
     def rates(self, windows: Tensor, thresholds: Tensor) -> Tensor:
-        """[batch, rows] tokens, each window gated at its own of the [batch] thresholds."""
+        """Returns the rate of each window, gated at its own threshold."""
         return self._forward(windows, thresholds)[1]
 
     def drop_teacher(self) -> None:
@@ -71,7 +71,7 @@ class Student:
         del self._teacher, self._source_layers
 
     def dense_states(self, windows: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        """The outputs of these layers."""
+        """Returns the outputs of these layers."""
         outputs = self._forward(windows, torch.zeros(len(windows), device=self.device))[0][1:]
         return [outputs[index].detach() for index in layers]
 
@@ -83,21 +83,27 @@ class Student:
         """Adds the gradient of sum(weights * KL + prices * rate) to the parameters', and returns the thresholds'."""
         thresholds = _leaf(thresholds)
         states, rates = self._forward(windows, thresholds)
-        kl = self._head(windows, final := states.pop(), weights)
-        gradient, text = final.grad, self._text(windows)
+        final = states.pop()
+        kl = self._head(windows, final, weights)
+        gradient = final.grad
+        text = self._text(windows)
         rows = windows.shape[1] - 1
         per_weight = (prices / (self._weights * rows))[:, None].repeat(1, rows)
-        per_weight = per_weight if text is None else per_weight * _emphasis(text[:, 1:])
+        if text is not None:
+            per_weight *= _emphasis(text[:, 1:])
         for layer in reversed(self._layers):
+            hidden = states.pop()
             with torch.enable_grad(), half_precision(self.device):
-                outputs = self._gated(layer, hidden := states.pop(), thresholds, text)
+                outputs = self._gated(layer, hidden, thresholds, text)
             torch.autograd.backward(outputs, [cast(Tensor, gradient), per_weight])
             gradient = hidden.grad
         return Scores(kl, rates), cast(Tensor, thresholds.grad)
 
     def _forward(self, windows: Tensor, thresholds: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Compiled code runs with gradients on, though it keeps no graph, so that both passes can share it."""
-        states, read, text = [_leaf(self.network.embedding[windows])], [], self._text(windows)
+        """Runs the layers. Compiled code has gradients on, but keeps no graph, so that both passes can share it."""
+        states = [_leaf(self.network.embedding[windows])]
+        read = []
+        text = self._text(windows)
         thresholds = thresholds.detach().requires_grad_(self._compiled)
         with torch.set_grad_enabled(self._compiled), half_precision(self.device):
             for layer in self._layers:
@@ -107,23 +113,27 @@ class Student:
         return states, _mean(torch.stack(read).sum(dim=0), None if text is None else text[:, 1:]) / self._weights
 
     def _text(self, windows: Tensor) -> Tensor | None:
-        """Which rows are not an image's. A text model has no need of that."""
+        """Marks the rows that are not an image's, unless the model reads text only."""
         return windows < self.network.architecture.vocabulary if self.network.architecture.vision else None
 
     def _head(self, windows: Tensor, final: Tensor, weights: Tensor | None) -> Tensor:
-        """Each window's KL, a few windows at a time. With `weights`, it leaves the gradient in `final`."""
+        """Computes each window's KL, a few at a time. With `weights`, it leaves the gradient in `final`."""
         with torch.no_grad(), half_precision(self.device):
             truth = self._teacher.embedding[windows]
             for layer in self._source_layers:
                 truth = self._plain(layer, truth)
             truth = self._teacher.head_inputs(truth)
         fitting = max(1, _LOGITS // (windows.shape[1] * self.network.architecture.vocabulary))
-        size, kls, gradients = 1 << (fitting.bit_length() - 1), [], list[Tensor]()
+        size = 1 << (fitting.bit_length() - 1)
+        kls = []
+        gradients = list[Tensor]()
         for some in (slice(start, start + size) for start in range(0, len(windows), size)):
+            hidden = _leaf(final[some])
             with torch.enable_grad(), half_precision(self.device):
-                ours = self.network.head_inputs(hidden := _leaf(final[some]))
+                ours = self.network.head_inputs(hidden)
                 kl = self._kl(ours, self.network.head, truth[some], self._teacher.head, self._text(windows[some]))
-            gradients += [] if weights is None else torch.autograd.grad(kl, hidden, weights[some])
+            if weights is not None:
+                gradients += torch.autograd.grad(kl, hidden, weights[some])
             kls.append(kl.detach())
             del kl
         final.grad = torch.cat(gradients) if gradients else None
@@ -136,13 +146,9 @@ class _RowGate(Gate):
 
 
 def _gated(layer: Layer, hidden: Tensor, thresholds: Tensor, text: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The layer's output, and the weights that each row from 1 on has read."""
+    """Returns the layer's output, and the weights that each row from 1 on has read."""
     gate = _RowGate(thresholds[:, None, None] if text is None else thresholds[:, None, None] * text[:, 1:, None])
     return layer.forward(hidden, gate=gate), cast(Tensor, gate.read)
-
-
-def _plain(layer: Layer, hidden: Tensor) -> Tensor:
-    return layer.forward(hidden)
 
 
 def _kl(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, text: Tensor | None = None) -> Tensor:
@@ -152,7 +158,7 @@ def _kl(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, text
 
 
 def _emphasis(text: Tensor) -> Tensor:
-    """Factors that make a mean over all the rows one over the rows of text."""
+    """Returns factors that make a mean over all the rows one over the rows of text."""
     return text / text.float().mean(dim=1, keepdim=True).clamp_min(1e-9)
 
 
@@ -173,7 +179,7 @@ def _alike(network: Network) -> list[Layer]:
 
 
 def _fused(function: Function, compiled: bool) -> Function:
-    """Where torch cannot compile, as without a C compiler, it warns and runs the function as it is."""
+    """Compiles a function. Where torch cannot, as without a C compiler, it warns and runs the function as it is."""
     if not compiled:
         return function
     return cast(Function, torch._dynamo.config.patch(suppress_errors=True)(torch.compile(function, dynamic=False)))

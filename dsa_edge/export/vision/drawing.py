@@ -21,7 +21,7 @@ def _colour(random: np.random.Generator, least: int = 0, most: int = 255) -> tup
 
 
 def _texture(random: np.random.Generator) -> Image.Image:
-    """Noise whose power falls with its frequency, as a photograph's does, with a few edges across it."""
+    """Draws noise whose power falls with its frequency, as a photograph's does, with a few edges across it."""
     frequencies = np.hypot(np.fft.fftfreq(_SIDE)[:, None], np.fft.rfftfreq(_SIDE)) + 1 / _SIDE
     spectra = np.fft.rfft2(random.standard_normal((3, _SIDE, _SIDE))) * frequencies ** -random.uniform(1, 2)
     fields = np.fft.irfft2(spectra)
@@ -34,14 +34,18 @@ def _texture(random: np.random.Generator) -> Image.Image:
 
 def _shapes(pen: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
     for _ in range(random.integers(1, 7)):
-        (x, y), radius = random.integers(_SIDE, size=2).tolist(), int(random.integers(15, 130))
-        corners, turn = int(random.choice([3, 4, 4, 6, 60])), float(random.uniform(0, 360))
+        (x, y) = random.integers(_SIDE, size=2).tolist()
+        radius = int(random.integers(15, 130))
+        corners = int(random.choice([3, 4, 4, 6, 60]))
+        turn = float(random.uniform(0, 360))
         pen.regular_polygon((x, y, radius), corners, turn, _colour(random), _colour(random), int(random.integers(4)))
 
 
 def _chart(pen: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
-    values, colour = random.integers(5, 100, random.integers(3, 9)).tolist(), _colour(random, 0, 200)
-    step, floor = (_SIDE - 80) // len(values), _SIDE - 50
+    values = random.integers(5, 100, random.integers(3, 9)).tolist()
+    colour = _colour(random, 0, 200)
+    step = (_SIDE - 80) // len(values)
+    floor = _SIDE - 50
     for index, value in enumerate(values):
         left = 50 + index * step
         pen.rectangle((left, floor - 3 * value, left + 0.7 * step, floor), colour)
@@ -50,9 +54,12 @@ def _chart(pen: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
 
 
 def _writing(pen: ImageDraw.ImageDraw, random: np.random.Generator) -> None:
-    words, size = read_text(RECIPES / "calibration.txt").split(), int(random.choice([16, 22, 32, 56]))
-    start, across = int(random.integers(len(words) - 120)), max(1, 130 // size)
+    words = read_text(RECIPES / "calibration.txt").split()
+    size = int(random.choice([16, 22, 32, 56]))
+    start = int(random.integers(len(words) - 120))
+    across = max(1, 130 // size)
     lines = [" ".join(words[start + across * line :][:across]) for line in range(random.integers(1, 300 // size))]
-    place, text = tuple(random.integers(10, 150, 2).tolist()), "\n".join(lines)
+    place = tuple(random.integers(10, 150, 2).tolist())
+    text = "\n".join(lines)
     pen.rectangle(pen.textbbox(place, text, font_size=size), _colour(random, 190))
     pen.text(place, text, _colour(random, 0, 90), font_size=size)

@@ -1,0 +1,121 @@
+"""How much the model's predictions depend on each input and each neuron, and the pruning that follows from it."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dsa_edge.description.tensors import Array, Tensors
+from dsa_edge.description.weights import GROUP
+from dsa_edge.export.device import to_numpy
+from dsa_edge.export.model.block import BlockModule
+from dsa_edge.export.model.blocks.mlp import Mlp
+from dsa_edge.export.model.linear import Linear
+from dsa_edge.export.model.network import Layer, Network
+from dsa_edge.export.source.calibration import sample
+from dsa_edge.progress import Progress
+
+_SINK_SHARE = 0.1
+_LEARNING_RATE = 0.004  # of the weights' spread
+
+
+def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generator, progress: Progress) -> Tensors:
+    """Takes gradients of the log-probability of tokens that the model itself samples, one layer at a time.
+
+    A projection's name has the mean squared gradient at each of its inputs, and `layers.N.neurons` the scores for
+    pruning. Position 0 is left out, being never gated.
+    """
+    states = [list(network.embedding[windows].split(1))]
+    for layer in progress.track(network.layers, "Calibrating"):
+        states.append([layer(hidden) for hidden in states[-1]])
+    gradients = [_head_gradient(network, hidden, random) for hidden in states.pop()]
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+    for index in progress.track(range(len(network.layers))[::-1], "Ranking weights by gradient"):
+        layer = network.layers[index]
+        for window, hidden in enumerate(states.pop()):
+            gradients[window], scores = _backward(layer, hidden, gradients[window])
+            for name, score in scores.items():
+                sums[name] = sums[name] + score / len(windows)
+    return {name: to_numpy(total) for name, total in sums.items()}
+
+
+def _head_gradient(network: Network, hidden: Tensor, random: torch.Generator) -> Tensor:
+    with torch.enable_grad():
+        logits = network.logits(hidden.requires_grad_()[0])
+        loss = functional.cross_entropy(logits, sample(logits.detach(), random)[:, 0], reduction="sum")
+        return torch.autograd.grad(loss, hidden)[0]
+
+
+def _backward(layer: Layer, hidden: Tensor, upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the gradient at the layer's input, and its scores on this window."""
+    inputs: dict[str, Tensor] = {}
+    with torch.enable_grad():
+        output = layer(hidden.requires_grad_(), hook=inputs.setdefault)
+        onward, *found = torch.autograd.grad(output, [hidden, *inputs.values()], upstream)
+    gradients = dict(zip(inputs, found, strict=True))
+    scores: dict[str, Tensor] = {}
+    for module in layer.blocks:
+        prefix = module.block.prefix
+        scores |= {f"{prefix}.{name}": gradients[name][0, 1:].square().mean(dim=0) for name in module.linears}
+        if isinstance(module, Mlp):
+            down = module.linears["down"].weight
+            scores[f"{prefix}.neurons"] = neuron_scores(inputs["down"][0], gradients["down"][0], down)
+    return onward, scores
+
+
+def saliency(weight: Tensor, squared_gradients: Tensor) -> Tensor:
+    """Returns what skipping an input costs per unit of its value and per weight saved, comparable across layers."""
+    columns = weight.square().sum(dim=0)
+    return (columns / columns.sum().clamp_min(1e-30) * squared_gradients.sum() / len(weight)).sqrt()
+
+
+def neuron_scores(neurons: Tensor, gradients: Tensor, down: Tensor) -> Tensor:
+    """Returns Fisher scores from [rows, neurons] values and gradients: what replacing each by its mean would cost.
+
+    The few neurons behind a huge output at position 0 score infinity. It saturates later norms, so gradients miss them.
+    """
+    fisher = ((neurons[1:] - neurons[1:].mean(dim=0)) * gradients[1:]).square().mean(dim=0)
+    sizes = functional.linear(neurons[:32], down).norm(dim=-1)
+    sinks = (neurons[0].abs() * down.norm(dim=0) > _SINK_SHARE * sizes[0]) & (sizes[0] > 5 * sizes[1:].median())
+    return fisher.masked_fill(sinks, torch.inf)
+
+
+def choose_neurons(scores: list[Array], groups: int) -> list[Tensor]:
+    """Returns the indices that each block keeps, in order. Blocks compete for the groups by Fisher score."""
+    ranked = [torch.tensor(block).sort(descending=True, stable=True) for block in scores]
+    worth = [block.values.view(-1, GROUP).sum(dim=1)[1:] for block in ranked]  # beyond each block's first group
+    owners = torch.cat([torch.full_like(values, index, dtype=torch.long) for index, values in enumerate(worth)])
+    winners = torch.cat(worth).argsort(descending=True, stable=True)[: groups - len(scores)]
+    counts = 1 + owners[winners].bincount(minlength=len(scores))
+    return [block.indices[: GROUP * int(count)].sort().values for block, count in zip(ranked, counts, strict=True)]
+
+
+def recover(
+    module: BlockModule,
+    linears: list[Linear],
+    inputs: list[Tensor],
+    held: list[Tensor],
+    wanted: list[Tensor],
+    steps: int,
+) -> list[Linear]:
+    """Trains a pruned block's two `linears` to add to the residual stream what the source's block did.
+
+    By window, `inputs` are the first one's, `held` is the stream before the block, and `wanted` the source's after it.
+    """
+    trained = [Linear(old.weight.clone().requires_grad_(), old.mean, old.bias) for old in linears]
+    gate_up, down = trained
+    groups = [{"params": [new.weight], "lr": _LEARNING_RATE * float(new.weight.detach().std())} for new in trained]
+    optimizer = torch.optim.Adam(groups)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for step in range(steps):
+        at = step % len(inputs)
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            y = down(module.mix(gate_up(inputs[at]), None))
+            error = module.join(module.projections[-1], held[at], y) - wanted[at]
+            # Relative to each row's size, as the next norm will see it. Position 0 would drown the rest.
+            (error.square().sum(dim=-1) / wanted[at].square().sum(dim=-1)).mean().backward()
+        optimizer.step()
+        schedule.step()
+    return [Linear(new.weight.detach(), new.mean, new.bias) for new in trained]
