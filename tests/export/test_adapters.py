@@ -24,10 +24,10 @@ def add(folder, names):
 
 @pytest.fixture(params=["export", "reference"])
 def read(request, checkpoint):
-    shape = open_checkpoint(str(checkpoint)).architecture
+    architecture = open_checkpoint(str(checkpoint)).architecture
     if request.param == "export":
         return lambda model: open_checkpoint(str(model)).load()
-    return lambda model: Reference(Source(model=str(model), revision=None), shape)
+    return lambda model: Reference(Source(model=str(model), revision=None), architecture)
 
 
 @pytest.mark.parametrize("name", ["adapter_model.bin", "adapters.safetensors", "pytorch_lora_weights.safetensors"])
@@ -82,7 +82,7 @@ def test_gguf_is_refused_with_what_to_bring(read, tmp_path, hub, model, config):
 
 def test_a_gguf_beside_the_checkpoint_does_no_harm(checkpoint_copy):
     (checkpoint_copy / "q4.gguf").write_bytes(b"GGUF")
-    assert open_checkpoint(str(checkpoint_copy)).load().shape.layers == 2
+    assert open_checkpoint(str(checkpoint_copy)).load().architecture.layers == 2
 
 
 @pytest.mark.parametrize(

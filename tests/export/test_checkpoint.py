@@ -89,11 +89,11 @@ def test_the_template_and_every_stop_token_are_found(checkpoint_copy):
     assert (opened.text.template, opened.stop_tokens) == ("newer", [3, 256, 257])
 
 
-@pytest.mark.parametrize(("window", "windows"), [(128, {0: 128, 1: 128}), (640, {}), (None, {})])
-def test_a_window_slides_unless_it_holds_the_whole_context(checkpoint_copy, window, windows):
+@pytest.mark.parametrize(("window", "sliding"), [(128, 128), (640, None), (None, None)])
+def test_a_window_slides_unless_it_holds_the_whole_context(checkpoint_copy, window, sliding):
     edit_json(checkpoint_copy / "config.json", model_type="mistral", sliding_window=window)
-    shape = open_checkpoint(str(checkpoint_copy)).architecture
-    assert (shape.windows, shape.max_context) == (windows, 640)
+    architecture = open_checkpoint(str(checkpoint_copy)).architecture
+    assert [block.window for block in architecture.blocks[::2]] == [sliding] * 2 and architecture.max_context == 640
 
 
 def with_tokens(folder, *special):

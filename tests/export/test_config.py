@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from dsa_edge.ops.limits import why_no_kernels
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.description.cache import CacheLayout
 from dsa_edge.export import pipeline
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from tests.support.tiny import Listening, edit_json, save_checkpoint
@@ -94,7 +94,9 @@ def test_the_keys_of_real_checkpoints_are_all_known(checkpoint_copy, model):
 def test_rope_settings_in_two_places_are_read_as_transformers_reads_them(checkpoint_copy, changes):
     edit_json(checkpoint_copy / "config.json", **changes)
     expected = transformers.AutoModelForCausalLM.from_pretrained(checkpoint_copy).model.rotary_emb.inv_freq
-    torch.testing.assert_close(open_checkpoint(str(checkpoint_copy)).load().layers[0].frequencies, expected)
+    torch.testing.assert_close(
+        open_checkpoint(str(checkpoint_copy)).load().layers[0].blocks[0].weights["rope.frequencies"], expected
+    )
 
 
 def test_a_rope_base_that_would_be_lost_is_refused(checkpoint_copy):
@@ -103,6 +105,9 @@ def test_a_rope_base_that_would_be_lost_is_refused(checkpoint_copy):
 
 
 def test_the_kernels_limits():
+    def why_no_kernels(*sizes):
+        return CacheLayout(*sizes).why_no_kernels()
+
     assert why_no_kernels(32, 2, 256) is None
     assert "has 17 of size 128" in why_no_kernels(34, 2, 128) and "has 1 of size 272" in why_no_kernels(2, 2, 272)
 
@@ -115,4 +120,4 @@ def test_sizes_that_the_kernels_refuse_are_said_first_and_still_export(tmp_path,
         done = step(str(tmp_path / source), tmp_path / output, quick_recipe, progress=(progress := Listening()))
         first = next(event for event in progress.events if not event.startswith("Computing on"))
         assert "--backend onnxruntime" in first and f"has {heads} of size {size}" in first
-        assert done.architecture.head_size == size
+        assert done.architecture.blocks[0].head_size == size

@@ -13,19 +13,22 @@ from dsa_edge.description.weights import WeightFormat, pack_codes, unpack_codes
 from dsa_edge.export import pipeline
 from dsa_edge.export.compression.gptq import gptq
 from dsa_edge.export.model.packed import PackedNetwork
-from dsa_edge.export.quantized import Quantized
+from dsa_edge.export.output import Quantized
 from tests.support.tiny import save_checkpoint
 
 INT8 = WeightFormat(scale_type="int8")
 
 
 def described(tensors):
-    """The names, types and shapes, but for the filler that a graph of formats 1 and 2 holds."""
-    return {name: (a.dtype.name, a.shape) for name, a in tensors.items() if name != "attention.no_head_norms"}
+    return {name: (a.dtype.name, a.shape) for name, a in tensors.items()}
 
 
-def without_router(shape):
-    return {name: spec for name, spec in shape.tensors().items() if ".router." not in name}
+def specs(architecture):
+    return {name: spec[:2] for name, spec in architecture.tensors().items()}
+
+
+def without_router(architecture):
+    return {name: spec[:2] for name, spec in architecture.tensors().items() if spec.role != "router"}
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +41,10 @@ def fp16_scales(tmp_path_factory, checkpoint, recipe):
 
 def test_a_bundles_tensors_are_those_of_its_architecture(bundle, bypassing):
     for each, bypass in ((bundle, False), (bypassing, True)):
-        shape = each.manifest.architecture
-        assert (shape.head_norms, shape.layer(0).attention.cache.sketch_width, shape.bypass) == (False, 16, bypass)
-        assert described(each.graph.weights) == shape.tensors()
+        architecture = each.manifest.architecture
+        attention, mlp = architecture.layer(0)
+        assert (attention.head_norms, attention.state.sketch_width, mlp.bypass) == (False, 16, bypass)
+        assert described(each.graph.weights) == specs(architecture)
 
 
 def test_so_are_a_pruned_untied_qwen3s_with_a_router_chosen_in_the_second_step(tmp_path, quick_recipe):
@@ -48,17 +52,21 @@ def test_so_are_a_pruned_untied_qwen3s_with_a_router_chosen_in_the_second_step(t
     done = pipeline.quantize(str(tmp_path / "model"), tmp_path / "packed", quick_recipe, keep=0.7)
     assert described(Quantized.load(tmp_path / "packed").tensors) == without_router(done.architecture)
     (tmp_path / "r.yaml").write_text(Path(quick_recipe).read_text().replace("{length", "{kind: pooled, length"))
-    shape = pipeline.export(str(tmp_path / "packed"), tmp_path / "out", str(tmp_path / "r.yaml"), keep=0.7).architecture
-    assert (shape.head_norms, shape.router, shape.bypass) == (True, "pooled", False)
-    assert described(open_bundle(tmp_path / "out").graph.weights) == shape.tensors()
+    architecture = pipeline.export(
+        str(tmp_path / "packed"), tmp_path / "out", str(tmp_path / "r.yaml"), keep=0.7
+    ).architecture
+    attention, mlp = architecture.layer(0)
+    assert (attention.head_norms, attention.router, mlp.bypass) == (True, "pooled", False)
+    assert described(open_bundle(tmp_path / "out").graph.weights) == specs(architecture)
 
 
 def test_int8_scales_are_described_and_cost_little(fp16_scales, bundle):
-    quantized, shape, tensors = Quantized.load(fp16_scales), bundle.manifest.architecture, bundle.graph.weights
-    assert shape.weight_format == INT8 != quantized.provenance.architecture.weight_format
+    quantized, architecture, tensors = Quantized.load(fp16_scales), bundle.manifest.architecture, bundle.graph.weights
+    assert {block.format for block in architecture.blocks} == {INT8}
+    assert architecture.head_format == INT8 != quantized.provenance.architecture.head_format
     assert described(quantized.tensors) == without_router(quantized.provenance.architecture)
     assert bundle.manifest.ladder[0].kl < 1.15 * quantized.provenance.ladder[0].kl
-    network = PackedNetwork(tensors, shape)
+    network = PackedNetwork(tensors, architecture)
     np.testing.assert_array_equal(network.scan.weight.T, INT8.matrix(tensors, "head"))
     network.unfreeze()
     for name, array in network.tensors().items():
@@ -85,5 +93,8 @@ def test_codes_are_rounded_against_the_int8_scales_that_ship():
     nearest = (weight.T / scales.repeat_interleave(32, dim=0)).round().clamp(-8, 7) + 8
     np.testing.assert_array_equal(unpack_codes(tensors["w.codes"]), nearest)
     assert 0.3 < (scales < 0).float().mean() < 0.7
-    errors = [(INT8.matrix(t, "w") - weight.T.numpy())[32:].var() for t in (tensors, shipped(*gptq(weight, hessian)))]
+    errors = [
+        (INT8.matrix(t, "w") - weight.T.numpy())[32:].var()
+        for t in (tensors, shipped(*gptq(weight, hessian, WeightFormat())))
+    ]
     assert errors[0] < 0.7 * errors[1]

@@ -3,21 +3,20 @@
 import json
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from dsa_edge.export.compression.recover import distil_ffn
-from dsa_edge.export.model.layer import geglu
 from safetensors.torch import load_file, save_file
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.evaluate import reference
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.export import pipeline
+from dsa_edge.export.compression.importance import recover
 from dsa_edge.export.device import generator
 from dsa_edge.export.families import FAMILIES
 from dsa_edge.export.families.llama import FULL, SLIDING
@@ -146,13 +145,16 @@ def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
 
 def test_recovery_fits_what_a_block_adds_after_its_norm(tmp_path):
     save_checkpoint(tmp_path, **MODELS["gemma3"])
-    layer, x = open_checkpoint(str(tmp_path)).load().layers[0], torch.randn(1, 50, 96, generator=generator(0))
-    up, down, join = layer.projections["gate_up"], layer.projections["down"], partial(layer.join, "down")
-    wanted, harmed = join(x, down(geglu(up(x)))), Linear(down.weight * (torch.arange(256) >= 32))
-    errors = [
-        (join(x, second(geglu(first(x)))) - wanted).norm()
-        for first, second in ((up, harmed), distil_ffn(up, harmed, [x], [x], [wanted], 60, geglu, join))
-    ]
+    mlp = open_checkpoint(str(tmp_path)).load().layers[0].blocks[1]
+    x = torch.randn(1, 50, 96, generator=generator(0))
+    up, down = mlp.linears.values()
+
+    def after(first, second):
+        return mlp.join(mlp.projections[1], x, second(mlp.mix(first(x), None)))
+
+    wanted = after(up, down)
+    harmed = [up, Linear(down.weight * (torch.arange(256) >= 32))]
+    errors = [(after(*pair) - wanted).norm() for pair in (harmed, recover(mlp, harmed, [x], [x], [wanted], 60))]
     assert errors[1] < errors[0] / 2
 
 
@@ -172,12 +174,10 @@ def test_published_configs_give_the_shapes_of_bench():
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     larger = FAMILIES["gemma3"].model_validate({"text_config": text, "hidden_size": 5, "head_dim": 16}).architecture()
     assert larger.layer_weights + larger.vocabulary * larger.hidden == pytest.approx(3.88e9, rel=1e-3)
-    assert sorted(set(range(34)) - set(larger.windows)) == [5, 11, 17, 23, 29]
+    assert [block.layer for block in larger.blocks_of(Attention) if not block.window] == [5, 11, 17, 23, 29]
 
 
-def test_a_llamas_manifest_has_none_of_the_other_families_options():
-    options = {"window_margin", "post_norms", "activation", "rope_tables", "long_rope"}
-    assert not options & SHAPES["llama-3.2-1b"].model_dump().keys()
+def test_a_gemmas_description_is_stored_whole():
     gemma = SHAPES["gemma-3-1b"]
     assert type(gemma).model_validate_json(gemma.model_dump_json()) == gemma
 

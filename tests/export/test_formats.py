@@ -6,21 +6,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dsa_edge.description.traffic import cache_bytes_read, weight_bytes_read
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.evaluate.shapes import as_exported, default_head_rate, default_ladder, default_modes
 from dsa_edge.export import pipeline
 from dsa_edge.export.model.packed import PackedNetwork
-from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.tiny import TEXT, Listening, save_checkpoint
 
 
 def test_a_new_bundle_has_the_small_formats_and_each_rung_its_head_rate(bundle):
-    shape, ladder = bundle.manifest.architecture, bundle.manifest.ladder
-    formats = shape.weight_format.scale_type, shape.cache_type, shape.gated_head, shape.head_buckets
+    architecture, ladder = bundle.manifest.architecture, bundle.manifest.ladder
+    formats = (
+        architecture.head_format.scale_type,
+        architecture.cache_type,
+        architecture.gated_head,
+        architecture.head_buckets,
+    )
     assert formats == ("int8", "int8", True, 4096)
     assert (ladder[0].head_threshold, ladder[0].head_rate) == (0, 1)
     assert [rung.head_rate for rung in ladder[1:]] == pytest.approx([0.77, 0.6, 0.42, 0.4], abs=0.09)
@@ -29,13 +33,13 @@ def test_a_new_bundle_has_the_small_formats_and_each_rung_its_head_rate(bundle):
 
 
 def test_the_torch_head_is_the_gated_lowering(bundle):
-    shape = bundle.manifest.architecture.model_copy(update={"head_buckets": 16})
+    architecture = bundle.manifest.architecture.with_options(head_buckets=16)
     hidden, threshold = (
         np.random.default_rng(0).normal(size=(9, 96)).astype(np.float32),
         bundle.manifest.ladder[3].head_threshold,
     )
-    backend = OrtBackend(make_graph(shape, bundle.graph.weights), shape, 8, exact=True)
-    got = PackedNetwork(bundle.graph.weights, shape).two_stage_logits(torch.tensor(hidden), threshold)
+    backend = OrtBackend(make_graph(architecture, bundle.graph.weights), 8, exact=True)
+    got = PackedNetwork(bundle.graph.weights, architecture).two_stage_logits(torch.tensor(hidden), threshold)
     np.testing.assert_allclose(got, backend.logits(hidden, threshold), atol=1e-4)
     assert np.abs(got.numpy() - backend.logits(hidden)).max() > 0.1
 
@@ -56,8 +60,12 @@ def test_a_released_quantized_folder_still_takes_a_recipe_and_keeps_its_formats(
     folder = Path(__file__).parent.parent / "bundle/released/quantized-1"
     then = pipeline.Quantized.load(folder).provenance.recipe
     (tmp_path / "r.yaml").write_text(json.dumps(then | {"router": then["router"] | {"steps": 1}}))
-    shape = pipeline.export(str(folder), tmp_path / "out", str(tmp_path / "r.yaml")).architecture
-    assert (shape.weight_format.scale_type, shape.cache_type, shape.gated_head) == ("float16", "float16", False)
+    architecture = pipeline.export(str(folder), tmp_path / "out", str(tmp_path / "r.yaml")).architecture
+    assert (architecture.head_format.scale_type, architecture.cache_type, architecture.gated_head) == (
+        "float16",
+        "float16",
+        False,
+    )
 
 
 def test_random_shapes_take_the_default_recipe_s_formats_and_rates():
@@ -68,8 +76,8 @@ def test_random_shapes_take_the_default_recipe_s_formats_and_rates():
 
 
 def test_the_1b_shape_reads_under_420_mb_at_the_rate_0_61_with_an_int8_cache():
-    shape = as_exported("llama-3.2-1b", "int8")
-    assert 400e6 < weight_bytes_read(shape, 0.61, 0.4) + cache_bytes_read(shape, 512, 2048) < 420e6
+    architecture = as_exported("llama-3.2-1b", "int8")
+    assert 400e6 < architecture.weight_bytes_read(0.61, 0.4) + architecture.state_bytes_read(512, 2048) < 420e6
 
 
 def test_eval_takes_chats_through_the_template(bundle, tmp_path):

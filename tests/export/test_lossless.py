@@ -1,6 +1,6 @@
 """With nothing lost to pruning, INT4 or the gate, the exported graph is the checkpoint."""
 
-from functools import cache
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +11,17 @@ import torch
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.pipeline import export
-from dsa_edge.ops.builder import remake_graph
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Sparsity
 from tests.support.families import FAMILIES
 from tests.support.operators import assert_close
+from tests.support.rows import decode
 from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import save_checkpoint
 
@@ -75,11 +78,11 @@ def exported(request, tmp_path_factory, quick_recipe):
 
 def test_the_lowering_gives_transformers_logits(exported):
     bundle, expected = exported
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 300, exact=True)
-    hidden, rates = backend.score(TOKENS, 1, bundle.manifest.sparsity("dense"))
+    backend = OrtBackend(bundle.graph, 300, exact=True)
+    hidden, rates = score(backend, TOKENS, 1, bundle.manifest.sparsity("dense"))
     np.testing.assert_allclose(backend.logits(hidden), expected, atol=1e-4)
     assert set(rates) == {1}
-    stepwise = [backend.prefill(TOKENS[:297], 0), *(backend.decode(TOKENS[i], i, Sparsity())[0] for i in (297, 298))]
+    stepwise = [prefill(backend, TOKENS[:297], 0), *(decode(backend, TOKENS[i], i, Sparsity())[0] for i in (297, 298))]
     np.testing.assert_allclose(stepwise, expected[296:299], atol=1e-4)
 
 
@@ -87,48 +90,57 @@ def test_the_torch_module_and_the_description_agree_with_the_bundle(exported):
     bundle, expected = exported
     network = PackedNetwork(bundle.graph.weights, bundle.manifest.architecture)
     np.testing.assert_allclose(network.two_stage_logits(network(torch.tensor([TOKENS]))[0]), expected, atol=1e-4)
-    for name, spec in network.shape.tensors().items():
-        assert (bundle.graph.weights[name].dtype.name, bundle.graph.weights[name].shape) == spec
+    for name, spec in network.architecture.tensors().items():
+        assert (bundle.graph.weights[name].dtype.name, bundle.graph.weights[name].shape) == spec[:2]
 
 
 def test_the_kernels_give_transformers_logits(exported, gpu):
     bundle, expected = exported
-    shape = bundle.manifest.architecture.model_copy(update={"window_margin": 64})
-    last = 91 if shape.rope_tables or shape.long_rope else 31  # past the original context, and the ring's first lap
-    backend = CudaBackend(remake_graph(shape, bundle.graph), shape, last + 1, gpu)
-    stepwise = [backend.prefill(TOKENS[:last], 0), backend.decode(TOKENS[last], last, Sparsity())[0]]
+    architecture = bundle.manifest.architecture.with_options(window_margin=64)
+    other_rope = architecture.long_rope or any(b.rope_table != "frequencies" for b in architecture.blocks_of(Attention))
+    last = 91 if other_rope else 31  # past the original context, and the ring's first lap
+    backend = CudaBackend(make_graph(architecture, bundle.graph.weights), last + 1, gpu)
+    stepwise = [prefill(backend, TOKENS[:last], 0), decode(backend, TOKENS[last], last, Sparsity())[0]]
     assert_close(np.array(stepwise), expected[last - 1 : last + 1], 3e-3)
 
 
 def test_a_back_end_gives_the_stored_outputs(exported):
     """Their context is short, so they are of LongRoPE's other table."""
     bundle, expected = exported[0], exported[0].expected()
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, len(expected.tokens), exact=True)
+    backend = OrtBackend(bundle.graph, len(expected.tokens), exact=True)
     assert check_outputs(backend, expected).kl < 1e-6
 
 
+def operators(architecture):
+    between = {"attention": ["SparseAttention"], "short_conv": ["ShortConv"], "mlp": []}
+    names = ["Embed"]
+    for block in architecture.blocks:
+        names += ["SparseLinear", *between[block.kind], "SparseLinear"]
+        if block.post_norm:
+            names.append("PostNorm")
+    return [*names, "Head"]
+
+
 def test_the_graph_is_valid_and_made_of_our_operators(exported):
-    path = exported[0].path / "model.onnx"
-    onnx.checker.check_model(path, full_check=True)
-    graph = onnx.load(path).graph
-    joined = ["SparseLinear", *["PostNorm"] * exported[0].manifest.architecture.post_norms]
-    layer = ["SparseLinear", "SparseAttention", *joined, "SparseLinear", *joined]
-    assert [node.op_type for node in graph.node] == ["Embed", *layer, *layer, "Head"]
+    bundle = exported[0]
+    onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
+    graph = onnx.load(bundle.path / "model.onnx").graph
+    assert [node.op_type for node in graph.node] == operators(bundle.manifest.architecture)
     assert {node.domain for node in graph.node} == {"dsa_edge"}
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for name in graph.node[2 + len(layer)].input[-3:]:
+    last_attention = [node for node in graph.node if node.op_type == "SparseAttention"][-1]
+    for name in last_attention.input[-3:]:
         assert ".router." in name
-        np.testing.assert_array_equal(constants[name], exported[0].graph.weights[name])
+        np.testing.assert_array_equal(constants[name], bundle.graph.weights[name])
 
 
-@cache
-def engine_layers(graph):
-    """The weights are not in an engine, so the variants that share a graph share a build."""
-    return build_engine(onnx.load_from_string(graph), 300)[1]
+ENGINE_LAYERS = {}  # by graph. The weights are not in an engine, so the variants that share a graph share a build
 
 
 def test_each_family_builds_an_engine_of_plugins(exported):
     tensorrt_or_skip()
-    layers = engine_layers(exported[0].graph.model.SerializeToString())
-    post_norms = {"PostNorm": 4} if exported[0].manifest.architecture.post_norms else {}
-    assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "Head": 1, **post_norms}
+    graph = exported[0].graph
+    key = graph.model.SerializeToString()
+    if key not in ENGINE_LAYERS:
+        ENGINE_LAYERS[key] = build_engine(graph)[1]
+    assert ENGINE_LAYERS[key] == Counter(operators(graph.architecture))

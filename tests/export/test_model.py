@@ -1,16 +1,18 @@
 """The torch module: it is the lowering, it follows the description, and it can be trained."""
 
-from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from dsa_edge.export.model.attention import KVCache, attend, round_to_int8
 
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import score
 from dsa_edge.bundle.store import open_bundle
-from dsa_edge.description.cache import CacheLayout
+from dsa_edge.description.blocks.mlp import Mlp
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.export.model.blocks.attention import round_to_int8
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.recipe import RouterSettings
@@ -24,16 +26,22 @@ TOKENS = torch.from_numpy(np.random.default_rng(0).integers(259, size=(1, 24)))
 KINDS = ["scales", "mean", "bias", "saliency", "norm"]
 
 
-def packed(bundle, **changes):
+def with_windows(architecture, windows):
+    def changed(block):
+        return block.model_copy(update={"window": windows.get(block.layer)}) if block.kind == "attention" else block
+
+    return architecture.with_options(blocks=tuple(map(changed, architecture.blocks)))
+
+
+def packed(bundle, cache_type="float16", windows=None):
     """With an exact cache unless a test asks for another, since rounding would blur what the tests compare."""
-    shape = bundle.manifest.architecture.model_copy(update={"cache_type": "float16", **changes})
-    return PackedNetwork(bundle.graph.weights, shape)
+    architecture = bundle.manifest.architecture.with_options(cache_type=cache_type)
+    return PackedNetwork(bundle.graph.weights, with_windows(architecture, windows or {}))
 
 
 def stepwise(network, sizes, gate=None):
-    room = (1, network.shape.kv_heads, sum(sizes), network.shape.head_size)
-    caches = [KVCache(torch.zeros(room), torch.zeros(room)) for _ in network.layers]
-    return torch.cat([network(tokens, gate, caches) for tokens in TOKENS.split(sizes, dim=1)], dim=1)
+    states = network.new_states(1, sum(sizes))
+    return torch.cat([network(tokens, gate, states) for tokens in TOKENS.split(sizes, dim=1)], dim=1)
 
 
 def loss(network, hidden):
@@ -42,18 +50,17 @@ def loss(network, hidden):
 
 def test_on_packed_tensors_it_is_the_exact_lowering(bundle):
     network = packed(bundle)
-    backend = OrtBackend(open_bundle(bundle.path, "fp16").graph, network.shape, 24, exact=True)
-    expected, hidden = backend.score(TOKENS[0].tolist(), 1, Sparsity())[0], network(TOKENS, Gate(0.0))[0]
+    backend = OrtBackend(open_bundle(bundle.path, "fp16").graph, 24, exact=True)
+    expected, hidden = score(backend, TOKENS[0].tolist(), 1, Sparsity())[0], network(TOKENS, Gate(0.0))[0]
     np.testing.assert_allclose(hidden, expected, atol=1e-4)
     np.testing.assert_allclose(network.two_stage_logits(hidden), backend.logits(expected), atol=1e-4)
 
 
 def test_a_window_is_transformers_sliding_window(checkpoint_copy):
     source = open_checkpoint(str(checkpoint_copy)).load()
-    shape = source.shape.model_copy(update={"windows": {1: 5}})
-    network = replace(source, shape=shape, layers=[replace(layer, shape=shape) for layer in source.layers])
     kinds = ["full_attention", "sliding_attention"]
     edit_json(checkpoint_copy / "config.json", model_type="ministral", sliding_window=5, layer_types=kinds)
+    network = open_checkpoint(str(checkpoint_copy)).load()
     expected = transformers.AutoModelForCausalLM.from_pretrained(checkpoint_copy)(TOKENS).logits
     torch.testing.assert_close(network.logits(network(TOKENS)), expected)
     torch.testing.assert_close(network.logits(stepwise(network, [3, 1, 1, 1, 8, 1, 9])), expected)
@@ -61,10 +68,10 @@ def test_a_window_is_transformers_sliding_window(checkpoint_copy):
 
 
 def test_a_layer_with_a_window_gets_no_router(bundle):
-    shape = bundle.manifest.architecture.model_copy(update={"windows": {0: 8}})
+    architecture = with_windows(bundle.manifest.architecture, {0: 8})
     settings = RouterSettings(kind="projected", length=32, steps=1)
     with torch.no_grad():
-        router, _ = distil_router(bundle.graph.weights, shape, TOKENS, settings, torch.Generator(), SILENT)
+        router, _ = distil_router(bundle.graph.weights, architecture, TOKENS, settings, torch.Generator(), SILENT)
     assert sorted(router) == [f"layers.1.router.{part}" for part in ("bias", "key", "query")]
 
 
@@ -79,14 +86,27 @@ def test_an_int8_cache_rounds_each_vector_by_its_own_fp16_scale():
 
 
 def test_an_int8_cache_holds_keys_rounded_after_rope(bundle):
-    caches = {kind: KVCache(*torch.zeros(2, 1, 2, 24, 32)) for kind in ("float16", "int8")}
-    for kind, cache in caches.items():
+    def run(kind, state=None):
         network = packed(bundle, cache_type=kind)
-        network.layers[0](network.embedding[TOKENS], cache=cache)
-    exact, rounded = caches.values()
-    assert rounded.keys.equal(round_to_int8(exact.keys)) and rounded.values.equal(round_to_int8(exact.values))
-    mixed = attend(exact.keys, exact.keys, exact.values, CacheLayout(2, 32, "int8"), None)
-    assert mixed.equal(attend(exact.keys, rounded.keys, rounded.values, CacheLayout(2, 32), None))
+        state = state or network.new_states(1, 25)[0][0]
+        return state, network.layers[0].blocks[0](network.embedding[TOKENS], state)
+
+    exact, _ = run("float16")
+    rounded, expected = run("int8")
+    for name in ("keys", "values"):
+        assert getattr(rounded, name)[:, :, :24].equal(round_to_int8(getattr(exact, name)[:, :, :24]))
+    exact.length = 0
+    exact.extend = lambda *_: (rounded.keys[:, :, :24], rounded.values[:, :, :24])
+    assert run("float16", exact)[1].equal(expected)
+
+
+def test_a_block_with_no_torch_module_is_named(bundle):
+    class Experts(Mlp):
+        kind: Literal["experts"] = "experts"
+
+    architecture = bundle.manifest.architecture.with_options(blocks=(Experts(layer=0, hidden=96, neurons=256),))
+    with pytest.raises(DsaEdgeError, match="The block 'experts' has no torch module"):
+        PackedNetwork(bundle.graph.weights, architecture)(TOKENS)
 
 
 @pytest.mark.parametrize("kind", ["scales", "bias", "norm"])
@@ -113,7 +133,7 @@ def test_a_mean_changes_only_what_a_dropped_input_stands_for(bundle):
     with torch.no_grad():
         for shift in network.unfreeze(["mean"])["mean"]:
             shift += 0.1
-        stored = PackedNetwork(network.tensors(), network.shape)
+        stored = PackedNetwork(network.tensors(), network.architecture)
         torch.testing.assert_close((network(TOKENS), stored(TOKENS)), (dense, dense), atol=1e-4, rtol=0)
         torch.testing.assert_close(stored(TOKENS, gate), network(TOKENS, gate), atol=1e-4, rtol=0)
         assert not torch.allclose(network(TOKENS, gate), gated, atol=0.1)
@@ -173,7 +193,7 @@ def test_a_trained_model_goes_back_to_a_bundles_tensors(bundle):
         for parameter in (p for kind in parameters.values() for p in kind):
             parameter -= 1e-3 * parameter.grad.sign()
         trained = network.tensors()
-        again = PackedNetwork(trained, network.shape)
+        again = PackedNetwork(trained, network.architecture)
         torch.testing.assert_close(again(TOKENS), network(TOKENS), atol=0.05, rtol=0)  # the scales are INT8 again
         assert loss(again, again(TOKENS, Gate(0.005))) < before
     for name, array in stored.items():

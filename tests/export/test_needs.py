@@ -12,7 +12,7 @@ from dsa_edge.export.compression import compress
 from dsa_edge.export.device import generator
 from dsa_edge.export.model import network as networks
 from dsa_edge.export.model.linear import Int8Linear, Linear
-from dsa_edge.export.quantized import Quantized
+from dsa_edge.export.output import Quantized
 from dsa_edge.export.source import calibration
 from dsa_edge.export.source.calibration import SamplingPlan
 from dsa_edge.export.source.checkpoint import open_checkpoint
@@ -51,7 +51,11 @@ def test_an_int8_matrix_gives_nearly_the_same_product():
 @torch.no_grad()
 def test_a_large_model_writes_in_int8_and_in_batches_that_fit(checkpoint, monkeypatch):
     network = open_checkpoint(str(checkpoint)).load()
-    plan, seeds, shape = SamplingPlan(network.shape, 40, 6), torch.arange(160).view(40, 4), network.shape
+    plan, seeds, architecture = (
+        SamplingPlan(network.architecture, 40, 6),
+        torch.arange(160).view(40, 4),
+        network.architecture,
+    )
     monkeypatch.setattr(calibration, "CACHE_BYTES", 15 * 2 * 2 * 6 * 64 * 4)
     assert (plan.batch, plan.in_int8) == (40, False)
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 15)
@@ -59,5 +63,5 @@ def test_a_large_model_writes_in_int8_and_in_batches_that_fit(checkpoint, monkey
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 64)
     monkeypatch.setattr(networks, "LARGE_WEIGHTS", 0)
     rounded = plan.write(network, seeds, generator(0), SILENT)
-    assert (plan.batch, plan.nbytes) == (15, shape.layer_weights + calibration.CACHE_BYTES)
+    assert (plan.batch, plan.nbytes) == (15, architecture.layer_weights + calibration.CACHE_BYTES)
     assert rounded[:, :4].equal(seeds) and 0.5 < (rounded == exact)[:, 4].float().mean() < 1

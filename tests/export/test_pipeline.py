@@ -12,14 +12,14 @@ import dsa_edge
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import prefill, score
 from dsa_edge.bundle.manifest import Rung
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate.quality import measure_quality
 from dsa_edge.export import pipeline
 from dsa_edge.export.compression import compress
-from dsa_edge.export.recipe import load_recipe
+from dsa_edge.export.recipe import load_recipe, pick_modes
 from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
-from dsa_edge.export.sparsity.modes import pick_modes
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -69,15 +69,15 @@ def test_the_second_step_may_change_the_router(quantized, bundle, recipe, tmp_pa
 
 
 def test_pruning_removes_a_quarter_of_the_ffn(pruned, bundle):
-    assert sum(pruned.manifest.architecture.ffn) == 384
+    assert sum(pruned.manifest.architecture.neurons) == 384
     assert pruned.weight_bytes()["ffn"] / bundle.weight_bytes()["ffn"] == pytest.approx(0.75, abs=0.02)
     assert pruned.weight_bytes()["attention"] == bundle.weight_bytes()["attention"]
 
 
 def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
-    graph, shape = pruned.graph, pruned.manifest.architecture
-    got, expected = CudaBackend(graph, shape, 8, gpu), OrtBackend(graph, shape, 8, exact=True)
-    assert_close(got.prefill([5, 6, 7], 0), expected.prefill([5, 6, 7], 0), 3e-3)
+    graph = pruned.graph
+    got, expected = CudaBackend(graph, 8, gpu), OrtBackend(graph, 8, exact=True)
+    assert_close(prefill(got, [5, 6, 7]), prefill(expected, [5, 6, 7]), 3e-3)
 
 
 def held_out(bundle, recipe, text):
@@ -183,7 +183,7 @@ def test_a_cliff_is_never_gated_and_the_rates_still_hold(checkpoint, recipe, bun
     manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe)
     assert manifest.ungated == ["layers.1.qkv"]
     assert manifest.ladder[2].counted_rate == pytest.approx(bundle.manifest.ladder[2].counted_rate, abs=0.015)
-    _, rates = OrtBackend(open_bundle(tmp_path / "out").graph, manifest.architecture, 2).score([5, 6], 1, Sparsity(1e3))
+    _, rates = score(OrtBackend(open_bundle(tmp_path / "out").graph, 2), [5, 6], 1, Sparsity(1e3))
     assert rates[1] == pytest.approx(96 * 320 / manifest.architecture.layer_weights)
 
 

@@ -13,7 +13,7 @@ import pytest
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.export import pipeline
-from dsa_edge.export.tuning.verdict import Verdict
+from dsa_edge.export.tuning.stages import Verdict
 from tests.support.older import older_bundle, older_quantized
 from tests.support.seeing import save_seeing
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, save_checkpoint

@@ -33,11 +33,12 @@ def test_a_released_recipe_loads_with_the_same_values(name):
 def test_a_released_quantized_folder_exports_with_its_tensors_unchanged(tmp_path, version, options):
     folder = FOLDERS / f"quantized-{version}"
     assert json.loads((folder / "quantized.json").read_text())["format_version"] == version
-    shape, bundle = export(str(folder), tmp_path / "out").architecture, open_bundle(tmp_path / "out")
-    assert (shape.head_norms, shape.bypass) == (options, options)
+    architecture, bundle = export(str(folder), tmp_path / "out").architecture, open_bundle(tmp_path / "out")
+    attention, mlp = architecture.layer(0)
+    assert (attention.head_norms, mlp.bypass) == (options, options)
     stored = load_file(folder / "quantized.safetensors")
     del stored["calibration.windows"]
-    assert set(stored) == {name for name in shape.tensors() if ".router." not in name}
+    assert set(stored) == {name for name in architecture.tensors() if ".router." not in name}
     for name, array in stored.items():
         np.testing.assert_array_equal(bundle.graph.weights[name], array, name, strict=True)
-    assert check_outputs(OrtBackend(bundle.graph, shape, 64, exact=True), bundle.expected()).ok
+    assert check_outputs(OrtBackend(bundle.graph, 64, exact=True), bundle.expected()).ok

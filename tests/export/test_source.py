@@ -13,8 +13,8 @@ from dsa_edge.checkpoint_weights import weights_digest
 from dsa_edge.evaluate import reference
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.export import pipeline
-from dsa_edge.export.source.biases import bias_misfit
 from dsa_edge.export.source.checkpoint import open_checkpoint
+from dsa_edge.export.source.origin import bias_misfit
 from dsa_edge.ops.step import Sparsity
 from tests.support.adapters import save_adapter
 from tests.support.older import older_bundle
@@ -123,7 +123,7 @@ def test_the_right_source_of_an_older_bundle_passes_though_it_was_scaled_and_fit
     pipeline.export(str(tmp_path / "model"), tmp_path / "new", recipe, logs)
     bundle = open_bundle(tmp_path / "new")
     network = open_checkpoint(str(tmp_path / "model")).load()
-    assert bias_misfit(bundle.graph.weights, bundle.manifest.architecture, network) < 1e-5
+    assert bias_misfit(bundle.graph.weights, network) < 1e-5
     written = torch.randint(256, (64,), generator=torch.Generator().manual_seed(0))  # as a random model writes
     old = older_bundle(bundle, tmp_path / "old", written)
     assert command("eval", old, "--text", TEXT, "--windows", 1).exit_code == 0

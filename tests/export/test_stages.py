@@ -1,22 +1,21 @@
 import numpy as np
 import pytest
 import torch
-from dsa_edge.export.compression.recover import distil_ffn
-from dsa_edge.export.model.layer import swiglu
 
 from dsa_edge.backends.ort import OrtBackend
-from dsa_edge.description.weights import dequantize, pack_codes
+from dsa_edge.backends.running import score
+from dsa_edge.description.blocks import mlp
+from dsa_edge.description.weights import WeightFormat, dequantize, pack_codes
 from dsa_edge.evaluate.quality import text_windows
-from dsa_edge.export.compression.gptq import gptq
-from dsa_edge.export.compression.prune import choose_neurons
-from dsa_edge.export.compression.refit import Moments, refit
+from dsa_edge.export.compression.gptq import Moments, gptq, refit
+from dsa_edge.export.compression.importance import choose_neurons, recover
+from dsa_edge.export.model.blocks.mlp import Mlp
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.simulation import Simulation
+from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import RouterSettings
-from dsa_edge.export.sparsity.cliffs import find_cliffs
-from dsa_edge.export.sparsity.ladder import Quantiles, fit_thresholds
+from dsa_edge.export.sparsity.ladder import Quantiles, find_cliffs, fit_thresholds
 from dsa_edge.export.sparsity.router import distil_router
-from dsa_edge.ops.builder import make_graph
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT
 from tests.support.tiny import TEXT
@@ -32,7 +31,7 @@ def test_gptq_beats_rounding_each_weight_alone():
     hessian = Moments.of([x[None]]).damped
 
     def error(hessian):
-        codes, scales = gptq(weight, hessian)
+        codes, scales = gptq(weight, hessian, WeightFormat())
         rounded = torch.from_numpy(dequantize(pack_codes(codes.numpy()), scales.numpy()))
         return ((x - x.mean(dim=0)) @ (rounded - weight.T)).square().mean()
 
@@ -40,7 +39,7 @@ def test_gptq_beats_rounding_each_weight_alone():
 
 
 def test_gptq_keeps_a_matrix_of_zeros():
-    codes, scales = gptq(torch.zeros(8, 32), torch.eye(32, dtype=torch.float64))
+    codes, scales = gptq(torch.zeros(8, 32), torch.eye(32, dtype=torch.float64), WeightFormat())
     assert not dequantize(pack_codes(codes.numpy()), scales.numpy()).any()
 
 
@@ -55,31 +54,30 @@ def test_the_refit_makes_up_for_dropped_inputs():
 
 def test_blockwise_distillation_brings_a_block_nearer_on_inputs_it_never_saw():
     torch.manual_seed(0)
-    gate_up, down, windows = (
-        Linear(torch.randn(64, 32) / 6),
-        Linear(torch.randn(32, 32) / 6),
-        torch.randn(9, 1, 256, 32),
-    )
-    wanted = [x + down(swiglu(gate_up(x))) for x in windows]
-    start = Linear(gate_up.weight + torch.randn(64, 32) / 60), down
-    trained = distil_ffn(*start, list(windows[:8]), list(windows[:8]), wanted[:8], 200)
-    before, after = ((windows[8] + d(swiglu(g(windows[8]))) - wanted[8]).square().mean() for g, d in (start, trained))
+    gate_up, down = Linear(torch.randn(64, 32) / 6), Linear(torch.randn(32, 32) / 6)
+    module = Mlp(mlp.Mlp(layer=0, hidden=32, neurons=32), None, {"gate_up": gate_up, "down": down}, {})
+    windows = list(torch.randn(9, 1, 256, 32))
+    wanted = [x + down(module.mix(gate_up(x), None)) for x in windows]
+    start = [Linear(gate_up.weight + torch.randn(64, 32) / 60), down]
+    trained = recover(module, start, windows[:8], windows[:8], wanted[:8], 200)
+    x = windows[8]
+    before, after = ((x + d(module.mix(g(x), None)) - wanted[8]).square().mean() for g, d in (start, trained))
     assert after < before / 3
 
 
 def test_layers_compete_for_neurons_but_keep_one_group_and_their_sinks():
-    scores = {f"{i}.neurons": np.r_[np.inf, np.arange(1, 96) * size] for i, size in enumerate((1e-3, 1, 1e3))}
-    kept = [indices.tolist() for indices in choose_neurons(scores, 3, 6)]
+    scores = [np.r_[np.inf, np.arange(1, 96) * size] for size in (1e-3, 1, 1e3)]
+    kept = [indices.tolist() for indices in choose_neurons(scores, 6)]
     assert kept == [[0, *range(65, 96)], [0, *range(33, 96)], list(range(96))]
 
 
 def test_a_fitted_threshold_counts_its_rate_in_the_bundle(bundle):
-    shape, rates = bundle.manifest.architecture, [0.9, 0.7, 0.55, 0.4]
+    architecture, rates = bundle.manifest.architecture, [0.9, 0.7, 0.55, 0.4]
     windows = text_windows(bundle, TEXT, 128, 4)
-    model = Simulation(bundle.graph.weights, shape, SILENT)
+    model = Simulation(bundle.graph.weights, architecture, SILENT)
     thresholds = fit_thresholds(model, Quantiles(model, torch.from_numpy(windows)), rates)
-    backend = OrtBackend(bundle.graph, shape, 128)
-    counted = [np.mean([backend.score(w, 1, Sparsity(t))[1][1:] for w in windows.tolist()]) for t in thresholds]
+    backend = OrtBackend(bundle.graph, 128)
+    counted = [np.mean([score(backend, w, 1, Sparsity(t))[1][1:] for w in windows.tolist()]) for t in thresholds]
     assert counted == pytest.approx(rates, abs=0.01)
 
 
@@ -96,26 +94,26 @@ def test_distillation_improves_the_router(bundle):
 
 
 def test_a_projection_that_costs_far_more_than_predicted_is_found(bundle):
-    shape, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 4))
+    architecture, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 4))
     threshold, name = bundle.manifest.ladder[3].threshold, "layers.1.gate_up"
     misjudged = bundle.graph.weights | {f"{name}.saliency": bundle.graph.weights[f"{name}.saliency"] / 10}
-    assert find_cliffs(Simulation(bundle.graph.weights, shape, SILENT), windows, threshold) == []
-    assert find_cliffs(Simulation(misjudged, shape, SILENT), windows, threshold) == [name]
+    assert find_cliffs(Simulation(bundle.graph.weights, architecture, SILENT), windows, threshold) == []
+    assert find_cliffs(Simulation(misjudged, architecture, SILENT), windows, threshold) == [name]
 
 
 @pytest.mark.parametrize("kind", ["projected", "pooled"])
 def test_the_frozen_router_chooses_better_than_a_blind_one(bundle, kind):
-    shape, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 1))
+    architecture, windows = bundle.manifest.architecture, torch.from_numpy(text_windows(bundle, TEXT, 128, 1))
     settings = RouterSettings(kind=kind, length=128, steps=30)
     with torch.no_grad():
-        router, report = distil_router(bundle.graph.weights, shape, windows, settings, torch.Generator(), SILENT)
+        router, report = distil_router(bundle.graph.weights, architecture, windows, settings, torch.Generator(), SILENT)
     assert report.parameters == {"projected": 8256, "pooled": 2 * (6 + 2 + 2) * 32}[kind]
     tokens = np.random.default_rng(0).integers(256, size=400).tolist()
 
     def covered(router):
-        graph = make_graph(shape.model_copy(update={"router": kind}), bundle.graph.weights | router)
-        backend = OrtBackend(graph, shape, 400, measure_coverage=True)
-        backend.score(tokens, 1, Sparsity(0, 128))
+        graph = make_graph(architecture.with_options(router=kind), bundle.graph.weights | router)
+        backend = OrtBackend(graph, 400, measure_coverage=True)
+        score(backend, tokens, 1, Sparsity(0, 128))
         assert backend.coverage[:152] == pytest.approx(1, abs=1e-5)
         return backend.coverage[152:].mean()
 

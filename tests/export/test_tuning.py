@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import torch
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import score
 from dsa_edge.bundle.manifest import Comparison
 from dsa_edge.bundle.profiles import read_profile, read_profiles
 from dsa_edge.bundle.store import open_bundle
@@ -22,11 +22,11 @@ from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.evaluate.quality import measure_quality, text_windows
 from dsa_edge.export import pipeline
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.network import Network
+from dsa_edge.export.model.network import Layer, Network
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.tuning import optimizer, stages, trainer
+from dsa_edge.export.tuning.stages import Verdict, refuse_harm
 from dsa_edge.export.tuning.trainer import Trainer
-from dsa_edge.export.tuning.verdict import Verdict, refuse_harm
 from dsa_edge.ops.step import Sparsity
 from tests.support.released import save_plain_profile
 from tests.support.tiny import TEXT, Listening, edit_json, save_checkpoint
@@ -78,7 +78,7 @@ def test_a_tuned_bundle_is_closer_at_its_new_rates_and_keeps_its_codes(tuned, bu
 
 
 def test_its_expected_outputs_are_its_own_and_it_takes_a_profile(tuned, tmp_path):
-    agreement = check_outputs(OrtBackend(tuned.graph, tuned.manifest.architecture, 64, exact=True), tuned.expected())
+    agreement = check_outputs(OrtBackend(tuned.graph, 64, exact=True), tuned.expected())
     assert agreement.kl < 1e-5 and agreement.rate_error < 0.002
     copy = open_bundle(shutil.copytree(tuned.path, tmp_path / "copy"))
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])
@@ -103,10 +103,10 @@ def test_a_tuned_bundle_of_format_3_defaults_to_conservative(tuned, bundle, comm
 
 
 def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
-    shape, weights = tuned.manifest.architecture, tuned.graph.weights
+    architecture, weights = tuned.manifest.architecture, tuned.graph.weights
     choices = weights["draft.head.choices"]
     assert len(set(choices)) == 256 and tuned.manifest.tuning.draft_acceptance > 10 / 256
-    heads = [shape.weight_format.matrix(weights, name) for name in ("head", "draft.head")]
+    heads = [architecture.head_format.matrix(weights, name) for name in ("head", "draft.head")]
     np.testing.assert_allclose(heads[0][:, choices], heads[1], rtol=1e-6)
     onnx.checker.check_model(tuned.path / "model.onnx")
     words = "run", tuned.path, "Hello", "--backend", "onnxruntime", "--json", "--mode", "dense", "--max-tokens", 2
@@ -167,12 +167,12 @@ def test_the_current_folder_is_tuned_in_place_with_its_profiles(bundle_copy, tmp
 def test_a_carried_profile_keeps_dense_and_its_rates_and_still_helps(tuned, numbers):
     profile = read_profile(tuned, "csv")[1]
     window = text_windows(tuned, numbers, 512, 1)[0].tolist()
-    backend = OrtBackend(tuned.graph, tuned.manifest.architecture, 512, exact=True)
-    dense = backend.score(window, 1, Sparsity())[0]
-    np.testing.assert_allclose(backend.score(window, 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
+    backend = OrtBackend(tuned.graph, 512, exact=True)
+    dense = score(backend, window, 1, Sparsity())[0]
+    np.testing.assert_allclose(score(backend, window, 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
     for rate in (0.74, 0.65, 0.5):
-        states, rates = backend.score(window, 1, tuned.manifest.sparsity(rate=rate, profile=profile))
-        without = backend.score(window, 1, tuned.manifest.sparsity(rate=rate))[0]
+        states, rates = score(backend, window, 1, tuned.manifest.sparsity(rate=rate, profile=profile))
+        without = score(backend, window, 1, tuned.manifest.sparsity(rate=rate))[0]
         assert rates[1:].mean() == pytest.approx(rate, abs=0.02)
         assert np.abs(states - dense).mean() < np.abs(without - dense).mean()
 
@@ -208,7 +208,7 @@ def test_export_tunes_a_pruned_base_model_in_the_formats_of_the_first_release(co
     manifest = open_bundle(tmp_path / "out").manifest
     assert "dsa-edge tune" not in result.stderr and "KL before tuning" in result.stdout
     assert {found.text for found in manifest.tuning.comparisons} == {"prose", "code"}
-    assert sum(manifest.architecture.ffn) == 352 and {rung.head_rate for rung in manifest.ladder} == {1}
+    assert sum(manifest.architecture.neurons) == 352 and {rung.head_rate for rung in manifest.ladder} == {1}
 
 
 def test_plain_export_ends_with_the_command_that_tunes(command, checkpoint_copy, quick_recipe, tmp_path):
@@ -242,16 +242,18 @@ def test_a_bundle_of_format_1_is_tuned_and_its_profiles_are_carried_over(tmp_pat
     """Its source is not kept with the tests, so its own matrices, a little changed, stand in."""
     old, random = open_bundle(RELEASED / "bundle-1-untied"), torch.Generator().manual_seed(0)
 
+    def noisy(linear):
+        noise = 1 + 0.05 * torch.randn(linear.weight.shape, generator=random)
+        return Linear(linear.weight * noise, linear.mean, linear.bias)
+
     def changed(layer):
-        linears = {name: layer.projections[name] for name in layer.spec.projections}
-        noise = {name: 1 + 0.05 * torch.randn(p.weight.shape, generator=random) for name, p in linears.items()}
-        return replace(layer, projections={n: Linear(p.weight * noise[n], p.mean, p.bias) for n, p in linears.items()})
+        return Layer(m.replace(linears={name: noisy(one) for name, one in m.linears.items()}) for m in layer.blocks)
 
     packed = PackedNetwork(old.graph.weights, old.manifest.architecture)
-    source = Network(packed.shape, packed.embedding, list(map(changed, packed.layers)), packed.norm, packed.head)
+    source = Network(packed.architecture, packed.embedding, list(map(changed, packed.layers)), packed.norm, packed.head)
     monkeypatch.setattr(stages, "open_source", lambda *_: (old.manifest.source, source))
     pipeline.tune(old.path, tmp_path / "out", tokens=1500, progress=(progress := Listening()))
     new = open_bundle(tmp_path / "out")
     assert new.manifest.architecture == old.manifest.architecture.with_draft(8192) != old.manifest.architecture
     assert "carried over to the tuned weights: prose." in progress.notes[-1] and list(read_profiles(new)) == ["prose"]
-    assert check_outputs(OrtBackend(new.graph, new.manifest.architecture, 64, exact=True), new.expected()).ok
+    assert check_outputs(OrtBackend(new.graph, 64, exact=True), new.expected()).ok

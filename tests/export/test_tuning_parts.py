@@ -5,17 +5,16 @@ import pytest
 import torch
 
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import prefill
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.evaluate.windows import UserText
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, Corpus
+from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, ChatFrame, Conversation, Corpus
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
-from dsa_edge.export.tuning.optimizer import Adam, Muon
 from dsa_edge.export.tuning.student import Student, as_teacher
-from dsa_edge.export.tuning.trainer import Schedule, Trainer
-from dsa_edge.export.tuning.writer import ChatFrame, Conversation
-from dsa_edge.ops.builder import make_graph
+from dsa_edge.export.tuning.trainer import Adam, Muon, Schedule, Trainer
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import DraftStep
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -38,8 +37,8 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(tokenizer):
     turns = [("user", "Why so?"), ("assistant", "Because."), ("user", "Oh")]
     expected = tokenizer.encode_chat([{"role": role, "content": text} for role, text in turns])
     dictated = len(tokenizer.encode_plain("user\nWhy")) + 1
-    drawn = [0] * dictated + [0 if token == 256 else token for token in expected[dictated:]]
-    assert [chat.next_token(token) for token in drawn] == expected
+    sampled = [0] * dictated + [0 if token == 256 else token for token in expected[dictated:]]
+    assert [chat.next_token(token) for token in sampled] == expected
     assert ["".join(tokenizer.decode_stream(turn)) for turn in chat.turns] == ["Why so?", "Because.", "Oh", ""]
 
 
@@ -133,19 +132,19 @@ def test_a_short_text_of_the_users_gets_its_tokens_among_the_draft_layers():
     assert commonest(own, np.array([70, 70, 80]), 99, 4).tolist() == [0, 1, 70, 80]
 
 
-def test_the_stored_draft_layer_guesses_as_the_trained_one_did(bundle, teacher):
-    shape, weights = bundle.manifest.architecture.with_draft(64), bundle.graph.weights
+def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher):
+    architecture, weights = bundle.manifest.architecture.with_draft(64), bundle.graph.weights
     windows, choices = np.random.default_rng(0).integers(259, size=(32, 24)), np.arange(0, 256, 4, dtype=np.int32)
-    trainer = DraftTrainer(Student(weights, shape, teacher), shape, weights, choices, 2, 0)
+    trainer = DraftTrainer(Student(weights, architecture, teacher), architecture, weights, choices, 2, 0)
     with torch.no_grad():
         trainer.train(windows, SILENT)
         stored, batch = trainer.tensors(windows), trainer.states(windows)
-        trained = next(trainer.network.guesses(teacher.embedding[batch.windows], list(batch.states), 1))[:, -1]
-    backend, guesses = OrtBackend(make_graph(shape, weights | stored), shape, 24, exact=True), []
+        trained = next(trainer.network.logits(teacher.embedding[batch.windows], list(batch.states), 1))[:, -1]
+    backend, drafts = OrtBackend(make_graph(architecture, weights | stored), 24, exact=True), []
     for window in windows.tolist():
-        backend.prefill(window[:-1], 0, following=0)
-        guesses.append(backend.guess(window[-1:], DraftStep(22, 1)))
-    assert np.mean([guess.tokens[0] for guess in guesses] == choices[trained.argmax(dim=1)]) > 0.8
-    assert [guess.chances[0] for guess in guesses] == pytest.approx(
+        prefill(backend, window[:-1], 0, next_token=0)
+        drafts.append(backend.draft(window[-1:], DraftStep(22, 1)))
+    assert np.mean([draft.tokens[0] for draft in drafts] == choices[trained.argmax(dim=1)]) > 0.8
+    assert [draft.probabilities[0] for draft in drafts] == pytest.approx(
         trained.softmax(dim=1).amax(dim=1).tolist(), abs=0.08
     )

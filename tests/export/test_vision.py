@@ -44,7 +44,7 @@ def source_inputs(bundle, processor):
     text = tokenizer.apply_chat_template(
         MESSAGES, chat_template=bundle.text.template, tokenize=False, add_generation_prompt=True
     )
-    if not bundle.manifest.architecture.rope_axes:
+    if not bundle.manifest.architecture.blocks[0].rope_axes:
         whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=16)
         inputs = whole(text=text, images=IMAGES, return_tensors="pt")
         return {"input_ids": inputs["input_ids"], "pixel_values": inputs["pixel_values"]}
@@ -75,7 +75,7 @@ def assert_follows(answer, expected, tolerance):
 @each_family
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
-    backend, inputs = start_backend(bundle.graph, bundle.manifest.architecture, 400), source_inputs(bundle, processor)
+    backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)
     answer = answered(bundle, backend)
     assert answer.usage.prompt_tokens == inputs["input_ids"].numel()
     assert answer.usage.image_tokens == (inputs["input_ids"] == 258).sum()
@@ -87,10 +87,10 @@ def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, f
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seeing, family):
     (bundle, _, processor), random = export_seeing(family), np.random.default_rng(0)
-    shape = bundle.manifest.architecture
+    architecture = bundle.manifest.architecture
     for size in [(48, 48), (1, 1), (300, 4), (143, 145), *random.integers(5, 400, (12, 2)).tolist()]:
         image = picture(*size)
-        frames = make_picture(shape.vision, ImageInput(image, "it", "auto")).frames
+        frames = make_picture(architecture.vision, ImageInput(image, "it", "auto")).frames
         theirs = processor([image], do_rescale=False, do_normalize=False, return_tensors="np")
         if family == "qwen3_vl":
             _, rows, columns = theirs["image_grid_thw"][0]
@@ -99,8 +99,8 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
         else:
             wanted = theirs["pixel_values"][0].transpose(0, 2, 3, 1)
         np.testing.assert_array_equal(frames, wanted, size)
-    exact, quick = (OrtBackend(bundle.graph, shape, 8, exact=exact).encode(frames[0]) for exact in (True, False))
-    assert_close(Encoder.of_bundle(bundle.graph.weights, shape)(frames[0]).flatten(1).numpy(), exact, 1e-4)
+    exact, quick = (OrtBackend(bundle.graph, 8, exact=exact).encode(frames[0]) for exact in (True, False))
+    assert_close(Encoder.of_bundle(bundle.graph.weights, architecture)(frames[0]).flatten(1).numpy(), exact, 1e-4)
     assert_close(quick, exact, 0.05)
 
 
@@ -108,7 +108,7 @@ def test_the_graph_passes_the_checker_and_builds_an_engine(export_seeing):
     bundle = export_seeing("qwen3_vl")[0]
     onnx.checker.check_model(bundle.path / "model.onnx")
     tensorrt_or_skip()
-    layers = build_engine(bundle.graph.model, 64)[1]
+    layers = build_engine(bundle.graph)[1]
     assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "AddFeatures": 2, "Head": 1}
 
 
@@ -126,7 +126,7 @@ def test_an_adapter_of_the_encoder_and_of_the_text_model_is_merged(tmp_path):
     for name in ("vision.layers.1.qkv.units", "vision.connectors.0.out.units"):
         np.testing.assert_allclose(ours.vision_tensors()[name], theirs.vision_tensors()[name], rtol=1e-5)
         assert not np.allclose(ours.vision_tensors()[name], base.vision_tensors()[name])
-    torch.testing.assert_close(*(one.load().layers[1].projections["qkv"].weight for one in (ours, theirs)))
+    torch.testing.assert_close(*(one.load().layers[1].linears["qkv"].weight for one in (ours, theirs)))
     check_parity(ours, ours.load())
 
     settings = json.loads((tmp_path / "base/preprocessor_config.json").read_text())
@@ -156,7 +156,7 @@ def test_a_users_images_calibrate_and_tune_it_and_drafts_change_no_answer(tmp_pa
     tuned = open_bundle(tmp_path / "tuned")
     assert "pictures" in {comparison.text for comparison in tuned.manifest.tuning.comparisons}
     assert np.array_equal(*(one.graph.weights["vision.patches.levels"] for one in (tuned, own)))
-    backend = OrtBackend(tuned.graph, tuned.manifest.architecture, 400, exact=True)
+    backend = OrtBackend(tuned.graph, 400, exact=True)
     plain = Model(tuned, Prompts(tuned, 400), Sparsity(), backend, speculate="off").generate(MESSAGES, max_tokens=40)
     drafted = Model(tuned, Prompts(tuned, 400), Sparsity(), backend, speculate="auto").generate(MESSAGES, max_tokens=40)
     assert drafted.usage.tokens == plain.usage.tokens and drafted.usage.steps < plain.usage.steps
@@ -165,7 +165,7 @@ def test_a_users_images_calibrate_and_tune_it_and_drafts_change_no_answer(tmp_pa
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_the_stored_outputs_catch_a_back_end_whose_encoder_is_wrong(export_seeing, family, monkeypatch):
     bundle = export_seeing(family)[0]
-    backend = OrtBackend(bundle.graph, bundle.manifest.architecture, 64, exact=True)
+    backend = OrtBackend(bundle.graph, 64, exact=True)
     sound = check_outputs(backend, bundle.expected())
     assert sound.ok and sound.encoder_error < 1e-4
     encode = backend.encode
