@@ -11,9 +11,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.backends.check import check_outputs
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.evaluate import reference
+from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.export import pipeline
 from dsa_edge.export.compression.importance import recover
@@ -21,11 +25,13 @@ from dsa_edge.export.device import generator
 from dsa_edge.export.families import FAMILIES
 from dsa_edge.export.families.llama import FULL, SLIDING
 from dsa_edge.export.model.linear import Linear
+from dsa_edge.export.preview import preview, source_shape
+from dsa_edge.export.recipe import load_recipe
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.parity import check_parity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support import adapters
-from tests.support.families import GEMMA, GEMMA_ROPE, LONG, PHI, YARN
+from tests.support.families import GEMMA, GEMMA_ROPE, GRANITE, LFM2, LONG, MULTIPLIERS, PHI, YARN
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, edit_json, save_checkpoint
 
 TOKENS = torch.randint(256, (1, 100), generator=torch.Generator().manual_seed(0))
@@ -44,9 +50,34 @@ MODELS = {
     "phi3, LongRoPE": {**PHI, "rope_parameters": {"rope_type": "longrope", **PARTIAL, **LONG}},
     "gemma3": {"family": "gemma3_text", **GEMMA, "rope_parameters": GEMMA_ROPE},
     "gemma3, untied": {"family": "gemma3_text", **GEMMA, "tie_word_embeddings": False, "attention_bias": True},
+    "granite 3": {
+        "family": "granite",
+        **MULTIPLIERS,
+        "tie_word_embeddings": False,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "granite 4": GRANITE,
+    "granite 4, no RoPE": {**GRANITE, "position_embedding_type": "nope"},
+    "lfm2": LFM2,
+    "lfm2, four taps": {
+        **LFM2,
+        "conv_L_cache": 4,
+        "conv_bias": True,
+        "block_auto_adjust_ff_dim": False,
+        "intermediate_size": 64,
+        "norm_eps": 0.01,
+    },
 }
 # Configs as they were published, before transformers 5. None removes a key.
 OLDER = {
+    "granite 4": {"layer_types": ["attention"] * 2, "init_method": "mup", "normalization_function": "rmsnorm"},
+    "lfm2": {
+        **{"layer_types": None, "full_attn_idxs": [1], "block_ff_dim": 300, "intermediate_size": 64},
+        **{"rope_parameters": None, "rope_theta": 500.0, "tie_word_embeddings": False, "tie_embedding": True},
+        **{"block_dim": 96, "block_mlp_init_scale": 1.0, "block_norm_eps": 1e-5, "block_use_swiglu": True},
+        **{"conv_dim_out": 96, "conv_use_xavier_init": True, "num_heads": 6, "use_pos_enc": True, "theta": 500.0},
+    },
     "smollm3, listed": {"layer_types": None, "no_rope_layers": None, "no_rope_layer_interval": 2},
     "qwen2, sliding": {"layer_types": None},
     "qwen2, YaRN": {"rope_parameters": None, "rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 500.0},
@@ -71,7 +102,7 @@ def assert_read_as(folder, model):
     opened = open_checkpoint(str(folder), progress := Listening())
     network = opened.load(progress)
     check_parity(opened, network)
-    assert progress.notes == []
+    assert progress.notes == [] and opened.config.unknown_keys() == []
     for tokens in (TOKENS[:, :64], TOKENS):
         with torch.no_grad():
             torch.testing.assert_close(network.logits(network(tokens)), model(tokens).logits, atol=1e-4, rtol=0)
@@ -86,12 +117,22 @@ def test_the_source_gives_transformers_logits(tmp_path, name):
         assert_read_as(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3, LongRoPE"])
+@pytest.mark.parametrize("name", ["gemma3", "phi3, LongRoPE", "granite 4", "lfm2"])
 def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path, monkeypatch, name):
     model, opened = save_checkpoint(tmp_path, **MODELS[name]), open_checkpoint(str(tmp_path))
     monkeypatch.setattr(reference, "ROWS", 16)
     hidden = reference.Reference(opened.source, opened.architecture).hidden(TOKENS[0].tolist())
     torch.testing.assert_close(torch.tensor(hidden), model.model(TOKENS).last_hidden_state[0], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_convolutions_state_gives_a_text_in_pieces_what_it_gives_whole(tmp_path):
+    save_checkpoint(tmp_path, **MODELS["lfm2, four taps"])
+    network = open_checkpoint(str(tmp_path)).load()
+    texts = TOKENS.view(2, 50)
+    states = network.new_states(2, 50)
+    pieces = [network(piece, states=states) for piece in texts.split([1, 1, 2, 30, 1, 15], dim=1)]
+    torch.testing.assert_close(torch.cat(pieces, dim=1), network(texts), atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -125,6 +166,13 @@ def test_an_adapter_of_a_multimodal_gemma_or_of_fused_matrices_is_merged(multimo
         adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
 
 
+@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+def test_an_adapter_of_any_block_is_merged(tmp_path, name):
+    save_checkpoint(tmp_path / "base", **MODELS[name])
+    expected = adapters.save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear")
+    adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
+
+
 def test_gemmas_image_token_is_plain_text_where_the_model_has_no_row_for_it(tmp_path):
     save_checkpoint(tmp_path, **MODELS["gemma3"], vocab_size=258)
     tokenizer = byte_tokenizer()
@@ -141,6 +189,37 @@ def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     before, after = (open_bundle(tmp_path / name).graph.weights for name in ("out", "tuned"))
     assert tuned.tuning.tokens == 2560 and (before["layers.0.down.bias"] != after["layers.0.down.bias"]).any()
     assert "layers.1.router.key" in after and "layers.0.router.key" not in after
+
+
+@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_path, quick_recipe, command, name):
+    save_checkpoint(tmp_path / "model", **MODELS[name])
+    (tmp_path / "text").write_text(TEXT.read_text()[:1100])
+    (tmp_path / "r.yaml").write_text(Path(quick_recipe).read_text().replace("windows: 3", "windows: 18"))
+    recipe = str(tmp_path / "r.yaml")
+    manifest = pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, tmp_path / "text", max_kl=0.5)
+    assert manifest.calibration.sampled_tokens and manifest.ladder[1].counted_rate == pytest.approx(0.62, abs=0.03)
+    planned = preview(source_shape(str(tmp_path / "model/config.json")), load_recipe(recipe)).shape
+    assert planned.tensors() == manifest.architecture.tensors()
+    assert command("plan", tmp_path / "model", "--device", "orin-nano-8").exit_code == 0
+    add_profile(open_bundle(tmp_path / "out"), "mine", tmp_path / "text")
+
+    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=16 * 64, max_kl=0.5)
+    before, tuned = (open_bundle(tmp_path / folder) for folder in ("out", "tuned"))
+    for projection in manifest.architecture.projections:
+        assert (before.graph.weights[f"{projection}.saliency"] != tuned.graph.weights[f"{projection}.saliency"]).any()
+    assert tuned.manifest.tuning.draft_acceptance > 0 and list(read_profiles(tuned)) == ["mine"]
+    assert check_outputs(OrtBackend(tuned.graph, 64, exact=True), tuned.expected()).ok
+
+
+def test_a_model_with_no_attention_is_pruned_and_gets_bypass_gates(tmp_path, quick_recipe):
+    save_checkpoint(tmp_path / "model", **LFM2 | {"layer_types": ["conv"] * 3})
+    (tmp_path / "r.yaml").write_text(Path(quick_recipe).read_text() + "bypass: {use: always, steps: 1, skip: [2]}")
+    manifest = pipeline.export(str(tmp_path / "model"), tmp_path / "out", str(tmp_path / "r.yaml"), keep=0.8, max_kl=9)
+    assert (manifest.router.parameters, sum(manifest.architecture.neurons)) == (0, 17 * 32)
+    assert manifest.bypass.ladder[0].share >= 1 / 3
+    bundle = open_bundle(tmp_path / "out")
+    assert check_outputs(OrtBackend(bundle.graph, 64, exact=True), bundle.expected()).ok
 
 
 def test_recovery_fits_what_a_block_adds_after_its_norm(tmp_path):
@@ -203,6 +282,13 @@ def test_yarn_lengthens_the_context_that_the_config_gives(checkpoint_copy):
         ("smollm3", {"no_rope_layers": [1]}, "1 no_rope_layers for 2 layers"),
         ("mistral", {"layer_types": [SLIDING]}, "1 layer_types for 2 layers"),
         ("mistral", {"layer_types": ["chunked_attention", FULL]}, "chunked_attention"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"], "num_local_experts": 0}, "has Mamba layers"),
+        ("granitemoehybrid", {"num_local_experts": 0}, "has Mamba layers"),
+        ("granitemoehybrid", {"layer_types": ["attention"] * 2}, r"mixture of experts \(num_local_experts = 8"),
+        ("granite", {"position_embedding_type": "nope"}, "position_embedding_type = 'nope'"),
+        ("lfm2", {"layer_types": ["conv"]}, "1 layer_types for 2 layers"),
+        ("lfm2", {"block_use_swiglu": False}, "block_use_swiglu = False"),
+        ("lfm2", {"conv_L_cache": 99}, "conv_L_cache: Input should be less than"),
     ],
 )
 def test_what_a_family_does_not_handle_is_named(checkpoint_copy, family, changes, message):

@@ -1,6 +1,7 @@
 """With nothing lost to pruning, INT4 or the gate, the exported graph is the checkpoint."""
 
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.pipeline import export
-from dsa_edge.ops.graph import make_graph
+from dsa_edge.ops.graph import make_graph, onnx_model
 from dsa_edge.ops.step import Sparsity
 from tests.support.families import FAMILIES
 from tests.support.operators import assert_close
@@ -66,14 +67,23 @@ VARIANTS = {
 TOKENS = np.random.default_rng(0).integers(259, size=300).tolist()
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
-def exported(request, tmp_path_factory, quick_recipe):
-    folder = tmp_path_factory.mktemp("lossless")
-    model = save_checkpoint(folder / "model", on_grid=True, **VARIANTS[request.param])
-    (folder / "r.yaml").write_text(Path(quick_recipe).read_text() + "scales: float16\ncache: fp16\n")  # the exact ones
-    export(str(folder / "model"), folder / "bundle", str(folder / "r.yaml"))
-    with torch.no_grad():
-        return open_bundle(folder / "bundle"), model(torch.tensor([TOKENS])).logits[0].numpy()
+@pytest.fixture(scope="module")
+def export_variant(tmp_path_factory, quick_recipe):
+    @cache
+    def run(name):
+        folder = tmp_path_factory.mktemp("lossless")
+        model = save_checkpoint(folder / "model", on_grid=True, **VARIANTS[name])
+        (folder / "r.yaml").write_text(Path(quick_recipe).read_text() + "scales: float16\ncache: fp16\n")  # exact
+        export(str(folder / "model"), folder / "bundle", str(folder / "r.yaml"))
+        with torch.no_grad():
+            return open_bundle(folder / "bundle"), model(torch.tensor([TOKENS])).logits[0].numpy()
+
+    return run
+
+
+@pytest.fixture(params=VARIANTS)
+def exported(request, export_variant):
+    return export_variant(request.param)
 
 
 def test_the_lowering_gives_transformers_logits(exported):
@@ -102,6 +112,15 @@ def test_the_kernels_give_transformers_logits(exported, gpu):
     backend = CudaBackend(make_graph(architecture, bundle.graph.weights), last + 1, gpu)
     stepwise = [prefill(backend, TOKENS[:last], 0), decode(backend, TOKENS[last], last, Sparsity())[0]]
     assert_close(np.array(stepwise), expected[last - 1 : last + 1], 3e-3)
+
+
+@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+@pytest.mark.parametrize("start_backend", ["plugins-emulated", "plugins-real_gpu"], indirect=True)
+def test_the_plugins_give_transformers_logits(export_variant, name, start_backend):
+    bundle, expected = export_variant(name)
+    backend = start_backend(bundle.graph, 16)
+    stepwise = [prefill(backend, TOKENS[:11]), decode(backend, TOKENS[11], 11)[0]]
+    assert_close(np.array(stepwise), expected[10:12], 3e-3)
 
 
 def test_a_back_end_gives_the_stored_outputs(exported):
@@ -140,7 +159,7 @@ ENGINE_LAYERS = {}  # by graph. The weights are not in an engine, so the variant
 def test_each_family_builds_an_engine_of_plugins(exported):
     tensorrt_or_skip()
     graph = exported[0].graph
-    key = graph.model.SerializeToString()
+    key = onnx_model(graph.decoder).SerializeToString()
     if key not in ENGINE_LAYERS:
         ENGINE_LAYERS[key] = build_engine(graph)[1]
     assert ENGINE_LAYERS[key] == Counter(operators(graph.architecture))

@@ -9,10 +9,33 @@ LONG = {"short_factor": [1 + pair / 20 for pair in range(12)], "long_factor": [1
 PHI = {"family": "phi3", "hidden_size": 192, "pad_token_id": 258, "original_max_position_embeddings": 64}
 GEMMA = {"sliding_window": 24, "layer_types": [SLIDING, FULL], "query_pre_attn_scalar": 20}
 GEMMA_ROPE = {FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5}, SLIDING: {"rope_theta": 300.0}}
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.263,
+    "logits_scaling": 4,
+}
+GRANITE = {
+    **MULTIPLIERS,
+    "family": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 224,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 4,
+}
+LFM2 = {
+    "family": "lfm2",
+    "pad_token_id": None,
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", FULL, "conv"],
+    "intermediate_size": 300,  # of which two thirds, rounded up, are 224
+    "block_multiple_of": 32,
+}
 
 
 def queries_over(gain, channels=32):
-    """Export multiplies the queries' turned channels by RoPE's gain twice. These then land on INT4's grid again."""
+    """Export multiplies the queries' rotated channels by RoPE's gain twice. These then land on INT4's grid again."""
 
     def edit(layers):
         for attention in (layer.self_attn for layer in layers):
@@ -29,7 +52,17 @@ def gemmas_range(layers):
         layer.post_feedforward_layernorm.weight *= 1e5
 
 
+def over_granites_multipliers(layers):
+    """The matrices into which export folds a multiplier then land on INT4's grid again."""
+    for layer in layers:
+        layer.self_attn.q_proj.weight /= MULTIPLIERS["attention_multiplier"] * 32**0.5
+        layer.self_attn.o_proj.weight /= MULTIPLIERS["residual_multiplier"]
+        layer.shared_mlp.output_linear.weight /= MULTIPLIERS["residual_multiplier"]
+
+
 FAMILIES = {
+    "granite 4": {**GRANITE, "edit": over_granites_multipliers},
+    "lfm2": {**LFM2, "conv_bias": True},
     "smollm3, YaRN": {
         "family": "smollm3",
         "pad_token_id": 258,

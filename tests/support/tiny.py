@@ -95,7 +95,7 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if on_grid or weight.ndim == 1:
-                put_on_grid(name, weight, int4="proj" in name)
+                put_on_grid(name, weight, int4="layers" in name and weight.ndim == 2)
         if edit:
             edit(model.model.layers)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

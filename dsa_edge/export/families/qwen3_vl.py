@@ -1,11 +1,10 @@
 """Qwen3-VL: Qwen3 whose RoPE has three axes, and which gains an image's features again after its first layers."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
-from typing import ClassVar
 from dsa_edge.description.vision import WholeImage
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.vision import Channels, EncoderSizes, ProcessorSettings, VisionLanguageConfig

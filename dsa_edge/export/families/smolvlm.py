@@ -1,10 +1,9 @@
 """SmolVLM and SmolVLM2: Llama behind a SigLIP encoder, which sees an image as tiles and an overview."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from typing import ClassVar
 from dsa_edge.description.vision import Tiles
 from dsa_edge.export.families.keys import unsupported
 from dsa_edge.export.families.vision import EncoderSizes, ProcessorSettings, VisionLanguageConfig
