@@ -14,7 +14,6 @@ from typing import Any
 
 import click
 import torch
-from dsa_edge.export.model.layer import Layer
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.select import open_on_bundle
@@ -27,13 +26,14 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, score_windows, text_windows
 from dsa_edge.evaluate.recall import ask, make_quizzes
 from dsa_edge.evaluate.reference import Reference
-from dsa_edge.evaluate.shapes import as_exported, random_tensors
+from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.export import pipeline
 from dsa_edge.export.device import computing
 from dsa_edge.export.journal import Journal
+from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.network import Network, OnDemand
+from dsa_edge.export.model.network import Layer, Network, OnDemand
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.tuning.corpus import Continuation, Corpus, write
@@ -49,7 +49,7 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 TASKS = Path(__file__).with_name("tasks.jsonl")
 CHATS = 64
 CHAT_SEED = 1001  # unlike the recipe's, which tuning uses
-LLAMA_3B = {"hidden": 3072, "heads": 24, "head_size": 128, "ffn": [8192] * 28}  # beside llama-3.2-1b
+LLAMA_3B = transformer(3072, (24, 8, 128), [8192] * 28, 128256)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, Any]
 
@@ -57,8 +57,8 @@ Figures = dict[str, Any]
 class RememberingReference(Reference):
     """A reference that keeps its hidden states, since many settings are scored on the same windows."""
 
-    def __init__(self, source: Source, shape: Architecture) -> None:
-        super().__init__(source, shape)
+    def __init__(self, source: Source, architecture: Architecture) -> None:
+        super().__init__(source, architecture)
         self.use_gpu(DEFAULT_WINDOW)
         self._remembered = cache(super().hidden)
 
@@ -193,33 +193,33 @@ def memory(limit_gb: float) -> None:
     limit = int(limit_gb * 1e9)
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     torch.cuda.mem_get_info = lambda: (limit - torch.cuda.memory_reserved(), limit)  # tuning sizes its batches by this
-    shape = as_exported("llama-3.2-1b", "fp16").model_copy(update=LLAMA_3B).with_draft(8192)
-    tensors = random_tensors(shape)
+    architecture = as_exported("llama-3.2-1b").with_options(hidden=LLAMA_3B.hidden, blocks=LLAMA_3B.blocks)
+    architecture = architecture.with_options(format=architecture.head_format).with_draft(8192)
+    tensors = random_tensors(architecture)
     with computing(SILENT):
-        teacher = as_teacher(_unpacked(PackedNetwork(tensors, shape)))
+        teacher = as_teacher(_unpacked(PackedNetwork(tensors, architecture)))
     with computing(SILENT, by_default=False), TemporaryDirectory() as folder:
-        samples = [Continuation(lambda: [1], ()) for _ in range(384)]
+        samples = [Continuation([1], list, ()) for _ in range(384)]
         windows = write(teacher, samples, 256, 0, SILENT).view(-1, 512).repeat(6, 1).numpy()
-        student = Student(tensors, shape, teacher, compiled=True)
+        student = Student(tensors, architecture, teacher, compiled=True)
         trainer = Trainer(student, windows, [1, 0.61], [0, 0.5])
         trainer.steps = 3
         trainer.train(Journal(Path(folder), None, SILENT), SILENT)
         batch = trainer.batch
         student.drop_teacher()
         del trainer, teacher
-        draft = DraftTrainer(student, shape, tensors, tensors["draft.head.choices"], batch, 0)
+        draft = DraftTrainer(student, architecture, tensors, tensors["draft.head.choices"], batch, 0)
         draft.train(windows[:224], SILENT)
         draft.tensors(windows)
     report({"windows_in_a_step": batch, **peak_memory()})
 
 
 def _unpacked(packed: PackedNetwork) -> Network:
-    def read(index: int) -> Layer:
-        layer = packed.layers[index]
-        matrices = {name: Linear(layer.projections[name].weight.contiguous()) for name in layer.spec.projections}
-        return Layer(packed.shape, layer.frequencies, dict(layer.norms.items()), matrices, index=index)
+    def unpacked(module: BlockModule) -> BlockModule:
+        return module.replace(linears={name: Linear(one.weight.contiguous()) for name, one in module.linears.items()})
 
-    return Network(packed.shape, packed.embedding, OnDemand(packed.shape.layers, read), packed.norm, packed.head)
+    layers = OnDemand(len(packed.layers), lambda index: Layer(map(unpacked, packed.layers[index].blocks)))
+    return Network(packed.architecture, packed.embedding, layers, packed.norm, packed.head)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from dsa_edge.export import pipeline
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer, Network
 from dsa_edge.export.model.packed import PackedNetwork
-from dsa_edge.export.tuning import optimizer, stages, trainer
+from dsa_edge.export.tuning import stages, trainer
 from dsa_edge.export.tuning.stages import Verdict, refuse_harm
 from dsa_edge.export.tuning.trainer import Trainer
 from dsa_edge.ops.step import Sparsity
@@ -191,7 +191,7 @@ def test_a_tuning_that_harms_dense_or_the_default_mode_needs_leave(bundle, tmp_p
 
 
 def test_a_worse_result_is_not_kept(bundle, tmp_path, monkeypatch):
-    monkeypatch.setitem(optimizer.LEARNING_RATES, "scales", 5.0)
+    monkeypatch.setitem(trainer.LEARNING_RATES, "scales", 5.0)
     with pytest.raises(DsaEdgeError, match="Nothing was written, since tuning did not help"):
         pipeline.tune(bundle.path, tmp_path / "out", tokens=200, progress=(progress := Listening()))
     assert "To protect dense, 50% of the change to the weights is kept." in progress.notes
