@@ -64,10 +64,10 @@ def run_step(backend: Backend, span: Span, draft_length: int = 0) -> None:
 def costs(model: str, backend: str, position: int, rate: float, runs: int, **where: bool) -> None:
     """Steps of 1 to 8 rows take turns. MODEL is a tuned bundle, or a shape of `bench`."""
     bundle = None if model in SHAPES else open_bundle(Path(model))
-    shape = bundle.manifest.architecture if bundle else as_exported(model).with_draft(8192)
-    graph, context = bundle.graph if bundle else random_graph(shape), position + 4 * FEW_ROWS
+    architecture = bundle.manifest.architecture if bundle else as_exported(model).with_draft(8192)
+    graph, context = bundle.graph if bundle else random_graph(architecture), position + 4 * FEW_ROWS
     with closing(open_backend(backend, graph, context, bundle=bundle, **where)) as running:
-        benchmark = Benchmark(running, shape.vocabulary, position)
+        benchmark = Benchmark(running, architecture.vocabulary, position)
         gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
         prefill(running, list(range(position)), 0, next_token=0)
         checks = {count: Span(range(9, 9 + count), position) for count in range(1, FEW_ROWS + 1)}
@@ -95,12 +95,14 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
     answers are compared with the first way's.
     """
     bundle = open_bundle(path)
-    prompts, shape = Prompts(bundle, CONTEXT), bundle.manifest.architecture
+    prompts = Prompts(bundle, CONTEXT)
+    architecture = bundle.manifest.architecture
     click.echo(
         "Prompts, temperature, way: tokens a step, MB a token, tokens/s, speed, same answers, tokens it can guess"
     )
     with closing(open_backend(backend, bundle.graph, CONTEXT, bundle=bundle, **where)) as running:
-        for count, length in product(range(1, FEW_ROWS + 1), range(1 + MAX_DRAFT_TOKENS) if shape.draft else [0]):
+        lengths = range(1 + MAX_DRAFT_TOKENS) if architecture.draft else [0]
+        for count, length in product(range(1, FEW_ROWS + 1), lengths):
             run_step(running, Span([0] * count, 0), length)
         model = cache(lambda speculate: Model(bundle, prompts, Sparsity(), running, speculate=speculate))
         for name, temperature, *ways in map(str.split, cases):

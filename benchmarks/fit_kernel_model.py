@@ -32,19 +32,21 @@ MODELS = {
 }
 
 
-def exported(shape: Architecture, cache: str | None = None) -> Architecture:
-    return preview(shape, load_recipe(), cache=cache).shape
+def exported(architecture: Architecture, cache: str | None = None) -> Architecture:
+    return preview(architecture, load_recipe(), cache=cache).architecture
 
 
-def cost_of(shape: Architecture, budget: int | None, rate: float, context: int, cycles: Cycles = FITTED) -> ModelCost:
+def cost_of(
+    architecture: Architecture, budget: int | None, rate: float, context: int, cycles: Cycles = FITTED
+) -> ModelCost:
     """Returns a token's cost at one rate, with the default recipe's head."""
-    return model_cost(shape, {rate: (rate, _head_rate(rate))}, budget, context, cycles)
+    return model_cost(architecture, {rate: (rate, _head_rate(rate))}, budget, context, cycles)
 
 
 @cache
-def _unit_costs(shape: str, cache: str, budget: int | None, rate: float, context: int) -> list[ModelCost]:
+def _unit_costs(name: str, cache: str, budget: int | None, rate: float, context: int) -> list[ModelCost]:
     """Returns the cost of one unit of each constant. A cost is linear in them, so this is computed once."""
-    sizes = exported(MODELS[shape], cache)
+    sizes = exported(MODELS[name], cache)
     return [cost_of(sizes, budget, rate, context, Cycles(*row)) for row in np.eye(len(Cycles._fields))]
 
 

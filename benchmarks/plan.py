@@ -16,8 +16,7 @@ from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.cli.plan import open_outline
 from dsa_edge.description.architecture import Architecture
-from dsa_edge.evaluate.fit import fit_shape
-from dsa_edge.evaluate.forecast import BoardSetup
+from dsa_edge.evaluate.planning import BoardSetup, fit_on
 from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.power.hardware.boards import StockMode, find_board
@@ -47,7 +46,8 @@ def memory(pairs: tuple[tuple[str, Path], ...], recipe: str | None, context: int
     """Compare the memory planned from each model's config with what the cuda back end lays out for its bundle."""
     rows = []
     for model, path in pairs:
-        planned = fit_shape(find_board("orin-nano-8"), open_outline(model, None, recipe, None, False).shape, context, 0)
+        outline = open_outline(model, None, recipe, None, False)
+        planned = fit_on(find_board("orin-nano-8"), outline.architecture, context, 0)
         bundle = open_bundle(path)
         real = MemoryPlan(bundle.graph, context).footprint.total
         weights = bundle.files["weights.bin"]
@@ -67,18 +67,18 @@ def starved(names: tuple[str, ...], contexts: tuple[int, ...], sms: int, mhz: in
     worst = 0.0
     modes = default_modes()
     for name in names:
-        shape = exported(MODELS[name])
+        architecture = exported(MODELS[name])
         gpu = open_gpu(sms)
         note(f"{name} on {gpu.sms} SMs")
-        with closing(StarvedBackend(random_graph(shape), shape, max(contexts) + STEPS, gpu)) as backend:
+        with closing(StarvedBackend(random_graph(architecture), max(contexts) + STEPS, gpu)) as backend:
             for context in contexts:
-                benchmark = Benchmark(backend, shape.vocabulary, context)
+                benchmark = Benchmark(backend, architecture.vocabulary, context)
                 for mode in ("dense", "adaptive"):
                     rate = modes[mode].rate
                     sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
                     measured = benchmark.measure(sparsity.routed_as(modes[mode]), STEPS, RUNS).tokens_per_s
                     ceiling = backend.read_ceiling() / 1e9
-                    cost = cost_of(shape, modes[mode].budget_at(context), rate, context)
+                    cost = cost_of(architecture, modes[mode].budget_at(context), rate, context)
                     planned = 1 / cost.gpu_s(rate, gpu.sms, mhz, ceiling)
                     worst = max(worst, abs(planned / measured - 1))
                     figures = (f"{value:.1f}" for value in (ceiling, measured, planned))
@@ -94,17 +94,17 @@ def published() -> None:
     prefill = defaultdict(list)
     watts = defaultdict(list)
 
-    def modelled(shape: Architecture, gb: float, context: int, board: BoardModel) -> KernelModel:
-        return KernelModel.on(board, cost_of(exported(shape), None, 1, context)._replace(gb=(gb,)))
+    def modelled(architecture: Architecture, gb: float, context: int, board: BoardModel) -> KernelModel:
+        return KernelModel.on(board, cost_of(exported(architecture), None, 1, context)._replace(gb=(gb,)))
 
     for point in read_points("edge_llm_points.csv"):
         setup = BoardSetup.named(point["board"], plain=point["flashed"] == "plain")
-        shape = MODELS[point["model"]]
+        architecture = MODELS[point["model"]]
         # It is taken to have an FP16 scale for 128 weights, an FP16 head and an FP16 cache.
-        weights = shape.layer_weights * (1 / 2 + 2 / 128) + 2 * shape.hidden * shape.vocabulary
-        gb = (weights + shape.state_bytes_read(2048, None)) / 1e9
+        weights = architecture.layer_weights * (1 / 2 + 2 / 128) + 2 * architecture.hidden * architecture.vocabulary
+        gb = (weights + architecture.state_bytes_read(2048, None)) / 1e9
         mhz = setup.steps[-1]
-        model = modelled(shape, gb, 2048, BoardModel.of(setup.board))
+        model = modelled(architecture, gb, 2048, BoardModel.of(setup.board))
         key = "TensorRT Edge-LLM", setup.board.flashed_title
         decode[key].append(1 / model.token_s(mhz) / float(point["tokens_per_s"]) - 1)
         prefill[key].append(1e3 * 2048 / model.prefill_pace(mhz, 2048) / float(point["prefill_ms"]) - 1)
@@ -115,8 +115,8 @@ def published() -> None:
         mhz = float(point["gpu_mhz"])
         idle = float(point["idle_watts"] or 0)
         mode = StockMode(name="", memory_mhz=float(point["memory_mhz"]), sms=int(point["sms"]), idle_watts=idle)
-        shape = _BY_GB.get(point["gb"], SHAPES["llama-3.2-1b"])
-        model = modelled(shape, float(point["gb"]), 128, BoardModel.of(board, mode=mode))
+        architecture = _BY_GB.get(point["gb"], SHAPES["llama-3.2-1b"])
+        model = modelled(architecture, float(point["gb"]), 128, BoardModel.of(board, mode=mode))
         key = point["program"], board.flashed_title
         decode[key].append(float(point["ms"]) / 1e3 / model.token_s(mhz) - 1)
         if point["watts"]:

@@ -51,14 +51,14 @@ def made_once(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def source_logits(source: Source, shape: Architecture, tokens: Array, work: Path) -> Array:
+def source_logits(source: Source, architecture: Architecture, tokens: Array, work: Path) -> Array:
     """[windows, positions, vocabulary], on disk, so that the source runs once and two models never share memory."""
 
     def make(path: Path) -> None:
         from dsa_edge.evaluate.reference import Reference
 
-        reference = Reference(source, shape)
-        logits = np.lib.format.open_memmap(path, "w+", np.float32, (*tokens[:, :-1].shape, shape.vocabulary))
+        reference = Reference(source, architecture)
+        logits = np.lib.format.open_memmap(path, "w+", np.float32, (*tokens[:, :-1].shape, architecture.vocabulary))
         for index, window in enumerate(tokens):
             logits[index] = reference.logits(reference.hidden(window[:-1].tolist()))
         logits.flush()
@@ -75,7 +75,7 @@ def score(logits_of: Callable[[list[int]], Array], tokens: Array, truths: Array)
 
 
 def score_mode(
-    backend: Backend, shape: Architecture, name: str, sparsity: Sparsity, tokens: Array, truths: Array
+    backend: Backend, architecture: Architecture, name: str, sparsity: Sparsity, tokens: Array, truths: Array
 ) -> Point:
     rates = []
 
@@ -89,13 +89,13 @@ def score_mode(
         first = tokens[0, :-1].tolist()
         head_rate = float(np.mean(backend.step([Span(first, 0, sparsity, logits=range(1, len(first)))]).head_rates))
     rate = float(np.mean(rates))
-    read = round(shape.weight_bytes_read(rate, head_rate))
+    read = round(architecture.weight_bytes_read(rate, head_rate))
     return Point(name=name, bytes=read, rate=round(rate, 4), head_rate=round(head_rate, 4), **figures)
 
 
-def checkpoint_windows(tokenizer: Tokenizer, shape: Architecture, path: Path, count: int) -> Array:
+def checkpoint_windows(tokenizer: Tokenizer, architecture: Architecture, path: Path, count: int) -> Array:
     """The windows that `text_windows` cuts for a bundle of this checkpoint."""
-    tokens, size = tokenizer.encode_plain(read_text(path)), min(DEFAULT_WINDOW, shape.max_context)
+    tokens, size = tokenizer.encode_plain(read_text(path)), min(DEFAULT_WINDOW, architecture.max_context)
     if windows_in(tokens, size, tokenizer.opening) < count:
         raise DsaEdgeError(f"{path} is too short for {count} windows of {size} tokens. Give a longer text.")
     return spread_windows(tokens, size, count, tokenizer.opening)
@@ -173,9 +173,9 @@ def llama_cpp(
 
     version = run_tool(tools / "llama-imatrix", "--version").partition("version: ")[2].partition("\n")[0]
     checkpoint = open_checkpoint(model)
-    shape, tokenizer = checkpoint.architecture, Tokenizer(checkpoint.text, checkpoint.template_tokens)
-    tokens = checkpoint_windows(tokenizer, shape, text, windows)
-    sample = checkpoint_windows(tokenizer, shape, calibration, CALIBRATION_WINDOWS)
+    architecture, tokenizer = checkpoint.architecture, Tokenizer(checkpoint.text, checkpoint.template_tokens)
+    tokens = checkpoint_windows(tokenizer, architecture, text, windows)
+    sample = checkpoint_windows(tokenizer, architecture, calibration, CALIBRATION_WINDOWS)
     seen = "".join(tokenizer.decode_stream(sample.ravel().tolist()))
     title = Path(checkpoint.source.model).name
     series = resume(output, Series(model=title, label=THEIRS, version=version, windows=digest(tokens.tolist())))
@@ -183,7 +183,7 @@ def llama_cpp(
         if any(row.name == name for row in series.rows):
             continue
         path = quantized_file(tools, gguf, name, seen, work)
-        truths = source_logits(checkpoint.source, shape, tokens, work)
+        truths = source_logits(checkpoint.source, architecture, tokens, work)
         series.rows.append(Point(name=name, bytes=gguf_bytes(path), **score(gguf_logits(path), tokens, truths)))
         save(output, series)
         note(f"Scored {name}.")
@@ -203,16 +203,16 @@ def bundle(
 ) -> None:  # fmt: skip
     """Score each of BUNDLE's modes, as `eval` does."""
     opened = open_bundle(path, cache)
-    manifest, shape = opened.manifest, opened.manifest.architecture
+    manifest, architecture = opened.manifest, opened.manifest.architecture
     source = manifest.source.moved_to(reference)
     tokens = text_windows(opened, text, None, windows)
     series = Series(model=Path(manifest.source.model).name, label=f"dsa-edge, {label}", windows=digest(tokens.tolist()))
     resume(output, series)  # only for its refusal of other windows, since the bundle may have changed
-    truths = source_logits(source, shape, tokens, work)
+    truths = source_logits(source, architecture, tokens, work)
     with closing(open_on_bundle(backend, opened, tokens.shape[1])) as running:
         series = series.model_copy(update={"backend": running.name})
         for mode in manifest.modes:
-            series.rows.append(score_mode(running, shape, mode, manifest.sparsity(mode), tokens, truths))
+            series.rows.append(score_mode(running, architecture, mode, manifest.sparsity(mode), tokens, truths))
             save(output, series)
             note(f"Scored {mode}.")
     show(series)

@@ -51,9 +51,9 @@ def main() -> None:
 @click.option("--runs", default=20)
 def urgent(name: str, sms: int, runs: int) -> None:
     """Time the first token of an urgent question whose system prompt is cached: alone, and behind a long prompt."""
-    shape = as_exported(name)
-    backend = open_backend("cuda", random_graph(shape), shape, 4096, sms=sms, slots=2)
-    tokens = random_tokens(shape.vocabulary)
+    architecture = as_exported(name)
+    backend = open_backend("cuda", random_graph(architecture), 4096, sms=sms, slots=2)
+    tokens = random_tokens(architecture.vocabulary)
     system = tokens(SYSTEM)
     engine = Engine(Generator(backend))
 
@@ -85,12 +85,14 @@ def urgent(name: str, sms: int, runs: int) -> None:
 @click.option("--rate", default=default_modes(tuned=True)["adaptive"].rate)
 def batch(name: str, sms: int, rate: float) -> None:
     """Measure the total tokens/s of 1 to 8 answers at once on a starved card."""
-    shape = as_exported(name)
-    backend = open_backend("cuda", random_graph(shape), shape, PROMPT + 4 * STEPS, sms=sms, slots=8, starved=True)
+    architecture = as_exported(name)
+    graph = random_graph(architecture)
+    backend = open_backend("cuda", graph, PROMPT + 4 * STEPS, sms=sms, slots=8, starved=True)
     with closing(backend):
         backend.warm_up(8)
-        sparsity = Benchmark(backend, shape.vocabulary, PROMPT).fit_sparsity(rate, STEPS, default_head_rate(rate))
-        tokens = random_tokens(shape.vocabulary)
+        benchmark = Benchmark(backend, architecture.vocabulary, PROMPT)
+        sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
+        tokens = random_tokens(architecture.vocabulary)
         speeds = {}
         for parallel in (1, 2, 4, 8):
             generator = Generator(backend, parallel=parallel)

@@ -46,19 +46,19 @@ def sparsity_of(mode: str, benchmark: Benchmark) -> Sparsity:
 
 
 def our_rows(
-    name: str, graph: Graph, shape: Architecture, sms: int | None, contexts: list[int], breakdown: bool
+    name: str, graph: Graph, architecture: Architecture, sms: int | None, contexts: list[int], breakdown: bool
 ) -> Iterator[Row]:
     gpu = open_gpu(sms)
     with closing(CudaBackend(graph, max(*contexts, PREFILL) + STEPS, gpu)) as backend:
         where = {"gpu": gpu.name, "sms": gpu.sms, "shape": name}
         for context in contexts:
-            benchmark = Benchmark(backend, shape.vocabulary, context, sampler())
+            benchmark = Benchmark(backend, architecture.vocabulary, context, sampler())
             for mode in RATES:
                 sparsity = sparsity_of(mode, benchmark)
                 speed = benchmark.measure(sparsity, STEPS, RUNS)
                 use = gpu_use(backend, speed, STEPS, sparsity, breakdown and mode == "adaptive")
                 yield {**where, "mode": mode, **asdict(speed), **asdict(use)}
-        speed = Benchmark(backend, shape.vocabulary, PREFILL).measure(Sparsity(), 1, 1)
+        speed = Benchmark(backend, architecture.vocabulary, PREFILL).measure(Sparsity(), 1, 1)
         yield {**where, "mode": "dense", "context": "prefill", "tokens_per_s": speed.prefill_tokens_per_s}
 
 
@@ -118,8 +118,8 @@ def table(
         raise click.UsageError("--llama-bench and --gguf go together.")
     rows = []
     for name in shapes:
-        shape = as_exported(name)
-        graph, peer = random_graph(shape), TorchPeer(shape)
+        architecture = as_exported(name)
+        graph, peer = random_graph(architecture), TorchPeer(architecture)
         for count in sms or (0,):
             note(f"{name} on {count or 'all'} SMs")
             with closing(open_gpu(count or None)) as gpu:
@@ -128,7 +128,7 @@ def table(
             if program and not count and name in dict(ggufs):
                 for context, found in peers.items():
                     found["llama.cpp"] = llama_bench(program, dict(ggufs)[name], context)
-            for row in our_rows(name, graph, shape, count or None, list(contexts), breakdown):
+            for row in our_rows(name, graph, architecture, count or None, list(contexts), breakdown):
                 rows.append({**row, "peers": peers[row["context"]] | recorded_peers(row)})
     if output:
         json.dump(rows, output, indent=1)
@@ -145,12 +145,12 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
     from torch_peer import STEPS as PEER_STEPS
     from torch_peer import TorchPeer
 
-    shape, rows = as_exported(name), []
-    graph, peer, gpu = random_graph(shape), TorchPeer(shape, starved=True), open_gpu(sms)
+    architecture, rows = as_exported(name), []
+    graph, peer, gpu = random_graph(architecture), TorchPeer(architecture, starved=True), open_gpu(sms)
     with closing(StarvedBackend(graph, max(contexts) + PEER_STEPS, gpu)) as backend:
         for context in contexts:
             benchmark, peer_run = (
-                Benchmark(backend, shape.vocabulary, context, sampler()),
+                Benchmark(backend, architecture.vocabulary, context, sampler()),
                 peer.timer(context, gpu.stream),
             )
             modes = {mode: sparsity_of(mode, benchmark) for mode in ("dense", "conservative", "adaptive")}
@@ -177,11 +177,11 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
 @click.option("--sms", default=8)
 def wait(sms: int) -> None:
     """What a blocking wait for each token costs in speed and saves in CPU time, against a spinning one."""
-    shape, rows = as_exported("llama-3.2-1b"), []
-    graph = random_graph(shape)
+    architecture, rows = as_exported("llama-3.2-1b"), []
+    graph = random_graph(architecture)
     for blocking in (False, True):
         with closing(CudaBackend(graph, 32 + STEPS, DriverGpu(sms, blocking))) as backend:
-            benchmark = Benchmark(backend, shape.vocabulary, 32, sampler())
+            benchmark = Benchmark(backend, architecture.vocabulary, 32, sampler())
             cpu, wall = time.process_time(), time.perf_counter()
             speed = benchmark.measure(Sparsity(), STEPS, RUNS)
             busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
@@ -224,16 +224,17 @@ def step(name: str, context: int, sms: int | None) -> None:
     """One adaptive step between the profiler's start and stop, for Nsight Compute to count."""
     from cuda.bindings import driver
 
-    shape = as_exported(name)
-    graph = random_graph(shape)
+    architecture = as_exported(name)
+    graph = random_graph(architecture)
     with closing(CudaBackend(graph, context + STEPS, open_gpu(sms))) as backend:
-        sparsity = sparsity_of("adaptive", Benchmark(backend, shape.vocabulary, context, sampler()))
+        sparsity = sparsity_of("adaptive", Benchmark(backend, architecture.vocabulary, context, sampler()))
         row = Span([1], context, sparsity, logits=[0])
         driver.cuProfilerStart()
         (rate,) = backend.step([row], [Sampling()]).rates
         driver.cuProfilerStop()
         (scanned,) = backend.step([row]).head_rates
-    read = shape.weight_bytes_read(rate, scanned) + shape.state_bytes_read(context, sparsity.budget_at(context))
+    read = architecture.weight_bytes_read(rate, scanned)
+    read += architecture.state_bytes_read(context, sparsity.budget_at(context))
     click.echo(f"At the counted rate of {rate:.4f}, the step should read {read / 1e6:.1f} MB.")
 
 

@@ -73,20 +73,20 @@ def swiglu(both: torch.Tensor) -> torch.Tensor:
 class TorchPeer:
     """When it is `starved`, its matrices and its cache lie in pinned host memory."""
 
-    def __init__(self, shape: Architecture, starved: bool = False) -> None:
-        self.attention = shape.blocks_of(Attention)[0]
+    def __init__(self, architecture: Architecture, starved: bool = False) -> None:
+        self.attention = architecture.blocks_of(Attention)[0]
         self.starved = starved
         self.layers = [
             {
                 one.name: Int4Linear(one.inputs, one.outputs, starved)
-                for block in shape.layer(index)
+                for block in architecture.layer(index)
                 for one in block.projections
             }
-            for index in range(shape.layers)
+            for index in range(architecture.layers)
         ]
-        self.embedding = placed(normal(shape.vocabulary, shape.hidden), starved)
-        self.head = Int4Linear(shape.hidden, shape.vocabulary, starved)
-        self.norm, self.zero = 1 + normal(shape.hidden) / 10, 0 * normal(1, shape.hidden)
+        self.embedding = placed(normal(architecture.vocabulary, architecture.hidden), starved)
+        self.head = Int4Linear(architecture.hidden, architecture.vocabulary, starved)
+        self.norm, self.zero = 1 + normal(architecture.hidden) / 10, 0 * normal(1, architecture.hidden)
         self.turn = normal(2, self.attention.head_size).clamp(
             -1, 1
         )  # stands for one position's cosines and signed sines

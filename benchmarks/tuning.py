@@ -23,8 +23,7 @@ from dsa_edge.cli.console import ConsoleProgress
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
-from dsa_edge.evaluate.quality import DEFAULT_WINDOW, score_windows, text_windows
-from dsa_edge.evaluate.recall import ask, make_quizzes
+from dsa_edge.evaluate.quality import DEFAULT_WINDOW, ask, make_quizzes, score_windows, text_windows
 from dsa_edge.evaluate.reference import Reference
 from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks

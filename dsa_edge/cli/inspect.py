@@ -16,7 +16,7 @@ from dsa_edge.cli.plan import context_asked, conversations_option, conversations
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.fit import fit_on
+from dsa_edge.evaluate.planning import fit_on
 from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.power.hardware.boards import board_names, find_board
 from dsa_edge.runtime.prompts import check_context
@@ -53,7 +53,7 @@ def inspect(
     manifest = opened.manifest
     faults = profile_faults(opened)
     limit = manifest.architecture.max_context
-    fit = board and fit_on(board, opened, check_context(context, limit), reserve, conversations)
+    fit = board and fit_on(board, manifest.architecture, check_context(context, limit), reserve, conversations)
     if as_json:
         sizes = {"files": opened.files, "weight_bytes": opened.weight_bytes(), "fit": fit and asdict(fit)}
         profiles = {"profiles": profile_names(opened.path), "profile_faults": faults}

@@ -14,10 +14,19 @@ from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import POSITIVE, FiniteRange, as_json, cache_option, reserve_memory, together, with_names
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.fit import PROCESS_BYTES, Fit, alternatives, fit_shape
-from dsa_edge.evaluate.forecast import BoardSetup, Forecast, Nearest, forecast, nearest_setup
-from dsa_edge.evaluate.outline import ModelOutline
-from dsa_edge.export.preview import CONFIG_FILE, preview, source_shape
+from dsa_edge.evaluate.planning import (
+    PROCESS_BYTES,
+    BoardSetup,
+    Fit,
+    Forecast,
+    ModelOutline,
+    Nearest,
+    alternatives,
+    fit_on,
+    forecast,
+    nearest_setup,
+)
+from dsa_edge.export.preview import CONFIG_FILE, preview, source_architecture
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.files import DEFAULT_RECIPE
 from dsa_edge.ops.mapping import WEIGHTS_FILE
@@ -68,21 +77,21 @@ def open_outline(model: str, cache: str | None, recipe: str | None, keep: float 
     folder = Path(model).expanduser()
     if (folder / CONFIG_FILE).exists() or not any((folder / name).exists() for name in (BUNDLE.index, WEIGHTS_FILE)):
         settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
-        outline = preview(source_shape(model, ConsoleProgress()), settings, tune, cache)
+        outline = preview(source_architecture(model, ConsoleProgress()), settings, tune, cache)
     elif recipe is not None or keep is not None or tune:
         raise DsaEdgeError(
             f"{model} is a bundle, whose export is done. Drop --recipe, --keep and --tune, or give its source model."
         )
     else:
         outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest)
-    if obstacle := outline.shape.why_no_kernels():
+    if obstacle := outline.architecture.why_no_kernels():
         raise DsaEdgeError(f"{obstacle} It could run on a CPU, which is not modelled. Choose another model.")
     return outline
 
 
 def lengths(outline: ModelOutline, context: int | None, prompt_tokens: int | None) -> tuple[int, int]:
     """Settle the lengths of the context and the prompt. A long prompt widens the default context."""
-    limit = outline.shape.max_context
+    limit = outline.architecture.max_context
     if prompt_tokens and prompt_tokens > (context or limit) > 0:
         holder = "--context" if context else "the model's limit"
         raise DsaEdgeError(f"--prompt-tokens {prompt_tokens} is more than {holder}, {context or limit:,}. Lower it.")
@@ -130,12 +139,11 @@ def plan(
     setup = replace(BoardSetup.named(device, nvpmodel, plain), watts=watts, memory_mhz=memory_mhz)
     outline = open_outline(model, **export)
     mode = mode or outline.default_mode
-    shape = outline.shape
     context, prompt = lengths(outline, context, prompt_tokens)
-    fit = fit_shape(setup.board, shape, context, reserve, conversations)
+    fit = fit_on(setup.board, outline.architecture, context, reserve, conversations)
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
     nearest = nearest_setup(outline, setup, prompt, mode) if speeds and not speeds.holds_cap else None
-    instead = [] if fit.fits else list(alternatives(fit, shape, outline.keep, reserve))
+    instead = [] if fit.fits else list(alternatives(fit, outline, reserve))
     basis = f"These are estimates, from {outline.basis}. {_SPEED_BASIS if speeds else ''}"
     if as_json:
         board = {"device": setup.board.name, "nvpmodel": setup.mode.name if setup.mode else None, "cap_watts": watts}
@@ -145,7 +153,7 @@ def plan(
         return
     verdict = "fits" if fit.fits else "does not fit"
     click.echo(f"{model} {verdict} a {setup.board.flashed_title} at {context_asked(fit, conversations)}.\n")
-    _print_memory(fit, setup, reserve, shape.max_context)
+    _print_memory(fit, setup, reserve, outline.architecture.max_context)
     if instead:
         click.echo("\nIt would fit with any one of these:")
         print_table((f"  {change.options or 'another model'}", change.detail) for change in instead)

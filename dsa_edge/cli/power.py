@@ -15,7 +15,7 @@ from dsa_edge.cli.console import note, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json, backend_option, reserve_memory
 from dsa_edge.cli.plan import lengths, open_outline, outline_options
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.fit import alternatives, fit_shape
+from dsa_edge.evaluate.planning import alternatives, fit_on
 from dsa_edge.evaluate.policies import CONTEXT, check_policies
 from dsa_edge.evaluate.shapes import default_ladder, default_modes
 from dsa_edge.power.dvfs.plan import Rates
@@ -176,9 +176,9 @@ def _rates(
         return mode, Rates(default_ladder(), modes, modes[mode])
     outline = open_outline(model, **export)
     context, prompt = lengths(outline, context, prompt_tokens)
-    fit = fit_shape(board, outline.shape, context, DEFAULT_RESERVE)
+    fit = fit_on(board, outline.architecture, context, DEFAULT_RESERVE)
     if not fit.fits:
-        found = alternatives(fit, outline.shape, outline.keep, DEFAULT_RESERVE)
+        found = alternatives(fit, outline, DEFAULT_RESERVE)
         changes = [change.options or change.detail for change in found if "--reserve-memory" not in change.options]
         raise DsaEdgeError(
             f"{model} does not fit a {board.flashed_title} at a context of {context:,}, since it needs {fit.needed}. "

@@ -22,9 +22,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.doctor.finding import Figure, Finding, beside_plan
 from dsa_edge.doctor.isolation import SEND_IT
 from dsa_edge.doctor.report import try_backend
-from dsa_edge.evaluate.fit import PROCESS_BYTES, fit_on
-from dsa_edge.evaluate.forecast import BoardSetup, Forecast, forecast
-from dsa_edge.evaluate.outline import ModelOutline
+from dsa_edge.evaluate.planning import PROCESS_BYTES, BoardSetup, Forecast, ModelOutline, fit_on, forecast
 from dsa_edge.evaluate.policies import CONTEXT, check_policies
 from dsa_edge.evaluate.speed import Benchmark, gpu_use
 from dsa_edge.ops.sample import Sampling
@@ -76,7 +74,7 @@ def measure_memory(path: Path, reserve: int) -> Iterator[Finding]:
     with load(path, backend="cuda", reserve_memory=reserve) as model:
         used = unused - available_host_bytes()
         context = model.prompts.context
-    fit = fit_on(board, open_bundle(path), context, reserve)
+    fit = fit_on(board, model.backend.architecture, context, reserve)
     in_use = Figure("mb", "MB", used / 1e6, (fit.needed.total + PROCESS_BYTES) / 1e6)
     yield beside_plan("memory use", [in_use], f"with Python and CUDA, at a context of {context:,}")
     free = Figure("mb", "MB", unused / 1e6, board.available_mb)

@@ -26,10 +26,11 @@ class Divergence:
     _reference_loss: float = 0.0
 
     def add(self, reference: Array, logits: Array, targets: Array) -> None:
-        """Score [rows, vocabulary] logits against the reference's; `targets` are the true next tokens."""
+        """Scores [rows, vocabulary] logits against the reference's; `targets` are the true next tokens."""
         for start in range(0, len(targets), _ROWS):
             rows = slice(start, start + _ROWS)
-            expected, got = log_softmax(reference[rows]), log_softmax(logits[rows])
+            expected = log_softmax(reference[rows])
+            got = log_softmax(logits[rows])
             truth = np.arange(len(got)), targets[rows]
             self._kl += float((np.exp(expected) * (expected - got)).sum())
             self._agreed += int((expected.argmax(axis=-1) == got.argmax(axis=-1)).sum())

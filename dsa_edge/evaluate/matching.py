@@ -38,7 +38,7 @@ _ANSWER = re.compile(r"(####|boxed|\banswer( is)?)[ :$\\({]*$")
 
 
 def plain(text: str) -> str:
-    """The text without its case and its spacing."""
+    """Drops a text's case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
@@ -58,7 +58,7 @@ def gives(answer: str, expected: Sequence[str], question: str) -> bool:
 
 
 def _bare(text: str) -> str:
-    """The plain text without quotation marks and Markdown's emphasis."""
+    """Returns the plain text without quotation marks and Markdown's emphasis."""
     return plain(_EMPHASIS.sub("", plain(text).translate(_SIGNS)))
 
 
@@ -80,7 +80,7 @@ def _gives_words(said: str, text: str, asked: str) -> bool:
 
 
 def _is_asserted(match: re.Match[str], asked: str = "") -> bool:
-    """Whether it is neither denied, asked nor one of several guesses.
+    """Whether a match is neither denied, asked nor one of several guesses.
 
     "X is not" may answer a question that has a "not".
     """
@@ -95,7 +95,7 @@ def _is_operand(match: re.Match[str]) -> bool:
 
 
 def _has_verdict(said: str, verdict: str, asked: str) -> bool:
-    """Whether it says this of yes and no, or of true and false, and never the other.
+    """Whether the answer gives this verdict (yes, no, true or false), and never its opposite.
 
     With no such word, "no people" is a no to "Are there people?".
     """
@@ -105,7 +105,8 @@ def _has_verdict(said: str, verdict: str, asked: str) -> bool:
             found.add(match[0])
         elif re.search(r"(\bnot|n't) $", _before(match)):
             found.add(_OPPOSITES[match[0]])
-    if not found and (sought := _SOUGHT.search(asked)) and re.search(rf"\bno {sought['thing']}\b", said):
+    sought = _SOUGHT.search(asked)
+    if not found and sought and re.search(rf"\bno {sought['thing']}\b", said):
         found.add("no")
     return verdict in found and _OPPOSITES[verdict] not in found
 
@@ -121,7 +122,7 @@ def _without_list_numbers(said: str) -> str:
 
 
 def _concluding_number(said: str, passed_over: Collection[str], one_counts: bool) -> str | None:
-    """The number that is called the answer, unless another result follows. Else that of the last clause that has one.
+    """Finds the number called the answer, unless another result follows. Else that of the last clause that has one.
 
     Of several in that clause, the last counts if it is stated as a result. Those `passed_over` count only as results.
     The word "one" is as often a pronoun.
@@ -156,7 +157,7 @@ def _before(match: re.Match[str]) -> str:
 
 
 def _value(number: str) -> str:
-    """One spelling for 1,000, 1000 and 1000.0, for .5 and 0.50, and for 6 and six."""
+    """Gives one spelling to 1,000, 1000 and 1000.0, to .5 and 0.50, and to 6 and six."""
     if number in _NUMBER_WORDS:
         return str(_NUMBER_WORDS.index(number))
     digits = re.sub(r",(?=\d{3}\b)", "", number)

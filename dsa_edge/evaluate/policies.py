@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from statistics import mode
+from statistics import harmonic_mean, mode
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.bundle.manifest import Manifest
@@ -17,7 +17,8 @@ from dsa_edge.power.hardware.journal import BoardTransaction
 from dsa_edge.power.logs.series import SENSOR_SLACK
 from dsa_edge.runtime.steering import Steering
 
-_PROMPT, _STEPS = 32, 32
+_PROMPT = 32
+_STEPS = 32
 CONTEXT = _PROMPT + _STEPS
 _SETTLING = 0.3  # of a trial, left out of its figures
 _LOWERED = 0.8  # of the ungoverned watts and speed: the cap, and the target
@@ -36,35 +37,36 @@ class PolicyTrial:
 
 
 def check_policies(jetson: Jetson, manifest: Manifest, backend: Backend, seconds: float) -> Iterator[PolicyTrial]:
-    """It changes clocks, but never the mode."""
+    """Yields a trial of each policy. It changes the board's clocks, but never its mode."""
     with closing(BoardTransaction(jetson)) as transaction:
         transaction.restore()
-    benchmark, found = Benchmark(backend, manifest.architecture.vocabulary, _PROMPT), jetson.clock.limits()
+    benchmark = Benchmark(backend, manifest.architecture.vocabulary, _PROMPT)
+    found = jetson.clock.limits()
 
     def trial(policy: str | None, mode_name: str = manifest.default_mode) -> PolicyTrial:
-        sparsity, settings = manifest.sparsity(mode_name), PowerSettings(load_policy(policy) if policy else None)
+        sparsity = manifest.sparsity(mode_name)
+        settings = PowerSettings(load_policy(policy) if policy else None)
         with closing(Steering.of_bundle(settings, manifest, sparsity)) as steering:
-
-            def work(share: float) -> list[tuple[float, Limits, float | None]]:
-                until, seen = time.monotonic() + share * seconds, list[tuple[float, Limits, float | None]]()
+            for share in (_SETTLING, 1 - _SETTLING):
+                start = steering.governor.energy()
+                until = time.monotonic() + share * seconds
+                seen = list[tuple[float, Limits, float | None]]()
                 while not seen or time.monotonic() < until:
                     speed = benchmark.measure(sparsity, _STEPS, 1, steering=steering).tokens_per_s
                     seen.append((speed, jetson.clock.limits(), jetson.clock.mhz()))
-                return seen
-
-            work(_SETTLING)
-            mark = steering.governor.energy()
-            speeds, limits, clocks = zip(*work(1 - _SETTLING), strict=True)
             end = steering.governor.energy()
-        joules, speed = end.since(mark), len(speeds) / sum(1 / speed for speed in speeds)
-        watts = None if joules is None else joules / (end.time - mark.time)
-        return PolicyTrial(policy or "none", mode_name, mode(limits), mode(clocks), watts, speed)
+        speeds, limits, clocks = zip(*seen, strict=True)
+        joules = end.since(start)
+        watts = None if joules is None else joules / (end.time - start.time)
+        return PolicyTrial(policy or "none", mode_name, mode(limits), mode(clocks), watts, harmonic_mean(speeds))
 
-    yield (free := trial(None))
+    free = trial(None)
+    yield free
     activation = load_policy("activation")
     assert isinstance(activation, Activation)
     for mode_name, asked in (("aggressive", activation.low_mhz), ("dense", activation.high_mhz)):
-        mhz, ran = snap_down(min(asked, found.high), jetson.clock.steps), trial("activation", mode_name)
+        mhz = snap_down(min(asked, found.high), jetson.clock.steps)
+        ran = trial("activation", mode_name)
         yield replace(ran, expected=f"{mhz:g} MHz", ok=ran.mhz == mhz)
     if free.watts:
         cap = round(_LOWERED * free.watts, 1)

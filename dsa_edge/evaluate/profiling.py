@@ -18,7 +18,8 @@ from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.drift import head_inputs
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-MIN_TOKENS, MOST_TOKENS = 1024, 4096  # of a longer text, windows are spread over the whole
+MIN_TOKENS = 1024
+MOST_TOKENS = 4096  # of a longer text, windows are spread over the whole
 _WINDOW = 512
 _STRIDE = 13  # between the rows that are kept for the scores' quantiles
 _PROBED_WINDOWS = 2  # for each of two rates, which are then run with the gate on
@@ -35,9 +36,16 @@ class _Activations:
         self.recording = True
 
     def __call__(self, position: int, centred: Tensors) -> None:
-        for name, rows in centred.items() if self.recording else ():
-            self.sums[name] = self.sums[name] + rows[position == 0 :].sum(axis=0, dtype=np.float64)
-            self.samples[name].append(rows[(1 - position) % _STRIDE :: _STRIDE].clip(-_HALF, _HALF).astype(np.float16))
+        if not self.recording:
+            return
+        for name, rows in centred.items():
+            gated = rows if position else rows[1:]
+            self.sums[name] = self.sums[name] + gated.sum(axis=0, dtype=np.float64)
+            self.samples[name].append(_half(rows[(1 - position) % _STRIDE :: _STRIDE]))
+
+
+def _half(values: Array) -> Array:
+    return values.clip(-_HALF, _HALF).astype(np.float16)
 
 
 def add_profile(
@@ -46,25 +54,28 @@ def add_profile(
     require("cpu", "profile add", "onnxruntime")
     from dsa_edge.backends.ort import OrtBackend
 
-    weights, windows = bundle.graph.weights, _windows(bundle, text)
-    rates, seen = [rung.rate for rung in bundle.manifest.ladder[1:]], _Activations()
+    windows = _windows(bundle, text)
+    rates = [rung.rate for rung in bundle.manifest.ladder[1:]]
+    seen = _Activations()
     with closing(OrtBackend(bundle.graph, windows.shape[1], reserve=reserve, observe=seen)) as backend:
-        states = [
-            score(backend, w.tolist(), 1, Sparsity())[0][1:] for w in progress.track(list(windows), "Reading the text")
-        ]
-        seen.recording, shifts = False, _shifts(bundle, seen, windows[:, 1:].size)
+        texts = windows.tolist()
+        states = [score(backend, tokens, 1, Sparsity())[0][1:] for tokens in progress.track(texts, "Reading the text")]
+        seen.recording = False
+        shifts = _shifts(bundle, seen, windows[:, 1:].size)
         skipped = _skipped_shares(bundle, seen, shifts, len(windows))
 
         def threshold_for(rate: float) -> float:
             return float(2 ** np.interp(1 - rate, skipped.mean(axis=0), _LOG_SCORES))
 
         # Earlier gates shift the later ones' inputs. The same rows, run both ways, show by how much.
-        trial = Profile(name, {}, {key: weights[key] + shift for key, shift in shifts.items()}, np.zeros(0))
-        probes, excesses = sorted({min(rates), float(np.median(rates))}), []
+        trial = Profile(name, {}, {key: bundle.graph.weights[key] + shifts[key] for key in shifts}, np.zeros(0))
+        probes = sorted({min(rates), float(np.median(rates))})
+        excesses = []
         for probe in progress.track(probes, "Fitting the ladder"):
-            threshold, excess = threshold_for(probe), []
+            threshold = threshold_for(probe)
+            excess = []
             for index in np.linspace(0, len(windows) - 1, _PROBED_WINDOWS + 2).astype(int)[1:-1]:
-                counted = score(backend, windows[index].tolist(), 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
+                counted = score(backend, texts[index], 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
                 excess.append(counted.mean() - 1 + np.interp(np.log2(threshold), _LOG_SCORES, skipped[index]))
             excesses.append(np.mean(excess))
     counted_at = [*np.add(probes, excesses), 1]
@@ -86,17 +97,18 @@ def _windows(bundle: Bundle, path: Path) -> Array:
 
 
 def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
-    """What the text adds to each mean and each bias."""
+    """Returns what the text adds to each mean and each bias."""
     shifts = Tensors()
     for name in bundle.manifest.architecture.projections:
-        shifts[f"{name}.mean"] = (seen.sums[f"{name}.mean"] / rows).clip(-_HALF, _HALF).astype(np.float16)
+        shifts[f"{name}.mean"] = _half(seen.sums[f"{name}.mean"] / rows)
         shifts[f"{name}.bias"] = bias_shift(bundle, name, shifts[f"{name}.mean"])
     return shifts
 
 
 def _skipped_shares(bundle: Bundle, seen: _Activations, shifts: Tensors, windows: int) -> Array:
-    """[windows, edges]: the share of the weights that each threshold skips, if no gate changes another's inputs."""
-    weights, edges = bundle.graph.weights, len(_LOG_SCORES)
+    """Returns [windows, edges]: the share of the weights that each threshold skips, if no gate affects another."""
+    weights = bundle.graph.weights
+    edges = len(_LOG_SCORES)
     counts = np.zeros((windows, edges + 1))
     for name in bundle.manifest.architecture.projections:
         rows = np.concatenate(seen.samples.pop(f"{name}.mean")).astype(np.float32) - shifts[f"{name}.mean"]

@@ -1,23 +1,22 @@
-"""`eval --text`: a bundle on a real back end, against its source checkpoint."""
+"""`eval --text`: a bundle on a real back end, against its source checkpoint, with `--recall` of planted facts."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.running import advance
+from dsa_edge.backends.running import advance, prefill, score
 from dsa_edge.backends.select import check_backend, open_on_bundle
 from dsa_edge.bundle.store import Bundle, open_bundle
-from dsa_edge.description.tensors import Array, ceil_div
+from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
-from dsa_edge.evaluate.recall import DEPTHS, ask, attention_covered, cached_text, make_quizzes
 from dsa_edge.evaluate.source_check import check_recorded_kl
 from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
 from dsa_edge.ops.step import Span, Sparsity
@@ -27,9 +26,20 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from dsa_edge.evaluate.reference import Reference
 
-DEFAULT_WINDOW, DEFAULT_WINDOWS = 512, 16
+DEFAULT_WINDOW = 512
+DEFAULT_WINDOWS = 16
 _ROWS = 256  # whose logits are held at once
-_LONG_WINDOW, _SCORED_IN_LONG = 8192, 2048  # with `recall`, a longer window has only so many of its positions scored
+_LONG_WINDOW = 8192
+_SCORED_IN_LONG = 2048  # positions of a longer window, with `recall`
+# Few, and unlike each other: many similar facts confuse the source model itself.
+_SUBJECTS = (
+    "The access code of the loading dock is",
+    "The serial number of the left motor is",
+    "The extension of the night supervisor is",
+    "The ticket for the broken camera is",
+    "The weight of the blue crate in grams is",
+)
+DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)  # as shares of the text before the questions
 
 
 @dataclass(frozen=True)
@@ -52,20 +62,14 @@ class Quality:
     window: int
     windows: int
     tokens: int  # that were scored
-    recall: Recall | None
-    head_rate: float = 1.0  # the share of the head's scan that was read
-
-
-class ReferenceModel(Protocol):
-    def hidden(self, tokens: Sequence[int]) -> Array: ...
-
-    def logits(self, hidden: Array) -> Array: ...
+    head_rate: float  # the share of the head's scan that was read
+    recall: Recall | None = None
 
 
 def text_windows(
     bundle: Bundle, path: Path, window: int | None = None, count: int | None = None, most: int = DEFAULT_WINDOWS
 ) -> Array:
-    """Windows spread evenly over a file. By default there are `most`, or as many as it fills."""
+    """Cuts windows spread evenly over a file. By default there are `most`, or as many as it fills."""
     limit = bundle.manifest.architecture.max_context
     window = min(DEFAULT_WINDOW, limit) if window is None else window
     if not 3 <= window <= limit:
@@ -82,36 +86,35 @@ def text_windows(
 
 
 def score_windows(
-    running: Backend,
-    source: ReferenceModel,
+    backend: Backend,
+    source: "Reference",
     windows: Array,
     sparsity: Sparsity,
     progress: Progress = SILENT,
     stride: int = 1,
 ) -> Quality:
-    """Every position from 1 on is gated and routed, just as decode would do it. One in `stride` is scored."""
+    """Scores one position in `stride`. Every position from 1 on is gated and routed, just as decode would do it."""
     total = Divergence()
     rates = list[float]()
     head_rates = list[float]()
     for window in progress.track(list(windows), "Scoring"):
-        inputs, targets = window[:-1].tolist(), window[1:]
+        inputs = window[:-1].tolist()
         expected = source.hidden(inputs)
         span = Span(inputs, 0, sparsity, logits=range(0, len(inputs), stride))
         for start in range(0, len(inputs), _ROWS * stride):
-            end = start + _ROWS * stride
-            result = advance(running, span.part(start, end))
-            total.add(source.logits(expected[start:end:stride]), result.logits, targets[start:end:stride])
+            rows = slice(start, start + _ROWS * stride, stride)
+            result = advance(backend, span.part(start, rows.stop))
+            total.add(source.logits(expected[rows]), result.logits, window[1:][rows])
             rates += result.rates if start else result.rates[1:]
             head_rates += result.head_rates
     return Quality(
-        recall=None,
         kl=total.kl,
         top1=total.top1,
         perplexity=total.perplexity,
         reference_perplexity=total.reference_perplexity,
         activation_rate=float(np.mean(rates)),
         head_rate=float(np.mean(head_rates)),
-        backend=running.name,
+        backend=backend.name,
         window=windows.shape[1],
         windows=len(windows),
         tokens=total.tokens,
@@ -135,7 +138,8 @@ def measure_quality(
     quizzes = make_quizzes(windows, tokenizer) if recall else []
     from dsa_edge.evaluate.reference import Reference
 
-    manifest, length = bundle.manifest, windows.shape[1]
+    manifest = bundle.manifest
+    length = windows.shape[1]
     source = Reference(manifest.source, manifest.architecture, reference)
     if manifest.source.sha256 is None:
         sample = np.array([bundle.expected().tokens])
@@ -146,19 +150,19 @@ def measure_quality(
         source.use_gpu(length)  # once the back end has taken its share
         progress.note(f"The source runs on the {'GPU' if source.device == 'cuda' else 'CPU'}.")
         quality = score_windows(running, source, windows, sparsity, progress, stride)
-        ours, theirs, text = [], [], None
-        for quiz in progress.track(quizzes, "Asking for facts") if recall else ():
+        if not recall:
+            return quality
+        ours = []
+        theirs = []
+        state = Tensors()
+        for quiz in progress.track(quizzes, "Asking for facts"):
             ours.append(ask(running, quiz, sparsity))
-            text = text or cached_text(running, quiz)
-            theirs.append(
-                quiz.recalled(source.logits(source.hidden(quiz.tokens)[quiz.questions_from :]).argmax(axis=1))
-            )
+            state = state or state_before_questions(running, quiz)
+            theirs.append(quiz.recalled(source.logits(source.hidden(quiz.tokens)[quiz.questions_from :])))
     del source
-    found = None
-    if recall:
-        by_depth = dict(zip(DEPTHS, np.mean(ours, axis=0).tolist(), strict=True))
-        covered = attention_covered(bundle, quizzes[0], sparsity, reserve, text)
-        found = Recall(float(np.mean(ours)), float(np.mean(theirs)), int(np.size(ours)), by_depth, covered)
+    by_depth = dict(zip(DEPTHS, np.mean(ours, axis=0).tolist(), strict=True))
+    covered = attention_covered(bundle, quizzes[0], sparsity, reserve, state)
+    found = Recall(float(np.mean(ours)), float(np.mean(theirs)), np.size(ours), by_depth, covered)
     return replace(quality, recall=found)
 
 
@@ -169,3 +173,72 @@ def _dense_kl(bundle: Bundle, source: "Reference", backend: str, reserve: int, w
         kl = score_windows(running, source, windows, Sparsity()).kl
     source.leave_gpu()  # the next back end may need more room
     return kl
+
+
+@dataclass(frozen=True)
+class Quiz:
+    """A window of text with the facts in it, and then each fact again as the start of a sentence."""
+
+    tokens: list[int]
+    questions_from: int
+    answers: list[slice]  # where each depth's value stands among the questions
+
+    def recalled(self, logits: Array) -> list[bool]:
+        """Says whether the logits of the questions' rows predict every token of each value."""
+        predicted = [0, *logits.argmax(axis=1).tolist()]
+        questions = self.tokens[self.questions_from :]
+        return [predicted[answer] == questions[answer] for answer in self.answers]
+
+
+def make_quizzes(windows: Array, tokenizer: Tokenizer) -> list[Quiz]:
+    """Plants facts in the start of each window, which keeps its length."""
+    random = np.random.default_rng(0)
+    encode = tokenizer.encode_plain
+    quizzes = []
+    for window in windows.tolist():
+        stems = [f"\n{subject}" for subject in random.permutation(_SUBJECTS)]
+        sentences = [f"{stem} {random.integers(1000, 10000)}" for stem in stems]
+        facts = [encode(f"{sentence}.\n") for sentence in sentences]
+        room = len(window) - 2 * sum(map(len, facts))
+        if room < len(window) // 4:
+            needed = (len(window) - room) * 3 // 2
+            raise DsaEdgeError(f"A window of {len(window)} has no room for --recall. Use --window {needed} or more.")
+        tokens = window[:room]
+        for depth, fact in zip(DEPTHS[::-1], facts[::-1], strict=True):
+            tokens[int(depth * room) : int(depth * room)] = fact
+        questions = list[int]()
+        answers = [slice(0)] * len(facts)
+        for index in random.permutation(len(facts)):
+            start = len(questions)
+            answers[index] = slice(start + len(encode(stems[index])), start + len(encode(sentences[index])))
+            questions += facts[index]
+        quizzes.append(Quiz(tokens + questions, len(tokens), answers))
+    return quizzes
+
+
+def ask(backend: Backend, quiz: Quiz, sparsity: Sparsity) -> list[bool]:
+    """Runs the text dense and the questions sparse, since dense questions could fetch the answers."""
+    hidden, _ = score(backend, quiz.tokens, quiz.questions_from, sparsity)
+    return quiz.recalled(backend.logits(hidden[quiz.questions_from :], sparsity.head_threshold))
+
+
+def state_before_questions(backend: Backend, quiz: Quiz) -> Tensors:
+    """Returns the state that the text leaves. The back end must have just been asked this quiz."""
+    prefill(backend, quiz.tokens[: quiz.questions_from], quiz.questions_from - 1)
+    return backend.state_entries()
+
+
+def attention_covered(bundle: Bundle, quiz: Quiz, sparsity: Sparsity, reserve: int, state: Tensors) -> float | None:
+    """Measures the share of the questions' true attention that falls on the keys read.
+
+    Only the lowering knows both. A long text could take it hours, so it starts from the text's `state`.
+    """
+    if not find_spec("onnxruntime"):
+        return None
+    from dsa_edge.backends.ort import OrtBackend
+
+    first = quiz.questions_from
+    with closing(OrtBackend(bundle.graph, len(quiz.tokens), reserve=reserve, measure_coverage=True)) as backend:
+        backend.load_state(state, first)
+        backend.step([Span(quiz.tokens[first:], first, sparsity)])
+        return float(backend.coverage[first:].mean())

@@ -8,8 +8,7 @@ import numpy as np
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.description.tensors import Array
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.passage import passage_tokens
-from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows
+from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows, passage_tokens
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 # The right source's KL is at most the recorded one times a factor, plus a margin. Both depend on the text.

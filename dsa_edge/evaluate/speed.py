@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mean, median
 
 import numpy as np
@@ -44,7 +45,7 @@ class GpuUse:
     ceiling_share: float
     host_s: float  # of a token's time, what the GPU does not work for
     breakdown_s: dict[str, float] | None
-    head_rate: float = 1.0  # the share of the head's scan that is read
+    head_rate: float  # the share of the head's scan that is read
 
 
 def gpu_use(backend: CudaBackend, speed: Speed, steps: int, sparsity: Sparsity, breakdown: bool) -> GpuUse:
@@ -81,11 +82,13 @@ def prompt_length(context: int, steps: int, limit: int) -> int:
 
 
 def _search(rate: float, count: Callable[[float], float]) -> float:
+    """Finds the threshold at which `count` gives `rate`."""
     low = 0.0
     high = float("inf")
     threshold = 1.25 * (1 - rate)
     for _ in range(_FIT_ROUNDS if rate < 1 else 0):
-        if abs((counted := count(threshold)) - rate) < _FIT_TOLERANCE:
+        counted = count(threshold)
+        if abs(counted - rate) < _FIT_TOLERANCE:
             break
         if counted > rate:
             low = threshold
@@ -114,10 +117,10 @@ class Benchmark:
         return _search(rate, lambda threshold: mean(self._run(Sparsity(threshold), min(steps, _FIT_STEPS)).rates))
 
     def fit_sparsity(self, rate: float, steps: int, scanned: float = 1.0) -> Sparsity:
-        """Finds that threshold, and the one at which a gated head reads the share `scanned`."""
+        """Finds the threshold for `rate`, and the one at which a gated head reads the share `scanned`."""
         layers = Sparsity(self.fit_threshold(rate, steps), rate=rate)
-        where = self._generator.backend, len(self._prompt), min(steps, _FIT_STEPS)
-        head = _search(scanned, lambda threshold: head_rate(*where, replace(layers, head_threshold=threshold)))
+        count = partial(head_rate, self._generator.backend, len(self._prompt), min(steps, _FIT_STEPS))
+        head = _search(scanned, lambda threshold: count(replace(layers, head_threshold=threshold)))
         return replace(layers, head_threshold=head)
 
     def measure(
@@ -135,8 +138,8 @@ class Benchmark:
         runs = [steps / usage.decode_s for usage in usages]
         rate = float(np.mean([usage.rates for usage in usages]))
         joules = [usage.joules_per_token for usage in usages if usage.joules_per_token is not None]
-        prefill = self._first_token_s, length / self._first_token_s
-        return Speed(length, median(runs), runs, rate, *prefill, mean(joules) if joules else None)
+        first_s = self._first_token_s
+        return Speed(length, median(runs), runs, rate, first_s, length / first_s, mean(joules) if joules else None)
 
     def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True, steering: Steering | None = None) -> Usage:
         """Generates once. The prompt's last token differs from run to run, and so then does the answer."""

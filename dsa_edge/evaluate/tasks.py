@@ -15,6 +15,7 @@ from dsa_edge.evaluate.matching import gives, plain
 from dsa_edge.files import read_jsonl
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.errors import InvalidCallError
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.model import Model
@@ -29,12 +30,7 @@ _Answer = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 class ExpectedCall(BaseModel, extra="forbid"):
     name: str
-    arguments: Json = Field(default={})
-
-    def matches(self, call: Json, defaults: Json) -> bool:
-        """An argument that is left out counts as its default."""
-        made, wanted = (_comparable(defaults | given) for given in (json.loads(call["arguments"]), self.arguments))
-        return call["name"] == self.name and bool(made == wanted)
+    arguments: Json = {}
 
 
 class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -43,7 +39,7 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     messages: list[Message] | None = None
     expected: _Answer | Annotated[list[_Answer], Field(min_length=1)] | None = None  # any one of a list will do
     images: list[Path] = Field(default=[], validation_alias=AliasChoices("images", "image"))
-    tools: list[Json] = Field(default=[])
+    tools: list[Json] = []
     expected_calls: list[ExpectedCall] | None = None  # in any order. An empty list says that none is right
     match: Literal["contains", "exact"] = "contains"
     max_tokens: int = Field(default=64, ge=1)
@@ -61,7 +57,8 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
             raise ValueError("give expected, or expected_calls with tools")
         if self.expected_calls is not None and not self.tools:
             raise ValueError("expected_calls needs tools")
-        if unknown := {call.name for call in self.expected_calls or ()} - self._defaults().keys():
+        unknown = {call.name for call in self.expected_calls or ()} - self._defaults().keys()
+        if unknown:
             raise ValueError(f"expected_calls names {min(unknown)}, which is not among the tools")
         return self
 
@@ -71,27 +68,32 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         return with_images(text, self.images) if self.images else text
 
     def accepts_calls(self, calls: Sequence[Json]) -> bool:
-        left, defaults = [call["function"] for call in calls], self._defaults()
-        for wanted in self.expected_calls or ():
-            if (found := next((call for call in left if wanted.matches(call, defaults[wanted.name])), None)) is None:
-                return False
-            left.remove(found)
-        return not left
+        """Says whether these are the calls expected. An argument that is left out counts as its default."""
+        defaults = self._defaults()
+
+        def whole(name: str, arguments: Json) -> Any:
+            return name, _comparable(defaults.get(name, {}) | arguments)
+
+        made = [whole(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
+        wanted = [whole(call.name, call.arguments) for call in self.expected_calls or ()]
+        return all(made.count(call) == wanted.count(call) for call in made + wanted)
 
     def _defaults(self) -> dict[str, Json]:
-        """Each tool's arguments that have a default."""
+        """Returns the defaults of each tool's arguments."""
         try:
-            functions = [tool.function for tool in Options.of_keywords(tools=self.tools).tools]
+            tools = Options.of_keywords(tools=self.tools).tools
         except DsaEdgeError as error:
             raise ValueError(str(error).rstrip(".")) from error
-        listed = {f.name: own if isinstance(own := f.parameters.get("properties"), dict) else {} for f in functions}
-        return {
-            name: {key: part["default"] for key, part in own.items() if isinstance(part, dict) and "default" in part}
-            for name, own in listed.items()
-        }
+        defaults = {}
+        for tool in tools:
+            properties = tool.function.parameters.get("properties")
+            pairs = properties.items() if isinstance(properties, dict) else ()
+            own = {key: part["default"] for key, part in pairs if isinstance(part, dict) and "default" in part}
+            defaults[tool.function.name] = own
+        return defaults
 
     def accepts(self, answer: str) -> bool:
-        """Whether the answer's text is right. Case and spacing do not count."""
+        """Says whether the answer's text is right. Case and spacing do not count."""
         if self.expected is None:
             return True
         expected = [self.expected] if isinstance(self.expected, str) else self.expected
@@ -106,8 +108,8 @@ class Miss:
     id: str | None
     expected: str | list[str] | None
     answer: str
-    expected_calls: list[Json] | None = None
-    calls: list[Json] | None = None
+    expected_calls: list[Json] | None
+    calls: list[Json] | None
 
 
 @dataclass(frozen=True)
@@ -118,22 +120,24 @@ class TaskScore:
     activation_rate: float | None
     tokens_per_s: float | None
     misses: list[Miss]
-    first_token_s: float = 0.0  # the median
-    answer_s: float = 0.0  # the median, from the request to its last token
-    slowest_answer_s: float = 0.0
+    first_token_s: float  # the median
+    answer_s: float  # the median, from the request to its last token
+    slowest_answer_s: float
 
 
 def _comparable(value: Any) -> Any:
-    """Text is compared as an answer is. A boolean is no number."""
+    """Returns JSON in which text compares as an answer does, and a boolean equals no number."""
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_comparable, value))
-    return plain(value) if isinstance(value, str) else (value,) if isinstance(value, bool) else value
+    if isinstance(value, str):
+        return plain(value)
+    return (value,) if isinstance(value, bool) else value
 
 
 def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
-    """By line. Every prompt is checked against the context, with these options of `generate`, before any is run."""
+    """Reads tasks by line, and checks each prompt against the context, with these options of `generate`."""
     tasks = dict(read_jsonl(path, Task, _EXAMPLE))
     for line, task in tasks.items():
         task.images = [path.parent / image.expanduser() for image in task.images]
@@ -147,8 +151,11 @@ def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
 def score_tasks(
     model: Model, tasks: dict[int, Task], sparsity: Sparsity, label: str, progress: Progress = SILENT, **options: Any
 ) -> TaskScore:
-    """A start that tasks share stays cached, as it does in the daemon."""
-    model.sparsity, misses, usages, seconds = sparsity, [], [], []
+    """Runs the tasks. A start that they share stays cached, as it does in the daemon."""
+    model.sparsity = sparsity
+    misses = []
+    usages = []
+    seconds = []
     for line, task in progress.track(list(tasks.items()), label):
         began = time.perf_counter()
         stream = model.stream(task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True, **options)
@@ -164,7 +171,16 @@ def score_tasks(
             wanted = [call.model_dump() for call in task.expected_calls or ()] if task.tools else None
             made = [call["function"] for call in answer.tool_calls] if task.tools else None
             misses.append(Miss(line, task.id, task.expected, withheld or str(answer), wanted, made))
-    correct, rates = len(tasks) - len(misses), [rate for usage in usages for rate in usage.rates]
-    rate, speed = (sum(rates) / len(rates), len(rates) / sum(u.decode_s for u in usages)) if rates else (None, None)
-    latency = median(usage.first_token_s for usage in usages), median(seconds), max(seconds)
-    return TaskScore(correct, len(tasks), correct / len(tasks), rate, speed, misses, *latency)
+    correct = len(tasks) - len(misses)
+    together = Usage(rates=[rate for usage in usages for rate in usage.rates], decode_s=sum(u.decode_s for u in usages))
+    return TaskScore(
+        correct,
+        len(tasks),
+        correct / len(tasks),
+        together.activation_rate,
+        together.tokens_per_s,
+        misses,
+        median(usage.first_token_s for usage in usages),
+        median(seconds),
+        max(seconds),
+    )

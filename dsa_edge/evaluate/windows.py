@@ -22,6 +22,15 @@ PIECE = 1 << 15  # characters that are tokenized at once. The tokenizer takes ab
 LEAST_KEPT = 1 << 18  # tokens of a long text, however few of them are used
 _PASSAGE_PER_TOKEN = 8  # characters in a passage for each token of a window, so that it holds about two windows
 _TO_LAST_WORD = re.compile(r".*\w(?=[ \n])", re.DOTALL)
+# Export checks a model and stores its outputs on this, so that no bundle holds a user's text.
+FIXED_PASSAGE = (
+    "The lighthouse stands on a low rock at the mouth of the river, and it can be reached on foot only when the tide "
+    "is out. It was built in 1874, after two ships had run aground in the same winter. For a hundred years a keeper "
+    "lived there with his family. He wound the clock, cleaned the lens, and wrote down the weather four times a day. "
+    "Today the lamp is run by a small computer, which draws its power from a solar panel on the roof. If the battery "
+    "runs low, the computer sends a message to the harbour office, and someone rows out the next morning to see what "
+    "has gone wrong. Most of the time it is only a gull that has made its nest on the panel."
+)
 
 
 class _Piece(NamedTuple):
@@ -65,13 +74,17 @@ class UserText:
         return cls(path.name, tokens, whole, digest.hexdigest(), key.digest())
 
 
+def passage_tokens(tokenizer: Tokenizer, most: int) -> list[int]:
+    return [*tokenizer.opening, *tokenizer.encode_plain(FIXED_PASSAGE)][:most]
+
+
 def windows_in(tokens: Sequence[int] | Array, size: int, opening: Sequence[int]) -> int:
-    """How many windows fit without overlap."""
+    """Counts the windows that fit without overlap."""
     return len(tokens) // (size - len(opening))
 
 
 def spread_windows(tokens: Sequence[int] | Array, size: int, count: int, opening: Sequence[int]) -> Array:
-    """int64 [count, size], spread evenly from the first token to the last. Each starts with `opening`."""
+    """Returns int64 [count, size], spread evenly from the first token to the last. Each starts with `opening`."""
     body = size - len(opening)
     starts = np.linspace(0, len(tokens) - body, count).astype(int)
     return np.array([[*opening, *tokens[start : start + body]] for start in starts], np.int64)
@@ -80,7 +93,7 @@ def spread_windows(tokens: Sequence[int] | Array, size: int, count: int, opening
 def calibration_windows(
     tokens: Array, size: int, fitted: int, held_out: int, opening: Sequence[int]
 ) -> tuple[Array, Array]:
-    """The windows that export fits to, and those that it holds out. A short text gives fewer than are asked for."""
+    """Returns the windows that export fits to, and those that it holds out. A short text gives fewer."""
     count = min(windows_in(tokens, size, opening), fitted + held_out)
     windows = spread_windows(tokens, size, count, opening)
     held = max(1, count - fitted, min(held_out, count // 3))
@@ -126,12 +139,12 @@ def _text_pieces(texts: Iterable[str], encode: Callable[[str], list[int]]) -> It
 
 
 def _encode_after(lead: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-    """The tokens of a text that follows the word `lead`. Some tokenizers put a space before a text's start."""
+    """Encodes a text that follows the word `lead`. Some tokenizers put a space before a text's start."""
     return encode(lead + text)[len(encode(lead)) :]
 
 
 def _chat_pieces(path: Path, lines: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
-    """Each chat is a piece. A long one is rendered and then cut, without the special tokens that its messages spell."""
+    """Yields each chat as a piece. A long one is rendered and cut, without the special tokens that it spells."""
     if not tokenizer.has_template:
         raise DsaEdgeError(f"{path.name} holds chats, and this model has no chat template. Give plain text.")
     for _, chat in parse_jsonl(path, lines, Chat, CHAT_EXAMPLE):

@@ -186,7 +186,7 @@ def _quantize(
     _note_kernel_limits(checkpoint.architecture, progress)
     groups = groups_to_keep(checkpoint.architecture, recipe.keep)
     check_blocks(recipe.bypass, checkpoint.architecture, max(recipe.ladder))
-    planned = preview(checkpoint.architecture, recipe).shape
+    planned = preview(checkpoint.architecture, recipe).architecture
     check_room(folder, planned)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     text = read_calibration(calibration, tokenizer, recipe.calibration, checkpoint.architecture.max_context)

@@ -8,8 +8,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.weights import GROUP, WeightFormat
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.fit import with_groups
-from dsa_edge.evaluate.outline import ModelOutline
+from dsa_edge.evaluate.planning import ModelOutline, with_groups
 from dsa_edge.export.families import read_config
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.hub import fetch
@@ -30,7 +29,7 @@ def groups_to_keep(architecture: Architecture, keep: float) -> int:
     return groups
 
 
-def source_shape(model: str, progress: Progress = SILENT) -> Architecture:
+def source_architecture(model: str, progress: Progress = SILENT) -> Architecture:
     """Describes a model from its Hugging Face name, a folder with as little as its config.json, or that file."""
     path = Path(model).expanduser()
     if not path.exists() and (model.startswith(("/", ".", "~")) or path.suffix == ".json"):

@@ -8,7 +8,7 @@ import transformers
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import measure_quality, text_windows
-from dsa_edge.evaluate.shapes import SHAPES, random_graph
+from dsa_edge.evaluate.shapes import SHAPES, random_graph, transformer
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.evaluate.windows import spread_windows
 from dsa_edge.ops.step import Sparsity
@@ -39,14 +39,14 @@ def test_the_reference_perplexity_is_transformers_own(bundle, checkpoint):
 
 
 def test_the_shapes_have_their_models_parameters():
-    sizes = {name: shape.layer_weights + shape.vocabulary * shape.hidden for name, shape in SHAPES.items()}
+    sizes = {name: model.layer_weights + model.vocabulary * model.hidden for name, model in SHAPES.items()}
     published = {"llama-3.2-1b": 1.236e9, "smollm2-1.7b": 1.711e9, "qwen3-1.7b": 1.721e9, "gemma-3-1b": 1.0e9}
     assert sizes == pytest.approx(published, rel=1e-3)
 
 
 def test_random_weights_get_a_threshold_for_the_rate_asked():
-    shape = SHAPES["llama-3.2-1b"].model_copy(update={"hidden": 128, "heads": 8, "ffn": [256] * 2, "vocabulary": 500})
-    benchmark = Benchmark(OrtBackend(random_graph(shape), shape, 60), 500, 40)
+    graph = random_graph(transformer(128, (8, 8, 64), [256] * 2, 500))
+    benchmark = Benchmark(OrtBackend(graph, 60), 500, 40)
     speed = benchmark.measure(Sparsity(benchmark.fit_threshold(0.7, 20)), 20, 3)
     assert speed.activation_rate == pytest.approx(0.7, abs=0.015)
     assert (speed.context, speed.tokens_per_s) == (40, sorted(speed.runs)[1])

@@ -5,14 +5,25 @@ import numpy as np
 import pytest
 
 from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import score
 from dsa_edge.evaluate import quality
 from dsa_edge.evaluate.divergence import log_softmax
-from dsa_edge.evaluate.quality import measure_quality, text_windows
-from dsa_edge.evaluate.recall import DEPTHS, Quiz, ask, attention_covered, cached_text, make_quizzes
+from dsa_edge.evaluate.quality import (
+    DEPTHS,
+    Quiz,
+    ask,
+    attention_covered,
+    make_quizzes,
+    measure_quality,
+    state_before_questions,
+    text_windows,
+)
 from dsa_edge.evaluate.reference import Reference
+from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.step import Sparsity, StepResult
 from dsa_edge.runtime.tokenizer import Tokenizer
-from tests.backends.test_sliding import GRAPH, SHAPE, TOKENS
+from tests.backends.test_sliding import GRAPH, TOKENS
+from tests.support.states import MODELS
 from tests.support.tiny import TEXT
 
 
@@ -30,8 +41,8 @@ def test_each_answer_was_planted_at_its_depth(quiz, tokenizer):
     context = "".join(tokenizer.decode_stream(quiz.tokens[: quiz.questions_from]))
     assert len(quiz.tokens) == 4000
     for depth, answer in zip(DEPTHS, quiz.answers, strict=True):
-        value = "".join(tokenizer.decode_stream(quiz.tokens[answer]))
-        assert len(value) == 5 and answer.start > quiz.questions_from
+        value = "".join(tokenizer.decode_stream(quiz.tokens[quiz.questions_from :][answer]))
+        assert len(value) == 5 and int(value) >= 1000
         assert context.index(f" is{value}.") / len(context) == pytest.approx(depth, abs=0.02)
 
 
@@ -41,7 +52,7 @@ def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
             dense, sparse = batch
             assert (dense.sparsity, sparse.sparsity, sparse.position) == (Sparsity(), Sparsity(1), quiz.questions_from)
             following = np.roll(dense.tokens + sparse.tokens, -1)
-            following[quiz.answers[3].stop - 2] += 1
+            following[quiz.questions_from + quiz.answers[3].stop - 2] += 1
             return StepResult(None, following, [])
 
         def commit(self, slot, rows):
@@ -53,16 +64,19 @@ def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
     assert ask(Knowing(), quiz, Sparsity(1)) == [True, True, True, False, True]
 
 
-def test_the_attention_covered_comes_from_the_running_back_ends_cache(start_backend, bundle, monkeypatch):
-    manifest = bundle.manifest.model_copy(update={"architecture": SHAPE})
-    model, quiz = replace(bundle, manifest=manifest, graph=GRAPH), Quiz(TOKENS[:90], 79, [])
-    backend, sparsity = start_backend(GRAPH, 90), Sparsity(0, 8)
-    expected = attention_covered(model, quiz, sparsity, 0)
+@pytest.mark.parametrize("graph", [GRAPH, random_graph(MODELS["hybrid"])], ids=["sliding", "hybrid"])
+def test_the_attention_covered_comes_from_the_running_back_ends_state(start_backend, bundle, monkeypatch, graph):
+    quiz = Quiz([token % 45 for token in TOKENS[:90]], 79, [])
+    sparsity = Sparsity(0, 8)
+    alone = OrtBackend(graph, 90, measure_coverage=True)
+    score(alone, quiz.tokens, 79, sparsity)
+    expected = alone.coverage[79:].mean()
+    backend = start_backend(graph, 90)
     ask(backend, quiz, sparsity)
-    text = cached_text(backend, quiz)
+    state = state_before_questions(backend, quiz)
     monkeypatch.setattr(OrtBackend, "_run_prompt", None)
-    assert attention_covered(model, quiz, sparsity, 0, text) == pytest.approx(expected, abs=0.01)
-    assert 0.3 < expected < 0.9
+    covered = attention_covered(replace(bundle, graph=graph), quiz, sparsity, 0, state)
+    assert covered == pytest.approx(expected, abs=0.01) and 0.3 < expected < 0.9
 
 
 def test_a_long_window_runs_whole_and_is_scored_at_evenly_spaced_positions(bundle, monkeypatch):

@@ -25,7 +25,7 @@ from dsa_edge.export.device import generator
 from dsa_edge.export.families import FAMILIES
 from dsa_edge.export.families.llama import FULL, SLIDING
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.preview import preview, source_shape
+from dsa_edge.export.preview import preview, source_architecture
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.parity import check_parity
@@ -199,7 +199,7 @@ def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_pat
     recipe = str(tmp_path / "r.yaml")
     manifest = pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, tmp_path / "text", max_kl=0.5)
     assert manifest.calibration.sampled_tokens and manifest.ladder[1].counted_rate == pytest.approx(0.62, abs=0.03)
-    planned = preview(source_shape(str(tmp_path / "model/config.json")), load_recipe(recipe)).shape
+    planned = preview(source_architecture(str(tmp_path / "model/config.json")), load_recipe(recipe)).architecture
     assert planned.tensors() == manifest.architecture.tensors()
     assert command("plan", tmp_path / "model", "--device", "orin-nano-8").exit_code == 0
     add_profile(open_bundle(tmp_path / "out"), "mine", tmp_path / "text")

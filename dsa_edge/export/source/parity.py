@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.passage import passage_tokens
 from dsa_edge.evaluate.reference import quietly
+from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.families.llama import Take
 from dsa_edge.export.families.vision import VisionLanguageConfig

@@ -10,7 +10,7 @@ from dsa_edge.bundle.manifest import Expected, HeadSettings, Rung
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.evaluate.divergence import Divergence
-from dsa_edge.evaluate.passage import passage_tokens
+from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
