@@ -213,9 +213,9 @@ def random_answer(rng, form, model):
 @pytest.mark.parametrize("form", FORMS)
 def test_cut_into_tokens_anywhere_no_call_is_invented_or_lost(bundle, models, form):
     rng = random.Random(form)
-    answers = [random_answer(rng, form, models[form]) for _ in range(45)]
+    answers = [random_answer(rng, form, models[form]) for _ in range(40)]
     model = scripted_model(rewritten(bundle, FORMS[form], tokenizer_of(text for text, *_ in answers)))
-    for text, thought, words, calls in answers:
+    for text, thought, words, calls in answers * 3:
         model.backend.wants = text
         stream = model.stream("Hello", tools=TOOLS, max_tokens=2000)
         pieces = list(stream.outputs())
