@@ -70,7 +70,8 @@ class CudaBackend(Backend):
         row = Span([0], 0, logits=[0])
         self.step([row._replace(next_token=0 if architecture.draft else None)], prefill=True)
         self.step([row])
-        self.step([row], [Sampling()])
+        self._inputs.write_head([0], [0.0], [Sampling()])
+        self._replay(self._queue_sampled, 1, 0)
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
         parts = [self._no_logits]

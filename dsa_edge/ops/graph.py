@@ -71,6 +71,8 @@ class Graph:
                 yield name, start, in_memory(stored)
                 if self.mapping:
                     self.mapping.release(evict, stored)
+        if self.mapping:
+            self.mapping.release(evict)
 
     def save(self, folder: Path) -> None:
         """Writes the three graphs as one ONNX model, and the weights beside it."""

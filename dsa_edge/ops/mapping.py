@@ -48,7 +48,8 @@ class MappedFile(mmap.mmap):
         """Unmaps the pages. With `evict`, the file up to the array `last`, or all of it, leaves the page cache too."""
         self.madvise(mmap.MADV_DONTNEED)
         if evict and (last is None or _file_of(last) is self):
-            os.posix_fadvise(self.descriptor, 0, 0 if last is None else sum(self.span(last)), os.POSIX_FADV_DONTNEED)
+            end = len(self) if last is None else sum(self.span(last))
+            os.posix_fadvise(self.descriptor, 0, end, os.POSIX_FADV_DONTNEED)
 
     def read_span(self, offset: int, size: int) -> Array:
         data = np.empty(size, np.uint8)

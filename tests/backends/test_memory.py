@@ -57,9 +57,9 @@ def test_a_refusal_comes_before_any_allocation_and_names_the_longest_context(bun
 
 def test_a_refused_allocation_on_a_jetson_is_tried_again_and_then_explained(bundle, monkeypatch):
     evictions = []
-    monkeypatch.setattr(graph.os, "posix_fadvise", lambda _, start, length, advice: evictions.append(length))
+    monkeypatch.setattr("os.posix_fadvise", lambda _, start, length, advice: evictions.append(length))
     assert start(bundle, Counting(refusals=1)).context == 640
-    assert (evictions[0], evictions[-1]) == (0, bundle.files["weights.bin"])
+    assert evictions[0] == evictions[-1] == bundle.files["weights.bin"] > evictions[1]
     with pytest.raises(DsaEdgeError, match=r"NvMap.*page cache.*drop_caches"):
         start(bundle, Counting(refusals=2))
 

@@ -11,7 +11,7 @@ from dsa_edge.backends.tensorrt import builder, library, store
 from dsa_edge.backends.tensorrt.builder import build_engine, engine_graph
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.doctor.report import examine
-from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.graph import Graph, onnx_model
 from tests.support.released import BUNDLE_1
 from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import edit_json
@@ -152,7 +152,7 @@ def test_the_builder_s_memory_is_checked_first_and_a_rebuild_falls_back_to_cuda(
 
 def test_a_folder_that_took_the_bundle_s_place_gets_no_engine_of_the_old_one(trusting, tmp_path):
     before = store.BuiltFor.here(trusting.bundle, None)
-    assert before.graph == store.digest((trusting.bundle.path / "model.onnx").read_bytes())
+    assert before.graph == store.digest(onnx_model(trusting.bundle.graph.decoder).SerializeToString())
     trusting.bundle.path.rename(tmp_path / "old")
     shutil.copytree(BUNDLE_1, trusting.bundle.path)
     assert store.BuiltFor.here(trusting.bundle, None) == before
