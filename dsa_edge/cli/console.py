@@ -28,7 +28,8 @@ def note(message: str) -> None:
 
 
 def budget_words(routing: Routing) -> str:
-    budget, share = routing.attention_budget, routing.attention_share
+    budget = routing.attention_budget
+    share = routing.attention_share
     return f"{budget or 'all'} keys" + (f", or {100 * share:g}% of a longer context" if budget and share else "")
 
 

@@ -131,7 +131,8 @@ def _tuned_on(tuning: Tuning | None) -> str:
 
 
 def _draft_layer(model: Provenance) -> str:
-    if not (draft := model.architecture.draft):
+    draft = model.architecture.draft
+    if not draft:
         return "none"
     acceptance = model.tuning and model.tuning.draft_acceptance
     return f"guesses among {draft.vocabulary:,} tokens" + (f", {acceptance:.0%} of them right" if acceptance else "")

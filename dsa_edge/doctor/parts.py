@@ -132,7 +132,8 @@ def time_mode(check: str, bundle: Bundle, backend: Backend, mode: str) -> Findin
 
 def _clocks() -> dict[str, Any]:
     """Read the clocks straight after the work, so that a board that was throttled or slow to rise shows it."""
-    if (jetson := jetson_at_hand()) is None:
+    jetson = jetson_at_hand()
+    if jetson is None:
         return {}
     clocks = {"gpu_mhz": jetson.clock.mhz(), "throttled_mhz": jetson.clock.throttled_mhz()}
     return {**clocks, "memory_cap_mhz": jetson.memory_cap_mhz(), "headroom_c": jetson.sensors.headroom_c()}
@@ -199,7 +200,8 @@ def check_engine(path: Path, reserve: int) -> Iterator[Finding]:
 
 
 def read_board() -> Iterator[Finding]:
-    if (jetson := jetson_at_hand()) is None:
+    jetson = jetson_at_hand()
+    if jetson is None:
         yield Finding("clocks", "skipped", "not a Jetson")
         return
     found = board_status(jetson)
@@ -270,7 +272,8 @@ def restore_board() -> Iterator[Finding]:
 
 def _board_to_change(check: str, memory: bool = False) -> Generator[Finding, None, Jetson | None]:
     """Return the board, free of what a dead governor left, or else report why its clocks cannot be changed."""
-    if (jetson := jetson_at_hand()) is None:
+    jetson = jetson_at_hand()
+    if jetson is None:
         yield Finding(check, "skipped", "not a Jetson")
     elif not may_write(jetson) or (memory and jetson.memory and not jetson.memory.writable):
         yield Finding(check, "warning", "not run, since this user may not change that clock", PERMISSION_FIX)

@@ -34,7 +34,8 @@ class Actuator:
         self._return_failed = -math.inf
         self._transaction = BoardTransaction(jetson) if may_write(jetson) else None
         try:
-            if self._transaction and (restored := self._transaction.restore()):
+            restored = self._transaction and self._transaction.restore()
+            if restored:
                 logger.warning("An earlier governor did not end cleanly. Restored %s.", restored)
             self._read_board()
             self._modes = self._choose_modes(allow_mode_switch)
