@@ -1,4 +1,4 @@
-// The router guesses each head's softmax mass on each tile from the INT8 sketches. Defines: those of cache.cuh.
+// The router estimates each head's softmax mass on each tile from the INT8 sketches. Defines: those of cache.cuh.
 //
 // The mma is laid out so that no shuffle is needed to sum a tile (see the diagram in ptx.cuh). A tile's sketches are
 // one run of bytes. The first half of tile g is row g of A, and its second half is row g + 8, so lane (g, t) loads

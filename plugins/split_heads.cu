@@ -17,8 +17,8 @@ extern "C" __global__ void split_heads(const float* __restrict__ qkv, const floa
     auto turn = [&](float& a, float& b, int pair) {
       float sine, cosine;
       sincosf(places[4 * row] * frequencies[pair] + places[4 * row + 1] * frequencies[PAIRS + pair], &sine, &cosine);
-      const float turned = a * cosine - b * sine;
-      b = b * cosine + a * sine, a = turned;
+      const float rotated = a * cosine - b * sine;
+      b = b * cosine + a * sine, a = rotated;
     };
     if (frequencies && kind < 2) turn(low.x, high.x, 2 * step), turn(low.y, high.y, 2 * step + 1);
     const float factor = kind ? 1.f : LOG2_E * rsqrtf(HEAD_SIZE);

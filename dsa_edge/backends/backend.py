@@ -204,7 +204,7 @@ class Backend(ABC):
 
     def _runs(self, batch: Sequence[Span]) -> Iterator[list[Span]]:
         """Cuts a step into runs of the graph. A profile replaces weights, so the rows of a run always share theirs."""
-        most = min(self._run_rows, self._ring_margin if self._ring_margin < self.context else self._run_rows)
+        most = min(self._run_rows, self._ring_margin)
         run = list[Span]()
         room = most
         for span in batch:

@@ -24,7 +24,7 @@ class CudaError(DsaEdgeError):
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Check a driver call's status, and return its other results."""
+    """Checks a driver call's status, and returns its other results."""
     status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfGpuMemoryError("The GPU is out of memory. Lower --context, or stop other programs that use it.")
@@ -39,7 +39,7 @@ def _attribute(device: Any, name: str) -> int:
 
 
 def why_unusable() -> str | None:
-    """What keeps the kernels from running here, if anything does."""
+    """Says what keeps the kernels from running here, if anything does."""
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError:
@@ -56,13 +56,13 @@ def why_unusable() -> str | None:
 
 
 def cuda_version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports."""
+    """Returns the newest CUDA that the driver supports."""
     major, rest = divmod(call(driver.cuDriverGetVersion), 1000)
     return major, rest // 10
 
 
 def _check_compiler() -> None:
-    """Refuse an NVRTC whose cubins the driver cannot load."""
+    """Refuses an NVRTC whose cubins the driver cannot load."""
     compiler = nvrtc.version()[0]
     supported = cuda_version()[0]
     if compiler > supported:
@@ -193,7 +193,7 @@ class DriverGpu:
         call(driver.cuCtxSetCurrent, self._context)
 
     def _allocate_in_pieces(self, size: int) -> int:
-        """Map small allocations side by side into one range of addresses.
+        """Maps small allocations side by side into one range of addresses.
 
         From Jetson Linux 36.4.7, cuMemAlloc may refuse a large block although the memory is available.
         """

@@ -1,5 +1,6 @@
 """The books of a slot: how far it is filled, and to which positions every block's state can go back."""
 
+import sys
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class Rings(NamedTuple):
     def of(cls, states: Collection[StateLayout], context: int) -> "Rings":
         wrapping = [state for state in states if state.capacity(context) < context]
         capacity = min((state.capacity(context) for state in wrapping), default=context)
-        return cls(capacity, min((state.margin for state in wrapping), default=context))
+        return cls(capacity, min((state.margin for state in wrapping), default=sys.maxsize))
 
     def hold(self, position: int, reached: int) -> bool:
         """Whether they have all that a row at `position` needs, once every position under `reached` was written."""

@@ -27,7 +27,7 @@ def version() -> tuple[int, int]:
 
 
 def compile_kernel(kernel: Kernel, arch: str) -> bytes:
-    """Compile a kernel to a cubin. A Jetson's driver is often too old for the PTX of the NVRTC beside it."""
+    """Compiles a kernel to a cubin. A Jetson's driver is often too old for the PTX of the NVRTC beside it."""
     source = (KERNEL_SOURCES / kernel.source).read_bytes()
     options = [f"--gpu-architecture={arch}", "--std=c++17", f"--include-path={KERNEL_SOURCES}"]
     options += [f"--define-macro={name}={value}" for name, value in kernel.defines]
@@ -44,7 +44,7 @@ def compile_kernel(kernel: Kernel, arch: str) -> bytes:
 
 
 def cached_cubin(kernel: Kernel, arch: str) -> bytes:
-    """Compile once for each source text, GPU and compiler. A damaged entry is compiled again."""
+    """Compiles once for each source text, GPU and compiler. A damaged entry is compiled again."""
     key = hashlib.sha256(repr((kernel.source, kernel.defines, arch, version())).encode())
     for source in (KERNEL_SOURCES / kernel.source, *sorted(KERNEL_SOURCES.glob("*.cuh"))):
         key.update(source.read_bytes())
@@ -61,7 +61,7 @@ def cached_cubin(kernel: Kernel, arch: str) -> bytes:
 
 @cache
 def _library() -> ctypes.CDLL:
-    """Load the NVRTC of the bindings' major version, from the first wheel on Python's path or else from a toolkit."""
+    """Loads the NVRTC of the bindings' major version, from the first wheel on Python's path or else from a toolkit."""
     name = f"libnvrtc.so.{_MAJOR}"
     wheels = [Path(site, "nvidia", package, "lib") for site in sys.path for package in ("cuda_nvrtc", f"cu{_MAJOR}")]
     toolkit = os.environ.get("CUDA_PATH") or os.environ.get("CUDA_HOME") or "/usr/local/cuda"

@@ -41,7 +41,7 @@ class InputStaging:
                 end += len(values)
                 view[start:end] = values
         for span in run:
-            if span.images:
+            if span.images and not span.images.embeddings.keys().isdisjoint(span.positions):
                 self._upload_images(run)
                 break
         if profiled and run[0].sparsity.profile is not self._profile:

@@ -16,14 +16,15 @@ _RENAME_EXCHANGE = 2
 
 @contextmanager
 def staged_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes `target`'s place if the block ends without an error.
+    """Yields an empty folder, which takes `target`'s place if the block ends without an error.
 
     It lies in a hidden, locked sibling of `target`. The next writer clears one that a killed
     process left behind.
     """
     target = target.resolve()
     scratch = target.with_name(f".{target.name}.partial")
-    staged, previous = scratch / "new", scratch / "previous"
+    staged = scratch / "new"
+    previous = scratch / "previous"
     scratch.mkdir(parents=True, exist_ok=True)
     with _locked(scratch, target):
         try:
@@ -46,7 +47,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 
 
 def replace_with_link(path: Path, target: str) -> None:
-    """Make `path` a symbolic link in one step. A folder that was there is deleted afterwards."""
+    """Makes `path` a symbolic link in one step. A folder that was there is deleted afterwards."""
     scratch = path.with_name(f".{path.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -73,12 +74,12 @@ def _locked(scratch: Path, target: Path) -> Iterator[None]:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step. False where the system cannot, as on macOS and NFS."""
+    """Swaps two folders in one step. Returns False where the system cannot, as on macOS and NFS."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     return swap is not None and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def _restore(previous: Path, target: Path) -> None:
-    """Undo a swap by two renames that stopped between them."""
+    """Undoes a swap by two renames that stopped between them."""
     if previous.exists() and not target.exists():
         previous.rename(target)

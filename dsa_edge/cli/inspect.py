@@ -135,7 +135,7 @@ def _draft_layer(model: Provenance) -> str:
     if not draft:
         return "none"
     acceptance = model.tuning and model.tuning.draft_acceptance
-    return f"guesses among {draft.vocabulary:,} tokens" + (f", {acceptance:.0%} of them right" if acceptance else "")
+    return f"predicts among {draft.vocabulary:,} tokens" + (f", {acceptance:.0%} of them right" if acceptance else "")
 
 
 def print_ladder(model: Provenance) -> None:

@@ -74,7 +74,7 @@ context_option = click.option(
 speculate_option = click.option(
     "--speculate",
     type=click.Choice(SPECULATE),
-    help="Check several guessed tokens in one step. lookup guesses from the text so far, draft by a tuned bundle's "
+    help="Verify several draft tokens in one step. lookup drafts from the text so far, draft by a tuned bundle's "
     "draft layer, and auto by both.  [default: auto with a draft layer, or else off]",
 )
 

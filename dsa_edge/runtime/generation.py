@@ -35,7 +35,7 @@ class Generator:
         self.backend = backend
         self.parallel = parallel
         self._runner = TurnRunner(backend, meter, drafts)
-        self._cache = PrefixCache(backend.slots)
+        self._cache = PrefixCache(backend.slots, backend.resume_point)
         self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
         self._steering = steering
         self._energy = EnergyShares()

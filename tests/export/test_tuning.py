@@ -112,7 +112,7 @@ def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned
     words = "run", tuned.path, "Hello", "--backend", "onnxruntime", "--json", "--mode", "dense", "--max-tokens", 2
     usual, plain = (json.loads(command(*words, *more).stdout) for more in ([], ["--speculate", "off"]))
     assert usual["text"] == plain["text"] and usual["bytes_per_token"] > plain["bytes_per_token"]
-    assert "Draft layer guesses among 256 tokens" in " ".join(command("inspect", tuned.path).stdout.split())
+    assert "Draft layer predicts among 256 tokens" in " ".join(command("inspect", tuned.path).stdout.split())
 
 
 def test_a_recipe_can_leave_the_draft_layer_out_even_of_a_bundle_that_had_one(tuned, tmp_path, monkeypatch):

@@ -154,3 +154,10 @@ def test_a_stale_long_prompt_gives_way_to_conversations_that_go_on():
         chat += text(rng, 5)
         shared = ask(cache, chat).shared
     assert shared == len(chat) - 10
+
+
+def test_of_slots_that_share_as_much_the_source_is_the_one_whose_state_can_go_back():
+    cache = PrefixCache(3, lambda slot, length: length if slot == 1 else 0)
+    for slot in (0, 1):
+        cache.fill(slot, [*range(50), *[100 + slot] * 50])
+    assert cache.place([*range(50), 7, 7]) == (2, 1, 50)

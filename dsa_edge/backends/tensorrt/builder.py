@@ -26,7 +26,7 @@ from dsa_edge.ops.step import ROWS
 
 Ranges: TypeAlias = dict[str, tuple[int, int, int]]  # of symbolic sizes: the least, the usual and the most
 
-PREFILL, DECODE = 0, 1  # the engine's optimization profiles
+PREFILL, DECODE = range(2)  # the engine's optimization profiles
 _ROWS: dict[int, Ranges] = {
     PREFILL: {ROWS: (2, 2, PREFILL_ROWS), LOGIT_ROWS: (1, 1, MAX_LOGIT_ROWS)},
     DECODE: {ROWS: (1, 1, 1), LOGIT_ROWS: (1, 1, 1)},

@@ -31,7 +31,7 @@ class RefusedError(DsaEdgeError):
 
 
 def load() -> Any:
-    """The module, which the other files here call `trt`."""
+    """Imports the module, which the other files here call `trt`."""
     name = next(filter(find_spec, _OLDEST), None)
     if name is None:
         raise AbsentError(
@@ -82,8 +82,9 @@ def log() -> Any:
 
 
 def checked(result: Any, action: str) -> Any:
-    """Pass a call's result on, or raise with what TensorRT logged."""
-    errors, log().errors = log().errors, []
+    """Passes a call's result on, or raises with what TensorRT logged."""
+    errors = log().errors
+    log().errors = []
     if result is None or result is False:
         raise RefusedError(action, "; ".join(errors[-2:]) or "it gave no reason")
     return result

@@ -17,7 +17,7 @@ def run_child(
     environment: Mapping[str, str] = os.environ,
     timeout_s: float | None = None,
 ) -> None:
-    """Call a module's function in a new interpreter, since CUDA does not survive a fork."""
+    """Calls a module's function in a new interpreter, since CUDA does not survive a fork."""
     code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "  # so that it imports what this process would
     code += f"from {function.__module__} import {function.__name__} as main; main()"
     words = [sys.executable, "-c", code, *arguments]

@@ -5,7 +5,7 @@ prefilled when it returns as history.
 """
 
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,9 @@ class PrefixCache:
     and to nothing else.
     """
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, resume_point: Callable[[int, int], int] = lambda slot, length: length) -> None:
+        """`resume_point` is the back end's. Of slots that share as much, the source is the one that gives most back."""
+        self._resume_point = resume_point
         self._slots = [_Slot() for _ in range(slots)]
         self._overwritten = deque[list[Hashable]](maxlen=_REMEMBERED)
 
@@ -62,7 +64,8 @@ class PrefixCache:
 
         free = [index for index in range(len(slots)) if index not in busy]
         index = min(free, key=cost) if len(free) > 1 else free[0]
-        source = index if shared[index] == most else shared.index(most)
+        sources = [other for other in (index, *range(len(slots))) if shared[other] == most]
+        source = max(sources, key=lambda other: self._resume_point(other, most))
         if len(slots) > 1 and lost(index):
             self._overwritten.append(slots[index].tokens)
         for slot in slots:

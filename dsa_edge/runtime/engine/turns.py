@@ -37,7 +37,9 @@ class TurnRunner:
         step is queued. Call this first if the next turn is any other.
         """
         while self._unwoken:
-            self._unwoken.pop().wake()
+            request = self._unwoken.pop()
+            with OwnFault(request):
+                request.wake()
 
     def encode(self, request: Request) -> None:
         assert request.images

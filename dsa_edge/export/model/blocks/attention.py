@@ -113,7 +113,8 @@ class Attention(BlockModule):
 
 def rope(x: Tensor, angles: Tensor) -> Tensor:
     """Rotates pairs of channels, one from each half of the last axis."""
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
