@@ -77,9 +77,9 @@ def evaluate(
             raise click.UsageError(f"A window of {tokens.shape[1]} does not fit --context {context}. Lower --window.")
         if manifest.source.sha256 is None:
             require("export", "eval --text", "torch", "transformers")
-            from dsa_edge.export.source.origin import check_source_tensors
+            from dsa_edge.export.source.origin import check_source
 
-            check_source_tensors(opened, reference)
+            check_source(opened, reference)
         quality = measure_quality(opened, tokens, sparsity, backend, reference, ConsoleProgress(), reserve, recall)
         _print_quality(quality, {"mode": mode, "attention_budget": sparsity.budget_at(tokens.shape[1] - 1)}, as_json)
 

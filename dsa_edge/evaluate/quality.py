@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +12,10 @@ from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.running import advance, prefill, score
 from dsa_edge.backends.select import check_backend, open_on_bundle
-from dsa_edge.bundle.store import Bundle, open_bundle
+from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
-from dsa_edge.evaluate.source_check import check_recorded_kl
 from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
 from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -134,17 +132,11 @@ def measure_quality(
     """Starts the back end and the source, scores the windows, and with `recall` asks for planted facts."""
     require("export", "eval --text", "torch", "transformers")
     check_backend(backend)
-    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    quizzes = make_quizzes(windows, tokenizer) if recall else []
+    quizzes = make_quizzes(windows, Tokenizer(bundle.text, bundle.manifest.template_tokens)) if recall else []
     from dsa_edge.evaluate.reference import Reference
 
-    manifest = bundle.manifest
+    source = Reference(bundle.manifest.source, bundle.manifest.architecture, reference)
     length = windows.shape[1]
-    source = Reference(manifest.source, manifest.architecture, reference)
-    if manifest.source.sha256 is None:
-        sample = np.array([bundle.expected().tokens])
-        dense_kl = partial(_dense_kl, bundle, source, backend, reserve)
-        check_recorded_kl(manifest, tokenizer, sample, dense_kl, reference or manifest.source.model)
     stride = ceil_div(length, _SCORED_IN_LONG) if recall and length > _LONG_WINDOW else 1
     with closing(open_on_bundle(backend, bundle, length, reserve)) as running:
         source.use_gpu(length)  # once the back end has taken its share
@@ -164,15 +156,6 @@ def measure_quality(
     covered = attention_covered(bundle, quizzes[0], sparsity, reserve, state)
     found = Recall(float(np.mean(ours)), float(np.mean(theirs)), np.size(ours), by_depth, covered)
     return replace(quality, recall=found)
-
-
-def _dense_kl(bundle: Bundle, source: "Reference", backend: str, reserve: int, windows: Array) -> float:
-    """Scores the bundle as export did, so with its own type of cache, whatever --cache says."""
-    with closing(open_on_bundle(backend, open_bundle(bundle.path), windows.shape[1], reserve)) as running:
-        source.use_gpu(windows.shape[1])
-        kl = score_windows(running, source, windows, Sparsity()).kl
-    source.leave_gpu()  # the next back end may need more room
-    return kl
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,6 @@ class Reference:
             self.device = "cuda"
             self._model.to(self.device)
 
-    def leave_gpu(self) -> None:
-        if self.device == "cuda":
-            self.device = "cpu"
-            self._model.to(self.device)
-            torch.cuda.empty_cache()
-
     @torch.no_grad()
     def hidden(self, tokens: Sequence[int]) -> Array:
         """Returns the head's inputs. Logits, being far larger, are made from these a few rows at a time.

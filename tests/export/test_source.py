@@ -98,7 +98,8 @@ def test_an_older_bundle_tells_its_source_by_the_recorded_kl(
         BUNDLE.seal(tmp_path / "own", bundle.manifest.model_copy(update={"calibration": record}))
         bundle = open_bundle(tmp_path / "own")
     old = older_bundle(bundle, tmp_path / "old", windows[0])
-    assert measure_quality(open_bundle(old), windows, Sparsity(), "onnxruntime", str(checkpoint_copy)).kl < 0.1
+    words = "eval", old, "--text", TEXT, "--window", 64, "--windows", 1, "--mode", "dense", "--json"
+    assert json.loads(command(*words, "--reference", checkpoint_copy).stdout)["kl"] < 0.1
     train(checkpoint_copy / "model.safetensors", "model.layers.1.mlp.down_proj.weight", step)  # which no bias shows
     recorded = f"where {bundle.manifest.ladder[0].kl:.3f} was recorded"
     assert all(recorded in said for said in refusals(command, old, "--reference", checkpoint_copy))

@@ -1,6 +1,5 @@
 """Opening the source of a model that is already quantized, and making sure that it is the right one."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,8 @@ from dsa_edge.checkpoint_weights import check_weights, other_weights
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.source_check import check_recorded_kl
-from dsa_edge.export.device import to_numpy
+from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows, passage_tokens
+from dsa_edge.export.device import computing, to_numpy
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import Simulation, unpack_table
@@ -31,6 +30,12 @@ _SAMPLE_WINDOWS = 4
 MAX_MISFIT = 1e-3  # as a share of the bias. FP32 gives about 1e-7, and an export with TF32 products up to 3e-4
 _SPARE_ROWS = 256  # that are used beyond the number of inputs
 
+# The right source's KL is at most the recorded one times a factor, plus a margin. Both depend on the text.
+_ON_THE_SAME_TEXT = 1.2, 0.003  # a back end's rounding is all that differs
+_ON_TUNING_TEXT = 1.5, 0.003  # 64 tokens of one of the kinds of text on which tuning measured
+_ON_CALIBRATION_TEXT = 4.0, 0.03  # 64 tokens that the model may have written, and far more varied than a user's logs
+_ON_OTHER_TEXT = 4.0, 0.3  # the fixed passage, which may be quite unlike the calibration text
+
 
 def open_source(
     model: Quantized, reference: str | None, text: Path | None, progress: Progress
@@ -42,18 +47,16 @@ def open_source(
     source = weights.load(progress)
     _check_tensors(provenance, model.tensors, source, weights.source.model)
     if provenance.source.sha256 is None:
-        assert model.windows is not None
-        tokenizer = Tokenizer(model.text, provenance.template_tokens)
-        dense_kl = partial(_dense_kl, model, source)
-        check_recorded_kl(provenance, tokenizer, model.windows[:_SAMPLE_WINDOWS], dense_kl, weights.source.model, text)
+        _check_recorded_kl(model, source, weights.source.model, text)
     return weights.source.model_copy(update={"sha256": digest}), source
 
 
-@torch.no_grad()
-def check_source_tensors(bundle: Bundle, reference: str | None) -> None:
-    """Refuses a source that cannot have given the bundle its tensors. `eval` asks this of a bundle with no digest."""
-    weights = _find(bundle.manifest.source, reference, SILENT)
-    _check_tensors(bundle.manifest, bundle.graph.weights, weights.load(), weights.source.model)
+def check_source(bundle: Bundle, reference: str | None) -> None:
+    """Refuses a source that cannot have given this bundle. `eval` asks this of a bundle with no digest."""
+    model = Quantized(bundle.manifest, bundle.graph.weights, bundle.text, np.array([bundle.expected().tokens]))
+    with computing(SILENT):
+        open_source(model, reference, None, SILENT)
+    torch.cuda.empty_cache()  # the back end starts next
 
 
 def _find(recorded: Source, reference: str | None, progress: Progress) -> Weights:
@@ -92,9 +95,43 @@ def _sizes(architecture: Architecture) -> object:
     return architecture.model_dump(include=_SIZES), blocks
 
 
-def _dense_kl(model: Quantized, source: Network, windows: Array) -> float:
-    simulation = Simulation(model.tensors, model.provenance.architecture, SILENT)
-    return measure_rungs(simulation, {1.0: 0.0}, torch.tensor(windows), source, SILENT)[0].kl
+def _check_recorded_kl(model: Quantized, source: Network, name: str, text: Path | None) -> None:
+    """Refuses a source from which the dense model is further than export measured."""
+    assert model.windows is not None
+    provenance = model.provenance
+    tokenizer = Tokenizer(model.text, provenance.template_tokens)
+    recorded = provenance.ladder[0].kl
+    windows = _held_out_windows(provenance, tokenizer, text)
+    if windows is not None:
+        factor, margin = _ON_THE_SAME_TEXT
+    else:
+        windows = model.windows[:_SAMPLE_WINDOWS]
+        is_passage = np.array_equal(windows, [passage_tokens(tokenizer, windows.shape[1])])
+        own_text = _ON_TUNING_TEXT if provenance.tuning else _ON_CALIBRATION_TEXT
+        factor, margin = _ON_OTHER_TEXT if is_passage else own_text
+        comparisons = provenance.tuning.comparisons if provenance.tuning else []
+        recorded = max([recorded, *(found.after for found in comparisons if found.rate == 1)])
+    simulation = Simulation(model.tensors, provenance.architecture, SILENT)
+    measured = measure_rungs(simulation, {1.0: 0.0}, torch.tensor(windows), source, SILENT)[0].kl
+    if not measured <= factor * recorded + margin:
+        raise DsaEdgeError(
+            f"{name} is not this bundle's source: the KL from it is {measured:.3f}, where {recorded:.3f} was "
+            "recorded. Name the right one with --reference, or export it again."
+        )
+
+
+def _held_out_windows(provenance: Provenance, tokenizer: Tokenizer, path: Path | None) -> Array | None:
+    """Returns the windows on which the ladder was measured, if their text is at hand. Tuning's text is not kept."""
+    if provenance.tuning:
+        return None
+    settings = provenance.recipe["calibration"]
+    size = min(settings["window"], provenance.architecture.max_context)
+    fitted = settings["windows"]
+    held_out = settings["held_out"]
+    text = UserText.read(path if path and path.is_file() else BUILT_IN_TEXT, tokenizer, size, fitted + held_out)
+    if text.sha256 != provenance.calibration.sha256:
+        return _held_out_windows(provenance, tokenizer, None) if path else None
+    return calibration_windows(text.tokens, size, fitted, held_out, tokenizer.opening)[1] if text.whole else None
 
 
 def bias_misfit(tensors: Tensors, source: Network) -> float:
