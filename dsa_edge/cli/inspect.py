@@ -84,6 +84,8 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
     kinds = Counter(block.kind for block in architecture.blocks)
     heads = {f"{b.heads} heads of {b.head_size}, {b.kv_heads} KV heads" for b in architecture.blocks_of(Attention)}
     scale_types = {block.format.scale_type for block in architecture.blocks}
+    cache = f", {architecture.cache_type} cache" if heads else ""
+    routing = f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"
     print_table(
         [
             ("Versions", str(BuildInfo(bundle.id))),
@@ -96,8 +98,8 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Vision encoder", _encoder(architecture.vision) if architecture.vision else None),
             ("Layers", f"{architecture.layers}, hidden size {architecture.hidden:,}, {neurons} FFN neurons"),
             ("Blocks", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
-            ("Attention", "; ".join(sorted(heads))),
-            ("Types", f"{' and '.join(sorted(scale_types))} scales, {architecture.cache_type} cache"),
+            ("Attention", "; ".join(sorted(heads)) or None),
+            ("Types", f"{' and '.join(sorted(scale_types))} scales{cache}"),
             (
                 "Head",
                 f"{'gated' if architecture.gated_head else 'not gated'}, {architecture.head.buckets:,} tokens rescored",
@@ -106,7 +108,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
                 "Limits",
                 f"{architecture.vocabulary:,} tokens in the vocabulary, {architecture.max_context:,} in the context",
             ),
-            ("Router", f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"),
+            ("Router", routing if router.parameters else None),
             ("Never gated", ", ".join(manifest.ungated) or "nothing"),
             ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in bundle.weight_bytes().items())),
             ("Profiles", ", ".join(profiles) or "none"),
