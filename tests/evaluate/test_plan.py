@@ -145,7 +145,7 @@ def test_a_cap_is_held_or_said_not_to_be(plan, model):
 
 
 def test_for_a_cap_out_of_reach_the_nearest_mode_is_named_and_auto_costs_no_joules(plan, model, command):
-    eight_billion = model(num_hidden_layers=32, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+    eight_billion = model(num_hidden_layers=4, intermediate_size=139_264, num_key_value_heads=8, vocab_size=128256)
     free, auto = (
         plan(eight_billion, "--watts", 15, *words, device="agx-orin-64") for words in ([], ["--memory-mhz", "auto"])
     )
