@@ -57,9 +57,9 @@ def locate(wanted: Source) -> ModelFiles:
             f"already. If those weights are the adapter's base, export with `--base {wanted.model}`. If they are the "
             "merged model, give --base the model that it was trained on, or move the adapter's files away."
         )
-    named = wanted.base or _named_base(config)
-    if not named:
+    if not (wanted.base or config.base_model_name_or_path):
         raise DsaEdgeError(f"{wanted.model} is an adapter that does not name its base. Give that with --base.")
+    named = wanted.base or Source(model=str(config.base_model_name_or_path), revision=config.revision)
     try:
         base_folder, base = fetch(named.model, SMALL_FILES, named.revision)
         if (base_folder / CONFIG_FILE).exists() and not base_folder.samefile(folder):
@@ -151,11 +151,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise DsaEdgeError(f"{path} is not a JSON object. Download or copy it again.")
     return values
-
-
-def _named_base(config: AdapterConfig) -> Source | None:
-    name = config.base_model_name_or_path
-    return Source(model=name, revision=config.revision) if name else None
 
 
 def _check_checkpoint(folder: Path, source: Source) -> None:

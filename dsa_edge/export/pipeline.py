@@ -20,6 +20,7 @@ from dsa_edge.export.compression.compress import compress
 from dsa_edge.export.compression.importance import measure_sensitivity
 from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
+from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.needs import note_space, note_time
 from dsa_edge.export.output import QUANTIZED, Quantized, check_room, finish_bundle, make_router, writing
@@ -30,7 +31,7 @@ from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.source.parity import check_parity
-from dsa_edge.export.sparsity.bypass import Trial, check_blocks, distil_gates, level_gates
+from dsa_edge.export.sparsity.bypass import Trial, check_blocks, distil_gates
 from dsa_edge.export.sparsity.ladder import (
     NEVER_SKIPPED,
     Quantiles,
@@ -102,10 +103,10 @@ def export(
                 if base:
                     raise _needs_no_base(model)
                 quantized = Quantized.load(Path(model))
-                if recipe is None:
-                    settings = Recipe.model_validate(quantized.provenance.recipe | ({"keep": keep} if keep else {}))
-                settings = _with_older_formats(model, quantized.provenance, settings, progress)
                 done = quantized.provenance
+                if recipe is None:
+                    settings = Recipe.model_validate(done.recipe | ({"keep": keep} if keep else {}))
+                settings = _with_older_formats(model, done, settings, progress)
                 tokenizer = Tokenizer(quantized.text, done.template_tokens)
                 text = read_calibration(calibration, tokenizer, settings.calibration, done.architecture.max_context)
                 _check_settled(model, done, settings, text if calibration else None, None if tune else images)
@@ -160,7 +161,7 @@ def _carry_profiles(old: Bundle, tuned: Bundle, windows: Array | None, progress:
         with computing(SILENT):
             simulation = Simulation(bundle.graph.weights, manifest.architecture, SILENT)
             quantiles = Quantiles(simulation, torch.tensor(windows))
-            return dict(zip(rates, fit_thresholds(simulation, quantiles, rates, manifest.ungated), strict=True))
+            return fit_thresholds(simulation, quantiles, rates, manifest.ungated)
 
     before, after = map(thresholds, progress.track([old, tuned], "Carrying the profiles"))
     if names := carry_profiles(old, tuned, before, after):
@@ -183,18 +184,19 @@ def _quantize(
     checkpoint = open_checkpoint(model, progress, base=Source(model=base, revision=None) if base else None)
     if base and not checkpoint.adapter:
         raise _needs_no_base(model)
-    _note_kernel_limits(checkpoint.architecture, progress)
-    groups = groups_to_keep(checkpoint.architecture, recipe.keep)
-    check_blocks(recipe.bypass, checkpoint.architecture, max(recipe.ladder))
-    planned = preview(checkpoint.architecture, recipe).architecture
+    architecture = checkpoint.architecture
+    _note_kernel_limits(architecture, progress)
+    groups = groups_to_keep(architecture, recipe.keep)
+    check_blocks(recipe.bypass, architecture, max(recipe.ladder))
+    planned = preview(architecture, recipe).architecture
     check_room(folder, planned)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
-    text = read_calibration(calibration, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
-    data = CalibrationSet(text, tokenizer, recipe.calibration, checkpoint.architecture.max_context)
-    pictures = Pictures.for_model(checkpoint.architecture, images, recipe.pictures, progress)
+    text = read_calibration(calibration, tokenizer, recipe.calibration, architecture.max_context)
+    data = CalibrationSet(text, tokenizer, recipe.calibration, architecture.max_context)
+    pictures = Pictures.for_model(architecture, images, recipe.pictures, progress)
     record = data.record.model_copy(update={"images_sha256": pictures.sha256 if pictures else None})
-    sampling = data.sampling_plan(checkpoint.architecture)
-    note_space(checkpoint.architecture, planned, recipe, sampling, progress)
+    sampling = data.sampling_plan(architecture)
+    note_space(architecture, planned, recipe, sampling, progress)
     network = checkpoint.load(progress)
     for _ in progress.track(range(1), "Comparing with transformers"):
         check_parity(checkpoint, network)
@@ -215,7 +217,6 @@ def _quantize(
     windows = torch.tensor(scores["windows"])
     encoder = checkpoint.vision_tensors()
     multimodal = list[Tensor]()
-
     if pictures:
         stops = checkpoint.stop_tokens
         show = partial(embedded_chats, network, encoder, pictures, tokenizer, stops, recipe.seed, progress)
@@ -231,27 +232,20 @@ def _quantize(
     for name in ungated:
         progress.note(f"{name} breaks when it is gated, so it never will be.")
         tensors[f"{name}.saliency"] = np.full_like(tensors[f"{name}.saliency"], NEVER_SKIPPED)
-    thresholds = dict(zip(rates, fit_thresholds(simulation, quantiles, rates, ungated), strict=True))
-    architecture = choose_cache(simulation, windows, recipe, progress)
+    thresholds = fit_thresholds(simulation, quantiles, rates, ungated)
+    architecture = choose_cache(simulation, windows, recipe)
     del simulation  # it holds the tables in FP32
     architecture, tensors = fit_head(tensors, architecture, quantiles.hidden[0][0], recipe.head)
     simulation = Simulation(tensors, architecture, progress)
-    heads = {rate: head_threshold(simulation, quantiles, recipe.head.rate_at(rate)) for rate in rates}
-    ladder = measure_rungs(simulation, {1.0: 0.0, **thresholds}, data.held_out, network, progress, heads)
+    gates = [(1.0, Gate(0.0))]
+    for rate, threshold in thresholds.items():
+        head = head_threshold(simulation, quantiles, recipe.head.rate_at(rate))
+        gates.append((rate, Gate(threshold, head_threshold=head)))
+    ladder = measure_rungs(simulation, gates, data.held_out, network)
     bypass = None
     if recipe.bypass.use != "never":
-        gates, costs = distil_gates(
-            tensors,
-            architecture,
-            windows,
-            len(quantiles.windows),
-            recipe.bypass.steps,
-            generator(recipe.seed),
-            progress,
-        )
-        gated = Simulation(tensors | gates, architecture.with_options(bypass=True), progress)
-        trial = Trial(gated, quantiles, ungated, ladder, level_gates(gated, windows, costs))
-        bypass = trial.judge(recipe.bypass, data.held_out, network, progress)
+        gated, costs = distil_gates(simulation, windows, len(quantiles.windows), recipe)
+        bypass = Trial(gated, quantiles, ungated, ladder, costs).judge(recipe.bypass, data.held_out, network)
         if bypass:
             architecture = gated.architecture
             tensors = gated.tensors

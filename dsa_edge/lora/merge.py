@@ -118,7 +118,9 @@ class Adapter:
     def _add_low_rank(self, module: _Module, weight: Tensor) -> None:
         """Adds the update to [outputs, inputs]. DoRA then gives each output's weights a learned length."""
         wanted = {"a", "b", "magnitude"} if self.config.use_dora else {"a", "b"}
-        if weight.ndim != 2 or module.keys.keys() & {"a", "b", "magnitude"} != wanted:
+        if weight.ndim != 2:
+            raise DsaEdgeError(f"The adapter changes {module.name}, which is not a matrix. {HOW_TO_MERGE}")
+        if module.keys.keys() & {"a", "b", "magnitude"} != wanted:
             raise DsaEdgeError(
                 f"The adapter's tensors for {module.name} are not those of {'DoRA' if self.config.use_dora else 'LoRA'}"
                 f", which its {CONFIG_FILE} names. Save the adapter again."

@@ -57,7 +57,7 @@ def test_a_large_model_writes_in_int8_and_in_batches_that_fit(checkpoint, monkey
         network.architecture,
     )
     monkeypatch.setattr(calibration, "CACHE_BYTES", 15 * 2 * 2 * 6 * 64 * 4)
-    assert (plan.batch, plan.in_int8) == (40, False)
+    assert (plan.batch, plan.weight_bytes) == (40, 4 * architecture.layer_weights)
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 15)
     exact = plan.write(network, seeds, generator(0), SILENT)
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 64)

@@ -75,7 +75,7 @@ def test_a_fitted_threshold_counts_its_rate_in_the_bundle(bundle):
     architecture, rates = bundle.manifest.architecture, [0.9, 0.7, 0.55, 0.4]
     windows = text_windows(bundle, TEXT, 128, 4)
     model = Simulation(bundle.graph.weights, architecture, SILENT)
-    thresholds = fit_thresholds(model, Quantiles(model, torch.from_numpy(windows)), rates)
+    thresholds = fit_thresholds(model, Quantiles(model, torch.from_numpy(windows)), rates).values()
     backend = OrtBackend(bundle.graph, 128)
     counted = [np.mean([score(backend, w, 1, Sparsity(t))[1][1:] for w in windows.tolist()]) for t in thresholds]
     assert counted == pytest.approx(rates, abs=0.01)

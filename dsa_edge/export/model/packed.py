@@ -120,7 +120,7 @@ class Simulation:
     def __init__(self, tensors: Tensors, architecture: Architecture, progress: Progress) -> None:
         self.tensors = tensors
         self.architecture = architecture
-        self._progress = progress
+        self.progress = progress
         self.network = PackedNetwork(tensors, architecture)
 
     def run(self, windows: Tensor, gates: Sequence[Gate], label: str) -> None:
@@ -128,7 +128,7 @@ class Simulation:
         for gate in gates:
             gate.reset()
             gate.hidden = list(self.network.embedding[windows].split(1))
-        for layer in self._progress.track(self.network.layers, label):
+        for layer in self.progress.track(self.network.layers, label):
             for gate in gates:
                 gate.hidden = [layer(hidden, gate=gate) for hidden in gate.hidden]
         for gate in gates:

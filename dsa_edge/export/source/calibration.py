@@ -43,17 +43,13 @@ class SamplingPlan:
     length: int  # tokens in each
 
     @property
-    def in_int8(self) -> bool:
-        return is_large(self.architecture)
-
-    @property
     def batch(self) -> int:
         fitting = CACHE_BYTES // self._cache_bytes if is_large(self.architecture) else _MOST_SAMPLES
         return max(1, min(self.samples, _MOST_SAMPLES, fitting))
 
     @property
     def weight_bytes(self) -> int:
-        return self.architecture.layer_weights * (1 if self.in_int8 else 4)
+        return self.architecture.layer_weights * (1 if is_large(self.architecture) else 4)
 
     @property
     def nbytes(self) -> int:

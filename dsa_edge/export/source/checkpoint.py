@@ -158,11 +158,10 @@ def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None
     weights = open_weights(Source(model=model, revision=None, base=base), progress)
     files = weights.files
     config = weights.config
-    architecture = weights.architecture
     spelled = template_tokens(files)
     templates = read_templates(files)
     needed = "\n".join(filter(None, [*templates, spelled.get("eos_token")]))
-    tokenizer, vocabulary = read_tokenizer(files, architecture.vocabulary, needed, config.tokens_without_rows)
+    tokenizer, vocabulary = read_tokenizer(files, weights.architecture.vocabulary, needed, config.tokens_without_rows)
     text = TextAssets(tokenizer, *templates)
     if isinstance(config, VisionLanguageConfig) and not (config.image_processor and text.template):
         absent = "chat template" if config.image_processor else "preprocessor_config.json"
@@ -174,7 +173,7 @@ def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None
     stop_tokens = sorted(stop for stop in stops if stop is not None)
     generation = files.newest("generation_config.json")
     sampling = sampling_defaults(read_json(generation), generation)
-    return Checkpoint(files, config, architecture, weights.adapter, text, spelled, stop_tokens, sampling)
+    return Checkpoint(files, config, weights.architecture, weights.adapter, text, spelled, stop_tokens, sampling)
 
 
 def _merged_config(config: LlamaConfig, adapter: Adapter | None) -> LlamaConfig:

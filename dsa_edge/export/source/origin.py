@@ -14,6 +14,7 @@ from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import BUILT_IN_TEXT, UserText, calibration_windows, passage_tokens
 from dsa_edge.export.device import computing, to_numpy
+from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import Simulation, unpack_table
@@ -112,7 +113,7 @@ def _check_recorded_kl(model: Quantized, source: Network, name: str, text: Path 
         comparisons = provenance.tuning.comparisons if provenance.tuning else []
         recorded = max([recorded, *(found.after for found in comparisons if found.rate == 1)])
     simulation = Simulation(model.tensors, provenance.architecture, SILENT)
-    measured = measure_rungs(simulation, {1.0: 0.0}, torch.tensor(windows), source, SILENT)[0].kl
+    measured = measure_rungs(simulation, [(1.0, Gate(0.0))], torch.tensor(windows), source)[0].kl
     if not measured <= factor * recorded + margin:
         raise DsaEdgeError(
             f"{name} is not this bundle's source: the KL from it is {measured:.3f}, where {recorded:.3f} was "

@@ -17,15 +17,14 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Array, Tensors, prefixed, total_bytes
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.export.device import to_numpy
+from dsa_edge.export.device import generator, to_numpy
 from dsa_edge.export.model.blocks import mlp
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.packed import Simulation, unpack_block, unpack_table
-from dsa_edge.export.recipe import BypassSettings
-from dsa_edge.export.sparsity.ladder import Quantiles, divergences, measure_gates
+from dsa_edge.export.model.packed import Simulation, unpack_block
+from dsa_edge.export.recipe import BypassSettings, Recipe
+from dsa_edge.export.sparsity.ladder import Quantiles, divergences, measure_rungs
 from dsa_edge.ops.step import NEVER, Sparsity
-from dsa_edge.progress import Progress
 
 _LEARNING_RATE = 0.01
 _RIDGE = 0.05  # a gate has about as many parameters as there are calibration tokens
@@ -82,35 +81,29 @@ def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torc
     return prefixed("bypass", parts)
 
 
-def distil_gates(
-    tensors: Tensors,
-    architecture: Architecture,
-    windows: Tensor,
-    spared: int,
-    steps: int,
-    random: torch.Generator,
-    progress: Progress,
-) -> tuple[Tensors, Tensor]:
-    """Fits every block's gate, and returns too the [blocks, tokens] they predict for the first `spared` windows.
+def distil_gates(model: Simulation, windows: Tensor, spared: int, recipe: Recipe) -> tuple[Simulation, Tensor]:
+    """Returns the model with its gates, and the [blocks, tokens] that they predict for the first `spared` windows.
 
     They do not learn from those, unless there are too few others, so cutoffs fitted there hold on new text.
     """
+    random = generator(recipe.seed)
     gates: Tensors = {}
     predictions = []
     rows = spared * (windows.shape[1] - 1)
     taught = slice(rows if len(windows) >= 2 * spared else 0, None)
-    states = list(unpack_table(tensors, "embedding", windows).split(1))
-    for block in progress.track(architecture.blocks, "Distilling the bypass gates"):
-        module = unpack_block(tensors, architecture, block)
+    states = list(model.network.embedding[windows].split(1))
+    for block in model.progress.track(model.architecture.blocks, "Distilling the bypass gates"):
+        module = unpack_block(model.tensors, model.architecture, block)
         if not isinstance(module, mlp.Mlp):
             states = [module(hidden) for hidden in states]
             continue
         after, inputs, costs = map(torch.cat, zip(*(_measure(module, hidden) for hidden in states), strict=True))
         states = list(after.split(1))
-        gate = fit_gate(inputs[taught], costs[taught], module.block.gate_units, steps, random)
+        gate = fit_gate(inputs[taught], costs[taught], module.block.gate_units, recipe.bypass.steps, random)
         gates |= prefixed(block.prefix, {name: to_numpy(weight) for name, weight in gate.items()})
         predictions.append(mlp.bypass_cost(gate, inputs[:rows]))
-    return gates, torch.stack(predictions)
+    gated = Simulation(model.tensors | gates, model.architecture.with_options(bypass=True), model.progress)
+    return gated, _level_gates(gated, windows, torch.stack(predictions))
 
 
 def check_blocks(settings: BypassSettings, architecture: Architecture, highest_rate: float) -> None:
@@ -136,16 +129,14 @@ def _weights(architecture: Architecture) -> Array:
     return np.array(sizes, np.float64) / architecture.layer_weights
 
 
-def level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
+def _level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
     """Shifts each of the model's gates, and `costs`, to predict on average its block's true KL for each weight saved.
 
     The size of a change ranks the tokens of one block, but not the blocks. So each is skipped for real.
     """
-    layers = model.architecture.layers
     dense = Gate(0.0)
-    probes = [
-        Gate(0.0, cutoffs=Sparsity().forcing((), [layer], layers).cutoffs) for layer in _layers(model.architecture)
-    ]
+    skips = [Sparsity().forcing((), [layer], model.architecture.layers) for layer in _layers(model.architecture)]
+    probes = [Gate(0.0, cutoffs=skip.cutoffs) for skip in skips]
     model.run(windows[:_PROBED_WINDOWS, :_PROBED_TOKENS], [dense, *probes], "Skipping each block")
     true = np.log(divergences(model, dense, probes).clip(1e-9) / _weights(model.architecture))
     shifts = torch.tensor(true, dtype=torch.float32) - (costs.logsumexp(dim=1) - math.log(costs.shape[1]))
@@ -170,7 +161,7 @@ class Trial:
     ladder: Sequence[Rung]
     costs: Tensor  # [blocks, tokens], as predicted for the calibration text
 
-    def judge(self, settings: BypassSettings, held_out: Tensor, source: Network, progress: Progress) -> Bypass | None:
+    def judge(self, settings: BypassSettings, held_out: Tensor, source: Network) -> Bypass | None:
         """Picks each rung's best share. Returns None if no rung would use bypass, since the gates cost time on all."""
         rates = [rung.rate for rung in self.ladder[1:]]
         architecture = self.model.architecture
@@ -190,7 +181,7 @@ class Trial:
         rising = self.ladder[::-1]
         for rate, gate in by_rate:
             gate.head_threshold = float(np.interp(rate, [r.rate for r in rising], [r.head_threshold for r in rising]))
-        measured = measure_gates(self.model, by_rate, held_out, source, progress)
+        measured = measure_rungs(self.model, by_rate, held_out, source)
         tried = []
         gates_rate = len(mlps) * total_bytes(one_gate) / (architecture.layer_weights / 2)
         scales_per_code_byte = total_bytes(mlps[0].tensors(), "scales") / total_bytes(mlps[0].tensors(), "codes")
@@ -206,7 +197,7 @@ class Trial:
         if any(rung.used for rung in best):
             return template.model_copy(update={"ladder": best})
         losses = ", ".join(f"{rung.kl:.3f} against {rung.plain_kl:.3f}" for rung in best)
-        progress.note(f"Bypass wins on no rung (KL {losses}), so the bundle has no such gates.")
+        self.model.progress.note(f"Bypass wins on no rung (KL {losses}), so the bundle has no such gates.")
         return None
 
     def _fit(self, cases: Sequence[tuple[float, tuple[float, ...]]]) -> list[Gate]:

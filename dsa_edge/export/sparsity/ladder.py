@@ -1,6 +1,6 @@
 """The ladder: the thresholds that give each activation rate, what must stay ungated, and what each rung costs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork, Simulation, best_of_buckets
 from dsa_edge.export.recipe import Recipe
-from dsa_edge.progress import Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 _FIT_WINDOWS = 4
@@ -60,40 +59,27 @@ class Quantiles(Gate):
 
 def fit_thresholds(
     model: Simulation, quantiles: Quantiles, rates: Sequence[float], ungated: Sequence[str] = ()
-) -> list[float]:
+) -> dict[float, float]:
     """Corrects the quantiles for how earlier gates shift the later ones' inputs."""
     probes = sorted({min(rates), float(np.median(rates))})
     gates = [Gate(threshold) for threshold in quantiles.thresholds(probes, ungated)]
     model.run(quantiles.windows, gates, "Fitting the ladder")
     counted = [gate.rate for gate in gates]
     shifts = np.interp(rates, [*counted, 1], [*np.subtract(probes, counted), 0])
-    return quantiles.thresholds(list(np.add(rates, shifts)), ungated)
+    return dict(zip(rates, quantiles.thresholds(list(np.add(rates, shifts)), ungated), strict=True))
 
 
 def measure_rungs(
-    model: Simulation,
-    thresholds: dict[float, float],
-    windows: Tensor,
-    source: Network,
-    progress: Progress,
-    head_thresholds: Mapping[float, float] | None = None,
+    model: Simulation, by_rate: Sequence[tuple[float, Gate]], windows: Tensor, source: Network
 ) -> list[Rung]:
-    """Scores each rate's threshold against the source model, on windows that nothing was fitted to."""
-    heads = head_thresholds or {}
-    gates = [(rate, Gate(threshold, head_threshold=heads.get(rate, 0.0))) for rate, threshold in thresholds.items()]
-    return measure_gates(model, gates, windows, source, progress)
-
-
-def measure_gates(
-    model: Simulation, by_rate: Sequence[tuple[float, Gate]], windows: Tensor, source: Network, progress: Progress
-) -> list[Rung]:
+    """Scores each rate's gate against the source model, on windows that nothing was fitted to."""
     gates = [gate for _, gate in by_rate]
     model.run(windows, gates, "Running the rungs")
     states = list(source.embedding[windows].split(1))
     for layer in source.layers:
         states = [layer(hidden) for hidden in states]
     sums = [Divergence() for _ in gates]
-    for index in progress.track(range(len(windows)), "Scoring the rungs"):
+    for index in model.progress.track(range(len(windows)), "Scoring the rungs"):
         reference = to_numpy(source.logits(states[index][0, :-1]))
         targets = to_numpy(windows[index, 1:])
         for total, gate in zip(sums, gates, strict=True):
@@ -131,14 +117,11 @@ def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) 
 
 
 class _Probe(Gate):
-    def __init__(self, threshold: float, only: list[str]) -> None:
-        super().__init__(threshold, only)
-        self.group = only
-        self.predicted = 0.0
+    predicted = 0.0
 
     def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
         """Predicts the KL: skipping an input should cost half its score's square, times the outputs."""
-        if projection in self.group:
+        if self.only and projection in self.only:
             self.predicted += float(scores.masked_fill(keep, 0).square().sum(dim=-1).mean()) * outputs / 2
 
 
@@ -206,7 +189,7 @@ def head_threshold(model: Simulation, run: Gate, head_rate: float) -> float:
     return float(np.quantile(to_numpy(scores), 1 - head_rate)) if head_rate < 1 else 0.0
 
 
-def choose_cache(model: Simulation, windows: Tensor, recipe: Recipe, progress: Progress) -> Architecture:
+def choose_cache(model: Simulation, windows: Tensor, recipe: Recipe) -> Architecture:
     """Chooses the cache's type. INT8's one scale for a whole key suits no keys with a few huge channels."""
     if recipe.cache == "fp16":
         return model.architecture
@@ -215,9 +198,9 @@ def choose_cache(model: Simulation, windows: Tensor, recipe: Recipe, progress: P
     rounded = Gate(0.0)
     sample = windows[:_CACHE_WINDOWS, :_CACHE_TOKENS]
     model.run(sample, [exact], "Trying the FP16 cache")
-    Simulation(model.tensors, architecture, progress).run(sample, [rounded], "Trying the INT8 cache")
+    Simulation(model.tensors, architecture, model.progress).run(sample, [rounded], "Trying the INT8 cache")
     [kl] = divergences(model, exact, [rounded])
     if kl > recipe.max_cache_kl:
-        progress.note(f"The cache stays FP16, since INT8 moves this model by a KL of {kl:.4f}.")
+        model.progress.note(f"The cache stays FP16, since INT8 moves this model by a KL of {kl:.4f}.")
         return model.architecture
     return architecture

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, TUNED_DEFAULT_MODE, Comparison, HeadSettings, Provenance, Tuning
+from dsa_edge.bundle.manifest import DEFAULT_MODE, TUNED_DEFAULT_MODE, Comparison, Provenance, Tuning
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import computing
@@ -26,7 +26,7 @@ from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus, rea
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
-from dsa_edge.export.vision.chats import PICTURES, Pictures, encode_pictures, write_chats
+from dsa_edge.export.vision.chats import PICTURES, Pictures, write_chats
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -67,7 +67,7 @@ def discard_tuning(output: Path) -> None:
 def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progress: Progress) -> Quantized:
     """Returns the tuned model, with a new ladder, a new draft layer, and windows of the text it was tuned on."""
     provenance = model.provenance
-    architecture = model.provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
+    architecture = provenance.architecture.with_draft(recipe.tuning.draft_vocabulary)
     old_draft = provenance.architecture.draft_tensors()
     model = replace(model, tensors={name: array for name, array in model.tensors.items() if name not in old_draft})
     if provenance.bypass:
@@ -100,7 +100,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     embeddings = None
     if pictures:
         with computing(SILENT):
-            embeddings = encode_pictures(pictures, model.tensors, architecture, recipe.seed, progress)
+            embeddings = pictures.encode(model.tensors, architecture, recipe.seed, progress)
     with computing(SILENT, by_default=False):
         texts = journal.once("text", partial(corpus.windows, teacher, count - shown, progress, for_draft))
         more = texts.pop(DRAFTING)
@@ -132,10 +132,12 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
     scored = np.concatenate([texts[kind][:_LADDER_WINDOWS] for kind in sorted(texts)])
     with computing(SILENT):
         simulation = Simulation(trained.tensors, architecture, progress)
-        heads = (
-            _head_thresholds(simulation, trained.thresholds, windows, recipe.head) if architecture.gated_head else {}
-        )
-        ladder = measure_rungs(simulation, trained.thresholds, torch.tensor(scored), source, progress, heads)
+        gates = [(rate, Gate(threshold)) for rate, threshold in trained.thresholds.items()]
+        if architecture.gated_head:
+            simulation.run(torch.tensor(windows), [gate for _, gate in gates[1:]], "Fitting the head's gate")
+            for rate, gate in gates[1:]:
+                gate.head_threshold = head_threshold(simulation, gate, recipe.head.rate_at(rate))
+        ladder = measure_rungs(simulation, gates, torch.tensor(scored), source)
     record = Tuning(
         tokens=count * window,
         text=text.name if text else None,
@@ -168,7 +170,7 @@ def _train(
 ) -> tuple[_Trained, Student, int]:
     """Returns the tuned model too, with the number of windows that it takes at once."""
     provenance = model.provenance
-    architecture = model.provenance.architecture
+    architecture = provenance.architecture
     windows = texts[TRAINING]
     untuned_rate = (provenance.tuning and provenance.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
     recipe = recipe.once_tuned()
@@ -188,14 +190,6 @@ def _train(
     thresholds = {rate: trainer.threshold_for(rate) for rate in ladder}
     verdicts = verdict.compare(thresholds), verdict.default_rate(thresholds)
     return _Trained(student.network.tensors(), thresholds, share_kept, *verdicts), student, trainer.batch
-
-
-def _head_thresholds(
-    model: Simulation, thresholds: dict[float, float], windows: Array, head: HeadSettings
-) -> dict[float, float]:
-    runs = {rate: Gate(threshold) for rate, threshold in thresholds.items() if rate < 1}
-    model.run(torch.tensor(windows), list(runs.values()), "Fitting the head's gate")
-    return {rate: head_threshold(model, run, head.rate_at(rate)) for rate, run in runs.items()}
 
 
 def _digest(tensors: Tensors) -> str:
@@ -221,28 +215,19 @@ def refuse_harm(comparisons: list[Comparison], rates: Collection[float], max_kl:
             )
 
 
+@dataclass
 class Verdict:
-    """Measures the model before training, when it is made, and again afterwards.
+    """Measures the model before training, when it is made, and again afterwards."""
 
-    `tuned_rate` and `untuned_rate` are those of `adaptive`, and `usual_rate` is that of the tuned default mode.
-    """
+    trainer: Trainer
+    held_out: Tensors
+    tuned_rate: float  # this and the next are those of `adaptive`
+    untuned_rate: float
+    usual_rate: float  # of the tuned default mode
+    progress: Progress
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        held_out: Tensors,
-        tuned_rate: float,
-        untuned_rate: float,
-        usual_rate: float,
-        progress: Progress,
-    ) -> None:
-        self._trainer = trainer
-        self._held_out = held_out
-        self._progress = progress
-        self._tuned_rate = tuned_rate
-        self._untuned_rate = untuned_rate
-        self._usual_rate = usual_rate
-        self._starts = {kind: trainer.optimizers[kind].values.to("cpu", copy=True) for kind in _CHANGE_DENSE}
+    def __post_init__(self) -> None:
+        self._starts = {kind: self.trainer.optimizers[kind].values.to("cpu", copy=True) for kind in _CHANGE_DENSE}
         self._before = self._kls_by_rate({})
 
     def protect_dense(self) -> float:
@@ -253,20 +238,20 @@ class Verdict:
         kept = 1.0
         for share in SHARES_KEPT:
             for kind, start in self._starts.items():
-                values = self._trainer.optimizers[kind].values
+                values = self.trainer.optimizers[kind].values
                 values.lerp_(start.to(values.device), 1 - share / kept)
             kept = share
             if all(kl <= self._before[1.0][kind] + TOLERANCE for kind, kl in self._kls(1.0, 0.0).items()):
                 break
         if kept < 1:
-            self._progress.note(f"To protect dense, {kept:.0%} of the change to the weights is kept.")
+            self.progress.note(f"To protect dense, {kept:.0%} of the change to the weights is kept.")
         return kept
 
     def compare(self, ladder: dict[float, float]) -> list[Comparison]:
         """Compares the KL before and after, by text and rate. Refuses a model that is no better at the tuned rate."""
         after = self._kls_by_rate(ladder)
-        rate = self._tuned_rate
-        old, new = (sum(kls[rate].values()) / len(self._held_out) for kls in (self._before, after))
+        rate = self.tuned_rate
+        old, new = (sum(kls[rate].values()) / len(self.held_out) for kls in (self._before, after))
         if not new < old:
             raise DsaEdgeError(
                 f"Nothing was written, since tuning did not help: on held-out text, the KL at the rate {rate} went "
@@ -280,24 +265,24 @@ class Verdict:
 
     def default_rate(self, ladder: dict[float, float]) -> float:
         """Finds the lowest rung, from the tuned rate up, where held-out chats are no worse than in the untuned mode."""
-        if CHATS not in self._held_out:
-            return self._tuned_rate
-        chats = self._held_out[CHATS]
-        usual = self._before[self._untuned_rate][CHATS]
-        rungs = sorted(rate for rate in ladder if rate >= self._tuned_rate)
-        enough = (r for r in rungs if r >= self._untuned_rate or self._trainer.kl(chats, ladder[r]) <= usual)
+        if CHATS not in self.held_out:
+            return self.tuned_rate
+        chats = self.held_out[CHATS]
+        usual = self._before[self.untuned_rate][CHATS]
+        rungs = sorted(rate for rate in ladder if rate >= self.tuned_rate)
+        enough = (r for r in rungs if r >= self.untuned_rate or self.trainer.kl(chats, ladder[r]) <= usual)
         rate = next(enough)
-        if rate > self._tuned_rate:
-            self._progress.note(
-                f"The mode adaptive gets the rate {rate}: at {self._tuned_rate}, held-out chats are further from the "
-                f"source than they were at {self._untuned_rate}. --rate {self._tuned_rate} takes that trade."
+        if rate > self.tuned_rate:
+            self.progress.note(
+                f"The mode adaptive gets the rate {rate}: at {self.tuned_rate}, held-out chats are further from the "
+                f"source than they were at {self.untuned_rate}. --rate {self.tuned_rate} takes that trade."
             )
         return rate
 
     def _kls_by_rate(self, ladder: dict[float, float]) -> dict[float, dict[str, float]]:
-        rates = dict.fromkeys((1.0, self._usual_rate, self._untuned_rate, self._tuned_rate))
-        return {rate: self._kls(rate, ladder.get(rate) or self._trainer.threshold_for(rate)) for rate in rates}
+        rates = dict.fromkeys((1.0, self.usual_rate, self.untuned_rate, self.tuned_rate))
+        return {rate: self._kls(rate, ladder.get(rate) or self.trainer.threshold_for(rate)) for rate in rates}
 
     def _kls(self, rate: float, threshold: float) -> dict[str, float]:
-        kinds = self._progress.track(sorted(self._held_out), f"Scoring the rate {rate}")
-        return {kind: self._trainer.kl(self._held_out[kind], threshold) for kind in kinds}
+        kinds = self.progress.track(sorted(self.held_out), f"Scoring the rate {rate}")
+        return {kind: self.trainer.kl(self.held_out[kind], threshold) for kind in kinds}

@@ -6,7 +6,7 @@ so DeepStack's features are added to the embeddings at once, and RoPE takes ever
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from dsa_edge.export.vision.encoder import Encoder, frame_side
 from dsa_edge.files import read_text
 from dsa_edge.progress import Progress
 from dsa_edge.runtime.images.framing import layout
-from dsa_edge.runtime.images.parts import FORMAT_NAMES
+from dsa_edge.runtime.images.parts import FORMAT_NAMES, read_image_file
 from dsa_edge.runtime.tokenizer import IMAGE, Spliced, Tokenizer
 
 CHAT_TOKENS = 128  # of text, in a window of calibration that has a picture
@@ -40,9 +40,8 @@ class Pictures:
     def __init__(self, vision: Vision, folder: Path | None, count: int, progress: Progress) -> None:
         require("export", "A vision-language model", "PIL")
         from dsa_edge.runtime.images.decoding import upright_rgb
-        from dsa_edge.runtime.images.parts import read_image_file
 
-        self.count = count
+        self._count = count
         self._images = []
         self._side = frame_side(vision)
         digest = hashlib.sha256()
@@ -64,16 +63,21 @@ class Pictures:
             raise DsaEdgeError("--images is for a vision-language model, and this one reads text only. Drop it.")
         return cls(architecture.vision, folder, count, progress) if architecture.vision and count else None
 
-    def frames(self, random: np.random.Generator) -> Iterator[Array]:
-        """Yields each image whole, and then parts of them, as tiles would be."""
+    def encode(self, tensors: Tensors, architecture: Architecture, seed: int, progress: Progress) -> Array:
+        """Returns [pictures, tokens, hidden]: each image whole, and then parts of them, as tiles would be."""
         from dsa_edge.export.vision.drawing import draw_picture
 
-        for index in range(self.count):
+        encoder = Encoder.of_bundle(tensors, architecture)
+        random = np.random.default_rng(seed)
+        embeddings = []
+        for index in progress.track(range(self._count), "Encoding pictures"):
             image = self._images[index % len(self._images)] if self._images else draw_picture(random)
             share = random.uniform(0.25, 0.8) if 0 < len(self._images) <= index else 1
             corner = random.uniform(0, 1 - share, 2) * image.size
             box = np.concatenate([corner, corner + share * np.array(image.size)]).tolist()
-            yield np.asarray(image.resize((self._side, self._side), box=tuple(box)))
+            frame = np.asarray(image.resize((self._side, self._side), box=tuple(box)))
+            embeddings.append(to_numpy(encoder(frame).sum(dim=1)))
+        return np.stack(embeddings)
 
 
 def _image_files(folder: Path) -> list[Path]:
@@ -85,15 +89,6 @@ def _image_files(folder: Path) -> list[Path]:
     if not files:
         raise DsaEdgeError(f"{folder} holds no {FORMAT_NAMES} file. Give another folder, or omit --images.")
     return files
-
-
-def encode_pictures(
-    pictures: Pictures, tensors: Tensors, architecture: Architecture, seed: int, progress: Progress
-) -> Array:
-    """Returns [pictures, tokens, hidden]."""
-    encoder = Encoder.of_bundle(tensors, architecture)
-    frames = list(pictures.frames(np.random.default_rng(seed)))
-    return np.stack([to_numpy(encoder(frame).sum(dim=1)) for frame in progress.track(frames, "Encoding pictures")])
 
 
 def with_rows(table: Tensor, embeddings: Array) -> Tensor:
@@ -110,7 +105,7 @@ def embedded_chats(
     progress: Progress,
 ) -> Tensors:
     """Writes a window of calibration for each picture: `embedded` is [pictures, length, hidden]."""
-    embeddings = encode_pictures(pictures, encoder, source.architecture, seed, progress)
+    embeddings = pictures.encode(encoder, source.architecture, seed, progress)
     size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, source.architecture.max_context)
     chats = write_chats(with_all_layers(source), tokenizer, stops, embeddings, size, seed, progress)
     return {"embedded": to_numpy(with_rows(source.embedding, embeddings)[torch.as_tensor(chats)])}
