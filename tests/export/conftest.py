@@ -30,3 +30,14 @@ def quick_recipe(tmp_path_factory):
         "router: {length: 32, steps: 1}\n"
     )
     return str(path)
+
+
+@pytest.fixture(scope="module")
+def one_draft_pass():
+    """Training the draft layer is most of a tiny model's tuning. test_tuning_parts.py trains it in full."""
+    from dsa_edge.export.tuning.trainer import Schedule
+
+    usual = Schedule.of
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Schedule, "of", lambda architecture: usual(architecture)._replace(draft_passes=1))
+        yield

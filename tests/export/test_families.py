@@ -34,6 +34,8 @@ from tests.support import adapters
 from tests.support.families import GEMMA, GEMMA_ROPE, GRANITE, LFM2, LONG, MULTIPLIERS, PHI, YARN
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, edit_json, save_checkpoint
 
+pytestmark = pytest.mark.usefixtures("one_draft_pass")
+
 TOKENS = torch.randint(256, (1, 100), generator=torch.Generator().manual_seed(0))
 PARTIAL = {"rope_theta": 1e4, "partial_rotary_factor": 0.75}
 SMOL = {"family": "smollm3", "pad_token_id": 258}
@@ -171,6 +173,15 @@ def test_an_adapter_of_any_block_is_merged(tmp_path, name):
     save_checkpoint(tmp_path / "base", **MODELS[name])
     expected = adapters.save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear")
     adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
+
+
+def test_an_adapter_of_a_convolutions_taps_is_refused(tmp_path):
+    save_checkpoint(tmp_path / "base", **LFM2)
+    adapters.save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=["in_proj"])
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name.replace("in_proj", "conv"): tensor.clone() for name, tensor in load_file(path).items()}, path)
+    with pytest.raises(DsaEdgeError, match=r"changes model\.layers\.0\.conv\.conv, which is not a matrix"):
+        open_checkpoint(str(tmp_path / "adapter")).load()
 
 
 def test_gemmas_image_token_is_plain_text_where_the_model_has_no_row_for_it(tmp_path):

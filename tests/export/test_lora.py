@@ -17,6 +17,8 @@ from dsa_edge.export.source.checkpoint import open_checkpoint
 from tests.support.adapters import assert_merged, save_adapter
 from tests.support.tiny import TEMPLATE, TEXT, Listening, byte_tokenizer, edit_json, save_checkpoint
 
+pytestmark = pytest.mark.usefixtures("one_draft_pass")
+
 TABLES = ["embed_tokens", "lm_head"]
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 # The settings, and whether a tied base is still tied with them.

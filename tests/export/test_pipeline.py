@@ -1,9 +1,9 @@
 import errno
+import re
 import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,11 +26,18 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.operators import assert_close
 from tests.support.tiny import TEXT, Listening, save_checkpoint
 
-# `python -m dsa_edge`, also where the tests run as a background job, which ignores SIGINT.
-RESTORING_SIGINT = (
-    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    "runpy.run_module('dsa_edge', run_name='__main__')"
-)
+# `python -m dsa_edge` for each output, so that torch is imported once. A background job would ignore SIGINT.
+EXPORTING = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_, checkpoint, recipe, *outputs = sys.argv
+for output in outputs:
+    sys.argv[1:] = "export", checkpoint, "-o", output, "--recipe", recipe
+    try:
+        runpy.run_module("dsa_edge", run_name="__main__")
+    except SystemExit as stop:
+        print("Failed" if stop.code else "Succeeded", file=sys.stderr)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -120,22 +127,19 @@ def test_a_disk_too_small_is_refused_before_the_slow_stages(checkpoint, tmp_path
         pipeline.export(str(checkpoint), tmp_path / "out")
 
 
-def test_an_interrupted_export_harms_nothing(checkpoint, bundle, tmp_path):
-    """One process for each signal. They run together, since most of their time goes into importing torch."""
-
-    def interrupt(stop):
-        output = shutil.copytree(bundle.path, tmp_path / stop.name / "bundle")
-        words = [sys.executable, "-c", RESTORING_SIGINT, "export", checkpoint, "-o", output, "--keep", "0.5"]
-        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+def test_an_interrupted_export_harms_nothing(checkpoint, bundle, recipe, tmp_path):
+    stops = signal.SIGINT, signal.SIGTERM
+    outputs = [shutil.copytree(bundle.path, tmp_path / stop.name / "bundle") for stop in stops]
+    (tmp_path / "slow.yaml").write_text(Path(recipe).read_text().replace("steps: 30", "steps: 10000"))
+    words = [sys.executable, "-c", EXPORTING, checkpoint, tmp_path / "slow.yaml", *outputs]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        for stop in stops:
             next(line for line in process.stderr if line.startswith("Calibrating"))
             process.send_signal(stop)
-            assert "Traceback" not in process.stderr.read()
-        assert process.returncode != 0
+            assert next(line for line in process.stderr if re.search("Traceback|Failed|Succeeded", line)) == "Failed\n"
+    for output in outputs:
         assert list(output.parent.iterdir()) == [output]
         assert open_bundle(output).manifest == bundle.manifest
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(interrupt, [signal.SIGINT, signal.SIGTERM]))
 
 
 def test_a_folder_with_other_files_is_not_replaced(checkpoint, bundle_copy):

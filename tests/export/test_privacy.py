@@ -18,6 +18,8 @@ from tests.support.older import older_bundle, older_quantized
 from tests.support.seeing import save_seeing
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, save_checkpoint
 
+pytestmark = pytest.mark.usefixtures("one_draft_pass")
+
 RUN = 8  # characters, each of which is one token
 _draw = random.Random(0)
 LINES = [" ".join("".join(_draw.choices("bdgkpqxzaeiou", k=7)) for _ in range(20)) for _ in range(8)]

@@ -31,6 +31,8 @@ from dsa_edge.ops.step import Sparsity
 from tests.support.released import save_plain_profile
 from tests.support.tiny import TEXT, Listening, edit_json, save_checkpoint
 
+pytestmark = pytest.mark.usefixtures("one_draft_pass")
+
 TOKENS = 40 * 64
 RELEASED = Path(__file__).parent.parent / "bundle/released"
 

@@ -27,14 +27,15 @@ from dsa_edge.runtime.images.scaling import make_picture
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.operators import assert_close
-from tests.support.seeing import FAMILIES, RECIPE, picture, save_seeing
+from tests.support.seeing import RECIPE, picture, save_seeing
 from tests.support.tensorrt import tensorrt_or_skip
 from tests.support.tiny import TEXT, Listening, edit_json
+
+pytestmark = pytest.mark.usefixtures("one_draft_pass")
 
 IMAGES = [picture(131, 77), picture(40, 150, seed=1)]
 PARTS = [{"type": "image", "image": IMAGES[0]}, {"type": "text", "text": "and"}, {"type": "image", "image": IMAGES[1]}]
 MESSAGES = [{"role": "user", "content": [*PARTS, {"type": "text", "text": "Which is red?"}]}]
-each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 def source_inputs(bundle, processor):
@@ -72,7 +73,7 @@ def assert_follows(answer, expected, tolerance):
         np.testing.assert_allclose(got, wanted[list(tokens)], atol=tolerance)
 
 
-@each_family
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
     backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)
@@ -82,6 +83,16 @@ def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, f
     assert_follows(
         answer, source_logprobs(source, inputs, answer.usage.tokens), 1e-4 if backend.name == "onnxruntime" else 2e-2
     )
+
+
+def test_smolvlm_is_idefics3_under_another_name(export_seeing):
+    """So what the back ends give for that bundle holds for this one."""
+    bundle, source, processor = export_seeing("smolvlm")
+    twin = export_seeing("idefics3")[0]
+    assert bundle.manifest.architecture == twin.manifest.architecture
+    assert (bundle.path / "weights.bin").read_bytes() == (twin.path / "weights.bin").read_bytes()
+    answer = answered(bundle, OrtBackend(bundle.graph, 400, exact=True))
+    assert_follows(answer, source_logprobs(source, source_inputs(bundle, processor), answer.usage.tokens), 1e-4)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
