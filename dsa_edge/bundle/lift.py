@@ -17,14 +17,14 @@ def lift_index(index: dict[str, Any]) -> dict[str, Any]:
     """Turns the architecture of formats 1 to 3, which is one Llama layer with options, into a list of blocks."""
     if index["format_version"] > 3:
         return index
-    model = dict(index["architecture"])
+    model = dict(index.get("architecture", {}))
     attention, mlp = ({key: model.pop(key) for key in keys if key in model} for keys in (_OF_ATTENTION, _OF_MLP))
     weight_format = model.pop("weight_format", {})
-    common = {"hidden": model["hidden"], "format": weight_format, "post_norm": model.pop("post_norms", False)}
+    common = {"hidden": model.get("hidden"), "format": weight_format, "post_norm": model.pop("post_norms", False)}
     windows = model.pop("windows", {})
     tables = model.pop("rope_tables", {})
     blocks = []
-    for layer, neurons in enumerate(model.pop("ffn")):
+    for layer, neurons in enumerate(model.pop("ffn", ())):
         own = {"window": windows.get(str(layer)), "rope_table": tables.get(str(layer), "frequencies")}
         blocks.append({"kind": "attention", "layer": layer, **common, **attention, **own})
         blocks.append({"kind": "mlp", "layer": layer, **common, **mlp, "neurons": neurons})
