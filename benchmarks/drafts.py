@@ -1,8 +1,7 @@
-"""What a step of a few rows costs, and what drafts gain."""
+"""Measures what a step of a few rows costs, and what speculative decoding gains."""
 
 import time
 from contextlib import closing
-from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -20,7 +19,7 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH, together
 from dsa_edge.description.state import FEW_ROWS
-from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
+from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling, sample
@@ -33,7 +32,8 @@ from dsa_edge.runtime.prompts import Prompts
 PROMPTS = yaml.safe_load(Path(__file__).with_name("draft_prompts.yaml").read_text())
 SETS = {name: PROMPTS[name] for name in ("open", "spanish")}
 SETS["edits"] = [f"{ask}\n\n{text}" for text in PROMPTS["texts"] for ask in PROMPTS["edits"]]
-CONTEXT, TOKENS = 512, 128
+CONTEXT = 512
+TOKENS = 128  # of an answer
 
 machine = together(
     click.option("--backend", default="auto"), click.option("--sms", type=int), click.option("--starved", is_flag=True)
@@ -59,21 +59,25 @@ def run_step(backend: Backend, span: Span, draft_length: int = 0) -> None:
 @click.argument("model")
 @machine
 @click.option("--position", default=128)
-@click.option("--rate", default=0.61, help="Of the gated lone row.")
+@click.option("--rate", default=default_modes(tuned=True)["adaptive"].rate, help="Of the gated lone row.")
 @click.option("--runs", default=15)
 def costs(model: str, backend: str, position: int, rate: float, runs: int, **where: bool) -> None:
-    """Steps of 1 to 8 rows take turns. MODEL is a tuned bundle, or a shape of `bench`."""
+    """Time steps of 1 to 8 rows, in turns. MODEL is a tuned bundle, or a shape of `bench`."""
     bundle = None if model in SHAPES else open_bundle(Path(model))
     architecture = bundle.manifest.architecture if bundle else as_exported(model).with_draft(8192)
-    graph, context = bundle.graph if bundle else random_graph(architecture), position + 4 * FEW_ROWS
+    graph = bundle.graph if bundle else random_graph(architecture)
+    context = position + 4 * FEW_ROWS
     with closing(open_backend(backend, graph, context, bundle=bundle, **where)) as running:
         benchmark = Benchmark(running, architecture.vocabulary, position)
-        gated = bundle.manifest.sparsity(rate=rate) if bundle else benchmark.fit_sparsity(rate, FEW_ROWS, 0.4)
+        if bundle:
+            gated = bundle.manifest.sparsity(rate=rate)
+        else:
+            gated = benchmark.fit_sparsity(rate, FEW_ROWS, default_head_rate(rate))
         prefill(running, list(range(position)), 0, next_token=0)
-        checks = {count: Span(range(9, 9 + count), position) for count in range(1, FEW_ROWS + 1)}
-        steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in checks.items()}
+        spans = {count: Span(range(9, 9 + count), position) for count in range(1, FEW_ROWS + 1)}
+        steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in spans.items()}
         steps["1 gated"] = partial(run_step, running, Span([9], position, gated))
-        steps |= {f"4 dense, {count} draft tokens": partial(run_step, running, checks[4], count) for count in (1, 4)}
+        steps |= {f"4 dense, {count} draft tokens": partial(run_step, running, spans[4], count) for count in (1, 4)}
         seconds: dict[str, list[float]] = {name: [] for name in steps}
         for name, step in list(steps.items()) * runs:
             began = time.perf_counter()
@@ -89,10 +93,10 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
 @click.argument("cases", nargs=-1, required=True)
 @machine
 def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> None:
-    """Each of CASES is a set of prompts, a temperature and some ways to answer, which take turns at each prompt.
+    """Compare the speed and the answers of several ways to answer, which take turns at each prompt.
 
-    An example is "open 0 dense/off dense/auto adaptive/auto/5", whose last way answers every fifth prompt. Speeds and
-    answers are compared with the first way's.
+    Each of CASES is a set of prompts, a temperature and the ways, as in "open 0 dense/off dense/auto adaptive/auto/5".
+    That last way answers every fifth prompt. Each way is compared with the first.
     """
     bundle = open_bundle(path)
     prompts = Prompts(bundle, CONTEXT)
@@ -108,8 +112,8 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
         for name, temperature, *ways in map(str.split, cases):
             answers: dict[str, dict[int, Usage]] = {way: {} for way in ways}
             for (number, prompt), way in product(enumerate(SETS[name]), ways):
-                mode, speculate, every, *_ = *way.split("/"), "1"
-                if number % int(every) == 0:
+                mode, speculate, *every = way.split("/")
+                if not every or number % int(every[0]) == 0:
                     options = {"mode": mode, "temperature": float(temperature), "seed": number, "max_tokens": TOKENS}
                     answers[way][number] = model(speculate).generate(prompt, top_p=1.0, **options).usage
             for way, usages in answers.items():
@@ -128,24 +132,28 @@ def speed(path: Path, cases: tuple[str, ...], backend: str, **where: bool) -> No
 @click.argument("path", type=PATH)
 @click.option("--context", default=4096)
 def memory(path: Path, context: int) -> None:
-    """What the draft layer adds to the block that a GPU allocates."""
+    """Print what the draft layer adds to the memory that a GPU allocates."""
     bundle = open_bundle(path)
-    graphs = Graph(bundle.manifest.architecture.with_draft(0), {}), bundle.graph
-    without, whole = (MemoryPlan(graph, context).footprint for graph in graphs)
+    without = MemoryPlan(Graph(bundle.manifest.architecture.with_draft(0), {}), context).footprint
+    whole = MemoryPlan(bundle.graph, context).footprint
     click.echo(f"Without it: {without}\nWith it: {whole}\nThat is {whole.total / without.total - 1:.1%} more.")
 
 
 def _gap(backend: Backend, prompt: list[int], one: list[int], other: list[int]) -> float:
-    if (same := shared_length(one, other)) == min(len(one), len(other)):
+    """Returns the difference between the logits of the two answers' tokens, where they first differ."""
+    same = shared_length(one, other)
+    if same == min(len(one), len(other)):
         return 0.0
     logits = prefill(backend, prompt + one[:same], 0)
     return abs(float(logits[one[same]] - logits[other[same]]))
 
 
 def _figures(usages: dict[int, Usage], first: dict[int, Usage], choices: list[int]) -> str:
-    ours, theirs, both = _total(usages), _total(first), usages.keys() & first.keys()
-    same = sum(usages[number].tokens == first[number].tokens for number in both)
-    ratio, listed = ours.tokens_per_s / theirs.tokens_per_s, np.isin(ours.tokens, choices).mean()
+    ours = _total(usages)
+    both = usages.keys() & first.keys()
+    same = len([number for number in both if usages[number].tokens == first[number].tokens])
+    ratio = ours.tokens_per_s / _total(first).tokens_per_s
+    listed = np.isin(ours.tokens, choices).mean()
     return (
         f"{ours.tokens_per_step:.2f}, {ours.bytes_per_token / 1e6:.0f}, {ours.tokens_per_s:.1f}, "
         f"{ratio:.2f}x, {same} of {len(both)}, {listed:.1%}"
@@ -155,7 +163,7 @@ def _figures(usages: dict[int, Usage], first: dict[int, Usage], choices: list[in
 def _total(usages: dict[int, Usage]) -> Usage:
     sums = {name: sum(getattr(one, name) for one in usages.values()) for name in ("decode_s", "steps", "bytes_read")}
     lists = {name: [item for one in usages.values() for item in getattr(one, name)] for name in ("rates", "tokens")}
-    return replace(Usage(), **sums, **lists)
+    return Usage(**sums, **lists)
 
 
 if __name__ == "__main__":

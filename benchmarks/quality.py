@@ -1,4 +1,4 @@
-"""KL against bytes per token: bundles' modes beside llama.cpp's quantizations of the same checkpoint.
+"""Measures KL against bytes per token, for bundles' modes and for llama.cpp's quantizations of the same checkpoint.
 
 llama.cpp's own tools make its files. transformers then runs their dequantized weights in FP32, on the
 windows that `eval` uses. That spares them llama.cpp's rounding of activations, while ours keep theirs.
@@ -43,16 +43,17 @@ def digest(value: object) -> str:
 
 
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
-    """The file gets its name only when it is whole, so a run that was interrupted makes it again."""
+    """Makes a file unless it exists. It gets its name only when it is whole, so an interrupted run makes it again."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        make(staged := path.with_stem("partial-" + path.stem))
+        staged = path.with_stem("partial-" + path.stem)
+        make(staged)
         staged.replace(path)
     return path
 
 
 def source_logits(source: Source, architecture: Architecture, tokens: Array, work: Path) -> Array:
-    """[windows, positions, vocabulary], on disk, so that the source runs once and two models never share memory."""
+    """Returns the source's logits, [windows, positions, vocabulary]. They are kept on disk, so that it runs once."""
 
     def make(path: Path) -> None:
         from dsa_edge.evaluate.reference import Reference
@@ -84,7 +85,8 @@ def score_mode(
         rates.append(counted[1:])
         return backend.logits(hidden, sparsity.head_threshold)
 
-    figures, head_rate = score(logits_of, tokens, truths), 1.0
+    figures = score(logits_of, tokens, truths)
+    head_rate = 1.0
     if sparsity.head_threshold:  # only a step counts the head's reads, so the first window runs again as one
         first = tokens[0, :-1].tolist()
         head_rate = float(np.mean(backend.step([Span(first, 0, sparsity, logits=range(1, len(first)))]).head_rates))
@@ -94,15 +96,16 @@ def score_mode(
 
 
 def checkpoint_windows(tokenizer: Tokenizer, architecture: Architecture, path: Path, count: int) -> Array:
-    """The windows that `text_windows` cuts for a bundle of this checkpoint."""
-    tokens, size = tokenizer.encode_plain(read_text(path)), min(DEFAULT_WINDOW, architecture.max_context)
+    """Returns the windows that `text_windows` cuts for a bundle of this checkpoint."""
+    tokens = tokenizer.encode_plain(read_text(path))
+    size = min(DEFAULT_WINDOW, architecture.max_context)
     if windows_in(tokens, size, tokenizer.opening) < count:
         raise DsaEdgeError(f"{path} is too short for {count} windows of {size} tokens. Give a longer text.")
     return spread_windows(tokens, size, count, tokenizer.opening)
 
 
 def run_tool(program: Path, *words: object) -> str:
-    """Returns what it logged."""
+    """Runs one of llama.cpp's programs, and returns its log."""
     done = subprocess.run([program.absolute(), *map(str, words)], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise DsaEdgeError(f"{program.name} failed. Its log ends:\n{done.stderr[-1000:]}")
@@ -111,7 +114,8 @@ def run_tool(program: Path, *words: object) -> str:
 
 def importance_matrix(tools: Path, gguf: Path, calibration: str, work: Path) -> Path:
     def make(path: Path) -> None:
-        (text := work / "calibration.txt").write_text(calibration, encoding="utf-8")
+        text = work / "calibration.txt"
+        text.write_text(calibration, encoding="utf-8")
         run_tool(tools / "llama-imatrix", "-m", gguf, "-f", text, "-o", path, "-c", DEFAULT_WINDOW, "--no-ppl")
 
     return made_once(work / f"imatrix-{digest((gguf.resolve(), gguf.stat().st_mtime_ns, calibration))}.gguf", make)
@@ -119,14 +123,15 @@ def importance_matrix(tools: Path, gguf: Path, calibration: str, work: Path) -> 
 
 def quantized_file(tools: Path, gguf: Path, name: str, calibration: str, work: Path) -> Path:
     options = ("--imatrix", importance_matrix(tools, gguf, calibration, work)) if name.endswith(WITH_MATRIX) else ()
-    kind, key = name.removesuffix(WITH_MATRIX), digest((gguf.resolve(), gguf.stat().st_mtime_ns, options))
+    kind = name.removesuffix(WITH_MATRIX)
+    key = digest((gguf.resolve(), gguf.stat().st_mtime_ns, options))
     return made_once(
         work / f"{kind}-{key}.gguf", lambda path: run_tool(tools / "llama-quantize", *options, gguf, path, kind)
     )
 
 
 def gguf_bytes(path: Path) -> int:
-    """Every tensor, but of an embedding that is not also the head a token reads one row."""
+    """Returns the bytes that a token reads: every tensor, except an embedding that is not also the head."""
     from gguf import GGUFReader
 
     sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
@@ -173,7 +178,8 @@ def llama_cpp(
 
     version = run_tool(tools / "llama-imatrix", "--version").partition("version: ")[2].partition("\n")[0]
     checkpoint = open_checkpoint(model)
-    architecture, tokenizer = checkpoint.architecture, Tokenizer(checkpoint.text, checkpoint.template_tokens)
+    architecture = checkpoint.architecture
+    tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     tokens = checkpoint_windows(tokenizer, architecture, text, windows)
     sample = checkpoint_windows(tokenizer, architecture, calibration, CALIBRATION_WINDOWS)
     seen = "".join(tokenizer.decode_stream(sample.ravel().tolist()))
@@ -203,7 +209,8 @@ def bundle(
 ) -> None:  # fmt: skip
     """Score each of BUNDLE's modes, as `eval` does."""
     opened = open_bundle(path, cache)
-    manifest, architecture = opened.manifest, opened.manifest.architecture
+    manifest = opened.manifest
+    architecture = manifest.architecture
     source = manifest.source.moved_to(reference)
     tokens = text_windows(opened, text, None, windows)
     series = Series(model=Path(manifest.source.model).name, label=f"dsa-edge, {label}", windows=digest(tokens.tolist()))

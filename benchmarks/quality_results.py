@@ -45,7 +45,7 @@ def read_results(path: Path) -> list[Series]:
 
 
 def by_model(results: Sequence[Series]) -> dict[str, list[Series]]:
-    """KLs on different windows cannot be compared, so a model that has such series is refused."""
+    """Groups the series by model. It refuses series on different windows, whose KLs cannot be compared."""
     models: dict[str, list[Series]] = {}
     for series in results:
         models.setdefault(series.model, []).append(series)
@@ -56,7 +56,7 @@ def by_model(results: Sequence[Series]) -> dict[str, list[Series]]:
 
 
 def resume(path: Path, new: Series) -> Series:
-    """The series of that model and label which the file holds, or else `new`."""
+    """Returns the file's series of the same model and label, or else `new`."""
     lines = by_model([*(read_results(path) if path.exists() else []), new])[new.model]
     found = next(series for series in lines if series.label == new.label)
     if found.version != new.version:
@@ -87,11 +87,13 @@ def draw(results: Sequence[Series], output: Path) -> None:
     for axes, (model, lines) in zip(figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True):
         for series in lines:
             points = {row.name: (row.bytes / 1e6, row.kl) for row in sorted(series.rows, key=lambda row: row.bytes)}
-            style, colour = "s" if series.label == THEIRS else "o-", f"C{labels.index(series.label)}"
+            style = "s" if series.label == THEIRS else "o-"
+            colour = f"C{labels.index(series.label)}"
             axes.plot(*zip(*points.values(), strict=True), style, color=colour, label=series.label)
             for name, point in points.items():
-                low = name.endswith("imatrix")  # under its twin, which may lie close
-                offset = (7, -6) if low else (-20, -11) if series.label.endswith("tuned") else (3, 6)
+                offset = (-20, -11) if series.label.endswith("tuned") else (3, 6)
+                if name.endswith("imatrix"):
+                    offset = (7, -6)  # under its twin, which may lie close
                 axes.annotate(name, point, offset, textcoords="offset points", fontsize=8, color=colour)
         axes.set(title=model, xlabel="MB of weights read for a token", ylabel="KL from the source, nats")
         axes.margins(x=0.4, y=0.15)

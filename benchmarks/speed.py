@@ -1,4 +1,4 @@
-"""Our speed beside the peers' and the read ceiling, all on one GPU in one run, with random weights."""
+"""Compares our speed with other runtimes' and with the read ceiling, on one GPU in one run, with random weights."""
 
 import json
 import subprocess
@@ -26,7 +26,9 @@ from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.runtime.sampling import Sampler
 
-STEPS, RUNS, PREFILL = 64, 5, 4096
+STEPS = 64
+RUNS = 5
+PREFILL = 4096  # tokens
 RECORDED = yaml.safe_load((Path(__file__).parent / "recorded_peers.yaml").read_text())
 RATES = {"dense": 1.0, "adaptive": default_modes(tuned=True)["adaptive"].rate}
 PEERED = ["llama-3.2-1b", "smollm2-1.7b"]  # the shapes whose layers the PyTorch peer computes
@@ -34,12 +36,12 @@ Row = dict[str, Any]
 
 
 def sampler() -> Sampler:
-    """llama.cpp's defaults. Drawn tokens vary, and the gate's and the router's choices with them."""
+    """Returns a sampler with llama.cpp's defaults, so that the gate's and the router's choices vary with the tokens."""
     return Sampler(temperature=0.8, top_k=40, top_p=0.95, seed=0)
 
 
 def sparsity_of(mode: str, benchmark: Benchmark) -> Sparsity:
-    """The mode's budget, at this benchmark's rate."""
+    """Finds the threshold that gives a tuned mode's rate on random weights, and adds the mode's budget."""
     tuned = default_modes(tuned=True)[mode]
     rate = RATES.get(mode, tuned.rate)
     return benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate)).routed_as(tuned)
@@ -74,17 +76,27 @@ def recorded_peers(row: Row) -> dict[str, float]:
 
 
 def cells(row: Row) -> list[str]:
-    peers, decode = row["peers"], row["context"] != "prefill"
-    best = max(peers, key=peers.get, default=None)
+    peers = row["peers"]
+    speed = f"{row['tokens_per_s']:,.0f}"
+    best_peer = ["", ""]
+    if peers:
+        best = max(peers, key=peers.get)
+        best_peer = [f"{peers[best]:,.0f} ({best})", f"{row['tokens_per_s'] / peers[best]:.2f}x"]
+    if row["context"] == "prefill":
+        setting = [str(row["sms"]), row["shape"], f"prefill of {PREFILL:,}", row["mode"]]
+        return [*setting, "", speed, "", *best_peer, "", "", ""]
     return [
-        *(str(row["sms"]), row["shape"], f"{row['context']:,}" if decode else f"prefill of {PREFILL:,}", row["mode"]),
-        f"{row['activation_rate']:.3f}" if decode else "",
-        f"{row['tokens_per_s']:,.0f}",
-        f"{peers['PyTorch']:,.0f}" if decode else "",
-        *((f"{peers[best]:,.0f} ({best})", f"{row['tokens_per_s'] / peers[best]:.2f}x") if best else ("", "")),
-        f"{row['bytes_per_token'] / 1e6:,.0f}" if decode else "",
-        f"{row['gb_per_s']:,.0f} of {row['ceiling_gb_per_s']:,.0f}" if decode else "",
-        f"{row['host_s'] * 1e6:.0f}" if decode else "",
+        str(row["sms"]),
+        row["shape"],
+        f"{row['context']:,}",
+        row["mode"],
+        f"{row['activation_rate']:.3f}",
+        speed,
+        f"{peers['PyTorch']:,.0f}",
+        *best_peer,
+        f"{row['bytes_per_token'] / 1e6:,.0f}",
+        f"{row['gb_per_s']:,.0f} of {row['ceiling_gb_per_s']:,.0f}",
+        f"{row['host_s'] * 1e6:.0f}",
     ]
 
 
@@ -111,7 +123,7 @@ def table(
     ggufs: tuple[tuple[str, Path], ...],
     output: Any,
 ) -> None:
-    """Measure and print the table. The PyTorch peer needs a CUDA build of torch."""
+    """Measure decoding and prefill on the card's own memory. The PyTorch peer needs a CUDA build of torch."""
     from torch_peer import TorchPeer
 
     if bool(program) != bool(ggufs):
@@ -119,7 +131,8 @@ def table(
     rows = []
     for name in shapes:
         architecture = as_exported(name)
-        graph, peer = random_graph(architecture), TorchPeer(architecture)
+        graph = random_graph(architecture)
+        peer = TorchPeer(architecture)
         for count in sms or (0,):
             note(f"{name} on {count or 'all'} SMs")
             with closing(open_gpu(count or None)) as gpu:
@@ -141,24 +154,29 @@ def table(
 @click.option("--context", "contexts", type=int, multiple=True, default=[512, 8192])
 @click.option("--sms", default=16)
 def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
-    """Us and the PyTorch peer with the weights and both caches in host memory, in turns."""
+    """Time our modes and the PyTorch peer in turns, with the weights and both caches in host memory."""
     from torch_peer import STEPS as PEER_STEPS
     from torch_peer import TorchPeer
 
-    architecture, rows = as_exported(name), []
-    graph, peer, gpu = random_graph(architecture), TorchPeer(architecture, starved=True), open_gpu(sms)
+    architecture = as_exported(name)
+    graph = random_graph(architecture)
+    peer = TorchPeer(architecture, starved=True)
+    gpu = open_gpu(sms)
+    rows = []
     with closing(StarvedBackend(graph, max(contexts) + PEER_STEPS, gpu)) as backend:
         for context in contexts:
-            benchmark, peer_run = (
-                Benchmark(backend, architecture.vocabulary, context, sampler()),
-                peer.timer(context, gpu.stream),
-            )
+            benchmark = Benchmark(backend, architecture.vocabulary, context, sampler())
+            peer_run = peer.timer(context, gpu.stream)
             modes = {mode: sparsity_of(mode, benchmark) for mode in ("dense", "conservative", "adaptive")}
-            turns = [(peer_run(), *(benchmark.measure(s, PEER_STEPS, 1) for s in modes.values())) for _ in range(RUNS)]
-            theirs, *ours = zip(*turns, strict=True)
+            theirs = []
+            ours = {mode: [] for mode in modes}
+            for _ in range(RUNS):
+                theirs.append(peer_run())
+                for mode, sparsity in modes.items():
+                    ours[mode].append(benchmark.measure(sparsity, PEER_STEPS, 1))
             results = {"PyTorch": (theirs, peer.bytes_per_token(context), "")}
-            for (mode, sparsity), speeds in zip(modes.items(), ours, strict=True):
-                use = gpu_use(backend, speeds[-1], PEER_STEPS, sparsity, False)
+            for mode, speeds in ours.items():
+                use = gpu_use(backend, speeds[-1], PEER_STEPS, modes[mode], False)
                 rates = f"{speeds[-1].activation_rate:.3f}, {use.head_rate:.3f}"
                 results[mode] = [speed.tokens_per_s for speed in speeds], use.bytes_per_token, rates
             for decoder, (runs, read, rates) in results.items():
@@ -176,13 +194,15 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
 @main.command()
 @click.option("--sms", default=8)
 def wait(sms: int) -> None:
-    """What a blocking wait for each token costs in speed and saves in CPU time, against a spinning one."""
-    architecture, rows = as_exported("llama-3.2-1b"), []
+    """Compare a blocking wait for each token with a spinning one, in speed and in CPU time."""
+    architecture = as_exported("llama-3.2-1b")
+    rows = []
     graph = random_graph(architecture)
     for blocking in (False, True):
         with closing(CudaBackend(graph, 32 + STEPS, DriverGpu(sms, blocking))) as backend:
             benchmark = Benchmark(backend, architecture.vocabulary, 32, sampler())
-            cpu, wall = time.process_time(), time.perf_counter()
+            cpu = time.process_time()
+            wall = time.perf_counter()
             speed = benchmark.measure(Sparsity(), STEPS, RUNS)
             busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
         rows.append(["blocking" if blocking else "spinning", f"{1e6 / speed.tokens_per_s:,.0f}", f"{busy:.0%}"])
@@ -198,7 +218,8 @@ def plot(results: Any, sms: int, output: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in json.load(results) if row["sms"] == sms and row["context"] != "prefill"]
-    shapes, figure = list(dict.fromkeys(row["shape"] for row in rows)), Figure((9, 3.8), layout="constrained")
+    shapes = list(dict.fromkeys(row["shape"] for row in rows))
+    figure = Figure((9, 3.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], shapes, strict=True):
         by_mode = {mode: [r for r in rows if (r["shape"], r["mode"]) == (name, mode)] for mode in ("adaptive", "dense")}
         contexts = [row["context"] for row in by_mode["dense"]]
@@ -221,7 +242,12 @@ def plot(results: Any, sms: int, output: Path) -> None:
 @click.option("--context", default=512)
 @click.option("--sms", type=int)
 def step(name: str, context: int, sms: int | None) -> None:
-    """One adaptive step between the profiler's start and stop, for Nsight Compute to count."""
+    """Run one adaptive step between the profiler's start and stop, so that Nsight Compute can count its bytes.
+
+    \b
+    ncu --clock-control none --cache-control all --graph-profiling graph --profile-from-start off
+        --metrics dram__bytes_read.sum python benchmarks/speed.py step --sms 16
+    """
     from cuda.bindings import driver
 
     architecture = as_exported(name)

@@ -15,8 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.attention import Attention
 
-GROUP, INNER_TILES = 128, 8
-STEPS, RUNS = 32, 5
+GROUP = 128
+INNER_TILES = 8
+STEPS = 32
+RUNS = 5
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -54,11 +56,11 @@ def add_and_norm(hidden: torch.Tensor, update: torch.Tensor, norm: torch.Tensor)
 
 
 @torch.compile(dynamic=False)
-def rotate_and_cache(qkv: torch.Tensor, turn: torch.Tensor, cache_row: torch.Tensor) -> torch.Tensor:
-    """`cache_row` is [2, KV heads, size]: this position's keys and values. Returns the queries."""
+def rotate_and_cache(qkv: torch.Tensor, rope: torch.Tensor, cache_row: torch.Tensor) -> torch.Tensor:
+    """Applies RoPE, writes the keys and values to `cache_row` ([2, KV heads, size]), and returns the queries."""
     kv_heads, size = cache_row.shape[1:]
     vectors = qkv.view(-1, size)
-    rotated = vectors * turn[0] + vectors.roll(size // 2, 1) * turn[1]
+    rotated = vectors * rope[0] + vectors.roll(size // 2, 1) * rope[1]
     is_value = torch.arange(2 * kv_heads, device=qkv.device)[:, None] >= kv_heads
     cache_row.copy_(torch.where(is_value, vectors[-2 * kv_heads :], rotated[-2 * kv_heads :]).view_as(cache_row))
     return rotated[: -2 * kv_heads].clone()
@@ -71,7 +73,7 @@ def swiglu(both: torch.Tensor) -> torch.Tensor:
 
 
 class TorchPeer:
-    """When it is `starved`, its matrices and its cache lie in pinned host memory."""
+    """The decoder. When it is `starved`, its matrices and its cache lie in pinned host memory."""
 
     def __init__(self, architecture: Architecture, starved: bool = False) -> None:
         self.attention = architecture.blocks_of(Attention)[0]
@@ -86,17 +88,17 @@ class TorchPeer:
         ]
         self.embedding = placed(normal(architecture.vocabulary, architecture.hidden), starved)
         self.head = Int4Linear(architecture.hidden, architecture.vocabulary, starved)
-        self.norm, self.zero = 1 + normal(architecture.hidden) / 10, 0 * normal(1, architecture.hidden)
-        self.turn = normal(2, self.attention.head_size).clamp(
-            -1, 1
-        )  # stands for one position's cosines and signed sines
+        self.norm = 1 + normal(architecture.hidden) / 10
+        self.zero = 0 * normal(1, architecture.hidden)
+        self.rope = normal(2, self.attention.head_size).clamp(-1, 1)  # for one position's cosines and signed sines
         self.token = torch.zeros(1, dtype=torch.long, device="cuda")
 
     def step(self, caches: list[torch.Tensor]) -> None:
-        hidden, update = self.embedding[self.token], self.zero
+        hidden = self.embedding[self.token]
+        update = self.zero
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden, x = add_and_norm(hidden, update, self.norm)
-            queries = rotate_and_cache(layer["qkv"](x), self.turn, cache[-1])
+            queries = rotate_and_cache(layer["qkv"](x), self.rope, cache[-1])
             keys, values = cache.permute(1, 2, 0, 3)[:, None]
             mixed = functional.scaled_dot_product_attention(queries[None, :, None], keys, values, enable_gqa=True)
             hidden, x = add_and_norm(hidden, layer["out"](mixed.reshape(1, -1)), self.norm)
@@ -113,10 +115,11 @@ class TorchPeer:
         return median(run() for _ in range(RUNS))
 
     def timer(self, context: int, stream_handle: int) -> Callable[[], float]:
-        """Gives one run's tokens/s at each call, on a stream of the caller's, which may belong to a green context."""
+        """Returns a function that times one run, on the caller's stream, which may belong to a green context."""
         sizes = context + 1, 2, self.attention.kv_heads, self.attention.head_size
         caches = [placed(normal(*sizes), self.starved) for _ in self.layers]
-        stream, graph = torch.cuda.ExternalStream(stream_handle), torch.cuda.CUDAGraph()
+        stream = torch.cuda.ExternalStream(stream_handle)
+        graph = torch.cuda.CUDAGraph()
         with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             self.step(caches)  # compiles
             with torch.cuda.graph(graph, stream=stream):
