@@ -125,7 +125,7 @@ def test_a_socket_meets_the_guard_and_frees_the_model_when_it_closes():
         for status, options in [(401, {}), (403, {"origin": "http://a.test", **key}), (404, {"path": "/", **key})]:
             with pytest.raises(InvalidStatus, match=str(status)):
                 opened(served, **options)
-        with served.stepping("next_token") as (_, calls), opened(served, **key) as socket:
+        with served.stepping("decode") as (_, calls), opened(served, **key) as socket:
             create(socket, input="Hi", ignore_eos=True)
             eventually(lambda: calls)
             [job] = served.manager.requests
@@ -138,7 +138,7 @@ def test_a_socket_meets_the_guard_and_frees_the_model_when_it_closes():
 
 def test_a_drain_lets_a_sockets_answer_finish_and_then_closes_it():
     with serving(open_bundle(BUNDLE_1), drain_s=60) as served, opened(served) as busy, opened(served) as idle:
-        with served.stepping("next_token") as (_, calls):
+        with served.stepping("decode") as (_, calls):
             create(busy, input="Hi", ignore_eos=True, max_output_tokens=4)
             eventually(lambda: calls)
             served.daemon.drain()

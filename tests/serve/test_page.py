@@ -101,7 +101,7 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
         expect(page.locator("#summary, #key-hint")).to_have_text(["", ""])
         expect(page.locator("[data-key=watts] small")).to_have_text("Cap 90 W, last minute")
         page.get_by_label("Mode").select_option("dense")
-        with served.stepping("next_token") as (steps, _):
+        with served.stepping("decode") as (steps, _):
             page.get_by_label("Prompt").press("Enter")
             steps.release(5)
             for key, shown in (("watts", "11.2"), ("gpu_mhz", "1301"), ("activation_rate", "1.00")):
@@ -112,7 +112,7 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
         assert page.locator(".answer").text_content() == same["choices"][0]["message"]["content"].lstrip()
 
         button(page, "New conversation").click()
-        with served.stepping("next_token"):
+        with served.stepping("decode"):
             send(page)
             button(page, "Stop").click()
             expect(page.locator("#summary")).to_have_text("Stopped.")

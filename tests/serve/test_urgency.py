@@ -112,7 +112,7 @@ def test_an_order_to_stop_never_waits_for_a_whole_answer(first, conversations, m
         alone = served.post("Emergency stop!").json()["choices"]
         served.post(**long)
         expected = served.manager.model.generator.active[0].usage.tokens
-        with served.stepping("next_token") as (steps, calls):
+        with served.stepping("decode") as (steps, calls):
             connections = [served.send(hello(**long))]
             eventually(lambda: calls)
             connections.append(served.send(hello("Emergency stop!")))

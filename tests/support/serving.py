@@ -70,13 +70,17 @@ class Served:
 
     @contextmanager
     def stepping(self, kind):
-        """Each "prefill" or "decode" step waits for a `release()` of the semaphore that is given."""
+        """Each "encode", "prefill" or "decode" waits for a `release()` of the semaphore that is given."""
         model, steps = self.manager.model, threading.Semaphore(0)
-        real = model.backend.step
+        step, encode = model.backend.step, model.backend.encode
         try:
-            yield steps, spy(model, kind, lambda _: steps.acquire())
+            if kind == "encode":
+                model.backend.encode = mock.Mock(side_effect=lambda *given: steps.acquire() and encode(*given))
+                yield steps, model.backend.encode.call_args_list
+            else:
+                yield steps, spy(model, kind, lambda _: steps.acquire())
         finally:
-            model.backend.step = real
+            model.backend.step, model.backend.encode = step, encode
             steps.release(10_000)
 
 
