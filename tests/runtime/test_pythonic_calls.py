@@ -176,3 +176,9 @@ def test_the_daemon_streams_calls_and_a_template_without_calls_gets_them_back_as
         history = [USER, {"role": "assistant", "content": message.content, "tool_calls": calls}, result]
         served.openai.chat.completions.create(model="m", messages=history, tools=TOOLS, max_tokens=1)
         assert served.backend.prompt.startswith(f"{first}{text}<|e|><|s|>tool\nLit<|e|>")
+
+
+def test_a_named_tool_is_called_whatever_the_model_wants(model):
+    choice = {"type": "function", "function": {"name": "lamp_test"}}
+    for wanted in ("No.", f'{START}[lamp(room="hall", on=True)]{END}'):
+        assert made(said(model, wanted, tools=TOOLS, tool_choice=choice).tool_calls) == [("lamp_test", {})]
