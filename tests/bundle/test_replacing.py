@@ -82,7 +82,7 @@ def test_a_table_is_held_at_most_once_and_only_while_it_is_used(opened):
     table, wanted, copies = (
         opened.graph.weights["embedding.rows"],
         np.array([258, 0, 7]),
-        opened.graph.mapping.data.copies,
+        opened.graph.mapping.copies,
     )
     vectors, rows = len(copies), np.array(table[wanted])
     np.testing.assert_array_equal(read_rows(table, wanted), rows)

@@ -34,8 +34,8 @@ def test_an_edited_manifest_is_refused(bundle_copy):
 
 
 def test_a_newer_format_asks_for_an_upgrade(bundle_copy):
-    edit_json(bundle_copy / "manifest.json", format_version=4, new_key=1)
-    with pytest.raises(DsaEdgeError, match=r"format version 4.*Upgrade dsa-edge"):
+    edit_json(bundle_copy / "manifest.json", format_version=5, new_key=1)
+    with pytest.raises(DsaEdgeError, match=r"format version 5.*Upgrade dsa-edge"):
         open_bundle(bundle_copy)
 
 
