@@ -17,6 +17,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import Kernel, Launch, Launcher
 
 _PIECE_BYTES = 32 << 20
+_IGNORE_SM_COSCHEDULING = 1  # a flag of cuDevSmResourceSplitByCount
 
 
 class CudaError(DsaEdgeError):
@@ -226,6 +227,8 @@ class DriverGpu:
             raise DsaEdgeError(f"--sms {sms} is out of range. {self.name} has {self.sms} SMs.")
         whole = call(driver.cuDeviceGetDevResource, device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
         parts, _, _ = call(driver.cuDevSmResourceSplitByCount, 1, whole, 0, sms)
+        if parts[0].sm.smCount != sms:  # an H100 keeps groups of 8 together for clusters, which no kernel uses
+            parts, _, _ = call(driver.cuDevSmResourceSplitByCount, 1, whole, _IGNORE_SM_COSCHEDULING, sms)
         if (granted := parts[0].sm.smCount) != sms:
             raise DsaEdgeError(f"{self.name} cannot set aside exactly {sms} SMs. The nearest is --sms {granted}.")
         description = call(driver.cuDevResourceGenerateDesc, parts[:1], 1)

@@ -112,15 +112,16 @@ def test_a_starved_back_end_gives_the_same_bits_from_host_memory(gpu, monkeypatc
     assert not np.array_equal(*(decode(each, 3, 40, Sparsity())[0] for each in backends))
 
 
-def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path):
+@pytest.mark.parametrize("sms", [2, 8])
+def test_a_green_context_confines_a_captured_graph(real_gpu, tmp_path, sms):
     source = tmp_path / "where.cu"
     source.write_text(
         'extern "C" __global__ void where(int* sm) { asm("mov.u32 %0, %%smid;" : "=r"(sm[blockIdx.x])); }'
     )
-    gpu = real_gpu(min(8, real_gpu().sms))
+    gpu = real_gpu(min(sms, real_gpu().sms))
     out = Buffer(gpu.allocate(4 * 4096), (4096,))
     gpu.capture(lambda: gpu.launch(Launch(Kernel(str(source), "where"), (4096, 1), 1024, (out,))))()
-    assert len(set(get(gpu, out, np.int32))) == gpu.sms <= 8
+    assert len(set(get(gpu, out, np.int32))) == gpu.sms <= sms
 
 
 def test_closing_leaves_no_dead_context_for_other_libraries(real_gpu):
