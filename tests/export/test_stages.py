@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from dsa_edge.backends.running import score
 from dsa_edge.description.blocks import mlp
 from dsa_edge.description.weights import WeightFormat, dequantize, pack_codes
 from dsa_edge.evaluate.quality import text_windows
+from dsa_edge.export.compression.compress import _BlockWork, _Stream
 from dsa_edge.export.compression.gptq import Moments, gptq, refit
 from dsa_edge.export.compression.importance import choose_neurons, recover
 from dsa_edge.export.model.blocks.mlp import Mlp
@@ -50,6 +53,27 @@ def test_the_refit_makes_up_for_dropped_inputs():
     fitted = refit(weight[:, :96], moments, [kept[None]], [y[None]])
     unfitted = Linear(weight[:, :96], fitted.mean, fitted.bias)
     assert (fitted(kept) - y).square().mean() < 0.02 * (unfitted(kept) - y).square().mean()
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_the_error_in_a_massive_row_does_not_spoil_the_other_rows(position):
+    """Granite's attention sinks are a thousand times the usual size, and arrive with an error of about 1%."""
+
+    def later_error(size):
+        torch.manual_seed(0)
+        block = mlp.Mlp(layer=0, hidden=32, neurons=64)
+        linears = {"gate_up": Linear(torch.randn(128, 32) / 6), "down": Linear(torch.randn(32, 64) / 6)}
+        architecture = SimpleNamespace(norm_epsilon=1e-5)
+        module = Mlp(block, architecture, linears, {"gate_up.norm": torch.ones(32)})
+        hidden = torch.randn(8, 256, 32)
+        hidden[:, position] *= size
+        source = _Stream(hidden, ())
+        compressed = _Stream(hidden * (1 + 0.01 * torch.randn_like(hidden)), ())
+        gradients = {f"{block.prefix}.{name}": np.ones(len(linear.weight), "f") for name, linear in linears.items()}
+        _BlockWork(module, block, gradients, source, compressed).run(None, 0)
+        return (torch.cat(compressed.hidden) - torch.cat(source.hidden))[:, 2:].square().mean()
+
+    assert later_error(3000) < 1.05 * later_error(1)
 
 
 def test_blockwise_distillation_brings_a_block_nearer_on_inputs_it_never_saw():

@@ -17,7 +17,7 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
 from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_codes, pack_table
-from dsa_edge.export.compression.gptq import Moments, gptq, refit
+from dsa_edge.export.compression.gptq import Moments, gptq, refit, relative_weights
 from dsa_edge.export.compression.importance import choose_neurons, recover, saliency
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
@@ -138,7 +138,7 @@ class _BlockWork:
         source.advance(module, down)
         if recovery_steps:
             neurons = [module.mix(first(x), None) for x in inputs]
-            second = refit(down_weight, Moments.of(neurons, source.texts), neurons, self._targets(down))
+            second = refit(down_weight, self._moments(down, neurons), neurons, self._targets(down))
             held = self._compressed.hidden
             first, second = recover(module, [first, second], inputs, held, source.hidden, recovery_steps)
             down_weight = second.weight
@@ -154,11 +154,18 @@ class _BlockWork:
             return self._source.outputs
         return [wanted - held for wanted, held in zip(self._source.hidden, self._compressed.hidden, strict=True)]
 
+    def _moments(self, projection: Projection, inputs: list[Tensor]) -> Moments:
+        source = self._source
+        if not projection.residual:
+            return Moments.of(inputs, source.texts)
+        normed_next = source.outputs if projection.post_norm else source.hidden
+        return Moments.of(inputs, source.texts, relative_weights(normed_next))
+
     def _fit(
         self, projection: Projection, weight: Tensor, targets: list[Tensor]
     ) -> tuple[Linear, Moments, list[Tensor]]:
         inputs = self._compressed.feed(self._module, projection)
-        moments = Moments.of(inputs, self._source.texts)
+        moments = self._moments(projection, inputs)
         return refit(weight, moments, inputs, targets), moments, inputs
 
     def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:

@@ -15,6 +15,7 @@ from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.linear import Linear
 
 _DAMPING = 0.01  # of the mean variance, as in GPTQ
+_MASSIVE = 4  # times the median row's size
 _BLOCK = 64  # inputs rounded between two updates of all the rest
 _LOWEST = -ZERO_POINT
 _HIGHEST = 15 - ZERO_POINT
@@ -29,17 +30,19 @@ class Moments:
     input_mean: Tensor
     hessian: Tensor  # float64 [inputs, inputs], undamped
     damping: Tensor  # float64 [inputs]
-    texts: int | None = None  # the first so many windows give the means, since an image's rows are never gated
+    texts: int | None  # the first so many windows give the means, since an image's rows are never gated
+    row_weights: list[Tensor]  # [rows, 1] for each window: what a row's squared error counts for
 
     @classmethod
-    def of(cls, inputs: list[Tensor], texts: int | None = None) -> "Moments":
-        mean = _mean(inputs[:texts])
-        later, first = _products(inputs, mean, inputs, mean)
+    def of(cls, inputs: list[Tensor], texts: int | None = None, row_weights: list[Tensor] | None = None) -> "Moments":
+        row_weights = row_weights or [torch.ones(window.shape[1], 1) for window in inputs]
+        mean = _mean(inputs[:texts], row_weights)
+        later, first = _products(inputs, mean, inputs, mean, row_weights)
         variance = later.diagonal()
         rows = sum(window.shape[1] for window in inputs)
         # With few rows for each input, the sample's correlations are largely noise.
         damping = _DAMPING * variance.mean() + len(mean) / rows * variance + 1e-12
-        return cls(mean, later.add_(first), damping, texts)
+        return cls(mean, later.add_(first), damping, texts, row_weights)
 
     @property
     def damped(self) -> Tensor:
@@ -48,10 +51,21 @@ class Moments:
         return damped
 
 
+def relative_weights(windows: list[Tensor]) -> list[Tensor]:
+    """Returns row weights under which a massive row counts by its relative error, as the next norm will see it.
+
+    An attention sink's row can be a thousand times the usual size. Its absolute error would then outweigh all other
+    rows' together, and the fit would spoil them to mend it.
+    """
+    sizes = [window[0].norm(dim=-1, keepdim=True) for window in windows]
+    limit = _MASSIVE * torch.cat(sizes).median()
+    return [torch.where(size > limit, limit / size, 1).square() for size in sizes]
+
+
 def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> Linear:
     """Fits `targets` by least squares, damped towards `weight` and not towards zero."""
-    bias = _mean(targets[: moments.texts])
-    wanted, first = _products(inputs, moments.input_mean, targets, bias)
+    bias = _mean(targets[: moments.texts], moments.row_weights)
+    wanted, first = _products(inputs, moments.input_mean, targets, bias, moments.row_weights)
     wanted.add_(first).add_(moments.damping[:, None] * weight.T)
     del first  # the factorization below needs the room
     return Linear(
@@ -59,19 +73,24 @@ def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[
     )
 
 
-def _mean(windows: list[Tensor]) -> Tensor:
-    return torch.stack([window[0, 1:].mean(dim=0) for window in windows]).mean(dim=0)
+def _mean(windows: list[Tensor], row_weights: list[Tensor]) -> Tensor:
+    pairs = zip(windows, row_weights, strict=False)
+    means = [(window[0, 1:] * weights[1:]).mean(dim=0) / weights[1:].mean() for window, weights in pairs]
+    return torch.stack(means).mean(dim=0)
 
 
-def _products(left: list[Tensor], left_mean: Tensor, right: list[Tensor], right_mean: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns sums of centred outer products over later positions, and over position 0.
+def _products(
+    left: list[Tensor], left_mean: Tensor, right: list[Tensor], right_mean: Tensor, row_weights: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Returns weighted sums of centred outer products over later positions, and over position 0.
 
     Position 0 holds values thousands of times the usual, whose squares would drown the rest in FP32.
     """
     later = torch.zeros(len(left_mean), len(right_mean))
-    for a, b in zip(left, right, strict=True):
-        later.addmm_((a[0, 1:] - left_mean).T, b[0, 1:] - right_mean)
+    for a, b, weights in zip(left, right, row_weights, strict=True):
+        later.addmm_((a[0, 1:] - left_mean).mul_(weights[1:]).T, b[0, 1:] - right_mean)
     first_left = torch.cat([a[:, 0] for a in left]).double() - left_mean
+    first_left *= torch.stack([weights[0] for weights in row_weights])
     first_right = torch.cat([b[:, 0] for b in right]).double() - right_mean
     later = later.double()  # which frees the FP32 sums before the next matrix is made
     return later, first_left.T @ first_right
