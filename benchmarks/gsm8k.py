@@ -142,7 +142,8 @@ def main() -> None:
 def source(bundle: Path, problems: Path, batch_size: int, output: Path) -> None:
     """Answer with the bundle's source: in BF16 on a GPU, and otherwise in FP32."""
     missing = unanswered(problems, output, SOURCE)
-    record(output, SOURCE, missing, source_answers(bundle, missing, batch_size))
+    if missing:
+        record(output, SOURCE, missing, source_answers(bundle, missing, batch_size))
 
 
 @main.command()
@@ -158,10 +159,12 @@ def answers(
 ) -> None:
     """Answer with the bundle, in each mode."""
     name = f"{bundle.resolve().name} {open_bundle(bundle).id}"
+    start = partial(dsa_edge.load, backend=backend, context=CONTEXT, parallel=parallel, speculate=speculate)
     for mode in modes:
         run = f"{name}, {mode}, drafts {speculate}"
         missing = unanswered(problems, output, run)
-        start = partial(dsa_edge.load, backend=backend, context=CONTEXT, parallel=parallel, speculate=speculate)
+        if not missing:
+            continue
         with ThreadPoolExecutor(parallel) as pool, start(bundle, mode=mode) as model:
             generate = partial(model.generate, max_tokens=MAX_TOKENS, temperature=0)
             record(output, run, missing, pool.map(generate, map(prompt_of, missing)))
