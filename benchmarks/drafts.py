@@ -23,7 +23,7 @@ from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, def
 from dsa_edge.evaluate.speed import Benchmark
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling, sample
-from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftStep, Span, Sparsity
+from dsa_edge.ops.step import CHECK_CHANCES, MAX_DRAFT_TOKENS, DraftStep, Span, Sparsity
 from dsa_edge.runtime.engine.request_state import Usage
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prefix import shared_length
@@ -77,6 +77,9 @@ def costs(model: str, backend: str, position: int, rate: float, runs: int, **whe
         spans = {count: Span(range(9, 9 + count), position) for count in range(1, FEW_ROWS + 1)}
         steps = {f"{count} dense": partial(run_step, running, rows) for count, rows in spans.items()}
         steps["1 gated"] = partial(run_step, running, Span([9], position, gated))
+        shared = gated.for_draft(CHECK_CHANCES) if bundle else Sparsity(gated.threshold, chances=CHECK_CHANCES)
+        check = spans[4]._replace(sparsity=shared)
+        steps[f"4 at the rate {running.step([check]).rates[0]:.2f}"] = partial(run_step, running, check)
         steps |= {f"4 dense, {count} draft tokens": partial(run_step, running, spans[4], count) for count in (1, 4)}
         seconds: dict[str, list[float]] = {name: [] for name in steps}
         for name, step in list(steps.items()) * runs:

@@ -13,7 +13,7 @@ from dsa_edge.evaluate.shapes import SHAPES, default_head_rate, transformer
 from dsa_edge.export.preview import preview
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.power.model import ModelCost
-from dsa_edge.runtime.costs import FITTED, Cycles, model_cost
+from dsa_edge.runtime.costs import FITTED, Cycles, Shares, model_cost
 
 POINTS = read_points("kernel_points.csv")
 H100_MHZ = 1980  # its top clock, which it is taken to hold with so few SMs at work
@@ -40,7 +40,7 @@ def cost_of(
     architecture: Architecture, budget: int | None, rate: float, context: int, cycles: Cycles = FITTED
 ) -> ModelCost:
     """Returns a token's cost at one rate, with the default recipe's head."""
-    return model_cost(architecture, {rate: (rate, _head_rate(rate))}, budget, context, cycles)
+    return model_cost(architecture, {rate: Shares(rate, _head_rate(rate))}, budget, context, cycles)
 
 
 @cache
@@ -57,7 +57,7 @@ def modelled(constants: Cycles, point: dict[str, str]) -> float:
     sms = int(point["sms"])
     budget = int(point["budget"]) if point["budget"] else None
     units = _unit_costs(point["shape"], point["cache"], budget, rate, context)
-    parallel, *others = np.dot(constants, [(u.megacycles[0], *u[3:]) for u in units])
+    parallel, *others = np.dot(constants, [(u.megacycles[0], *u[3:6]) for u in units])
     cost = ModelCost(units[0].rates, units[0].gb, (parallel,), *others)
     if point["mode"] == "prefill":
         return context / cost.prefill_s(context, sms, H100_MHZ)
@@ -73,7 +73,7 @@ def fit() -> Cycles:
         return Cycles(*np.exp(logs).tolist())
 
     fitted = [point for point in POINTS if not point["held_out"]]
-    guess = np.log([0.01, 0.01, 0.1, 1e5, 0.001, 2e6])
+    guess = np.log([0.01, 0.01, 0.1, 1e5, 0.001, 0.5])
     return unpack(least_squares(lambda logs: [error(unpack(logs), point) for point in fitted], guess).x)
 
 

@@ -16,6 +16,7 @@ import yaml
 from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.driver import DriverGpu
 from dsa_edge.backends.select import open_gpu
+from dsa_edge.bundle.manifest import MODES
 from dsa_edge.cli.console import note, print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
@@ -167,7 +168,7 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
         for context in contexts:
             benchmark = Benchmark(backend, architecture.vocabulary, context, sampler())
             peer_run = peer.timer(context, gpu.stream)
-            modes = {mode: sparsity_of(mode, benchmark) for mode in ("dense", "conservative", "adaptive")}
+            modes = {mode: sparsity_of(mode, benchmark) for mode in MODES}
             theirs = []
             ours = {mode: [] for mode in modes}
             for _ in range(RUNS):

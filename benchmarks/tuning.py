@@ -13,9 +13,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+import numpy as np
 import torch
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
+from dsa_edge.backends.running import advance
 from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.manifest import MODES, Source
 from dsa_edge.bundle.store import Bundle, open_bundle
@@ -23,6 +25,7 @@ from dsa_edge.cli.console import ConsoleProgress
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
+from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, ask, make_quizzes, score_windows, text_windows
 from dsa_edge.evaluate.reference import Reference
 from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer
@@ -39,7 +42,7 @@ from dsa_edge.export.tuning.corpus import Continuation, Corpus, write
 from dsa_edge.export.tuning.draft import DraftTrainer
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Trainer
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.step import CHECK_CHANCES, Span, Sparsity
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.model import start
 from dsa_edge.runtime.prompts import Prompts
@@ -66,8 +69,13 @@ class RememberingReference(Reference):
 
 
 def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Figures:
-    """Scores a bundle in a mode or at a rate. "/fp16" or "/int8" after either names a type of cache."""
+    """Scores a bundle in a mode or at a rate. "/fp16" or "/int8" after either names a type of cache.
+
+    "/check" after a mode scores the rows that verify a draft.
+    """
     name, _, cache_name = setting.partition("/")
+    if cache_name == "check":
+        return score_checks(path, source, text, name)
     bundle = open_bundle(path, cache_name or None)
     manifest = bundle.manifest
     windows = text_windows(bundle, text)
@@ -79,6 +87,36 @@ def score_setting(path: Path, source: Reference, text: Path, setting: str) -> Fi
     measured = {"kl": found.kl, "top1": found.top1, "perplexity": found.perplexity, "weight_bytes": read}
     ran = {"cache": manifest.architecture.cache_type, "backend": found.backend, "windows": found.windows}
     return {"bundle": path.name, "text": text.name, "setting": setting, **counted, **measured, **ran}
+
+
+def score_checks(path: Path, source: Reference, text: Path, mode: str) -> Figures:
+    """Scores successive tokens in steps that share a choice of planes, as a draft's do. Each counts by its chance."""
+    bundle = open_bundle(path)
+    windows = text_windows(bundle, text)
+    sparsity = bundle.manifest.sparsity(mode).for_draft(CHECK_CHANCES)
+    size = len(CHECK_CHANCES)
+    by_row = [Divergence() for _ in CHECK_CHANCES]
+    rates = []
+    with closing(open_on_bundle("auto", bundle, windows.shape[1])) as backend:
+        for window in windows:
+            inputs = window[:-1].tolist()
+            first = len(inputs) % size or size
+            advance(backend, Span(inputs[:first], 0))
+            starts = range(first, len(inputs), size)
+            steps = [advance(backend, Span(inputs[at : at + size], at, sparsity, logits=range(size))) for at in starts]
+            rates += [step.rates[0] for step in steps]
+            for row, total in enumerate(by_row):
+                expected = source.logits(source.hidden(inputs)[first + row :: size])
+                total.add(expected, np.array([step.logits[row] for step in steps]), window[1 + first + row :: size])
+    kls = [total.kl for total in by_row]
+    rate = float(np.mean(rates))
+    measured = {"kl": float(np.average(kls, weights=CHECK_CHANCES)), "kl_by_row": kls}
+    read = {
+        "asked_rate": sparsity.rate,
+        "rate": rate,
+        "weight_bytes": bundle.graph.architecture.weight_bytes_read(rate),
+    }
+    return {"bundle": path.name, "text": text.name, "setting": f"{mode}/check", **read, **measured}
 
 
 def count_recalled(

@@ -1,4 +1,4 @@
-"""Sparse INT4 language models for NVIDIA Jetson."""
+"""Sparse, quantized language models for NVIDIA Jetson."""
 
 import os
 

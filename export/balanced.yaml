@@ -1,10 +1,11 @@
-# The default recipe: INT4, the dynamic gate and the router, with no static pruning.
+# The default recipe: planes of 2 bits, the graded gate and the router, with no static pruning.
 # A recipe of your own lists only the keys that differ from these.
 
 seed: 0
 keep: 1.0             # share of the FFN neurons that static pruning keeps
 recovery_steps: 0     # Adam steps in which each pruned FFN learns from the source's
-scales: int8          # the type of each INT4 group's scale; float16 takes twice the bytes
+bits: 5               # stored for a weight, on average, from 4 to 6. Over 4, some inputs have a third plane
+scales: int8          # the type of each group's scale; float16 takes twice the bytes
 cache: int8           # the type of the KV cache, unless a command's --cache says otherwise; or fp16
 max_cache_kl: 0.005   # with `cache: int8`, a model that it moves by more than this keeps FP16
 max_kl: null          # as --max-kl. With null, the default mode's KL may be 0.3, and tuning may not make dense worse
@@ -13,7 +14,7 @@ max_kl: null          # as --max-kl. With null, the default mode's KL may be 0.3
 head:
   buckets: 4096
   rate: 0.4           # the least share of the scan that is read; 1 leaves the head without a gate
-  reached_at: 0.61    # the share falls in a straight line from 1, in dense, to `rate` at this activation rate
+  reached_at: 0.45    # the share falls in a straight line from 1, in dense, to `rate` at this activation rate
 
 calibration:
   window: 512         # tokens in a window
@@ -23,8 +24,8 @@ calibration:
 
 pictures: 24          # for a vision-language model: chats about so many pictures join those windows
 
-# The activation rates that get a threshold, beside 1.0.
-ladder: [0.85, 0.74, 0.62, 0.5]
+# The activation rates that get a threshold, beside 1.0 and those of the modes.
+ladder: [0.85, 0.4]
 
 router:
   kind: projected     # a rank-16 sketch of each key; or pooled, the small one: the mean of four keys
@@ -40,20 +41,21 @@ bypass:
   keep: []            # blocks, from 0, that are never skipped
   skip: []            # and those skipped on every rung but 1.0
 
-# A mode names a rung, and how many keys attention may read (null: all of them). In a long context
+# A mode says how many bits of a weight a token reads, on average. Your recipe may give a `rate` instead, which is
+# those as a share of `bits`. It also says how many keys attention may read (null: all of them). In a long context
 # that budget grows to attention_share of the keys, unless your recipe sets the budget alone. If the rung's
 # measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung.
 modes:
-  conservative: {rate: 0.85, attention_budget: 4096, attention_share: 0.5, max_added_kl: 0.03}
-  adaptive: {rate: 0.74, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
-  aggressive: {rate: 0.62, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
+  conservative: {bits_per_weight: 3.6, attention_budget: 4096, attention_share: 0.5, max_added_kl: 0.03}
+  adaptive: {bits_per_weight: 3.1, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
+  aggressive: {bits_per_weight: 2.5, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:
   tokens: null        # to train on, unless --tokens is given; null chooses by the model's size
   draft_vocabulary: 8192  # the commonest tokens, which the draft layer can predict; 0 trains no such layer
-  ladder: [0.85, 0.74, 0.65, 0.5]
+  ladder: [0.85, 0.4]
   modes:
-    conservative: {rate: 0.74, max_added_kl: 0.04}
-    adaptive: {rate: 0.65, max_added_kl: 0.11}  # at 0.61, chats are worse than in the untuned default
-    aggressive: {rate: 0.5, max_added_kl: 0.3}
+    conservative: {bits_per_weight: 3.6, max_added_kl: 0.04}
+    adaptive: {bits_per_weight: 3.1, max_added_kl: 0.11}
+    aggressive: {bits_per_weight: 2.4, max_added_kl: 0.3}

@@ -4,7 +4,7 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int GROUP = 32;  // inputs that share an INT4 scale
+constexpr int GROUP = 32;  // inputs that share a scale
 constexpr float ALWAYS = 1e38f;  // the threshold of a bypassed block
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;

@@ -1,90 +1,68 @@
-// The gate turns one row of a projection's inputs into lists of the weight rows to read.
+// The gate chooses the rows of codes that each row of activations reads. A thread takes four neighbouring inputs.
 #pragma once
-#include "common.cuh"
+#include "planes.cuh"
 
-constexpr int CHUNK = 8 * GROUP;  // inputs that one warp gates together, 8 for each lane
-constexpr int STEP = 16;          // a list is padded to a multiple of this, and is never empty
-constexpr int NO_ROW = 0x100;     // the row of a padding entry
-
-struct Chunk {
-  struct alignas(16) Four {
-    u16 row[4];    // within the chunk
-    u16 value[4];  // FP16, scaled into its range
-  } fours[CHUNK / 4];
-  float offsets[8];  // for each group, the sum of its values times -SUBNORMAL
-  float unit;            // the factor that undoes both the values' scaling and SUBNORMAL
-  int kept, steps;
-
-  DEVICE u16& row(int entry) { return fours[entry / 4].row[entry % 4]; }
-  DEVICE u16& value(int entry) { return fours[entry / 4].value[entry % 4]; }
+template <typename T>
+struct alignas(16) Four {
+  T at[4];
 };
-static_assert(sizeof(Chunk) == 1072, "matvec.py sizes shared memory by this");
 
-// One warp lists the inputs of a chunk whose bits are set in `keep`.
-DEVICE void list_inputs(Chunk& chunk, float (&x)[8], u32 keep) {
-  const int lane = threadIdx.x % 32;
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (!(keep >> i & 1)) x[i] = 0;
-    largest = fmaxf(largest, fabsf(x[i]));
-  }
-  const float factor = half_range_factor(__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest))));
-  const int end = lane_prefix_sum(__popc(keep)), kept = __shfl_sync(ALL_LANES, end, 31);
-  const int steps = max(1, ceil_div(kept, STEP));
-  int entry = end - __popc(keep);
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const u16 value = pack_halves(x[i] * factor, 0);
-    sum += half_to_float(value);
-    if (keep >> i & 1) {
-      chunk.row(entry) = 8 * lane + i;
-      chunk.value(entry++) = value;
-    }
-  }
-  sum = lane_sum<4>(sum);
-  if (lane % 4 == 0) chunk.offsets[lane / 4] = -SUBNORMAL * sum;
-  if (lane == 0) chunk.unit = 1.f / (SUBNORMAL * factor), chunk.kept = kept, chunk.steps = steps;
-  if (kept + lane < steps * STEP) chunk.row(kept + lane) = NO_ROW, chunk.value(kept + lane) = 0;
-}
+// This is what the gate knows of four inputs.
+struct GateOperands {
+  Four<int> sources;  // their places in x
+  Four<float> norm, mean, saliency[PLANES];
+  bool is_fine;
 
+  DEVICE bool has(int plane) const { return plane < 2 || is_fine; }
+
+  DEVICE Four<float> gather(const float* row) const {
+    if (!GRADED) return load<Four<float>>(row + sources.at[0]);
+    return {{row[sources.at[0]], row[sources.at[1]], row[sources.at[2]], row[sources.at[3]]}};
+  }
+
+  DEVICE Four<float> centred(Four<float> x, float rms_scale) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.at[i] = x.at[i] * rms_scale * norm.at[i] - mean.at[i];
+    return x;
+  }
+
+  // A NaN passes, so that it reaches the outputs.
+  DEVICE bool reads(int plane, int i, float size, float threshold) const {
+    return has(plane) && !(fabsf(size) * saliency[plane].at[i] < threshold);
+  }
+};
+
+// A pointer is null where the operator has no such input. Without `saliency`, every row of codes is chosen.
 struct Gate {
-  const float *x, *norm, *mean, *saliency;  // `norm` and `saliency` may be null
-  int inputs;
+  const int* order;
+  const float *norm, *mean, *saliency;
+  int inputs, fine;
 
-  struct alignas(16) Eight {
-    float at[8];
-  };
-  struct Operands {
-    Eight x, norm, mean, saliency;
-  };
-
-  DEVICE Operands operands(int chunk) const {
-    const int first = min(chunk * CHUNK + 8 * (threadIdx.x % 32), inputs - 8);
-    const Eight ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
-    return {load<Eight>(x + first), norm ? load<Eight>(norm + first) : ones, load<Eight>(mean + first),
-            saliency ? load<Eight>(saliency + first) : ones};
+  // `place` is that of the first of the four, in the stored order.
+  DEVICE GateOperands operands(int place) const {
+    const Four<float> ones = {{1, 1, 1, 1}};
+    GateOperands own;
+    own.sources = {{place, place + 1, place + 2, place + 3}};
+    if (GRADED && order) own.sources = load<Four<int>>(order + place);
+    own.mean = load<Four<float>>(mean + place);
+    own.is_fine = place < fine;
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane)
+      own.saliency[plane] = saliency && own.has(plane) ? load<Four<float>>(saliency + plane * inputs + place) : ones;
+    own.norm = norm ? own.gather(norm) : ones;
+    return own;
   }
 
-  // The whole block lists every chunk. A warp loads its next chunk's operands while it gates the present one.
-  DEVICE void list(Chunk* chunks, float epsilon, const float* threshold) const {
-    const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    Operands next = operands(warp);
-    const float limit = saliency ? *threshold : 0.f;
-    const float rms_scale = norm ? inverse_rms(x, inputs, epsilon) : 1.f;
-    for (int index = warp; index * CHUNK < inputs; index += warps) {
-      const Operands now = next;
-      if ((index + warps) * CHUNK < inputs) next = operands(index + warps);
-      float values[8];
-      u32 keep = 0;
+  // Returns the groups of 32 rows of codes, over all planes. They are numbered one plane after another.
+  DEVICE int plane_groups() const { return ((GRADED ? 2 : 1) * inputs + fine) / GROUP; }
+
+  // `chosen` has a byte for each plane, with a bit for each of the thread's inputs. This stores them in `masks`, which
+  // has a bit for each row of codes. A whole warp calls it, even where its places are past the last input.
+  DEVICE void store_masks(u32* masks, int place, u32 chosen) const {
+    chosen |= __shfl_xor_sync(ALL_LANES, chosen, 1) << 4;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[i] = now.x.at[i] * rms_scale * now.norm.at[i] - now.mean.at[i];
-        keep |= u32(!(fabsf(values[i]) * now.saliency.at[i] < limit)) << i;
-      }
-      list_inputs(chunks[index], values, index * CHUNK + 8 * (threadIdx.x % 32) < inputs ? keep : 0);
-    }
-    __syncthreads();
+    for (int plane = 0; plane < PLANES; ++plane)
+      if (place % 8 == 0 && place < (plane < 2 ? inputs : fine))
+        reinterpret_cast<char*>(masks)[u32(plane * inputs + place) / 8] = chosen >> 8 * plane;
   }
 };

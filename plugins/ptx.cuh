@@ -28,11 +28,11 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// Returns 0xffff in each half where the two are equal, and 0 in the others.
-DEVICE u32 equal_halves(u32 a, u32 b) {
-  u32 mask;
-  asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
-  return mask;
+// Takes from `ones` the bits that are set in `mask`, and the others from `zeros`, in one instruction.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
+  return result;
 }
 
 // Computes (value & mask) | bits in one instruction.
@@ -80,6 +80,13 @@ DEVICE void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
       : "r"(a0), "r"(a1), "r"(b));
 }
 
+// This multiplies unsigned bytes in A by signed ones in B, for 32 values of k. a2, a3 and b1 hold k = 16 + 4t onwards.
+DEVICE void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
 // Returns the address of row `index` of a table in global memory, by one instruction. Left to itself, the compiler
 // rebuilds each address from the kernel's arguments, by four or more.
 template <typename T>
@@ -88,6 +95,14 @@ DEVICE const T* row_at(const T* table, u32 index, u32 row_bytes) {
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(index), "r"(row_bytes), "l"(table));
   __builtin_assume(__isGlobal(row));
   return row;
+}
+
+// Hides how an address in global memory was made, so that the compiler keeps it and does not make it again in a loop.
+template <typename T>
+DEVICE const T* opaque(const T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }

@@ -9,9 +9,19 @@ typedef signed char Scale;
 typedef u32 FourScales;
 
 DEVICE uint2 as_halves(FourScales four) { return bytes_to_halves(four ^ 0x80808080); }
+
+// Returns one of some packed scales, times a power of two. A byte in the low bits of the float 2^23 adds itself to it.
+DEVICE float scale_times(const u32* words, int index, float power) {
+  const float biased = __uint_as_float(__byte_perm(words[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4));
+  return fmaf(biased, power, -((1 << 23) + 128) * power);
+}
 #else
 typedef u16 Scale;
 typedef uint2 FourScales;
 
 DEVICE uint2 as_halves(FourScales four) { return four; }
+
+DEVICE float scale_times(const u32* words, int index, float power) {
+  return (index % 2 ? high_half(words[index / 2]) : low_half(words[index / 2])) * power;
+}
 #endif

@@ -1,45 +1,57 @@
-// This prepares rows for few_rows.cu and matmul.cu. One block normalises, centres and gates a row, and scales it into
-// FP16's range. A dropped input becomes zero: between them, several rows need nearly every weight anyway.
-#include "common.cuh"
+// This prepares rows for matmul.cu. One block normalises, orders, centres and gates a row, and scales it into FP16's
+// range. Between them, many rows need nearly every row of codes, so the gate saves no load here. Defines: GRADED.
+#include "gate.cuh"
 
-// A pointer is null where the operator has no such input. `x_rows` picks the rows of x. Without `saliency`, nothing is
-// gated or counted.
-extern "C" __global__ void stage_rows(const float* x, const int* x_rows, const float* norm, float epsilon,
-                                      const float* mean, const float* saliency, const float* threshold,
-                                      const float* reads, float* reads_out, u16* halves, float* row_scales, int inputs,
+DEVICE float largest_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+// A pointer is null where the operator has no such input. A plain matrix gets zero for a dropped input. A graded one
+// gets every input, and a gated row then has `masks`: a bit for each row of codes that it reads.
+extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __restrict__ order,
+                                      const float* __restrict__ norm, float epsilon, const float* __restrict__ mean,
+                                      const float* __restrict__ saliency, const float* __restrict__ threshold,
+                                      const float* reads, float* reads_out, u16* __restrict__ halves,
+                                      float* __restrict__ row_scales, u32* __restrict__ masks, int inputs, int fine,
                                       int outputs) {
   const size_t row = blockIdx.x;
-  x += (x_rows ? x_rows[row] : row) * inputs;
-  const float limit = saliency ? threshold[row] : 0.f, rms_scale = norm ? inverse_rms(x, inputs, epsilon) : 1.f;
-  auto four_inputs = [=](int i, int& dropped) {
-    float4 v = load<float4>(x + i);
-    const float4 m = load<float4>(mean + i);
-    if (norm) {
-      const float4 w = load<float4>(norm + i);
-      v = {v.x * rms_scale * w.x, v.y * rms_scale * w.y, v.z * rms_scale * w.z, v.w * rms_scale * w.w};
-    }
-    v = {v.x - m.x, v.y - m.y, v.z - m.z, v.w - m.w};
-    if (limit <= 0) return v;
-    auto gated = [&](float value, float weight) { return fabsf(value) * weight < limit ? (++dropped, 0.f) : value; };
-    const float4 s = load<float4>(saliency + i);
-    return float4{gated(v.x, s.x), gated(v.y, s.y), gated(v.z, s.z), gated(v.w, s.w)};
-  };
+  const float limit = threshold[row];
+  x += row * inputs;
+  halves += row * inputs;
+  float squares = 0, largest = 0, largest_mean = 0;
+  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
+    const float4 v = load<float4>(x + i), w = norm ? load<float4>(norm + i) : float4{1, 1, 1, 1};
+    squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    largest = fmaxf(largest, largest_of({v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w}));
+    largest_mean = fmaxf(largest_mean, largest_of(load<float4>(mean + i)));
+  }
+  const float rms_scale = norm ? rsqrtf(block_sum(squares) / inputs + epsilon) : 1.f;
+  const float factor = half_range_factor(block_max(largest * rms_scale + largest_mean));
 
-  float largest = 0;
-  int dropped = 0, counted_already = 0;
-  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
-    const float4 v = four_inputs(i, dropped);
-    largest = fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
+  const Gate gate = {order, norm, mean, limit > 0 ? saliency : nullptr, inputs, fine};
+  int count = 0;
+#pragma unroll 2
+  for (int done = 0; done < inputs; done += 4 * blockDim.x) {
+    const int place = done + 4 * threadIdx.x;
+    const GateOperands own = gate.operands(min(place, inputs - 4));
+    Four<float> values = own.centred(own.gather(x), rms_scale);
+    if (limit > 0) {
+      u32 chosen = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int plane = 0; plane < PLANES; ++plane)
+          chosen += own.reads(plane, i, values.at[i], limit) << (8 * plane + i);
+        if (!GRADED && !(chosen >> i & 1)) values.at[i] = 0;
+      }
+      if (GRADED) gate.store_masks(masks + row * gate.plane_groups(), place, chosen);
+      if (place < inputs) count += __popc(chosen);
+    }
+    const float(&v)[4] = values.at;
+    const uint2 packed = {pack_halves(v[0] * factor, v[1] * factor), pack_halves(v[2] * factor, v[3] * factor)};
+    if (place < inputs) store(halves + place, packed);
   }
-  const float factor = half_range_factor(block_max(largest));
-  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
-    const float4 v = four_inputs(i, counted_already);
-    store(halves + row * inputs + i,
-          uint2{pack_halves(v.x * factor, v.y * factor), pack_halves(v.z * factor, v.w * factor)});
-  }
-  const float kept = inputs - (limit <= 0 ? 0.f : block_sum(dropped));
+  count = limit > 0 ? block_sum(count) : gate.plane_groups() * GROUP;
   if (threadIdx.x == 0) {
     row_scales[row] = 1.f / factor;
-    if (saliency) reads_out[row] = (reads ? reads[row] : 0.f) + kept * outputs;
+    reads_out[row] = reads[row] + 16.f * pieces_in_row(outputs) * count;
   }
 }

@@ -71,6 +71,11 @@ def gpu(request):
     return _gpu(request, request.param)
 
 
+@pytest.fixture
+def emulated_gpu(request):
+    return _gpu(request, "emulated")
+
+
 def _gpu(request, kind):
     if kind == "real_gpu":
         return request.getfixturevalue("real_gpu")()

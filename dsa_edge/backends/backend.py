@@ -44,8 +44,8 @@ class Backend(ABC):
         self.architecture = architecture = graph.architecture
         self.context = context
         self.slots = slots
-        self._layer_weights = architecture.layer_weights
-        self._head_weights = architecture.hidden * architecture.head.outputs
+        self._code_bytes = architecture.code_bytes
+        self._head_bytes = architecture.head.code_bytes
         self._ledgers = [Ledger(graph.decoder.states.values(), context) for _ in range(slots)]
         self._ring_margin = self._ledgers[0].rings.margin  # a run writes all its keys first, so it is no longer
         self._draftable = range(0)  # the rows of the latest run that the draft layer can be given
@@ -203,7 +203,10 @@ class Backend(ABC):
                 self._copy_recurrent(slot, place, 0)
 
     def _runs(self, batch: Sequence[Span]) -> Iterator[list[Span]]:
-        """Cuts a step into runs of the graph. A profile replaces weights, so the rows of a run always share theirs."""
+        """Cuts a step into runs of the graph. A profile replaces weights, so the rows of a run always share theirs.
+
+        Rows that share a choice have a run to themselves.
+        """
         most = min(self._run_rows, self._ring_margin)
         run = list[Span]()
         room = most
@@ -223,6 +226,8 @@ class Backend(ABC):
         yield run
 
     def _go_together(self, first: Span, other: Span) -> bool:
+        if first.sparsity.chances or other.sparsity.chances:
+            return False
         return other.sparsity.profile is first.sparsity.profile and (self._mixes_slots or other.slot == first.slot)
 
     def _check_resumable(self, slot: int, position: int) -> None:
@@ -275,6 +280,8 @@ class Backend(ABC):
             return f"the budget {sparsity.attention_budget}, which is not from {TILE} to {MAX_BUDGET:,}"
         if sparsity.cutoffs and len(sparsity.cutoffs) != architecture.layers:
             return f"{len(sparsity.cutoffs)} cutoffs, and the model has {architecture.layers} layers"
+        if sparsity.chances and not (len(sparsity.chances) == len(tokens) <= FEW_ROWS and min(sparsity.chances) > 0):
+            return f"chances, and rows that share a choice are at most {FEW_ROWS}, each with a chance above 0"
         if not (images or rope_shift):
             return None
         for at in span.positions:

@@ -46,7 +46,7 @@ class CudaBackend(Backend):
         self._run_rows = plan.rows
         self.prefill_rows = min(plan.rows, self._ring_margin, PREFILL_ROWS if gpu.sms > _FEW_SMS else PREFILL_ROWS // 2)
         self._base = self._allocate()
-        self.step_costs = BOUND_BY_MEMORY if gpu.memory_bound else ON_A_GPU
+        self.step_costs = BOUND_BY_MEMORY if gpu.saturating_sms else ON_A_GPU
         self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))
         for name, offset, piece in graph.for_context(context).pieces(evict=gpu.integrated):
             gpu.upload(self._address(name) + offset, piece)
@@ -57,7 +57,7 @@ class CudaBackend(Backend):
         self._logits = self._pinned_floats(MAX_LOGIT_ROWS, architecture.vocabulary)
         self._no_logits = self._logits[:0]
         self._head_reads = self._pinned_floats(MAX_LOGIT_ROWS)
-        self._head_reads[:] = self._head_weights  # all of them, unless the head is gated
+        self._head_reads[:] = self._head_bytes  # all of them, unless the head is gated
         self._reads = self._pinned_floats(plan.rows)
         self._sampled = gpu.pinned(FEW_ROWS * RESULT.size)
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
@@ -102,7 +102,7 @@ class CudaBackend(Backend):
         return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1, 0))
 
     def step_breakdown(self) -> dict[str, float]:
-        """Returns that time by kernel, and for the INT4 products by projection."""
+        """Returns that time by kernel, and for the gated products by projection."""
         launches = [*self._launches(1, 1, True), self._sample_launch(1)]
         labels = {name: projection.name for name, projection in self.architecture.projections.items()}
         matrices = {self._address(f"{name}.codes"): label for name, label in (labels | {"head": "head"}).items()}
@@ -148,7 +148,7 @@ class CudaBackend(Backend):
             self._drafter.write(draft_inputs([0] * count, range(count), draft.entry, run[0].slot, 0))
         self._replay(self._queue_sampled, count, draft.length if draft else 0)
         self._wait()
-        tokens, rates = read_results(self._sampled, count, self._layer_weights)
+        tokens, rates = read_results(self._sampled, count, self._code_bytes)
         drafted = self._drafter.read(draft.length) if draft else None
         return StepResult(self._no_logits, self._hidden[:count], rates, (), tokens, drafted)
 
@@ -167,7 +167,7 @@ class CudaBackend(Backend):
         if hidden:
             self._gpu.download(states, self._address(HIDDEN))
         self._wait()
-        rates = [reads / self._layer_weights for reads in self._reads[:count].tolist()]
+        rates = [reads / self._code_bytes for reads in self._reads[:count].tolist()]
         logits, head_rates = self._read_head(min(len(wanted), head_rows))
         if len(wanted) > head_rows:
             further = list(self._run_head(wanted[head_rows:], thresholds[head_rows:]))
@@ -193,7 +193,7 @@ class CudaBackend(Backend):
         self._gpu.synchronize()
 
     def _read_head(self, rows: int) -> tuple[Array, list[float]]:
-        return self._logits[:rows].copy(), [reads / self._head_weights for reads in self._head_reads[:rows].tolist()]
+        return self._logits[:rows].copy(), [reads / self._head_bytes for reads in self._head_reads[:rows].tolist()]
 
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
         """Runs all the step's rows, as a sampled step must, so that both give the same bits."""
@@ -308,7 +308,7 @@ class StarvedBackend(CudaBackend):
     def _allocate(self) -> int:
         if self._gpu.integrated:
             raise DsaEdgeError(f"{self._gpu.name} has no memory of its own to be starved of. Drop --starved.")
-        self._gpu.memory_bound = True  # so that it launches its kernels as a board does
+        self._gpu.saturating_sms = 2  # so many have the instructions for a byte that an Orin has
         base = super()._allocate()
         offset, size = self._plan.move_to(self._plan.large, lambda size: self._gpu.pinned(size).ctypes.data - base)
         self._on_host = base + offset, size

@@ -88,7 +88,7 @@ class DriverGpu:
         self.sms = _attribute(device, "MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.arch = "sm_{}{}".format(*(_attribute(device, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")))
-        self.integrated = self.memory_bound = bool(_attribute(device, "INTEGRATED"))
+        self.integrated = bool(_attribute(device, "INTEGRATED"))
         self._functions: dict[Kernel, Any] = {}
         with ExitStack() as self._owned:
             # Runs last. A destroyed context left current would break the thread's next use of CUDA.
@@ -110,6 +110,7 @@ class DriverGpu:
                 )
                 self._owned.callback(driver.cuEventDestroy, self._sleep_on)
             self._owned = self._owned.pop_all()
+        self.saturating_sms = self.sms if self.integrated else None
 
     @property
     def stream(self) -> int:

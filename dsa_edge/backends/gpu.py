@@ -12,7 +12,7 @@ class Gpu(Launcher, Protocol):
     name: str
     arch: str  # such as sm_87
     integrated: bool  # it shares the system's memory, as on a Jetson
-    memory_bound: bool
+    saturating_sms: int | None
 
     @property
     def stream(self) -> int: ...

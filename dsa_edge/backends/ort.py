@@ -13,6 +13,7 @@ from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, total_bytes
+from dsa_edge.description.weights import GROUP
 from dsa_edge.ops.builder import HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, Subgraph
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.operators import draft as draft_io
@@ -66,12 +67,18 @@ def _allocate(specs: TensorSpecs, spans: dict[str, int]) -> dict[str, _Store]:
 
 
 def footprint(graph: Graph, context: int, slots: int = 1) -> Footprint:
-    """Estimates the memory, since ONNX Runtime allocates for itself. It holds the INT4 weights in two layouts."""
+    """Estimates the memory, since ONNX Runtime allocates for itself. It holds the codes in two layouts.
+
+    Each plane of a graded matrix takes as much there as a whole INT4 matrix does.
+    """
     architecture = graph.architecture
     weights = 0
     for spec in architecture.tensors().values():
         widened = 8 if spec.dtype == "int32" else 4
         weights += spec.nbytes * {"codes": 2, "levels": 2, "scales": widened}.get(spec.role, 1)
+    for projection in architecture.projections.values():
+        further_groups = (sum(projection.plane_sizes) - projection.inputs) // GROUP
+        weights += 2 * projection.code_bytes + 8 * further_groups * projection.outputs if further_groups else 0
     rows = min(_ROWS, context)
     heads = max((block.heads for block in architecture.blocks_of(Attention)), default=0)
     workspace = 4 * 4 * heads * rows * context  # four FP32 tensors of scores are alive at once
@@ -181,7 +188,7 @@ class OrtBackend(Backend):
         self.coverage[position : position + len(states)] = outputs.get(COVERAGE, 1)
         wanted, thresholds = wanted_logits(run)
         logits, head_rates = self._run_head(states[wanted], thresholds)
-        rates = [reads / self._layer_weights for reads in outputs[READS][:, 0].tolist()]
+        rates = [reads / self._code_bytes for reads in outputs[READS][:, 0].tolist()]
         return StepResult(logits, states if hidden else states[:0], rates, head_rates)
 
     def _run_prompt(self, span: Span) -> StepResult:
@@ -194,7 +201,7 @@ class OrtBackend(Backend):
 
     def _run_head(self, hidden: Array, thresholds: Sequence[float]) -> tuple[Array, list[float]]:
         logits = np.empty((len(hidden), self.architecture.vocabulary), np.float32)
-        reads = np.full(len(hidden), self._head_weights, np.float64)
+        reads = np.full(len(hidden), self._head_bytes, np.float64)
         for at in range(0, len(hidden), _HEAD_ROWS):
             some = slice(at, at + _HEAD_ROWS)
             inputs = {HIDDEN: hidden[some], "logit_rows": np.arange(len(hidden[some]), dtype=np.int32)}
@@ -204,7 +211,7 @@ class OrtBackend(Backend):
             logits[some] = outputs[LOGITS]
             if self.architecture.gated_head:
                 reads[some] = outputs[HEAD_READS][:, 0]
-        return logits, (reads / self._head_weights).tolist()
+        return logits, (reads / self._head_bytes).tolist()
 
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
         result = DraftResult(len(following), [], [])

@@ -28,7 +28,7 @@ class LaunchRecorder:
     sms: int
     max_shared_bytes: int
     launches: list[Launch] = field(default_factory=list)
-    memory_bound: bool = False
+    saturating_sms: int | None = None
 
     def launch(self, launch: Launch) -> None:
         self.launches.append(launch)
@@ -109,7 +109,7 @@ class MemoryPlan:
         self, gpu: Launcher, base: int, calls: Sequence[Call], rows: int, logit_rows: int = 1, profiled: bool = False
     ) -> list[Launch]:
         """Returns the launches for one run of some calls, in the block at address `base`."""
-        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, memory_bound=gpu.memory_bound)
+        recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, saturating_sms=gpu.saturating_sms)
         self._record(recorder, base, calls, rows, logit_rows, profiled)
         return recorder.launches
 

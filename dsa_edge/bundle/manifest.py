@@ -1,6 +1,6 @@
 """What manifest.json says about a bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,22 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
 from dsa_edge.description.weights import BUCKETS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, Profile, Sparsity, grown_budget
+from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, CheckFit, Profile, Sparsity, grown_budget
 from dsa_edge.records import Record
 
 FORMAT_VERSION = 4
 MODES = ("dense", "conservative", "adaptive", "aggressive")
-DEFAULT_MODE = "adaptive"  # of an untuned bundle
-TUNED_DEFAULT_MODE = "conservative"
+DEFAULT_MODE = "adaptive"
+
+
+def default_mode_of(architecture: Architecture, tuned: bool) -> str:
+    """Chooses a default. Without planes, drafts are verified in dense, so a lower rate would only cost accuracy."""
+    return "conservative" if tuned and not architecture.graded else DEFAULT_MODE
+
+
+def rate_for(bits_per_weight: float, stored_bits: float) -> float:
+    """Returns the activation rate at which a token reads about so many bits of a weight."""
+    return min(round(bits_per_weight / stored_bits, 2), 1.0)
 
 
 def _stored_if_set() -> Any:
@@ -100,6 +109,8 @@ class Rung(Record):
     top1: float
     head_threshold: float = 0.0  # for the scan of a gated head
     head_rate: float = 1.0  # the share of it that was read
+    check_threshold: float = 0.0  # this and the next are for the rows that verify a draft, in a graded model
+    check_rate: float = 1.0
 
 
 class BypassRung(Rung):
@@ -162,8 +173,8 @@ class Provenance(Record):
 
     @property
     def default_mode(self) -> str:
-        """The mode that runs when none is named. With a draft layer, a lower rate costs accuracy and gains no speed."""
-        return TUNED_DEFAULT_MODE if self.tuning and self.format_version >= 3 else DEFAULT_MODE
+        """The mode that runs when none is named."""
+        return default_mode_of(self.architecture, self.tuning is not None and self.format_version >= 3)
 
     @property
     def rungs(self) -> list[Rung]:
@@ -222,7 +233,7 @@ class Manifest(Provenance):
         rate = chosen.rate
         rates = [rung.rate for rung in rungs]
         head = float(np.interp(rate, rates, [rung.head_threshold for rung in rungs]))
-        routed = Sparsity(rate=rate, head_threshold=head).routed_as(chosen)
+        routed = Sparsity(rate=rate, head_threshold=head, check=_check_at(rate, rungs)).routed_as(chosen)
         if profile and rate < 1:
             threshold = np.interp(rate, rates, [profile.thresholds[each] for each in rates])
             return replace(routed, threshold=float(threshold), profile=profile)
@@ -235,9 +246,24 @@ class Manifest(Provenance):
         threshold = np.interp(rate, [rung.rate for rung in rungs], [rung.threshold for rung in rungs])
         return replace(routed, threshold=float(threshold))
 
+    def for_calls(self, usual: Sparsity) -> Sparsity:
+        """Returns the default sparsity of an answer's tool calls. A call may move something, so it is a careful one."""
+        mode = self.modes["conservative" if self.architecture.graded else "dense"]
+        budget = mode.attention_budget and usual.attention_budget and max(mode.attention_budget, usual.attention_budget)
+        share = max(mode.attention_share, usual.attention_share) if budget else 0.0
+        sparsity = self.sparsity(rate=max(mode.rate, usual.rate), profile=usual.profile)
+        return replace(sparsity, attention_budget=budget, attention_share=share)
+
     def ladder_under(self, floor: float = 0, profile: Profile | None = None) -> list[Sparsity]:
         """Returns each rung down to `floor`, for a governor to choose among."""
         return [self.sparsity(rate=rung.rate, profile=profile) for rung in self.ladder if rung.rate >= floor]
+
+
+def _check_at(rate: float, rising: Sequence[Rung]) -> CheckFit | None:
+    rates = [rung.rate for rung in rising]
+    fits = [(rung.check_threshold, rung.threshold, rung.check_rate) for rung in rising]
+    shared, own, check_rate = (float(np.interp(rate, rates, column)) for column in zip(*fits, strict=True))
+    return CheckFit(shared / own, check_rate) if shared else None
 
 
 def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:

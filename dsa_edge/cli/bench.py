@@ -15,7 +15,15 @@ from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import PATH, POSITIVE, as_json, model_options, power_options, sampling_options
-from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_ladder, default_modes, random_graph
+from dsa_edge.evaluate.shapes import (
+    SHAPES,
+    as_exported,
+    default_bits,
+    default_head_rate,
+    default_ladder,
+    default_modes,
+    random_graph,
+)
 from dsa_edge.evaluate.speed import Benchmark, GpuUse, Speed, gpu_use, prompt_length
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
@@ -123,7 +131,8 @@ def _steering(
 ) -> Steering:
     if bundle:
         return Steering.of_bundle(settings, bundle.manifest, sparsity)
-    return Steering(settings, [_fitted(benchmark, rate, steps) for rate in default_ladder()], default_modes(), sparsity)
+    rungs = [_fitted(benchmark, rate, steps) for rate in default_ladder()]
+    return Steering(settings, rungs, default_modes(), sparsity, bits=default_bits())
 
 
 def _fitted(benchmark: Benchmark, rate: float, steps: int) -> Sparsity:
@@ -135,6 +144,7 @@ def _figures(speed: Speed, use: GpuUse | None) -> dict[str, str]:
         "Context": f"{speed.context:,}",
         "Decode tokens/s": f"{speed.tokens_per_s:,.1f}",
         "Activation rate": f"{speed.activation_rate:.3f}",
+        "Bits a weight": f"{speed.bits_per_weight:.2f}",
         "Time to first token": f"{1e3 * speed.first_token_s:,.1f} ms",
         "Prefill tokens/s": f"{speed.prefill_tokens_per_s:,.0f}",
     }

@@ -95,6 +95,7 @@ def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) ->
         ("Same top token", f"{quality.top1:.1%}"),
         ("Perplexity", f"{quality.perplexity:.2f} (the source: {quality.reference_perplexity:.2f})"),
         ("Activation rate", f"{quality.activation_rate:.3f}"),
+        ("Bits a weight", f"{quality.bits_per_weight:.2f}"),
         ("Head rate", f"{quality.head_rate:.3f}"),
     ]
     if found := quality.recall:
@@ -119,7 +120,9 @@ def _tasks(
     of_images: dict[str, Any],
 ) -> None:
     tasks = read_tasks(path, prompts, **of_images)
-    with start(bundle, prompts, Sparsity(), backend, reserve, speculate="off") as model:  # verified rows are dense
+    with start(
+        bundle, prompts, Sparsity(), backend, reserve, speculate="off"
+    ) as model:  # verified rows have a rate of their own
         scores = {
             name: score_tasks(model, tasks, mode, name, ConsoleProgress(), **of_images) for name, mode in modes.items()
         }

@@ -40,6 +40,7 @@ _options = together(
     ),
     _images,
     click.option("--keep", type=float, metavar="SHARE", help="The share of FFN neurons that pruning keeps."),
+    click.option("--bits", type=float, help="The mean bits to store for a weight, from 4 to 6.  [default: 5]"),
     _max_kl,
     as_json,
 )
@@ -78,7 +79,7 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
         for option, key in (("--text", "calibration"), ("--images", "images"), ("--max-kl", "max_kl")):
             if options.get(key) is not None:
                 words += [option, options[key]]
-        note(f"For faster modes, tune it, on a GPU if you can:\n  {shlex.join(map(str, words))}")
+        note(f"For drafts and closer modes, tune it, on a GPU if you can:\n  {shlex.join(map(str, words))}")
 
 
 @click.command()
@@ -91,7 +92,7 @@ def export(output: Path, as_json: bool, **options: Any) -> None:
 @_max_kl
 @as_json
 def tune(output: Path, as_json: bool, **options: Any) -> None:
-    """Train BUNDLE against its source with the gate on, so that each mode can read fewer weights."""
+    """Train BUNDLE against its source with the gate on, so that each mode comes closer to it, and add a draft layer."""
     require("export", "tune", *_NEEDED)
     from dsa_edge.export import pipeline
 

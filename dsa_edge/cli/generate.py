@@ -165,6 +165,7 @@ def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **op
                 "tokens_per_s": usage.tokens_per_s,
                 "rate": usage.rate or model.sparsity.rate,
                 "activation_rate": usage.activation_rate,
+                "bits_per_weight": usage.bits_per_weight,
                 "tokens_per_step": usage.tokens_per_step,
                 "bytes_per_token": usage.bytes_per_token,
                 "backend": model.backend.name,
@@ -266,7 +267,7 @@ def _show(stream: Stream) -> None:
             click.echo()
     for function in (call["function"] for call in stream.answer.tool_calls):
         click.echo(json.dumps(function | {"arguments": json.loads(function["arguments"])}, ensure_ascii=False))
-    speed = f", {usage.tokens_per_s:.1f} tokens/s, activation rate {usage.activation_rate:.3f}" if usage.rates else ""
+    speed = f", {usage.tokens_per_s:.1f} tokens/s, {usage.bits_per_weight:.2f} bits a weight" if usage.rates else ""
     speed += f", {usage.tokens_per_step:.2f} tokens a step" if len(usage.rates) > usage.steps else ""
     speed += f", {usage.joules_per_token:.2f} J a token" if usage.joules_per_token is not None else ""
     note(f"[{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {len(usage.tokens)} out{speed}]")

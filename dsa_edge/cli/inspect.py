@@ -84,6 +84,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
     kinds = Counter(block.kind for block in architecture.blocks)
     heads = {f"{b.heads} heads of {b.head_size}, {b.kv_heads} KV heads" for b in architecture.blocks_of(Attention)}
     scale_types = {block.format.scale_type for block in architecture.blocks}
+    codes = f"{architecture.bits:.2f} bits a weight in planes" if architecture.graded else "INT4 without planes"
     cache = f", {architecture.cache_type} cache" if heads else ""
     routing = f"{router.parameters:,} parameters, KL {router.distilled_kl:.3f} from the true attention"
     print_table(
@@ -99,7 +100,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Layers", f"{architecture.layers}, hidden size {architecture.hidden:,}, {neurons} FFN neurons"),
             ("Blocks", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
             ("Attention", "; ".join(sorted(heads)) or None),
-            ("Types", f"{' and '.join(sorted(scale_types))} scales{cache}"),
+            ("Types", f"{codes}, {' and '.join(sorted(scale_types))} scales{cache}"),
             (
                 "Head",
                 f"{'gated' if architecture.gated_head else 'not gated'}, {architecture.head.buckets:,} tokens rescored",
@@ -116,8 +117,11 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
         ]
     )
     click.echo()
-    modes = [(name, f"{m.rate:.2f}", budget_words(m)) for name, m in manifest.modes.items()]
-    print_table(modes, ("Mode", "Rate", "Attention budget"))
+    modes = [
+        (name, f"{mode.rate:.2f}", f"{mode.rate * architecture.bits:.2f}", budget_words(mode))
+        for name, mode in manifest.modes.items()
+    ]
+    print_table(modes, ("Mode", "Rate", "Bits a weight", "Attention budget"))
     click.echo()
     print_ladder(manifest)
 
@@ -145,11 +149,19 @@ def print_ladder(model: Provenance) -> None:
         compared = [(c.text, f"{c.rate:.2f}", f"{c.before:.3f}", f"{c.after:.3f}") for c in model.tuning.comparisons]
         print_table(compared, ("Held-out text", "Rate", "KL before tuning", "KL after"))
         click.echo()
+    bits = model.architecture.bits
     rows = [
-        (f"{r.rate:.2f}", f"{r.counted_rate:.3f}", f"{r.head_rate:.3f}", f"{r.kl:.3f}", f"{r.top1:.1%}")
-        for r in model.ladder
+        (
+            f"{rung.rate:.2f}",
+            f"{rung.counted_rate:.3f}",
+            f"{rung.counted_rate * bits:.2f}",
+            f"{rung.head_rate:.3f}",
+            f"{rung.kl:.3f}",
+            f"{rung.top1:.1%}",
+        )
+        for rung in model.ladder
     ]
-    print_table(rows, ("Rung", "Counted rate", "Head rate", "KL from the source", "Same top token"))
+    print_table(rows, ("Rung", "Counted rate", "Bits a weight", "Head rate", "KL from the source", "Same top token"))
     if model.bypass:
         bypassed = [
             (f"{r.rate:.2f}", f"{r.share:.1%}", f"{r.kl:.3f}", f"{r.plain_kl:.3f}", "yes" if r.used else "no")

@@ -60,7 +60,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="dsa-edge")
 def cli() -> None:
-    """Turn a Hugging Face checkpoint into a sparse INT4 bundle, and run it."""
+    """Turn a Hugging Face checkpoint into a sparse, quantized bundle, and run it."""
 
 
 def main() -> None:

@@ -51,6 +51,7 @@ outline_options = together(
     cache_option,
     click.option("--recipe", metavar="NAME|FILE", help=f"As for `export`.  [default: {DEFAULT_RECIPE}]"),
     click.option("--keep", type=float, metavar="SHARE", help="As for `export`."),
+    click.option("--bits", type=float, help="As for `export`."),
     click.option("--tune", is_flag=True, help="As for `export`: with the rates of a tuned bundle."),
 )
 
@@ -73,14 +74,17 @@ def conversations_that_fit(fit: Fit) -> str:
     return f"{count}; `serve` would keep {fit.conversations}, and need {megabytes(fit.served.total)} in all"
 
 
-def open_outline(model: str, cache: str | None, recipe: str | None, keep: float | None, tune: bool) -> ModelOutline:
+def open_outline(
+    model: str, cache: str | None, recipe: str | None, keep: float | None, bits: float | None, tune: bool
+) -> ModelOutline:
     folder = Path(model).expanduser()
     if (folder / CONFIG_FILE).exists() or not any((folder / name).exists() for name in (BUNDLE.index, WEIGHTS_FILE)):
-        settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
+        settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
         outline = preview(source_architecture(model, ConsoleProgress()), settings, tune, cache)
-    elif recipe is not None or keep is not None or tune:
+    elif recipe is not None or keep is not None or bits is not None or tune:
         raise DsaEdgeError(
-            f"{model} is a bundle, whose export is done. Drop --recipe, --keep and --tune, or give its source model."
+            f"{model} is a bundle, whose export is done. Drop --recipe, --keep, --bits and --tune, "
+            "or give its source model."
         )
     else:
         outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest)
@@ -200,11 +204,13 @@ def _print_speeds(speeds: Forecast, setup: BoardSetup, prompt: int) -> None:
     click.echo(f"\n{where} ({clocks}), after a prompt of {prompt:,} tokens:")
     rows = []
     for name, mode in speeds.modes.items():
-        row = [name, f"{mode.rate:.2f}", f"{mode.mb_per_token:,.0f}", f"{mode.tokens_per_s:,.1f}"]
-        row += [f"{speeds.first_token_s:,.3f} s", f"{mode.gpu_mhz:.0f}"]
+        row = [name, f"{mode.rate:.2f}", f"{mode.bits_per_weight:.2f}", f"{mode.mb_per_token:,.0f}"]
+        row += [f"{mode.tokens_per_s:,.1f}", f"{speeds.first_token_s:,.3f} s", f"{mode.gpu_mhz:.0f}"]
         row += [f"{mode.watts:.1f}", f"{mode.joules_per_token:.3f}"] if mode.watts else ["?", "?"]
         rows.append(row)
-    print_table(rows, ("Mode", "Rate", "MB a token", "Tokens/s", "First token", "GPU MHz", "Watts", "J a token"))
+    print_table(
+        rows, ("Mode", "Rate", "Bits", "MB a token", "Tokens/s", "First token", "GPU MHz", "Watts", "J a token")
+    )
     if not setup.board.draw:
         click.echo("This board's power was never measured, so there are no watts or joules.")
 

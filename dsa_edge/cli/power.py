@@ -17,7 +17,6 @@ from dsa_edge.cli.plan import lengths, open_outline, outline_options
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.planning import alternatives, fit_on
 from dsa_edge.evaluate.policies import CONTEXT, check_policies
-from dsa_edge.evaluate.shapes import default_ladder, default_modes
 from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import Cap, load_policy, policy_names
 from dsa_edge.power.hardware.boards import Board, find_board
@@ -29,7 +28,7 @@ from dsa_edge.power.logs.recorder import DEFAULT_INTERVAL_S, DEFAULT_MAX_BYTES, 
 from dsa_edge.power.logs.series import LONGEST_STEP_S, CapSummary
 from dsa_edge.power.model import DENSE_GB, BoardModel
 from dsa_edge.power.plots import check_plot, plot_series, plot_traces
-from dsa_edge.power.simulation import CAVEAT, WORKLOADS, compare, default_policy, modelled_boards, set_up
+from dsa_edge.power.simulation import CAVEAT, INT4_RATES, WORKLOADS, compare, default_policy, modelled_boards, set_up
 
 _plot = click.option(
     "--plot", type=PATH, callback=lambda _, __, path: path and check_plot(path), help="Draw it into this file."
@@ -150,7 +149,7 @@ def simulate(
         traces = {found.name: trace for found, trace in results}
         plot_traces(traces, chosen.watts if isinstance(chosen, Cap) else None, f"{title}\n{CAVEAT}", plot)
     if as_json:
-        runs = [asdict(found) for found, _ in results]
+        runs = [asdict(found) | {"bits_per_weight": found.activation_rate * rates.bits} for found, _ in results]
         setting = {"board": board.name, "nvpmodel": power_mode and power_mode.name, "workload": workload, "mode": mode}
         hardware = {"model": model, "memory_mhz": world.model.memory_mhz, "sms": world.model.sms}
         print_json({"simulated": True, "caveat": CAVEAT, **setting, **hardware, "runs": runs})
@@ -161,7 +160,8 @@ def simulate(
         [name, *("" if value is None else format(value, form) for value, form in zip(values, forms, strict=True))]
         for name, *values in (asdict(found).values() for found, _ in results)
     ]
-    print_table(rows, ("", "Tokens/s", "Mean W", "Worst W", "J a token", "MHz", "Rate", "Changes/s", "Peak C"))
+    rows = [[*row, f"{found.activation_rate * rates.bits:.2f}"] for row, (found, _) in zip(rows, results, strict=True)]
+    print_table(rows, ("", "Tokens/s", "Mean W", "Worst W", "J a token", "MHz", "Rate", "Changes/s", "Peak C", "Bits"))
 
 
 def _rates(
@@ -170,10 +170,11 @@ def _rates(
     """Return the mode that runs, and what the governor would be told of the model."""
     if model is None:
         if context is not None or prompt_tokens or any(export.values()):
-            raise click.UsageError("--context, --prompt-tokens, --cache, --recipe, --keep and --tune need --model.")
-        modes = {name: settings.rate for name, settings in default_modes().items()}
+            raise click.UsageError(
+                "--context, --prompt-tokens, --cache, --recipe, --keep, --bits and --tune need --model."
+            )
         mode = mode or DEFAULT_MODE
-        return mode, Rates(default_ladder(), modes, modes[mode])
+        return mode, replace(INT4_RATES, asked=INT4_RATES.modes[mode])
     outline = open_outline(model, **export)
     context, prompt = lengths(outline, context, prompt_tokens)
     fit = fit_on(board, outline.architecture, context, DEFAULT_RESERVE)

@@ -1,5 +1,6 @@
 """A model as a manifest stores it: a list of blocks between an embedding and a head."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
@@ -12,7 +13,16 @@ from dsa_edge.description.cache import MARGIN, CacheType
 from dsa_edge.description.state import StateLayout
 from dsa_edge.description.tensors import TensorSpecs, floats, ints, prefixed, total_bytes
 from dsa_edge.description.vision import Vision
-from dsa_edge.description.weights import BUCKETS, GROUP, Head, Projection, WeightFormat, table_tensors
+from dsa_edge.description.weights import (
+    BUCKETS,
+    GROUP,
+    MAX_BITS,
+    MIN_BITS,
+    Head,
+    Projection,
+    WeightFormat,
+    table_tensors,
+)
 from dsa_edge.discovery import import_submodules
 from dsa_edge.records import Record
 
@@ -77,6 +87,8 @@ class Architecture(Record):
             raise ValueError("the blocks must be in the order of their layers, with none left out")
         if any(block.hidden != self.hidden for block in self.blocks):
             raise ValueError(f"every block must have the hidden size {self.hidden}")
+        if self.head_format.graded:
+            raise ValueError("the head cannot have a graded format")
         return self
 
     @property
@@ -133,8 +145,45 @@ class Architecture(Record):
 
     @property
     def layer_weights(self) -> int:
-        """The weights in all blocks: what an activation rate of 1 reads."""
+        """The weights in all blocks."""
         return sum(projection.inputs * projection.outputs for projection in self.projections.values())
+
+    @property
+    def code_bytes(self) -> int:
+        """The size of those weights' codes: what an activation rate of 1 reads."""
+        return sum(projection.code_bytes for projection in self.projections.values())
+
+    @property
+    def bits(self) -> float:
+        """The mean bits of codes that are stored for one of those weights. A token reads its rate's share of them."""
+        return 8 * self.code_bytes / self.layer_weights
+
+    @property
+    def graded(self) -> bool:
+        return any(block.format.graded for block in self.blocks)
+
+    def with_fine(self, fine: Mapping[str, int]) -> "Architecture":
+        """Returns a copy in which each projection, named as in `projections`, has so many inputs with a third plane."""
+        counts = (tuple(fine[f"{block.prefix}.{one.name}"] for one in block.projections) for block in self.blocks)
+        pairs = zip(self.blocks, counts, strict=True)
+        return self.with_options(
+            blocks=tuple(b.model_copy(update={"fine": own if any(own) else ()}) for b, own in pairs)
+        )
+
+    def with_bits(self, bits: float) -> "Architecture":
+        """Returns a graded copy that stores about so many bits, with the same share of fine inputs in each projection.
+
+        Export gives the third planes to other inputs, but to as many weights.
+        """
+        graded = self.with_options(format=self.blocks[0].format.model_copy(update={"graded": True}), fine=())
+        share = (bits - MIN_BITS) / (MAX_BITS - MIN_BITS)
+        owed = 0.0  # weights
+        fine = {}
+        for name, projection in graded.projections.items():
+            owed += share * projection.inputs * projection.outputs
+            fine[name] = min(GROUP * max(round(owed / (GROUP * projection.outputs)), 0), projection.inputs)
+            owed -= fine[name] * projection.outputs
+        return graded.with_fine(fine)
 
     @property
     def embedding_parts(self) -> int:
@@ -226,8 +275,7 @@ class Architecture(Record):
         specs = self.decoder_tensors()
         whole = total_bytes(specs) - total_bytes(specs, "table", "table_scales")
         looked_up = total_bytes(table_tensors(1 + self.head.buckets, self.hidden))
-        skipped = (1 - rate) * total_bytes(self.block_tensors(), "codes")
-        skipped += (1 - head_rate) * total_bytes(self.head.tensors(), "codes")
+        skipped = (1 - rate) * self.code_bytes + (1 - head_rate) * self.head.code_bytes
         return whole + looked_up - skipped
 
     def state_bytes_read(self, position: int, budget: int | None) -> int:

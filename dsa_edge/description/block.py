@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from dsa_edge.description.state import StateLayout
 from dsa_edge.description.tensors import TensorSpecs, prefixed
-from dsa_edge.description.weights import Projection, WeightFormat
+from dsa_edge.description.weights import GROUP, Projection, WeightFormat
 from dsa_edge.records import Record
 
 
@@ -47,16 +48,31 @@ class Block(Record, ABC):
     hidden: PositiveInt
     format: WeightFormat = WeightFormat()
     post_norm: bool = False  # its result passes through RMSNorm before it joins the stream
+    fine: tuple[NonNegativeInt, ...] = ()  # for each projection, the inputs that have a third plane. Empty is none
+
+    @model_validator(mode="after")
+    def _check_fine(self) -> "Block":
+        if self.fine and not (self.format.graded and len(self.fine) == len(self.matrices())):
+            raise ValueError("fine needs a graded format, and one count for each projection")
+        if any(one.fine % GROUP or one.fine > one.inputs for one in self.projections):
+            raise ValueError(f"fine must count whole groups of {GROUP} of a projection's inputs")
+        return self
 
     @property
     def prefix(self) -> str:
         """The start of its tensors' names. The blocks of a layer share it."""
         return f"layers.{self.layer}"
 
-    @property
     @abstractmethod
+    def matrices(self) -> tuple[Projection, ...]:
+        """Returns its gated matrices, in the order in which they run, and without their third planes."""
+
+    @property
     def projections(self) -> tuple[Projection, ...]:
-        """Its gated INT4 matrices, in the order in which they run."""
+        """Its matrices as they are stored."""
+        if not self.fine:
+            return self.matrices()
+        return tuple(replace(matrix, fine=fine) for matrix, fine in zip(self.matrices(), self.fine, strict=True))
 
     @property
     def state(self) -> StateLayout | None:

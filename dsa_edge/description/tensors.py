@@ -11,7 +11,7 @@ Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = dict[str, Array]
 Value = TypeVar("Value")
 
-# INT4 codes and their scales, an INT8 table and its scales, an INT8 matrix, RMSNorm's weights, or the router's.
+# Codes and their scales, an INT8 table and its scales, an INT8 matrix, RMSNorm's weights, or the router's.
 Role: TypeAlias = Literal["codes", "scales", "table", "table_scales", "levels", "norm", "router", "other"]
 
 

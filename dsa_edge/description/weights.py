@@ -3,16 +3,21 @@
 docs/bundle-format.md lists every tensor.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, floats, ints, prefixed, round_up
 from dsa_edge.records import Record
 
-GROUP = 32  # inputs that share one INT4 scale
-ZERO_POINT = 8  # a weight is (code - ZERO_POINT) * scale
+GROUP = 32  # inputs that share one scale
+ZERO_POINT = 8  # a weight is (code - ZERO_POINT) * scale, for a code of 4 bits
+MIN_BITS = 4  # this and the next bound the mean bits that a graded model stores for a weight
+MAX_BITS = 6
+PIECE = 64  # outputs in 16 bytes of a plane, which is what a thread copies. A row is padded to whole pieces
+_RUN_BYTES = 64  # the first two planes take turns in runs of this size, so that a cache line holds one of each
 INT8_LIMIT = 127
 BUCKETS = 1024  # tokens that the head rescores, unless the architecture says otherwise
 
@@ -24,17 +29,83 @@ SCALE_TYPES: tuple[ScaleType, ...] = get_args(ScaleType)
 ACTIVATIONS: tuple[ActivationType, ...] = get_args(ActivationType)
 
 
+class Plane(NamedTuple):
+    """What a plane's codes add to a weight, in units of its scale."""
+
+    step: float
+    zero: float
+
+    def levels(self, codes: Array) -> Array:
+        return self.step * (codes - self.zero)
+
+
+# The first two sum to a 4-bit code less ZERO_POINT. Without its later planes, a weight is in the middle of their range.
+GRADED_PLANES = Plane(4.0, 1.625), Plane(1.0, 1.5), Plane(0.25, 1.5)
+
+
 class WeightFormat(Record):
-    """How an [inputs, outputs] matrix is stored. An INT8 scale is a multiple of its output's `scale_units`."""
+    """How an [inputs, outputs] matrix is stored. An INT8 scale is a multiple of its output's `scale_units`.
+
+    The gate reads or skips whole rows of codes. A plain matrix has one row of 4-bit codes for each input. A `graded`
+    one cuts those into two planes of 2 bits, and its first few inputs, the fine ones, have a third plane. The matrix is
+    the sum of its planes, and each input has a row in each of its planes.
+    """
 
     scale_type: ScaleType = "float16"
+    graded: bool = False
 
-    def tensors(self, inputs: int, outputs: int) -> TensorSpecs:
-        codes = ints(inputs, outputs // 8, role="codes")
+    def plane_sizes(self, inputs: int, fine: int) -> tuple[int, ...]:
+        """Returns the rows of each plane. Those belong to the first so many inputs."""
+        if not self.graded:
+            return (inputs,)
+        return (inputs, inputs, fine) if fine else (inputs, inputs)
+
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        """Each plane that a matrix can have, from the high bits down."""
+        return GRADED_PLANES if self.graded else (Plane(1.0, ZERO_POINT),)
+
+    def row_bytes(self, outputs: int) -> int:
+        """Returns the size of one row of one plane."""
+        return round_up(outputs, PIECE) // 4 if self.graded else outputs // 2
+
+    def tensors(self, inputs: int, outputs: int, fine: int = 0) -> TensorSpecs:
+        words = self.row_bytes(outputs) // 4
+        specs = {"codes": ints(inputs, 2 * words if self.graded else words, role="codes")}
+        if fine:
+            specs |= {"fine_codes": ints(fine, words, role="codes"), "order": ints(inputs)}
         groups = inputs // GROUP
         if self.scale_type == "int8":
-            return {"codes": codes, "scales": ints(groups, outputs // 4, role="scales"), "scale_units": floats(outputs)}
-        return {"codes": codes, "scales": TensorSpec("float16", (groups, outputs), "scales")}
+            return specs | {"scales": ints(groups, outputs // 4, role="scales"), "scale_units": floats(outputs)}
+        return specs | {"scales": TensorSpec("float16", (groups, outputs), "scales")}
+
+    def pack_planes(self, planes: Sequence[Array]) -> Tensors:
+        """Packs each plane's uint8 [rows, outputs] codes."""
+        if not self.graded:
+            return {"codes": pack_codes(planes[0])}
+        high, low, *fine = map(_pack_crumbs, planes)
+        starts = range(0, high.shape[1], _RUN_BYTES)
+        runs = [plane[:, start : start + _RUN_BYTES] for start in starts for plane in (high, low)]
+        packed = {"codes": np.concatenate(runs, axis=1).view(np.int32)}
+        if fine:
+            packed["fine_codes"] = fine[0].view(np.int32)
+        return packed
+
+    def packed_planes(self, tensors: Tensors, name: str) -> list[Array]:
+        """Returns each plane of the matrix `name` by itself, as uint8 [rows, row bytes]."""
+        codes = tensors[f"{name}.codes"].view(np.uint8)
+        if not self.graded:
+            return [codes]
+        pairs = np.split(codes, range(2 * _RUN_BYTES, codes.shape[1], 2 * _RUN_BYTES), axis=1)
+        halves = zip(*(np.split(pair, 2, axis=1) for pair in pairs), strict=True)
+        fine = tensors.get(f"{name}.fine_codes")
+        return [np.concatenate(runs, axis=1) for runs in halves] + ([] if fine is None else [fine.view(np.uint8)])
+
+    def unpack_plane(self, packed: Array) -> Array:
+        """Returns the uint8 codes of one of `packed_planes`, with any padding past the last output."""
+        bits = 2 if self.graded else 4
+        fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+        return np.stack(fields, axis=-1).reshape(len(packed), -1)
 
     def attributes(self) -> dict[str, int]:
         """Returns the format as the attributes of a node."""
@@ -55,13 +126,22 @@ class WeightFormat(Record):
         return scales.astype(np.float32)
 
     def matrix(self, tensors: Tensors, name: str) -> Array:
-        """Returns the float32 [inputs, outputs] matrix `name`."""
-        return dequantize(tensors[f"{name}.codes"], self.unpack_scales(tensors, name))
+        """Returns the float32 [inputs, outputs] matrix `name`, with its inputs in their stored order."""
+        scales = self.unpack_scales(tensors, name)
+        outputs = scales.shape[1]
+        levels = np.zeros((GROUP * len(scales), outputs), np.float32)
+        for plane, packed in zip(self.planes, self.packed_planes(tensors, name), strict=False):
+            levels[: len(packed)] += plane.levels(self.unpack_plane(packed)[:, :outputs].astype(np.float32))
+        matrix: Array = levels.reshape(len(scales), GROUP, outputs) * scales[:, None]
+        return matrix.reshape(-1, outputs)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A gated INT4 product, with what comes directly before and after it."""
+    """A gated product, with what comes directly before and after it.
+
+    With `fine` inputs, it takes its inputs in the `order` that puts those first. Only its norm comes before that.
+    """
 
     name: str  # within its layer
     inputs: int
@@ -71,11 +151,24 @@ class Projection:
     activation: ActivationType = "none"
     residual: bool = False  # its output is added to the residual stream
     post_norm: bool = False  # its output passes through RMSNorm before that
+    fine: int = 0  # inputs that have a third plane
+
+    @property
+    def plane_sizes(self) -> tuple[int, ...]:
+        return self.format.plane_sizes(self.inputs, self.fine)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.outputs)
+
+    @property
+    def code_bytes(self) -> int:
+        return sum(self.plane_sizes) * self.row_bytes
 
     def tensors(self) -> TensorSpecs:
         specs = {"norm": floats(self.inputs, role="norm")} if self.norm else {}
-        specs |= self.format.tensors(self.inputs, self.outputs)
-        specs |= {"mean": floats(self.inputs), "saliency": floats(self.inputs), "bias": floats(self.outputs)}
+        specs |= self.format.tensors(self.inputs, self.outputs, self.fine)
+        specs |= {"mean": floats(self.inputs), "saliency": floats(sum(self.plane_sizes)), "bias": floats(self.outputs)}
         if self.post_norm:
             specs["post_norm"] = floats(self.outputs, role="norm")
         return prefixed(self.name, specs)
@@ -97,6 +190,10 @@ class Head:
     def outputs(self) -> int:
         """The columns of the scan, which is padded to whole groups."""
         return round_up(self.vocabulary, GROUP)
+
+    @property
+    def code_bytes(self) -> int:
+        return self.hidden * self.format.row_bytes(self.outputs)
 
     def tensors(self) -> TensorSpecs:
         specs = self.format.tensors(self.hidden, self.outputs)
@@ -132,12 +229,10 @@ def unpack_codes(packed: Array) -> Array:
     return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(packed), -1)
 
 
-def dequantize(packed: Array, scales: Array) -> Array:
-    """Returns the float32 [inputs, outputs] matrix that codes and float scales stand for."""
-    matrix = unpack_codes(packed).astype(np.float32).reshape(len(scales), GROUP, -1)
-    matrix -= ZERO_POINT
-    matrix *= scales.astype(np.float32)[:, None]
-    return matrix.reshape(len(packed), -1)
+def _pack_crumbs(codes: Array) -> Array:
+    """Packs uint8 [rows, outputs] values from 0 to 3 four to a byte, the first in the low bits, in whole pieces."""
+    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % PIECE)))
+    return np.ascontiguousarray(codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6)
 
 
 def pack_table(matrix: Array) -> tuple[Array, Array]:

@@ -28,6 +28,7 @@ from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS, check_slots
 
 PROCESS_BYTES = 600 * 10**6  # an allowance for Python, the tokenizer and CUDA's own context
 _KEEPS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)  # the shares of the FFN neurons that are worth suggesting
+_BITS = (5.75, 5.5, 5.25, 5.0, 4.75, 4.5, 4.25, 4.0)
 _AS_FAST = 0.95  # of a speed. The board model cannot tell smaller differences
 
 
@@ -54,7 +55,9 @@ class ModelOutline:
     def rates(self, mode: str, prompt: int) -> Rates:
         """Returns what the governor would be told of the model."""
         modes = {name: settings.rate for name, settings in self.modes.items()}
-        return Rates(sorted(self.reads, reverse=True), modes, modes[mode], self.cost(mode, prompt))
+        return Rates(
+            sorted(self.reads, reverse=True), modes, modes[mode], self.cost(mode, prompt), self.architecture.bits
+        )
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ def fit_on(board: Board, architecture: Architecture, context: int, reserve: int,
 def with_groups(architecture: Architecture, groups: int) -> Architecture:
     """Prunes to this many groups of FFN neurons. Which blocks keep them does not change the weights' size."""
     blocks = len(architecture.neurons)
-    return architecture.with_neurons([GROUP * len(range(index, groups, blocks)) for index in range(blocks)])
+    pruned = architecture.with_neurons([GROUP * len(range(index, groups, blocks)) for index in range(blocks)])
+    return pruned.with_bits(architecture.bits) if architecture.graded else pruned
 
 
 def alternatives(fit: Fit, outline: ModelOutline, reserve: int) -> Iterator[Alternative]:
@@ -124,6 +128,9 @@ def alternatives(fit: Fit, outline: ModelOutline, reserve: int) -> Iterator[Alte
     spare_mb = (fit.room + reserve - fit.needed.total) // 10**6
     if spare_mb > 0:
         yield Alternative(f"--reserve-memory {spare_mb}M", "less memory left for other programs")
+    fewer = (bits for bits in _BITS if bits < round(architecture.bits, 2) and fits(architecture.with_bits(bits)))
+    if bits := next(fewer, None):
+        yield Alternative(f"--bits {bits:g}", "an export that stores fewer bits, at a small cost in quality")
     groups = sum(architecture.neurons) / GROUP / outline.keep
     for keep in _KEEPS:
         if keep < outline.keep and fits(with_groups(architecture, max(round(keep * groups), architecture.layers))):
@@ -203,6 +210,7 @@ class ModeForecast:
     gpu_mhz: float  # the mean
     watts: float | None  # the whole board's. None where its power was never measured
     joules_per_token: float | None
+    bits_per_weight: float
 
 
 @dataclass(frozen=True)
@@ -249,7 +257,9 @@ def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: 
         mb = 1e3 * costs[name].gb_at(mode.rate)
         watts = state.watts if setup.board.draw else None
         joules = watts and state.joules_per_token
-        modes[name] = ModeForecast(mode.rate, mode.budget_at(prompt), mb, state.tokens_per_s, state.mhz, watts, joules)
+        setting = mode.rate, mode.budget_at(prompt)
+        bits = mode.rate * outline.architecture.bits
+        modes[name] = ModeForecast(*setting, mb, state.tokens_per_s, state.mhz, watts, joules, bits)
     first_token_s = prompt / steady_prefill(models["dense"], steps, prompt, setup.watts).tokens_per_s
     holds = not setup.watts or all((mode.watts or 0) <= setup.watts for mode in modes.values())
     return Forecast(board.sms, memory_mhz, models["dense"].read_ceiling(steps[-1]), first_token_s, holds, modes)

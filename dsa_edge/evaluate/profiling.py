@@ -106,15 +106,16 @@ def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
 
 
 def _skipped_shares(bundle: Bundle, seen: _Activations, shifts: Tensors, windows: int) -> Array:
-    """Returns [windows, edges]: the share of the weights that each threshold skips, if no gate affects another."""
+    """Returns [windows, edges]: the share of the codes that each threshold skips, if no gate affects another."""
     weights = bundle.graph.weights
     edges = len(_LOG_SCORES)
     counts = np.zeros((windows, edges + 1))
-    for name in bundle.manifest.architecture.projections:
+    for name, projection in bundle.manifest.architecture.projections.items():
         rows = np.concatenate(seen.samples.pop(f"{name}.mean")).astype(np.float32) - shifts[f"{name}.mean"]
+        rows = np.concatenate([rows[:, :size] for size in projection.plane_sizes], axis=1)
         logs = np.log2(np.abs(rows) * weights[f"{name}.saliency"] + 1e-30)
         bins = ((logs - _LOG_SCORES[0]) / (_LOG_SCORES[1] - _LOG_SCORES[0]) + 1).clip(0, edges).astype(np.int32)
         for total, part in zip(counts, bins.reshape(windows, -1), strict=True):
-            total += np.bincount(part, minlength=edges + 1) * weights[f"{name}.bias"].size
+            total += np.bincount(part, minlength=edges + 1) * projection.row_bytes
     shares: Array = counts.cumsum(axis=1)[:, :-1] / counts.sum(axis=1, keepdims=True)
     return shares

@@ -56,6 +56,7 @@ class Quality:
     perplexity: float
     reference_perplexity: float
     activation_rate: float
+    bits_per_weight: float
     backend: str
     window: int
     windows: int
@@ -111,6 +112,7 @@ def score_windows(
         perplexity=total.perplexity,
         reference_perplexity=total.reference_perplexity,
         activation_rate=float(np.mean(rates)),
+        bits_per_weight=float(np.mean(rates)) * backend.architecture.bits,
         head_rate=float(np.mean(head_rates)),
         backend=backend.name,
         window=windows.shape[1],

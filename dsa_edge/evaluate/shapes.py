@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dsa_edge.bundle.manifest import DENSE, HeadSettings, Mode
+from dsa_edge.bundle.manifest import DENSE, HeadSettings, Mode, rate_for
 from dsa_edge.description.architecture import DRAFT, Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, prefixed
-from dsa_edge.description.weights import GROUP, WeightFormat
+from dsa_edge.description.weights import GROUP, Projection, WeightFormat
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 from dsa_edge.ops.graph import Graph, make_graph
 
@@ -23,6 +23,7 @@ _CODE_SPREAD = 4.64  # the root mean square of a uniform code, less the zero poi
 _GAINS = {"qkv": 1.7, "out": 0.2, "down": 0.7}
 # The reciprocal of each projection's typical input, so that one threshold thins them all.
 _SALIENCY = {"out": 1.6, "down": 3.0}
+_WORTH = 1.0, 0.35, 0.12  # of each plane. An input that has the third is usually a large one
 
 
 def transformer(
@@ -64,13 +65,18 @@ def as_exported(name: str, cache: str | None = None) -> Architecture:
     recipe = read_yaml(_RECIPE)
     head = HeadSettings.model_validate(recipe["head"])
     weight_format = WeightFormat(scale_type=recipe["scales"])
-    return SHAPES[name].with_options(
+    plain = SHAPES[name].with_options(
         format=weight_format,
         head_format=weight_format,
         cache_type=cache_type(cache or recipe["cache"]),
         gated_head=head.gated,
         head_buckets=head.buckets,
     )
+    return plain.with_bits(recipe["bits"])
+
+
+def default_bits() -> float:
+    return float(read_yaml(_RECIPE)["bits"])
 
 
 def default_modes(tuned: bool = False) -> dict[str, Mode]:
@@ -78,12 +84,14 @@ def default_modes(tuned: bool = False) -> dict[str, Mode]:
     recipe = read_yaml(_RECIPE)
     changes = recipe["tuning"]["modes"] if tuned else {}
     modes = {name: mode | changes.get(name, {}) for name, mode in recipe["modes"].items()}
-    return {"dense": DENSE, **{name: Mode.model_validate(mode, extra="ignore") for name, mode in modes.items()}}
+    rates = {name: {"rate": rate_for(mode["bits_per_weight"], recipe["bits"])} for name, mode in modes.items()}
+    return {"dense": DENSE, **{name: Mode.model_validate(modes[name] | rates[name], extra="ignore") for name in modes}}
 
 
 def default_ladder(tuned: bool = False) -> list[float]:
     recipe = read_yaml(_RECIPE)
-    return [1.0, *(recipe["tuning"] if tuned else recipe)["ladder"]]
+    listed = (recipe["tuning"] if tuned else recipe)["ladder"]
+    return sorted({*listed, *(mode.rate for mode in default_modes(tuned).values())}, reverse=True)
 
 
 def default_head_rate(rate: float) -> float:
@@ -124,18 +132,37 @@ def random_draft(architecture: Architecture) -> Tensors:
 
 
 def random_projection(
-    random: np.random.Generator, inputs: int, outputs: int, gain: float, weight_format: WeightFormat | None = None
+    random: np.random.Generator,
+    inputs: int,
+    outputs: int,
+    gain: float,
+    weight_format: WeightFormat | None = None,
+    fine: int = 0,
 ) -> Tensors:
     """Returns a matrix with scales of either sign, as GPTQ's are. That cancels the codes' mean of -0.5."""
     weight_format = weight_format or WeightFormat()
+    specs = weight_format.tensors(inputs, outputs, fine)
     size = inputs // GROUP, outputs
     scales = random.uniform(0.75, 1.25, size) * random.choice([-gain, gain], size) / (_CODE_SPREAD * inputs**0.5)
-    return {
-        "codes": _bits(random, weight_format.tensors(inputs, outputs)["codes"]),
+    tensors = {
+        "codes": _bits(random, specs["codes"]),
         **weight_format.pack_scales(scales),
         "mean": 0.02 * random.standard_normal(inputs, np.float32),
         "bias": 0.001 * random.standard_normal(outputs, np.float32),
     }
+    if fine:
+        first, others = np.split(random.permutation(inputs).astype(np.int32), [fine])
+        tensors["order"] = np.concatenate([np.sort(first), np.sort(others)])
+        tensors["fine_codes"] = _bits(random, specs["fine_codes"])
+    return tensors
+
+
+def random_saliency(random: np.random.Generator, projection: Projection) -> Array:
+    """Returns saliencies near 1 for the first plane, and lower for each further one, as a real model's are."""
+    of_inputs = random.uniform(0.8, 1.25, projection.inputs).astype(np.float32)
+    return np.concatenate(
+        [of_inputs[:size] * worth for size, worth in zip(projection.plane_sizes, _WORTH, strict=False)]
+    )
 
 
 def _random_blocks(random: np.random.Generator, architecture: Architecture) -> Tensors:
@@ -155,8 +182,9 @@ def _random_blocks(random: np.random.Generator, architecture: Architecture) -> T
         for projection in block.projections:
             gain = _GAINS.get(projection.name, 1.0)
             weight = _SALIENCY.get(projection.name, 1.0)
-            saliency = weight * random.uniform(0.8, 1.25, projection.inputs).astype(np.float32)
-            matrix = random_projection(random, projection.inputs, projection.outputs, gain, projection.format)
+            saliency = weight * random_saliency(random, projection)
+            sizes = projection.inputs, projection.outputs
+            matrix = random_projection(random, *sizes, gain, projection.format, projection.fine)
             if projection.post_norm:  # so that a block adds about as much to the stream as it does without one
                 matrix["post_norm"] = np.full(projection.outputs, gain / weight, np.float32)
             own |= prefixed(projection.name, matrix | {"saliency": saliency})

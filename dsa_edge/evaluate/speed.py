@@ -30,6 +30,7 @@ class Speed:
     tokens_per_s: float  # the median of `runs`
     runs: list[float]
     activation_rate: float
+    bits_per_weight: float
     first_token_s: float
     prefill_tokens_per_s: float
     joules_per_token: float | None = None
@@ -139,7 +140,10 @@ class Benchmark:
         rate = float(np.mean([usage.rates for usage in usages]))
         joules = [usage.joules_per_token for usage in usages if usage.joules_per_token is not None]
         first_s = self._first_token_s
-        return Speed(length, median(runs), runs, rate, first_s, length / first_s, mean(joules) if joules else None)
+        bits = rate * usages[0].stored_bits
+        return Speed(
+            length, median(runs), runs, rate, bits, first_s, length / first_s, mean(joules) if joules else None
+        )
 
     def _run(self, sparsity: Sparsity, steps: int, reuse: bool = True, steering: Steering | None = None) -> Usage:
         """Generates once. The prompt's last token differs from run to run, and so then does the answer."""

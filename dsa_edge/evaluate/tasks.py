@@ -118,6 +118,7 @@ class TaskScore:
     total: int
     accuracy: float
     activation_rate: float | None
+    bits_per_weight: float | None
     tokens_per_s: float | None
     misses: list[Miss]
     first_token_s: float  # the median
@@ -172,12 +173,16 @@ def score_tasks(
             made = [call["function"] for call in answer.tool_calls] if task.tools else None
             misses.append(Miss(line, task.id, task.expected, withheld or str(answer), wanted, made))
     correct = len(tasks) - len(misses)
-    together = Usage(rates=[rate for usage in usages for rate in usage.rates], decode_s=sum(u.decode_s for u in usages))
+    rates = [rate for usage in usages for rate in usage.rates]
+    together = Usage(
+        rates=rates, decode_s=sum(u.decode_s for u in usages), stored_bits=model.manifest.architecture.bits
+    )
     return TaskScore(
         correct,
         len(tasks),
         correct / len(tasks),
         together.activation_rate,
+        together.bits_per_weight,
         together.tokens_per_s,
         misses,
         median(usage.first_token_s for usage in usages),

@@ -14,6 +14,7 @@ from dsa_edge.bundle.store import BUNDLE, PROFILES_FOLDER, Bundle, open_bundle
 from dsa_edge.checkpoint_weights import weights_digest
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
+from dsa_edge.description.weights import MIN_BITS
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
@@ -41,6 +42,7 @@ from dsa_edge.export.sparsity.ladder import (
     fit_thresholds,
     head_threshold,
     measure_rungs,
+    with_checks,
 )
 from dsa_edge.export.tuning.stages import NO_BYPASS, TuningRequest, discard_tuning, tune_model
 from dsa_edge.export.vision.chats import Pictures, embedded_chats
@@ -49,7 +51,7 @@ from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_FORMATS = ("scales", "cache", "max_cache_kl", "head")
+_FORMATS = ("bits", "scales", "cache", "max_cache_kl", "head")
 _SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "pictures", "ladder", *_FORMATS)
 
 
@@ -63,10 +65,11 @@ def quantize(
     max_kl: float | None = None,
     base: str | None = None,
     images: Path | None = None,
+    bits: float | None = None,
 ) -> Provenance:
     """Does the slow stages, and saves what `export` needs to finish without the checkpoint."""
     output = output.expanduser().resolve()
-    settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
+    settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
     with writing(output, QUANTIZED, max_kl) as folder, computing(progress):
         quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
         pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
@@ -86,6 +89,7 @@ def export(
     tokens: int | None = None,
     base: str | None = None,
     images: Path | None = None,
+    bits: float | None = None,
 ) -> Manifest:
     """Makes a bundle from a checkpoint, a LoRA adapter, or the folder that `quantize` wrote.
 
@@ -93,7 +97,7 @@ def export(
     pictures like those that a vision-language model will see.
     """
     output = output.expanduser().resolve()
-    settings = load_recipe(recipe or DEFAULT_RECIPE, keep)
+    settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
     request = TuningRequest(output, calibration, tokens, images=images, max_kl=max_kl)
     if tune and settings.bypass.use != "never":
         raise DsaEdgeError(NO_BYPASS)
@@ -104,9 +108,7 @@ def export(
                     raise _needs_no_base(model)
                 quantized = Quantized.load(Path(model))
                 done = quantized.provenance
-                if recipe is None:
-                    settings = Recipe.model_validate(done.recipe | ({"keep": keep} if keep else {}))
-                settings = _with_older_formats(model, done, settings, progress)
+                settings = _recipe_for_folder(model, done, recipe, keep, bits, progress)
                 tokenizer = Tokenizer(quantized.text, done.template_tokens)
                 text = read_calibration(calibration, tokenizer, settings.calibration, done.architecture.max_context)
                 _check_settled(model, done, settings, text if calibration else None, None if tune else images)
@@ -241,7 +243,7 @@ def _quantize(
     for rate, threshold in thresholds.items():
         head = head_threshold(simulation, quantiles, recipe.head.rate_at(rate))
         gates.append((rate, Gate(threshold, head_threshold=head)))
-    ladder = measure_rungs(simulation, gates, data.held_out, network)
+    ladder = with_checks(measure_rungs(simulation, gates, data.held_out, network), quantiles, ungated)
     bypass = None
     if recipe.bypass.use != "never":
         gated, costs = distil_gates(simulation, windows, len(quantiles.windows), recipe)
@@ -268,13 +270,30 @@ def _needs_no_base(model: str) -> DsaEdgeError:
     return DsaEdgeError(f"--base is for a LoRA adapter alone, and {model} holds a whole model. Drop the option.")
 
 
-def _with_older_formats(model: str, done: Provenance, recipe: Recipe, progress: Progress) -> Recipe:
-    """Gives a folder from before a format's key existed the format of that time, not today's default."""
+def _recipe_for_folder(
+    model: str, done: Provenance, name: str | None, keep: float | None, bits: float | None, progress: Progress
+) -> Recipe:
+    """Returns the recipe that finishes a quantized folder, by default its own.
+
+    A folder from before a format's key existed keeps the format of that time, not today's default.
+    """
     then = Recipe.model_validate(done.recipe)
-    older = {key: getattr(then, key) for key in _FORMATS if key not in done.recipe}
+    if bits and bits != (then.bits or MIN_BITS):
+        raise _already_quantized(model, f"bits {then.bits or MIN_BITS:g}")
+    if name is None:
+        return then.model_copy(update={"keep": float(keep or then.keep)})
+    recipe = load_recipe(name, keep, bits if then.bits else MIN_BITS, None if then.bits else then)
+    older = {key: getattr(then, key) for key in _FORMATS if done.recipe.get(key) is None}
     if any(getattr(recipe, key) != value for key, value in older.items()):
         progress.note(f"{model} is from an earlier release, so the bundle keeps that release's formats.")
     return recipe.model_copy(update=older)
+
+
+def _already_quantized(model: str, settings: str) -> DsaEdgeError:
+    return DsaEdgeError(
+        f"{model} was already quantized with {settings}. "
+        "Drop the option that differs, or start again from the checkpoint."
+    )
 
 
 def _with_digest(model: Quantized) -> Quantized:
@@ -313,6 +332,8 @@ def _check_settled(model: str, done: Provenance, recipe: Recipe, text: UserText 
     """Refuses an option that comes too late to take effect, unless it repeats what was done."""
     asked = recipe.model_dump()
     then = Recipe.model_validate(done.recipe).model_dump()
+    if set(then["ladder"]) >= set(asked["ladder"]):  # every rate that is asked for has its threshold
+        asked["ladder"] = then["ladder"]
     conflicts = [f"{key} {then[key]}" for key in (*_SETTLED_BY_QUANTIZE, "bypass") if asked[key] != then[key]]
     if text and text.sha256 != done.calibration.sha256:
         conflicts.append(f"the calibration text {done.calibration.name}")
@@ -320,10 +341,7 @@ def _check_settled(model: str, done: Provenance, recipe: Recipe, text: UserText 
     if pictures and pictures.sha256 != done.calibration.images_sha256:
         conflicts.append("other images")
     if conflicts:
-        raise DsaEdgeError(
-            f"{model} was already quantized with {' and '.join(conflicts)}. "
-            "Drop the option that differs, or start again from the checkpoint."
-        )
+        raise _already_quantized(model, " and ".join(conflicts))
 
 
 def _note_kernel_limits(architecture: Architecture, progress: Progress) -> None:

@@ -3,22 +3,24 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, TUNED_DEFAULT_MODE
+from dsa_edge.bundle.manifest import DENSE, default_mode_of
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import cache_type
-from dsa_edge.description.weights import GROUP, WeightFormat
+from dsa_edge.description.weights import GROUP
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.planning import ModelOutline, with_groups
 from dsa_edge.export.families import read_config
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.hub import fetch
 from dsa_edge.progress import SILENT, Progress
+from dsa_edge.runtime.costs import Shares
 
 CONFIG_FILE = "config.json"
+_CHECK_FACTOR = 1.25  # what the rows that verify a draft usually read, beside a lone row of the same quality
 
 
 def groups_to_keep(architecture: Architecture, keep: float) -> int:
-    """Neurons go in whole INT4 groups, and every layer keeps at least one."""
+    """Neurons go in whole scale groups, and every layer keeps at least one."""
     total = sum(architecture.neurons) // GROUP
     least = len(architecture.neurons)
     groups = round(keep * total)
@@ -56,10 +58,7 @@ def source_architecture(model: str, progress: Progress = SILENT) -> Architecture
 
 def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: str | None = None) -> ModelOutline:
     """Outlines an export at the recipe's own rates. A real one raises a rate that costs the model too much."""
-    form = WeightFormat(scale_type=recipe.scales)
-    architecture = with_groups(source, groups_to_keep(source, recipe.keep)).with_options(
-        format=form,
-        head_format=form,
+    architecture = recipe.in_format(with_groups(source, groups_to_keep(source, recipe.keep))).with_options(
         cache_type=cache_type(cache or recipe.cache),
         gated_head=recipe.head.gated,
         head_buckets=recipe.head.buckets,
@@ -72,6 +71,7 @@ def preview(source: Architecture, recipe: Recipe, tuned: bool = False, cache: st
         recipe = recipe.once_tuned()
         basis += ", once tuned"
     modes = {name: mode.at_rate(mode.rate) for name, mode in recipe.modes.items()}
-    reads = {rate: (rate, recipe.head.rate_at(rate)) for rate in (1.0, *recipe.ladder)}
-    default_mode = TUNED_DEFAULT_MODE if tuned else DEFAULT_MODE
+    rates = 1.0, *recipe.ladder
+    reads = {rate: Shares(rate, recipe.head.rate_at(rate), min(_CHECK_FACTOR * rate, 1.0)) for rate in rates}
+    default_mode = default_mode_of(architecture, tuned)
     return ModelOutline(architecture, {"dense": DENSE, **modes}, reads, recipe.keep, basis, default_mode)

@@ -4,19 +4,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, MODES, HeadSettings, Mode, Rung, choose_mode
-from dsa_edge.description.weights import GROUP, ScaleType
+from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, MODES, HeadSettings, Mode, Rung, choose_mode, rate_for
+from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.weights import GROUP, MAX_BITS, MIN_BITS, ScaleType, WeightFormat
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 from dsa_edge.progress import Progress
 from dsa_edge.records import Record
 
 MAX_TUNING_TOKENS = 200_000_000
-Ladder = Annotated[list[Annotated[float, Field(ge=0.1, lt=1)]], Field(min_length=1, max_length=32)]
+LOWEST_RATE = 0.1
+Ladder = Annotated[list[Annotated[float, Field(ge=LOWEST_RATE, lt=1)]], Field(min_length=1, max_length=35)]
+Bits = Annotated[float, Field(ge=MIN_BITS, le=MAX_BITS)]
 DEFAULT_MAX_KL = 0.3  # about one likeliest token in three then differs from the source's
-_ADVICE = "Keep more neurons, calibrate on more or closer text, or use a larger model."
+_READ_BITS = "bits_per_weight"
+_RATES: dict[str, Any] = {
+    "ladder": True,
+    "head": True,
+    "modes": {"__all__": {"rate"}},
+    "tuning": {"ladder": True, "modes": {"__all__": {"rate"}}},
+}
+_ADVICE = "Keep more neurons, store more --bits, calibrate on more or closer text, or use a larger model."
 
 
 class CalibrationSettings(Record):
@@ -79,7 +89,18 @@ def _check_modes(modes: Mapping[str, ModeSettings | TunedMode], ladder: list[flo
         if name not in MODES[1:]:
             raise ValueError(f"modes.{name} is not one of {', '.join(MODES[1:])}")
         if mode.rate not in (1, *ladder):
-            raise ValueError(f"modes.{name} has the rate {mode.rate}, which is not on the ladder")
+            raise ValueError(f"modes.{name} has the rate {mode.rate}. Choose from {LOWEST_RATE} to 1")
+
+
+_TUNING_WITHOUT_PLANES = TuningSettings(
+    tokens=None,
+    ladder=[0.85, 0.74, 0.65, 0.5],
+    modes={
+        "conservative": TunedMode(rate=0.74, max_added_kl=0.04),
+        "adaptive": TunedMode(rate=0.65, max_added_kl=0.11),
+        "aggressive": TunedMode(rate=0.5, max_added_kl=0.3),
+    },
+)
 
 
 class Recipe(Record):
@@ -89,6 +110,7 @@ class Recipe(Record):
     seed: int = Field(ge=0, lt=1 << 32)
     keep: float = Field(gt=0, le=1)
     recovery_steps: int = Field(ge=0, le=100000)
+    bits: Bits | None = None  # None is INT4 without planes
     scales: ScaleType = "float16"
     cache: Literal["fp16", "int8"] = "fp16"
     max_cache_kl: float = Field(default=0.005, ge=0)
@@ -100,7 +122,7 @@ class Recipe(Record):
     router: RouterSettings
     modes: dict[str, ModeSettings]
     bypass: BypassSettings = BypassSettings()
-    tuning: TuningSettings = Field(default_factory=lambda: load_recipe().tuning)
+    tuning: TuningSettings = _TUNING_WITHOUT_PLANES
 
     @model_validator(mode="after")
     def _modes_name_rungs(self) -> "Recipe":
@@ -108,6 +130,12 @@ class Recipe(Record):
         for name, mode in self.modes.items():
             choose_mode(self.modes, name, mode.rate, mode.attention_budget)
         return self
+
+    def in_format(self, architecture: Architecture) -> Architecture:
+        """Returns a model with the recipe's formats of weights. Its third planes are spread evenly."""
+        form = WeightFormat(scale_type=self.scales)
+        plain = architecture.with_options(format=form, head_format=form, fine=())
+        return plain if self.bits is None else plain.with_bits(self.bits)
 
     def kl_limit(self, option: float | None) -> float | None:
         """Returns the limit that the user stated, by --max-kl or else in the recipe."""
@@ -125,19 +153,77 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
 
 
-def load_recipe(name: str = DEFAULT_RECIPE, keep: float | None = None) -> Recipe:
-    """Reads a shipped recipe or a file, over the default recipe's values. `keep` overrides both."""
+def load_recipe(
+    name: str = DEFAULT_RECIPE, keep: float | None = None, bits: float | None = None, older: Recipe | None = None
+) -> Recipe:
+    """Reads a shipped recipe or a file, over the default recipe's values. `keep` and `bits` override both.
+
+    `older` is the recipe of a quantized folder without planes. Its rates then take the place of the default's.
+    """
     shipped = shipped_recipes()
     path = shipped.get(name, Path(name))
     if not path.exists():
         raise DsaEdgeError(f"There is no recipe {name!r}. Give a YAML file or one of: {', '.join(shipped)}.")
     if keep is not None and not 0 < keep <= 1:
         raise DsaEdgeError(f"--keep {keep} is out of range. Give a share above 0 and at most 1, such as 0.75.")
-    values = _merge(_read(shipped[DEFAULT_RECIPE]), _read(path))
+    if bits is not None and not MIN_BITS <= bits <= MAX_BITS:
+        raise DsaEdgeError(f"--bits {bits:g} is out of range. Choose from {MIN_BITS} to {MAX_BITS}, such as 4.5.")
+    values = _read(shipped[DEFAULT_RECIPE])
+    if older:
+        values = _merge(values, older.model_dump(include=_RATES))
+    if path != shipped[DEFAULT_RECIPE]:
+        values = _merge(values, _read(path))
+    values = {"name": path.stem, **values, **{key: given for key, given in (("keep", keep), ("bits", bits)) if given}}
     try:
-        return Recipe.model_validate({"name": path.stem, **values, **({"keep": keep} if keep else {})}, strict=True)
-    except ValidationError as error:
-        raise DsaEdgeError(f"The recipe {path} is invalid: {explain(error)}. See docs/export.md.") from error
+        stored = _StoredBits.model_validate(values, strict=True).bits
+        values = _with_rates(values, stored, "")
+        if isinstance(values["tuning"], dict):
+            values["tuning"] = _with_rates(values["tuning"], stored, "tuning.")
+        return Recipe.model_validate(values, strict=True)
+    except ValueError as error:
+        reason = explain(error) if isinstance(error, ValidationError) else error
+        raise DsaEdgeError(f"The recipe {path} is invalid: {reason}. See docs/export.md.") from error
+
+
+class _StoredBits(BaseModel):
+    bits: float
+
+    @field_validator("bits")
+    @classmethod
+    def _in_range(cls, bits: float) -> float:
+        if not MIN_BITS <= bits <= MAX_BITS:
+            raise ValueError(f"choose from {MIN_BITS} to {MAX_BITS}")
+        return bits
+
+
+def _with_rates(section: dict[str, Any], bits: float, place: str) -> dict[str, Any]:
+    """Turns each mode's `bits_per_weight` into a rate, and puts every mode's rate on the ladder."""
+    if not (isinstance(section["modes"], dict) and isinstance(section["ladder"], list)):
+        return section  # which validation refuses
+    modes = dict(section["modes"])
+    ladder = list(section["ladder"])
+    for name, mode in modes.items():
+        if not isinstance(mode, dict):
+            continue
+        if _READ_BITS in mode:
+            read = mode[_READ_BITS]
+            if "rate" in mode or type(read) not in (int, float) or not 1 <= read <= MAX_BITS:
+                raise ValueError(f"{place}modes.{name} needs either a rate, or {_READ_BITS} from 1 to {MAX_BITS}")
+            others = {key: value for key, value in mode.items() if key != _READ_BITS}
+            modes[name] = others | {"rate": _in_order(name, rate_for(read, bits), section["modes"])}
+        rate = modes[name].get("rate")
+        if type(rate) is float and LOWEST_RATE <= rate < 1 and rate not in ladder:
+            ladder.append(rate)
+    return section | {"modes": modes, "ladder": ladder}
+
+
+def _in_order(name: str, rate: float, modes: dict[str, Any]) -> float:
+    """Keeps a mode's rate between those that its neighbours state, so that a more careful mode never reads less."""
+    for other, mode in modes.items():
+        stated = mode.get("rate") if isinstance(mode, dict) else None
+        if isinstance(stated, int | float) and {name, other} <= set(MODES):
+            rate = min(rate, stated) if MODES.index(other) < MODES.index(name) else max(rate, stated)
+    return float(rate)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -152,6 +238,8 @@ def _merge(base: Any, changes: Any) -> Any:
     if isinstance(base, dict) and isinstance(changes, dict):
         if "attention_budget" in changes:
             base = {key: value for key, value in base.items() if key != "attention_share"}
+        if "rate" in changes or _READ_BITS in changes:
+            base = {key: value for key, value in base.items() if key not in ("rate", _READ_BITS)}
         return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
     return changes
 

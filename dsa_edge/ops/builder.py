@@ -140,7 +140,7 @@ class _Builder:
     def __init__(self, weights: TensorSpecs, inputs: TensorSpecs, epsilon: float, prefix: str = "") -> None:
         self.epsilon = epsilon
         self.stream = ""
-        self.reads = ""  # the running count of the weights that each row has used
+        self.reads = ""  # the running count of the bytes of codes that each row has chosen
         self._prefix = prefix
         self._scope = prefix
         self._graph = Subgraph(weights=weights, inputs=inputs)
@@ -183,7 +183,7 @@ class _Builder:
     def project(self, projection: Projection, x: str, threshold: str | None = None) -> str:
         name = self.local(projection.name)
         wiring = {"x": x, "reads": self.reads, "residual": self.stream, "threshold": threshold or ""}
-        names = self.add("SparseLinear", name, wiring, projection_attributes(projection, self.epsilon, bool(threshold)))
+        names = self.add("SparseLinear", name, wiring, projection_attributes(projection, self.epsilon))
         self.reads = names["reads_out"]
         if projection.post_norm:
             wiring = {"x": names["y"], "norm": f"{name}.post_norm", "residual": self.stream}

@@ -41,8 +41,8 @@ class Launcher(Protocol):
     """Queues kernels on one stream."""
 
     @property
-    def memory_bound(self) -> bool:
-        """Whether bytes set its speed, and not instructions: true of an integrated GPU, and of one that is starved."""
+    def saturating_sms(self) -> int | None:
+        """The SMs that keep its memory busy: all of a board's, or 2 of a starved card's. None if memory is no wall."""
 
     @property
     def sms(self) -> int: ...

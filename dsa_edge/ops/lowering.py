@@ -22,7 +22,7 @@ class Lowering:
     """Collects nodes. Equal nodes are made once, so all layers share their masks and RoPE tables."""
 
     def __init__(self, weights: Tensors, exact: bool, measures_coverage: bool = False) -> None:
-        """Unless `exact`, the INT4 products round their inputs to INT8, which nearly halves a CPU's time."""
+        """Unless `exact`, the gated products round their inputs to INT8, which nearly halves a CPU's time."""
         self.accuracy_level = 0 if exact else 4
         self.measures_coverage = measures_coverage
         self.coverage: list[str] = []  # if so, a value from each SparseAttention
@@ -56,6 +56,11 @@ class Lowering:
         """Adds one of the bundle's weights, in the form that a stock operator wants."""
         if name not in self.constants:
             self.constants[name] = np.ascontiguousarray(convert(in_memory(self.weights[name])))
+        return name
+
+    def constant(self, name: str, array: Array) -> str:
+        """Adds a large constant that an operator has made from its weights."""
+        self.constants[name] = np.ascontiguousarray(array)
         return name
 
     def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:

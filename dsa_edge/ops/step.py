@@ -1,7 +1,8 @@
 """What a step takes and gives. It means the same on every back end.
 
 Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive
-rows of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding.
+rows of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding,
+unless its span has chances.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of i
 PADDING = -1  # as the ROPE_POSITION of a row that only fills a run. Such a row writes no state
 ALWAYS = 1e38  # as a cutoff, the block is always bypassed. As a threshold, it drops every input
 NEVER = -1e38
+CHECK_CHANCES = (1.0, 0.62, 0.38, 0.24)  # that each row of a typical draft is accepted
 ROWS = "rows"  # a symbolic size of the graph
 
 
@@ -50,6 +52,22 @@ class Routing(Protocol):
     def attention_share(self) -> float: ...
 
 
+class CheckFit(NamedTuple):
+    """What keeps a lone row's KL when rows with CHECK_CHANCES share one choice of planes."""
+
+    ratio: float  # of their threshold to the lone row's
+    rate: float
+
+
+def sharing(chances: Sequence[float]) -> float:
+    """Returns how far a shared choice is from a row's own: 0 for a lone row, and 1 for CHECK_CHANCES."""
+
+    def others_share(weights: Sequence[float]) -> float:
+        return 1 - sum(weight * weight for weight in weights) / sum(weights) ** 2
+
+    return others_share(chances) / others_share(CHECK_CHANCES)
+
+
 @dataclass(frozen=True)
 class Sparsity:
     """What one row may skip. The default skips nothing."""
@@ -61,12 +79,26 @@ class Sparsity:
     rate: float = field(default=1.0, compare=False)  # that these were calibrated to give
     head_threshold: float = 0.0  # for the head's scan, in a graph that gates it
     attention_share: float = 0.0  # of a long context, to which the budget grows
+    chances: tuple[float, ...] = ()  # with one for each row of its span, those rows share one choice of planes
+    check: CheckFit | None = field(default=None, compare=False)  # without it, a draft is verified in dense
 
     def budget_at(self, position: int) -> int | None:
         return grown_budget(self.attention_budget, self.attention_share, position)
 
     def routed_as(self, other: Routing) -> "Sparsity":
         return replace(self, attention_budget=other.attention_budget, attention_share=other.attention_share)
+
+    def for_draft(self, chances: Sequence[float]) -> "Sparsity":
+        """Returns the sparsity of this quality for rows that verify a draft, which count with these chances."""
+        if not self.check:
+            return Sparsity(profile=self.profile).routed_as(self)
+        threshold = self.threshold * self.check.ratio ** sharing(chances)
+        rate = self.check_rate(chances)
+        return Sparsity(threshold, profile=self.profile, rate=rate, chances=tuple(chances)).routed_as(self)
+
+    def check_rate(self, chances: Sequence[float] = CHECK_CHANCES) -> float:
+        """Returns about the activation rate of those rows."""
+        return min(self.rate + (self.check.rate - self.rate) * sharing(chances), 1.0) if self.check else 1.0
 
     def forcing(self, keep: Collection[int], skip: Collection[int], layers: int) -> "Sparsity":
         usual = enumerate(self.cutoffs or [NEVER] * layers)
@@ -149,6 +181,11 @@ def _threshold(span: Span, _: Architecture) -> list[float]:
     return thresholds
 
 
+def _chances(span: Span, _: Architecture) -> list[float]:
+    chances = span.sparsity.chances
+    return [chance / sum(chances) for chance in chances] or [0.0] * len(span.tokens)
+
+
 def _control(span: Span, _: Architecture) -> list[int]:
     tokens, position, sparsity, slot, _logits, rope_shift, images, _next = span
     if len(tokens) == 1 and images is None:  # as for every decoded token
@@ -199,6 +236,7 @@ class RowInput(NamedTuple):
 ROW_INPUTS = {
     "tokens": RowInput(lambda _: ints(ROWS), _tokens),
     "threshold": RowInput(lambda _: floats(ROWS, 1), _threshold),
+    "chances": RowInput(lambda _: floats(ROWS, 1), _chances),
     "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
     "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),
     "cutoffs": RowInput(lambda architecture: floats(ROWS, architecture.layers), _cutoffs),

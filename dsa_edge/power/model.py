@@ -26,9 +26,9 @@ HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to
 # benchmarks/board_points.csv give for each bit of the memory's bus.
 BYTES_PER_GPU_CYCLE = 0.732
 # The cost of drafting four tokens and verifying four rows, in lone dense rows.
-# `benchmarks/drafts.py costs` timed both on an H100: starved, and on 8 SMs.
-ROUND_OF_MEMORY = 1.22
-ROUND_OF_CYCLES = 1.54
+# `benchmarks/drafts.py costs` timed both on an H100: starved on 2 SMs, and on 8.
+ROUND_OF_MEMORY = 1.39
+ROUND_OF_CYCLES = 1.55
 
 
 class ChipCoefficients(NamedTuple):
@@ -115,21 +115,24 @@ class ModelCost(NamedTuple):
     megacycles: tuple[float, ...]  # that the SMs divide among themselves
     serial_megacycles: float  # in which kernels start and end, however many SMs there are
     prefill_megacycles: float  # for each token of a prompt, divided among the SMs
-    stall_gb: float = 0.0  # the memory's idle time between kernels, as the bytes that it could have given
+    stall_gb: float = 0.0  # the memory's lost time at the rate 1, as the bytes that it could have given
+    check_rates: tuple[float, ...] = ()  # for each rate, that of the rows that verify a draft. Empty is dense
 
     def gb_at(self, rate: float) -> float:
         return float(np.interp(rate, self.rates, self.gb))
 
     def drafted(self, tokens_per_step: float) -> "ModelCost":
-        """Return the cost of one token of a speculative step. Its rows run dense, so no rate changes it."""
-        gb = ROUND_OF_MEMORY / tokens_per_step
-        cycles = ROUND_OF_CYCLES / tokens_per_step
+        """Return the cost of one token of a speculative step, which reads at its rate's entry of `check_rates`."""
+
+        def of_round(lone: tuple[float, ...], dense_round: float) -> tuple[float, ...]:
+            verified = np.interp(self.check_rates or [1.0] * len(lone), self.rates, lone)
+            return tuple(float(cost + (dense_round - 1) * lone[-1]) / tokens_per_step for cost in verified)
+
         return self._replace(
-            rates=(1.0,),
-            gb=(gb * self.gb[-1],),
-            megacycles=(cycles * self.megacycles[-1],),
-            serial_megacycles=cycles * self.serial_megacycles,
-            stall_gb=gb * self.stall_gb,
+            gb=of_round(self.gb, ROUND_OF_MEMORY),
+            megacycles=of_round(self.megacycles, ROUND_OF_CYCLES),
+            serial_megacycles=ROUND_OF_CYCLES / tokens_per_step * self.serial_megacycles,
+            stall_gb=ROUND_OF_MEMORY / tokens_per_step * self.stall_gb,
         )
 
     def rate_reading(self, gb: float) -> float:
@@ -142,7 +145,7 @@ class ModelCost(NamedTuple):
 
     def gpu_s(self, rate: float, sms: int, mhz: float, ceiling_gb_per_s: float) -> float:
         """Return a token's GPU time. Computing and reading are assumed to overlap as llama.cpp's do on a board."""
-        reading = (self.gb_at(rate) + self.stall_gb) / ceiling_gb_per_s
+        reading = (self.gb_at(rate) + rate * self.stall_gb) / ceiling_gb_per_s
         streaming = overlapped(self.computing_s(rate, sms, mhz), reading, RuntimeCoefficients().knee)
         return self.serial_megacycles / mhz + streaming
 
@@ -178,7 +181,7 @@ class KernelModel(BoardModel):
         return self.cost.gb_at(rate)
 
     def _computing_s(self, mhz: float, rate: float) -> float:
-        # Every SM draws power while a kernel starts, since each lists all the inputs for itself.
+        # Every SM draws power while a kernel starts, since each gates all the inputs for itself.
         return self.cost.computing_s(rate, self.sms, mhz) + self.cost.serial_megacycles / mhz
 
 

@@ -28,6 +28,10 @@ _NOISE = 0.004
 _HEAT_S = 40.0  # assumed: the heat sink's time constant
 _RISE_C = 45.0  # assumed: how much decode at the top clock warms it
 
+# Of the model that runs where none is named. It is in INT4, as were those that the board model was fitted to.
+INT4_RATES = Rates(
+    [1.0, 0.85, 0.74, 0.62, 0.5], {"dense": 1.0, "conservative": 0.85, "adaptive": 0.74, "aggressive": 0.62}, 0.74
+)
 CAVEAT = "Simulated, not measured. The effect of the activation rate on speed and power is assumed, as is prefill's."
 
 
@@ -70,8 +74,8 @@ class Plant:
         if self.tokens_per_step > 1 and isinstance(self.model, KernelModel):
             lone = self.model.cost
             drafted = lone.drafted(self.tokens_per_step)
-            if drafted.gb_at(1) < lone.gb_at(rate):
-                return replace(self.model, cost=drafted), lone.rate_reading(drafted.gb_at(1))
+            if drafted.gb_at(rate) < lone.gb_at(rate):
+                return replace(self.model, cost=drafted), lone.rate_reading(drafted.gb_at(rate))
         return self.model, rate
 
     def watts(self, mhz: float, rate: float, phase: Phase) -> float:

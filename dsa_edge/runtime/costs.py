@@ -1,5 +1,6 @@
 """What a token costs the kernels: the bytes of each step as it runs, and cycles for the board model."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -13,24 +14,34 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import skipped_tiles
 from dsa_edge.description.tensors import ceil_div, total_bytes
 from dsa_edge.description.weights import table_tensors
+from dsa_edge.ops.linear_kernels import WIDE
 from dsa_edge.ops.step import Span
 from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
 _COARSE = 32  # positions that share their costs and the draft layer's bytes
 
-Reads: TypeAlias = Mapping[float, tuple[float, float]]  # by a rung's rate: the shares read of the layers and the head
+
+class Shares(NamedTuple):
+    """The shares of the codes that are read at one rung."""
+
+    layers: float
+    head: float
+    check: float = 1.0  # of the layers', by the rows that verify a draft
+
+
+Reads: TypeAlias = Mapping[float, Shares]  # by a rung's rate
 
 
 class Cycles(NamedTuple):
     """The cycles of one SM of an H100. benchmarks/fit_kernel_model.py fits them."""
 
-    read_weight: float = 0.01426
-    any_weight: float = 0.007858  # its part in the gate's list and the scales, which no rate skips
-    cached_value: float = 0.05155
-    layer: float = 60_300  # for its kernels to start and end, which more SMs do not shorten
-    prefill_product: float = 0.001781  # one multiply-add
-    layer_stall_bytes: float = 4_584_000  # that memory could have given while a layer's kernels were starting
+    read_byte: float = 0.007720  # of codes
+    any_byte: float = 0.03057  # its part in the gate, the products and the scales, which no rate skips
+    cached_value: float = 0.05352
+    layer: float = 106_200  # for its kernels to start and end, which more SMs do not shorten
+    prefill_product: float = 0.001987  # one multiply-add
+    split_byte: float = 1.781  # bytes of memory's time lost to a byte of codes whose row is not whole cache lines
 
 
 FITTED = Cycles()
@@ -38,7 +49,7 @@ FITTED = Cycles()
 
 def counted_reads(model: Provenance) -> Reads:
     """Returns the shares that export counted on held-out text."""
-    return {rung.rate: (rung.counted_rate, rung.head_rate) for rung in model.rungs}
+    return {rung.rate: Shares(rung.counted_rate, rung.head_rate, rung.check_rate) for rung in model.rungs}
 
 
 def model_cost(
@@ -47,20 +58,24 @@ def model_cost(
     """Returns the cost of the token that follows a prompt of this length, and of the prompt's own."""
     prompt = min(prompt, architecture.max_context - 1)
     rates = sorted(reads)
-    layers = architecture.layer_weights
-    head = architecture.hidden * architecture.head.outputs
+    layers = architecture.code_bytes
+    head = architecture.head.code_bytes
     state = architecture.state_bytes_read(prompt, budget)
     values = architecture.with_options(cache_type="int8").state_bytes_read(prompt, budget)  # a byte is a value
-    ungated = cycles.any_weight * (layers + head) + cycles.cached_value * values
-    read_weights = [reads[rate][0] * layers + reads[rate][1] * head for rate in rates]
+    ungated = cycles.any_byte * (layers + head) + cycles.cached_value * values
+    shares = [reads[rate] for rate in rates]
     products = sum(block.prefill_products(prompt) for block in architecture.blocks)
+    split = sum(one.code_bytes for one in architecture.projections.values() if one.outputs % WIDE)
     return ModelCost(
         rates=tuple(rates),
-        gb=tuple((architecture.weight_bytes_read(*reads[rate]) + state) / 1e9 for rate in rates),
-        megacycles=tuple((ungated + cycles.read_weight * weights) / 1e6 for weights in read_weights),
+        gb=tuple((architecture.weight_bytes_read(read.layers, read.head) + state) / 1e9 for read in shares),
+        megacycles=tuple(
+            (ungated + cycles.read_byte * (read.layers * layers + read.head * head)) / 1e6 for read in shares
+        ),
         serial_megacycles=cycles.layer * architecture.layers / 1e6,
         prefill_megacycles=cycles.prefill_product * products / 1e6,
-        stall_gb=cycles.layer_stall_bytes * architecture.layers / 1e9,
+        stall_gb=cycles.split_byte * split / 1e9,
+        check_rates=tuple(read.check for read in shares),
     )
 
 
@@ -81,15 +96,22 @@ class TrafficMeter:
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
         self._head_rate = lru_cache(64)(lambda threshold: float(np.interp(threshold, *known)) if threshold else 1.0)
 
-    def step_bytes(self, batch: Sequence[Span], rate: float) -> float:
-        """Returns a step's bytes. Several rows read every weight once, and a lone row what its counted `rate` says."""
+    def step_bytes(self, batch: Sequence[Span], rates: Sequence[float]) -> float:
+        """Returns a step's bytes, from each row's counted rate.
+
+        Rows with choices of their own read their union, which is not counted. It is taken to be that of independent
+        choices, and real ones overlap more.
+        """
         first = batch[0]
+        choices = rates[:1] if first.sparsity.chances and len(batch) == 1 else rates
+        skipped = self._codes * math.prod([1 - rate for rate in choices])
+        skipped += self._scan * math.prod([1 - self._head_rate(span.sparsity.head_threshold) for span in batch])
         if len(batch) == 1 and len(first.tokens) == 1:
-            skipped = (1 - rate) * self._codes + (1 - self._head_rate(first.sparsity.head_threshold)) * self._scan
             return self._dense - skipped + self._state_bytes(first.position, first.sparsity.budget_at(first.position))
         rows = [(position, span.sparsity.budget_at(position)) for span in batch for position in span.positions]
         readers = rows[:: -self._rows_per_read] if len(batch) == 1 and not skipped_tiles(*rows[-1]) else rows
-        return self._dense + (len(rows) - 1) * self._table_rows + sum(self._state_bytes(*row) for row in readers)
+        state = sum(self._state_bytes(*row) for row in readers)
+        return self._dense - skipped + (len(rows) - 1) * self._table_rows + state
 
     def draft_bytes(self, tokens: int, position: int) -> float:
         return self._draft_bytes(tokens, position // _COARSE * _COARSE) if tokens else 0.0

@@ -34,6 +34,7 @@ class Generator:
         """
         self.backend = backend
         self.parallel = parallel
+        self._bits = backend.architecture.bits
         self._runner = TurnRunner(backend, meter, drafts)
         self._cache = PrefixCache(backend.slots, backend.resume_point)
         self._rerun = int(bool(drafts and drafts.layer))  # the draft layer's entry for a row has the next token in it
@@ -52,6 +53,7 @@ class Generator:
 
     def add(self, request: Request) -> None:
         request.usage.prompt_tokens = len(request.prompt)
+        request.usage.stored_bits = self._bits
         self._requests.append(request)
 
     def run(

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,10 @@ class Model:
         modes = {"reasoning": options.thought_mode, "call": options.call_mode if options.tools else None}
         segments = {segment: of_mode(mode) for segment, mode in modes.items() if mode is not None}
         if options.mode is not None:
-            return SparsitySelection(of_mode(options.mode), (), segments=segments)
+            sparsity = of_mode(options.mode)
+            rungs = []
+        if options.tools and options.call_mode is None:
+            segments["call"] = self.manifest.for_calls(replace(sparsity, profile=profile))
         return SparsitySelection(sparsity, rungs, segments=segments)
 
     def close(self) -> None:

@@ -19,7 +19,6 @@ from dsa_edge.bundle.manifest import SamplingDefaults
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.runtime.errors import RequestError
 
-DEFAULT_CALL_MODE = "dense"  # a call may move something
 DEFAULT_MAX_TOKENS = 256
 MAX_TOOLS = 64
 MAX_TOP_LOGPROBS = 20
@@ -234,7 +233,7 @@ class Options(SamplingOptions, ChatOptions, ImageOptions):
     mode: str | None = None
     profile: str | None = None
     thought_mode: str | None = None
-    call_mode: str = DEFAULT_CALL_MODE
+    call_mode: str | None = None
     image_detail: Detail = "auto"  # of an image that does not give its own
     image_channels: Annotated[Channels, BeforeValidator(lambda given: str(given).upper())] = "RGB"  # of an array
 

@@ -26,16 +26,24 @@ class Steering:
         modes: Mapping[str, Mode],
         usual: Sparsity,
         cost: ModelCost | None = None,
+        bits: float = 4.0,
     ) -> None:
         self.rungs = rungs
         rates = Rates([rung.rate for rung in rungs], {name: mode.rate for name, mode in modes.items()}, usual.rate)
-        self.governor = Governor(settings, replace(rates, cost=cost))
+        self.governor = Governor(settings, replace(rates, cost=cost, bits=bits))
         self._mark = self.governor.energy()
 
     @classmethod
     def of_bundle(cls, settings: PowerSettings, manifest: Manifest, usual: Sparsity, floor: float = 0) -> "Steering":
         cost = model_cost(manifest.architecture, counted_reads(manifest), usual.attention_budget)
-        return cls(settings, manifest.ladder_under(floor, usual.profile), manifest.modes, usual, cost)
+        return cls(
+            settings,
+            manifest.ladder_under(floor, usual.profile),
+            manifest.modes,
+            usual,
+            cost,
+            manifest.architecture.bits,
+        )
 
     def begin(self, prompt_tokens: int, sparsity: Sparsity, rungs: Sequence[Sparsity] | None = None) -> None:
         self._mark = self.governor.energy()

@@ -23,7 +23,7 @@ from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
 from dsa_edge.ops.sample import sample_launch
 from tests.support.states import MODELS
 
-ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, memory_bound=True)
+ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, saturating_sms=16)
 
 
 def launches_of(architecture, rows, part="decoder"):
@@ -52,7 +52,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     other = transformer(*sizes, **others, format=int8, head_format=int8, post_norm=True, activation="geglu")
     launches = [
         launch
-        for each in (shape, other, MODELS["convolution"])
+        for each in (shape, other.with_bits(5), MODELS["convolution"].with_bits(4.5))
         for rows in (1, 4, 8, 9)
         for launch in launches_of(each, rows)
     ]

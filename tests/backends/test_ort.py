@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -44,7 +45,8 @@ def test_a_bias_is_added_after_the_product_and_the_cpu_fuses_it_again(bundle, mo
         ([onnx.load(path, load_external_data=False) for path in tmp_path.glob("*.onnx")], 6),
     ):
         products = [node for model in models for node in model.graph.node if node.op_type == "MatMulNBits"]
-        assert [len(node.input) for node in products] == [inputs] * 9
+        # Each projection has a second product, for the inputs that skip their second plane. That one has no bias.
+        assert Counter(len(node.input) for node in products) == Counter([inputs] * 9 + [3] * 8)
 
 
 def test_the_cache_is_read_in_place_and_no_operator_takes_it_whole_but_a_product(bundle, monkeypatch):

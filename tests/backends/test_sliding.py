@@ -87,7 +87,7 @@ def test_bench_counts_the_heads_rate_after_more_steps_than_the_margin(gpu, monke
     prefill(backend, TOKENS[:80], 0)  # as far as 70 steps after a prompt of 10 reach
     for timer in ("step_seconds", "read_ceiling"):
         monkeypatch.setattr(backend, timer, lambda: 1.0)
-    assert 0 < gpu_use(backend, Speed(10, 1, [1], 1, 1, 1), 70, sparsity, False).head_rate < 1
+    assert 0 < gpu_use(backend, Speed(10, 1, [1], 1, 4, 1, 1), 70, sparsity, False).head_rate < 1
 
 
 def test_an_interrupted_copy_is_not_resumed_from(monkeypatch):

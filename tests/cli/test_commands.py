@@ -15,7 +15,7 @@ CPU = ("--backend", "onnxruntime")
 def test_quantize_then_export_show_every_stage(command, checkpoint, recipe, tmp_path):
     first = command("quantize", checkpoint, "-o", tmp_path / "q", "--recipe", recipe, "--keep", 0.5)
     second = command("export", tmp_path / "q", "-o", tmp_path / "b", "--json")
-    for stage in ("Calibrating", "Pruning and quantizing to INT4", "Fitting the ladder"):
+    for stage in ("Calibrating", "Pruning and quantizing the layers", "Fitting the ladder"):
         assert f"{stage}: 2/2" in first.stderr + second.stderr
     assert "Distilling the router: 3/3" in second.stderr + first.stderr  # the blocks up to the last attention
     assert sum(Architecture.model_validate(json.loads(second.stdout)["architecture"]).neurons) == 256
@@ -61,7 +61,8 @@ def test_eval_reports_each_mode(command, bundle, checkpoint):
     dense, adaptive = (json.loads(command(*words, "--json", "--mode", mode).stdout) for mode in ("dense", "adaptive"))
     assert dense["kl"] < adaptive["kl"] and 0.5 < dense["top1"] <= 1
     assert dense["reference_perplexity"] == adaptive["reference_perplexity"] != dense["perplexity"]
-    assert (dense["activation_rate"], adaptive["activation_rate"]) == (1, pytest.approx(0.74, abs=0.03))
+    assert (dense["activation_rate"], adaptive["activation_rate"]) == (1, pytest.approx(0.62, abs=0.03))
+    assert adaptive["bits_per_weight"] == pytest.approx(adaptive["activation_rate"] * dense["bits_per_weight"])
     assert f"{adaptive['kl']:.4f}" in command(*words).stdout
 
 
@@ -74,7 +75,7 @@ def test_bench_counts_the_rate_of_a_bundle_and_of_a_shape(command, bundle, monke
         assert [row["context"] for row in report["results"]] == [9, 632]
         return [row["activation_rate"] for row in report["results"]]
 
-    assert rates("--shape", "smollm2-1.7b") == pytest.approx([0.74] * 2, abs=0.03)
+    assert rates("--shape", "smollm2-1.7b") == pytest.approx([0.62] * 2, abs=0.03)
     assert rates(bundle.path, "--mode", "dense") == [1, 1]
     assert max(rates(bundle.path, "--rate", 0.5)) < min(rates(bundle.path)) < 1
 
@@ -109,7 +110,7 @@ def test_bench_on_a_gpu_reports_bytes_and_bandwidth(command, bundle, gpu, monkey
         ("quantize {model} -o {here}/out --keep nan", "--keep nan is out of range"),
         ("quantize {model} -o {here}/out --keep 0.01", "Keep at least 0.125"),
         ("run {model} Hi", "is not a bundle: it has no manifest.json"),
-        ("run {bundle} Hi --rate 0.1", "lowest rung. Choose one from 0.5 to 1"),
+        ("run {bundle} Hi --rate 0.1", "lowest rung. Choose one from 0.4 to 1"),
         ("run {bundle} Hi --rate 1.5", "rate 1.5 is out of range"),
         ("run {bundle} Hi --attention-budget 0", "multiple of 8"),
         ("run {bundle} Hi --context 641", "limit, 640"),

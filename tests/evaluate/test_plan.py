@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from benchmarks import fit_kernel_model
@@ -45,12 +46,14 @@ def test_a_config_gives_the_memory_and_the_speeds_of_its_bundle(plan, checkpoint
     before, after = plan(folder, "--recipe", recipe, "--cache", cache), plan(bundle.path)
     assert before["memory_mb"] == after["memory_mb"] == MemoryPlan(bundle.graph, 640).footprint.total / 1e6
     assert (before["fits"], before["max_context"], before["estimated"]) == (True, 640, True)
-    assert before["modes"]["dense"] == after["modes"]["dense"]
+    planned, real = (found["modes"]["dense"] for found in (before, after))
+    assert planned.pop("attention_budget") is real.pop("attention_budget") is None
+    assert planned == pytest.approx(real, rel=1e-3)  # export moves the third planes among the projections
     assert "config" in before["basis"] and "counted rates" in after["basis"]
 
 
 def test_a_pruned_export_is_planned_too(plan, checkpoint, tmp_path):
-    text = "keep: 0.6\nscales: float16\nhead: {rate: 1}\nrouter: {kind: pooled, length: 32, steps: 1}\n"
+    text = "keep: 0.6\nbits: 4\nscales: float16\nhead: {rate: 1}\nrouter: {kind: pooled, length: 32, steps: 1}\n"
     text += "calibration: {window: 32, windows: 4, held_out: 1, gradient_windows: 1}\n"
     own = write(tmp_path, {"own.yaml": text}) / "own.yaml"
     export(str(checkpoint), tmp_path / "pruned", str(own))
@@ -108,6 +111,17 @@ def test_what_does_not_fit_gets_no_speeds_and_each_suggestion_fits(plan, model, 
     assert "does not fit" in text and "--cache int8" in text and "Tokens/s" not in text
 
 
+def test_plan_counts_the_bits_and_names_the_most_that_fit(plan, model):
+    found = [plan(model(), "--bits", bits) for bits in (4, 4.5, 5, 6)]
+    weights = [each["weights_mb"] for each in found]
+    assert np.diff(weights) == pytest.approx(np.diff(weights)[0] * np.array([1, 1, 2]), rel=0.02)
+    assert [each["modes"]["dense"]["bits_per_weight"] for each in found] == pytest.approx([4, 4.5, 5, 6], abs=0.01)
+    assert [each["modes"]["adaptive"]["bits_per_weight"] for each in found] == pytest.approx([3.1] * 4, abs=0.03)
+    reserve = 500 + int(found[1]["room_mb"] - found[1]["memory_mb"]) - 1
+    tight = plan(model(), "--reserve-memory", f"{reserve}M")
+    assert not tight["fits"] and "--bits 4.5" in [change["options"] for change in tight["would_fit"]]
+
+
 def test_a_model_too_large_for_any_context_is_told_a_size(plan, model):
     found = plan(model(vocab_size=262_144), device="orin-nano-4")
     assert found["max_context"] is None and "billion parameters" in found["would_fit"][-1]["detail"]
@@ -130,8 +144,8 @@ def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):
     dense = found["modes"]["dense"]
     assert 0.5 < dense["mb_per_token"] * dense["tokens_per_s"] / 102_400 < 0.8  # of the board's bandwidth
     tuned = plan(model(), "--tune")
-    assert tuned["modes"]["adaptive"]["tokens_per_s"] > found["tokens_per_s"]
-    assert (found["mode"], tuned["mode"]) == ("adaptive", "conservative")
+    assert tuned["modes"]["adaptive"]["tokens_per_s"] == found["tokens_per_s"]
+    assert tuned["modes"]["aggressive"]["tokens_per_s"] > speeds[3] and found["mode"] == tuned["mode"] == "adaptive"
     for words in (["--nvpmodel", "15w"], ["--no-super"], ["--watts", 12], ["--context", 8192]):
         slower = plan(model(), *words)
         assert slower["tokens_per_s"] < found["tokens_per_s"] and slower["first_token_s"] > found["first_token_s"]

@@ -31,7 +31,7 @@ router: {length: 32, steps: 1}
 @pytest.fixture(scope="module", params=[LFM2["layer_types"], ["conv"] * 3], ids=["hybrid", "convolution"])
 def lfm2(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lfm2")
-    save_checkpoint(folder / "model", **LFM2 | {"layer_types": request.param})
+    save_checkpoint(folder / "model", **LFM2 | {"layer_types": request.param, "initializer_range": 0.1})
     (folder / "recipe.yaml").write_text(RECIPE)
     export(str(folder / "model"), folder / "bundle", str(folder / "recipe.yaml"), max_kl=1)
     return open_bundle(folder / "bundle")
@@ -54,7 +54,8 @@ def test_plan_inspect_and_simulate_agree_and_int8_shrinks_only_a_kv_cache(lfm2, 
     assert planned["memory_mb"] == sum(inspected.values()) / 1e6 == MemoryPlan(lfm2.graph, 640).footprint.total / 1e6
     assert (report("plan", lfm2.path, *board, "--cache", "int8")["cache_mb"] < planned["cache_mb"]) == attends
     runs = report("power", "simulate", "cap:watts=13", "--model", lfm2.path, *board, "--seconds", 15)["runs"]
-    assert runs[1]["tokens_per_s"] == pytest.approx(planned["tokens_per_s"])
+    top_clock = next(run for run in runs if run["name"].startswith("top clock"))
+    assert top_clock["tokens_per_s"] == pytest.approx(planned["tokens_per_s"])
     table = command("inspect", lfm2.path).stdout
     assert [word in table for word in ("\nAttention ", "\nRouter ", "float16 cache")] == [attends] * 3
 

@@ -62,7 +62,7 @@ def test_so_are_a_pruned_untied_qwen3s_with_a_router_chosen_in_the_second_step(t
 
 def test_int8_scales_are_described_and_cost_little(fp16_scales, bundle):
     quantized, architecture, tensors = Quantized.load(fp16_scales), bundle.manifest.architecture, bundle.graph.weights
-    assert {block.format for block in architecture.blocks} == {INT8}
+    assert {block.format for block in architecture.blocks} == {WeightFormat(scale_type="int8", graded=True)}
     assert architecture.head_format == INT8 != quantized.provenance.architecture.head_format
     assert described(quantized.tensors) == without_router(quantized.provenance.architecture)
     assert bundle.manifest.ladder[0].kl < 1.15 * quantized.provenance.ladder[0].kl
@@ -85,7 +85,7 @@ def test_codes_are_rounded_against_the_int8_scales_that_ship():
     weight[0], weight[1, 64:96], hessian = 0, 0, torch.eye(256, dtype=torch.float64)
 
     def shipped(codes, scales):
-        return prefixed("w", {"codes": pack_codes(codes.numpy()), **INT8.pack_scales(scales.numpy())})
+        return prefixed("w", {"codes": pack_codes(codes[0].numpy()), **INT8.pack_scales(scales.numpy())})
 
     codes, scales = gptq(weight, hessian, INT8)
     tensors = shipped(codes, scales)

@@ -211,7 +211,8 @@ def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_pat
     manifest = pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, tmp_path / "text", max_kl=0.5)
     assert manifest.calibration.sampled_tokens and manifest.ladder[1].counted_rate == pytest.approx(0.62, abs=0.03)
     planned = preview(source_architecture(str(tmp_path / "model/config.json")), load_recipe(recipe)).architecture
-    assert planned.tensors() == manifest.architecture.tensors()
+    assert planned.with_bits(4).tensors() == manifest.architecture.with_bits(4).tensors()
+    assert planned.bits == pytest.approx(manifest.architecture.bits, abs=0.05)
     assert command("plan", tmp_path / "model", "--device", "orin-nano-8").exit_code == 0
     add_profile(open_bundle(tmp_path / "out"), "mine", tmp_path / "text")
 

@@ -27,7 +27,7 @@ def test_a_new_bundle_has_the_small_formats_and_each_rung_its_head_rate(bundle):
     )
     assert formats == ("int8", "int8", True, 4096)
     assert (ladder[0].head_threshold, ladder[0].head_rate) == (0, 1)
-    assert [rung.head_rate for rung in ladder[1:]] == pytest.approx([0.77, 0.6, 0.42, 0.4], abs=0.09)
+    assert [rung.head_rate for rung in ladder[1:]] == pytest.approx([0.84, 0.69, 0.59, 0.45, 0.4], abs=0.09)
     quality = measure_quality(bundle, text_windows(bundle, TEXT, 64, 8), bundle.manifest.sparsity(), "onnxruntime")
     assert quality.head_rate == pytest.approx(0.6, abs=0.05)
 
@@ -70,14 +70,15 @@ def test_a_released_quantized_folder_still_takes_a_recipe_and_keeps_its_formats(
 
 def test_random_shapes_take_the_default_recipe_s_formats_and_rates():
     assert as_exported("llama-3.2-1b").cache_type == "int8"
-    assert (default_modes()["adaptive"].rate, default_modes(tuned=True)["adaptive"].rate) == (0.74, 0.65)
-    assert default_ladder(tuned=True) == [1, 0.85, 0.74, 0.65, 0.5]
-    assert (default_head_rate(0.61), default_head_rate(1)) == (0.4, 1)
+    assert (default_modes()["adaptive"].rate, default_modes(tuned=True)["adaptive"].rate) == (0.62, 0.62)
+    assert default_ladder(tuned=True) == [1, 0.85, 0.72, 0.62, 0.48, 0.4]
+    assert (default_head_rate(0.45), default_head_rate(1)) == (0.4, 1)
 
 
-def test_the_1b_shape_reads_under_420_mb_at_the_rate_0_61_with_an_int8_cache():
+def test_the_1b_shape_reads_520_mb_in_adaptive_with_an_int8_cache():
     architecture = as_exported("llama-3.2-1b", "int8")
-    assert 400e6 < architecture.weight_bytes_read(0.61, 0.4) + architecture.state_bytes_read(512, 2048) < 420e6
+    assert architecture.bits == pytest.approx(5, abs=0.001)
+    assert 515e6 < architecture.weight_bytes_read(0.62, 0.585) + architecture.state_bytes_read(512, 2048) < 525e6
 
 
 def test_eval_takes_chats_through_the_template(bundle, tmp_path):

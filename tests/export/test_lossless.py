@@ -56,6 +56,7 @@ VARIANTS = {
     "every bias": {"attention_bias": True, "mlp_bias": True},
     "huge activations": {"edit": beyond_fp16},
     "tied": {},
+    "three planes": {"on_grid": 6},
     "untied, sharded, llama3 RoPE": {"tie_word_embeddings": False, "shard_size": "300KB", "rope_scaling": LLAMA3},
     "one KV head each, linear RoPE": {
         "num_key_value_heads": 6,
@@ -72,9 +73,10 @@ def export_variant(tmp_path_factory, quick_recipe):
     @cache
     def run(name):
         folder = tmp_path_factory.mktemp("lossless")
-        model = save_checkpoint(folder / "model", on_grid=True, **VARIANTS[name])
+        variant = {"on_grid": 4} | VARIANTS[name]
+        model = save_checkpoint(folder / "model", **variant)
         (folder / "r.yaml").write_text(Path(quick_recipe).read_text() + "scales: float16\ncache: fp16\n")  # exact
-        export(str(folder / "model"), folder / "bundle", str(folder / "r.yaml"))
+        export(str(folder / "model"), folder / "bundle", str(folder / "r.yaml"), bits=variant["on_grid"])
         with torch.no_grad():
             return open_bundle(folder / "bundle"), model(torch.tensor([TOKENS])).logits[0].numpy()
 
@@ -114,7 +116,7 @@ def test_the_kernels_give_transformers_logits(exported, gpu):
     assert_close(np.array(stepwise), expected[last - 1 : last + 1], 3e-3)
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "three planes"])
 @pytest.mark.parametrize("start_backend", ["plugins-emulated", "plugins-real_gpu"], indirect=True)
 def test_the_plugins_give_transformers_logits(export_variant, name, start_backend):
     bundle, expected = export_variant(name)

@@ -168,7 +168,10 @@ def test_with_every_option_on_gradients_reach_every_part_through_a_cache_too(byp
 def test_a_bypassed_block_and_a_dense_gate_teach_no_saliency(bypassing):
     network = packed(bypassing)
     saliencies = network.unfreeze()["saliency"]
-    for gate, taught in ((Gate(0.0), [0] * 8), (Gate(0.005, cutoffs=(ALWAYS, NEVER)), [1, 1, 0, 0, 1, 1, 1, 1])):
+    for gate, taught in (
+        (Gate(torch.tensor(0.0)), [0] * 8),
+        (Gate(0.005, cutoffs=(ALWAYS, NEVER)), [1, 1, 0, 0, 1, 1, 1, 1]),
+    ):
         gradients = torch.autograd.grad(loss(network, network(TOKENS, gate)), saliencies)
         assert [int(gradient.any()) for gradient in gradients] == taught
     assert gate.bypassed_shares() == {0: 1, 1: 0}
@@ -180,7 +183,19 @@ def test_training_keeps_no_float_matrix(bundle):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
         network(TOKENS[:, :4], Gate(0.005))
     held = [tensor.numel() for tensor in network.layers.buffers() if tensor.is_floating_point()]
-    assert max(saved + held) <= 4 * 512 < 96 * 192  # the widest activations; the smallest matrix
+    assert max(saved + held) <= 4 * 3 * 256 < 96 * 192  # the widest inputs, for three planes; the smallest matrix
+
+
+def test_padded_planes_change_no_output_no_rate_and_no_stored_tensor(bundle):
+    plain, padded = packed(bundle), packed(bundle)
+    plain.unfreeze(), padded.unfreeze(padded=True)
+    shapes = [[tensor.shape for tensor in layer.state_dict().values()] for layer in padded.layers]
+    assert shapes[0] == shapes[1] and len({block.fine for block in bundle.manifest.architecture.blocks}) > 2
+    gates = Gate(0.005), Gate(0.005)
+    torch.testing.assert_close(padded(TOKENS, gates[0]), plain(TOKENS, gates[1]), atol=1e-4, rtol=0)
+    assert gates[0].read == gates[1].read
+    for name, array in padded.tensors().items():
+        np.testing.assert_array_equal(array, bundle.graph.weights[name], name, strict=True)
 
 
 def test_a_trained_model_goes_back_to_a_bundles_tensors(bundle):

@@ -63,6 +63,8 @@ def test_two_steps_give_the_same_bundle_as_one_and_need_no_checkpoint(quantized,
 def test_an_option_that_comes_too_late_is_refused(quantized, tmp_path):
     with pytest.raises(DsaEdgeError, match=r"already quantized with keep 1\.0"):
         pipeline.export(str(quantized), tmp_path / "out", keep=0.5)
+    with pytest.raises(DsaEdgeError, match=r"already quantized with bits 5\."):
+        pipeline.export(str(quantized), tmp_path / "out", bits=4)
     with pytest.raises(DsaEdgeError, match="already quantized with the calibration text built-in"):
         pipeline.export(str(quantized), tmp_path / "out", calibration=Path(__file__))
     assert not list(tmp_path.iterdir())
@@ -77,12 +79,19 @@ def test_the_second_step_may_change_the_router(quantized, bundle, recipe, tmp_pa
 
 def test_pruning_removes_a_quarter_of_the_ffn(pruned, bundle):
     assert sum(pruned.manifest.architecture.neurons) == 384
-    assert pruned.weight_bytes()["ffn"] / bundle.weight_bytes()["ffn"] == pytest.approx(0.75, abs=0.02)
-    assert pruned.weight_bytes()["attention"] == bundle.weight_bytes()["attention"]
+    for part, share in (("ffn", 0.75), ("attention", 1)):
+        kept, whole = (
+            sum(
+                p.inputs * p.outputs for b in each.manifest.architecture.blocks if b.part == part for p in b.projections
+            )
+            for each in (pruned, bundle)
+        )
+        assert kept / whole == share
+        assert pruned.weight_bytes()[part] / bundle.weight_bytes()[part] == pytest.approx(share, abs=0.05)
 
 
 def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
-    graph = pruned.graph
+    graph = open_bundle(pruned.path, "fp16").graph  # INT8 would round some keys apart
     got, expected = CudaBackend(graph, 8, gpu), OrtBackend(graph, 8, exact=True)
     assert_close(prefill(got, [5, 6, 7]), prefill(expected, [5, 6, 7]), 3e-3)
 
@@ -94,7 +103,7 @@ def held_out(bundle, recipe, text):
 
 
 def test_the_manifest_reports_what_the_bundle_really_scores(bundle, recipe):
-    rung = bundle.manifest.ladder[2]
+    rung = bundle.manifest.ladder[3]
     quality = measure_quality(bundle, held_out(bundle, recipe, None).numpy(), bundle.manifest.sparsity(), "onnxruntime")
     assert quality.kl == pytest.approx(rung.kl, rel=0.15)
     assert quality.activation_rate == pytest.approx(rung.counted_rate, abs=0.003)
@@ -123,7 +132,7 @@ def test_a_full_disk_harms_nothing(quantized, bundle_copy, monkeypatch):
 def test_a_disk_too_small_is_refused_before_the_slow_stages(checkpoint, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
-    with pytest.raises(DsaEdgeError, match=r"needs 0\.2 MB"):
+    with pytest.raises(DsaEdgeError, match=r"needs 0\.3 MB"):
         pipeline.export(str(checkpoint), tmp_path / "out")
 
 
@@ -153,7 +162,7 @@ def test_a_folder_with_other_files_is_not_replaced(checkpoint, bundle_copy):
 def test_an_interrupted_export_resumes_to_the_same_bundle(checkpoint, recipe, bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("DSA_EDGE_CACHE", str(tmp_path / "cache"))
     with pytest.raises(KeyboardInterrupt):
-        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing to INT4"))
+        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing the layers"))
     rounded, real = [], compress.gptq
     monkeypatch.setattr(compress, "gptq", lambda *arguments: rounded.append(1) or real(*arguments))
     monkeypatch.delattr(pipeline, "measure_sensitivity")
@@ -165,7 +174,7 @@ def test_an_interrupted_export_resumes_to_the_same_bundle(checkpoint, recipe, bu
 
 def test_other_settings_do_not_resume(checkpoint, recipe, pruned, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing to INT4"))
+        pipeline.export(str(checkpoint), tmp_path / "out", recipe, progress=Listening("Quantizing the layers"))
     assert pipeline.export(str(checkpoint), tmp_path / "out", recipe, keep=0.75) == pruned.manifest
 
 
@@ -175,7 +184,7 @@ def test_the_journal_of_another_release_is_discarded(checkpoint, quick_recipe, t
     real = Path.read_bytes
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "read_bytes", lambda path: real(path) + b"#" * (path.name == "gptq.py"))
-        pipeline.export(str(checkpoint), tmp_path / "out", quick_recipe, progress=Listening("Quantizing to INT4"))
+        pipeline.export(str(checkpoint), tmp_path / "out", quick_recipe, progress=Listening("Quantizing the layers"))
     (stale,) = (tmp_path / "cache/exports").glob("*/*/calibration")
     with pytest.raises(KeyboardInterrupt):
         pipeline.export(str(checkpoint), tmp_path / "out", quick_recipe, progress=Listening("Calibrating"))
@@ -187,23 +196,24 @@ def test_a_cliff_is_never_gated_and_the_rates_still_hold(checkpoint, recipe, bun
     manifest = pipeline.export(str(checkpoint), tmp_path / "out", recipe)
     assert manifest.ungated == ["layers.1.qkv"]
     assert manifest.ladder[2].counted_rate == pytest.approx(bundle.manifest.ladder[2].counted_rate, abs=0.015)
+    architecture = manifest.architecture
     _, rates = score(OrtBackend(open_bundle(tmp_path / "out").graph, 2), [5, 6], 1, Sparsity(1e3))
-    assert rates[1] == pytest.approx(96 * 320 / manifest.architecture.layer_weights)
+    assert rates[1] == pytest.approx(architecture.projections["layers.1.qkv"].code_bytes / architecture.code_bytes)
 
 
 def test_modes_come_from_the_measured_curve_and_a_large_loss_needs_leave():
     def pick(*kls, max_kl=None, recipe="balanced", default="adaptive"):
-        rates = [1, 0.85, 0.74, 0.62, 0.5]
+        rates = [1, 0.72, 0.62, 0.5, 0.4]
         ladder = [
             Rung(rate=r, threshold=1 - r, counted_rate=r, kl=kl, top1=0.8) for r, kl in zip(rates, kls, strict=True)
         ]
         return [mode.rate for mode in pick_modes(load_recipe(recipe), ladder, max_kl, Listening(), default).values()]
 
-    assert pick(0.07, 0.08, 0.11, 0.22, 0.3) == [1, 0.85, 0.74, 0.62]
-    assert pick(0.07, 0.12, 0.25, 0.6, 0.9) == [1, 1, 0.85, 0.74]
+    assert pick(0.07, 0.08, 0.11, 0.22, 0.3) == [1, 0.72, 0.62, 0.5]
+    assert pick(0.07, 0.12, 0.25, 0.6, 0.9) == [1, 1, 0.72, 0.62]
     lossy = 0.28, 0.29, 0.31, 0.5, 0.9
     for allowed in ({"max_kl": 0.32}, {"recipe": "keep40"}, {"default": "conservative"}):
-        assert pick(*lossy, **allowed) == [1, 0.85, 0.74, 0.62]
+        assert pick(*lossy, **allowed) == [1, 0.72, 0.62, 0.5]
     with pytest.raises(DsaEdgeError, match=r"Nothing was written.*--max-kl 0\.3: the adaptive mode has a KL of 0\.310"):
         pick(*lossy)
     with pytest.raises(DsaEdgeError, match=r"--max-kl 0\.1: the adaptive mode has a KL of 0\.110"):
@@ -212,7 +222,7 @@ def test_modes_come_from_the_measured_curve_and_a_large_loss_needs_leave():
 
 def test_a_large_loss_writes_nothing_until_it_is_allowed_and_then_resumes(command, quick_recipe, tmp_path):
     save_checkpoint(tmp_path / "model", initializer_range=0.3)
-    words = tmp_path / "model", "-o", tmp_path / "out", "--recipe", quick_recipe
+    words = tmp_path / "model", "-o", tmp_path / "out", "--recipe", quick_recipe, "--bits", 4
     for name in ("quantize", "export"):
         result = command(name, *words)
         assert result.exit_code == 1 and "--max-kl 0.3" in result.stderr and not (tmp_path / "out").exists()

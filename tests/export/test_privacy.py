@@ -93,7 +93,7 @@ def test_no_stage_leaves_the_text_in_its_output_or_in_its_journal(home, tmp_path
     save_checkpoint(home / "model") if family == "llama" else save_seeing(home / "model", family)
     model, recipe, text, out = str(home / "model"), str(home / "recipe.yaml"), home / name, tmp_path / "out"
     with pytest.raises(KeyboardInterrupt):
-        pipeline.quantize(model, out / "quantized", recipe, text, progress=Listening("Quantizing to INT4"))
+        pipeline.quantize(model, out / "quantized", recipe, text, progress=Listening("Quantizing the layers"))
     assert leaks(tmp_path / "cache") == []
     pipeline.quantize(model, out / "quantized", recipe, text, progress=(resumed := Listening()))
     assert "Calibrating" not in resumed.events

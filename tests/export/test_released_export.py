@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.pipeline import export
 from dsa_edge.export.recipe import Recipe, load_recipe
 
@@ -25,7 +26,12 @@ def test_a_released_recipe_loads_with_the_same_values(name):
     # Only balanced.yaml sets its budgets. The others take the default modes, whose budgets grow with the context.
     shares = {} if name == "balanced" else {"conservative": 0.5, "adaptive": 0.25, "aggressive": 0.125}
     modes = then["modes"] | {mode: then["modes"][mode] | {"attention_share": share} for mode, share in shares.items()}
-    assert load_recipe(str(RECIPES / f"{name}.yaml")).model_dump(include=set(then)) == then | {"modes": modes}
+    expected = then | {"modes": modes}
+    if name != "balanced":  # and they take the default rates
+        default = load_recipe()
+        expected["ladder"] = default.ladder
+        expected["modes"] = {mode: modes[mode] | {"rate": default.modes[mode].rate} for mode in modes}
+    assert load_recipe(str(RECIPES / f"{name}.yaml")).model_dump(include=set(then)) == expected
     assert Recipe.model_validate(then).scales == "float16"
 
 
@@ -42,3 +48,20 @@ def test_a_released_quantized_folder_exports_with_its_tensors_unchanged(tmp_path
     for name, array in stored.items():
         np.testing.assert_array_equal(bundle.graph.weights[name], array, name, strict=True)
     assert check_outputs(OrtBackend(bundle.graph, 64, exact=True), bundle.expected()).ok
+
+
+@pytest.mark.parametrize("name", ["balanced", "own", None])
+def test_a_released_quantized_folder_keeps_its_format_and_its_rates_under_todays_recipes(tmp_path, name):
+    folder = FOLDERS / "quantized-3"
+    then = json.loads((folder / "quantized.json").read_text())["recipe"]
+    settled = {key: then[key] for key in ("calibration", "recovery_steps", "router", "cache", "pictures")}
+    (tmp_path / "own.yaml").write_text(json.dumps(settled | {"modes": {"adaptive": {"attention_budget": 64}}}))
+    if name == "balanced":  # whose calibration is not this folder's. Nothing else differs
+        with pytest.raises(DsaEdgeError, match=r"already quantized with (?!.*(bits|ladder|head))"):
+            export(str(folder), tmp_path / "out", name)
+        return
+    manifest = export(str(folder), tmp_path / "out", name and str(tmp_path / "own.yaml"), bits=4)
+    assert not manifest.architecture.graded and manifest.recipe["tuning"] == then["tuning"]
+    assert [mode.rate for mode in manifest.modes.values()] == [1, *(mode["rate"] for mode in then["modes"].values())]
+    with pytest.raises(DsaEdgeError, match="already quantized with bits 4"):
+        export(str(folder), tmp_path / "out", bits=5)

@@ -7,13 +7,16 @@ import torch
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import score
 from dsa_edge.description.blocks import mlp
-from dsa_edge.description.weights import WeightFormat, dequantize, pack_codes
+from dsa_edge.description.tensors import prefixed
+from dsa_edge.description.weights import Projection, WeightFormat
 from dsa_edge.evaluate.quality import text_windows
-from dsa_edge.export.compression.compress import _BlockWork, _Stream
+from dsa_edge.evaluate.shapes import transformer
+from dsa_edge.export.compression.compress import _BlockWork, _Stream, quantize_linear
 from dsa_edge.export.compression.gptq import Moments, gptq, refit
 from dsa_edge.export.compression.importance import choose_neurons, recover
+from dsa_edge.export.compression.planes import plane_saliency, share_out_fine
 from dsa_edge.export.model.blocks.mlp import Mlp
-from dsa_edge.export.model.linear import Linear
+from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.export.sparsity.ladder import Quantiles, find_cliffs, fit_thresholds
@@ -23,27 +26,85 @@ from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT
 from tests.support.tiny import TEXT
 
+PLAIN, GRADED = WeightFormat(), WeightFormat(graded=True)
+
 
 def correlated(rows, width):
     torch.manual_seed(0)
     return torch.randn(rows, 24) @ torch.randn(24, width) + 0.3 * torch.randn(rows, width) + 2
 
 
+def rounded(weight, hessian, form=PLAIN, fine=0):
+    planes, scales = gptq(weight, hessian, form, fine)
+    tensors = form.pack_planes([plane.numpy() for plane in planes]) | form.pack_scales(scales.numpy())
+    return torch.from_numpy(form.matrix(prefixed("w", tensors), "w")).T
+
+
 def test_gptq_beats_rounding_each_weight_alone():
     x, weight = correlated(4096, 160), torch.randn(48, 160)
-    hessian = Moments.of([x[None]]).damped
+    hessian = Moments.of([x[None]]).damped()
 
     def error(hessian):
-        codes, scales = gptq(weight, hessian, WeightFormat())
-        rounded = torch.from_numpy(dequantize(pack_codes(codes.numpy()), scales.numpy()))
-        return ((x - x.mean(dim=0)) @ (rounded - weight.T)).square().mean()
+        return ((x - x.mean(dim=0)) @ (rounded(weight, hessian) - weight).T).square().mean()
 
     assert error(hessian) < 0.4 * error(hessian.diagonal().diag())
 
 
 def test_gptq_keeps_a_matrix_of_zeros():
-    codes, scales = gptq(torch.zeros(8, 32), torch.eye(32, dtype=torch.float64), WeightFormat())
-    assert not dequantize(pack_codes(codes.numpy()), scales.numpy()).any()
+    assert not rounded(torch.zeros(8, 32), torch.eye(32, dtype=torch.float64)).any()
+
+
+def test_two_planes_hold_the_same_weights_as_int4():
+    weight, hessian = torch.randn(64, 160), Moments.of([correlated(1024, 160)[None]]).damped()
+    assert rounded(weight, hessian, GRADED).equal(rounded(weight, hessian))
+
+
+def test_a_fine_input_has_a_sixteenth_of_the_error_and_absorbs_that_of_its_likes():
+    x, weight = correlated(4096, 160), torch.randn(64, 160)
+    alone = (rounded(weight, torch.eye(160, dtype=torch.float64), GRADED, 64) - weight).square()
+    assert alone[:, 64:].mean() / alone[:, :64].mean() == pytest.approx(14, rel=0.2)
+
+    def error(fine):
+        return ((x - x.mean(dim=0)) @ (rounded(weight, Moments.of([x[None]]).damped(), GRADED, fine) - weight).T).var()
+
+    assert error(64) < 0.15 * error(0)
+
+
+def test_the_inputs_that_vary_most_get_the_third_plane_and_the_product_stays_in_their_own_order():
+    torch.manual_seed(0)
+    large = torch.arange(1, 96, 3)
+    x, linear = torch.randn(1, 2048, 96) + 3, Linear(torch.randn(64, 96))
+    x[..., large] *= 5
+    tensors = quantize_linear(linear, Moments.of([x]), GRADED, 32)
+    assert tensors["order"].tolist() == [*large.tolist(), *(i for i in range(96) if i % 3 != 1)]
+    error = PackedLinear(prefixed("w", tensors), "w", GRADED)(x) - linear(x)
+    assert error.std() < 0.04 * linear(x).std(dim=1).mean()
+
+
+def test_third_planes_go_where_rounding_costs_most_and_keep_their_bytes():
+    even = transformer(64, (2, 1, 32), [128, 128], 64).with_bits(4.5)
+    costs = {name: np.ones(projection.inputs) for name, projection in even.projections.items()}
+    costs["layers.1.down"][5:69], costs["layers.0.qkv"][:] = 100, 50
+    shared = share_out_fine(even, costs)
+    assert shared.projections["layers.0.qkv"].fine == 64 and shared.projections["layers.1.down"].fine >= 64
+    assert shared.projections["layers.0.gate_up"].fine == 0 and shared.bits == even.bits == pytest.approx(4.5, abs=0.1)
+
+
+def test_a_planes_saliency_is_the_error_that_it_removes():
+    torch.manual_seed(0)
+    weight, gradients = torch.randn(512, 64), torch.rand(512)
+    weight[:, 40] /= 50
+    projection = Projection("w", 64, 512, GRADED, fine=32)
+    moments = Moments.of([torch.randn(1, 8192, 64) * torch.tensor([2.0, 1.0]).repeat_interleave(32)])
+    packed = PackedLinear(prefixed("w", quantize_linear(Linear(weight), moments, GRADED, 32)), "w", GRADED)
+    gains = (plane_saliency(projection, weight, packed.planes, gradients).square() * 2 * 128).split([64, 64, 32])
+    read = torch.zeros(32, 512)
+    for plane, gain in zip(packed.planes.split([64, 64, 32]), gains, strict=True):
+        before = (weight.T[:32] - read).square() @ gradients
+        read += plane[:32]
+        removed = before - (weight.T[:32] - read).square() @ gradients
+        assert float(gain[:32].sum()) == pytest.approx(float(removed.sum()), rel=0.05)
+    assert gains[0][40] == gains[1][40]  # one plane of such small weights is worse than none
 
 
 def test_the_refit_makes_up_for_dropped_inputs():
@@ -61,7 +122,7 @@ def test_the_error_in_a_massive_row_does_not_spoil_the_other_rows(position):
 
     def later_error(size):
         torch.manual_seed(0)
-        block = mlp.Mlp(layer=0, hidden=32, neurons=64)
+        block = mlp.Mlp(layer=0, hidden=32, neurons=64, format=GRADED)
         linears = {"gate_up": Linear(torch.randn(128, 32) / 6), "down": Linear(torch.randn(32, 64) / 6)}
         architecture = SimpleNamespace(norm_epsilon=1e-5)
         module = Mlp(block, architecture, linears, {"gate_up.norm": torch.ones(32)})
@@ -69,7 +130,9 @@ def test_the_error_in_a_massive_row_does_not_spoil_the_other_rows(position):
         hidden[:, position] *= size
         source = _Stream(hidden, ())
         compressed = _Stream(hidden * (1 + 0.01 * torch.randn_like(hidden)), ())
-        gradients = {f"{block.prefix}.{name}": np.ones(len(linear.weight), "f") for name, linear in linears.items()}
+        gradients = {
+            f"{block.prefix}.{name}.gradients": np.ones(len(linear.weight), "f") for name, linear in linears.items()
+        }
         _BlockWork(module, block, gradients, source, compressed).run(None, 0)
         return (torch.cat(compressed.hidden) - torch.cat(source.hidden))[:, 2:].square().mean()
 
@@ -107,7 +170,7 @@ def test_a_fitted_threshold_counts_its_rate_in_the_bundle(bundle):
 
 def test_each_rung_reads_less_and_costs_more_than_the_one_above(bundle):
     ladder = bundle.manifest.ladder
-    assert [rung.rate for rung in ladder] == [1, 0.85, 0.74, 0.62, 0.5]
+    assert [rung.rate for rung in ladder] == [1, 0.85, 0.72, 0.62, 0.5, 0.4]
     assert [rung.counted_rate for rung in ladder] == sorted({rung.counted_rate for rung in ladder}, reverse=True)
     assert [rung.kl for rung in ladder] == sorted(rung.kl for rung in ladder)
 

@@ -3,8 +3,10 @@
 import json
 import shlex
 import shutil
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -62,20 +64,21 @@ def test_a_tuned_bundle_is_closer_at_its_new_rates_and_keeps_its_codes(tuned, bu
     manifest, windows = tuned.manifest, text_windows(bundle, TEXT, 64, 24)
     assert [(m.rate, m.attention_budget) for m in manifest.modes.values()] == [
         (1, None),
-        (0.74, 4096),
-        (manifest.tuning.default_rate, 2048),
-        (0.5, 1024),
+        (0.72, 4096),
+        (0.62, 2048),
+        (0.48, 1024),
     ]
-    assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.74, 0.65, 0.5]
+    assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.72, 0.62, 0.48, 0.4]
     assert (manifest.tuning.tokens, manifest.tuning.text) == (TOKENS, "calibration.txt")
     after = measure_quality(tuned, windows, manifest.sparsity("adaptive"), "onnxruntime")
     rates = [[getattr(r, key) for r in bundle.manifest.ladder[::-1]] for key in ("counted_rate", "rate")]
     same_rate = bundle.manifest.sparsity(rate=float(np.interp(after.activation_rate, *rates)))
     assert after.kl < measure_quality(bundle, windows, same_rate, "onnxruntime").kl
     rung = manifest.ladder[3]
-    assert (rung.counted_rate, rung.head_rate) == pytest.approx((0.65, 0.46), abs=0.05)
+    assert (rung.counted_rate, rung.head_rate) == pytest.approx((0.62, 0.585), abs=0.05)
+    assert 0 < rung.check_threshold <= rung.threshold and rung.check_rate > rung.counted_rate
     for name, array in bundle.graph.weights.items():
-        frozen = name.startswith(("head.", "embedding.", "rope.")) or name.endswith(".codes")
+        frozen = name.startswith(("head.", "embedding.", "rope.")) or name.endswith(("codes", ".order"))
         assert np.array_equal(tuned.graph.weights[name], array) == frozen or name.endswith(".scales"), name
 
 
@@ -85,23 +88,28 @@ def test_its_expected_outputs_are_its_own_and_it_takes_a_profile(tuned, tmp_path
     copy = open_bundle(shutil.copytree(tuned.path, tmp_path / "copy"))
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])
     add_profile(copy, "mine", tmp_path / "text")
-    assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.5, 0.65, 0.74, 0.85, 1]
+    assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.4, 0.48, 0.62, 0.72, 0.85, 1]
 
 
-def test_adaptive_is_never_worse_on_held_out_chats_than_it_was(tuned):
-    """So short a run gains too little for the lower rate."""
-    chats = {found.rate: found for found in tuned.manifest.tuning.comparisons if found.text == "chats"}
-    assert chats[0.65].after > chats[0.74].before and tuned.manifest.sparsity("adaptive").rate == 0.74
+@pytest.mark.parametrize(("gain", "rate"), [(0.0, 0.74), (0.07, 0.7), (0.1, 0.65)])
+def test_adaptive_is_never_worse_on_held_out_chats_than_it_was(gain, rate):
+    """A recipe may ask tuning for a lower rate. Here a KL is its threshold, less what training has gained."""
+    trainer = SimpleNamespace(threshold_for=lambda rate: 1 - rate, kl=lambda _, threshold: threshold)
+    trainer.optimizers = defaultdict(lambda: SimpleNamespace(values=torch.zeros(1)))
+    verdict = Verdict(trainer, {"chats": None}, 0.65, 0.74, 0.65, Listening())
+    trainer.kl = lambda _, threshold: threshold - gain
+    assert verdict.default_rate({each: 1 - each for each in (1, 0.74, 0.7, 0.65, 0.5)}) == rate
 
 
-def test_a_tuned_bundle_of_format_3_defaults_to_conservative(tuned, bundle, command):
-    assert tuned.manifest.sparsity() == tuned.manifest.sparsity("conservative") != tuned.manifest.sparsity("adaptive")
-    assert tuned.manifest.model_copy(update={"format_version": 2}).default_mode == "adaptive"
+def test_a_tuned_bundle_defaults_to_conservative_only_if_it_has_no_planes(tuned, command):
+    older = open_bundle(RELEASED / "bundle-3-tuned")
+    assert older.manifest.sparsity() == older.manifest.sparsity("conservative") != older.manifest.sparsity("adaptive")
+    assert older.manifest.model_copy(update={"format_version": 2}).default_mode == "adaptive"
     assert "default_mode" not in (tuned.path / "manifest.json").read_text()  # so it holds for any release's tuning
-    for each, mode in ((tuned, "conservative"), (bundle, "adaptive")):
+    for each, mode in ((older, "conservative"), (tuned, "adaptive")):
         assert json.loads(command("inspect", each.path, "--json").stdout)["default_mode"] == mode
-        words = "--text", TEXT, "--window", 32, "--windows", 1, "--backend", "onnxruntime", "--json"
-        assert json.loads(command("eval", each.path, *words).stdout)["mode"] == mode
+    words = "--text", TEXT, "--window", 32, "--windows", 1, "--backend", "onnxruntime", "--json"
+    assert json.loads(command("eval", tuned.path, *words).stdout)["mode"] == "adaptive"
 
 
 def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
@@ -169,7 +177,7 @@ def test_the_current_folder_is_tuned_in_place_with_its_profiles(bundle_copy, tmp
 def test_a_carried_profile_keeps_dense_and_its_rates_and_still_helps(tuned, numbers):
     profile = read_profile(tuned, "csv")[1]
     window = text_windows(tuned, numbers, 512, 1)[0].tolist()
-    backend = OrtBackend(tuned.graph, 512, exact=True)
+    backend = OrtBackend(open_bundle(tuned.path, "fp16").graph, 512, exact=True)  # INT8 would round some keys apart
     dense = score(backend, window, 1, Sparsity())[0]
     np.testing.assert_allclose(score(backend, window, 1, Sparsity(profile=profile))[0], dense, atol=1e-3)
     for rate in (0.74, 0.65, 0.5):
@@ -179,7 +187,7 @@ def test_a_carried_profile_keeps_dense_and_its_rates_and_still_helps(tuned, numb
         assert np.abs(states - dense).mean() < np.abs(without - dense).mean()
 
 
-@pytest.mark.parametrize(("rate", "name"), [(1, "dense"), (0.74, "the rate 0.74")])
+@pytest.mark.parametrize(("rate", "name"), [(1, "dense"), (0.62, "the rate 0.62")])
 def test_a_tuning_that_harms_dense_or_the_default_mode_needs_leave(bundle, tmp_path, monkeypatch, rate, name):
     harm = Comparison(text="code", rate=rate, before=0.1, after=0.11)
     monkeypatch.setattr(Verdict, "compare", lambda *_: [harm])

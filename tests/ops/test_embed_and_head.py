@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dsa_edge.description.tensors import round_up
-from dsa_edge.description.weights import dequantize, pack_table, unpack_table
+from dsa_edge.description.tensors import prefixed, round_up
+from dsa_edge.description.weights import WeightFormat, pack_table, unpack_table
 from dsa_edge.evaluate.shapes import random_projection
 from dsa_edge.ops.operators.embed import EMBED
 from dsa_edge.ops.operators.head import HEAD
@@ -34,7 +34,7 @@ def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets, gated):
     normed = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * weights["norm"]
     weights["saliency"], thresholds = random.uniform(0.5, 2, 160).astype("f"), np.array([[0.3], [0], [0.9]], "f")
     keep = np.abs(normed - weights["mean"]) * weights["saliency"] >= gated * thresholds
-    scan = (normed - weights["mean"]) * keep @ dequantize(weights["codes"], weights["scales"]) + weights["bias"]
+    scan = (normed - weights["mean"]) * keep @ WeightFormat().matrix(prefixed("w", weights), "w") + weights["bias"]
     expected, fine = scan[:, :vocabulary], normed @ unpack_table(weights["rows"], weights["row_scales"]).T
     for row, bucket in np.ndindex(3, buckets):
         token = bucket + buckets * expected[row, bucket::buckets].argmax()
@@ -48,4 +48,6 @@ def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets, gated):
     for got, tolerance in ((lowered(HEAD, weights, inputs, **attributes), 1e-5), (on_gpu, 2e-3)):
         assert_close(got["y"], expected[wanted], tolerance)
         if gated:
-            assert got["reads_out"][:, 0].tolist() == (keep[wanted].sum(axis=1) * round_up(vocabulary, 32)).tolist()
+            assert (
+                got["reads_out"][:, 0].tolist() == (keep[wanted].sum(axis=1) * round_up(vocabulary, 32) // 2).tolist()
+            )

@@ -4,54 +4,91 @@ import mmap
 import numpy as np
 import pytest
 
-from dsa_edge.description.tensors import ceil_div, round_up
-from dsa_edge.description.weights import Projection, WeightFormat, dequantize
-from dsa_edge.evaluate.shapes import random_projection
-from dsa_edge.ops import int4
-from dsa_edge.ops.int4 import Tiling
+from dsa_edge.description.tensors import ceil_div, prefixed, round_up
+from dsa_edge.description.weights import GROUP, Projection, WeightFormat
+from dsa_edge.evaluate.shapes import random_projection, random_saliency
+from dsa_edge.ops import linear_kernels
 from dsa_edge.ops.launching import Buffer
+from dsa_edge.ops.linear_kernels import Product, Tiling, choose_tiling
 from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
 from dsa_edge.ops.step import ALWAYS
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close, launched, lowered, put
 
 EPSILON = 1e-5
-
+ORIN_SHARED_BYTES = 163 * 1024
 
 NORM, NORM_SWIGLU, RESIDUAL = {"norm": True}, {"norm": True, "activation": "swiglu"}, {"residual": True}
 NORM_GEGLU = {"norm": True, "activation": "geglu"}
 
+any_format = pytest.mark.parametrize("planes", [1, 2, 3])
+plain_and_graded = pytest.mark.parametrize("planes", [1, 3])
+
 
 class Case:
-    def __init__(self, inputs, outputs, options, rows=1, scale_type="float16", bypassable=False):
+    """A projection and some rows. With 3 planes, about two fifths of the inputs are fine."""
+
+    def __init__(self, inputs, outputs, options, rows=1, scale_type="float16", planes=1):
         random = np.random.default_rng(inputs + outputs)
-        self.spec = Projection("p", inputs, outputs, WeightFormat(scale_type=scale_type), **options)
-        self.rows, self.attributes = rows, projection_attributes(self.spec, EPSILON, bypassable)
+        fine = round_up(2 * inputs // 5, GROUP) if planes == 3 else 0
+        form = WeightFormat(scale_type=scale_type, graded=planes > 1)
+        self.spec = Projection("p", inputs, outputs, form, fine=fine, **options)
+        self.rows, self.attributes = rows, projection_attributes(self.spec, EPSILON)
         self.width = outputs if self.spec.activation == "none" else outputs // 2
-        self.weights = random_projection(random, inputs, outputs, 1.0, self.spec.format)
-        self.weights["saliency"] = random.uniform(0.5, 2, inputs).astype(np.float32)
+        self.weights = random_projection(random, inputs, outputs, 1.0, form, fine)
+        self.weights["saliency"] = random_saliency(random, self.spec)
         self.weights["bias"] = random.standard_normal(outputs, np.float32) / 4
         self.inputs = {"x": random.standard_normal((rows, inputs), np.float32), "reads": np.full((rows, 1), 64, "f")}
+        self.inputs["chances"] = np.zeros((rows, 1), np.float32)
         if self.spec.residual:
             self.inputs["residual"] = random.standard_normal((rows, outputs), np.float32)
         if self.spec.norm:
             self.weights["norm"] = random.uniform(0.5, 1.5, inputs).astype(np.float32)
 
-    def centred(self):
+    def spread(self):
+        """The centred input of each row of codes."""
         x = self.inputs["x"].astype(np.float64)
         if self.spec.norm:
             x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + EPSILON) * self.weights["norm"]
-        return x - self.weights["mean"]
+        x = x[:, self.weights.get("order", slice(None))] - self.weights["mean"]
+        return np.concatenate([x[:, :size] for size in self.spec.plane_sizes], axis=1)
+
+    def scores(self):
+        x, chances = self.spread(), self.inputs["chances"]
+        return np.where(chances > 0, np.sqrt((chances * x**2).sum(axis=0)), np.abs(x)) * self.weights["saliency"]
 
     def clear_threshold(self, share, row=0):
-        """In the widest gap between a row's scores near the one that keeps `share` of its inputs."""
-        scores = np.sort(np.abs(self.centred()[row]) * self.weights["saliency"])
+        """In the widest gap between a row's scores near the one that keeps `share` of its rows of codes."""
+        scores = np.sort(self.scores()[row])
         near = scores[max(int(len(scores) * (1 - share)) - 4, 0) :][:8]
         at = np.diff(near).argmax()
         return near[at : at + 2].mean() if share < 1 else 0
 
     def mixed_thresholds(self):
         return [self.clear_threshold((0.6, 1, 0.3)[row % 3], row) for row in range(self.rows)]
+
+    def share(self, chances):
+        """Makes the first rows share a choice, and returns thresholds at which they agree."""
+        self.inputs["chances"][: len(chances), 0] = np.divide(chances, sum(chances))
+        return [self.clear_threshold(0.7)] * len(chances) + self.mixed_thresholds()[len(chances) :]
+
+    def by_definition(self, thresholds):
+        """The outputs, and the rows of codes that each row reads."""
+        form, stored = self.spec.format, prefixed("p", self.weights)
+        scales = form.unpack_scales(stored, "p").repeat(GROUP, axis=0)
+        codes = [form.unpack_plane(plane)[:, : self.spec.outputs] for plane in form.packed_planes(stored, "p")]
+        levels = [(4, 6.5), (1, 1.5), (0.25, 0.375)] if form.graded else [(1, 8)]
+        planes = [
+            (step * c.astype(float) - zero) * scales[: len(c)] for c, (step, zero) in zip(codes, levels, strict=False)
+        ]
+        keep = self.scores() >= np.array(thresholds)[:, None]
+        y = (self.spread() * keep) @ np.concatenate(planes) + self.weights["bias"]
+        gate, up = y[:, 0::2], y[:, 1::2]
+        if self.spec.activation == "swiglu":
+            y = gate / (1 + np.exp(-gate)) * up
+        if self.spec.activation == "geglu":
+            y = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+        return y + self.inputs.get("residual", 0), keep
 
     def given(self, thresholds):
         return self.inputs | {"threshold": np.full(self.rows, thresholds, np.float32)[:, None]}
@@ -70,101 +107,117 @@ class Case:
         return got
 
 
+def with_tiling(monkeypatch, tiling):
+    monkeypatch.setattr(linear_kernels, "choose_tiling", lambda *_: tiling)
+
+
+@any_format
 @pytest.mark.parametrize("scale_type", ["float16", "int8"])
 @pytest.mark.parametrize("options", [NORM, NORM_SWIGLU, NORM_GEGLU, RESIDUAL, {}, NORM | RESIDUAL])
-def test_lowering_follows_the_definition_and_gates_each_row_by_its_own_threshold(options, scale_type):
-    case = Case(96, 64, options, 5, scale_type)
-    thresholds, x = case.mixed_thresholds(), case.centred()
-    keep = np.abs(x) * case.weights["saliency"] >= np.array(thresholds)[:, None]
-    scales = case.weights["scales"]
-    if scale_type == "int8":
-        scales = scales.view(np.int8) * case.weights["scale_units"]
-    y = (x * keep) @ dequantize(case.weights["codes"], scales) + case.weights["bias"]
-    if options == NORM_SWIGLU:
-        y = y[:, 0::2] / (1 + np.exp(-y[:, 0::2])) * y[:, 1::2]
-    if options == NORM_GEGLU:
-        gate = y[:, 0::2]
-        y = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * y[:, 1::2]
-    got = case.lowered(thresholds)
-    assert_close(got["y"], y + case.inputs.get("residual", 0), 1e-5)
-    assert got["reads_out"][:, 0].tolist() == (64 + keep.sum(axis=1) * 64).tolist()
+def test_lowering_follows_the_definition_and_gates_each_row_by_its_own_threshold(options, scale_type, planes):
+    case = Case(96, 64, options, 5, scale_type, planes)
+    for thresholds in (case.mixed_thresholds(), [0] * 5):
+        y, keep = case.by_definition(thresholds)
+        got = case.lowered(thresholds)
+        assert_close(got["y"], y, 1e-5)
+        assert got["reads_out"][:, 0].tolist() == (64 + keep.sum(axis=1) * (32 if planes == 1 else 16)).tolist()
 
 
+def test_lowering_gives_rows_with_chances_one_choice_and_leaves_the_others_their_own():
+    case = Case(160, 96, NORM, 5, planes=3)
+    thresholds = case.share([1, 0.5, 0.2])
+    y, keep = case.by_definition(thresholds)
+    assert (keep[0] == keep[1]).all() and (keep[0] == keep[2]).all() and (keep[0] != keep[3]).any()
+    assert_close(case.lowered(thresholds)["y"], y, 1e-5)
+
+
+@any_format
 @pytest.mark.parametrize("share", [1, 0.75, 0.1])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "options"),
     [(32, 32, NORM), (576, 960, NORM), (288, 2368, NORM_SWIGLU), (1184, 160, RESIDUAL), (8224, 96, RESIDUAL)],
 )
-def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, options, share):
-    case = Case(inputs, outputs, options)
+def test_decode_kernel_equals_the_lowering(gpu, inputs, outputs, options, share, planes):
+    case = Case(inputs, outputs, options, planes=planes)
     got = case.check(gpu, case.clear_threshold(share))
-    assert (got["reads_out"].item() - 64) / (inputs * outputs) == pytest.approx(share, abs=5 / inputs)
+    assert (got["reads_out"].item() - 64) / case.spec.code_bytes == pytest.approx(share, abs=5 / inputs)
 
 
-@pytest.mark.parametrize(
-    ("outputs", "tiling"),
-    [
-        (640, Tiling(128, team=1, teams=2, blocks=2)),
-        (352, Tiling(128, team=3, teams=2, blocks=1)),
-        (608, Tiling(256, team=2, teams=2, blocks=1)),
-        (320, Tiling(64, team=2, teams=3, blocks=1)),
-        (224, Tiling(64, team=4, teams=1, blocks=3)),
-    ],
-)
-def test_any_tiling_streams_across_long_short_and_empty_lists(gpu, monkeypatch, outputs, tiling):
-    monkeypatch.setattr(int4, "choose_tiling", lambda *_: tiling)
-    case = Case(5 * 256, outputs, NORM_SWIGLU)
-    case.weights["saliency"][256 + 17 : 3 * 256 + 250] = 0
+TILINGS = [
+    (640, Tiling(128, team=1, teams=2, blocks=2)),
+    (352, Tiling(128, team=3, teams=2, blocks=1, stages=3)),
+    (608, Tiling(256, team=2, teams=2, blocks=1, stages=3)),
+    (320, Tiling(64, team=2, teams=3, blocks=1)),
+    (224, Tiling(64, team=4, teams=1, blocks=3)),
+]
+
+
+@plain_and_graded
+@pytest.mark.parametrize(("outputs", "tiling"), TILINGS)
+def test_any_tiling_streams_across_full_thin_and_empty_groups(gpu, monkeypatch, outputs, tiling, planes):
+    with_tiling(monkeypatch, tiling)
+    case = Case(39 * 32, outputs, NORM_SWIGLU, planes=planes)
+    case.weights["saliency"][256 + 17 : 3 * 256 + 250] = 0  # so those inputs read their lower planes alone
+    case.weights["saliency"][-100::3] = 0
     case.check(gpu, 1e-9)
 
 
 @pytest.mark.parametrize("sms", [4, 8, 14, 16, 20])
 @pytest.mark.parametrize(("inputs", "outputs"), [(2048, 2048), (2048, 16384), (8192, 2048), (2048, 128256)])
 def test_a_tiling_spreads_the_outputs_over_any_boards_sms(sms, inputs, outputs):
-    tiling = int4.choose_tiling(inputs, outputs, sms, 163 * 1024, False)
+    tiling = choose_tiling(Product(inputs, outputs), sms, ORIN_SHARED_BYTES, None)
     busiest = round_up(ceil_div(outputs, tiling.blocks), tiling.columns * tiling.teams)
     assert tiling.blocks <= sms and busiest <= 1.3 * round_up(ceil_div(outputs, sms), 128)
 
 
-def test_wide_tiles_are_taken_only_where_memory_is_the_wall_and_every_sm_gets_several():
-    def columns(outputs, memory_bound):
-        return int4.choose_tiling(2048, outputs, 16, 163 * 1024, memory_bound).columns
+@pytest.mark.parametrize(
+    ("outputs", "sms", "saturating_sms", "is_wide"),
+    [(2048, 8, 8, True), (4096, 16, 16, True), (2048, 16, 16, False), (2048, 16, 2, True), (2048, 16, None, False)],
+)
+def test_a_tile_reads_whole_lines_unless_sms_would_idle_that_are_needed(outputs, sms, saturating_sms, is_wide):
+    tiling = choose_tiling(Product(2048, outputs, 1024, True), sms, ORIN_SHARED_BYTES, saturating_sms)
+    assert (tiling.columns == 256) == is_wide
 
-    assert [columns(16384, True), columns(16384, False), columns(3072, True)] == [256, 128, 128]
+
+def test_a_lone_row_too_wide_for_shared_memory_equals_the_lowering(gpu):
+    case = Case(41 * 1024, 64, RESIDUAL, planes=3)
+    assert Product(case.spec.inputs, 64, case.spec.fine, True).gated_bytes > gpu.max_shared_bytes
+    case.check(gpu, case.clear_threshold(0.6))
 
 
 @pytest.mark.parametrize("team", [1, 2])
 def test_a_lone_warp_and_a_team_both_add_the_residual(gpu, monkeypatch, team):
-    monkeypatch.setattr(int4, "choose_tiling", lambda *_: Tiling(64, team, teams=2, blocks=1))
+    with_tiling(monkeypatch, Tiling(64, team, teams=2, blocks=1))
     Case(512, 224, RESIDUAL).check(gpu, 0)
 
 
+@plain_and_graded
 @pytest.mark.parametrize("rows", [3, 7])
-@pytest.mark.parametrize(
-    ("outputs", "tiling"),
-    [
-        (640, Tiling(128, team=1, teams=2, blocks=2)),
-        (352, Tiling(128, team=3, teams=2, blocks=1)),
-        (320, Tiling(64, team=2, teams=3, blocks=1)),
-        (224, Tiling(64, team=4, teams=1, blocks=3)),
-        (672, Tiling(256, team=2, teams=1, blocks=2)),
-    ],
-)
-def test_a_few_rows_stream_across_tiles_with_any_tiling_and_an_odd_group(gpu, monkeypatch, outputs, tiling, rows):
-    monkeypatch.setattr(int4, "choose_tiling", lambda *_: tiling)
-    case = Case(11 * 32, outputs, NORM | RESIDUAL, rows, "int8")
+@pytest.mark.parametrize(("outputs", "tiling"), TILINGS)
+def test_a_few_rows_stream_across_tiles_with_any_tiling(gpu, monkeypatch, outputs, tiling, rows, planes):
+    with_tiling(monkeypatch, tiling)
+    case = Case(11 * 32, outputs, NORM | RESIDUAL, rows, "int8", planes)
     case.check(gpu, case.mixed_thresholds())
 
 
-def test_a_few_rows_take_wide_tiles_with_fp16_scales_too(gpu, monkeypatch):
-    monkeypatch.setattr(int4, "choose_tiling", lambda *_: Tiling(256, team=1, teams=2, blocks=1))
-    case = Case(160, 576, NORM_SWIGLU, 4)
+@plain_and_graded
+def test_a_few_rows_take_wide_tiles_with_fp16_scales_too(gpu, monkeypatch, planes):
+    with_tiling(monkeypatch, Tiling(256, team=1, teams=2, blocks=1))
+    case = Case(160, 576, NORM_SWIGLU, 4, planes=planes)
     case.check(gpu, case.mixed_thresholds())
 
 
+@pytest.mark.parametrize(("rows", "chances"), [(2, [1, 1]), (4, [1, 0.62, 0.38, 0.24]), (8, [1, 0.9, 0.1, 0.1, 0.05])])
+def test_rows_with_chances_share_one_choice_on_the_kernels(gpu, rows, chances):
+    case = Case(1056, 160, NORM, rows, "int8", planes=3)
+    reads = case.check(gpu, case.share(chances))["reads_out"][: len(chances)]
+    assert (reads == reads[0]).all() and reads[0] - 64 == pytest.approx(0.7 * case.spec.code_bytes, rel=0.01)
+
+
+@plain_and_graded
 @pytest.mark.parametrize("rows", [4, 8])
-def test_none_of_a_few_rows_changes_a_bit_of_another(gpu, rows):
-    case = Case(288, 160, NORM_SWIGLU, rows)
+def test_none_of_a_few_rows_changes_a_bit_of_another(gpu, rows, planes):
+    case = Case(288, 160, NORM_SWIGLU, rows, planes=planes)
     thresholds = case.mixed_thresholds()
     before = case.launched(gpu, thresholds)["y"]
     case.inputs["x"][1], thresholds[2] = np.nan, ALWAYS
@@ -173,13 +226,24 @@ def test_none_of_a_few_rows_changes_a_bit_of_another(gpu, rows):
     )
 
 
-def test_a_closed_gate_leaves_the_bias(gpu):
-    case = Case(288, 96, NORM)
+@plain_and_graded
+@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_reaches_every_output(gpu, rows, value, planes):
+    case = Case(96, 64, RESIDUAL, rows, planes=planes)
+    case.inputs["x"][0, 40] = value
+    assert not np.isfinite(case.launched(gpu, 0.5)["y"][0]).any()
+
+
+@plain_and_graded
+def test_a_closed_gate_leaves_the_bias(gpu, planes):
+    case = Case(288, 96, NORM, planes=planes)
     got = case.launched(gpu, 1e9)
     np.testing.assert_array_equal(got["y"][0], case.weights["bias"])
     assert got["reads_out"].item() == 64
 
 
+@any_format
 @pytest.mark.parametrize("scale_type", ["float16", "int8"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "options"),
@@ -190,28 +254,44 @@ def test_a_closed_gate_leaves_the_bias(gpu):
         (5, 576, 288, NORM_SWIGLU),
         (9, 32, 32, {}),
         (131, 160, 288, NORM_SWIGLU),
-        (67, 576, 96, RESIDUAL),
+        (67, 1056, 96, RESIDUAL),
     ],
 )
-def test_any_number_of_rows_equals_the_lowering_dense_and_gated(gpu, rows, inputs, outputs, options, scale_type):
-    case = Case(inputs, outputs, options, rows, scale_type)
+def test_any_number_of_rows_equals_the_lowering_dense_and_gated(
+    gpu, rows, inputs, outputs, options, scale_type, planes
+):
+    case = Case(inputs, outputs, options, rows, scale_type, planes)
     reads = case.check(gpu, case.mixed_thresholds())["reads_out"]
-    assert reads[0] < reads[1] == 64 + inputs * outputs
+    assert reads[0] < reads[1] == 64 + case.spec.code_bytes
+    assert (case.check(gpu, 0)["reads_out"] == reads[1]).all()
 
 
+@plain_and_graded
 @pytest.mark.parametrize("rows", [1, 3, 9])
 @pytest.mark.parametrize("size", [1e-7, 1e7])
-def test_activations_beyond_the_range_of_fp16(gpu, rows, size):
-    case = Case(288, 96, RESIDUAL, rows)
+def test_activations_beyond_the_range_of_fp16(gpu, rows, size, planes):
+    case = Case(288, 96, RESIDUAL, rows, planes=planes)
     case.inputs["x"] *= size
     for zeroed in (case.inputs["residual"], case.weights["mean"], case.weights["bias"]):
         zeroed[:] = 0
     case.check(gpu, 0)
 
 
-def test_a_skipped_row_is_never_loaded(gpu):
+@plain_and_graded
+@pytest.mark.parametrize("rows", [1, 4])
+def test_the_largest_products_do_not_overflow(gpu, rows, planes):
+    case = Case(128, 64, {}, rows, planes=planes)
+    case.inputs["x"][:] = 1.99999
+    case.weights["mean"][:] = 0
+    for name in {"codes", "fine_codes"} & set(case.weights):
+        case.weights[name][:] = -1
+    case.check(gpu, 0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_skipped_row_is_never_loaded(gpu, rows):
     """The skipped rows have no memory: a load is a fault in the emulator and under compute-sanitizer."""
-    case, present = Case(288, 2 * mmap.PAGESIZE, RESIDUAL), 45
+    case, present = Case(288, 2 * mmap.PAGESIZE, RESIDUAL, rows), 45
     case.weights["saliency"][present:] = 0
     codes = case.weights["codes"]
     if isinstance(gpu, EmulatedGpu):
@@ -222,14 +302,35 @@ def test_a_skipped_row_is_never_loaded(gpu):
     else:
         address = put(gpu, codes[:present]).address
     got = case.check(gpu, 1e-9, codes=Buffer(address, codes.shape))
-    assert got["reads_out"].item() == 64 + present * 2 * mmap.PAGESIZE
+    assert (got["reads_out"] == 64 + present * mmap.PAGESIZE).all()
 
 
+@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("columns", [64, 128, 256])
+def test_exactly_the_planes_that_any_row_chose_are_loaded(emulated_gpu, monkeypatch, columns, rows):
+    with_tiling(monkeypatch, Tiling(columns, team=2, teams=2, blocks=1, stages=3))
+    case = Case(288, 512, NORM, rows, "int8", planes=3)
+    thresholds = [case.clear_threshold(0.3, row) for row in range(rows)]
+    chosen = case.by_definition(thresholds)[1].any(axis=0)
+    buffers = {name: put(emulated_gpu, case.weights[name]) for name in ("codes", "fine_codes")}
+    with emulated_gpu.copies() as addresses:
+        case.check(emulated_gpu, thresholds, **buffers)
+    loaded = {}
+    for name, buffer in buffers.items():
+        places = buffer.address + np.arange(case.weights[name].nbytes) // 16 * 16
+        times = np.searchsorted(sorted(addresses), places, "right") - np.searchsorted(sorted(addresses), places)
+        loaded[f"p.{name}"] = times.astype(np.uint8).reshape(buffer.shape[0], -1)
+    times = np.concatenate(case.spec.format.packed_planes(loaded, "p"))
+    assert not chosen.all()
+    np.testing.assert_array_equal(times, np.broadcast_to(chosen[:, None], times.shape))
+
+
+@plain_and_graded
 @pytest.mark.parametrize("options", [NORM_SWIGLU, RESIDUAL])
-def test_a_bypassed_projection_reads_no_weight(gpu, options):
+def test_a_bypassed_projection_reads_no_weight(gpu, options, planes):
     """Its codes and scales are at address 0, where a load is a fault."""
-    case = Case(288, 4160, options, bypassable=True)
-    absent = {name: Buffer(0, case.weights[name].shape) for name in ("codes", "scales")}
+    case = Case(288, 4160, options, planes=planes)
+    absent = {name: Buffer(0, case.weights[name].shape) for name in case.weights if name.endswith(("codes", "scales"))}
     closed, usual = ALWAYS, case.clear_threshold(0.5)
     assert case.check(gpu, closed, **absent)["reads_out"].item() == 64
     assert case.check(gpu, usual)["reads_out"].item() > 64

@@ -47,7 +47,7 @@ def work_until(model, condition):
 )
 def test_the_clock_follows_the_counted_rate(board, bundle, mode, switch, expected):
     found = board.state
-    with dsa_edge.load(bundle.path, rate=MODES[mode], power="activation", allow_mode_switch=switch) as model:
+    with dsa_edge.load(bundle.path, mode=mode, power="activation", allow_mode_switch=switch) as model:
         assert work_until(model, lambda: board.state == expected)
     assert board.state == found and not has_journal(open_jetson())
 
@@ -69,7 +69,11 @@ def test_a_change_of_rate_takes_effect_at_the_next_token(board, bundle):
         for _ in model.generator.run(prompt, 12, Sampler(), model.sparsity, usage, False, model.steering):
             if len(usage.rates) == 3:
                 model.steering.governor.decision = Decision(rate=0.5)
-    assert min(usage.rates[:3]) > 0.7 > max(usage.rates[3:]) and usage.rate == round((3 * 0.85 + 8 * 0.5) / 11, 6)
+    assert min(usage.rates[:3]) > 0.62 > max(usage.rates[3:]) and usage.rate == round((3 * 0.72 + 8 * 0.5) / 11, 6)
+    with (board.root / "log.csv").open() as file:
+        logged = [row for row in csv.DictReader(file) if row["activation_rate"]]
+    bits = [float(row["bits_per_weight"]) / float(row["activation_rate"]) for row in logged]
+    assert logged and bits == pytest.approx([bundle.manifest.architecture.bits] * len(logged), rel=0.003)
 
 
 def test_no_token_waits_for_a_governor_that_hangs(board, bundle, monkeypatch):

@@ -138,7 +138,9 @@ def eager(monkeypatch):
     guesses = []
     monkeypatch.setattr(Drafter, "offer", lambda self, answer, guess: guesses.append((len(answer), guess)))
     monkeypatch.setattr(Drafter, "length_wanted", lambda self: 3)
-    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: guesses[-1][1].tokens[:most])
+    monkeypatch.setattr(
+        Drafter, "draft", lambda self, answer, forced, most, _: [(token, 1.0) for token in guesses[-1][1].tokens[:most]]
+    )
     return guesses
 
 
@@ -182,6 +184,6 @@ def test_the_layers_bytes_are_counted(drafting, eager):
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
     each += 2 * shape.blocks[0].kv_heads * shape.blocks[0].head_size * 2
     assert shape.draft_bytes_read(3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
-    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], 1) + shape.draft_bytes_read(
+    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], [1]) + shape.draft_bytes_read(
         3, 0
     )

@@ -6,7 +6,7 @@ import pytest
 
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, StepCosts
 from dsa_edge.evaluate.shapes import SHAPES
-from dsa_edge.ops.step import DraftResult
+from dsa_edge.ops.step import CheckFit, DraftResult, Sparsity
 from dsa_edge.runtime.engine.drafting import LONGEST_MATCH, Drafter, Lookup, Sources, choose_speculate
 
 TEXT = list(range(100, 400))
@@ -39,43 +39,54 @@ def test_a_copy_keeps_to_its_place_though_a_later_one_matches_as_well():
     assert lookup.propose(2) == [3, 4]
 
 
+def drafted(drafter, answer, forced, most, rate, check=None):
+    return [token for token, _ in drafter.draft(answer, forced, most, Sparsity(rate=rate, check=check))]
+
+
 @pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU])
 def test_a_copy_is_drafted_in_full_and_never_past_the_limit(costs):
     drafter = Drafter(TEXT, 100, costs)
-    assert drafter.draft(TEXT[:30], [], 50, 0.65) == TEXT[30 : 30 + len(costs.verify)]
-    assert drafter.draft(TEXT[:31], [], 2, 1.0) == TEXT[31:33]
-    assert drafter.draft(TEXT[:32], [], 0, 1.0) == []
+    assert drafted(drafter, TEXT[:30], [], 50, 0.65) == TEXT[30 : 30 + len(costs.verify)]
+    assert drafted(drafter, TEXT[:31], [], 2, 1.0) == TEXT[31:33]
+    assert drafted(drafter, TEXT[:32], [], 0, 1.0) == []
 
 
 def test_a_request_whose_matches_mislead_stops_drafting_and_starts_again_when_they_hold():
     costs = StepCosts(0.0, (1.2, 1.3, 1.4))
     misleading = [token for first in range(0, 120, 6) for token in (*TEXT[first : first + 3], 1000 + first)]
-    assert Drafter(TEXT, 300, costs).draft(TEXT[200:203], [], 7, 1.0)
+    assert drafted(Drafter(TEXT, 300, costs), TEXT[200:203], [], 7, 1.0)
     drafter = Drafter(TEXT, 300, costs)
-    assert drafter.draft(misleading + TEXT[200:203], [], 7, 1.0) == []
-    assert drafter.draft(misleading + TEXT[200:220], [], 7, 1.0) == TEXT[220:223]
+    assert drafted(drafter, misleading + TEXT[200:203], [], 7, 1.0) == []
+    assert drafted(drafter, misleading + TEXT[200:220], [], 7, 1.0) == TEXT[220:223]
 
 
 def test_a_cheaper_lone_row_needs_a_likelier_draft():
     costs = StepCosts(0.9, (1.3, 1.35, 1.4))
-    lengths = [len(Drafter(TEXT, 9, costs).draft(TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
+    lengths = [len(drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
     assert lengths[0] > lengths[1] == 0
 
 
+def test_a_gated_check_pays_where_a_dense_one_would_not():
+    costs = StepCosts(0.9, (1.3, 1.35, 1.4), skippable_in_draft=0.9)
+    assert drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, 0.5) == []
+    assert drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, 0.5, CheckFit(0.6, 0.6)) == TEXT[4:7]
+
+
 def test_forced_tokens_are_drafted_without_a_match_and_in_the_place_of_one():
-    assert Drafter(TEXT, 9, ON_A_GPU).draft([7], [8, 9, 10], 7, 0.65) == [8, 9, 10]
-    assert Drafter(TEXT, 40, ON_A_GPU).draft(TEXT[:30], [8, 9, 10], 7, 0.65) == [8, 9, 10]
-    assert Drafter(TEXT, 40, ON_A_GPU).draft(TEXT[:30], TEXT[30:32], 7, 0.65) == TEXT[30:37]
+    assert drafted(Drafter(TEXT, 9, ON_A_GPU), [7], [8, 9, 10], 7, 0.65) == [8, 9, 10]
+    assert drafted(Drafter(TEXT, 40, ON_A_GPU), TEXT[:30], [8, 9, 10], 7, 0.65) == [8, 9, 10]
+    assert drafted(Drafter(TEXT, 40, ON_A_GPU), TEXT[:30], TEXT[30:32], 7, 0.65) == TEXT[30:37]
 
 
 def with_guess(tokens, chances, answer=(7,), costs=ON_A_GPU, **options):
     drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
     drafter.offer(answer, DraftResult(1, tokens, chances))
-    return drafter.draft(answer, [], 7, 1.0)
+    return drafted(drafter, answer, [], 7, 1.0)
 
 
 def test_a_guess_is_checked_as_far_as_the_layer_is_sure_and_less_by_a_hot_sampler():
-    assert with_guess([1, 2, 3, 4], [0.9] * 4) == [1, 2, 3, 4]
+    assert with_guess([1, 2, 3, 4], [0.9] * 4, costs=BOUND_BY_MEMORY) == [1, 2, 3, 4]
+    assert with_guess([1, 2, 3, 4], [0.9] * 4) == [1, 2, 3]  # a fifth row takes the kernel for eight
     assert with_guess([1, 2, 3, 4], [0.9, 0.9, 0.01, 0.9]) == [1, 2]
     assert with_guess([1, 2], [0.1, 0.9]) == with_guess([1, 2], [0.7, 0.7], temperature=1.5) == []
 
@@ -107,7 +118,7 @@ def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it
             if count := drafter.length_wanted():
                 guessed = [answer[-1] + 1 + at if right else 0 for at in range(count)]
                 drafter.offer(answer, DraftResult(1, guessed, [0.8] * count))
-            draft = drafter.draft(answer, [], 7, 0.65)
+            draft = drafted(drafter, answer, [], 7, 0.65)
             spent += count * costs.draft + (costs.verify[len(draft) - 1] if draft else costs.of_one_row(0.65))
             answer.extend(range(answer[-1] + 1, answer[-1] + 2 + right * len(draft)))
         return spent / (len(answer) - start) / costs.of_one_row(0.65)

@@ -73,7 +73,7 @@ def test_sampling_cannot_be_told_from_that_without_drafts_though_a_bias_can(bund
     """The seeds differ, and the drafter always offers one token. The biased check accepts it a little too often."""
     tokens = [70, 71, 72]
     options = {"raw": True, "max_tokens": 3, "temperature": 1.5, "logit_bias": dict.fromkeys(map(str, tokens), 30)}
-    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: tokens[:1] * most)
+    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, _: [(tokens[0], 1.0)] * most)
 
     def endings(speculate, seeds):
         model = model_of(bundle, 1, speculate=speculate)
@@ -171,7 +171,7 @@ def test_a_request_that_lost_its_slot_runs_its_checks_again_to_the_same_bits(bun
     spy(model, "decode", interrupt)
     again = model.generate(LONG, logprobs=0, **SAMPLED)
     assert (again.logprobs, again.usage.steps, again.usage.preemptions) == (alone.logprobs, alone.usage.steps, 1)
-    assert alone.usage.tokens_per_step > 1 and min(alone.usage.rates) < max(alone.usage.rates) == 1
+    assert alone.usage.tokens_per_step > 1 and min(alone.usage.rates) + 0.1 < max(alone.usage.rates) < 1
 
 
 def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that_reads_as_much(bundle, monkeypatch):
@@ -185,7 +185,11 @@ def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that
         shape.weight_bytes_read(gated.activation_rate, rung.head_rate) + np.mean(caches)
     )
 
-    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, rate: plain.tokens[len(answer) :][:most])
+    monkeypatch.setattr(
+        Drafter,
+        "draft",
+        lambda self, answer, forced, most, _: [(token, 1.0) for token in plain.tokens[len(answer) :][:most]],
+    )
     steering = mock.Mock(sparsity=lambda asked, rungs: asked)
     steering.governor.energy().since.return_value = None
     drafting = Model(bundle, Prompts(bundle), NO_SPARSITY, model.backend, steering, speculate="lookup")

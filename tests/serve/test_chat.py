@@ -129,7 +129,7 @@ def test_a_policy_runs_a_thought_and_a_call_in_modes_of_their_own(bundle, tmp_pa
         served.backend.wants = f"<think>TTTT</think>AAAA{CALL}"
         served.chat("Tell me a joke.", tools=TOOLS, max_tokens=200)
     after, modes = {token: sparsity.rate for token, sparsity in served.backend.steps}, bundle.manifest.modes
-    assert after["A"] < after["{"] == 1
+    assert after["A"] < after["{"] == (1 if policy == "own" else modes["conservative"].rate)
     assert after["T"] == (modes["aggressive"].rate if policy == "own" else after["A"])
 
 

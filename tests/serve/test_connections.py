@@ -139,7 +139,7 @@ def test_each_request_has_one_line_with_its_figures(bundle, tmp_path, caplog):
         rf"\d{{4}}-\d\d-\d\dT\S+ POST {CHAT} client=127.0.0.1 status=200 time_s=\S+ "
         rf"prompt_tokens={usage['prompt_tokens']} cached_tokens=\d+ completion_tokens=12 "
         rf'queue_s={ours["queue_s"]:.3f} first_token_s={ours["first_token_s"]:.3f} rule="every one" '
-        rf"rate=0.740 activation_rate={ours['activation_rate']:.3f}",
+        rf"rate=0.620 activation_rate={ours['activation_rate']:.3f} bits_per_weight={ours['bits_per_weight']:.3f}",
         second,
     )
 

@@ -106,10 +106,26 @@ def test_sampling_is_the_requests_then_the_servers_then_the_bundles_and_otherwis
         assert [sampled(served), sampled(served, temperature=1)] == [(0.2, 0.9), (1, 0.9)]
 
 
-def test_calls_run_dense_unless_a_mode_is_named_for_them():
-    def rates(backend):
-        return [sparsity.rate for _, sparsity in backend.steps]
+def rates(backend):
+    return [sparsity.rate for _, sparsity in backend.steps]
 
+
+@pytest.mark.parametrize(
+    ("asked", "text", "call"),
+    [({}, 0.62, 0.72), ({"mode": "aggressive"}, 0.5, 0.72), ({"mode": "dense"}, 1, 1), ({"rate": 0.9}, 0.9, 0.9)],
+)
+def test_with_planes_calls_run_conservative_or_as_the_answer_does_if_that_reads_more(bundle, asked, text, call):
+    bundle, expected = rewritten(bundle, FORMS["tagged"]), [text] * 3 + [call] * len(CALL)
+    model = scripted_model(bundle, bundle.manifest.sparsity(**asked))
+    assert said(model, f"Ok.{CALL}", tools=TOOLS).tool_calls and rates(model.backend) == expected
+    assert model.backend.steps[-1][1].attention_budget == (None if call == 1 else 4096)
+    with scripted_daemon(bundle) as served:
+        served.backend.wants = f"Ok.{CALL}"
+        served.post(tools=TOOLS, max_tokens=99, **asked)
+        assert rates(served.backend) == expected
+
+
+def test_without_planes_calls_run_dense_unless_a_mode_is_named_for_them():
     bundle = rewritten(open_bundle(BUNDLE_1), FORMS["tagged"])
     model = scripted_model(bundle, bundle.manifest.sparsity())
     expected = [0.74] * 3 + [1] * len(CALL)

@@ -104,10 +104,10 @@ def test_the_page_asks_for_its_key_answers_and_plots(page, bundle, board):
         with served.stepping("decode") as (steps, _):
             page.get_by_label("Prompt").press("Enter")
             steps.release(5)
-            for key, shown in (("watts", "11.2"), ("gpu_mhz", "1301"), ("activation_rate", "1.00")):
+            for key, shown in (("watts", "11.2"), ("gpu_mhz", "1301"), ("bits_per_weight", "5.55")):
                 expect(page.locator(f"[data-key={key}] output")).to_have_text(shown)
             assert all(path.get_attribute("d").startswith("M") for path in page.locator("figure .line").all())
-        expect(page.locator("#summary")).to_contain_text("activation rate 1.000")
+        expect(page.locator("#summary")).to_contain_text("5.55 bits a weight")
         same = served.post(headers={"Authorization": "Bearer sesame"}, mode="dense", max_tokens=512).json()
         assert page.locator(".answer").text_content() == same["choices"][0]["message"]["content"].lstrip()
 
@@ -194,7 +194,7 @@ def test_plots_tell_no_sensor_from_idle_and_mark_an_answer_between_two_polls(pag
     expect(page.locator("figure small")).to_have_text(["No sensor", "No sensor", "Idle", "Idle"])
     polls(page, 2)
     send(page, most=3) if whose == "the page's" else served.post(max_tokens=3)
-    for key in ("activation_rate", "tokens_per_s"):
+    for key in ("bits_per_weight", "tokens_per_s"):
         expect(page.locator(f"[data-key={key}] .dots")).to_have_attribute("d", re.compile("^M"))
 
 
@@ -267,7 +267,7 @@ def test_the_answer_s_end_the_queue_and_stop_stay_in_view(page, sighted, size):
         for part in (stop, box, summary, page.locator("#queue [aria-current]")):
             expect(part).to_be_in_viewport(ratio=1)
         assert stop.bounding_box() == place
-    expect(summary).to_contain_text("activation rate")
+    expect(summary).to_contain_text("bits a weight")
     eventually(lambda: box.evaluate(at_end))
     assert box.bounding_box()["height"] > 150
     assert page.evaluate("[document.documentElement.scrollWidth, document.documentElement.scrollHeight]") == list(size)

@@ -41,7 +41,7 @@ def ruled(bundle, tmp_path_factory):
     opened = open_bundle(shutil.copytree(bundle.path, folder / "bundle"))
     save_plain_profile(opened, "mine")
     (folder / "rules.yaml").write_text(RULES)
-    with serving(opened, policy=str(folder / "rules.yaml"), rate=0.74, attention_budget=32) as running:
+    with serving(opened, policy=str(folder / "rules.yaml"), rate=0.62, attention_budget=32) as running:
         running.bundle, running.rules = opened, folder / "rules.yaml"
         yield running
 
@@ -55,9 +55,9 @@ def decided(served, *turns, **options):
 def test_the_first_rule_that_matches_decides(ruled):
     assert decided(ruled, "FIRE near PX-1") == decided(ruled, "\uff46ire") == ("danger", 1, None)
     assert decided(ruled, "Order px-22") == ("part", 0.8, 64)
-    assert decided(ruled, "add 5 and 6") == ("sums", 0.85, 4096)
+    assert decided(ruled, "add 5 and 6") == ("sums", 0.72, 4096)
     assert decided(ruled, "hello, good friend")[::2] == ("chat", 16)
-    assert decided(ruled, "?!") == (None, 0.74, 32)
+    assert decided(ruled, "?!") == (None, 0.62, 32)
     assert [decided(ruled, "?" * 300, temperature=t)[0] for t in (0.5, 0.6)] == ["long", None]
 
 
@@ -218,7 +218,7 @@ def test_a_dry_run_says_which_rule_and_why(ruled, command):
     assert [check["why"] for check in found["checks"]] == ["no pattern matches", r"px-\d+ matches"]
     assert "held by the cooldown" in command("policy", ruled.bundle.path, ruled.rules, "fire", "hello there").stdout
     assert "may not go under 0.8." in command("policy", ruled.bundle.path, ruled.rules, "px-1").stdout
-    assert "`aggressive` (0.62) by default" in command("policy", ruled.bundle.path, ruled.rules, "?!").stdout
+    assert "`aggressive` (0.5) by default" in command("policy", ruled.bundle.path, ruled.rules, "?!").stdout
 
 
 def test_help_lists_the_shipped_policies_without_the_serve_extra():

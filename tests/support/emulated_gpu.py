@@ -6,6 +6,7 @@ import hashlib
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def _compiled(kernel):
     source = (
         f'#include "{kernel.source}"\n'
         "#pragma GCC visibility push(default)\n"
-        f'extern "C" bool run(unsigned* s, void** a) {{ return emulator::launch({kernel.name}, s, a); }}'
+        'extern "C" bool run(unsigned* s, void** a, uintptr_t* log) {'
+        f"  emulator::copy_log = log; return emulator::launch({kernel.name}, s, a); }}"
     )
     output = folder / f"{hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]}.so"
     flags = "-shared", f"-I{folder}", "-include", "standard.h", *defines
@@ -71,11 +73,11 @@ def _compiled(kernel):
 class EmulatedGpu:
     name = "emulated GPU"
     arch, integrated, stream = "sm_emulated", False, 7
-    memory_bound = False
+    saturating_sms = None
     max_shared_bytes = 99 * 1024  # the least among the supported GPUs
 
     def __init__(self, sms=2):
-        self.sms, self._memory = sms, []
+        self.sms, self._memory, self._log = sms, [], None
 
     def free_bytes(self):
         return 1 << 32
@@ -102,8 +104,17 @@ class EmulatedGpu:
         assert launch.shared_bytes <= self.max_shared_bytes
         shape = (ctypes.c_uint * 5)(*launch.grid, launch.threads, launch.shared_bytes, len(launch.arguments))
         arguments = PackedArguments(launch)
-        finished = _compiled(launch.kernel)(shape, ctypes.c_void_p(arguments.address))
+        finished = _compiled(launch.kernel)(shape, ctypes.c_void_p(arguments.address), self._log)
         assert finished, f"{launch.kernel.name} deadlocked, or takes another number of arguments"
+
+    @contextmanager
+    def copies(self):
+        """Yields a list that is then filled with the address of each copy of 16 bytes to shared memory."""
+        log, addresses = np.zeros(1 << 20, np.uintp), []
+        self._log = ctypes.c_void_p(log.ctypes.data)
+        yield addresses
+        self._log = None
+        addresses += log[1:][: int(log[0])].tolist()
 
     def capture(self, queue):
         return queue

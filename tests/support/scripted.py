@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 
 from dsa_edge.bundle.store import TextAssets
+from dsa_edge.evaluate.shapes import as_exported
 from dsa_edge.ops.step import NO_SPARSITY, StepResult
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.model import Model
@@ -136,7 +137,7 @@ def rewritten(bundle, source, tokenizer=None, stop="<|e|>", tool_source=None, **
 class FakeBackend:
     """A back end of one slot. A subclass has `prompt_logits` for a prefill, and `row` for a row's logits and rate."""
 
-    slots, alignment = 1, 1
+    slots, alignment, architecture = 1, 1, as_exported("llama-3.2-1b")
 
     def step(self, batch, sampling=(), draft=None, *, hidden=False, prefill=False, meanwhile=None):
         (span,) = batch

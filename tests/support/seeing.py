@@ -21,6 +21,7 @@ TEMPLATE = (
 )
 RECIPE = """\
 calibration: {window: 96, windows: 3, held_out: 1, gradient_windows: 1}
+bits: 4
 pictures: 2
 router: {length: 32, steps: 1}
 """

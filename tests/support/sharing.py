@@ -45,9 +45,9 @@ def queued(model, count, work):
 def draft_from(truth, monkeypatch):
     """Makes each draft a piece of the given answer, of any length, in which about one token in five is wrong."""
 
-    def draft(self, answer, forced, most, rate):
+    def draft(self, answer, forced, most, sparsity):
         dice = random.Random(len(answer))
         ahead = [*truth[len(answer) :], *[5] * 7][: min(most, dice.randint(0, 7))]
-        return [token if dice.random() < 0.8 else 6 for token in ahead]
+        return [(token if dice.random() < 0.8 else 6, 0.8) for token in ahead]
 
     monkeypatch.setattr(Drafter, "draft", draft)

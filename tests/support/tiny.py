@@ -54,8 +54,8 @@ def byte_tokenizer():
     return tokenizer
 
 
-def put_on_grid(name, weight, int4):
-    """Gives a matrix values that INT4, or else INT8, holds exactly. A vector gets random ones."""
+def put_on_grid(name, weight, int4, bits=4):
+    """Gives a matrix values that 4 or 6 bits, or else INT8, hold exactly. A vector gets random ones."""
     if name.endswith("bias"):
         weight.normal_(0, 0.3)
     elif weight.ndim == 1:
@@ -63,6 +63,8 @@ def put_on_grid(name, weight, int4):
     elif int4:
         levels = torch.randint(-7, 8, (weight.numel() // 32, 32))
         levels[range(len(levels)), torch.randint(32, (len(levels),))] = -8
+        if bits == 6:
+            levels = levels + (torch.randint(4, levels.shape) * (levels > -8) - 1.5) / 4
         scales = torch.randint(12, 28, (len(levels), 1)) * (2 * torch.randint(2, (len(levels), 1)) - 1)
         weight.copy_((levels * scales / 1024).view_as(weight))
     else:
@@ -72,8 +74,8 @@ def put_on_grid(name, weight, int4):
         )
 
 
-def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB", family="llama", edit=None, **changes):
-    """With `on_grid`, INT4 and INT8 hold every weight exactly. `edit` may change the layers. Returns the model."""
+def save_checkpoint(folder, on_grid=0, dtype=torch.float32, shard_size="1GB", family="llama", edit=None, **changes):
+    """With `on_grid`, so many bits and INT8 hold each weight exactly. `edit` changes the layers. Returns the model."""
     settings = {
         "hidden_size": 96,
         "intermediate_size": 256,
@@ -95,7 +97,7 @@ def save_checkpoint(folder, on_grid=False, dtype=torch.float32, shard_size="1GB"
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if on_grid or weight.ndim == 1:
-                put_on_grid(name, weight, int4="layers" in name and weight.ndim == 2)
+                put_on_grid(name, weight, "layers" in name and weight.ndim == 2, on_grid)
         if edit:
             edit(model.model.layers)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

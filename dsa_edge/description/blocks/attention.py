@@ -30,8 +30,7 @@ class Attention(Block):
     router: Literal["projected", "pooled"] = "projected"
     cache_type: CacheType = "float16"
 
-    @property
-    def projections(self) -> tuple[Projection, Projection]:
+    def matrices(self) -> tuple[Projection, Projection]:
         outputs = (self.heads + 2 * self.kv_heads) * self.head_size
         qkv = Projection("qkv", self.hidden, outputs, self.format, norm=True)
         return qkv, self._output("out", self.heads * self.head_size)

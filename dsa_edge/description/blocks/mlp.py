@@ -20,8 +20,7 @@ class Mlp(Block):
     activation: GluType = "swiglu"
     bypass: bool = False  # it has the gate
 
-    @property
-    def projections(self) -> tuple[Projection, Projection]:
+    def matrices(self) -> tuple[Projection, Projection]:
         outputs = 2 * self.neurons
         gate_up = Projection("gate_up", self.hidden, outputs, self.format, norm=True, activation=self.activation)
         return gate_up, self._output("down", self.neurons)

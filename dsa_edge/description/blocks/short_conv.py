@@ -49,8 +49,7 @@ class ShortConv(Block):
     kind: Literal["short_conv"] = "short_conv"
     taps: int = Field(ge=1, le=MAX_TAPS)
 
-    @property
-    def projections(self) -> tuple[Projection, Projection]:
+    def matrices(self) -> tuple[Projection, Projection]:
         conv_in = Projection("conv_in", self.hidden, 3 * self.hidden, self.format, norm=True)
         return conv_in, self._output("conv_out", self.hidden)
 

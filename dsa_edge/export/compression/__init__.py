@@ -1,1 +1,1 @@
-"""From the source's weights to INT4: ranking, pruning, refitting and rounding."""
+"""From the source's weights to codes: ranking, pruning, refitting and rounding."""

@@ -1,4 +1,4 @@
-"""Pruning and INT4, one projection at a time.
+"""Pruning and quantization, one projection at a time.
 
 Two streams of activations run side by side: the source model's, and the compressed model's. Each
 projection is refitted to give the source's outputs from the compressed stream's inputs, and is then
@@ -16,9 +16,10 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
-from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_codes, pack_table
+from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_table
 from dsa_edge.export.compression.gptq import Moments, gptq, refit, relative_weights
-from dsa_edge.export.compression.importance import choose_neurons, recover, saliency
+from dsa_edge.export.compression.importance import choose_neurons, recover
+from dsa_edge.export.compression.planes import fine_first, plane_saliency, share_out_fine
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.block import BlockModule
@@ -69,15 +70,13 @@ def compress(
     mlps = network.architecture.blocks_of(Mlp)
     neurons = choose_neurons([scores[f"{block.prefix}.neurons"] for block in mlps], groups)
     kept = dict[Block, Tensor](zip(mlps, neurons, strict=True))
-    form = WeightFormat(scale_type=recipe.scales)
-    architecture = network.architecture.with_neurons(list(map(len, neurons))).with_options(
-        format=form, head_format=form
-    )
+    architecture = recipe.in_format(network.architecture.with_neurons(list(map(len, neurons))))
+    architecture = share_out_fine(architecture, {name: scores[f"{name}.noise"] for name in architecture.projections})
     tensors = _table("embedding", network.embedding)
     source = _Stream(network.embedding[windows], multimodal)
     compressed = _Stream(unpack_table(tensors, "embedding", windows), multimodal)
     is_pruned = architecture.neurons != network.architecture.neurons
-    label = "Pruning and quantizing to INT4" if is_pruned else "Quantizing to INT4"
+    label = "Pruning and quantizing the layers" if is_pruned else "Quantizing the layers"
     for index in progress.track(range(architecture.layers), label):
         for module, block in zip(network.layers[index].blocks, architecture.layer(index), strict=True):
             stage = f"{block.prefix}.{block.kind}"
@@ -106,7 +105,7 @@ class _BlockWork:
     ) -> None:
         self._module = module
         self._block = block
-        self._gradients = {name: torch.tensor(scores[f"{block.prefix}.{name}"]) for name in module.linears}
+        self._gradients = {name: torch.tensor(scores[f"{block.prefix}.{name}.gradients"]) for name in module.linears}
         self._source = source
         self._compressed = compressed
         self._tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
@@ -130,7 +129,7 @@ class _BlockWork:
         gate_up, down = self._block.projections
         rows = (2 * kept[:, None] + torch.arange(2)).flatten()
         down_weight = module.linears[down.name].weight[:, kept]
-        self._gradients[down.name] = self._gradients[down.name][kept]
+        self._gradients[gate_up.name] = self._gradients[gate_up.name][rows]
         source.advance(module, gate_up)
         targets = [y[..., rows] for y in source.outputs]
         first, moments, inputs = self._fit(gate_up, module.linears[gate_up.name].weight[rows], targets)
@@ -170,19 +169,25 @@ class _BlockWork:
 
     def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
         name = projection.name
-        self._tensors |= prefixed(name, quantize_linear(linear, moments, projection.format))
-        self._tensors[f"{name}.saliency"] = to_numpy(saliency(linear.weight, self._gradients[name]))
-        self._compressed.project(self._module, projection, PackedLinear(self._tensors, name, projection.format), inputs)
+        self._tensors |= prefixed(name, quantize_linear(linear, moments, projection.format, projection.fine))
+        packed = PackedLinear(self._tensors, name, projection.format)
+        weight = linear.weight if packed.order is None else linear.weight[:, packed.order]
+        saliency = plane_saliency(projection, weight, packed.planes, self._gradients[name])
+        self._tensors[f"{name}.saliency"] = to_numpy(saliency)
+        self._compressed.project(self._module, projection, packed, inputs)
 
 
-def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat) -> Tensors:
-    codes, scales = gptq(linear.weight, moments.damped, form)
-    return {
-        "codes": pack_codes(to_numpy(codes)),
-        **form.pack_scales(to_numpy(scales)),
-        "mean": to_numpy(moments.input_mean),
-        "bias": to_numpy(linear(moments.input_mean)),
-    }
+def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat, fine: int = 0) -> Tensors:
+    """Returns a projection's tensors, but for its saliency. The `fine` inputs that vary most get a third plane."""
+    tensors = {"mean": to_numpy(moments.input_mean), "bias": to_numpy(linear(moments.input_mean))}
+    weight = linear.weight
+    order = None
+    if fine:
+        order = fine_first(moments.hessian.diagonal(), fine)
+        tensors |= {"mean": to_numpy(moments.input_mean[order]), "order": to_numpy(order.int())}
+        weight = weight[:, order]
+    planes, scales = gptq(weight, moments.damped(order), form, fine)
+    return tensors | form.pack_planes(list(map(to_numpy, planes))) | form.pack_scales(to_numpy(scales))
 
 
 def _quantize_scan(tensors: Tensors, head: Head, moments: Moments, runs: list[slice]) -> Tensors:

@@ -1,11 +1,12 @@
 """Fitting one matrix: least squares for the inputs that it will really get, and then GPTQ.
 
-GPTQ (Frantar et al., 2022) rounds to INT4 one input at a time, and lets the inputs not yet rounded absorb the error.
+GPTQ (Frantar et al., 2022) rounds one input at a time, and lets the inputs not yet rounded absorb the error.
 Here inputs go in order of their variance, and scales are fixed beforehand so that groups stay contiguous.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +18,27 @@ from dsa_edge.export.model.linear import Linear
 _DAMPING = 0.01  # of the mean variance, as in GPTQ
 _MASSIVE = 4  # times the median row's size
 _BLOCK = 64  # inputs rounded between two updates of all the rest
-_LOWEST = -ZERO_POINT
-_HIGHEST = 15 - ZERO_POINT
-# Where a group's largest weight may land. Past the end of the grid it is clipped, and the rest gain.
-_LANDINGS = (-8.0, -8.4, -8.8, -9.3, -10.0, -7.5, -7.0, 7.0, 7.4)
+
+
+class _Grid(NamedTuple):
+    """The values that a weight can take, in units of its scale."""
+
+    lowest: float
+    spacing: float
+    codes: int
+    landings: tuple[float, ...]  # where a group's largest weight may land. Past an end it is clipped, and the rest gain
+
+    def nearest(self, values: Tensor) -> Tensor:
+        """Returns the nearest codes, as floats, in the place of `values`."""
+        return values.sub_(self.lowest).div_(self.spacing).round_().clamp_(0, self.codes - 1)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        """Returns the values of float codes, in their place."""
+        return codes.mul_(self.spacing).add_(self.lowest)
+
+
+_COARSE = _Grid(-ZERO_POINT, 1.0, 16, (-8.0, -8.4, -8.8, -9.3, -10.0, -7.5, -7.0, 7.0, 7.4))
+_FINE = _Grid(-ZERO_POINT - 0.375, 0.25, 64, (-8.375, -8.5, -8.7, -9.0, -9.5, -8.125, 7.375))
 
 
 @dataclass(frozen=True)
@@ -44,10 +62,10 @@ class Moments:
         damping = _DAMPING * variance.mean() + len(mean) / rows * variance + 1e-12
         return cls(mean, later.add_(first), damping, texts, row_weights)
 
-    @property
-    def damped(self) -> Tensor:
-        damped = self.hessian.clone()
-        damped.diagonal().add_(self.damping)
+    def damped(self, order: Tensor | None = None) -> Tensor:
+        """Returns a damped copy of the Hessian, with its inputs in `order` if one is given."""
+        damped = self.hessian.clone() if order is None else self.hessian[order[:, None], order]
+        damped.diagonal().add_(self.damping if order is None else self.damping[order])
         return damped
 
 
@@ -69,7 +87,7 @@ def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[
     wanted.add_(first).add_(moments.damping[:, None] * weight.T)
     del first  # the factorization below needs the room
     return Linear(
-        torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped)).T.float(), moments.input_mean, bias
+        torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped())).T.float(), moments.input_mean, bias
     )
 
 
@@ -96,15 +114,16 @@ def _products(
     return later, first_left.T @ first_right
 
 
-def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat) -> tuple[Tensor, Tensor]:
-    """Rounds [outputs, inputs] to uint8 codes [inputs, outputs] and scales [inputs / GROUP, outputs].
+def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat, fine: int = 0) -> tuple[list[Tensor], Tensor]:
+    """Rounds [outputs, inputs] to the uint8 [rows, outputs] codes of each plane, and scales [inputs / GROUP, outputs].
 
-    `hessian` is the damped float64 [inputs, inputs] second moment of the inputs. The scales are values that `form`
-    stores exactly: float16, or for INT8 scales float32 multiples of each output's unit.
+    The first `fine` inputs get 6 bits. `hessian` is the damped float64 [inputs, inputs] second moment of the inputs.
+    The scales are values that `form` stores exactly: float16, or for INT8 scales float32 multiples of a unit.
     """
     matrix = weight.T.contiguous()
-    scales = _choose_scales(matrix, hessian.diagonal().float(), form)
+    scales = _choose_scales(matrix, hessian.diagonal().float(), form, fine)
     order = hessian.diagonal().argsort(descending=True, stable=True)
+    order = order[(order < fine).argsort(stable=True)]  # fine inputs go last, and absorb the others' errors
     # Row i of `spread` is how the later inputs best make up for a unit of error at input i.
     reverse = order.flip(0)
     hessian = hessian[reverse[:, None], reverse]  # these matrices are export's largest, so each replaces the last
@@ -116,35 +135,44 @@ def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat) -> tuple[Tensor, T
 
     remaining = matrix[order]
     steps = scales.float()
-    groups = (order // GROUP).tolist()
+    inputs = order.tolist()
     codes = torch.empty_like(remaining, dtype=torch.uint8)
     for start in range(0, len(order), _BLOCK):
         end = min(start + _BLOCK, len(order))
         for row in range(start, end):  # each row is left holding its own error
-            step = steps[groups[row]]
+            grid = _FINE if inputs[row] < fine else _COARSE
+            step = steps[inputs[row] // GROUP]
             error = remaining[row]
             error -= spread[start:row, row] @ remaining[start:row]
-            level = (error / step).round_().clamp_(_LOWEST, _HIGHEST)
-            error -= level * step
-            codes[row] = level + ZERO_POINT
+            code = grid.nearest(error / step)
+            codes[row] = code
+            error -= grid.levels(code).mul_(step)
         remaining[end:].addmm_(spread[start:end, end:].T, remaining[start:end], alpha=-1)
-    return codes[order.argsort()], scales
+    return _as_planes(codes[order.argsort()], form, fine), scales
 
 
-def _choose_scales(matrix: Tensor, importance: Tensor, form: WeightFormat) -> Tensor:
+def _as_planes(codes: Tensor, form: WeightFormat, fine: int) -> list[Tensor]:
+    """Cuts codes into planes. Those of the first `fine` inputs have 6 bits."""
+    if not form.graded:
+        return [codes]
+    nibbles = torch.cat([codes[:fine] >> 2, codes[fine:]])
+    return [nibbles >> 2, nibbles & 3, codes[:fine] & 3][: 3 if fine else 2]
+
+
+def _choose_scales(matrix: Tensor, importance: Tensor, form: WeightFormat, fine: int) -> Tensor:
     """Chooses scales. For INT8, the group with an output's largest weight sets a unit, and the rest take multiples."""
     if form.scale_type == "float16":
-        return _search_scales(matrix, importance, _in_fp16).half()
-    widest = matrix.abs().unflatten(0, (-1, GROUP)).amax(dim=1).argmax(dim=0, keepdim=True)
-    rows = GROUP * widest + torch.arange(GROUP)[:, None]
-    largest = _search_scales(matrix.gather(0, rows), importance[rows], _in_fp16)
+        return _search_scales(matrix, importance, _in_fp16, fine).half()
+    found = _search_scales(matrix, importance, _in_fp16, fine)
+    widest = found.abs().argmax(dim=0, keepdim=True)
+    largest = found.gather(0, widest)
     units = torch.as_tensor(form.pack_scales(to_numpy(largest))["scale_units"])
 
     def in_int8(scales: Tensor) -> Tensor:
         return (scales.abs() / units).round().clamp(1, INT8_LIMIT).copysign(scales) * units
 
     # Each output's largest scale stays where it is, so that the format finds the same unit again when it packs them.
-    return _search_scales(matrix, importance, in_int8).scatter_(0, widest, in_int8(largest))
+    return _search_scales(matrix, importance, in_int8, fine).scatter_(0, widest, in_int8(largest))
 
 
 def _in_fp16(scales: Tensor) -> Tensor:
@@ -152,16 +180,13 @@ def _in_fp16(scales: Tensor) -> Tensor:
     return rounded.masked_fill(rounded == 0, 2**-24)  # FP16's smallest step
 
 
-def _search_scales(matrix: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor]) -> Tensor:
-    """Finds the scale of each group and output with the least rounding error, weighted by the inputs' variance.
-
-    `importance` is that variance: [inputs], or [inputs, outputs] if each output has other inputs.
-    """
+def _search_scales(matrix: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], fine: int) -> Tensor:
+    """Finds the scale of each group and output with the least rounding error, weighted by the inputs' variance."""
     scales = []
-    for group, weights in zip(matrix.split(GROUP), importance.split(GROUP), strict=True):
+    for index, (group, weights) in enumerate(zip(matrix.split(GROUP), importance.split(GROUP), strict=True)):
+        grid = _FINE if GROUP * index < fine else _COARSE
         largest = group.gather(0, group.abs().argmax(dim=0, keepdim=True))[0]
-        candidates = storable(largest / torch.tensor(_LANDINGS)[:, None])
-        squares = ((group / s).round_().clamp_(_LOWEST, _HIGHEST).mul_(s).sub_(group).square_() for s in candidates)
-        errors = [weights @ square if weights.ndim == 1 else (weights * square).sum(dim=0) for square in squares]
+        candidates = storable(largest / torch.tensor(grid.landings)[:, None])
+        errors = [weights @ grid.levels(grid.nearest(group / s)).mul_(s).sub_(group).square_() for s in candidates]
         scales.append(candidates.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0])
     return torch.stack(scales)

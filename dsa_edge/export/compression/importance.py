@@ -23,8 +23,8 @@ _LEARNING_RATE = 0.004  # of the weights' spread
 def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generator, progress: Progress) -> Tensors:
     """Takes gradients of the log-probability of tokens that the model itself samples, one layer at a time.
 
-    A projection's name has the mean squared gradient at each of its inputs, and `layers.N.neurons` the scores for
-    pruning. Position 0 is left out, being never gated.
+    A projection has its outputs' mean squared `.gradients`, and as `.noise` what rounding each input's weights
+    would cost. `layers.N.neurons` has the scores for pruning. Position 0 is left out, being never gated.
     """
     states = [list(network.embedding[windows].split(1))]
     for layer in progress.track(network.layers, "Calibrating"):
@@ -47,27 +47,36 @@ def _head_gradient(network: Network, hidden: Tensor, random: torch.Generator) ->
         return torch.autograd.grad(loss, hidden)[0]
 
 
+class _Watched(Linear):
+    """A source's projection that keeps its latest inputs and outputs."""
+
+    def product(self, centred: Tensor) -> Tensor:
+        self.x = centred
+        self.y = super().product(centred)
+        return self.y
+
+
 def _backward(layer: Layer, hidden: Tensor, upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns the gradient at the layer's input, and its scores on this window."""
-    inputs: dict[str, Tensor] = {}
+    watched = {name: _Watched(linear.weight, linear.mean, linear.bias) for name, linear in layer.linears.items()}
     with torch.enable_grad():
-        output = layer(hidden.requires_grad_(), hook=inputs.setdefault)
-        onward, *found = torch.autograd.grad(output, [hidden, *inputs.values()], upstream)
-    gradients = dict(zip(inputs, found, strict=True))
+        output = Layer(module.replace(linears=watched) for module in layer.blocks)(hidden.requires_grad_())
+        ends = [end for linear in watched.values() for end in (linear.x, linear.y)]
+        onward, *found = torch.autograd.grad(output, [hidden, *ends], upstream)
+    at_inputs = dict(zip(watched, found[0::2], strict=True))
+    at_outputs = dict(zip(watched, found[1::2], strict=True))
     scores: dict[str, Tensor] = {}
     for module in layer.blocks:
         prefix = module.block.prefix
-        scores |= {f"{prefix}.{name}": gradients[name][0, 1:].square().mean(dim=0) for name in module.linears}
+        for name in module.linears:
+            squared = at_outputs[name][0, 1:].square().mean(dim=0)
+            noise = squared @ watched[name].weight.square().mean(dim=1)
+            scores[f"{prefix}.{name}.gradients"] = squared
+            scores[f"{prefix}.{name}.noise"] = noise * watched[name].x[0, 1:].var(dim=0)
         if isinstance(module, Mlp):
-            down = module.linears["down"].weight
-            scores[f"{prefix}.neurons"] = neuron_scores(inputs["down"][0], gradients["down"][0], down)
+            down = watched["down"]
+            scores[f"{prefix}.neurons"] = neuron_scores(down.x[0], at_inputs["down"][0], down.weight)
     return onward, scores
-
-
-def saliency(weight: Tensor, squared_gradients: Tensor) -> Tensor:
-    """Returns what skipping an input costs per unit of its value and per weight saved, comparable across layers."""
-    columns = weight.square().sum(dim=0)
-    return (columns / columns.sum().clamp_min(1e-30) * squared_gradients.sum() / len(weight)).sqrt()
 
 
 def neuron_scores(neurons: Tensor, gradients: Tensor, down: Tensor) -> Tensor:

@@ -79,8 +79,12 @@ class BlockModule(nn.Module, ABC):
                 x = hook(projection.name, x)
             if gate and isinstance(linear, PackedLinear) and linear.saliency:
                 name = f"{self.block.prefix}.{projection.name}"
-                x = gate.apply(name, x, linear.saliency(), projection.outputs, first, running)
-            y = linear.product(x)
+                kept = gate.apply(name, linear.spread(x), linear.saliency(), projection.row_bytes, first, running)
+                threshold = gate.threshold_in(name)
+                keeps_all = running is None and not isinstance(threshold, Tensor) and threshold == 0
+                y = linear.product(x) if keeps_all else linear.planes_product(kept)
+            else:
+                y = linear.product(x)
             hidden = self.join(projection, hidden, y)
         if state:
             state.length += hidden.shape[1]

@@ -1,4 +1,4 @@
-"""The gate, which drops a projection's small inputs, and counts the weights that are read."""
+"""The gate, which chooses the rows of codes that a projection reads for each token, and counts their bytes."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,7 +15,8 @@ class Gate:
 
     The gate is always hard. Its gradient is that of sigmoid((log score - log threshold) / 0.25), and reaches the
     inputs, the saliencies and a threshold that is a tensor. `cutoffs` holds one for each layer that can be bypassed.
-    `head_threshold` is for whoever turns this run's final states into logits.
+    `head_threshold` is for whoever turns this run's final states into logits. With `chances`, each run of so many rows
+    shares one choice, as the rows of a draft do.
     """
 
     def __init__(
@@ -24,15 +25,17 @@ class Gate:
         only: Collection[str] | None = None,
         cutoffs: Sequence[float] = (),
         head_threshold: float = 0.0,
+        chances: Sequence[float] = (),
     ) -> None:
         self.threshold = threshold
         self.only = only
         self.cutoffs = cutoffs
         self.head_threshold = head_threshold
+        self.chances = chances
         self.reset()
 
     def reset(self) -> None:
-        self.read: Tensor | float = 0.0  # weights
+        self.read: Tensor | float = 0.0  # bytes
         self._offered = 0
         self._skipped: dict[int, tuple[Tensor | int, int]] = {}  # by block: rows skipped, and rows seen
         # `Simulation.run` leaves its results in these three.
@@ -40,11 +43,11 @@ class Gate:
         self.bypassed: dict[int, float] = {}  # by block, the share of the tokens
         self.hidden: list[Tensor] = []  # for each window; in the end, the final states
 
-    def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
+    def observe(self, projection: str, scores: Tensor, keep: Tensor, row_bytes: int) -> None:
         """Lets a subclass gather statistics."""
 
     def activation_rate(self) -> Tensor:
-        """Returns the share of weights that the gated rows read since `reset`, with the surrogate's gradient."""
+        """Returns the share of the codes that the gated rows read since `reset`, with the surrogate's gradient."""
         return torch.as_tensor(self.read) / max(self._offered, 1)
 
     def count(self, kept: Tensor) -> Tensor:
@@ -61,14 +64,17 @@ class Gate:
         self._skipped[index] = skipped + (~running).count_nonzero(), seen + running.numel()
         return running
 
+    def threshold_in(self, projection: str) -> float | Tensor:
+        return self.threshold if self.only is None or projection in self.only else 0.0
+
     def apply(
-        self, projection: str, x: Tensor, saliency: Tensor, outputs: int, first: int, running: Tensor | None
+        self, projection: str, x: Tensor, saliency: Tensor, row_bytes: int, first: int, running: Tensor | None
     ) -> Tensor:
-        """Gates the centred [batch, rows, inputs] from row `first` on. A row that is not `running` keeps nothing."""
-        threshold = self.threshold if self.only is None or projection in self.only else 0
-        scores = x[:, first:].abs() * saliency
+        """Gates [batch, rows, rows of codes] from row `first` on. A row that is not `running` keeps nothing."""
+        threshold = self.threshold_in(projection)
+        scores = (shared_sizes(x[:, first:], self.chances) if self.chances else x[:, first:].abs()) * saliency
         keep = scores >= threshold if running is None else running & (scores >= threshold)
-        self.observe(projection, scores, keep, outputs)
+        self.observe(projection, scores, keep, row_bytes)
         mask = keep
         read = self.count(keep)
         if scores.requires_grad or (isinstance(threshold, Tensor) and threshold.requires_grad):
@@ -78,9 +84,17 @@ class Gate:
                 slope = slope * running
             mask = keep + slope
             read = read + self.count(slope)
-        self.read = self.read + read * outputs
-        self._offered = self._offered + keep.numel() * outputs
+        self.read = self.read + read * row_bytes
+        self._offered = self._offered + keep.numel() * row_bytes
         return x * functional.pad(mask, (0, 0, first, 0), value=1)
+
+
+def shared_sizes(x: Tensor, chances: Sequence[float]) -> Tensor:
+    """Replaces each input by its root mean square over a run of rows, each of which counts by its chance."""
+    rows = x.shape[1]
+    runs = functional.pad(x.square(), (0, 0, 0, -rows % len(chances))).unflatten(1, (-1, len(chances)))
+    sizes: Tensor = (x.new_tensor(chances) / sum(chances) @ runs).sqrt()
+    return sizes.repeat_interleave(len(chances), dim=1)[:, :rows]
 
 
 def _surrogate(scores: Tensor, threshold: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""A projection's product, from a float matrix or from INT4 codes."""
+"""A projection's product, from a float matrix or from a bundle's codes."""
 
-from functools import cache
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from dsa_edge.description.tensors import Array, Tensors
-from dsa_edge.description.weights import GROUP, INT8_LIMIT, ZERO_POINT, WeightFormat, dequantize
+from dsa_edge.description.tensors import Tensors
+from dsa_edge.description.weights import GROUP, INT8_LIMIT, WeightFormat
 from dsa_edge.export.device import to_numpy
 
 _WIDENED = 1 << 20  # weights; few enough to stay in the processor's cache
@@ -76,48 +76,98 @@ class Scaled(nn.Module):
 class PackedLinear(Linear):
     """The matrix `name` of a bundle. Its codes stay packed and frozen; all else can be trained.
 
-    It keeps its float matrix between calls until `prepare_training`. After that, it unpacks the codes for each
+    `centre` puts the inputs in their stored order, which `weight` has too. `spread` then repeats each input for each of
+    its planes, and `planes_product` takes what the gate leaves of those.
+
+    It keeps its float matrices between calls until `prepare_training`. After that, it unpacks the codes for each
     product and again for each gradient, so that a whole model in training takes little more than its packed bytes.
 
     A mean is trained through `shift`, which the bias makes up for. So it changes only what a dropped input stands for.
     """
 
-    codes: Tensor
+    codes: Tensor  # uint8 [rows, row bytes]: the planes, one after another
+    order: Tensor | None
     mean: Tensor
     bias: Tensor
-    _levels: Tensor
+    _steps: Tensor  # this and the next are [groups of rows, 1, 1]
+    _zeros: Tensor
+    _by_byte: Tensor
+    _planes: Tensor | None
     _matrix: Tensor | None
 
     def __init__(self, tensors: Tensors, name: str, form: WeightFormat) -> None:
         super().__init__(None, torch.tensor(tensors[f"{name}.mean"]), torch.tensor(tensors[f"{name}.bias"]))
         self.format = form
         self._keeps_matrix = True
-        self.register_buffer("codes", torch.tensor(tensors[f"{name}.codes"]))
-        self.register_buffer("_levels", torch.tensor(_levels_by_byte()), persistent=False)
-        self.register_buffer("_matrix", None, persistent=False)
+        planes = form.packed_planes(tensors, name)
+        self._sizes = [len(plane) for plane in planes]
+        self._stored_rows = sum(self._sizes)
+        self.register_buffer("codes", torch.tensor(np.concatenate(planes)))
+        order = tensors.get(f"{name}.order")
+        self.register_buffer("order", None if order is None else torch.tensor(order).long())
+        by_group = np.repeat(form.planes[: len(planes)], np.array(self._sizes) // GROUP, axis=0)
+        steps, zeros = torch.tensor(by_group, dtype=torch.float32)[..., None, None].unbind(dim=1)
+        every_byte = form.unpack_plane(np.arange(256, dtype=np.uint8)[:, None])
+        derived = {"_steps": steps, "_zeros": zeros, "_by_byte": torch.tensor(every_byte).float()}
+        for key, tensor in (derived | {"_planes": None, "_matrix": None}).items():
+            self.register_buffer(key, tensor, persistent=False)
         self.scales = Scaled(torch.as_tensor(form.unpack_scales(tensors, name)))
         saliency = tensors.get(f"{name}.saliency")  # an ungated head has none
         self.saliency = None if saliency is None else Scaled(torch.tensor(saliency))
         self.shift: nn.Parameter | None = None
 
     @property
+    def planes(self) -> Tensor:
+        """What each row of each plane adds to the outputs, as [rows, outputs]."""
+        if self._planes is not None:
+            return self._planes
+        scales: Tensor = self.scales()
+        if torch.compiler.is_compiling():  # the compiler fuses shifts with what follows; without it, a lookup is faster
+            bits = 8 // self._by_byte.shape[1]
+            codes = (self.codes[..., None] >> torch.arange(0, 8, bits, device=scales.device)) & ((1 << bits) - 1)
+        else:
+            codes = self._by_byte.index_select(0, self.codes.flatten().int())
+        levels = codes.view(len(self._steps), GROUP, -1)[..., : scales.shape[1]].to(scales.dtype).sub_(self._zeros)
+        scales = torch.cat([scales[: size // GROUP] for size in self._sizes])[:, None] * self._steps
+        planes = (levels * scales if scales.requires_grad else levels.mul_(scales)).flatten(0, 1)
+        if self._keeps_matrix:
+            self._planes = planes
+        return planes
+
+    @property
     def weight(self) -> Tensor:  # type: ignore[override]
         if self._matrix is not None:
             return self._matrix
-        scales: Tensor = self.scales()[:, None]
-        if torch.compiler.is_compiling():  # the compiler fuses shifts with what follows; without it, a lookup is faster
-            levels = ((self.codes[..., None] >> torch.arange(0, 32, 4, device=scales.device).int()) & 15) - ZERO_POINT
-        else:
-            levels = self._levels.index_select(0, self.codes.view(torch.uint8).flatten().int()).view(torch.float32)
-        levels = levels.view(len(scales), GROUP, -1).to(scales.dtype)
-        matrix = (levels * scales if scales.requires_grad else levels.mul_(scales)).flatten(0, 1).T
+        matrix: Tensor
+        matrix, *lower = self.planes.split(self._sizes)
+        if lower:
+            matrix = matrix.clone()
+        for plane in lower:
+            matrix[: len(plane)] += plane
         if self._keeps_matrix:
-            self._matrix = matrix
-        return matrix
+            self._matrix = matrix.T
+        return matrix.T
 
     def prepare_training(self) -> None:
         self._keeps_matrix = False
+        self._planes = None
         self._matrix = None
+
+    def pad_planes(self) -> None:
+        """Gives every input of a graded matrix a third plane, so that equal layers have equal shapes.
+
+        A row that is added weighs nothing, and its negative saliency passes no threshold.
+        """
+        if not self.format.graded or not self.saliency:
+            return
+        inputs = len(self.mean)
+        missing = 3 * inputs - len(self.codes)
+        self._sizes = [inputs] * 3
+        self.order = torch.arange(inputs, device=self.mean.device) if self.order is None else self.order
+        self.codes = functional.pad(self.codes, (0, 0, 0, missing))
+        self._steps = functional.pad(self._steps, (0, 0, 0, 0, 0, missing // GROUP))
+        self._zeros = functional.pad(self._zeros, (0, 0, 0, 0, 0, missing // GROUP))
+        self.saliency = Scaled(functional.pad(self.saliency(), (0, missing), value=-1))
 
     def unfreeze(self, kind: str) -> nn.Parameter:
         """Returns the parameter through which "scales", "saliency", "mean" or "bias" is trained."""
@@ -131,29 +181,32 @@ class PackedLinear(Linear):
         return scaled.unfreeze()
 
     def centre(self, x: Tensor) -> Tensor:
-        return x - (self.mean if self.shift is None else self.mean + self.shift)
+        ordered = x if self.order is None else x.gather(-1, self.order.expand_as(x))
+        return ordered - (self.mean if self.shift is None else self.mean + self.shift)
+
+    def spread(self, centred: Tensor) -> Tensor:
+        return torch.cat([centred[..., :size] for size in self._sizes], dim=-1) if self.format.graded else centred
 
     def product(self, centred: Tensor) -> Tensor:
-        centred = centred if self.shift is None else centred + self.shift
-        if self._keeps_matrix or not torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return super().product(centred)
-        y: Tensor = checkpoint(super().product, centred, use_reentrant=False, preserve_rng_state=False)
-        return y
+        return self._unpacking(super().product, centred if self.shift is None else centred + self.shift)
+
+    def planes_product(self, spread: Tensor) -> Tensor:
+        spread = spread if self.shift is None else spread + self.spread(self.shift)
+        return self._unpacking(lambda x: functional.linear(x, self.planes.T, self.bias), spread)
 
     def tensors(self) -> Tensors:
-        """Returns its tensors as a bundle stores them, with trained scales rounded to the format."""
-        parts = {"codes": self.codes, "mean": self.mean, "bias": self.bias}
+        """Returns what training can change as a bundle stores it, with the scales rounded to the format."""
+        parts = {"mean": self.mean, "bias": self.bias}
         if self.shift is not None:
-            parts |= {"mean": self.mean + self.shift, "bias": self.bias + self.weight @ self.shift}
+            parts = {"mean": self.mean + self.shift, "bias": self.bias + self.weight @ self.shift}
         if self.saliency:
-            parts["saliency"] = self.saliency()
+            parts["saliency"] = self.saliency()[: self._stored_rows]
         scales = self.format.pack_scales(to_numpy(self.scales()))
         return {name: to_numpy(tensor.clone()) for name, tensor in parts.items()} | scales
 
-
-@cache
-def _levels_by_byte() -> Array:
-    """Returns the levels of each byte of codes: two float32, in one int64 for a quick lookup."""
-    every_byte = np.arange(256, dtype=np.uint8).view(np.int32)
-    levels: Array = dequantize(np.tile(every_byte, (GROUP, 1)), np.ones((1, 2 * 256)))[0]
-    return levels.view(np.int64)
+    def _unpacking(self, product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Runs a product. In training, its gradient unpacks the codes again."""
+        if self._keeps_matrix or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return product(x)
+        y: Tensor = checkpoint(product, x, use_reentrant=False, preserve_rng_state=False)
+        return y

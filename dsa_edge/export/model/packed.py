@@ -69,16 +69,20 @@ class PackedNetwork(Network):
         best = best_of_buckets(logits.detach(), self.architecture.head.buckets)
         return logits.scatter_(1, best, self.logits(hidden).gather(1, best))  # no gradient needs the scan's product
 
-    def unfreeze(self, kinds: Collection[Trainable] = get_args(Trainable)) -> dict[Trainable, list[nn.Parameter]]:
+    def unfreeze(
+        self, kinds: Collection[Trainable] = get_args(Trainable), padded: bool = False
+    ) -> dict[Trainable, list[nn.Parameter]]:
         """Makes these parts of every layer's projections trainable, and returns their parameters in order.
 
         Those of scales and saliencies are the logarithms of gains, and those of means are shifts. Both start at 0.
-        The others are the values.
+        The others are the values. With `padded`, layers that differ only in their third planes get equal shapes.
         """
         self.layers = cast(list[Layer], nn.ModuleList(self.layers))
         parameters: dict[Trainable, list[nn.Parameter]] = {kind: [] for kind in kinds}
         for _, linear, norm in self._projections():
             linear.prepare_training()
+            if padded:
+                linear.pad_planes()
             for kind, found in parameters.items():
                 if kind != "norm":
                     found.append(linear.unfreeze(kind))

@@ -152,7 +152,10 @@ def bias_misfit(tensors: Tensors, source: Network) -> float:
                 if projection.residual or len(bias) != projection.outputs:
                     continue
                 if sizes := module.rescaled_outputs().get(projection.name):
-                    bias = _unscaled(bias, linear(torch.tensor(tensors[f"{name}.mean"]).float()), sizes)
+                    mean = tensors[f"{name}.mean"]
+                    if f"{name}.order" in tensors:
+                        mean = mean[tensors[f"{name}.order"].argsort()]
+                    bias = _unscaled(bias, linear(torch.tensor(mean).float()), sizes)
                 misfits.append(_misfit(linear, bias))
     return max(misfits)
 

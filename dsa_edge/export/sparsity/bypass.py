@@ -49,7 +49,7 @@ def _measure(module: mlp.Mlp, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         nothing = torch.zeros_like(hidden)
         change = module.join(down, nothing, mean + change) - module.join(down, nothing, mean)
     costs = (change.square().sum(dim=-1) / after.square().sum(dim=-1) + 1e-30).log()
-    return after, centred[gate_up.name][0, 1:] + module.linears[gate_up.name].get_buffer("mean"), costs[0, 1:]
+    return after, module.inputs(gate_up, hidden, hidden)[0, 1:], costs[0, 1:]
 
 
 def fit_gate(inputs: Tensor, costs: Tensor, units: int, steps: int, random: torch.Generator) -> dict[str, Tensor]:
@@ -124,9 +124,9 @@ def _layers(architecture: Architecture) -> list[int]:
 
 
 def _weights(architecture: Architecture) -> Array:
-    """Returns each feed-forward block's share of the layers' weights."""
-    sizes = [sum(p.inputs * p.outputs for p in block.projections) for block in architecture.blocks_of(Mlp)]
-    return np.array(sizes, np.float64) / architecture.layer_weights
+    """Returns each feed-forward block's share of the layers' codes."""
+    sizes = [sum(p.code_bytes for p in block.projections) for block in architecture.blocks_of(Mlp)]
+    return np.array(sizes, np.float64) / architecture.code_bytes
 
 
 def _level_gates(model: Simulation, windows: Tensor, costs: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ class Trial:
             gate.head_threshold = float(np.interp(rate, [r.rate for r in rising], [r.head_threshold for r in rising]))
         measured = measure_rungs(self.model, by_rate, held_out, source)
         tried = []
-        gates_rate = len(mlps) * total_bytes(one_gate) / (architecture.layer_weights / 2)
+        gates_rate = len(mlps) * total_bytes(one_gate) / architecture.code_bytes
         scales_per_code_byte = total_bytes(mlps[0].tensors(), "scales") / total_bytes(mlps[0].tensors(), "codes")
         for (_, cutoff), gate, rung in zip(cases, gates, measured, strict=True):
             bypassed = np.array([gate.bypassed[block.layer] for block in mlps])

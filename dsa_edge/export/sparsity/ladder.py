@@ -1,6 +1,7 @@
 """The ladder: the thresholds that give each activation rate, what must stay ungated, and what each rung costs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
-from dsa_edge.export.model.gate import Gate
+from dsa_edge.export.model.gate import Gate, shared_sizes
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork, Simulation, best_of_buckets
 from dsa_edge.export.recipe import Recipe
+from dsa_edge.ops.step import CHECK_CHANCES
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 _FIT_WINDOWS = 4
@@ -35,26 +37,65 @@ _CACHE_WINDOWS = 1
 _CACHE_TOKENS = 256
 
 
+class ScoreCurve(NamedTuple):
+    """What a threshold skips, by the sorted scores of an ungated run."""
+
+    scores: Array
+    skipped: Array  # the share of the codes with at most that score
+    costs: Array  # the KL that skipping those should cost, up to a factor
+
+
 class Quantiles(Gate):
-    """An ungated run, which samples the scores."""
+    """An ungated run, which samples the scores: the rows' own, and those of rows that share a choice."""
 
     def __init__(self, model: Simulation, windows: Tensor) -> None:
         super().__init__(0.0)
-        self._samples: list[tuple[str, int, Tensor]] = []
+        self.graded = model.architecture.graded
+        self._own: list[tuple[str, int, Array]] = []
+        self._shared: list[tuple[str, int, Array]] = []
         self.windows = windows[:_FIT_WINDOWS]
         model.run(self.windows, [self], "Calibrating the gate")
 
-    def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
-        self._samples.append((projection, outputs, scores.flatten()[::_SAMPLE_STRIDE].to("cpu", copy=True)))
+    def observe(self, projection: str, scores: Tensor, keep: Tensor, row_bytes: int) -> None:
+        def sample(values: Tensor) -> tuple[str, int, Array]:
+            return projection, row_bytes, values.flatten()[::_SAMPLE_STRIDE].to("cpu", copy=True).numpy()
+
+        self._own.append(sample(scores))
+        if self.graded:
+            self._shared.append(sample(shared_sizes(scores, CHECK_CHANCES)))
+
+    def curve(self, ungated: Sequence[str] = (), shared: bool = False) -> ScoreCurve:
+        samples = self._shared if shared else self._own
+        total = sum(row_bytes * len(sample) for _, row_bytes, sample in samples)
+        gated = [(row_bytes, sample) for name, row_bytes, sample in samples if name not in ungated]
+        scores = np.concatenate([sample for _, sample in gated]).astype(np.float64)
+        order = scores.argsort()
+        shares = np.concatenate([np.full(len(sample), row_bytes / total) for row_bytes, sample in gated])[order]
+        return ScoreCurve(scores[order], shares.cumsum(), (shares * scores[order] ** 2).cumsum())
 
     def thresholds(self, rates: Sequence[float], ungated: Sequence[str] = ()) -> list[float]:
         """Returns the thresholds that would give the rates, if no gate changed another's inputs."""
-        total = sum(outputs * len(sample) for _, outputs, sample in self._samples)
-        gated = [(outputs, sample.numpy()) for name, outputs, sample in self._samples if name not in ungated]
-        scores = np.concatenate([sample for _, sample in gated])
-        order = scores.argsort(kind="stable")
-        skipped = np.concatenate([np.full(len(sample), outputs / total) for outputs, sample in gated])[order].cumsum()
-        return [float(value) for value in np.interp(1 - np.array(rates), skipped, scores[order])]
+        curve = self.curve(ungated)
+        return [float(value) for value in np.interp(1 - np.array(rates), curve.skipped, curve.scores)]
+
+
+def with_checks(ladder: Sequence[Rung], quantiles: Quantiles, ungated: Sequence[str]) -> list[Rung]:
+    """Gives each rung of a graded model the threshold at which rows that share a choice keep its KL.
+
+    It matches the costs that the scores predict. Their errors are common to both sides, and far less noisy than the KL
+    of a few windows.
+    """
+    if not quantiles.graded:
+        return list(ladder)
+    own = quantiles.curve(ungated)
+    shared = quantiles.curve(ungated, shared=True)
+    fitted = [ladder[0]]
+    for rung in ladder[1:]:
+        cost = np.interp(rung.threshold, own.scores, own.costs)
+        threshold = min(float(np.interp(cost, shared.costs, shared.scores)), rung.threshold)
+        rate = 1 - float(np.interp(threshold, shared.scores, shared.skipped))
+        fitted.append(rung.model_copy(update={"check_threshold": threshold, "check_rate": rate}))
+    return fitted
 
 
 def fit_thresholds(
@@ -119,10 +160,10 @@ def expected_outputs(model: Simulation, tokenizer: Tokenizer, threshold: float) 
 class _Probe(Gate):
     predicted = 0.0
 
-    def observe(self, projection: str, scores: Tensor, keep: Tensor, outputs: int) -> None:
-        """Predicts the KL: skipping an input should cost half its score's square, times the outputs."""
+    def observe(self, projection: str, scores: Tensor, keep: Tensor, row_bytes: int) -> None:
+        """Predicts the KL: skipping a row of codes should cost its score's square, times its bytes."""
         if self.only and projection in self.only:
-            self.predicted += float(scores.masked_fill(keep, 0).square().sum(dim=-1).mean()) * outputs / 2
+            self.predicted += float(scores.masked_fill(keep, 0).square().sum(dim=-1).mean()) * row_bytes
 
 
 def find_cliffs(model: Simulation, windows: Tensor, threshold: float) -> list[str]:

@@ -10,22 +10,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_edge.bundle.manifest import DEFAULT_MODE, TUNED_DEFAULT_MODE, Comparison, Provenance, Tuning
+from dsa_edge.bundle.manifest import DEFAULT_MODE, Comparison, Provenance, Tuning, default_mode_of
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import computing
 from dsa_edge.export.journal import Journal, discard_journal
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.network import Network
-from dsa_edge.export.model.packed import Simulation, Trainable
+from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.output import Quantized
 from dsa_edge.export.recipe import MAX_TUNING_TOKENS, Recipe
 from dsa_edge.export.source.origin import open_source
-from dsa_edge.export.sparsity.ladder import head_threshold, measure_rungs
+from dsa_edge.export.sparsity.ladder import Quantiles, head_threshold, measure_rungs, with_checks
 from dsa_edge.export.tuning.corpus import CHATS, DRAFTING, TRAINING, Corpus, read_tuning_text
 from dsa_edge.export.tuning.draft import DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
-from dsa_edge.export.tuning.trainer import TURNS, Schedule, Trainer
+from dsa_edge.export.tuning.trainer import CHANGE_DENSE, TURNS, Schedule, Trainer
 from dsa_edge.export.vision.chats import PICTURES, Pictures, write_chats
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -42,7 +42,6 @@ _MOST_PICTURES = 256
 _FITTING_WINDOWS = 8  # for the head's thresholds and the router
 TOLERANCE = 0.003  # of KL, on each kind of text
 SHARES_KEPT = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
-_CHANGE_DENSE: tuple[Trainable, ...] = ("scales", "bias", "norm")  # means and saliencies matter only to the gate
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         count,
         pictures and pictures.sha256,
     )
-    judged_rates = 1.0, recipe.tuning.modes[TUNED_DEFAULT_MODE].rate
+    judged_rates = 1.0, recipe.tuning.modes[default_mode_of(architecture, tuned=True)].rate
     journal = Journal(request.output / "tuning", inputs, progress, text.key if text else None)
     embeddings = None
     if pictures:
@@ -138,6 +137,8 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
             for rate, gate in gates[1:]:
                 gate.head_threshold = head_threshold(simulation, gate, recipe.head.rate_at(rate))
         ladder = measure_rungs(simulation, gates, torch.tensor(scored), source)
+        if architecture.graded:
+            ladder = with_checks(ladder, Quantiles(simulation, torch.tensor(windows)), provenance.ungated)
     record = Tuning(
         tokens=count * window,
         text=text.name if text else None,
@@ -183,7 +184,8 @@ def _train(
     trainer = Trainer(student, windows, rates, [_first_threshold(provenance, rate) for rate in rates])
     held_out = {kind: texts[kind] for kind in texts if kind != TRAINING}
     judged = recipe.modes[DEFAULT_MODE].rate
-    verdict = Verdict(trainer, held_out, judged, untuned_rate, recipe.modes[TUNED_DEFAULT_MODE].rate, progress)
+    usual = recipe.modes[default_mode_of(architecture, tuned=True)].rate
+    verdict = Verdict(trainer, held_out, judged, untuned_rate, usual, progress)
     trainer.train(journal, progress)
     share_kept = verdict.protect_dense()
     ladder = progress.track(sorted({1.0, *recipe.ladder}, reverse=True), "Fitting the ladder")
@@ -227,7 +229,7 @@ class Verdict:
     progress: Progress
 
     def __post_init__(self) -> None:
-        self._starts = {kind: self.trainer.optimizers[kind].values.to("cpu", copy=True) for kind in _CHANGE_DENSE}
+        self._starts = {kind: self.trainer.optimizers[kind].values.to("cpu", copy=True) for kind in CHANGE_DENSE}
         self._before = self._kls_by_rate({})
 
     def protect_dense(self) -> float:

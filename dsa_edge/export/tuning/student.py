@@ -47,11 +47,11 @@ class Student:
         self._teacher = teacher
         with torch.device(self.device):
             self.network = PackedNetwork(tensors, architecture.with_options(cache_type="float16"))
-            self.parameters = self.network.unfreeze()
+            self.parameters = self.network.unfreeze(padded=compiled)
         self.network.head = self.network.head.to(teacher.head.dtype)
         self._layers = _alike(self.network)
         self._source_layers = _alike(teacher)
-        self._weights = architecture.layer_weights
+        self._code_bytes = architecture.code_bytes
         self._compiled = compiled
         self._gated = _fused(_gated, compiled)
         self._plain = _fused(Layer.forward, compiled)
@@ -88,14 +88,14 @@ class Student:
         gradient = final.grad
         text = self._text(windows)
         rows = windows.shape[1] - 1
-        per_weight = (prices / (self._weights * rows))[:, None].repeat(1, rows)
+        per_byte = (prices / (self._code_bytes * rows))[:, None].repeat(1, rows)
         if text is not None:
-            per_weight *= _emphasis(text[:, 1:])
+            per_byte *= _emphasis(text[:, 1:])
         for layer in reversed(self._layers):
             hidden = states.pop()
             with torch.enable_grad(), half_precision(self.device):
                 outputs = self._gated(layer, hidden, thresholds, text)
-            torch.autograd.backward(outputs, [cast(Tensor, gradient), per_weight])
+            torch.autograd.backward(outputs, [cast(Tensor, gradient), per_byte])
             gradient = hidden.grad
         return Scores(kl, rates), cast(Tensor, thresholds.grad)
 
@@ -110,7 +110,7 @@ class Student:
                 hidden, weights = self._gated(layer, states[-1], thresholds, text)
                 states.append(_leaf(hidden))
                 read.append(weights.detach())
-        return states, _mean(torch.stack(read).sum(dim=0), None if text is None else text[:, 1:]) / self._weights
+        return states, _mean(torch.stack(read).sum(dim=0), None if text is None else text[:, 1:]) / self._code_bytes
 
     def _text(self, windows: Tensor) -> Tensor | None:
         """Marks the rows that are not an image's, unless the model reads text only."""
@@ -146,7 +146,7 @@ class _RowGate(Gate):
 
 
 def _gated(layer: Layer, hidden: Tensor, thresholds: Tensor, text: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the layer's output, and the weights that each row from 1 on has read."""
+    """Returns the layer's output, and the bytes of codes that each row from 1 on has read."""
     gate = _RowGate(thresholds[:, None, None] if text is None else thresholds[:, None, None] * text[:, 1:, None])
     return layer.forward(hidden, gate=gate), cast(Tensor, gate.read)
 
@@ -171,9 +171,9 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _alike(network: Network) -> list[Layer]:
-    """Returns the same layers, all numbered 0, so that those with equal blocks share one compiled graph."""
+    """Returns the same layers, all numbered 0, so that those with equal sizes share one compiled graph."""
     return [
-        Layer(module.replace(module.block.model_copy(update={"layer": 0})) for module in layer.blocks)
+        Layer(module.replace(module.block.model_copy(update={"layer": 0, "fine": ()})) for module in layer.blocks)
         for layer in network.layers
     ]
 

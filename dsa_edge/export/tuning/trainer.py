@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, prefixed
+from dsa_edge.description.weights import MIN_BITS
 from dsa_edge.export.device import product_type, to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.packed import Trainable
@@ -19,6 +20,7 @@ from dsa_edge.progress import Progress
 
 # A step, as a share of a scale, a saliency or a norm's weight, or of the spread of a mean's input or a bias's output.
 LEARNING_RATES: dict[Trainable, float] = {"scales": 2e-3, "saliency": 1e-2, "norm": 1e-3, "mean": 1e-2, "bias": 2e-3}
+CHANGE_DENSE: tuple[Trainable, ...] = ("scales", "bias", "norm")  # means and saliencies matter only to the gate
 _MOMENTUM = 0.9
 _MEMORY = 0.99
 _SPIKE = 2.0  # a gradient is cut to this many times the usual length
@@ -110,7 +112,10 @@ def make_optimizers(student: Student, windows: Tensor) -> dict[Trainable, Adam]:
             outputs.append((layer.linears[name].weight.square() @ inputs[-1].square()).sqrt())
     norms = nn.utils.parameters_to_vector(student.parameters["norm"]).detach().abs()
     sizes = {"mean": torch.cat(inputs), "bias": torch.cat(outputs), "norm": norms}
-    return {kind: Adam(student.parameters[kind], rate * sizes.get(kind, 1.0)) for kind, rate in LEARNING_RATES.items()}
+    # Each further bit leaves `dense` a quarter of the error, which steps that suit INT4 would outweigh.
+    precision = 4.0 ** (MIN_BITS - student.network.architecture.bits)
+    rates = {kind: rate * precision if kind in CHANGE_DENSE else rate for kind, rate in LEARNING_RATES.items()}
+    return {kind: Adam(student.parameters[kind], rate * sizes.get(kind, 1.0)) for kind, rate in rates.items()}
 
 
 class Schedule(NamedTuple):

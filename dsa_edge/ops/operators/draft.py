@@ -2,7 +2,7 @@
 
 DraftInput gives four parts side by side, each after an RMSNorm of its own: the embedding of a row's token, and the row
 `sources` of `early`, `middle` and `state`. Where that source is negative, the last part is `previous`, the layer's own
-output, and the two before it are zeros. It also starts a count of weights read, at zero.
+output, and the two before it are zeros. It also starts a count of bytes read, at zero.
 
 DraftHead takes the one row that `logit_rows` names through RMSNorm and an INT4 matrix, which has a column for each
 token of `choices`. `token` is the likeliest of them, or the first of equals, and `probability` is its softmax.
@@ -14,8 +14,9 @@ import numpy as np
 
 from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS
 from dsa_edge.description.tensors import Tensors, TensorSpecs, floats, ints
-from dsa_edge.ops.int4 import MATRIX_INPUTS, launch_matvec, lower_product
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.linear_kernels import launch_lone_rows
+from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
 from dsa_edge.ops.lowering import Lowering, Operand, table_rows
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, Names, Operator, Shapes
 from dsa_edge.ops.step import CONTROL_WIDTH, MAX_BUDGET
@@ -96,7 +97,7 @@ DRAFT_INPUT = Operator(
 
 def _lower_head(g: Lowering, t: Names, attributes: Attributes) -> None:
     x = g("RMSNormalization", g("Gather", t["x"], t["logit_rows"]), g.weight(t["norm"]), epsilon=attributes["epsilon"])
-    logits = lower_product(g, g("Sub", x, g.weight(t["mean"])), t, attributes)
+    logits = LoweredMatrix(g, t, attributes).product(g("Sub", x, g.weight(t["mean"])))
     g.define(t["token"], g("Gather", g.weight(t["choices"]), g("ArgMax", logits, axis=1, keepdims=0)))
     g.define(t["probability"], g("ReduceMax", g("Softmax", logits), [1], keepdims=0))
 
@@ -104,7 +105,7 @@ def _lower_head(g: Lowering, t: Names, attributes: Attributes) -> None:
 def _launch_head(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     count = t["choices"].shape[0]
     logits = workspace.take(4 * count)._replace(shape=(1, count))
-    launch_matvec(gpu, {**t, "y": logits}, attributes)
+    launch_lone_rows(gpu, {**t, "y": logits}, attributes)
     arguments = (logits, t["choices"], t["token"], t["probability"], count)
     gpu.launch(Launch(Kernel("draft.cu", "likeliest"), (1, 1), 1024, arguments))
 

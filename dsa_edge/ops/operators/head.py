@@ -4,8 +4,8 @@ Every token is scored in INT4. Token t belongs to bucket t % buckets, and the be
 bucket is scored again from the INT8 rows. That needs no sort, and misses the token of rank r only
 when a better one shares its bucket: about r times in `buckets`. `scale_type` is as in SparseLinear.
 
-With `gated`, the scan drops inputs as SparseLinear does, and `reads_out` counts its weights that each row used. The
-second stage always has every input.
+With `gated`, the scan drops inputs as SparseLinear does, and `reads_out` counts the bytes of codes that each row
+chose. The second stage always has every input.
 """
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.description.weights import Head
-from dsa_edge.ops.int4 import MATRIX_INPUTS, launch_matvec, launch_shared_product, lower_gate, lower_product
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.linear_kernels import launch_few_rows, launch_lone_rows
+from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
 from dsa_edge.ops.lowering import Lowering, table_rows
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 
@@ -35,10 +36,11 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     buckets = attributes["buckets"]
     x = g("RMSNormalization", g("Gather", t["x"], t["logit_rows"]), g.weight(t["norm"]), epsilon=attributes["epsilon"])
     centred = g("Sub", x, g.weight(t["mean"]))
+    matrix = LoweredMatrix(g, t, attributes)
     if attributes["gated"]:
-        centred, reads = lower_gate(g, centred, t)
+        centred, reads = matrix.gate(centred)
         g.define(t["reads_out"], reads)
-    scan = g("Slice", lower_product(g, centred, t, attributes), [0], [vocabulary], [1])
+    scan = g("Slice", matrix.product(centred), [0], [vocabulary], [1])
     by_bucket = g("Reshape", g("Pad", scan, [0, 0, 0, -vocabulary % buckets], -np.inf), [0, -1, buckets])
     best = g("Add", g("Mul", g("ArgMax", by_bucket, axis=1, keepdims=0), buckets), np.arange(buckets))
     products = g("Squeeze", g("MatMul", table_rows(g, t["rows"], best), g("Unsqueeze", x, [2])), [2])
@@ -49,9 +51,9 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     rows, vocabulary = t["y"].shape
     if 1 < rows <= FEW_ROWS:
-        launch_shared_product(gpu, t, attributes, workspace)
+        launch_few_rows(gpu, t, attributes, workspace)
     else:
-        launch_matvec(gpu, t, attributes)
+        launch_lone_rows(gpu, t, attributes)
     inputs = t["x"], t["logit_rows"], t["norm"], attributes["epsilon"], t["rows"], t["row_scales"]
     arguments = (*inputs, t["y"], t["x"].shape[1], vocabulary, attributes["buckets"])
     gpu.launch(Launch(Kernel("head.cu", "rescore"), (ceil_div(attributes["buckets"], _BUCKETS), rows), 256, arguments))

@@ -1,28 +1,36 @@
-"""SparseLinear: y = (x - mean) @ W + bias in INT4, without the inputs that the gate drops.
+"""SparseLinear: y = (x - mean) @ W + bias, without the rows of codes that the gate skips.
 
-A row drops input i when |x[i] - mean[i]| * saliency[i] is under its own `threshold`. `reads_out` is `reads` plus
-the weights that each row used. The attributes declare the rest:
+W is the sum of its `planes`. A row of x skips input i's row of plane p when |x[i] - mean[i]| * saliency[p, i] is under
+its own `threshold`. `reads_out` is `reads` plus the bytes of codes that each row chose. The attributes say the rest:
 
+    planes      1: INT4. 2: two planes of 2 bits. 3: a third one too, for the inputs that `order` puts first.
+                `mean`, `saliency` and the codes have the inputs in that order
     norm        1: x passes through RMSNorm first, with the weights `norm` and with `epsilon`
     activation  0: none. 1: SwiGLU, by which each pair of outputs (gate, up) becomes silu(gate) * up.
                 2: GeGLU, which has the tanh form of GELU in place of SiLU
     residual    1: `residual` is added to the result. It does not go with an activation
-    bypassable  1: a row's threshold may drop every input, and such a row, alone, is to read no scales either
     scale_type  0: FP16. 1: INT8, in multiples of each output's `scale_units`
+
+With several planes, 2 to 8 rows may share a choice. Those have `chances` that sum to 1, and any other row has 0. They
+all take the root of sum(chances * (x[i] - mean[i])^2) in place of their own |x[i] - mean[i]|.
 """
 
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.weights import ACTIVATIONS, Projection
-from dsa_edge.ops.int4 import GEGLU, MATRIX_INPUTS, launch_matvec, launch_shared_product, lower_gate, lower_product
 from dsa_edge.ops.launching import Launcher, Workspace
+from dsa_edge.ops.linear_kernels import GEGLU, gates_itself, launch_few_rows, launch_lone_rows, launch_many_rows
+from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 
+_IF_FINE = ByAttribute("planes", (None, None, None, "int32"))
 
-def projection_attributes(projection: Projection, epsilon: float, bypassable: bool) -> Attributes:
+
+def projection_attributes(projection: Projection, epsilon: float) -> Attributes:
     return {
         "norm": int(projection.norm),
         "residual": int(projection.residual and not projection.post_norm),  # PostNorm adds it otherwise
-        "bypassable": int(bypassable),
+        "planes": len(projection.plane_sizes),
         "activation": ACTIVATIONS.index(projection.activation),
         "epsilon": epsilon,
         **projection.format.attributes(),
@@ -39,9 +47,12 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     outputs = g.weights[t["bias"]].size
     if attributes["norm"]:
         x = g("RMSNormalization", x, g.weight(t["norm"]), epsilon=attributes["epsilon"])
+    if "order" in t:
+        x = g("Gather", x, g.weight(t["order"]), axis=1)
     centred = g.centred[t["mean"]] = g("Sub", x, g.weight(t["mean"]))
-    gated, reads = lower_gate(g, centred, t)
-    y = lower_product(g, gated, t, attributes)
+    matrix = LoweredMatrix(g, t, attributes)
+    gated, reads = matrix.gate(centred)
+    y = matrix.product(gated)
     if attributes["activation"]:
         gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
         gelu = attributes["activation"] == GEGLU
@@ -51,10 +62,13 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
-    if t["x"].shape[0] == 1:
-        launch_matvec(gpu, t, attributes)
+    rows = t["x"].shape[0]
+    if rows == 1 and gates_itself(gpu, t, attributes):
+        launch_lone_rows(gpu, t, attributes)
+    elif rows <= FEW_ROWS:
+        launch_few_rows(gpu, t, attributes, workspace)
     else:
-        launch_shared_product(gpu, t, attributes, workspace)
+        launch_many_rows(gpu, t, attributes, workspace)
 
 
 SPARSE_LINEAR = Operator(
@@ -63,11 +77,14 @@ SPARSE_LINEAR = Operator(
     inputs={
         **dict.fromkeys(("x", "threshold", "reads", "mean", "saliency", "bias"), "float"),
         **MATRIX_INPUTS,
+        "chances": ByAttribute("planes", (None, None, "float", "float")),
+        "fine_codes": _IF_FINE,
+        "order": _IF_FINE,
         "norm": ByAttribute("norm", (None, "float")),
         "residual": ByAttribute("residual", (None, "float")),
     },
     outputs={"y": "float", "reads_out": "float"},
-    attributes={**dict.fromkeys(("norm", "activation", "residual", "bypassable", "scale_type"), INT), "epsilon": FLOAT},
+    attributes={**dict.fromkeys(("planes", "norm", "activation", "residual", "scale_type"), INT), "epsilon": FLOAT},
     output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,

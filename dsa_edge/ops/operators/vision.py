@@ -27,8 +27,8 @@ from dsa_edge.description.vision import DenseSpec, Gelu, NormPlace
 from dsa_edge.description.weights import GROUP, unpack_levels
 from dsa_edge.ops.attention_kernels import cache_defines, flash_launch
 from dsa_edge.ops.frames import FRAME_TOKENS
-from dsa_edge.ops.int4 import BLOCK
 from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.linear_kernels import BLOCK
 from dsa_edge.ops.lowering import Lowering, rope
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 from dsa_edge.ops.step import CONTROL_WIDTH

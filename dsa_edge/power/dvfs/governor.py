@@ -59,6 +59,7 @@ class Governor:
         self.jetson = jetson = open_jetson()
         self.decision = Decision()
         self._rails = check_rails(settings.policy, list(jetson.sensors.rails), jetson.total_rails)
+        self._bits = rates.bits
         self._work = Work(since=time.monotonic(), rate=rates.asked)
         self._counted = deque[_Token]()
         self._last_token = self._thermal_read = -math.inf
@@ -179,7 +180,7 @@ class Governor:
             work = Work("idle", self._last_token + _STALL_S, work.rate)
         counted = [self._counted.popleft() for _ in range(len(self._counted))]
         if self._recorder and counted:
-            self._recorder.count(len(counted), sum(token.rate for token in counted) / len(counted))
+            self._recorder.count(len(counted), sum(token.rate for token in counted) / len(counted), self._bits)
         rate = sum(token.equivalent_rate for token in counted) / max(len(counted), 1)
         seconds = sum(token.seconds for token in counted)
         return Reading(now, work, total_watts(watts, self._rails), self._headroom_c, len(counted), seconds, rate)

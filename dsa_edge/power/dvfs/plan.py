@@ -21,6 +21,7 @@ class Rates:
     modes: Mapping[str, float]
     asked: float  # by default; a request may ask for another
     cost: ModelCost | None = None  # of a token, by which the memory's clock is chosen
+    bits: float = 4.0  # that a token reads for a weight at the rate 1
 
 
 @dataclass(frozen=True)

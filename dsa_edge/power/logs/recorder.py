@@ -32,6 +32,7 @@ ROWS_LOST = "rows were lost"  # how the reason ends of a start within a run
 CAP = "cap"  # the decision that states a run's cap, with a reason such as `15 W on VDD_IN`
 WARNING = "warning"  # the decision of a row whose reason is a warning
 MEMORY_CAP = "memory_cap_mhz"  # a column that the oldest logs lack
+BITS = "bits_per_weight"  # and one that those of 0.2.0 lack too
 
 
 MIN_INTERVAL_S = 0.5  # under this, jtop's client gives up on a real board
@@ -51,7 +52,7 @@ logger = logging.getLogger(__name__)
 def columns(rails: Iterable[str]) -> list[str]:
     by_rail = [name + RAIL_SUFFIX for name in rails]
     work = ["gpu_mhz", MEMORY_CAP, "mode", "temperature_c", "activation_rate", "tokens"]
-    return ["time_s", "utc", *by_rail, "total_w", *work, "source", "decision", "reason"]
+    return ["time_s", "utc", *by_rail, "total_w", *work, "source", "decision", "reason", BITS]
 
 
 def older_part(path: Path) -> Path:
@@ -84,7 +85,9 @@ class LogFile:
         self._max_bytes = max_bytes
         self._dropped = 0
         self._cap: Row | None = None
-        self._layouts = names, [name for name in names if name != MEMORY_CAP]
+        self._layouts = [
+            [name for name in names if name not in lacking] for lacking in ((), [BITS], [BITS, MEMORY_CAP])
+        ]
         try:
             self._descriptor = self._open()
         except OSError as error:
@@ -235,7 +238,7 @@ class PowerRecorder:
         self._jtop = Jtop(jetson.root, interval_s)
         self._source = "sysfs"
         self._events: deque[Row] = deque(maxlen=_BACKLOG)
-        self._counted: deque[tuple[int, float]] = deque(maxlen=_BACKLOG)
+        self._counted: deque[tuple[int, float, float]] = deque(maxlen=_BACKLOG)
         self._stop = threading.Event()
         self.samples = 0
         self.event(START, f"{jetson.title}; the total is {' + '.join(jetson.total_rails) or 'not known'}")
@@ -248,8 +251,8 @@ class PowerRecorder:
     def cap(self, watts: float, rails: Sequence[str]) -> None:
         self.event(CAP, f"{watts:g} W on {' + '.join(rails)}" if rails else f"{watts:g} W")
 
-    def count(self, tokens: int, rate: float) -> None:
-        self._counted.append((tokens, rate))
+    def count(self, tokens: int, rate: float, stored_bits: float) -> None:
+        self._counted.append((tokens, rate, rate * stored_bits))
 
     def wait(self, seconds: float | None) -> bool:
         """Wait, and say whether it is still logging."""
@@ -274,7 +277,7 @@ class PowerRecorder:
         jetson = self._jetson
         sample = self._sample()
         counted = [self._counted.popleft() for _ in range(len(self._counted))]
-        tokens = sum(count for count, _ in counted)
+        tokens = sum(count for count, _, _ in counted)
         row: Row = {
             **{name + RAIL_SUFFIX: watts for name, watts in sample.watts.items()},
             "total_w": total_watts(sample.watts, jetson.total_rails),
@@ -282,7 +285,8 @@ class PowerRecorder:
             MEMORY_CAP: jetson.memory_cap_mhz(),
             "mode": jetson.nvpmodel.current_name(),
             "temperature_c": max(sample.temperatures.values(), default=None),
-            "activation_rate": sum(count * rate for count, rate in counted) / tokens if tokens else None,
+            "activation_rate": sum(count * rate for count, rate, _ in counted) / tokens if tokens else None,
+            BITS: sum(count * bits for count, _, bits in counted) / tokens if tokens else None,
             "tokens": tokens,
             "source": self._source,
         }

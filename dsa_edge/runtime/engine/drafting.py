@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftResult
+from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftResult, Sparsity
 
 SPECULATE = ("auto", "off", "lookup", "draft")
 LONGEST_MATCH = 16  # tokens. A longer one counts as no better
@@ -128,19 +130,18 @@ class Drafter:
         self._predicted = list(zip(result.tokens, result.probabilities, strict=True))
         self._paid = len(result.tokens)
 
-    def draft(self, answer: Sequence[int], forced: Sequence[int], most: int, rate: float) -> list[int]:
-        """Returns up to `most` tokens to follow `answer`, or none if a lone row at `rate` costs less for a token.
+    def draft(self, answer: Sequence[int], forced: Sequence[int], most: int, sparsity: Sparsity) -> Candidates:
+        """Returns up to `most` tokens to follow `answer`, or none if a lone row at `sparsity` costs less for a token.
 
         `forced` are tokens that are known to come next.
         """
         self._follow(answer)
         most = min(most, len(self.costs.verify))
-        lone = self.costs.of_one_row(rate)
         others = [(token, 1.0) for token in forced], self._looked_up(most)
-        tokens, speed = self._best(_merged(others, most), lone, 0.0)
+        tokens, speed = self._best(_merged(others, most), sparsity, 0.0)
         if self._predicted:
             predicted = [(token, min(p * self._calibration.value, _SUREST)) for token, p in self._predicted]
-            tokens, faster = self._best(_merged((*others, predicted), most), lone, self._paid * self.costs.draft)
+            tokens, faster = self._best(_merged((*others, predicted), most), sparsity, self._paid * self.costs.draft)
             if self._paid:
                 self._judge(faster / speed)
         self._paid = 0
@@ -158,20 +159,18 @@ class Drafter:
 
         return max(range(1, MAX_DRAFT_TOKENS + 1), key=speed)
 
-    def _best(self, candidates: Candidates, lone: float, spent: float) -> tuple[list[int], float]:
+    def _best(self, candidates: Candidates, sparsity: Sparsity, spent: float) -> tuple[Candidates, float]:
         """Returns the start of the candidates that gives the most tokens for its cost, and that speed."""
         best = 0
-        best_speed = 1 / (lone + spent)
-        probability = 1.0
-        expected = 1.0
-        for count, ((_, acceptance), cost) in enumerate(zip(candidates, self.costs.verify, strict=False), 1):
-            probability *= acceptance
-            expected += probability
-            speed = expected / (cost + spent)
+        best_speed = 1 / (self.costs.of_one_row(sparsity.rate) + spent)
+        chances = row_chances(candidates)
+        for count in range(1, len(chances)):
+            rows = chances[: count + 1]
+            speed = sum(rows) / (self.costs.of_draft(count, sparsity.check_rate(rows)) + spent)
             if speed > best_speed * (1 if best else _MARGIN):
                 best = count
                 best_speed = speed
-        return [token for token, _ in candidates[:best]], best_speed
+        return candidates[:best], best_speed
 
     def _judge(self, gain: float) -> None:
         """Notes how much faster the layer has made a step, its own cost included, and rests it if it does not pay."""
@@ -205,6 +204,11 @@ class Drafter:
                     self._of_match(self._lookup.matched).add(found[0] == token)
                 self._lookup.append(token)
         self._seen = len(answer)
+
+
+def row_chances(candidates: Candidates) -> list[float]:
+    """Returns the chance that each row counts, in a step that verifies these tokens. Its first row always does."""
+    return list(accumulate((acceptance for _, acceptance in candidates), mul, initial=1.0))
 
 
 def _merged(sources: Iterable[Candidates], most: int) -> Candidates:

@@ -37,6 +37,7 @@ class Usage:
     image_tokens: int = 0  # of `prompt_tokens`
     encoded_frames: int = 0  # the tiles and whole images that the encoder ran on
     set_rate_sum: float = 0.0  # over the tokens of `rates`
+    stored_bits: float = 4.0  # the model's, for a weight
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -45,6 +46,11 @@ class Usage:
     @property
     def activation_rate(self) -> float | None:
         return sum(self.rates) / len(self.rates) if self.rates else None
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """The mean bits of codes that its tokens' rows read for a weight of the layers."""
+        return self.stored_bits * sum(self.rates) / len(self.rates) if self.rates else None
 
     @property
     def rate(self) -> float | None:

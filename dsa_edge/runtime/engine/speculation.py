@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from dsa_edge.backends.backend import Backend
-from dsa_edge.ops.step import DraftResult, DraftStep, Span, Sparsity
+from dsa_edge.ops.step import DraftResult, DraftStep, Span
 from dsa_edge.runtime.costs import TrafficMeter
-from dsa_edge.runtime.engine.drafting import Drafter, Sources
+from dsa_edge.runtime.engine.drafting import Candidates, Drafter, Sources, row_chances
 from dsa_edge.runtime.engine.request_state import OwnFault, Request
+
+_LEAST_CHANCE = 0.05  # with which a row counts in the choice of planes, so that none is left without its large inputs
 
 
 class Speculator:
@@ -18,13 +20,15 @@ class Speculator:
         self._meter = meter
 
     def with_draft(self, request: Request, row: Span) -> Span:
-        """Returns the row with any draft tokens after it. These share one read of every weight, so none is gated."""
-        draft = self._new_draft(request, row) if row.logits else request.steps[row.position - len(request.prompt)].draft
+        """Returns the row with any draft tokens after it. A step that runs again has their sparsity already."""
+        if not row.logits:
+            return row._replace(tokens=[*row.tokens, *request.steps[row.position - len(request.prompt)].draft])
+        draft = self._new_draft(request, row)
         if not draft:
             return row
-        tokens = [*row.tokens, *draft]
-        dense = Sparsity(profile=row.sparsity.profile).routed_as(row.sparsity)
-        return row._replace(tokens=tokens, sparsity=dense, logits=range(len(tokens)) if row.logits else ())
+        tokens = [*row.tokens, *(token for token, _ in draft)]
+        chances = [max(chance, _LEAST_CHANCE) for chance in row_chances(draft)]
+        return row._replace(tokens=tokens, sparsity=row.sparsity.for_draft(chances), logits=range(len(tokens)))
 
     def plan(self, request: Request, span: Span) -> DraftStep | None:
         """Returns the draft layer's work after these rows, if it has any."""
@@ -64,13 +68,13 @@ class Speculator:
             request.drafter.offer(answer, made)
         return step.length
 
-    def _new_draft(self, request: Request, row: Span) -> Sequence[int]:
+    def _new_draft(self, request: Request, row: Span) -> Candidates:
         forced: Sequence[int] = ()
         with OwnFault(request):
             forced = request.sampler.certain_tokens()
         answer = request.usage.tokens
         most = min(request.max_tokens - len(answer), self._backend.context - row.position) - 1
-        return self._drafter(request, row).draft(answer, forced, most, row.sparsity.rate)
+        return self._drafter(request, row).draft(answer, forced, most, row.sparsity)
 
     def _drafter(self, request: Request, span: Span) -> Drafter:
         costs = self._backend.step_costs

@@ -119,7 +119,7 @@ class TurnRunner:
         drafted = 0
         if speculator and draft_step:
             drafted = speculator.after_step(requests[0], draft_step, batch[0], result.draft)
-        self._count(requests, given, batch, result.rates[0], drafted, time.perf_counter() - started, steering)
+        self._count(requests, given, batch, result.rates, drafted, time.perf_counter() - started, steering)
 
     def _next_row(self, request: Request, steering: Steering | None) -> Span:
         """Returns the row of the request's latest token. A row that runs again wants no logits."""
@@ -207,14 +207,14 @@ class TurnRunner:
         requests: Sequence[Request],
         given: Sequence[int],
         batch: Sequence[Span],
-        rate: float,
+        rates: Sequence[float],
         drafted: int,
         seconds: float,
         steering: Steering | None,
     ) -> None:
         """Adds a step to its requests' usage, and tells the governor what one of its tokens cost."""
         meter = self._meter
-        read = meter.step_bytes(batch, rate) + meter.draft_bytes(drafted, batch[0].position) if meter else 0.0
+        read = meter.step_bytes(batch, rates) + meter.draft_bytes(drafted, batch[0].position) if meter else 0.0
         for request, count in zip(requests, given, strict=True):
             if count:
                 request.usage.steps += 1

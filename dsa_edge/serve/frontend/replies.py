@@ -16,7 +16,7 @@ from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.parser import ParsedRequest
 from dsa_edge.serve.protocol.responses import ResponseStore
 
-_FIGURES = ["activation_rate", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
+_FIGURES = ["activation_rate", "bits_per_weight", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
 _FIGURES += ["joules", "joules_per_token", "preemptions"]
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 

@@ -43,6 +43,7 @@ def live_readings(manager: ModelManager) -> Readings:
         "queue": manager.waiting,
         "busy": int(request is not None),
         "activation_rate": fmean(rates) if rates else None,
+        "bits_per_weight": request.usage.stored_bits * fmean(rates) if request and rates else None,
         "tokens_per_s": request.usage.tokens_per_s if request else None,
     }
     if steering:

@@ -110,6 +110,7 @@ def _figures(request: Request) -> Json:
         "rule": json.dumps(request.selection.rule) if request.selection.rule else "none",
         "rate": request.rate,
         "activation_rate": usage.activation_rate,
+        "bits_per_weight": usage.bits_per_weight,
         "priority": request.priority or None,
         "preemptions": usage.preemptions or None,
         "tokens_per_step": usage.tokens_per_step if len(usage.rates) > usage.steps else None,

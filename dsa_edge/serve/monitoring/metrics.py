@@ -18,6 +18,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _OF_AN_ANSWER = {
     "tokens_per_s": ("tokens_per_second", "Decode speed of the latest answer"),
     "activation_rate": ("activation_rate", "Counted over the latest answer"),
+    "bits_per_weight": ("bits_per_weight", "Of the layers' codes that were read, over the latest answer"),
     "tokens_per_step": ("tokens_per_step", "Over the latest answer. Drafts raise it above 1"),
     "bytes_per_token": ("bytes_per_token", "That the GPU kernels read, over the latest answer"),
     "joules_per_token": ("joules_per_token", "The whole board's, over the latest answer"),

@@ -96,7 +96,7 @@ function finish(exchange, { usage, dsa_edge: ours }, reason, most) {
     ours.queue_s >= 0.1 && `${ours.queue_s.toFixed(1)} s in the queue`,
     ours.first_token_s && `first in ${ours.first_token_s.toFixed(2)} s`,
     ours.tokens_per_s && `${ours.tokens_per_s.toFixed(1)} tokens/s`,
-    ours.activation_rate && `activation rate ${ours.activation_rate.toFixed(3)}`,
+    ours.bits_per_weight && `${ours.bits_per_weight.toFixed(2)} bits a weight`,
     ours.tokens_per_step > 1 && `${ours.tokens_per_step.toFixed(2)} tokens a step`,
     ours.bytes_per_token && `${(ours.bytes_per_token / 1e6).toPrecision(4)} MB a token`,
     ours.joules_per_token && `${ours.joules_per_token.toFixed(2)} J a token`,

@@ -56,7 +56,7 @@ function draw(figure) {
 // An answer can begin and end between two polls. Its own figures then stand for it.
 export function markAnswer(answer, withinPolls = 2) {
   if (!readings.length || readings.slice(-withinPolls).some((reading) => reading.tokens_per_s)) return;
-  Object.assign(readings.at(-1), { tokens_per_s: answer.tokens_per_s, activation_rate: answer.activation_rate });
+  Object.assign(readings.at(-1), { tokens_per_s: answer.tokens_per_s, bits_per_weight: answer.bits_per_weight });
   figures.forEach(draw);
 }
 
@@ -66,7 +66,7 @@ async function markOthers() {
   const value = (name) => Number(text.match(new RegExp(`^dsa_edge_${name} (.+)$`, "m"))?.[1]) || null;
   const served = value('tokens_total{kind="completion"}') ?? 0;
   if (tokensServed !== null && served > tokensServed) {
-    const answer = { tokens_per_s: value("tokens_per_second"), activation_rate: value("activation_rate") };
+    const answer = { tokens_per_s: value("tokens_per_second"), bits_per_weight: value("bits_per_weight") };
     markAnswer(answer, POLLS_PER_METRICS + 1);
   }
   tokensServed = served;

@@ -11,7 +11,6 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
 from dsa_edge.runtime.engine.request_state import SparsitySelection
-from dsa_edge.runtime.options import DEFAULT_CALL_MODE
 from dsa_edge.runtime.tokenizer import Tokenizer
 from dsa_edge.serve.protocol.errors import ApiError
 from dsa_edge.serve.protocol.requests import SparsityParams
@@ -118,13 +117,16 @@ class SparsitySelector:
             return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget, attention_share=share)
 
         # As with a rule's own mode, a client's choice replaces a segment's, unless that is dense.
-        segment_modes = {"call": DEFAULT_CALL_MODE} | (policy.segment_modes(rule) if policy else {})
-        modes = {name: manifest.modes[mode] for name, mode in segment_modes.items()}
+        modes = {name: manifest.modes[mode] for name, mode in (policy.segment_modes(rule) if policy else {}).items()}
+        segments = {name: floored(mode.rate, mode) for name, mode in modes.items() if mode.rate == 1 or not named}
+        usual = floored(rate, wished)
+        if "call" not in modes:
+            segments["call"] = manifest.for_calls(usual)
         selection = SparsitySelection(
-            floored(rate, wished),
+            usual,
             rungs=[] if named else list(map(forced, manifest.ladder_under(floor, profile))),
             drift=None if forces_blocks else drift,  # which is not calibrated for that
-            segments={name: floored(mode.rate, mode) for name, mode in modes.items() if mode.rate == 1 or not named},
+            segments=segments,
             rule=match.rule.name if match.rule else None,
             cooldown=match.turns_ago > 0,
             stepped_up=stepped_up,

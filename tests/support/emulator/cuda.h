@@ -29,6 +29,8 @@ namespace emulator {
 
 constexpr size_t SLOT = 48;  // the most bytes that a lane exchanges
 
+extern uintptr_t* copy_log;  // unless it is null: a count, and then the source of each copy
+
 void* next_slots();
 void wait_for_all_but(int pending);
 bool run_grid(void (*kernel)(void**), const unsigned* shape, void** arguments);
@@ -72,6 +74,7 @@ template <typename T> T atomicAdd(T* address, T value) { return std::exchange(*a
 template <typename A, typename B> auto min(A a, B b) { return a < b ? a : b; }
 template <typename A, typename B> auto max(A a, B b) { return a < b ? b : a; }
 inline bool __any_sync(unsigned mask, bool vote) { return __reduce_max_sync(mask, vote); }
+inline int __float2int_rn(float x) { return lrintf(x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) {

@@ -16,15 +16,14 @@ inline float half_at(u32 pair, int index) { return half_to_float(pair >> 16 * in
 inline u32 fma_halves(u32 a, u32 b, u32 c) {
   return pack_halves(half_at(a, 0) * half_at(b, 0) + half_at(c, 0), half_at(a, 1) * half_at(b, 1) + half_at(c, 1));
 }
-inline u32 equal_halves(u32 a, u32 b) {
-  return (half_at(a, 0) == half_at(b, 0) ? 0xffff : 0) | (half_at(a, 1) == half_at(b, 1) ? 0xffff0000 : 0);
-}
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 
 void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b);
+void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 
@@ -36,6 +35,8 @@ template <typename T>
 const T* row_at(const T* table, u32 index, u32 row_bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(table) + size_t(index) * row_bytes);
 }
+template <typename T>
+const T* opaque(const T* address) { return address; }
 inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
 void commit_copies();
 template <int PENDING>

@@ -9,6 +9,9 @@
 uint2 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+uintptr_t* copy_log;
+
 namespace {
 
 constexpr size_t STACK = (1 << 16) + 320;  // uneven, so that the stacks' tops do not share a set of the CPU's cache
@@ -196,6 +199,17 @@ void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
               int8_t(lanes[4 * (2 * t + i % 2) + k / 4].b >> k % 4 * 8);
 }
 
+void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  struct Operands { uint8_t a[4][4]; int8_t b[2][4]; };
+  const u32 words[] = {a0, a1, a2, a3, b0, b1};
+  const Operands* lanes = exchange(__builtin_bit_cast(Operands, words));
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 32; ++k)
+      c[i] += lanes[4 * g + k % 16 / 4].a[i / 2 + k / 16 * 2][k % 4] *
+              lanes[4 * (2 * t + i % 2) + k % 16 / 4].b[k / 16][k % 4];
+}
+
 static void load_any_matrices(u32 (&m)[4], const void* row, bool transposed) {
   struct Row { u16 element[8]; } mine;
   std::memcpy(&mine, row, sizeof mine);
@@ -211,6 +225,7 @@ void load_matrices_transposed(u32 (&m)[4], const void* row) { load_any_matrices(
 // A copy spoils its target at once and lands as late as it may, so a missing wait gives wrong numbers.
 void copy_async(void* to, const void* from) {
   std::memset(to, 0xff, 16);
+  if (copy_log) copy_log[++copy_log[0]] = reinterpret_cast<uintptr_t>(from);
   Thread& thread = self();
   if (thread.copies_begun - thread.copies_landed == MOST_COPIES) std::abort();
   thread.copies[thread.copies_begun++ % MOST_COPIES] = {to, from, thread.commits};

@@ -1,0 +1,191 @@
+"""The kernels of the gated product, which SparseLinear and the heads share, and their launch shapes."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from dsa_edge.description.state import FEW_ROWS
+from dsa_edge.description.tensors import ceil_div
+from dsa_edge.description.weights import ACTIVATIONS, GROUP
+from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.launching import NULL, WARP, Argument, Buffer, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.operator import Attributes, Buffers
+
+GEGLU = ACTIVATIONS.index("geglu")
+BLOCK = 128  # the rows and the columns of one block of tiles.cuh
+WIDE = 256  # the columns that make an input's codes a whole cache line of 128 bytes
+
+_DIGITS_BYTES = 2 * GROUP  # this and the next are the sizes of digits.cuh's types
+_SUMMARY_BYTES = 16
+_STATIC_BYTES = 256
+_GATE_THREADS = 256
+_MOST_FOR_GATE = 0.6  # of shared memory
+
+# What tilings are compared by. The first three were fitted to timings on 2, 8 and 16 SMs.
+_STEP_COST = {256: 2.0, 128: 1.4, 64: 1.0}  # by a tile's columns
+_TILE_COST = 3.0  # of filling a ring and of summing a tile across its team, in groups
+_LATENCY_WARPS = 8  # a step's waits are worth the instructions of this many warps
+_WORTH_OF_LINES = 1.25  # the cost in instructions that reading whole cache lines makes up for
+
+
+class Product(NamedTuple):
+    """The sizes that a launch of matvec.cu depends on."""
+
+    inputs: int
+    outputs: int
+    fine: int = 0
+    graded: bool = False
+    scale_bytes: int = 1
+    rows: int = 1  # that it has room for: 1, 4 or 8
+
+    @classmethod
+    def of(cls, t: Buffers, attributes: Attributes, rows: int) -> "Product":
+        fine = t["fine_codes"].shape[0] if "fine_codes" in t else 0
+        scale_bytes = 1 if attributes["scale_type"] else 2
+        return cls(t["codes"].shape[0], t["bias"].shape[0], fine, "chances" in t, scale_bytes, rows)
+
+    @property
+    def groups(self) -> int:
+        return self.inputs // GROUP
+
+    @property
+    def pass_groups(self) -> int:
+        """The groups that a warp takes together."""
+        return 4 if self.rows == 1 else 1
+
+    @property
+    def mask_bytes(self) -> int:
+        return ((2 if self.graded else 1) * self.inputs + self.fine) // 8
+
+    @property
+    def gated_bytes(self) -> int:
+        """The size of the gate's results."""
+        return self.mask_bytes + self.rows * (_DIGITS_BYTES * self.mask_bytes // 4 + _SUMMARY_BYTES * self.groups)
+
+    def stage_bytes(self, columns: int) -> int:
+        planes = 3 if self.graded else 1
+        weights = columns * (GROUP * (6 if self.graded else 4) // 8 + self.scale_bytes)
+        return weights if self.rows == 1 else weights + self.rows * (planes * _DIGITS_BYTES + _SUMMARY_BYTES)
+
+    def most_warps(self, columns: int) -> int:
+        """Returns as many as an SM has registers for, as matvec.cu declares."""
+        return 8 if columns == WIDE else 12 if columns * self.rows == 1024 else 16
+
+
+class Tiling(NamedTuple):
+    columns: int  # outputs in a tile
+    team: int  # warps that share a tile
+    teams: int  # in a block
+    blocks: int  # one for each SM at most, since each gates a lone row for itself
+    stages: int = 4  # in a warp's ring
+
+    @property
+    def warps(self) -> int:
+        return self.team * self.teams
+
+    def shared_bytes(self, product: Product) -> int:
+        """Returns matvec.cu's dynamic shared memory."""
+        rings = self.warps * self.stages * product.stage_bytes(self.columns)
+        return rings + (product.gated_bytes if product.rows == 1 else product.mask_bytes)
+
+    def cost(self, product: Product) -> float:
+        """Returns the time of the busiest SM, in no particular unit."""
+        tiles = ceil_div(product.outputs, self.columns * self.teams * self.blocks)
+        groups = product.pass_groups * ceil_div(product.groups, product.pass_groups * self.team)
+        return tiles * (groups + _TILE_COST) * _STEP_COST[self.columns] * (_LATENCY_WARPS + self.warps)
+
+
+def tilings(product: Product, sms: int, shared_bytes: int) -> Iterator[Tiling]:
+    """Yields every launch shape that fits into shared memory."""
+    for columns in _STEP_COST:
+        most = product.most_warps(columns)
+        for team in range(1, min(ceil_div(product.groups, product.pass_groups), most) + 1):
+            for teams in range(1, most // team + 1):
+                blocks = min(sms, ceil_div(product.outputs, columns * teams))
+                for stages in (4, 3):
+                    tiling = Tiling(columns, team, teams, blocks, stages)
+                    if tiling.shared_bytes(product) + _STATIC_BYTES <= shared_bytes:
+                        yield tiling
+
+
+@cache
+def choose_tiling(product: Product, sms: int, shared_bytes: int, saturating_sms: int | None) -> Tiling:
+    """Returns the cheapest tiling. Where memory is the wall, it reads whole lines if the SMs can still keep up."""
+    fitting = sorted(tilings(product, sms, shared_bytes), key=lambda tiling: tiling.cost(product))
+    if not fitting:
+        raise DsaEdgeError(f"A projection of {product.inputs:,} inputs is too wide for this GPU. Use a smaller model.")
+    if not saturating_sms:
+        return fitting[0]
+    affordable = fitting[0].cost(product) * _WORTH_OF_LINES * max(sms / saturating_sms, 1)
+    return next((wide for wide in fitting if wide.columns == WIDE and wide.cost(product) <= affordable), fitting[0])
+
+
+def gates_itself(gpu: Launcher, t: Buffers, attributes: Attributes) -> bool:
+    """Whether a block has room for a lone row's gate beside its rings. A wider row takes the way of a few rows."""
+    return Product.of(t, attributes, 1).gated_bytes <= _MOST_FOR_GATE * gpu.max_shared_bytes
+
+
+def launch_lone_rows(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
+    """Launches the product for each row of `y` by itself."""
+    _launch_matvec(gpu, t, attributes, Product.of(t, attributes, 1), NULL)
+
+
+def launch_few_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+    """Launches the product for up to FEW_ROWS rows, which share one read of all that any of them chose."""
+    rows = t["y"].shape[0]
+    product = Product.of(t, attributes, FEW_ROWS // 2 if rows <= FEW_ROWS // 2 else FEW_ROWS)
+    gated = workspace.take(product.gated_bytes)
+    kernel = Kernel("gate_rows.cu", "gate_rows", (("GRADED", int(product.graded)), ("ROWS", product.rows)))
+    arguments = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), t.get("chances", NULL), gated)
+    grid = ceil_div(product.inputs, 4 * _GATE_THREADS), 1
+    gpu.launch(Launch(kernel, grid, _GATE_THREADS, (*arguments, rows, product.inputs, product.fine)))
+    _launch_matvec(gpu, t, attributes, product, gated)
+
+
+def launch_many_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+    """Launches the product for any number of rows. It reads every plane, and each row keeps its own choice."""
+    rows = t["y"].shape[0]
+    product = Product.of(t, attributes, rows)
+    sizes = product.inputs, product.fine, product.outputs
+    masks = workspace.take(rows * product.mask_bytes) if product.graded else NULL
+    staged = workspace.take(2 * rows * product.inputs), workspace.take(4 * rows), masks
+    kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)),))
+    arguments = (t["x"], *_gate(t, attributes), t["reads"], t["reads_out"], *staged, *sizes)
+    gpu.launch(Launch(kernel, (rows, 1), _GATE_THREADS, arguments))
+    kernel = Kernel("matmul.cu", "matmul", _defines(product, attributes))
+    arguments = (*staged, t["threshold"], *_matrix(t), rows, *sizes, _is_glu(attributes))
+    gpu.launch(Launch(kernel, (ceil_div(rows, BLOCK), ceil_div(product.outputs, BLOCK)), BLOCK, arguments))
+
+
+def _launch_matvec(gpu: Launcher, t: Buffers, attributes: Attributes, product: Product, gated: Buffer) -> None:
+    rows, stored = t["y"].shape
+    lone_rows, rows_together = (rows, 1) if product.rows == 1 else (1, rows)
+    tiling = choose_tiling(product, gpu.sms, gpu.max_shared_bytes, gpu.saturating_sms)
+    shape = ("COLUMNS", tiling.columns), ("STAGES", tiling.stages), ("ROWS", product.rows)
+    kernel = Kernel("matvec.cu", "matvec", (*shape, *_defines(product, attributes)))
+    gate = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), gated, *_tensors(t, "reads", "reads_out"))
+    sizes = rows_together, product.inputs, product.fine, product.outputs, stored
+    arguments = (*gate, *_matrix(t), *sizes, _is_glu(attributes), tiling.team)
+    gpu.launch(Launch(kernel, (tiling.blocks, lone_rows), WARP * tiling.warps, arguments, tiling.shared_bytes(product)))
+
+
+def _defines(product: Product, attributes: Attributes) -> tuple[tuple[str, int], ...]:
+    is_gelu = attributes.get("activation") == GEGLU
+    return ("GRADED", int(product.graded)), ("INT8_SCALES", attributes["scale_type"]), ("GELU", int(is_gelu))
+
+
+def _is_glu(attributes: Attributes) -> int:
+    return int(attributes.get("activation", 0) > 0)
+
+
+def _tensors(t: Buffers, *names: str) -> list[Buffer]:
+    """Returns some tensors as arguments. One that the operator lacks is null."""
+    return [t.get(name, NULL) for name in names]
+
+
+def _gate(t: Buffers, attributes: Attributes) -> list[Argument]:
+    return [*_tensors(t, "order", "norm"), attributes["epsilon"], *_tensors(t, "mean", "saliency", "threshold")]
+
+
+def _matrix(t: Buffers) -> list[Buffer]:
+    return _tensors(t, "codes", "fine_codes", "scales", "scale_units", "bias", "residual", "y")
