@@ -6,22 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from dsa_edge.cli.console import print_table
-from dsa_edge.evaluate.shapes import default_ladder, default_modes
-from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import load_policy
 from dsa_edge.power.hardware.boards import find_board
-from dsa_edge.power.simulation import compare, set_up
+from dsa_edge.power.simulation import INT4_RATES, compare, set_up
 
 CAPS = {"agx-orin-64": (22, 25, 28, 31), "orin-nano-8": (10.5, 11.5, 12.5, 13.5)}
 POWER_ERRORS = (-0.2, 0, 0.2)  # of the board's true power, against the model's
 SENSOR_LAGS_S = (0.1, 0.28, 0.45)
-MODES = {name: mode.rate for name, mode in default_modes().items()}
-RATES = Rates(default_ladder(), MODES, MODES["adaptive"])
 
 
 def steady_figures(board: str, policy: str, at_top_clock: bool = False) -> list[str]:
     """Runs a steady load under a policy, or at the top clock of the policy's nvpmodel mode."""
-    plan, world, _ = set_up(load_policy(policy), find_board(board), RATES)
+    plan, world, _ = set_up(load_policy(policy), find_board(board), INT4_RATES)
     governed, *_, top_clock, _ = compare(plan, world)
     outcome, _ = top_clock if at_top_clock else governed
     return [
@@ -45,7 +41,7 @@ def cap_figures(workload: str) -> list[str]:
     for name, caps in CAPS.items():
         for seed, (cap, error, lag_s) in enumerate(itertools.product(caps, POWER_ERRORS, SENSOR_LAGS_S)):
             policy = load_policy(f"cap:watts={cap},target_share=1")
-            plan, world, _ = set_up(policy, find_board(name), RATES, power_error=error)
+            plan, world, _ = set_up(policy, find_board(name), INT4_RATES, power_error=error)
             world = replace(world, workload=workload, lag_s=lag_s, seed=seed)
             *governed, (top_clock, _), (best_clock, _) = compare(plan, world)
             if not best_clock.worst_watts <= cap < top_clock.worst_watts:

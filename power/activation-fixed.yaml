@@ -1,4 +1,4 @@
-# The same rule at fixed rates. The default recipe's lowest rung is 0.5, so the low clock needs a
+# The same rule at fixed rates. The default recipe's lowest rung is 0.4, so the low clock needs a
 # recipe whose ladder goes under 0.25.
 kind: activation
 low_rate: 0.25

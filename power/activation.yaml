@@ -1,5 +1,5 @@
 # The GPU's clock follows the counted activation rate. docs/power.md explains every key.
-# The two rates default to points between the bundle's own modes: 0.68 and 0.795 with the default recipe.
+# The two rates default to points between the bundle's own modes: 0.56 and 0.67 with the default recipe.
 kind: activation
 low_mhz: 816
 high_mhz: 1300.5

@@ -21,24 +21,20 @@ _BLOCK = 64  # inputs rounded between two updates of all the rest
 
 
 class _Grid(NamedTuple):
-    """The values that a weight can take, in units of its scale."""
+    """The values that a weight can take: (code - zero) * spacing, in units of its scale."""
 
-    lowest: float
+    zero: float
     spacing: float
-    codes: int
+    top: int  # the highest code
     landings: tuple[float, ...]  # where a group's largest weight may land. Past an end it is clipped, and the rest gain
 
-    def nearest(self, values: Tensor) -> Tensor:
-        """Returns the nearest codes, as floats, in the place of `values`."""
-        return values.sub_(self.lowest).div_(self.spacing).round_().clamp_(0, self.codes - 1)
-
-    def levels(self, codes: Tensor) -> Tensor:
-        """Returns the values of float codes, in their place."""
-        return codes.mul_(self.spacing).add_(self.lowest)
+    def nearest(self, weights: Tensor, steps: Tensor) -> Tensor:
+        """Returns the nearest codes, as floats. `steps` are the scales times `spacing`."""
+        return (weights / steps).add_(self.zero).round_().clamp_(0, self.top)
 
 
-_COARSE = _Grid(-ZERO_POINT, 1.0, 16, (-8.0, -8.4, -8.8, -9.3, -10.0, -7.5, -7.0, 7.0, 7.4))
-_FINE = _Grid(-ZERO_POINT - 0.375, 0.25, 64, (-8.375, -8.5, -8.7, -9.0, -9.5, -8.125, 7.375))
+_COARSE = _Grid(ZERO_POINT, 1.0, 15, (-8.0, -8.4, -8.8, -9.3, -10.0, -7.5, -7.0, 7.0, 7.4))
+_FINE = _Grid(4 * ZERO_POINT + 1.5, 0.25, 63, (-8.375, -8.5, -8.7, -9.0, -9.5, -8.125, 7.375))
 
 
 @dataclass(frozen=True)
@@ -134,7 +130,8 @@ def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat, fine: int = 0) -> 
     spread = spread.div_(spread.diagonal()[:, None].clone()).float().flip(0, 1)
 
     remaining = matrix[order]
-    steps = scales.float()
+    steps = scales.float().clone()
+    steps[: fine // GROUP] *= _FINE.spacing
     inputs = order.tolist()
     codes = torch.empty_like(remaining, dtype=torch.uint8)
     for start in range(0, len(order), _BLOCK):
@@ -144,9 +141,9 @@ def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat, fine: int = 0) -> 
             step = steps[inputs[row] // GROUP]
             error = remaining[row]
             error -= spread[start:row, row] @ remaining[start:row]
-            code = grid.nearest(error / step)
+            code = grid.nearest(error, step)
             codes[row] = code
-            error -= grid.levels(code).mul_(step)
+            error.addcmul_(code.sub_(grid.zero), step, value=-1)
         remaining[end:].addmm_(spread[start:end, end:].T, remaining[start:end], alpha=-1)
     return _as_planes(codes[order.argsort()], form, fine), scales
 
@@ -163,9 +160,10 @@ def _choose_scales(matrix: Tensor, importance: Tensor, form: WeightFormat, fine:
     """Chooses scales. For INT8, the group with an output's largest weight sets a unit, and the rest take multiples."""
     if form.scale_type == "float16":
         return _search_scales(matrix, importance, _in_fp16, fine).half()
-    found = _search_scales(matrix, importance, _in_fp16, fine)
-    widest = found.abs().argmax(dim=0, keepdim=True)
-    largest = found.gather(0, widest)
+    widest = matrix.abs().unflatten(0, (-1, GROUP)).amax(dim=1).argmax(dim=0, keepdim=True)
+    rows = GROUP * widest + torch.arange(GROUP)[:, None]
+    coarse, finer = (_best_scales(matrix.gather(0, rows), importance[rows], _in_fp16, on) for on in (_COARSE, _FINE))
+    largest = torch.where(GROUP * widest < fine, finer, coarse)
     units = torch.as_tensor(form.pack_scales(to_numpy(largest))["scale_units"])
 
     def in_int8(scales: Tensor) -> Tensor:
@@ -181,12 +179,22 @@ def _in_fp16(scales: Tensor) -> Tensor:
 
 
 def _search_scales(matrix: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], fine: int) -> Tensor:
-    """Finds the scale of each group and output with the least rounding error, weighted by the inputs' variance."""
     scales = []
-    for index, (group, weights) in enumerate(zip(matrix.split(GROUP), importance.split(GROUP), strict=True)):
-        grid = _FINE if GROUP * index < fine else _COARSE
-        largest = group.gather(0, group.abs().argmax(dim=0, keepdim=True))[0]
-        candidates = storable(largest / torch.tensor(grid.landings)[:, None])
-        errors = [weights @ grid.levels(grid.nearest(group / s)).mul_(s).sub_(group).square_() for s in candidates]
-        scales.append(candidates.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0])
+    for start in range(0, len(matrix), GROUP):
+        group = slice(start, start + GROUP)
+        scales.append(_best_scales(matrix[group], importance[group], storable, _FINE if start < fine else _COARSE))
     return torch.stack(scales)
+
+
+def _best_scales(group: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], grid: _Grid) -> Tensor:
+    """Finds each output's scale for one group with the least rounding error, weighted by the inputs' variance.
+
+    `importance` is that variance: [GROUP], or [GROUP, outputs] if each output has other inputs.
+    """
+    largest = group.gather(0, group.abs().argmax(dim=0, keepdim=True))[0]
+    candidates = storable(largest / torch.tensor(grid.landings)[:, None])
+    errors = []
+    for steps in candidates * grid.spacing:
+        squares = torch.addcmul(group, grid.nearest(group, steps).sub_(grid.zero), steps, value=-1).square_()
+        errors.append(importance @ squares if importance.ndim == 1 else (importance * squares).sum(dim=0))
+    return candidates.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0]
