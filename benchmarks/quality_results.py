@@ -93,7 +93,7 @@ def draw(results: Sequence[Series], output: Path) -> None:
             for name, point in points.items():
                 offset = (-20, -11) if series.label.endswith("tuned") else (3, 6)
                 if name.endswith("imatrix"):
-                    offset = (7, -6)  # under its twin, which may lie close
+                    offset = (7, -3)  # clear of its twin without one, which may lie close
                 axes.annotate(name, point, offset, textcoords="offset points", fontsize=8, color=colour)
         axes.set(title=model, xlabel="MB of weights read for a token", ylabel="KL from the source, nats")
         axes.margins(x=0.4, y=0.15)
