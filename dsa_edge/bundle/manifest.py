@@ -97,6 +97,7 @@ class Tuning(Record):
     comparisons: list[Comparison]
     default_rate: float | None = None  # the lowest that `adaptive` may take, judged by chats
     draft_acceptance: float | None = None  # how often the draft layer's first token was the likeliest token
+    tokens_per_step: float | None = None  # that its drafts gave a greedy step
 
 
 class Rung(Record):

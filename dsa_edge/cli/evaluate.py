@@ -1,16 +1,19 @@
 """`eval`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, image_options, model_options
+from dsa_edge.cli.options import PATH, POSITIVE, as_json, image_options, model_options, speculate_option
+from dsa_edge.cli.plan import device_option, modelled, setup_options
+from dsa_edge.cli.task_report import TaskReport
 from dsa_edge.errors import require
+from dsa_edge.evaluate.planning import BoardSetup, ModelOutline, check_fit, forecast_answer
 from dsa_edge.evaluate.quality import Quality, measure_quality, text_windows
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.ops.step import Sparsity
@@ -28,6 +31,9 @@ _RECALL_WINDOWS = 8
 @click.option("--windows", type=POSITIVE, help="Windows, spread evenly.  [default: 16; 8 with --recall]")
 @click.option("--recall", is_flag=True, help="Also plant facts in each window, and ask for them at its end.")
 @click.option("--reference", metavar="MODEL", help="The source checkpoint, if it has moved since export.")
+@device_option("With --tasks: estimate an answer's seconds and joules on this board")
+@setup_options
+@speculate_option
 @image_options
 @model_options
 @click.option("--context", type=int, help="Tokens that the cache holds. With --text, it is sized to the window.")
@@ -40,6 +46,12 @@ def evaluate(
     windows: int | None,
     recall: bool,
     reference: str | None,
+    device: str | None,
+    nvpmodel: str | None,
+    watts: float | None,
+    memory_mhz: float | Literal["auto"] | None,
+    plain: bool,
+    speculate: str | None,
     reserve: int,
     backend: str,
     mode: str | None,
@@ -51,9 +63,11 @@ def evaluate(
     cache: str | None = None,
     **of_images: Any,
 ) -> None:
-    """Compare BUNDLE with its source checkpoint on a --text, or score it on your own --tasks."""
+    """Compare BUNDLE with its source checkpoint on a --text, or find the mode to ship for your own --tasks."""
     if (text is None) == (tasks is None):
         raise click.UsageError("Give either --text FILE or --tasks FILE.jsonl.")
+    if device is None and (nvpmodel or watts or memory_mhz or plain):
+        raise click.UsageError("--nvpmodel, --watts, --memory-mhz and --no-super describe a board. Add --device.")
     opened = open_bundle(bundle, cache)
     manifest = opened.manifest
     limit = manifest.architecture.max_context
@@ -65,8 +79,18 @@ def evaluate(
             raise click.UsageError("--window, --windows, --recall and --reference are for --text. Drop them.")
         names = manifest.modes if every_mode else [mode]
         modes = {name: choose_sparsity(opened, name, rate, attention_budget, profile) for name in names}
-        _tasks(opened, tasks, modes, Prompts(opened, context), backend, reserve, as_json, of_images)
+        setup = None
+        if device is not None:
+            setup = replace(BoardSetup.named(device, nvpmodel, plain), watts=watts, memory_mhz=memory_mhz)
+        prompts = Prompts(opened, context)
+        report = _report_tasks(opened, tasks, modes, prompts, backend, reserve, speculate, setup, of_images)
+        if as_json:
+            report.print_as_json()
+        else:
+            report.print()
     elif text:
+        if (device, speculate) != (None, None):
+            raise click.UsageError("--device and --speculate are for --tasks. Drop them.")
         if of_images.get("image_rate") is not None or of_images.get("image_detail") == "low":
             raise click.UsageError("--image-rate and --image-detail are for --tasks. Drop them.")
         if recall:
@@ -109,38 +133,29 @@ def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) ->
     print_table([*rows, ("Scored", scored)])
 
 
-def _tasks(
+def _report_tasks(
     bundle: Bundle,
     path: Path,
     modes: dict[str, Sparsity],
     prompts: Prompts,
     backend: str,
     reserve: int,
-    as_json: bool,
+    speculate: str | None,
+    setup: BoardSetup | None,
     of_images: dict[str, Any],
-) -> None:
+) -> TaskReport:
+    outline = ModelOutline.of_bundle(bundle.manifest)
+    if setup:
+        check_fit(str(bundle.path), modelled(outline), setup.board, prompts.context, reserve)
     tasks = read_tasks(path, prompts, **of_images)
-    with start(
-        bundle, prompts, Sparsity(), backend, reserve, speculate="off"
-    ) as model:  # verified rows have a rate of their own
+    with start(bundle, prompts, Sparsity(), backend, reserve, speculate=speculate) as model:
         scores = {
             name: score_tasks(model, tasks, mode, name, ConsoleProgress(), **of_images) for name, mode in modes.items()
         }
-    if as_json:
-        print_json({"backend": model.backend.name, "modes": {name: asdict(score) for name, score in scores.items()}})
-        return
-    rows = [
-        (
-            name,
-            f"{s.correct} of {s.total}",
-            f"{s.accuracy:.1%}",
-            f"{s.activation_rate:.3f}" if s.activation_rate else "",
-            *(f"{seconds:.2f}" for seconds in (s.first_token_s, s.answer_s, s.slowest_answer_s)),
-        )
-        for name, s in scores.items()
-    ]
-    print_table(rows, ("Mode", "Correct", "Accuracy", "Activation rate", "First token, s", "Answer, s", "Slowest, s"))
-    for name, score in scores.items():
-        for miss in score.misses:
-            wanted = miss.expected_calls or miss.expected or "no call"
-            click.echo(f"{name}, line {miss.line}: expected {wanted!r}, got {miss.calls or miss.answer!r}")
+    if setup is None:
+        return TaskReport(model.backend.name, scores, None, {})
+    # A later mode finds the last task's prompt cached, which is no merit of its own.
+    prefilled = next(iter(scores.values())).mean_answer.prefilled_tokens
+    answers = {name: replace(score.mean_answer, prefilled_tokens=prefilled) for name, score in scores.items()}
+    forecasts = {name: forecast_answer(outline, setup, modes[name], answer) for name, answer in answers.items()}
+    return TaskReport(model.backend.name, scores, setup.board.name, forecasts)

@@ -1,6 +1,7 @@
 """`plan`, with the options and words that `inspect --device` and `power simulate` share."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +53,7 @@ outline_options = together(
     click.option("--recipe", metavar="NAME|FILE", help=f"As for `export`.  [default: {DEFAULT_RECIPE}]"),
     click.option("--keep", type=float, metavar="SHARE", help="As for `export`."),
     click.option("--bits", type=float, help="As for `export`."),
-    click.option("--tune", is_flag=True, help="As for `export`: with the rates of a tuned bundle."),
+    click.option("--tune", is_flag=True, help="As for `export`: with a tuned bundle's rates and drafts."),
 )
 
 _SPEED_BASIS = (
@@ -75,19 +76,30 @@ def conversations_that_fit(fit: Fit) -> str:
 
 
 def open_outline(
-    model: str, cache: str | None, recipe: str | None, keep: float | None, bits: float | None, tune: bool
+    model: str,
+    cache: str | None,
+    recipe: str | None,
+    keep: float | None,
+    bits: float | None,
+    tune: bool,
+    drafts: bool = True,
 ) -> ModelOutline:
     folder = Path(model).expanduser()
     if (folder / CONFIG_FILE).exists() or not any((folder / name).exists() for name in (BUNDLE.index, WEIGHTS_FILE)):
         settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
         outline = preview(source_architecture(model, ConsoleProgress()), settings, tune, cache)
+        outline = outline.with_drafts() if drafts else outline
     elif recipe is not None or keep is not None or bits is not None or tune:
         raise DsaEdgeError(
             f"{model} is a bundle, whose export is done. Drop --recipe, --keep, --bits and --tune, "
             "or give its source model."
         )
     else:
-        outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest)
+        outline = ModelOutline.of_bundle(open_bundle(folder, cache).manifest, drafts)
+    return modelled(outline)
+
+
+def modelled(outline: ModelOutline) -> ModelOutline:
     if obstacle := outline.architecture.why_no_kernels():
         raise DsaEdgeError(f"{obstacle} It could run on a CPU, which is not modelled. Choose another model.")
     return outline
@@ -107,18 +119,29 @@ def _memory_clock(context: click.Context, option: click.Parameter, text: str | N
     return text if text in (None, "auto") else float(FiniteRange(50, 5000).convert(text, option, context))
 
 
+def device_option(meaning: str, required: bool = False) -> Callable[[Any], Any]:
+    words = with_names(f"{meaning}; `auto` is the one at hand.", board_names())
+    return click.option("--device", metavar="NAME", required=required, help=words)
+
+
+setup_options = together(
+    click.option(
+        "--nvpmodel", metavar="MODE", help="The board's power mode.  [default: its fastest, or the one it is in]"
+    ),
+    click.option("--watts", type=FiniteRange(0, 1000, min_open=True), help="A cap on the board's mean power."),
+    click.option("--memory-mhz", metavar="MHZ|auto", callback=_memory_clock, help="A cap on the memory's clock."),
+    click.option("--no-super", "plain", is_flag=True, help="The Nano or NX is not flashed as Super."),
+)
+
+
 @click.command()
 @click.argument("model")
-@click.option(
-    "--device", metavar="NAME", required=True, help=with_names("The board; `auto` is the one at hand.", board_names())
-)
-@click.option("--nvpmodel", metavar="MODE", help="The board's power mode.  [default: its fastest, or the one it is in]")
-@click.option("--watts", type=FiniteRange(0, 1000, min_open=True), help="A cap on the board's mean power.")
-@click.option("--memory-mhz", metavar="MHZ|auto", callback=_memory_clock, help="A cap on the memory's clock.")
-@click.option("--no-super", "plain", is_flag=True, help="The Nano or NX is not flashed as Super.")
+@device_option("The board", required=True)
+@setup_options
 @click.option("--mode", type=click.Choice(MODES), help="The model's usual mode.  [default: the model's own]")
 @conversations_option
 @outline_options
+@click.option("--no-drafts", is_flag=True, help="Give a tuned model's speeds as with `--speculate off`.")
 @reserve_memory
 @as_json
 def plan(
@@ -132,6 +155,7 @@ def plan(
     conversations: int | None,
     context: int | None,
     prompt_tokens: int | None,
+    no_drafts: bool,
     reserve: int,
     as_json: bool,
     **export: Any,
@@ -141,7 +165,7 @@ def plan(
     MODEL is a bundle, a Hugging Face name, or a folder with as little as its config.json. No weights are downloaded.
     """
     setup = replace(BoardSetup.named(device, nvpmodel, plain), watts=watts, memory_mhz=memory_mhz)
-    outline = open_outline(model, **export)
+    outline = open_outline(model, **export, drafts=not no_drafts)
     mode = mode or outline.default_mode
     context, prompt = lengths(outline, context, prompt_tokens)
     fit = fit_on(setup.board, outline.architecture, context, reserve, conversations)

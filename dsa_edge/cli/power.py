@@ -15,7 +15,7 @@ from dsa_edge.cli.console import note, print_json, print_table
 from dsa_edge.cli.options import PATH, FiniteRange, as_json, backend_option, reserve_memory
 from dsa_edge.cli.plan import lengths, open_outline, outline_options
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.planning import alternatives, fit_on
+from dsa_edge.evaluate.planning import check_fit
 from dsa_edge.evaluate.policies import CONTEXT, check_policies
 from dsa_edge.power.dvfs.plan import Rates
 from dsa_edge.power.dvfs.policy import Cap, load_policy, policy_names
@@ -106,7 +106,9 @@ class _DeviceOption(click.Option):
 @click.option(
     "--mb-per-token", type=FiniteRange(10, 20_000), help=f"That a dense token reads.  [default: {1e3 * DENSE_GB:g}]"
 )
-@click.option("--tokens-per-step", type=FiniteRange(1, 8), default=1.0, help="With --model: what drafts give.")
+@click.option(
+    "--tokens-per-step", type=FiniteRange(1, 8), help="With --model: what drafts give.  [default: as `plan` counts]"
+)
 @click.option("--power-error", type=FiniteRange(-0.5, 0.5), default=0.0, help="How far the truth is off the model.")
 @click.option("--ambient", type=FiniteRange(-40, 90), default=25.0, help="Degrees Celsius.")
 @_plot
@@ -123,18 +125,19 @@ def simulate(
     plot: Path | None,
     as_json: bool,
     model: str | None,
-    tokens_per_step: float,
+    tokens_per_step: float | None,
     **of_model: Any,
 ) -> None:
     if policy and Path(policy).is_dir() and policy not in policy_names():
         raise click.UsageError(f"{policy} is a folder, not a policy. Give a model or a bundle as --model {policy}.")
     if model and mb_per_token:
         raise click.UsageError("--model settles what a token reads. Drop --mb-per-token.")
-    if tokens_per_step > 1 and not model:
+    if (tokens_per_step or 1) > 1 and not model:
         raise click.UsageError("--tokens-per-step needs --model.")
     board = find_board(device)
     chosen = default_policy(board) if policy is None else load_policy(policy)
-    mode, rates = _rates(model, board, mode, **of_model)
+    mode, rates, usual_tokens_per_step = _rates(model, board, mode, **of_model)
+    tokens_per_step = tokens_per_step or usual_tokens_per_step
     gb = mb_per_token / 1e3 if mb_per_token else DENSE_GB
     plan, world, power_mode = set_up(chosen, board, rates, gb, power_error)
     world = replace(world, workload=workload, seconds=seconds, ambient_c=ambient, tokens_per_step=tokens_per_step)
@@ -166,27 +169,20 @@ def simulate(
 
 def _rates(
     model: str | None, board: Board, mode: str | None, context: int | None, prompt_tokens: int | None, **export: Any
-) -> tuple[str, Rates]:
-    """Return the mode that runs, and what the governor would be told of the model."""
+) -> tuple[str, Rates, float]:
+    """Return the mode that runs, what the governor would be told of the model, and its tokens a step."""
     if model is None:
         if context is not None or prompt_tokens or any(export.values()):
             raise click.UsageError(
                 "--context, --prompt-tokens, --cache, --recipe, --keep, --bits and --tune need --model."
             )
         mode = mode or DEFAULT_MODE
-        return mode, replace(INT4_RATES, asked=INT4_RATES.modes[mode])
+        return mode, replace(INT4_RATES, asked=INT4_RATES.modes[mode]), 1.0
     outline = open_outline(model, **export)
     context, prompt = lengths(outline, context, prompt_tokens)
-    fit = fit_on(board, outline.architecture, context, DEFAULT_RESERVE)
-    if not fit.fits:
-        found = alternatives(fit, outline, DEFAULT_RESERVE)
-        changes = [change.options or change.detail for change in found if "--reserve-memory" not in change.options]
-        raise DsaEdgeError(
-            f"{model} does not fit a {board.flashed_title} at a context of {context:,}, since it needs {fit.needed}. "
-            f"Try {', or '.join(changes) or 'a smaller model'}."
-        )
+    check_fit(model, outline, board, context, DEFAULT_RESERVE)
     mode = mode or outline.default_mode
-    return mode, outline.rates(mode, prompt)
+    return mode, outline.rates(mode, prompt), outline.tokens_per_step
 
 
 @click.group(commands=[report, simulate])

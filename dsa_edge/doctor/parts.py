@@ -60,7 +60,7 @@ def planned(bundle: Bundle, backend: Backend, prompt: int, mhz: float | None = N
     if not (setup and setup.mode and isinstance(backend, CudaBackend)):
         return None
     mode = setup.mode.model_copy(update={"gpu_mhz": mhz or setup.mode.gpu_mhz})
-    return forecast(ModelOutline.of_bundle(bundle.manifest), replace(setup, mode=mode), prompt)
+    return forecast(ModelOutline.of_bundle(bundle.manifest, drafts=False), replace(setup, mode=mode), prompt)
 
 
 def measure_memory(path: Path, reserve: int) -> Iterator[Finding]:

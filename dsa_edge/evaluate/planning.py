@@ -16,6 +16,7 @@ from dsa_edge.description.tensors import total_bytes
 from dsa_edge.description.weights import GROUP
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.step import Sparsity
 from dsa_edge.power.dvfs.plan import Rates, allowed_memory_steps
 from dsa_edge.power.hardware.boards import Board, StockMode, find_board, is_super, load_boards
 from dsa_edge.power.hardware.clocks import snap_down
@@ -27,6 +28,7 @@ from dsa_edge.runtime.costs import Reads, counted_reads, model_cost
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS, check_slots
 
 PROCESS_BYTES = 600 * 10**6  # an allowance for Python, the tokenizer and CUDA's own context
+TYPICAL_TOKENS_PER_STEP = 2.1  # with a draft layer whose own figure is not known. It is a tuned SmolLM2-1.7B's
 _KEEPS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)  # the shares of the FFN neurons that are worth suggesting
 _BITS = (5.75, 5.5, 5.25, 5.0, 4.75, 4.5, 4.25, 4.0)
 _AS_FAST = 0.95  # of a speed. The board model cannot tell smaller differences
@@ -42,15 +44,31 @@ class ModelOutline:
     keep: float  # the share of the source's FFN neurons that it has
     basis: str  # where these came from, as words that can follow "from"
     default_mode: str
+    tokens_per_step: float = 1.0  # that its drafts give
 
     @classmethod
-    def of_bundle(cls, manifest: Manifest) -> "ModelOutline":
+    def of_bundle(cls, manifest: Manifest, drafts: bool = True) -> "ModelOutline":
         basis = "the bundle's sizes and its counted rates"
         reads = counted_reads(manifest)
-        return cls(manifest.architecture, manifest.modes, reads, manifest.recipe["keep"], basis, manifest.default_mode)
+        lone = cls(manifest.architecture, manifest.modes, reads, manifest.recipe["keep"], basis, manifest.default_mode)
+        measured = manifest.tuning.tokens_per_step if manifest.tuning else None
+        return lone.with_drafts(measured) if drafts else lone
+
+    def with_drafts(self, measured: float | None = None) -> "ModelOutline":
+        """Counts the draft layer, if there is one, at its measured tokens a step or else at a typical figure."""
+        if not self.architecture.draft:
+            return self
+        tokens = measured or TYPICAL_TOKENS_PER_STEP
+        origin = "as measured in tuning" if measured else "which is typical"
+        basis = f"{self.basis}, with drafts that give {tokens:.2f} tokens a step, {origin}"
+        return replace(self, basis=basis, tokens_per_step=tokens)
 
     def cost(self, mode: str, prompt: int) -> ModelCost:
         return model_cost(self.architecture, self.reads, self.modes[mode].budget_at(prompt), prompt)
+
+    def token_cost(self, mode: str, prompt: int) -> ModelCost:
+        """Returns a token's cost, with drafts where they pay."""
+        return self.cost(mode, prompt).drafted_if_cheaper(self.modes[mode].rate, self.tokens_per_step)
 
     def rates(self, mode: str, prompt: int) -> Rates:
         """Returns what the governor would be told of the model."""
@@ -103,6 +121,19 @@ def fit_on(board: Board, architecture: Architecture, context: int, reserve: int,
     most = bisect_right(range(1, MAX_SLOTS + 1), room, key=lambda count: footprint(context, count).total)
     kept = slots or (USUAL_CONVERSATIONS if most >= USUAL_CONVERSATIONS else 1)
     return Fit(board.name, context, needed.total <= room, needed, room, longest, kept, footprint(context, kept), most)
+
+
+def check_fit(name: str, outline: ModelOutline, board: Board, context: int, reserve: int) -> None:
+    """Refuses a model that does not fit a board, and names the changes that would make it fit."""
+    fit = fit_on(board, outline.architecture, context, reserve)
+    if fit.fits:
+        return
+    found = alternatives(fit, outline, reserve)
+    changes = [change.options or change.detail for change in found if "--reserve-memory" not in change.options]
+    raise DsaEdgeError(
+        f"{name} does not fit a {board.flashed_title} at a context of {context:,}, since it needs {fit.needed}. "
+        f"Try {', or '.join(changes) or 'a smaller model'}."
+    )
 
 
 def with_groups(architecture: Architecture, groups: int) -> Architecture:
@@ -211,6 +242,7 @@ class ModeForecast:
     watts: float | None  # the whole board's. None where its power was never measured
     joules_per_token: float | None
     bits_per_weight: float
+    tokens_per_step: float  # 1 where drafts would not pay
 
 
 @dataclass(frozen=True)
@@ -236,33 +268,78 @@ class Nearest:
     uncapped_watts: float  # at its top clock, as without a governor
 
 
+@dataclass(frozen=True)
+class MeanAnswer:
+    """The mean size of some answers, and what their decode steps read."""
+
+    prompt_tokens: float
+    prefilled_tokens: float  # of the prompt's, that were not cached
+    decoded_tokens: float  # all but the first, which prefill gives
+    steps: float
+    bytes_read: float
+
+
+@dataclass(frozen=True)
+class AnswerForecast:
+    seconds: float
+    joules: float | None  # the whole board's. None where its power was never measured
+
+
+def _board_model(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: str) -> BoardModel:
+    """Models the board at the memory's clock that the setup gives, or that a cap would choose for `usual_mode`."""
+    board = BoardModel.of(setup.board, mode=setup.mode)
+    allowed = allowed_memory_steps(setup.board.fastest_clocks.memory_steps_mhz or (), board.memory_mhz)
+    if not isinstance(setup.memory_mhz, str):
+        return replace(board, memory_mhz=snap_down(setup.memory_mhz or math.inf, allowed))
+    assert setup.watts
+    usual = KernelModel.on(board, outline.cost(usual_mode, prompt))
+    rates = [mode.rate for mode in outline.modes.values()]
+    memory_mhz = fastest_memory_step(usual, setup.steps, allowed, outline.modes[usual_mode].rate, setup.watts, rates)
+    return replace(board, memory_mhz=memory_mhz)
+
+
 def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: str | None = None) -> Forecast:
     """Estimates one request at a time. The memory's cap is chosen for `usual_mode`, and holds in the others."""
-    usual_mode = usual_mode or outline.default_mode
-    board = BoardModel.of(setup.board, mode=setup.mode)
+    board = _board_model(outline, setup, prompt, usual_mode or outline.default_mode)
     steps = setup.steps
-    costs = {name: outline.cost(name, prompt) for name in outline.modes}
-    allowed = allowed_memory_steps(setup.board.fastest_clocks.memory_steps_mhz or (), board.memory_mhz)
-    if isinstance(setup.memory_mhz, str):
-        assert setup.watts
-        usual = KernelModel.on(board, costs[usual_mode])
-        rates = [mode.rate for mode in outline.modes.values()]
-        memory_mhz = fastest_memory_step(usual, steps, allowed, outline.modes[usual_mode].rate, setup.watts, rates)
-    else:
-        memory_mhz = snap_down(setup.memory_mhz or math.inf, allowed)
-    models = {name: KernelModel.on(replace(board, memory_mhz=memory_mhz), cost) for name, cost in costs.items()}
     modes = {}
     for name, mode in outline.modes.items():
-        state = steady_decode(models[name], steps, mode.rate, setup.watts)
-        mb = 1e3 * costs[name].gb_at(mode.rate)
+        cost = outline.token_cost(name, prompt)
+        state = steady_decode(KernelModel.on(board, cost), steps, mode.rate, setup.watts)
         watts = state.watts if setup.board.draw else None
-        joules = watts and state.joules_per_token
-        setting = mode.rate, mode.budget_at(prompt)
-        bits = mode.rate * outline.architecture.bits
-        modes[name] = ModeForecast(*setting, mb, state.tokens_per_s, state.mhz, watts, joules, bits)
-    first_token_s = prompt / steady_prefill(models["dense"], steps, prompt, setup.watts).tokens_per_s
+        modes[name] = ModeForecast(
+            rate=mode.rate,
+            attention_budget=mode.budget_at(prompt),
+            mb_per_token=1e3 * cost.gb_at(mode.rate),
+            tokens_per_s=state.tokens_per_s,
+            gpu_mhz=state.mhz,
+            watts=watts,
+            joules_per_token=watts and state.joules_per_token,
+            bits_per_weight=mode.rate * outline.architecture.bits,
+            tokens_per_step=1.0 if cost == outline.cost(name, prompt) else outline.tokens_per_step,
+        )
+    dense = KernelModel.on(board, outline.cost("dense", prompt))
+    first_token_s = prompt / steady_prefill(dense, steps, prompt, setup.watts).tokens_per_s
     holds = not setup.watts or all((mode.watts or 0) <= setup.watts for mode in modes.values())
-    return Forecast(board.sms, memory_mhz, models["dense"].read_ceiling(steps[-1]), first_token_s, holds, modes)
+    return Forecast(board.sms, board.memory_mhz, dense.read_ceiling(steps[-1]), first_token_s, holds, modes)
+
+
+def forecast_answer(outline: ModelOutline, setup: BoardSetup, sparsity: Sparsity, answer: MeanAnswer) -> AnswerForecast:
+    """Estimates an answer's time and energy from the bytes that it was counted to read, prefill included."""
+    position = round(answer.prompt_tokens + answer.decoded_tokens / 2)
+    board = _board_model(outline, setup, position, outline.default_mode)
+    dense = KernelModel.on(board, outline.cost("dense", round(answer.prompt_tokens)))
+    prefilled = round(answer.prefilled_tokens)
+    phases = [(float(prefilled), steady_prefill(dense, setup.steps, prefilled, setup.watts))]
+    if answer.steps:
+        lone = model_cost(outline.architecture, outline.reads, sparsity.budget_at(position), position)
+        cost = lone.drafted_if_cheaper(sparsity.rate, answer.decoded_tokens / answer.steps)
+        counted = cost._replace(gb=(answer.bytes_read / answer.decoded_tokens / 1e9,) * len(cost.rates))
+        decode = steady_decode(KernelModel.on(board, counted), setup.steps, sparsity.rate, setup.watts)
+        phases.append((answer.decoded_tokens, decode))
+    seconds = sum(tokens / state.tokens_per_s for tokens, state in phases)
+    joules = sum(tokens * state.joules_per_token for tokens, state in phases)
+    return AnswerForecast(seconds, joules if setup.board.draw else None)
 
 
 def nearest_setup(outline: ModelOutline, setup: BoardSetup, prompt: int, mode: str) -> Nearest | None:

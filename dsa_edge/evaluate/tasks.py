@@ -5,13 +5,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, StringConstraints, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, Field, StrictBool, StringConstraints, field_validator, model_validator
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.matching import gives, plain
+from dsa_edge.evaluate.mode_choice import Interval, wilson_interval
+from dsa_edge.evaluate.planning import MeanAnswer
 from dsa_edge.files import read_jsonl
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -26,6 +28,7 @@ from dsa_edge.runtime.template import Message
 _EXAMPLE = '{"prompt": "What is the capital of Italy?", "expected": "Rome"}'
 
 _Answer = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Expected = _Answer | StrictBool | Json  # any but text is a JSON answer's value
 
 
 class ExpectedCall(BaseModel, extra="forbid"):
@@ -37,7 +40,9 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     id: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = None
-    expected: _Answer | Annotated[list[_Answer], Field(min_length=1)] | None = None  # any one of a list will do
+    # Any one of a list will do.
+    expected: _Expected | Annotated[list[_Expected | list[Any]], Field(min_length=1)] | None = None
+    json_schema: Json | None = Field(default=None, alias="schema")
     images: list[Path] = Field(default=[], validation_alias=AliasChoices("images", "image"))
     tools: list[Json] = []
     expected_calls: list[ExpectedCall] | None = None  # in any order. An empty list says that none is right
@@ -57,6 +62,11 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
             raise ValueError("give expected, or expected_calls with tools")
         if self.expected_calls is not None and not self.tools:
             raise ValueError("expected_calls needs tools")
+        if self.json_schema is None and not all(isinstance(one, str) for one in self._alternatives):
+            raise ValueError("expected is not text, so it needs a schema")
+        is_array = (self.json_schema or {}).get("type") == "array"
+        if is_array and not all(isinstance(one, list) for one in self._alternatives):
+            raise ValueError("expected lists the right answers, so write an array inside it, as in [[1, 2]]")
         unknown = {call.name for call in self.expected_calls or ()} - self._defaults().keys()
         if unknown:
             raise ValueError(f"expected_calls names {min(unknown)}, which is not among the tools")
@@ -66,6 +76,17 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     def question(self) -> Prompt:
         text = [message.model_dump() for message in self.messages] if self.messages else self.prompt or ""
         return with_images(text, self.images) if self.images else text
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its keywords for `generate`."""
+        return {"tools": self.tools, "max_tokens": self.max_tokens, "schema": self.json_schema}
+
+    @property
+    def _alternatives(self) -> list[Any]:
+        if self.expected is None:
+            return []
+        return self.expected if isinstance(self.expected, list) else [self.expected]
 
     def accepts_calls(self, calls: Sequence[Json]) -> bool:
         """Says whether these are the calls expected. An argument that is left out counts as its default."""
@@ -96,7 +117,27 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         """Says whether the answer's text is right. Case and spacing do not count."""
         if self.expected is None:
             return True
-        expected = [self.expected] if isinstance(self.expected, str) else self.expected
+        if self.json_schema is None:
+            return self._accepts_text(answer, self._alternatives)
+        try:
+            value = json.loads(answer)
+        except ValueError:  # it was cut short
+            return False
+        if any(self._accepts_value(value, one) for one in self._alternatives if not isinstance(one, str)):
+            return True
+        texts = [one for one in self._alternatives if isinstance(one, str)]
+        return bool(texts) and self._accepts_text(_as_text(value), texts)
+
+    def _accepts_value(self, value: Any, expected: Any) -> bool:
+        """Compares JSON values. Unless the match is exact, an object may have more keys than were expected."""
+        if isinstance(expected, dict) and isinstance(value, dict):
+            keys = expected.keys() == value.keys() if self.match == "exact" else expected.keys() <= value.keys()
+            return keys and all(self._accepts_value(value[key], part) for key, part in expected.items())
+        if isinstance(expected, list) and isinstance(value, list):
+            return len(value) == len(expected) and all(map(self._accepts_value, value, expected))
+        return bool(_comparable(value) == _comparable(expected))
+
+    def _accepts_text(self, answer: str, expected: list[str]) -> bool:
         if self.match == "exact":
             return any(plain(text) in (plain(answer), plain(answer).removesuffix(".")) for text in expected)
         return gives(answer, expected, self.prompt or " ".join(message.content for message in self.messages or ()))
@@ -106,7 +147,7 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 class Miss:
     line: int
     id: str | None
-    expected: str | list[str] | None
+    expected: Any
     answer: str
     expected_calls: list[Json] | None
     calls: list[Json] | None
@@ -117,13 +158,21 @@ class TaskScore:
     correct: int
     total: int
     accuracy: float
+    interval: Interval  # of the accuracy
     activation_rate: float | None
     bits_per_weight: float | None
     tokens_per_s: float | None
+    tokens_per_step: float | None
+    bytes_per_token: int | None
+    mean_answer: MeanAnswer
     misses: list[Miss]
     first_token_s: float  # the median
     answer_s: float  # the median, from the request to its last token
     slowest_answer_s: float
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _comparable(value: Any) -> Any:
@@ -143,7 +192,7 @@ def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
     for line, task in tasks.items():
         task.images = [path.parent / image.expanduser() for image in task.images]
         try:
-            prompts.prepare(task.question, Options.of_keywords(tools=task.tools, max_tokens=task.max_tokens, **options))
+            prompts.prepare(task.question, Options.of_keywords(**task.options, **options))
         except DsaEdgeError as error:
             raise DsaEdgeError(f"{path}, line {line}: {error}") from error
     return tasks
@@ -159,7 +208,7 @@ def score_tasks(
     seconds = []
     for line, task in progress.track(list(tasks.items()), label):
         began = time.perf_counter()
-        stream = model.stream(task.question, max_tokens=task.max_tokens, tools=task.tools, reuse_cache=True, **options)
+        stream = model.stream(task.question, reuse_cache=True, **task.options, **options)
         withheld = ""
         try:
             list(stream)
@@ -173,19 +222,33 @@ def score_tasks(
             made = [call["function"] for call in answer.tool_calls] if task.tools else None
             misses.append(Miss(line, task.id, task.expected, withheld or str(answer), wanted, made))
     correct = len(tasks) - len(misses)
-    rates = [rate for usage in usages for rate in usage.rates]
     together = Usage(
-        rates=rates, decode_s=sum(u.decode_s for u in usages), stored_bits=model.manifest.architecture.bits
+        rates=[rate for usage in usages for rate in usage.rates],
+        decode_s=sum(usage.decode_s for usage in usages),
+        steps=sum(usage.steps for usage in usages),
+        bytes_read=sum(usage.bytes_read for usage in usages),
+        stored_bits=model.manifest.architecture.bits,
+    )
+    mean_answer = MeanAnswer(
+        prompt_tokens=fmean(usage.prompt_tokens for usage in usages),
+        prefilled_tokens=fmean(usage.prompt_tokens - usage.cached_tokens for usage in usages),
+        decoded_tokens=len(together.rates) / len(tasks),
+        steps=together.steps / len(tasks),
+        bytes_read=together.bytes_read / len(tasks),
     )
     return TaskScore(
-        correct,
-        len(tasks),
-        correct / len(tasks),
-        together.activation_rate,
-        together.bits_per_weight,
-        together.tokens_per_s,
-        misses,
-        median(usage.first_token_s for usage in usages),
-        median(seconds),
-        max(seconds),
+        correct=correct,
+        total=len(tasks),
+        accuracy=correct / len(tasks),
+        interval=wilson_interval(correct, len(tasks)),
+        activation_rate=together.activation_rate,
+        bits_per_weight=together.bits_per_weight,
+        tokens_per_s=together.tokens_per_s,
+        tokens_per_step=together.tokens_per_step,
+        bytes_per_token=together.bytes_per_token,
+        mean_answer=mean_answer,
+        misses=misses,
+        first_token_s=median(usage.first_token_s for usage in usages),
+        answer_s=median(seconds),
+        slowest_answer_s=max(seconds),
     )

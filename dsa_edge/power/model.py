@@ -135,6 +135,11 @@ class ModelCost(NamedTuple):
             stall_gb=ROUND_OF_MEMORY / tokens_per_step * self.stall_gb,
         )
 
+    def drafted_if_cheaper(self, rate: float, tokens_per_step: float) -> "ModelCost":
+        """Return a token's cost with drafts, or a lone row's where that reads no more, as the runtime chooses."""
+        drafted = self.drafted(tokens_per_step)
+        return drafted if drafted.gb_at(rate) < self.gb_at(rate) else self
+
     def rate_reading(self, gb: float) -> float:
         """Find the rate at which a lone row would read `gb`, by a straight line through the ladder's ends."""
         per_rate = (self.gb[-1] - self.gb[0]) / (1 - self.rates[0])

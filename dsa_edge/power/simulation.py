@@ -73,8 +73,8 @@ class Plant:
         """Return a token's model, and the rate that the governor is told. Drafts are used where they read less."""
         if self.tokens_per_step > 1 and isinstance(self.model, KernelModel):
             lone = self.model.cost
-            drafted = lone.drafted(self.tokens_per_step)
-            if drafted.gb_at(rate) < lone.gb_at(rate):
+            drafted = lone.drafted_if_cheaper(rate, self.tokens_per_step)
+            if drafted is not lone:
                 return replace(self.model, cost=drafted), lone.rate_reading(drafted.gb_at(rate))
         return self.model, rate
 

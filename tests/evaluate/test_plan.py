@@ -137,13 +137,22 @@ def test_simulate_gives_no_speeds_for_what_does_not_fit(command, model):
     )
 
 
+def test_a_tuned_model_is_planned_with_its_drafts(plan, model):
+    drafted, lone = plan(model(), "--tune"), plan(model(), "--tune", "--no-drafts")
+    dense = [found["modes"]["dense"] for found in (drafted, lone)]
+    assert [mode["tokens_per_step"] for mode in dense] == [2.1, 1]
+    assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * 1.39 / 2.1)
+    assert drafted["tokens_per_s"] > lone["tokens_per_s"] and drafted["first_token_s"] == lone["first_token_s"]
+    assert "2.10 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
+
+
 def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):
     found = plan(model())
     speeds, joules = ([mode[key] for mode in found["modes"].values()] for key in ("tokens_per_s", "joules_per_token"))
     assert speeds == sorted(speeds) and joules == sorted(joules, reverse=True) and found["tokens_per_s"] == speeds[2]
     dense = found["modes"]["dense"]
     assert 0.5 < dense["mb_per_token"] * dense["tokens_per_s"] / 102_400 < 0.8  # of the board's bandwidth
-    tuned = plan(model(), "--tune")
+    tuned = plan(model(), "--tune", "--no-drafts")
     assert tuned["modes"]["adaptive"]["tokens_per_s"] == found["tokens_per_s"]
     assert tuned["modes"]["aggressive"]["tokens_per_s"] > speeds[3] and found["mode"] == tuned["mode"] == "adaptive"
     for words in (["--nvpmodel", "15w"], ["--no-super"], ["--watts", 12], ["--context", 8192]):

@@ -102,6 +102,9 @@ def test_an_answer_is_read_in_the_light_of_its_question(prompt, expected, right,
     [
         ({"prompt": "Hi", "answer": "x"}, "answer: Extra inputs"),
         ({"messages": [{"role": "User", "content": "Hi"}], "expected": "x"}, "role: Input should be 'system'"),
+        ({"prompt": "Hi", "expected": {"to": 1}}, "needs a schema"),
+        ({"prompt": "Hi", "schema": {"type": "array"}, "expected": [1, 2]}, "an array inside it"),
+        ({"prompt": "Hi", "schema": {"type": "colour"}, "expected": "x"}, "colour"),
         ({"expected": "x"}, "either prompt or messages"),
         ({"prompt": "Hi", "expected": " "}, "at least 1 character"),
         ({"prompt": "", "expected": "x"}, "prompt is empty"),
@@ -112,6 +115,25 @@ def test_a_bad_line_is_named(bundle, tmp_path, line, message):
     (tmp_path / "tasks").write_text(f'{{"prompt": "Hi", "expected": "x"}}\n\n{json.dumps(line)}\n')
     with pytest.raises(dsa_edge.DsaEdgeError, match=f"line 3: .*{message}"):
         read_tasks(tmp_path / "tasks", Prompts(bundle))
+
+
+@pytest.mark.parametrize(
+    ("expected", "match", "right", "wrong"),
+    [
+        ({"to": "dock"}, "contains", '{"why": "Low.", "to": "Dock"}', '{"to": "hall", "why": "dock"}'),
+        ({"to": "dock"}, "exact", '{"to": "dock"}', '{"why": "Low.", "to": "dock"}'),
+        ({"to": "dock"}, "contains", '{"to": "dock"}', '{"to": "dock", "why": "Lo'),
+        ({"at": {"x": 1}}, "contains", '{"at": {"x": 1.0, "y": 2}}', '{"at": {"x": true}}'),
+        ([{"n": 1}, {"n": 2}], "contains", '{"n": 2}', '{"n": "2"}'),
+        ([[1, 2]], "contains", "[1, 2]", "[1, 2, 3]"),
+        (False, "contains", "false", "0"),
+        ("Zoë", "exact", '"Zo\\u00eb"', '"Zoe"'),
+        (4, "exact", "4", "44"),
+    ],
+)
+def test_an_answer_to_a_schema_is_compared_as_json(expected, match, right, wrong):
+    task = Task(prompt="Where?", schema={}, expected=expected, match=match)
+    assert task.accepts(right) and not task.accepts(wrong)
 
 
 def test_a_withheld_call_is_a_miss(bundle):

@@ -112,6 +112,19 @@ def test_a_tuned_bundle_defaults_to_conservative_only_if_it_has_no_planes(tuned,
     assert json.loads(command("eval", tuned.path, *words).stdout)["mode"] == "adaptive"
 
 
+def test_plan_and_tasks_count_its_drafts(tuned, command, tmp_path):
+    tuning = tuned.manifest.tuning
+    assert 1 < tuning.tokens_per_step < 1 + 3.5 * tuning.draft_acceptance
+    planned = json.loads(command("plan", tuned.path, "--device", "orin-nano-8", "--json").stdout)
+    assert f"{tuning.tokens_per_step:.2f} tokens a step, as measured in tuning" in planned["basis"]
+    task = {"prompt": "Hi", "schema": {"const": "a long and wholly forced answer"}, "expected": "forced"}
+    (tmp_path / "tasks").write_text(json.dumps(task))
+    words = "eval", tuned.path, "--tasks", tmp_path / "tasks", "--mode", "adaptive", "--json"
+    scores = [json.loads(command(*words, *more).stdout)["modes"]["adaptive"] for more in ([], ["--speculate", "off"])]
+    assert scores[0]["tokens_per_step"] > 2 and scores[1]["tokens_per_step"] == 1
+    assert scores[0]["bytes_per_token"] < scores[1]["bytes_per_token"]
+
+
 def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
     architecture, weights = tuned.manifest.architecture, tuned.graph.weights
     choices = weights["draft.head.choices"]

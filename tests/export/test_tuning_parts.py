@@ -11,7 +11,7 @@ from dsa_edge.evaluate.windows import UserText
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.tuning.corpus import DRAFTING, TRAINING, USERS, ChatFrame, Conversation, Corpus
-from dsa_edge.export.tuning.draft import DraftTrainer, commonest
+from dsa_edge.export.tuning.draft import DraftQuality, DraftTrainer, commonest
 from dsa_edge.export.tuning.student import Student, as_teacher
 from dsa_edge.export.tuning.trainer import Adam, Muon, Schedule, Trainer
 from dsa_edge.ops.graph import make_graph
@@ -134,7 +134,7 @@ def test_a_short_text_of_the_users_gets_its_tokens_among_the_draft_layers():
 
 def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher):
     architecture, weights = bundle.manifest.architecture.with_draft(64), bundle.graph.weights
-    windows, choices = np.random.default_rng(0).integers(259, size=(32, 24)), np.arange(0, 256, 4, dtype=np.int32)
+    windows, choices = np.random.default_rng(0).integers(259, size=(96, 24)), np.arange(0, 256, 4, dtype=np.int32)
     trainer = DraftTrainer(Student(weights, architecture, teacher), architecture, weights, choices, 2, 0)
     with torch.no_grad():
         trainer.train(windows, SILENT)
@@ -148,3 +148,8 @@ def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher)
     assert [draft.probabilities[0] for draft in drafts] == pytest.approx(
         trained.softmax(dim=1).amax(dim=1).tolist(), abs=0.08
     )
+
+
+def test_a_step_gives_the_draft_tokens_before_its_first_miss():
+    hits = np.array([[[1, 1, 0], [1, 0, 0], [0, 0, 0], [0, 1, 1], [1, 1, 1], [1, 1, 1]]], bool)
+    assert DraftQuality.of_hits(hits) == (4 / 6, (3 + 1 + 4) / 3)

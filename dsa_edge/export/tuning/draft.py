@@ -25,6 +25,7 @@ from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer
 from dsa_edge.export.tuning.student import Student
 from dsa_edge.export.tuning.trainer import FULL_BATCH, Muon, Schedule
+from dsa_edge.ops.step import CHECK_CHANCES
 from dsa_edge.progress import SILENT, Progress
 
 DEPTHS = 3  # draft tokens in a row that it trains on
@@ -35,6 +36,7 @@ VECTOR_RATE = 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
 _WARM_UP = 0.02
 _ROPE_BASE = 10_000.0
+_USUAL_DRAFT = len(CHECK_CHANCES) - 1  # tokens
 _FITTING_WINDOWS = 16
 _GPU_SHARE = 0.35  # of the free memory, for the states that are held at once
 _CPU_BYTES = 1e9
@@ -123,6 +125,22 @@ def commonest(own: Array, users: Array, vocabulary: int, count: int) -> Array:
     return np.sort(ranked[:count]).astype(np.int32)
 
 
+class DraftQuality(NamedTuple):
+    acceptance: float  # of a draft's first token
+    tokens_per_step: float
+
+    @classmethod
+    def of_hits(cls, hits: Array) -> "DraftQuality":
+        """Steps through `hits`, [windows, rows, depths], as decoding would. A step ends at its draft's first miss."""
+        gains = []
+        for accepted in hits.cumprod(axis=-1).sum(axis=-1):
+            row = 0
+            while row < len(accepted):
+                gains.append(1 + int(accepted[row]))
+                row += gains[-1]
+        return cls(float(hits[..., 0].mean()), sum(gains) / len(gains))
+
+
 class DraftTrainer:
     """Trains the draft layer. The model's states cost more than its own step, so each is used several times."""
 
@@ -183,16 +201,17 @@ class DraftTrainer:
             vectors.step()
             vectors.zero_grad()
 
-    def acceptance(self, windows: Array) -> float:
-        """Measures how often the first draft token is the model's likeliest."""
+    def measure(self, windows: Array) -> DraftQuality:
+        """Measures the layer by how often its draft tokens are the model's likeliest, after the windows' own tokens."""
         hits = []
         for start in range(0, len(windows), self._batch):
             batch = self.states(windows[start : start + self._batch])
             with half_precision(self._student.device):
-                drafted = self._choices[next(self._logits(batch, 1)).argmax(dim=-1)]
+                drafted = [self._choices[logits.argmax(dim=-1)] for logits in self._logits(batch, _USUAL_DRAFT)]
                 likeliest = [self._student.network.logits(final[1:]).argmax(dim=-1) for final in batch.states[-1]]
-            hits.append(drafted == torch.stack(likeliest))
-        return float(torch.cat(hits).float().mean())
+            wanted = torch.stack(likeliest).unfold(1, _USUAL_DRAFT, 1)
+            hits.append(torch.stack(drafted, dim=-1) == wanted)
+        return DraftQuality.of_hits(to_numpy(torch.cat(hits)))
 
     def tensors(self, windows: Array) -> Tensors:
         """Returns the layer as a bundle stores it. GPTQ rounds by the inputs on the first of these windows."""

@@ -116,14 +116,17 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         student.drop_teacher()
         del teacher
         draft = Tensors()
-        acceptance = None
+        quality = None
         if architecture.draft:
             own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
             choices = commonest(own, corpus.users_tokens, architecture.vocabulary, architecture.draft.vocabulary)
             trainer = DraftTrainer(student, architecture, trained.tensors, choices, batch, recipe.seed)
             trainer.train(own, progress)
-            acceptance = trainer.acceptance(texts.get(CHATS, texts["prose"]))
-            progress.note(f"On held-out text, {acceptance:.0%} of the draft layer's first tokens are the likeliest.")
+            quality = trainer.measure(texts.get(CHATS, texts["prose"]))
+            progress.note(
+                f"On held-out text, {quality.acceptance:.0%} of the draft layer's first tokens are the likeliest, "
+                f"and a step gives {quality.tokens_per_step:.2f} tokens."
+            )
             draft = trainer.tensors(own)
             del trainer
     del student
@@ -146,7 +149,8 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         held_out_tokens=scored.size,
         comparisons=trained.comparisons,
         default_rate=trained.default_rate,
-        draft_acceptance=acceptance,
+        draft_acceptance=quality.acceptance if quality else None,
+        tokens_per_step=quality.tokens_per_step if quality else None,
     )
     changes = {"ladder": ladder, "tuning": record, "source": origin, "architecture": architecture}
     return Quantized(provenance.model_copy(update=changes), trained.tensors | draft, model.text, windows)
