@@ -8,7 +8,16 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, StrictBool, StringConstraints, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    StrictBool,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.matching import gives, plain
@@ -53,6 +62,15 @@ class Task(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     @classmethod
     def _one_or_several(cls, images: Any) -> Any:
         return [images] if isinstance(images, str) else images
+
+    @field_validator("expected", mode="wrap")
+    @classmethod
+    def _one_complaint(cls, expected: Any, validate: Any) -> Any:
+        """Replaces pydantic's complaints, of which there is one for each type that `expected` may have."""
+        try:
+            return validate(expected)
+        except ValidationError:
+            raise ValueError("give a text of at least 1 character, a JSON value, or a list of those") from None
 
     @model_validator(mode="after")
     def _one_question(self) -> "Task":
