@@ -193,12 +193,15 @@ def test_gemmas_image_token_is_plain_text_where_the_model_has_no_row_for_it(tmp_
     assert len(encoded) == 19 and max(encoded) == encoded[-1] == 257
 
 
+TUNING_TOKENS = 16384  # with fewer, a tiny model's gain is lost in the noise of its held-out text
+
+
 def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     save_checkpoint(tmp_path / "model", **MODELS["gemma3"])
     pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, TEXT, keep=0.9, max_kl=0.5)
-    tuned = pipeline.tune(tmp_path / "out", tmp_path / "tuned", TEXT, 2560, max_kl=0.5)
+    tuned = pipeline.tune(tmp_path / "out", tmp_path / "tuned", TEXT, TUNING_TOKENS, max_kl=0.5)
     before, after = (open_bundle(tmp_path / name).graph.weights for name in ("out", "tuned"))
-    assert tuned.tuning.tokens == 2560 and (before["layers.0.down.bias"] != after["layers.0.down.bias"]).any()
+    assert tuned.tuning.tokens == TUNING_TOKENS and (before["layers.0.down.bias"] != after["layers.0.down.bias"]).any()
     assert "layers.1.router.key" in after and "layers.0.router.key" not in after
 
 
@@ -216,7 +219,7 @@ def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_pat
     assert command("plan", tmp_path / "model", "--device", "orin-nano-8").exit_code == 0
     add_profile(open_bundle(tmp_path / "out"), "mine", tmp_path / "text")
 
-    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=16 * 64, max_kl=0.5)
+    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=TUNING_TOKENS, max_kl=0.5)
     before, tuned = (open_bundle(tmp_path / folder) for folder in ("out", "tuned"))
     for projection in manifest.architecture.projections:
         assert (before.graph.weights[f"{projection}.saliency"] != tuned.graph.weights[f"{projection}.saliency"]).any()
