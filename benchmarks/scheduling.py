@@ -89,7 +89,7 @@ def batch(name: str, sms: int, rate: float) -> None:
     graph = random_graph(architecture)
     backend = open_backend("cuda", graph, PROMPT + 4 * STEPS, sms=sms, slots=8, starved=True)
     with closing(backend):
-        backend.warm_up(8)
+        backend.warm_up(8, drafts=False)
         benchmark = Benchmark(backend, architecture.vocabulary, PROMPT)
         sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
         tokens = random_tokens(architecture.vocabulary)

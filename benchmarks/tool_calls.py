@@ -57,7 +57,7 @@ class SourceBackend:
         logits = self._run(tokens, start)[None]
         return StepResult(logits, logits[:0], [1.0])
 
-    def commit(self, slot: int, rows: int) -> None:
+    def commit(self, slot: int, path: Sequence[int]) -> None:
         pass
 
     def resume_point(self, slot: int, length: int) -> int:

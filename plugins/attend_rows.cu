@@ -23,11 +23,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (shares_the_pass(control, row)) continue;
     const Control step = control[row];
     const size_t start = step.cache_start(kv, kv_heads, capacity), head = size_t(row * kv_heads + kv) * GROUP_HEADS;
+    const Run run = {step, kv_heads};
     if (step.routed())
-      route_row(step, sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4), probe_steps + head, scratch,
+      route_run(run, sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4), probe_steps + head, scratch,
                 chosen, 0, 1);
     __syncthreads();  // the list is whole, and the previous row's results have been merged
     const HeadCache cache(keys, values, cache_scales, start, capacity);
-    attend_run({step, 1, kv_heads}, queries + head * PAIRS, cache, chosen, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);
+    attend_run(run, queries + head * PAIRS, cache, chosen, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);
   }
 }

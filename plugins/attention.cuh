@@ -1,42 +1,29 @@
 // This is exact attention for one KV head, over the tiles that the router listed. No other tile is loaded.
-// Defines: those of cache.cuh, WARPS, and RUN_ROWS, the most rows that share one read of the cache.
+// Defines: those of runs.cuh, and WARPS.
 //
 // A warp takes two tiles at a time. The rows of its mma are the query heads that share the KV head, for each row of a
 // run. The warps' results are merged in shared memory, and the last block to finish merges the blocks' results.
 //
-// A warp serves up to 8 heads. A larger group takes a team of two warps, which read the same tiles at the same time.
+// A warp serves up to 8 heads. More heads take a team of warps, which read the same tiles at the same time.
 #pragma once
 #include "cache_reads.cuh"
+#include "runs.cuh"
 #include "softmax.cuh"
 
-constexpr int MAX_BLOCKS = 16;  // for a KV head
-constexpr int AHEAD = 2;        // turns by which a warp's prefetches lead its loads
+constexpr int AHEAD = 2;          // turns by which a warp's prefetches lead its loads
 constexpr float VALUE_GAIN = 64;  // keeps a weight times an INT8 value's scale clear of both ends of FP16's range
-constexpr int TEAM_WARPS = (GROUP_HEADS + 7) / 8, TEAMS = WARPS / TEAM_WARPS;
+constexpr int MOST_TEAMS = WARPS / ((GROUP_HEADS + 7) / 8);
 constexpr int SLICES = HEAD_SIZE / 8;  // of 8 channels, each of which is the columns of one mma
 // A large head saves registers in two ways. It loads its values only when it is done with its keys. And the lower 8
 // rows of its results, which are otherwise idle, sum the later slices.
 constexpr bool LARGE_HEAD = HEAD_SIZE > 128;
 constexpr int RESULTS = LARGE_HEAD ? SLICES / 2 : SLICES;
 
-// This is one row, or several that follow each other in a slot and are not routed. Its heads are numbered row by row.
-struct Run {
-  Control last;
-  int count, kv_heads;
+// This is how a block's warps divide for a run. Any that are left over idle.
+struct Teams {
+  int warps, count;
 
-  DEVICE int rows() const { return RUN_ROWS > 1 ? count : 1; }
-  DEVICE int heads() const { return rows() * GROUP_HEADS; }
-  DEVICE int row_of(int head) const { return RUN_ROWS > 1 ? min(head / GROUP_HEADS, count - 1) : 0; }
-  DEVICE int position(int row) const { return last.position - (rows() - 1 - row); }
-  DEVICE int oldest(int row) const { return WINDOW ? max(position(row) - WINDOW + 1, 0) : 0; }
-  DEVICE int tiles_to_read() const { return last.tiles_to_read() + last.oldest() / TILE - oldest(0) / TILE; }
-
-  // Returns how far a head lies from the run's first, among all the heads of the step.
-  DEVICE int place(int head) const { return head + row_of(head) * (kv_heads - 1) * GROUP_HEADS; }
-
-  DEVICE bool takes(Control next) const {
-    return next.slot == last.slot && next.position == last.position + 1 && !last.routed() && !next.routed();
-  }
+  DEVICE Teams(Run run) : warps(ceil_div(run.heads(), 8)), count(WARPS / warps) {}
 };
 
 // This is one head's attention over some of the keys.
@@ -78,11 +65,14 @@ struct HeadCache {
 DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* results, int block,
                          int blocks) {
   const Control step = run.last;
+  const Teams teams(run);
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), g = lane / 4, t = lane % 4;
-  const int team = TEAM_WARPS > 1 ? warp / TEAM_WARPS : warp, head = TEAM_WARPS > 1 ? warp % TEAM_WARPS * 8 + g : g;
-  const int count = run.tiles_to_read(), oldest = run.oldest(0);
+  const int team = warp / teams.warps, head = warp % teams.warps * 8 + g;
+  if (TREES && team >= teams.count) return;
+  const int count = run.tiles_to_read(), oldest = run.root().oldest();
   const int own_position = run.position(run.row_of(head)), own_oldest = run.oldest(run.row_of(head));
-  const bool routed = step.routed();
+  const u32 unseen = run.unseen(run.row_of(head));
+  const bool routed = run.root().routed();
   u32 q[PAIRS / 4] = {};
   if (head < run.heads()) load_query(q, queries + run.place(head) * PAIRS);
   float key_offset = 0;  // what the bytes' offset adds to a dot product, negated
@@ -104,7 +94,7 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
   };
   const Reach reach(oldest, step.position, cache.capacity);
   auto within = [&](int key) { return reach.entry(key); };
-  const int first_entry = 2 * (team * blocks + block), entries_apart = 2 * blocks * TEAMS;
+  const int first_entry = 2 * (team * blocks + block), entries_apart = 2 * blocks * teams.count;
   auto prefetch_pair = [&](int entry) {  // each 8 lanes take one tile's keys or values
     entry += lane / 16;
     if (entry >= count) return;
@@ -138,7 +128,8 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
 #pragma unroll
       for (int i = 2 * h; i < 2 * h + 2; ++i) {
         const float score = INT8_CACHE ? dots[i % 2] / SUBNORMAL * low_half(scales[i]) : dots[i % 2];
-        scores[i] = own_key(i) <= own_position && (!WINDOW || own_key(i) >= own_oldest) ? score : LOWEST;
+        const bool in_reach = own_key(i) <= own_position && (!WINDOW || own_key(i) >= own_oldest);
+        scores[i] = in_reach && !(unseen >> min(u32(own_position - own_key(i)), 31u) & 1) ? score : LOWEST;
       }
     }
 #pragma unroll
@@ -178,7 +169,7 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
 // Writes the outputs of the KV head's query heads to `y`. A lone block needs neither `by_block` nor `ticket`.
 DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* by_block, int* ticket,
                        float* y, int block, int blocks) {
-  __shared__ Partial by_team[TEAMS * RUN_ROWS * GROUP_HEADS];
+  __shared__ Partial by_team[TREES ? 8 * WARPS : MOST_TEAMS * GROUP_HEADS];
   const int heads = run.heads();
   auto output = [&](int i) -> float& { return y[run.place(i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE]; };
   attend_tiles(run, queries, cache, chosen, by_team, block, blocks);
@@ -187,7 +178,7 @@ DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* 
   for (int i = threadIdx.x; i < heads * HEAD_SIZE; i += blockDim.x) {
     const int head = i / HEAD_SIZE, channel = i % HEAD_SIZE;
     Merged merged;
-    merged.merge<TEAMS>(TEAMS, [&](int team) {
+    merged.merge<MOST_TEAMS>(Teams(run).count, [&](int team) {
       const Partial& other = by_team[team * heads + head];
       return Merged{other.top, other.total, other.mixed[channel]};
     });

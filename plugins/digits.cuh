@@ -1,4 +1,4 @@
-// Gated activations as matvec.cu takes them: integers of 15 bits, in two signed bytes each. Defines: ROWS.
+// Gated activations as matvec.cu takes up to 8 rows: integers of 15 bits, in two signed bytes each. Defines: ROWS.
 //
 // Each group of inputs has its own unit, so its largest value keeps 14 bits however large the other groups' are.
 #pragma once
@@ -15,6 +15,12 @@ struct alignas(16) GroupSummary {
   int chosen;  // rows of codes
 };
 
+// This is what the products of several rows take for one group.
+struct GroupOperands {
+  Digits digits[PLANES][ROWS];
+  GroupSummary summaries[ROWS];
+};
+
 // The gate's results lie in one block of memory. ops/linear_kernels.py has its size.
 struct Gated {
   Digits* digits;           // [plane groups][ROWS]
@@ -25,6 +31,22 @@ struct Gated {
       : digits(reinterpret_cast<Digits*>(memory)),
         summaries(reinterpret_cast<GroupSummary*>(digits + gate.plane_groups() * ROWS)),
         masks(reinterpret_cast<u32*>(summaries + gate.inputs / GROUP * ROWS)) {}
+
+  DEVICE int sweeps() const { return 1; }
+  DEVICE Gated of_sweep(int, const Gate&) const { return *this; }
+  DEVICE int chosen(int group, int row) const { return summaries[group * ROWS + row].chosen; }
+
+  // A warp starts copying one group's operands to shared memory.
+  DEVICE void start_copy(GroupOperands& target, int group, int groups, bool is_fine) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane) {
+      const uint4* source = reinterpret_cast<const uint4*>(digits + (plane * groups + group) * ROWS);
+      const bool wanted = lane < 4 * ROWS && (plane < 2 || is_fine);
+      copy_async_if(wanted, reinterpret_cast<uint4*>(target.digits[plane]) + lane, source + lane);
+    }
+    copy_async_if(lane < ROWS, target.summaries + lane, summaries + group * ROWS + lane);
+  }
 };
 
 // Gates four inputs of one row by their `sizes`, and returns their choice as `store_masks` takes it. Eight neighbouring

@@ -7,6 +7,24 @@ struct alignas(16) Four {
   T at[4];
 };
 
+DEVICE float largest_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+// This is a thread's part of what a row needs for RMSNorm, and to be scaled into FP16's range once it is centred.
+struct RowSize {
+  float squares = 0, largest = 0, largest_mean = 0;
+
+  // Takes four inputs from `first` on, and so again at every `apart`. `norm` may be null.
+  DEVICE RowSize(const float* x, const float* norm, const float* mean, int inputs, int first, int apart) {
+#pragma unroll 4
+    for (int i = first; i < inputs; i += apart) {
+      const float4 v = load<float4>(x + i), w = norm ? load<float4>(norm + i) : float4{1, 1, 1, 1};
+      squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+      largest = fmaxf(largest, largest_of({v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w}));
+      largest_mean = fmaxf(largest_mean, largest_of(load<float4>(mean + i)));
+    }
+  }
+};
+
 // This is what the gate knows of four inputs.
 struct GateOperands {
   Four<int> sources;  // their places in x
@@ -29,6 +47,16 @@ struct GateOperands {
   // A NaN passes, so that it reaches the outputs.
   DEVICE bool reads(int plane, int i, float size, float threshold) const {
     return has(plane) && !(fabsf(size) * saliency[plane].at[i] < threshold);
+  }
+
+  // Returns the planes that inputs of these sizes read, as `store_masks` takes them.
+  DEVICE u32 choice(Four<float> sizes, float threshold) const {
+    u32 chosen = 0;
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) chosen += reads(plane, i, sizes.at[i], threshold) << (8 * plane + i);
+    return chosen;
   }
 };
 

@@ -1,43 +1,46 @@
 // This gates up to ROWS rows for matvec.cu. A thread takes the same four inputs in every row. Defines: ROWS and GRADED.
 //
 // Rows with a chance share one choice, which follows the root of their squared inputs' sum, weighted by those chances.
+#if ROWS <= 8
 #include "digits.cuh"
 
-// A pointer is null where the operator has no such input. `x_rows` picks the rows of x. A block has ROWS warps or more.
-extern "C" __global__ void gate_rows(const float* __restrict__ x, const int* __restrict__ x_rows,
-                                     const int* __restrict__ order, const float* __restrict__ norm, float epsilon,
-                                     const float* __restrict__ mean, const float* __restrict__ saliency,
-                                     const float* __restrict__ threshold, const float* __restrict__ chances,
-                                     char* __restrict__ gated, int rows, int inputs, int fine) {
-  __shared__ float rms_scales[ROWS];
+constexpr int THREADS = 256;
+#else
+#include "halves.cuh"
+
+constexpr int THREADS = 512;
+#endif
+
+// A pointer is null where the operator has no such input. `x_rows` picks the rows of x.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gate_rows(const float* __restrict__ x, const int* __restrict__ x_rows, const int* __restrict__ order,
+              const float* __restrict__ norm, float epsilon, const float* __restrict__ mean,
+              const float* __restrict__ saliency, const float* __restrict__ threshold,
+              const float* __restrict__ chances, char* __restrict__ gated, int rows, int inputs, int fine) {
+  __shared__ float rms_scales[ROWS], factors[ROWS], limits[ROWS], shares[ROWS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, place = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
   const Gate gate = {order, norm, mean, saliency, inputs, fine};
   const GateOperands own = gate.operands(min(place, inputs - 4));
   auto row_of_x = [=](int row) { return x + (x_rows ? x_rows[row] : row) * inputs; };
   Four<float> values[ROWS];
-  float limits[ROWS], shares[ROWS];
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
-    values[row] = row < rows ? own.gather(row_of_x(row)) : Four<float>{};
-    limits[row] = row < rows && saliency ? threshold[row] : 0.f;
-    shares[row] = row < rows && chances ? chances[row] : 0.f;
-  }
-  if (norm && warp < rows) {
-    float squares = 0;
-#pragma unroll 8
-    for (int i = 4 * lane; i < inputs; i += 4 * 32) {
-      const float4 v = load<float4>(row_of_x(warp) + i);
-      squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-    }
-    squares = lane_sum(squares);
-    if (lane == 0) rms_scales[warp] = rsqrtf(squares / inputs + epsilon);
+  for (int row = 0; row < ROWS; ++row) values[row] = row < rows ? own.gather(row_of_x(row)) : Four<float>{};
+  if (warp < ROWS) {  // each takes a row
+    const bool exists = warp < rows;
+    const float limit = exists && saliency ? threshold[warp] : 0.f, share = exists && chances ? chances[warp] : 0.f;
+    const int measured = exists && (norm || ROWS > 8) ? inputs : 0;
+    const RowSize size(row_of_x(min(warp, rows - 1)), norm, mean, measured, 4 * lane, 4 * 32);
+    const float rms_scale = norm ? rsqrtf(lane_sum(size.squares) / inputs + epsilon) : 1.f;
+    const float factor = ROWS > 8 ? half_range_factor(lane_max(size.largest * rms_scale + size.largest_mean)) : 1.f;
+    if (lane == 0) rms_scales[warp] = exists ? rms_scale : 1.f, factors[warp] = factor;
+    if (lane == 0) limits[warp] = limit, shares[warp] = share;
   }
   __syncthreads();
 
   Four<float> shared_sizes = {};
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    values[row] = own.centred(values[row], norm && row < rows ? rms_scales[row] : 1.f);
+    values[row] = own.centred(values[row], rms_scales[row]);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (shares[row] > 0) shared_sizes.at[i] += shares[row] * values[row].at[i] * values[row].at[i];
@@ -46,10 +49,35 @@ extern "C" __global__ void gate_rows(const float* __restrict__ x, const int* __r
   for (int i = 0; i < 4; ++i) shared_sizes.at[i] = sqrtf(shared_sizes.at[i]);
   const Gated out(gated, gate);
   u32 chosen = 0;
+#if ROWS <= 8
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
     const Four<float> sizes = shares[row] > 0 ? shared_sizes : values[row];
     if (row < rows) chosen |= gate_four(out, gate, own, place, row, values[row], sizes, limits[row]);
   }
+#else
+  const bool alike = lane >= rows || (limits[lane] == limits[0] && (limits[0] <= 0 || shares[lane] > 0));
+  const bool joins = !__any_sync(ALL_LANES, !alike);
+  const u32 common = own.choice(shared_sizes, limits[0]);
+  auto planes_of = [](int sweep) { return 0xfu << 8 * sweep; };
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    if (row >= rows) break;
+    const u32 its = joins ? common : own.choice(shares[row] > 0 ? shared_sizes : values[row], limits[row]);
+    chosen |= its;
+    const int count = lane_sum<8>(__popc(its));
+    if (place < inputs && place % GROUP == 0) out.counts[place / GROUP * ROWS + row] = count;
+#pragma unroll
+    for (float& value : values[row].at) value *= factors[row];
+    if (joins) store_four(out, gate, place, row, values[row], common);
+#pragma unroll 1
+    for (int sweep = 0; !joins && sweep < PLANES; ++sweep)
+      store_four(out.of_sweep(sweep, gate), gate, place, row, values[row], its & planes_of(sweep));
+  }
+  for (int sweep = 0; sweep < (joins ? 1 : PLANES); ++sweep)
+    store_fields(out.of_sweep(sweep, gate), gate, place, joins ? common : chosen & planes_of(sweep));
+  if (place < 4 * ROWS) out.header->units[place / 4] = 1 / factors[place / 4];
+  if (place == 0) out.header->sweeps = joins ? 1 : PLANES;
+#endif
   gate.store_masks(out.masks, place, chosen);
 }

@@ -1,17 +1,19 @@
-// This is the router for a step of few rows. blockIdx.y counts the KV heads of all the rows, and the blocks along x
-// share one of them. Defines: those of routing.cuh, and KV_HEADS.
+// This is the router for a step of few rows. Defines: those of routing.cuh, and KV_HEADS. RUN_ROWS holds a whole tree.
 #include "routing.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     route(const u32* __restrict__ probes, const float* __restrict__ probe_steps, const Control* __restrict__ control,
-          const char* __restrict__ sketches, float* masses, Mass* by_block, int* chosen, int* tickets,
-          int capacity, int stride) {
-  const int task = blockIdx.y, kv = task % KV_HEADS;
-  const Control step = control[task / KV_HEADS];
-  if (!step.routed()) return;
-  const RouterScratch scratch = {masses + size_t(task) * GROUP_HEADS * stride, by_block + task * gridDim.x * ROUNDS * 4,
-                                 reinterpret_cast<u32*>(dynamic_shared()), tickets + 2 * task, stride};
-  route_row(step, sketches + step.cache_start(kv, KV_HEADS, capacity) * (WIDTH / SPAN),
-            probes + task * GROUP_HEADS * (WIDTH / 4), probe_steps + task * GROUP_HEADS, scratch,
-            chosen + size_t(task) * stride, blockIdx.x, gridDim.x);
+          const u32* __restrict__ ancestry, const char* __restrict__ sketches, float* masses, Mass* by_block,
+          int* chosen, int* tickets, int capacity, int stride, int rows, int sms) {
+  each_share<KV_HEADS>(control, ancestry, rows, sms, [&](Share share) {
+    const Run run = share.run;
+    const int task = share.task, blocks = TREES ? min(share.blocks, ceil_div(stride, WARPS * BATCH / 4)) : share.blocks;
+    if (!run.root().routed() || share.block >= blocks) return;
+    const size_t first = share.first_head();
+    const RouterScratch scratch = {masses + first * stride, by_block + first / GROUP_HEADS * blocks * ROUNDS * 4,
+                                   reinterpret_cast<u32*>(dynamic_shared()), tickets + 2 * task, stride};
+    route_run(run, sketches + run.last.cache_start(share.kv, KV_HEADS, capacity) * (WIDTH / SPAN),
+              probes + task * GROUP_HEADS * (WIDTH / 4), probe_steps + task * GROUP_HEADS, scratch,
+              chosen + size_t(task) * stride, share.block, blocks);
+  });
 }

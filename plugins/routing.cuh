@@ -1,5 +1,5 @@
-// The router scores every key's sketch for one row and KV head, and lists the tiles that attention is to read.
-// Defines: those of cache.cuh, and WARPS.
+// The router scores every key's sketch for one run and KV head, and lists the tiles that attention is to read.
+// Defines: those of runs.cuh, and WARPS.
 #pragma once
 #include "scoring.cuh"
 #include "select.cuh"
@@ -15,13 +15,24 @@ DEVICE Mass sum_parts(int count, Parts part_at) {
   return sum.over_tiles();
 }
 
-// Ranks each tile by its share of the group's attention. `by_block` has the sums of all the `blocks` that scored.
-DEVICE void rank_tiles(u32* ranks, const float* masses, int stride, const Mass* by_block, int blocks, int tiles) {
-  float4 next[GROUP_HEADS];
+// These are the heads that one pass over the sketches scores.
+struct Pass {
+  int first, heads;
+  bool is_last;
+
+  DEVICE Pass(Run run, int index)
+      : first(index * PASS_HEADS), heads(min(run.heads() - first, PASS_HEADS)), is_last(first + heads == run.heads()) {}
+};
+
+// Adds up each tile's shares of the heads' attention, and after the last pass ranks it by them. `by_block` has the sums
+// of all the `blocks` that scored.
+DEVICE void rank_tiles(Pass pass, u32* ranks, const float* masses, int stride, const Mass* by_block, int blocks,
+                       int tiles) {
+  float4 next[PASS_HEADS];
   auto load_masses = [&](int first) {
 #pragma unroll
-    for (int head = 0; head < GROUP_HEADS; ++head)
-      if (first < tiles) next[head] = __ldcg(reinterpret_cast<const float4*>(masses + head * stride + first));
+    for (int head = 0; head < PASS_HEADS; ++head)
+      if (first < tiles && head < pass.heads) next[head] = __ldcg(reinterpret_cast<const float4*>(masses + head * stride + first));
   };
   load_masses(4 * threadIdx.x);
 
@@ -37,18 +48,22 @@ DEVICE void rank_tiles(u32* ranks, const float* masses, int stride, const Mass* 
   }
 
   for (int first = 4 * threadIdx.x; first < tiles; first += 4 * THREADS) {
-    float4 now[GROUP_HEADS];
+    float4 now[PASS_HEADS];
 #pragma unroll
-    for (int head = 0; head < GROUP_HEADS; ++head) now[head] = next[head];
+    for (int head = 0; head < PASS_HEADS; ++head) now[head] = next[head];
     load_masses(first + 4 * THREADS);
-    float shares[4] = {};
+    const uint4 earlier = pass.first ? load<uint4>(ranks + first) : uint4{};
+    float shares[4] = {__uint_as_float(earlier.x), __uint_as_float(earlier.y), __uint_as_float(earlier.z),
+                       __uint_as_float(earlier.w)};
 #pragma unroll
-    for (int head = 0; head < GROUP_HEADS; ++head) {
+    for (int head = 0; head < PASS_HEADS; ++head) {
+      if (head >= pass.heads) break;
       shares[0] += fast_exp2(now[head].x - whole[head]), shares[1] += fast_exp2(now[head].y - whole[head]);
       shares[2] += fast_exp2(now[head].z - whole[head]), shares[3] += fast_exp2(now[head].w - whole[head]);
     }
     // Positive floats order as their bits do, so inverted bits put the largest share first. Forced tiles precede all.
     auto rank = [&](int i) {
+      if (!pass.is_last) return __float_as_uint(shares[i]);
       return first + i == 0 || first + i >= tiles - 2 ? 0 : ~(__float_as_uint(shares[i]) << 1);
     };
     store(ranks + first, uint4{rank(0), rank(1), rank(2), rank(3)});
@@ -73,20 +88,18 @@ DEVICE void list_tiles(const u32* ranks, int tiles, int count, int* chosen) {
   }
 }
 
-// This is the scratch memory of one row and KV head. `stride` is the capacity in tiles, rounded up to whole batches.
+// This is the scratch memory of one run and KV head. `stride` is the capacity in tiles, rounded up to whole batches.
 struct RouterScratch {
-  float* masses;   // [GROUP_HEADS][stride]
-  Mass* by_block;  // [blocks][ROUNDS][4]
+  float* masses;   // [heads][stride]
+  Mass* by_block;  // [passes][blocks][ROUNDS][4]
   u32* ranks;      // [stride]
   int* ticket;
   int stride;
 };
 
-// Up to 16 `blocks` share the scoring, and the last of them to finish writes the list to `chosen`.
-DEVICE void route_row(Control step, const char* sketches, const u32* probes, const float* probe_steps,
-                      RouterScratch scratch, int* chosen, int block, int blocks) {
-  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), tiles = step.tiles();
-  Scorer scorer(sketches, (step.position + 1) / SPAN, probes, probe_steps);
+// One of `blocks` blocks scores its part of the tiles for one pass, and leaves its sums in `sums`.
+DEVICE void score_tiles(Scorer scorer, int tiles, float* masses, int stride, Mass* sums, int block, int blocks) {
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int start = BATCH * (warp * blocks + block), apart = BATCH * WARPS * blocks;
   scorer.load_batch(start);
   scorer.prefetch_batch(start + apart);
@@ -94,20 +107,38 @@ DEVICE void route_row(Control step, const char* sketches, const u32* probes, con
     scorer.prefetch_batch(first + 2 * apart);
     scorer.multiply(first);
     scorer.load_batch(first + apart);
-    scorer.weigh(scratch.masses + first, scratch.stride);
+    scorer.weigh(masses + first, stride);
   }
 
   __shared__ Mass by_warp[ROUNDS][WARPS][4];
+  if (TREES) __syncthreads();  // the previous pass's have been read
 #pragma unroll
   for (int r = 0; r < ROUNDS; ++r)
     if (const Mass mass = scorer.sums[r].over_tiles(); lane < 4) by_warp[r][warp][lane] = mass;
   __syncthreads();
   if (warp < ROUNDS) {
     const Mass mass = sum_parts(WARPS, [&](int w) { return by_warp[warp][w][lane % 4]; });
-    if (lane < 4) scratch.by_block[(block * ROUNDS + warp) * 4 + lane] = mass;
+    if (lane < 4) sums[(block * ROUNDS + warp) * 4 + lane] = mass;
+  }
+}
+
+// Up to 16 `blocks` share the scoring, and the last of them to finish writes the list to `chosen`.
+DEVICE void route_run(Run run, const char* sketches, const u32* probes, const float* probe_steps,
+                      RouterScratch scratch, int* chosen, int block, int blocks) {
+  const int tiles = run.root().tiles(), stride = scratch.stride, passes = ceil_div(run.heads(), PASS_HEADS);
+  auto sums_of = [=](int index) { return scratch.by_block + index * blocks * ROUNDS * 4; };
+  for (int index = 0; index < passes; ++index) {
+    const Pass pass(run, index);
+    const Scorer scorer(run, pass.first, pass.heads, sketches, probes, probe_steps);
+    score_tiles(scorer, tiles, scratch.masses + pass.first * stride, stride, sums_of(index), block, blocks);
   }
   if (!last_block_to_arrive(scratch.ticket, blocks)) return;
 
-  rank_tiles(scratch.ranks, scratch.masses, scratch.stride, scratch.by_block, blocks, tiles);
-  list_tiles(scratch.ranks, tiles, step.tiles_to_read(), chosen);
+  for (int index = 0; index < passes; ++index) {
+    const Pass pass(run, index);
+    rank_tiles(pass, scratch.ranks, scratch.masses + pass.first * stride, stride, sums_of(index), blocks, tiles);
+  }
+  const int listed = run.root().tiles_to_read();
+  list_tiles(scratch.ranks, tiles, listed, chosen);
+  if (TREES && threadIdx.x < run.later_tiles()) chosen[listed + threadIdx.x] = tiles + threadIdx.x;
 }

@@ -1,16 +1,17 @@
-// The router estimates each head's softmax mass on each tile from the INT8 sketches. Defines: those of cache.cuh.
+// The router estimates each head's softmax mass on each tile from the INT8 sketches. Defines: those of runs.cuh.
 //
 // The mma is laid out so that no shuffle is needed to sum a tile (see the diagram in ptx.cuh). A tile's sketches are
 // one run of bytes. The first half of tile g is row g of A, and its second half is row g + 8, so lane (g, t) loads
 // one quarter of each half. A column of B is one head's probe, with zeros where a row holds any sketch but one.
 // Columns 2t and 2t + 1 belong to head t. Lane (g, t) therefore ends up with all of head t's scores on tile g.
 #pragma once
-#include "cache.cuh"
+#include "runs.cuh"
 
 constexpr int PER_TILE = TILE / SPAN, PER_HALF = PER_TILE / 2;  // sketches
 constexpr int WORDS = PER_HALF * WIDTH / 16;                    // u32 that a lane loads from half a tile
 constexpr int PRODUCTS = (PER_HALF + 1) / 2;                    // mma results for a head; each scores two sketches a row
 constexpr int ROUNDS = (GROUP_HEADS + 3) / 4;                   // a round scores four heads
+constexpr int PASS_HEADS = TREES ? 4 * ROUNDS : GROUP_HEADS;    // scored in one pass over the sketches
 constexpr int BATCH = 32;                                       // tiles that a warp takes at a time
 
 // A KV head's sketches start at a multiple of the bytes for one key, so they are aligned no better than that.
@@ -41,16 +42,17 @@ class Scorer {
  public:
   Mass sums[ROUNDS];  // over this lane's tiles so far, for head 4 * round + t
 
-  // `whole` is the number of sketches that have been written.
-  DEVICE Scorer(const char* sketches, int whole, const u32* probes, const float* probe_steps)
-      : quarters(reinterpret_cast<const Quarter*>(sketches)), whole(whole) {
+  // It scores `heads` of a run's heads, from `first` on, against the sketches that the run's root sees.
+  DEVICE Scorer(Run run, int first, int heads, const char* sketches, const u32* probes, const float* probe_steps)
+      : quarters(reinterpret_cast<const Quarter*>(sketches)), whole((run.root().position + 1) / SPAN), heads(heads) {
+    auto place = [=](int head) { return run.place(first + min(head, heads - 1)); };
 #pragma unroll
     for (int r = 0; r < ROUNDS; ++r) {
-      const u32* probe = probes + min(4 * r + g / 2, GROUP_HEADS - 1) * (WIDTH / 4) + (POOLED ? t * WORDS : 0);
+      const u32* probe = probes + place(4 * r + g / 2) * (WIDTH / 4) + (POOLED ? t * WORDS : 0);
 #pragma unroll
       for (int i = 0; i < PRODUCTS * WORDS; ++i)
         columns[r][i / WORDS][i % WORDS] = POOLED || t == i / WORDS * 2 + g % 2 ? probe[i % WORDS] : 0;
-      steps[r] = probe_steps[min(4 * r + t, GROUP_HEADS - 1)], sums[r] = {LOWEST, 0};
+      steps[r] = probe_steps[place(4 * r + t)], sums[r] = {LOWEST, 0};
     }
   }
 
@@ -102,7 +104,7 @@ class Scorer {
 #pragma unroll
         for (const u32 dot : dots[r][eighth]) mass += fast_exp2(fmaf(__uint_as_float(dot), steps[r], -offset));
         logs[eighth] = fmaf(-__uint_as_float(MAGIC_BITS), steps[r], offset) + fast_log2(mass);
-        if (4 * r + t < GROUP_HEADS) masses[(4 * r + t) * stride + 8 * eighth + g] = logs[eighth];
+        if (4 * r + t < heads) masses[(4 * r + t) * stride + 8 * eighth + g] = logs[eighth];
         batch.top = fmaxf(batch.top, logs[eighth]);
       }
 #pragma unroll
@@ -118,7 +120,7 @@ class Scorer {
 
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const Quarter* const quarters;
-  const int whole;
+  const int whole, heads;
   u32 columns[ROUNDS][PRODUCTS][WORDS], dots[ROUNDS][BATCH / 8][PER_TILE];
   float steps[ROUNDS];
   Quarter loaded[BATCH / 8][2] = {};

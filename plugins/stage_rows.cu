@@ -2,8 +2,6 @@
 // range. Between them, many rows need nearly every row of codes, so the gate saves no load here. Defines: GRADED.
 #include "gate.cuh"
 
-DEVICE float largest_of(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
-
 // A pointer is null where the operator has no such input. A plain matrix gets zero for a dropped input. A graded one
 // gets every input, and a gated row then has `masks`: a bit for each row of codes that it reads.
 extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __restrict__ order,
@@ -16,15 +14,9 @@ extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __
   const float limit = threshold[row];
   x += row * inputs;
   halves += row * inputs;
-  float squares = 0, largest = 0, largest_mean = 0;
-  for (int i = 4 * threadIdx.x; i < inputs; i += 4 * blockDim.x) {
-    const float4 v = load<float4>(x + i), w = norm ? load<float4>(norm + i) : float4{1, 1, 1, 1};
-    squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-    largest = fmaxf(largest, largest_of({v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w}));
-    largest_mean = fmaxf(largest_mean, largest_of(load<float4>(mean + i)));
-  }
-  const float rms_scale = norm ? rsqrtf(block_sum(squares) / inputs + epsilon) : 1.f;
-  const float factor = half_range_factor(block_max(largest * rms_scale + largest_mean));
+  const RowSize size(x, norm, mean, inputs, 4 * threadIdx.x, 4 * blockDim.x);
+  const float rms_scale = norm ? rsqrtf(block_sum(size.squares) / inputs + epsilon) : 1.f;
+  const float factor = half_range_factor(block_max(size.largest * rms_scale + size.largest_mean));
 
   const Gate gate = {order, norm, mean, limit > 0 ? saliency : nullptr, inputs, fine};
   int count = 0;
@@ -34,14 +26,10 @@ extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __
     const GateOperands own = gate.operands(min(place, inputs - 4));
     Four<float> values = own.centred(own.gather(x), rms_scale);
     if (limit > 0) {
-      u32 chosen = 0;
+      const u32 chosen = own.choice(values, limit);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-#pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane)
-          chosen += own.reads(plane, i, values.at[i], limit) << (8 * plane + i);
+      for (int i = 0; i < 4; ++i)
         if (!GRADED && !(chosen >> i & 1)) values.at[i] = 0;
-      }
       if (GRADED) gate.store_masks(masks + row * gate.plane_groups(), place, chosen);
       if (place < inputs) count += __popc(chosen);
     }

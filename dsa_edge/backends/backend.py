@@ -16,7 +16,8 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.frames import frame_inputs
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import MAX_BUDGET, MAX_DRAFT_TOKENS, DraftResult, DraftStep, Span, StepResult
+from dsa_edge.ops.step import MAX_BUDGET, MAX_DRAFT_PASSES, MAX_DRAFT_WIDTH, DraftResult, DraftStep, Span, StepResult
+from dsa_edge.ops.tree import NO_PARENT, has_branches, is_path, is_tree
 
 MAX_SLOTS = 64
 _MAX_ROPE_POSITION = 1 << 24  # FP32 holds every whole number up to it
@@ -48,7 +49,10 @@ class Backend(ABC):
         self._head_bytes = architecture.head.code_bytes
         self._ledgers = [Ledger(graph.decoder.states.values(), context) for _ in range(slots)]
         self._ring_margin = self._ledgers[0].rings.margin  # a run writes all its keys first, so it is no longer
-        self._draftable = range(0)  # the rows of the latest run that the draft layer can be given
+        self._takes_branches = architecture.takes_branches
+        self._draftable: Sequence[int] = ()  # the rows of the latest run that the draft layer can be given
+        self._tree: Span | None = None  # the latest step, if it was one
+        self._moved: list[int] = []  # the path through it whose state has been moved into place, if any has
         self._meanwhile: Callable[[], None] | None = None
 
     def step(
@@ -65,8 +69,11 @@ class Backend(ABC):
 
         A slot's rows follow what it has committed, or begin earlier, wherever its states can go back to.
 
-        With `sampling` for every row, the back end may sample their tokens itself, and then go on to `draft` from those
-        that ran on the token sampled before them. With `hidden`, the rows' final hidden states come back.
+        A tree has the step to itself.
+
+        With `sampling` for every row, the back end may sample their tokens itself. It then follows those tokens down
+        from the first row, and goes on to `draft` from that path. Only a start of that path can be committed.
+        With `hidden`, the rows' final hidden states come back.
         With `prefill`, the batch is one span of a prompt. Its rows get the same bits wherever it begins.
         A back end that waits for a GPU calls `meanwhile` first, once the rows are queued.
         """
@@ -74,6 +81,10 @@ class Backend(ABC):
         rows = self._check(batch)
         if draft:
             self._check_draft(draft, rows)
+        if self._tree and has_branches(self._tree.parents):
+            self._ledgers[self._tree.slot].commit(0)  # if none was committed, no path through it can be any more
+        self._tree = batch[0] if batch[0].parents else None
+        self._moved = []
         if prefill:
             return self._prefill(*batch)
         for span in batch:
@@ -88,18 +99,32 @@ class Backend(ABC):
             self._draftable = range(0)
             return _joined([self._run(run, (), None, hidden) for run in runs])
         self._draftable = range(rows if rows <= FEW_ROWS and batch[0].slot == batch[-1].slot else 0)
+        if self._tree and has_branches(self._tree.parents):
+            self._draftable = range(1)  # until a path is committed
         return self._run(batch, sampling, draft, hidden)
 
-    def commit(self, slot: int, rows: int) -> None:
-        """Keeps the first `rows` that the latest step gave a slot, and forgets the others.
+    def commit(self, slot: int, path: Sequence[int]) -> None:
+        """Keeps some of the rows that the latest step gave a slot, and forgets the others.
 
-        Every state can forget up to FEW_ROWS.
+        They lead down from the first row, so they are the first few unless the step was a tree. Every state can forget
+        up to FEW_ROWS.
         """
         ledger = self._ledgers[slot]
-        if not ledger.commit(rows):
+        tree = self._tree if self._tree and self._tree.slot == slot and ledger.tentative else None
+        rows = list(path)
+        in_place = rows == list(range(len(rows)))
+        if tree and self._moved and rows != self._moved[: len(rows)]:
+            raise DsaEdgeError(f"Slot {slot} cannot keep the rows {rows}, since it has sampled the path {self._moved}.")
+        if not (is_path(tree.parents, rows) if tree else in_place):
+            raise DsaEdgeError(f"Slot {slot} cannot keep the rows {rows}, which are no path through its latest step.")
+        if not ledger.commit(len(rows)):
             raise DsaEdgeError(
-                f"Slot {slot} cannot keep just {rows} of the {ledger.tentative} rows of its latest step."
+                f"Slot {slot} cannot keep just {len(rows)} of the {ledger.tentative} rows of its latest step."
             )
+        if tree:
+            self._draftable = rows
+            if not (in_place or self._moved):
+                self._keep_path(tree, rows)
 
     def resume_point(self, slot: int, length: int) -> int:
         """Returns the longest start of a slot, up to `length`, from which a prefill can go on with the same bits."""
@@ -122,9 +147,10 @@ class Backend(ABC):
     def draft(self, following: Sequence[int], step: DraftStep, slot: int = 0) -> DraftResult:
         """Gives the draft layer the first rows of the latest step, each with the token that followed it.
 
-        That step had a few rows of one slot. After a prefill, its last row stands for one.
+        That step had a few rows of one slot. Of a tree, it takes those that were committed.
+        After a prefill, its last row stands for one.
         """
-        self._check_draft(step, len(self._draftable))
+        self._check_draft(step, len(self._tree.tokens if self._tree else self._draftable))
         if not 1 <= len(following) <= len(self._draftable):
             raise DsaEdgeError(f"The draft layer was given {len(following)} tokens for {len(self._draftable)} rows.")
         self._check([Span(following, step.entry, slot=slot)])
@@ -136,12 +162,18 @@ class Backend(ABC):
             raise DsaEdgeError("This model has no vision encoder. Export a vision-language model.")
         return np.concatenate(self._encode(frame_inputs(self.architecture.vision, frame)), axis=1)
 
-    def warm_up(self, rows: int) -> None:
-        """Makes steps of up to so many rows as quick the first time as later. It empties the slots."""
-        for count in range(2, min(rows, self.context * self.slots) + 1):
-            batch = [Span([0], at % self.context, slot=at // self.context, logits=[0]) for at in range(count)]
-            draft = DraftStep(0, 2) if self.architecture.draft and count < self.context else None
-            self.step(batch, [Sampling()] * count, draft)
+    def warm_up(self, parallel: int, drafts: bool) -> None:
+        """Makes batches of so many rows, and any step with `drafts`, nearly as quick the first time as later.
+
+        It empties the slots.
+        """
+        for count in range(2, min(parallel, self.slots) + 1):
+            self.step([Span([0], 0, slot=slot, logits=[0]) for slot in range(count)], [Sampling()] * count)
+        most = min(1 + len(self.step_costs.verify), self.context - MAX_DRAFT_WIDTH) if drafts else 0
+        for count in range(2, most + 1):
+            parents = (NO_PARENT, *(0 if self._takes_branches else row for row in range(count - 1)))
+            draft = DraftStep(0, 2, MAX_DRAFT_WIDTH if count % 2 else 1) if self.architecture.draft else None
+            self.step([Span([0] * count, 0, logits=range(count), parents=parents)], [Sampling()] * count, draft)
 
     @abstractmethod
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
@@ -167,6 +199,10 @@ class Backend(ABC):
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult: ...
 
     @abstractmethod
+    def _keep_path(self, span: Span, path: Sequence[int]) -> None:
+        """Moves the state of a path through the latest step's tree into consecutive positions."""
+
+    @abstractmethod
     def _encode(self, inputs: Tensors) -> list[Array]: ...
 
     @abstractmethod
@@ -177,6 +213,8 @@ class Backend(ABC):
         """Copies a slot's recurrent states between two places, of which 0 is the live one and the others snapshots."""
 
     def _prefill(self, span: Span) -> StepResult:
+        if span.parents:
+            raise DsaEdgeError("A prompt cannot be a tree. Leave out its parents.")
         if span.next_token is not None:
             self._check_draft(DraftStep(span.positions[-1], 1), 1)
             self._check([Span([span.next_token], 0)])
@@ -241,10 +279,15 @@ class Backend(ABC):
     def _check_draft(self, step: DraftStep, rows: int) -> None:
         if not self.architecture.draft:
             raise DsaEdgeError("This model has no draft layer. `dsa-edge tune` makes one.")
-        if not (1 <= step.length <= MAX_DRAFT_TOKENS and 0 <= step.entry <= self.context + 1 - rows - step.length):
+        if not (1 <= step.passes <= MAX_DRAFT_PASSES and 1 <= step.width <= MAX_DRAFT_WIDTH):
             raise DsaEdgeError(
-                f"The draft layer cannot predict {step.length} tokens after {rows} rows at position {step.entry}. "
-                f"It predicts 1 to {MAX_DRAFT_TOKENS}, within a context of {self.context}."
+                f"The draft layer cannot take {step.passes} passes of {step.width} rows. "
+                f"It takes 1 to {MAX_DRAFT_PASSES}, of 1 to {MAX_DRAFT_WIDTH} rows."
+            )
+        if not 0 <= step.entry <= self.context + 1 - rows - step.nodes:
+            raise DsaEdgeError(
+                f"The draft layer cannot grow a tree of {step.nodes} nodes after {rows} rows at position {step.entry}, "
+                f"within a context of {self.context}."
             )
 
     def _check(self, batch: Sequence[Span]) -> int:
@@ -254,6 +297,8 @@ class Backend(ABC):
         for index, span in enumerate(batch):
             if fault := self._fault(span, ends.get(span.slot, span.position)):
                 raise DsaEdgeError(f"Span {index} of the step has {fault}.")
+            if span.parents and len(batch) > 1:
+                raise DsaEdgeError(f"Span {index} of the step is a tree, which must have the step to itself.")
             ends[span.slot] = span.position + len(span.tokens)
             rows += len(span.tokens)
         if not rows:
@@ -261,7 +306,7 @@ class Backend(ABC):
         return rows
 
     def _fault(self, span: Span, expected: int) -> str | None:
-        tokens, position, sparsity, slot, logits, rope_shift, images, _ = span
+        tokens, position, sparsity, slot, logits, rope_shift, images, _, parents = span
         architecture = self.architecture
         end = position + len(tokens)
         if not tokens:
@@ -282,6 +327,10 @@ class Backend(ABC):
             return f"{len(sparsity.cutoffs)} cutoffs, and the model has {architecture.layers} layers"
         if sparsity.chances and not (len(sparsity.chances) == len(tokens) <= FEW_ROWS and min(sparsity.chances) > 0):
             return f"chances, and rows that share a choice are at most {FEW_ROWS}, each with a chance above 0"
+        if parents and not (len(parents) == len(tokens) <= FEW_ROWS and is_tree(parents) and not images):
+            return f"parents, and a tree has at most {FEW_ROWS} rows of text, each after its parent"
+        if parents and not self._takes_branches and has_branches(parents):
+            return "branches, and a model with recurrent state can only verify a chain"
         if not (images or rope_shift):
             return None
         for at in span.positions:

@@ -13,16 +13,18 @@ from dsa_edge.description.cache import TILE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.step import Span, Sparsity
+from dsa_edge.ops.tree import NO_PARENT
 
 MAX_KL = 0.02  # FP16 operands cost a hundredth of this, and the CPU's INT8 ones a tenth
 MAX_RATE_ERROR = 0.01
 MAX_ENCODER_ERROR = 0.15  # SmolVLM's encoder is off by 0.002 with FP16 operands, and by 0.04 with the CPU's INT8 ones
 _STORED_CHANNELS = 8
+_WRONG_ROWS = 3
 
 
 @dataclass(frozen=True)
 class Agreement:
-    kl: float  # dense, through prefill and then decode, by lone rows or by a few at a time
+    kl: float  # dense, through prefill and then decode, by lone rows, by a few at a time, or in a tree
     rate_error: float  # of the gate's counted rate
     encoder_error: float | None = None  # as a share of its outputs' size
 
@@ -48,11 +50,13 @@ def check_outputs(backend: Backend, expected: Expected) -> Agreement:
     first = len(tokens) - len(expected.likeliest) + 1
     later = [Span([token], at, logits=[0]) for at, token in enumerate(tokens[first:], first)]
     kls = []
-    for steps in ([], [later[:2], later[2:FEW_ROWS]]):
+    for steps in ([], [later[:2], later[2:]]):
         steps += [[row] for row in later[sum(map(len, steps)) :]]
         logits = [prefill(backend, tokens[:first])]
         logits += [row for batch in steps if batch for row in advance(backend, *batch).logits]
         kls.append(_kl(logits, expected))
+    if backend.architecture.takes_branches:
+        kls.append(_kl(_through_a_tree(backend, tokens)[-len(expected.likeliest) :], expected))
     gated = Sparsity(expected.threshold)
     together = score(backend, tokens, 1, gated)[1][1:]
     singly = [advance(backend, Span([token], at, gated)).rates[0] for at, token in enumerate(tokens)][1:]
@@ -60,6 +64,24 @@ def check_outputs(backend: Backend, expected: Expected) -> Agreement:
     return Agreement(
         float(np.max(kls)), rate_error, _encoder_error(backend, expected.frame) if expected.frame else None
     )
+
+
+def _through_a_tree(backend: Backend, tokens: list[int]) -> list[Array]:
+    """Returns the logits after each of the last FEW_ROWS tokens. All but the last few are a path through one tree.
+
+    Its other rows are wrong children of the root, which come first. The last tokens then read the state that it left.
+    """
+    start = max(len(tokens) - FEW_ROWS, 1)
+    wrong = min(_WRONG_ROWS, (len(tokens) - start) // 2)
+    root, *accepted = tokens[start : len(tokens) - wrong]
+    rows = [root, *[root] * wrong, *accepted]
+    path = [0, *range(1 + wrong, len(rows))]
+    parents = NO_PARENT, *[0] * wrong, *path[:-1]
+    logits = [prefill(backend, tokens[:start])]
+    logits += list(backend.step([Span(rows, start, logits=path, parents=parents)]).logits)
+    backend.commit(0, path)
+    later = range(start + len(path), len(tokens))
+    return logits + [advance(backend, Span([tokens[at]], at, logits=[0])).logits[0] for at in later]
 
 
 def pattern_features(encode: Callable[[Array], Array], side: int) -> Array:

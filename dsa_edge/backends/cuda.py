@@ -8,7 +8,7 @@ import numpy as np
 
 from dsa_edge.backends import timing
 from dsa_edge.backends.backend import Backend
-from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, queue
+from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, CudaPaths, queue
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, OutOfGpuMemoryError, check_fit, megabytes
 from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS, MemoryPlan
@@ -21,9 +21,11 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, copy_launch
+from dsa_edge.ops.linear_kernels import room_for
 from dsa_edge.ops.operators.draft import draft_inputs
 from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample_launch
 from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, wanted_logits
+from dsa_edge.ops.tree import chain, has_branches
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
 
@@ -61,6 +63,7 @@ class CudaBackend(Backend):
         self._reads = self._pinned_floats(plan.rows)
         self._sampled = gpu.pinned(FEW_ROWS * RESULT.size)
         self._captured: dict[tuple[object, ...], Callable[[], None]] = {}
+        self._paths = CudaPaths(gpu, self._base, plan, graph.decoder)
         if architecture.draft:
             self._drafter = CudaDrafter(gpu, self._base, plan, graph.drafter)
         if architecture.vision:
@@ -71,7 +74,7 @@ class CudaBackend(Backend):
         self.step([row._replace(next_token=0 if architecture.draft else None)], prefill=True)
         self.step([row])
         self._inputs.write_head([0], [0.0], [Sampling()])
-        self._replay(self._queue_sampled, 1, 0)
+        self._replay(self._queue_sampled, 1, False)
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
         parts = [self._no_logits]
@@ -99,7 +102,7 @@ class CudaBackend(Backend):
 
     def step_seconds(self) -> float:
         """Returns the GPU's own time for the latest lone row that it sampled from, which is run again."""
-        return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1, 0))
+        return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1, False))
 
     def step_breakdown(self) -> dict[str, float]:
         """Returns that time by kernel, and for the gated products by projection."""
@@ -140,16 +143,18 @@ class CudaBackend(Backend):
         return result._replace(rates=result.rates[:real])
 
     def _run_sampled(self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None) -> StepResult:
-        """Runs the rows, samples from them and drafts, as one captured graph with one wait."""
+        """Runs the rows, samples from them, keeps the accepted path and drafts, as one captured graph with one wait."""
         count = len(sampling)
         self._inputs.write(run, True)
         self._inputs.write_head(*wanted_logits(run), sampling)
-        if draft:
-            self._drafter.write(draft_inputs([0] * count, range(count), draft.entry, run[0].slot, 0))
-        self._replay(self._queue_sampled, count, draft.length if draft else 0)
+        moves = has_branches(run[0].parents)
+        drafting = self._write_draft([0], draft, run[0].slot) if draft else ()
+        self._replay(self._queue_sampled, count, moves, *drafting)
         self._wait()
+        if moves:
+            self._moved = self._paths.found
         tokens, rates = read_results(self._sampled, count, self._code_bytes)
-        drafted = self._drafter.read(draft.length) if draft else None
+        drafted = self._drafter.read(len(self._paths.found), draft) if draft else None
         return StepResult(self._no_logits, self._hidden[:count], rates, (), tokens, drafted)
 
     def _run_written(self, run: Sequence[Span], count: int, profiled: bool, hidden: bool) -> StepResult:
@@ -196,13 +201,27 @@ class CudaBackend(Backend):
         return self._logits[:rows].copy(), [reads / self._head_bytes for reads in self._head_reads[:rows].tolist()]
 
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
-        """Runs all the step's rows, as a sampled step must, so that both give the same bits."""
-        count = len(self._draftable)
-        tokens = [*following, *[0] * (count - len(following))]
-        self._drafter.write(draft_inputs(tokens, self._draftable, step.entry, slot, len(following) - 1))
-        self._replay(self._drafter.queue_draft, count, step.length)
+        self._replay(self._queue_draft, *self._write_draft(following, step, slot))
         self._gpu.synchronize()
-        return self._drafter.read(step.length)
+        return self._drafter.read(len(following), step)
+
+    def _write_draft(self, following: Sequence[int], step: DraftStep, slot: int) -> tuple[int, int, int]:
+        """Writes the draft layer's inputs, and returns the sizes of its work.
+
+        It runs rows enough for any path of the latest step, as a sampled step must, so that both give the same bits.
+        """
+        count = (
+            min(room_for(max(self._tree.depths) + 1), len(self._tree.tokens)) if self._tree else len(self._draftable)
+        )
+        padding = [0] * (count - len(following))
+        sources = [*self._draftable[: len(following)], *padding]
+        last = [len(following) - 1]
+        self._drafter.write(draft_inputs([*following, *padding], sources, step.entry, slot, last, chain(count)))
+        return count, step.passes, step.width
+
+    def _keep_path(self, span: Span, path: Sequence[int]) -> None:
+        self._paths.write(path)
+        self._paths.queue_keep(len(span.tokens))
 
     def _encode(self, inputs: Tensors) -> list[Array]:
         return self._encoder.encode(inputs)
@@ -255,11 +274,21 @@ class CudaBackend(Backend):
         self._queue_run(rows, rows, True)
         self._queue_results(rows, rows)
 
-    def _queue_sampled(self, rows: int, draft_length: int) -> None:
+    def _queue_sampled(self, rows: int, moves: bool, draft_rows: int = 0, passes: int = 0, width: int = 0) -> None:
         self._queue_run(rows, rows, True)
         self._gpu.launch(self._sample_launch(rows))
-        if draft_length:
-            self._drafter.queue_draft(rows, draft_length, self._sampled)
+        if passes:
+            self._drafter.queue_upload()
+        if moves or passes:
+            self._paths.queue_find(rows, self._sampled, self._drafter.path_inputs if passes else (), draft_rows)
+        if moves:
+            self._paths.queue_keep(rows)
+        if passes:
+            self._drafter.queue_draft(draft_rows, passes, width)
+
+    def _queue_draft(self, rows: int, passes: int, width: int) -> None:
+        self._drafter.queue_upload()
+        self._drafter.queue_draft(rows, passes, width)
 
     def _sample_launch(self, rows: int) -> Launch:
         return sample_launch(

@@ -1,5 +1,6 @@
 """The `onnxruntime` back end: every operator lowered to stock ones. With `exact`, it is the reference."""
 
+import heapq
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,13 +13,27 @@ from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_
 from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.cache import POOL
 from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, total_bytes
 from dsa_edge.description.weights import GROUP
+from dsa_edge.ops.attention_lowering import pooled_sketches
 from dsa_edge.ops.builder import HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, Subgraph
 from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.operators import draft as draft_io
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import POSITION, ROW_INPUTS, DraftResult, DraftStep, Span, StepResult, row_values, wanted_logits
+from dsa_edge.ops.step import (
+    DRAFT_RANKS,
+    POSITION,
+    ROW_INPUTS,
+    DraftResult,
+    DraftStep,
+    Span,
+    StepResult,
+    row_values,
+    wanted_logits,
+)
+from dsa_edge.ops.tree import NO_PARENT
 
 _ROWS = 256  # in one run of the layers, which bounds attention's scores
 _HEAD_ROWS = 32
@@ -121,6 +136,17 @@ class OrtBackend(Backend):
         self._row_inputs = [name for name in ROW_INPUTS if name in graph.decoder.inputs]
         self._taps = [name for name in graph.drafter.inputs if name in graph.decoder.outputs]
         self._latest: Tensors = {}  # their values in the latest run
+        self._previous = np.zeros((draft_io.MAX_NODES, self.architecture.hidden), np.float32)
+        self._pooled = [
+            (
+                t["keys"],
+                t["sketches"],
+                in_memory(graph.weights[t["router_key"]]),
+                in_memory(graph.weights[t["router_bias"]]),
+            )
+            for t in (call.tensors for call in graph.decoder.calls)
+            if "sketches" in t and self._stores[t["sketches"]].span == POOL
+        ]
 
         *layers, head = graph.decoder.calls
         weights = graph.for_context(context).weights
@@ -195,7 +221,8 @@ class OrtBackend(Backend):
         result = self._run([span], (), None, False)
         rows = range(len(span.tokens))
         if span.next_token is not None:
-            self._run_drafter([*span.tokens[1:], span.next_token], rows, span.position, span.slot)
+            following = [*span.tokens[1:], span.next_token]
+            self._run_drafter(draft_io.draft_inputs(following, rows, span.position, span.slot, [0]), span.slot)
         self._draftable = rows[-1:]
         return result
 
@@ -214,30 +241,54 @@ class OrtBackend(Backend):
         return logits, (reads / self._head_bytes).tolist()
 
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult:
-        result = DraftResult(len(following), [], [])
-        outputs = self._run_drafter(following, self._draftable[: len(following)], step.entry, slot)
+        """Grows the tree as grow_tree in draft.cu does."""
+        rows = len(following)
+        inputs = draft_io.draft_inputs(following, self._draftable[:rows], step.entry, slot, [rows - 1])
+        result = DraftResult(rows, [], [], [])
+        parents = [NO_PARENT]
+        node_chances = [1.0]
+        waiting = dict[int, float]()  # each proposal that may yet be run, with its chance along the whole path
         while True:
-            result.tokens.append(int(outputs[draft_io.DRAFT_TOKEN][0]))
-            result.probabilities.append(float(outputs[draft_io.DRAFT_PROBABILITY][0]))
-            if len(result.tokens) == step.length:
+            outputs = self._run_drafter(inputs, slot)
+            first = len(result.tokens)
+            self._previous[first // DRAFT_RANKS : len(parents)] = outputs[draft_io.DRAFT_HIDDEN][inputs[draft_io.LAST]]
+            result.tokens.extend(outputs[draft_io.DRAFT_BEST].ravel().tolist())
+            result.probabilities.extend(np.nan_to_num(outputs[draft_io.DRAFT_PROBABILITIES]).ravel().tolist())
+            if len(parents) == step.nodes:
                 return result
-            entry = step.entry + len(following) + len(result.tokens) - 1
-            outputs = self._run_drafter(result.tokens[-1:], [-1], entry, slot, outputs[draft_io.DRAFT_HIDDEN][-1:])
+            for at in range(first, len(result.tokens), 1 if step.width > 1 else DRAFT_RANKS):
+                waiting[at] = node_chances[at // DRAFT_RANKS] * result.probabilities[at]
+            chosen = heapq.nlargest(step.width, waiting, key=waiting.__getitem__)
+            result.ran.extend(chosen)
+            node_chances += map(waiting.pop, chosen)
+            parents += [at // DRAFT_RANKS for at in chosen]
+            tokens = [result.tokens[at] for at in chosen]
+            sources = [-1 - parent for parent in parents[-step.width :]]
+            root = step.entry + rows - 1
+            inputs = draft_io.draft_inputs(tokens, sources, root, slot, range(step.width), tuple(parents))
 
-    def _run_drafter(
-        self, tokens: Sequence[int], sources: Sequence[int], entry: int, slot: int, previous: Array | None = None
-    ) -> Tensors:
+    def _run_drafter(self, inputs: Tensors, slot: int) -> Tensors:
         """Shows the lowering only the window, as though the cache began there. RoPE keeps the true positions."""
         assert self._drafter and self.architecture.draft
-        oldest = max(entry - self.architecture.draft.window, 0)
-        inputs = draft_io.draft_inputs(tokens, sources, entry, slot, len(tokens) - 1) | self._latest
+        entry = int(inputs[draft_io.CONTROL][0, POSITION])
+        behind_root = max(int(inputs[draft_io.ANCESTRY][0, 0]).bit_length() - 1, 0)
+        oldest = max(entry - behind_root - self.architecture.draft.window, 0)
         inputs[draft_io.CONTROL][:, POSITION] -= oldest
-        inputs[draft_io.PREVIOUS] = self._latest[HIDDEN][:1] if previous is None else previous  # the first is not read
-        inputs |= {name: self._stores[name].past(slot, entry)[oldest:] for name in self._draft_appended.values()}
-        outputs = self._drafter.run(inputs)
+        pasts = {name: self._stores[name].past(slot, entry)[oldest:] for name in self._draft_appended.values()}
+        outputs = self._drafter.run(inputs | self._latest | pasts | {draft_io.PREVIOUS: self._previous})
         for output, name in self._draft_appended.items():
             self._stores[name].append(slot, entry, outputs[output])
         return outputs
+
+    def _keep_path(self, span: Span, path: Sequence[int]) -> None:
+        for name in self._appended.values():
+            if self._stores[name].span == 1:
+                ring = self._stores[name].array[span.slot, 0, 1:]
+                self._stores[name].append(span.slot, span.position, ring[(span.position + np.array(path)) % len(ring)])
+        for keys, sketches, *router in self._pooled:
+            start = span.position // POOL * POOL
+            cached = self._stores[keys].past(span.slot, span.position + len(path))[1 + start :]
+            self._stores[sketches].append(span.slot, start, pooled_sketches(cached, *router))
 
     def _encode(self, inputs: Tensors) -> list[Array]:
         assert self._encoder

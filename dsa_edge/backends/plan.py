@@ -11,13 +11,16 @@ from dsa_edge.ops.frames import FRAME_TOKENS, PATCHES
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, Launcher, Workspace
 from dsa_edge.ops.operator import Call
-from dsa_edge.ops.operators.draft import DRAFT_ROWS
+from dsa_edge.ops.operators.draft import DRAFT_ROWS, DRAFT_WANTED
 from dsa_edge.ops.sample import SAMPLING
-from dsa_edge.ops.step import ROWS
+from dsa_edge.ops.step import MAX_DRAFT_WIDTH, ROWS
 
 PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the prompt
 MAX_DRAFT_ROWS = 128  # in one run of the draft layer, whose input is four times as wide
 MAX_LOGIT_ROWS = FEW_ROWS  # in one run of the head
+_TREE_BYTES = 2048  # enough for draft.cu's Tree
+_PATH_BYTES = 4 + 4 * FEW_ROWS  # this and the next are the sizes of paths.cu's types
+_STATE_TENSOR_BYTES = 24
 _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
 
 
@@ -68,6 +71,9 @@ class MemoryPlan:
         self.sampling = block.take(FEW_ROWS * SAMPLING.size).address
         self.offsets = {name: block.take(self._size(name)).address for name in placed if name not in in_place}
         self.offsets |= {output: self.offsets[name] for output, name in in_place.items()}
+        self.draft_tree = block.take(_TREE_BYTES).address
+        self.path = block.take(_PATH_BYTES).address
+        self.state_tensors = block.take(_STATE_TENSOR_BYTES * len(graph.decoder.in_place)).address
         self.first_weight = block.used
         self.offsets |= {name: block.take(self._size(name)).address for name in weights}
         shifted = [f"{name}.{vector}" for name in graph.architecture.projections for vector in ("mean", "bias")]
@@ -115,6 +121,7 @@ class MemoryPlan:
 
     def _sizes(self, rows: int, logit_rows: int) -> dict[str, int]:
         sizes = {ROWS: rows, DRAFT_ROWS: min(rows, MAX_DRAFT_ROWS), LOGIT_ROWS: logit_rows}
+        sizes[DRAFT_WANTED] = min(logit_rows, MAX_DRAFT_WIDTH)
         return sizes | self._fixed_sizes | self._frame_sizes(rows)
 
     def _frame_sizes(self, patches: int) -> dict[str, int]:

@@ -14,7 +14,7 @@ def advance(backend: Backend, *batch: Span, hidden: bool = False, prefill: bool 
     """Runs a step, and commits all its rows."""
     result = backend.step(batch, hidden=hidden, prefill=prefill)
     for slot, rows in Counter(span.slot for span in batch for _ in span.tokens).items():
-        backend.commit(slot, rows)
+        backend.commit(slot, range(rows))
     return result
 
 

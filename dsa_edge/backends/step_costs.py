@@ -10,7 +10,7 @@ class StepCosts(NamedTuple):
 
     skippable: float  # the part of a lone row's cost that falls with its activation rate
     verify: tuple[float, ...]  # of a dense step of 2, 3 or more rows
-    draft: float = 0.0  # of one run of the draft layer, were it as large as the model
+    draft: float = 0.0  # of one pass of the draft layer, were it as large as the model
     skippable_in_draft: float = 0.0  # as `skippable`, for rows that share a choice of planes
 
     def of_one_row(self, rate: float) -> float:
@@ -20,9 +20,16 @@ class StepCosts(NamedTuple):
         """Returns the cost of verifying so many draft tokens at an activation rate."""
         return self.verify[tokens - 1] - self.skippable_in_draft * (1 - rate)
 
-    def in_context(self, cache: float, rows_per_read: int, draft: float) -> "StepCosts":
-        """Returns the costs where the cache and the draft layer are these shares of a lone row's bytes."""
-        reads = (ceil_div(rows, rows_per_read) for rows in range(2, 2 + len(self.verify)))
+    def of_layer(self, passes: int, width: int) -> float:
+        """Returns the cost of the draft layer's passes, of which all but the first have `width` rows."""
+        return self.draft * (1 + (passes - 1) * (self.verify[width - 2] if width > 1 else 1))
+
+    def in_context(self, cache: float, rows_at_once: int, draft: float) -> "StepCosts":
+        """Returns the costs where the cache and the draft layer are these shares of a lone row's bytes.
+
+        Attention takes a lone row's instructions for each `rows_at_once`, though a tree reads the cache only once.
+        """
+        reads = (ceil_div(rows, rows_at_once) for rows in range(2, 2 + len(self.verify)))
         verify = tuple((1 - cache) * cost + cache * count for cost, count in zip(self.verify, reads, strict=True))
         return StepCosts(
             (1 - cache) * self.skippable, verify, draft * self.draft, (1 - cache) * self.skippable_in_draft
@@ -30,6 +37,8 @@ class StepCosts(NamedTuple):
 
 
 # `benchmarks/drafts.py costs` times the steps: on 8 SMs, and starved on 2. The gate saves bytes and not instructions.
-ON_A_GPU = StepCosts(0.08, (1.34, 1.38, 1.41, 1.77, 1.81, 1.85, 1.89), 1.1)
-BOUND_BY_MEMORY = StepCosts(0.76, (1.16, 1.17, 1.18, 1.19, 1.2, 1.21, 1.22), 1.3, 0.4)
+# A GPU's costs past 8 rows have not been timed. They follow from that kernel's count of instructions, which lies between
+# those of the kernels for 4 and for 8 rows, and from the cost of each further row.
+ON_A_GPU = StepCosts(0.08, (1.34, 1.38, 1.41, 1.77, 1.81, 1.85, 1.89, *(1.69 + 0.04 * more for more in range(8))), 1.1)
+BOUND_BY_MEMORY = StepCosts(0.76, tuple(1.16 + 0.01 * more for more in range(15)), 1.3, 0.4)
 ON_A_CPU = StepCosts(0.0, (1.28, 1.6, 1.9, 2.2, 2.45, 2.7, 2.85), 1.0)

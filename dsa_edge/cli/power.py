@@ -107,7 +107,7 @@ class _DeviceOption(click.Option):
     "--mb-per-token", type=FiniteRange(10, 20_000), help=f"That a dense token reads.  [default: {1e3 * DENSE_GB:g}]"
 )
 @click.option(
-    "--tokens-per-step", type=FiniteRange(1, 8), help="With --model: what drafts give.  [default: as `plan` counts]"
+    "--tokens-per-step", type=FiniteRange(1, 16), help="With --model: what drafts give.  [default: as `plan` counts]"
 )
 @click.option("--power-error", type=FiniteRange(-0.5, 0.5), default=0.0, help="How far the truth is off the model.")
 @click.option("--ambient", type=FiniteRange(-40, 90), default=25.0, help="Degrees Celsius.")

@@ -139,6 +139,11 @@ class Architecture(Record):
         return {f"{block.prefix}.{block.kind}": state for block in self.blocks if (state := block.state)}
 
     @property
+    def takes_branches(self) -> bool:
+        """Whether a step can verify a tree of draft tokens that is more than a chain."""
+        return all(state.takes_branches for state in self.states.values())
+
+    @property
     def projections(self) -> dict[str, Projection]:
         """Every block's gated matrices, by the prefix of their tensors."""
         return {f"{block.prefix}.{one.name}": one for block in self.blocks for one in block.projections}
@@ -282,12 +287,12 @@ class Architecture(Record):
         """Returns the bytes of state that the kernels read for the row at `position`."""
         return sum(state.bytes_read(position, budget) for state in self.states.values())
 
-    def draft_bytes_read(self, tokens: int, position: int) -> float:
-        """Returns the bytes that the draft layer reads to predict so many tokens.
+    def draft_bytes_read(self, passes: int, position: int) -> float:
+        """Returns the bytes that the draft layer reads in so many passes.
 
-        Every token but the first has zeros for the taps, and so skips half the codes of the fusion.
+        Every pass but the first has zeros for the taps, and so skips half the codes of the fusion.
         """
-        if not (self.draft and tokens):
+        if not (self.draft and passes):
             return 0.0
         each = total_bytes(self.draft_tensors()) + self.draft_model.state_bytes_read(position, None)
-        return tokens * each - (tokens - 1) * total_bytes(self.draft_fusion.tensors(), "codes") / 2
+        return passes * each - (passes - 1) * total_bytes(self.draft_fusion.tensors(), "codes") / 2

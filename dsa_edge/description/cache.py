@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
-from dsa_edge.description.state import Entry, StateLayout
+from dsa_edge.description.state import FEW_ROWS, Entry, StateLayout
 from dsa_edge.description.tensors import Tensors, TensorSpec, TensorSpecs, total_bytes
 from dsa_edge.errors import DsaEdgeError
 
@@ -16,6 +16,7 @@ POOL = 4  # keys that the pooled router averages into one sketch
 RANK = 16  # INT8 values in a sketch of the projected router
 MARGIN = 1024  # positions that a sliding layer's cache holds beyond its window
 WARP_HEADS = 8  # query heads that one warp of the attention kernels serves
+LARGE_HEAD = 128  # past this size, or past WARP_HEADS, a block of those kernels has room for fewer warps
 _MAX_GROUP = 16  # this and the next are the limits of attention.cuh
 _MAX_HEAD_SIZE = 256
 
@@ -73,8 +74,17 @@ class CacheLayout(StateLayout):
 
     @property
     def rows_per_read(self) -> int:
-        """The rows of a short step that share one read of a slot's cache, unless they are routed."""
+        """The rows of a tree that share one read of a slot's cache. They are as many as a block has warps for."""
+        warps = 8 if self.head_size <= LARGE_HEAD else 4
+        return min(warps * WARP_HEADS // self.group, FEW_ROWS)
+
+    @property
+    def rows_at_once(self) -> int:
         return max(WARP_HEADS // self.group, 1)
+
+    @property
+    def takes_branches(self) -> bool:
+        return True
 
     @property
     def sketch_span(self) -> int:

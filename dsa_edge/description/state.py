@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from dsa_edge.description.tensors import Tensors, TensorSpecs
 
-FEW_ROWS = 8  # up to this many, a step runs the kernels for decoding, and any state can forget all its rows
+FEW_ROWS = 16  # up to this many, a step runs the kernels for decoding, and any state can forget all its rows
 SNAPSHOTS = 8  # that each slot keeps of a recurrent state
 
 
@@ -32,8 +32,18 @@ class StateLayout(ABC):
 
     @property
     def rows_per_read(self) -> int:
-        """The rows of a short step that share one read of a slot's state."""
+        """The rows of a tree that share one read of a slot's state."""
         return FEW_ROWS
+
+    @property
+    def rows_at_once(self) -> int:
+        """The rows of a tree that take about as many instructions for the state as a lone row does."""
+        return FEW_ROWS
+
+    @property
+    def takes_branches(self) -> bool:
+        """Whether a tree may branch. For that a row must follow its own ancestors, and write only its own position."""
+        return False
 
     @abstractmethod
     def capacity(self, context: Any) -> Any:

@@ -28,7 +28,9 @@ from dsa_edge.runtime.costs import Reads, counted_reads, model_cost
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS, check_slots
 
 PROCESS_BYTES = 600 * 10**6  # an allowance for Python, the tokenizer and CUDA's own context
-TYPICAL_TOKENS_PER_STEP = 2.1  # with a draft layer whose own figure is not known. It is a tuned SmolLM2-1.7B's
+# With a draft layer whose own figure is not known. These are what a tuned SmolLM2-1.7B's gives in the usual drafts.
+TYPICAL_TOKENS_OF_TREES = 2.7
+TYPICAL_TOKENS_OF_CHAINS = 2.1
 _KEEPS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)  # the shares of the FFN neurons that are worth suggesting
 _BITS = (5.75, 5.5, 5.25, 5.0, 4.75, 4.5, 4.25, 4.0)
 _AS_FAST = 0.95  # of a speed. The board model cannot tell smaller differences
@@ -58,7 +60,7 @@ class ModelOutline:
         """Counts the draft layer, if there is one, at its measured tokens a step or else at a typical figure."""
         if not self.architecture.draft:
             return self
-        tokens = measured or TYPICAL_TOKENS_PER_STEP
+        tokens = measured or (TYPICAL_TOKENS_OF_TREES if self.architecture.takes_branches else TYPICAL_TOKENS_OF_CHAINS)
         origin = "as measured in tuning" if measured else "which is typical"
         basis = f"{self.basis}, with drafts that give {tokens:.2f} tokens a step, {origin}"
         return replace(self, basis=basis, tokens_per_step=tokens)

@@ -1,6 +1,6 @@
 """SparseAttention's launcher."""
 
-from dsa_edge.description.cache import TILE, WARP_HEADS, CacheLayout
+from dsa_edge.description.cache import LARGE_HEAD, TILE, WARP_HEADS, CacheLayout
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.errors import DsaEdgeError
@@ -10,8 +10,8 @@ from dsa_edge.ops.operator import Attributes, Buffers
 _FLASH_ROWS = 128  # in one block of flash_attention.cu
 _ROUTE_BYTES = 10240  # route.cu's static shared memory
 _PARTIALS_BYTES = 36 << 10  # the static shared memory that the router leaves for attention.cuh's partial results
-_LARGE_HEAD = 128  # past it, or past WARP_HEADS, a thread needs so many registers that a block must be smaller
 _MAX_BLOCKS = 16  # that share a KV head
+_BLOCKS_FOR_AN_SM = 4  # in a grid that deals out the runs of several rows
 
 
 def launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
@@ -27,6 +27,22 @@ def launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspac
         attention.attend_many_rows()
 
 
+def launch_pool(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
+    """Launches the kernel that makes a pooled router's sketches from the cached keys, at the positions of `control`."""
+    layout = CacheLayout.of(attributes)
+    if layout.router != "pooled":
+        return
+    kernel = Kernel("append.cu", "pool", (*_append_defines(attributes).items(), *cache_defines(layout)))
+    tensors = [t.get(name, NULL) for name in ("control", "keys", "cache_scales", "router_key", "router_bias")]
+    threads = WARP * max(4, ceil_div(layout.head_size, WARP))
+    grid = t["control"].shape[0], layout.kv_heads
+    gpu.launch(Launch(kernel, grid, threads, (*tensors, t["sketches"], t["keys"].shape[2])))
+
+
+def _append_defines(attributes: Attributes) -> dict[str, int]:
+    return {"HEAD_NORMS": attributes["head_norms"], "ROPE_AXES": attributes["rope_axes"]}
+
+
 def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
     """Returns the defines that cache.cuh needs."""
     attributes = layout.attributes()
@@ -37,7 +53,7 @@ def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
 
 def flash_launch(layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int) -> Launch:
     """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output."""
-    keys = 64 if layout.head_size <= _LARGE_HEAD else 32  # in a stage
+    keys = 64 if layout.head_size <= LARGE_HEAD else 32  # in a stage
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
     if layout.dtype == "int8":
         shared += 2 * keys * layout.head_size
@@ -69,12 +85,9 @@ class _Attention:
         norms = t.get("head_norms", NULL), attributes["epsilon"]
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
-        defines = {"HEAD_NORMS": attributes["head_norms"], "ROPE_AXES": attributes["rope_axes"]}
         arguments = *inputs, *norms, *router, *written, self.capacity
-        self._launch("append.cu", "append", grid, self.layout.group + 2, arguments, **defines)
-        if self.layout.router == "pooled":
-            pool: Arguments = t["control"], t["keys"], self.cache[2], *router[1:], self.sketches, self.capacity
-            self._launch("append.cu", "pool", grid, max(4, ceil_div(self.layout.head_size, WARP)), pool, **defines)
+        self._launch("append.cu", "append", grid, self.layout.group + 2, arguments, **_append_defines(attributes))
+        launch_pool(self.gpu, t, attributes)
 
     def attend_few_rows(self) -> None:
         """Gives each KV head of each run of rows to one block, or to several."""
@@ -82,16 +95,19 @@ class _Attention:
         chosen = self.take(4 * self.rows * layout.kv_heads * self.stride)
         if layout.router != "none":
             self._route(chosen)
-        run = layout.rows_per_read if self.rows > 1 else 1
-        tasks = ceil_div(self.rows, run) * layout.kv_heads
-        blocks = self._blocks(tasks)
+        blocks = self._blocks(layout.kv_heads)
         partials = self.take(4 * self.rows * layout.heads * blocks * (layout.head_size + 2))
         # A block that has an SM to itself takes as many warps as there are registers for.
-        warps = self._attending_warps(16 if layout.head_size <= 64 and layout.kv_heads <= self.gpu.sms else 8, run)
-        tensors = self.queries, self.t["control"], *self.cache, chosen, partials, self.tickets, self.t["y"]
-        arguments = *tensors, self.capacity, self.stride, self.rows
-        defines = {"WARPS": warps, "KV_HEADS": layout.kv_heads, "RUN_ROWS": run}
-        self._launch("attend.cu", "attend", (blocks, tasks), warps, arguments, **defines)
+        most = 16 if layout.head_size <= 64 and layout.kv_heads <= self.gpu.sms else 8
+        warps = self._attending_warps(most, layout.group if self.rows == 1 else WARP_HEADS)
+        tensors = self.queries, self.t["control"], self.t["ancestry"], *self.cache, chosen, partials, self.tickets
+        arguments = *tensors, self.t["y"], self.capacity, self.stride, self.rows, self.gpu.sms
+        defines = {
+            "WARPS": warps,
+            "KV_HEADS": layout.kv_heads,
+            "RUN_ROWS": layout.rows_per_read if self.rows > 1 else 1,
+        }
+        self._launch("attend.cu", "attend", self._grid(blocks), warps, arguments, **defines)
 
     def attend_many_rows(self) -> None:
         """Lets the rows that can share a pass over the cache do so. A second kernel serves the others one by one."""
@@ -106,7 +122,7 @@ class _Attention:
         ranks, chosen = (self.take(4 * blocks * kv_heads * self.stride) for _ in range(2))
         inputs = self.queries, *self.probes, control, *self.cache, self.sketches
         arguments = *inputs, masses, sums, ranks, chosen, self.t["y"], self.rows, self.capacity, self.stride
-        warps = self._attending_warps(8)
+        warps = self._attending_warps(8, self.layout.group)
         self._launch("attend_rows.cu", "attend_rows", (blocks, kv_heads), warps, arguments, WARPS=warps, RUN_ROWS=1)
 
     def _route(self, chosen: Buffer) -> None:
@@ -114,26 +130,31 @@ class _Attention:
         most = (self.gpu.max_shared_bytes - _ROUTE_BYTES) // (4 * WARP) * WARP
         if self.stride > most:
             raise DsaEdgeError(f"This GPU routes up to {most * TILE:,} tokens. Lower --context.")
-        tasks = self.rows * layout.kv_heads
-        blocks = self._blocks(tasks)
+        blocks = self._blocks(layout.kv_heads)
         masses = self.take(4 * self.rows * layout.heads * self.stride)
-        sums = self.take(self.sums_bytes * tasks * blocks)
-        tensors = *self.probes, self.t["control"], self.sketches, masses, sums, chosen, self.tickets
-        arguments = *tensors, self.capacity, self.stride
-        warps = 16 if layout.group <= WARP_HEADS and layout.sketch_width <= _LARGE_HEAD else 8
-        grid = min(blocks, ceil_div(self.stride, warps * WARP // 4)), tasks
-        self._launch(
-            "route.cu", "route", grid, warps, arguments, 4 * self.stride, WARPS=warps, KV_HEADS=layout.kv_heads
-        )
+        sums = self.take(self.sums_bytes * self.rows * layout.kv_heads * blocks)
+        tensors = *self.probes, self.t["control"], self.t["ancestry"], self.sketches, masses, sums, chosen, self.tickets
+        arguments = *tensors, self.capacity, self.stride, self.rows, self.gpu.sms
+        most_heads = WARP_HEADS if self.rows == 1 else WARP_HEADS // 2  # for which 16 warps have registers
+        warps = 16 if layout.group <= most_heads and layout.sketch_width <= LARGE_HEAD else 8
+        grid = self._grid(min(blocks, ceil_div(self.stride, warps * WARP // 4)))
+        defines = {"WARPS": warps, "KV_HEADS": layout.kv_heads, "RUN_ROWS": FEW_ROWS if self.rows > 1 else 1}
+        self._launch("route.cu", "route", grid, warps, arguments, 4 * self.stride, **defines)
 
     def _blocks(self, tasks: int) -> int:
         return min(max(self.gpu.sms // tasks, 1), _MAX_BLOCKS)
 
-    def _attending_warps(self, most: int, run: int = 1) -> int:
-        """Returns the warps that shared memory allows. Each team keeps a partial result for every head of the run."""
-        teams = most // ceil_div(self.layout.group, WARP_HEADS)
-        needed = teams * run * self.layout.group * 4 * (self.layout.head_size + 2)
-        return most if needed <= _PARTIALS_BYTES else most // 2
+    def _grid(self, blocks: int) -> tuple[int, int]:
+        """Returns the grid that runs.cuh expects, where a KV head of a lone row has so many blocks."""
+        kv_heads = self.layout.kv_heads
+        if self.rows == 1:
+            return blocks, kv_heads
+        return min(self.rows * kv_heads * self._blocks(kv_heads), _BLOCKS_FOR_AN_SM * self.gpu.sms), 1
+
+    def _attending_warps(self, most: int, heads: int) -> int:
+        """Returns the warps that shared memory allows, where each team keeps partial results for so many heads."""
+        teams = most // ceil_div(heads, WARP_HEADS)
+        return most if teams * heads * 4 * (self.layout.head_size + 2) <= _PARTIALS_BYTES else most // 2
 
     def _launch(
         self,

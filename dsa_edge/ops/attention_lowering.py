@@ -12,13 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from dsa_edge.description.cache import FORCED_TILES, TILE, CacheLayout
+from dsa_edge.description.cache import FORCED_TILES, POOL, TILE, CacheLayout
+from dsa_edge.description.tensors import Array
 from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.ops.lowering import Lowering, control_entry, rope, row_positions
 from dsa_edge.ops.operator import Attributes, Names
 from dsa_edge.ops.step import BUDGET, ROPE_POSITION
 
 _HALF = np.finfo(np.float16)
+_MASK_BITS = 32
 
 
 def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
@@ -50,9 +52,10 @@ def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: di
     length = g("Add", g("ReduceMax", positions, keepdims=0), 1)
     held = _ring_positions(g, keys.past, positions) if layout.window else g("Range", 0, length, 1)
     behind = g("Sub", positions, held)
-    visible = g("GreaterOrEqual", behind, 0)
+    ancestry = Ancestry(g, t["ancestry"])
+    visible = g("And", g("GreaterOrEqual", behind, 0), ancestry.sees(behind))
     if layout.window:
-        visible = g("And", visible, g("Less", behind, layout.window))
+        visible = g("And", visible, g("Less", ancestry.distance(behind), layout.window))
     causal = g("Where", visible, 0.0, -np.inf)
     by_row = g("Concat", [layout.kv_heads, -1], g("Shape", causal), axis=0)
     stacked = g("Concat", [layout.kv_heads, -1], g("Shape", held), axis=0)
@@ -66,10 +69,11 @@ def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: di
 
     if layout.router == "none":
         return masked(causal)
-    router = Router(g, t, layout, length)
+    roots = g("Sub", positions, ancestry.behind_root)
+    router = Router(g, t, layout, length, roots)
     keys.vectors()  # made here, outside any branch, these two are views and not copies
     values.vectors()
-    any_routed = g("ReduceMax", g("Cast", routed_rows(g, t["control"]), to=TensorProto.INT32), keepdims=0)
+    any_routed = g("ReduceMax", g("Cast", routed_rows(g, t["control"], roots), to=TensorProto.INT32), keepdims=0)
     any_routed = g("Cast", any_routed, to=TensorProto.BOOL)
     alone = g("Equal", g("Size", positions), 1)
 
@@ -89,6 +93,27 @@ def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: di
     return g.choose(
         any_routed, lambda: g.choose(alone, gathered, lambda: masked(routed_mask())), lambda: masked(causal)
     )
+
+
+class Ancestry:
+    """Says which of the positions before its own a row sees. Those are given by how far they lie `behind` it."""
+
+    def __init__(self, g: Lowering, masks: str) -> None:
+        self._g = g
+        shifted = g("Div", g("Cast", masks, to=TensorProto.INT64), 1 << np.arange(_MASK_BITS))
+        in_tree = g("Min", shifted, 1)
+        self._unseen = g("Sub", in_tree, g("Mod", shifted, 2))
+        self.behind_root = g("Max", g("Sub", g("ReduceSum", in_tree, [1]), 1), 0)  # as [rows, 1]
+
+    def sees(self, behind: str) -> str:
+        return self._g("Equal", self._at(self._unseen, behind), 0)
+
+    def distance(self, behind: str) -> str:
+        """Returns how far back they lie among the positions that the row sees."""
+        return self._g("Sub", behind, self._at(self._g("CumSum", self._unseen, 1), behind))
+
+    def _at(self, by_bit: str, behind: str) -> str:
+        return self._g("GatherElements", by_bit, self._g("Clip", behind, 0, _MASK_BITS - 1), axis=1)
 
 
 def _ring_positions(g: Lowering, past: str, positions: str) -> str:
@@ -182,9 +207,9 @@ def tile_limit(g: Lowering, control: str) -> str:
     return g("Add", g("Div", control_entry(g, control, BUDGET), TILE), FORCED_TILES)
 
 
-def routed_rows(g: Lowering, control: str) -> str:
-    """Returns whether each row has more tiles than it reads, as bool [rows, 1]."""
-    return g("GreaterOrEqual", g("Div", row_positions(g, control), TILE), tile_limit(g, control))
+def routed_rows(g: Lowering, control: str, roots: str) -> str:
+    """Returns whether each row's root has more tiles than it reads, as bool [rows, 1]."""
+    return g("GreaterOrEqual", g("Div", roots, TILE), tile_limit(g, control))
 
 
 def round_to_int8(g: Lowering, x: str) -> str:
@@ -207,28 +232,37 @@ def new_sketches(g: Lowering, t: Names, layout: CacheLayout, keys: str, cached_k
     return round_to_int8(g, g("Add", g("Mul", g("Div", total, float(span)), key), bias))
 
 
+def pooled_sketches(keys: Array, router_key: Array, router_bias: Array) -> Array:
+    """Returns in NumPy what `new_sketches` does for a pooled router, from keys that begin a pool."""
+    pools = keys[: len(keys) // POOL * POOL].reshape(-1, POOL, *keys.shape[1:])
+    sketches: Array = np.rint(pools.mean(axis=1) * router_key + router_bias).clip(-INT8_LIMIT, INT8_LIMIT)
+    return sketches
+
+
 class Router:
     """Chooses the keys to read. What depends on the rows alone is made outside any branch, so all layers share it."""
 
-    def __init__(self, g: Lowering, t: Names, layout: CacheLayout, length: str) -> None:
+    def __init__(self, g: Lowering, t: Names, layout: CacheLayout, length: str, roots: str) -> None:
+        """`roots` has the position of each row's root. A row that is in no tree is its own."""
         self.g = g
         self.t = t
         self.layout = layout
         self._length = g("Unsqueeze", length, [0])
         span = layout.sketch_span
-        positions = row_positions(g, t["control"])
+        self._same_tree = g("Cast", g("Equal", roots, g("Transpose", roots)), to=TensorProto.FLOAT)
         newest = g("Range", span - 1, length, span)  # the last key in each sketch
         # A row that is not routed may see no sketch at all, so its mask must stay finite.
-        self._unseen = g("Where", g("LessOrEqual", newest, positions), 0.0, -1e30)
+        self._unseen = g("Where", g("LessOrEqual", newest, roots), 0.0, -1e30)
         self._by_row = g("Concat", [layout.kv_heads, -1], g("Shape", self._unseen), axis=0)
         tile_count = g("Div", g("Add", self._length, TILE - 1), TILE)
         missing = g("Sub", g("Mul", tile_count, TILE // span), g("Div", self._length, span))
         self._to_whole_tiles = g("Concat", [0] * 7, missing, axis=0)
 
         tiles = g("Range", 0, g("Squeeze", tile_count), 1)
-        behind = g("Sub", g("Div", positions, TILE), tiles)
+        behind = g("Sub", g("Div", roots, TILE), tiles)
         forced = g("Where", g("Or", g("Equal", tiles, 0), g("Less", behind, 2)), np.inf, 0.0)
-        self._preference = g("Where", g("Less", behind, 0), -np.inf, forced)
+        self._is_later = g("Less", behind, 0)
+        self._preference = g("Where", self._is_later, -np.inf, forced)
         # The tiles are sorted as far as the largest limit, and each row takes as many as its own allows.
         limits = g("Min", tile_limit(g, t["control"]), tile_count)
         self._most = g("ReduceMax", limits, [0], keepdims=0)
@@ -244,6 +278,7 @@ class Router:
         best, indices = g.several("TopK", 2, mass, self._most)
         taken = g("Expand", self._taken, g("Shape", best))
         by_tile = g("ScatterElements", g("Expand", -np.inf, g("Shape", mass)), indices, taken, axis=3)
+        by_tile = g("Where", self._is_later, 0.0, by_tile)
         by_key = g("Reshape", g("Expand", g("Unsqueeze", by_tile, [4]), [TILE]), [0, 0, 0, -1])
         return g("Slice", by_key, [0], self._length, [3])
 
@@ -267,4 +302,4 @@ class Router:
         estimates = g("Reshape", sketches.scores(rounded), self._by_row)
         mass = g("Pad", g("ReduceSum", g("Softmax", g("Add", estimates, self._unseen)), [1]), self._to_whole_tiles)
         mass = g("ReduceSum", g("Reshape", mass, [0, 0, 0, -1, TILE // layout.sketch_span]), [4], keepdims=0)
-        return g("Add", mass, self._preference)
+        return g("Add", g("MatMul", self._same_tree, mass), self._preference)

@@ -14,7 +14,7 @@ from dsa_edge.discovery import import_submodules
 from dsa_edge.ops import operators
 from dsa_edge.ops.frames import PATCHES, PIXELS, PLACES
 from dsa_edge.ops.operator import Attributes, Call, Names, Operator
-from dsa_edge.ops.operators.draft import DRAFT_HIDDEN, DRAFT_PROBABILITY, DRAFT_TOKEN, draft_input_specs
+from dsa_edge.ops.operators.draft import DRAFT_BEST, DRAFT_HIDDEN, DRAFT_PROBABILITIES, draft_input_specs
 from dsa_edge.ops.operators.head import head_attributes
 from dsa_edge.ops.operators.sparse_linear import projection_attributes
 from dsa_edge.ops.operators.vision import dense_attributes
@@ -95,7 +95,7 @@ def build_drafter(architecture: Architecture, decoder: Subgraph) -> Subgraph:
     builder.add_layer(architecture.draft_model, 0)
     attributes = {"epsilon": builder.epsilon, **architecture.head_format.attributes()}
     names = builder.add("DraftHead", builder.shared("head"), {"x": builder.stream}, attributes)
-    outputs = {builder.stream: DRAFT_HIDDEN, names["token"]: DRAFT_TOKEN, names["probability"]: DRAFT_PROBABILITY}
+    outputs = {builder.stream: DRAFT_HIDDEN, names["best"]: DRAFT_BEST, names["probabilities"]: DRAFT_PROBABILITIES}
     return builder.finish(outputs)
 
 

@@ -17,6 +17,9 @@ WIDE = 256  # the columns that make an input's codes a whole cache line of 128 b
 
 _DIGITS_BYTES = 2 * GROUP  # this and the next are the sizes of digits.cuh's types
 _SUMMARY_BYTES = 16
+_OPERANDS_BYTES = FEW_ROWS * (2 * GROUP + 8) + 2 * GROUP  # this and the next are those of halves.cuh's
+_HEADER_BYTES = 4 * FEW_ROWS + 16
+_ROOMS = 4, 8, FEW_ROWS  # the rows that the kernels for several have room for
 _STATIC_BYTES = 256
 _GATE_THREADS = 256
 _MOST_FOR_GATE = 0.6  # of shared memory
@@ -36,7 +39,7 @@ class Product(NamedTuple):
     fine: int = 0
     graded: bool = False
     scale_bytes: int = 1
-    rows: int = 1  # that it has room for: 1, 4 or 8
+    rows: int = 1  # that it has room for: 1, or one of _ROOMS
 
     @classmethod
     def of(cls, t: Buffers, attributes: Attributes, rows: int) -> "Product":
@@ -47,6 +50,11 @@ class Product(NamedTuple):
     @property
     def groups(self) -> int:
         return self.inputs // GROUP
+
+    @property
+    def planes(self) -> int:
+        """The most that an input has."""
+        return 3 if self.graded else 1
 
     @property
     def pass_groups(self) -> int:
@@ -60,16 +68,19 @@ class Product(NamedTuple):
     @property
     def gated_bytes(self) -> int:
         """The size of the gate's results."""
+        if self.rows == FEW_ROWS:
+            return _HEADER_BYTES + self.groups * (self.planes * _OPERANDS_BYTES + 4 * self.rows) + self.mask_bytes
         return self.mask_bytes + self.rows * (_DIGITS_BYTES * self.mask_bytes // 4 + _SUMMARY_BYTES * self.groups)
 
     def stage_bytes(self, columns: int) -> int:
-        planes = 3 if self.graded else 1
         weights = columns * (GROUP * (6 if self.graded else 4) // 8 + self.scale_bytes)
-        return weights if self.rows == 1 else weights + self.rows * (planes * _DIGITS_BYTES + _SUMMARY_BYTES)
+        if self.rows == FEW_ROWS:
+            return weights + _OPERANDS_BYTES
+        return weights if self.rows == 1 else weights + self.rows * (self.planes * _DIGITS_BYTES + _SUMMARY_BYTES)
 
     def most_warps(self, columns: int) -> int:
         """Returns as many as an SM has registers for, as matvec.cu declares."""
-        return 8 if columns == WIDE else 12 if columns * self.rows == 1024 else 16
+        return 8 if columns == WIDE else 12 if columns == 128 and self.rows >= 8 else 16
 
 
 class Tiling(NamedTuple):
@@ -120,6 +131,11 @@ def choose_tiling(product: Product, sms: int, shared_bytes: int, saturating_sms:
     return next((wide for wide in fitting if wide.columns == WIDE and wide.cost(product) <= affordable), fitting[0])
 
 
+def room_for(rows: int) -> int:
+    """Returns the rows that the kernel for a few rows has room for. It takes about as long for any number of them."""
+    return next(room for room in _ROOMS if room >= rows)
+
+
 def gates_itself(gpu: Launcher, t: Buffers, attributes: Attributes) -> bool:
     """Whether a block has room for a lone row's gate beside its rings. A wider row takes the way of a few rows."""
     return Product.of(t, attributes, 1).gated_bytes <= _MOST_FOR_GATE * gpu.max_shared_bytes
@@ -132,13 +148,14 @@ def launch_lone_rows(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
 
 def launch_few_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     """Launches the product for up to FEW_ROWS rows, which share one read of all that any of them chose."""
-    rows = t["y"].shape[0]
-    product = Product.of(t, attributes, FEW_ROWS // 2 if rows <= FEW_ROWS // 2 else FEW_ROWS)
+    rows = t.get("logit_rows", t["x"]).shape[0]
+    product = Product.of(t, attributes, room_for(rows))
     gated = workspace.take(product.gated_bytes)
     kernel = Kernel("gate_rows.cu", "gate_rows", (("GRADED", int(product.graded)), ("ROWS", product.rows)))
     arguments = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), t.get("chances", NULL), gated)
-    grid = ceil_div(product.inputs, 4 * _GATE_THREADS), 1
-    gpu.launch(Launch(kernel, grid, _GATE_THREADS, (*arguments, rows, product.inputs, product.fine)))
+    threads = max(_GATE_THREADS, WARP * product.rows)
+    grid = ceil_div(product.inputs, 4 * threads), 1
+    gpu.launch(Launch(kernel, grid, threads, (*arguments, rows, product.inputs, product.fine)))
     _launch_matvec(gpu, t, attributes, product, gated)
 
 

@@ -1,8 +1,8 @@
 """What a step takes and gives. It means the same on every back end.
 
 Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive
-rows of one slot. A row sees the positions of its slot up to its own. No other row changes its result beyond rounding,
-unless its span has chances.
+rows of one slot. A row sees the positions of its slot up to its own, or in a tree only its ancestors' among the
+span's. No other row changes its result beyond rounding, unless its span has chances or is a routed tree.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,11 +12,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
+from dsa_edge.ops.tree import Parents, ancestry, depths
 
 MAX_BUDGET = 1 << 24
 BUDGET_STEP = 256  # keys by which a budget grows with the context
-MAX_DRAFT_TOKENS = 5  # that the draft layer predicts after one step
+TREE_BUDGETS = 2  # that a tree's rows share. With one, they would be twice as far from dense as each is alone
+MAX_DRAFT_PASSES = 6  # of the draft layer after one step
+MAX_DRAFT_WIDTH = 4  # rows in each of its passes after the first
+DRAFT_RANKS = 8  # tokens that it proposes after each of its rows
 NO_TOKEN = -1  # in the graph's `tokens`, for a row that has an embedding
 CONTROL_WIDTH = 4
 SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of its `control`
@@ -126,10 +131,23 @@ class Span(NamedTuple):
     rope_shift: int = 0  # is added to a position for RoPE, where `images` does not say
     images: PromptRows | None = None
     next_token: int | None = None  # the one after its last. With it, a prefill also fills the draft layer's cache
+    parents: Parents = ()  # with one for each row, they are a tree, and share one choice of the cache's tiles
 
     @property
     def positions(self) -> range:
         return range(self.position, self.position + len(self.tokens))
+
+    @property
+    def depths(self) -> Sequence[int]:
+        """How many of its rows come before each one in the text."""
+        return depths(self.parents) if self.parents else range(len(self.tokens))
+
+    def budget_at(self, position: int) -> int | None:
+        """Returns the keys that one of its rows may read. A tree's rows share theirs, and so get more."""
+        if len(self.parents) < 2:
+            return self.sparsity.budget_at(position)
+        budget = self.sparsity.budget_at(self.position)
+        return budget and min(TREE_BUDGETS * budget, MAX_BUDGET)
 
     def part(self, start: int, stop: int) -> "Span":
         """Returns the rows from `start` to `stop`, counted from its first."""
@@ -143,16 +161,34 @@ class Span(NamedTuple):
 
 
 class DraftStep(NamedTuple):
-    """What the draft layer does after a step. It has its own KV cache, so it need not be given every row."""
+    """What the draft layer does after a step. It has its own KV cache, so it need not be given every row.
+
+    It grows a tree. Its first pass takes the step's accepted rows, the last of which is the root. Each further pass
+    runs the `width` likeliest tokens that have been proposed and not run. A width of 1 keeps to first choices.
+    """
 
     entry: int  # its own position for the first row of the step
-    length: int  # the tokens that it predicts
+    passes: int
+    width: int = 1
+
+    @property
+    def nodes(self) -> int:
+        """The rows after which it proposes tokens, the root included."""
+        return 1 + (self.passes - 1) * self.width
+
+
+def usual_draft(branches: bool) -> tuple[int, DraftStep]:
+    """Returns the rows that a board usually verifies, and the draft layer's work for them."""
+    return (FEW_ROWS, DraftStep(0, 4, MAX_DRAFT_WIDTH)) if branches else (len(CHECK_CHANCES), DraftStep(0, 3))
 
 
 class DraftResult(NamedTuple):
+    """The draft layer's tree. Each node has DRAFT_RANKS proposals, from the likeliest down, and all lie in one list."""
+
     rows: int  # of the step, that the draft follows
     tokens: list[int]
-    probabilities: list[float]  # the draft layer's own, of each token
+    probabilities: list[float]  # the draft layer's own, of each token after its node
+    ran: list[int]  # for each node after the root, the proposal that it is
 
 
 class StepResult(NamedTuple):
@@ -187,10 +223,14 @@ def _chances(span: Span, _: Architecture) -> list[float]:
 
 
 def _control(span: Span, _: Architecture) -> list[int]:
-    tokens, position, sparsity, slot, _logits, rope_shift, images, _next = span
+    tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents = span
     if len(tokens) == 1 and images is None:  # as for every decoded token
         return [slot, position, position + rope_shift, sparsity.budget_at(position) or MAX_BUDGET]
     positions = span.positions
+    if parents:
+        budget = span.budget_at(position) or MAX_BUDGET
+        places = zip(positions, span.depths, strict=True)
+        return [number for at, depth in places for number in (slot, at, position + depth + rope_shift, budget)]
     control = [slot, 0, 0, MAX_BUDGET] * len(tokens)
     control[POSITION::CONTROL_WIDTH] = positions
     if images:
@@ -200,6 +240,10 @@ def _control(span: Span, _: Architecture) -> list[int]:
     if sparsity.attention_budget:
         control[BUDGET::CONTROL_WIDTH] = [sparsity.budget_at(at) or MAX_BUDGET for at in positions]
     return control
+
+
+def _ancestry(span: Span, _: Architecture) -> list[int]:
+    return ancestry(span.parents) if span.parents else [0] * len(span.tokens)
 
 
 def _rope_offsets(span: Span, _: Architecture) -> list[int]:
@@ -237,6 +281,7 @@ ROW_INPUTS = {
     "tokens": RowInput(lambda _: ints(ROWS), _tokens),
     "threshold": RowInput(lambda _: floats(ROWS, 1), _threshold),
     "chances": RowInput(lambda _: floats(ROWS, 1), _chances),
+    "ancestry": RowInput(lambda _: ints(ROWS, 1), _ancestry),
     "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
     "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),
     "cutoffs": RowInput(lambda architecture: floats(ROWS, architecture.layers), _cutoffs),

@@ -25,10 +25,6 @@ HOST_S = 0.0004  # for each token. Most of it is the time that a thread needs to
 # Below a knee, the GPU's clock limits even a kernel that only reads. It is what the matrix-vector points of
 # benchmarks/board_points.csv give for each bit of the memory's bus.
 BYTES_PER_GPU_CYCLE = 0.732
-# The cost of drafting four tokens and verifying four rows, in lone dense rows.
-# `benchmarks/drafts.py costs` timed both on an H100: starved on 2 SMs, and on 8.
-ROUND_OF_MEMORY = 1.39
-ROUND_OF_CYCLES = 1.55
 
 
 class ChipCoefficients(NamedTuple):
@@ -117,6 +113,8 @@ class ModelCost(NamedTuple):
     prefill_megacycles: float  # for each token of a prompt, divided among the SMs
     stall_gb: float = 0.0  # the memory's lost time at the rate 1, as the bytes that it could have given
     check_rates: tuple[float, ...] = ()  # for each rate, that of the rows that verify a draft. Empty is dense
+    round_of_memory: float = 1.0  # this and the next are the cost of a dense step with its draft, in lone dense rows
+    round_of_cycles: float = 1.0
 
     def gb_at(self, rate: float) -> float:
         return float(np.interp(rate, self.rates, self.gb))
@@ -129,10 +127,10 @@ class ModelCost(NamedTuple):
             return tuple(float(cost + (dense_round - 1) * lone[-1]) / tokens_per_step for cost in verified)
 
         return self._replace(
-            gb=of_round(self.gb, ROUND_OF_MEMORY),
-            megacycles=of_round(self.megacycles, ROUND_OF_CYCLES),
-            serial_megacycles=ROUND_OF_CYCLES / tokens_per_step * self.serial_megacycles,
-            stall_gb=ROUND_OF_MEMORY / tokens_per_step * self.stall_gb,
+            gb=of_round(self.gb, self.round_of_memory),
+            megacycles=of_round(self.megacycles, self.round_of_cycles),
+            serial_megacycles=self.round_of_cycles / tokens_per_step * self.serial_megacycles,
+            stall_gb=self.round_of_memory / tokens_per_step * self.stall_gb,
         )
 
     def drafted_if_cheaper(self, rate: float, tokens_per_step: float) -> "ModelCost":

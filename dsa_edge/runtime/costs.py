@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dsa_edge.backends.step_costs import StepCosts
+from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU, StepCosts
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import skipped_tiles
 from dsa_edge.description.tensors import ceil_div, total_bytes
 from dsa_edge.description.weights import table_tensors
 from dsa_edge.ops.linear_kernels import WIDE
-from dsa_edge.ops.step import Span
+from dsa_edge.ops.step import Span, usual_draft
 from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
@@ -76,7 +76,16 @@ def model_cost(
         prefill_megacycles=cycles.prefill_product * products / 1e6,
         stall_gb=cycles.split_byte * split / 1e9,
         check_rates=tuple(read.check for read in shares),
+        round_of_memory=_round_cost(architecture, BOUND_BY_MEMORY),
+        round_of_cycles=_round_cost(architecture, ON_A_GPU),
     )
+
+
+def _round_cost(architecture: Architecture, costs: StepCosts) -> float:
+    """Returns the cost of making a usual draft and verifying it, in lone dense rows."""
+    rows, step = usual_draft(architecture.takes_branches)
+    share = architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1.0)
+    return costs.verify[rows - 2] + share * costs.of_layer(step.passes, step.width)
 
 
 class TrafficMeter:
@@ -90,6 +99,7 @@ class TrafficMeter:
         self._table_rows = total_bytes(table_tensors(1 + architecture.head.buckets, architecture.hidden))
         self._states = Counter(architecture.states.values()).items()
         self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
+        self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
         self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
@@ -108,13 +118,13 @@ class TrafficMeter:
         skipped += self._scan * math.prod([1 - self._head_rate(span.sparsity.head_threshold) for span in batch])
         if len(batch) == 1 and len(first.tokens) == 1:
             return self._dense - skipped + self._state_bytes(first.position, first.sparsity.budget_at(first.position))
-        rows = [(position, span.sparsity.budget_at(position)) for span in batch for position in span.positions]
-        readers = rows[:: -self._rows_per_read] if len(batch) == 1 and not skipped_tiles(*rows[-1]) else rows
+        rows = [(position, span.budget_at(position)) for span in batch for position in span.positions]
+        readers = rows[:: -self._rows_per_read] if first.parents else rows
         state = sum(self._state_bytes(*row) for row in readers)
         return self._dense - skipped + (len(rows) - 1) * self._table_rows + state
 
-    def draft_bytes(self, tokens: int, position: int) -> float:
-        return self._draft_bytes(tokens, position // _COARSE * _COARSE) if tokens else 0.0
+    def draft_bytes(self, passes: int, position: int) -> float:
+        return self._draft_bytes(passes, position // _COARSE * _COARSE) if passes else 0.0
 
     def costs_at(self, costs: StepCosts, span: Span) -> StepCosts:
         """Returns the costs at a span's position. A long context makes verifying dearer, more so if it is routed."""
@@ -128,8 +138,8 @@ class TrafficMeter:
     def _costs_at(self, costs: StepCosts, position: int, budget: int | None) -> StepCosts:
         state = self._state_bytes(position, budget)
         whole = self._dense + state
-        rows_per_read = 1 if skipped_tiles(position, budget) else self._rows_per_read
-        return costs.in_context(state / whole, rows_per_read, self.draft_bytes(1, position) / whole)
+        rows_at_once = max(self._rows_at_once // 2, 1) if skipped_tiles(position, budget) else self._rows_at_once
+        return costs.in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
 
     def _state_bytes(self, position: int, budget: int | None) -> int:
         return sum([blocks * state.bytes_read(position, budget) for state, blocks in self._states])

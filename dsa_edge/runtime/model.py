@@ -12,7 +12,6 @@ from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.bundle.profiles import choose_sparsity, read_profiles
 from dsa_edge.bundle.store import Bundle, open_bundle
-from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
@@ -181,15 +180,14 @@ def start(
     With no number of `conversations`, it keeps 2 if they fit. No governor goes under `rate_floor`.
     """
     speculate = choose_speculate(speculate, bundle.manifest.architecture)
-    rows = parallel if speculate == "off" else FEW_ROWS
     with ExitStack() as stack:
         steering = Steering.of_bundle(power, bundle.manifest, sparsity, rate_floor) if power else None
         if steering:
             stack.callback(steering.close)
         running = open_with_slots(backend, bundle, prompts.context, reserve, conversations, parallel)
-        if rows > 1:
+        if parallel > 1 or speculate != "off":
             stack.callback(running.close)
-            running.warm_up(rows)
+            running.warm_up(parallel, speculate != "off")
         model = Model(bundle, prompts, sparsity, running, steering, parallel, speculate)
         stack.pop_all()
     return model

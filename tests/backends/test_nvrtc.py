@@ -11,7 +11,7 @@ import pytest
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends import driver, nvrtc
-from dsa_edge.backends.cuda_parts import CudaDrafter
+from dsa_edge.backends.cuda_parts import CudaDrafter, CudaPaths
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.timing import read_all_launch
 from dsa_edge.description.tensors import round_up
@@ -53,7 +53,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches = [
         launch
         for each in (shape, other.with_bits(5), MODELS["convolution"].with_bits(4.5))
-        for rows in (1, 4, 8, 9)
+        for rows in (1, 4, 8, 16, 17)
         for launch in launches_of(each, rows)
     ]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
@@ -62,7 +62,11 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     gpu = SimpleNamespace(
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0
     )
-    CudaDrafter(gpu, 0, MemoryPlan(drafting, 4096), drafting.drafter).queue_draft(4, 2, np.zeros(8))
+    gpu.synchronize, plan = lambda: None, MemoryPlan(drafting, 4096)
+    CudaDrafter(gpu, 0, plan, drafting.drafter).queue_draft(4, 2, 4)
+    paths = CudaPaths(gpu, 0, plan, drafting.decoder)
+    paths.queue_find(4, np.zeros(8), (), 0)
+    paths.queue_keep(4)
     sizes = {
         "hidden": 768,
         "heads": 12,

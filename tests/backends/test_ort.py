@@ -10,6 +10,7 @@ import pytest
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import prefill, score
+from dsa_edge.bundle.store import open_bundle
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.step import Sparsity
 from tests.support.operators import assert_close
@@ -19,7 +20,8 @@ TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
 
 
 def test_scoring_a_window_equals_decoding_it(bundle):
-    backend = OrtBackend(bundle.graph, 300, exact=True)
+    """In an INT8 cache, rounding could move a key by a whole level."""
+    backend = OrtBackend(open_bundle(bundle.path, "fp16").graph, 300, exact=True)
     sparsity = bundle.manifest.sparsity(attention_budget=32)
     hidden, rates = score(backend, TOKENS, 290, sparsity)
     prefill(backend, TOKENS[:290], 0)

@@ -1,6 +1,7 @@
 """The contract that every kind of state must pass, on every back end.
 
 A prefill equals single steps, equals any cut, equals rows rejected and resumed, and equals a copied prefix.
+A path through a tree equals those rows alone.
 """
 
 import numpy as np
@@ -16,9 +17,10 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.step import Span, Sparsity
+from dsa_edge.ops.tree import chain
 from tests.support.operators import assert_close
 from tests.support.rows import decode
-from tests.support.states import CONTEXT, MODELS
+from tests.support.states import CONTEXT, MODELS, TREE
 
 TOKENS, OTHERS = np.random.default_rng(0).integers(45, size=(2, CONTEXT)).tolist()
 LENGTH = 75  # past the end of every ring, and of the lowering's first chunk
@@ -51,7 +53,7 @@ def test_a_prefill_equals_single_steps_and_steps_of_a_few_rows(backend, kind):
     whole = advance(backend, Span(TOKENS[:LENGTH], 0, logits=range(LENGTH)), prefill=True).logits
     singles = [decode(backend, TOKENS[at], at, slot=1)[0] for at in range(14)]
     assert_close(np.array(singles), whole[:14], tolerance(backend, kind))
-    for start, stop in ((14, 22), (22, 25), (25, 68), (68, 69), (69, LENGTH)):
+    for start, stop in ((14, 22), (22, 25), (25, 41), (41, 68), (68, 69), (69, LENGTH)):
         some = advance(backend, Span(TOKENS[start:stop], start, slot=1, logits=range(stop - start))).logits
         assert_close(some, whole[start:stop], tolerance(backend, kind))
 
@@ -72,16 +74,55 @@ def test_rejected_rows_leave_no_trace(backend):
     for slot in (0, 1):
         prefill(backend, TOKENS[:58], 0, slot)
     position = 58
-    for rows, kept in ((FEW_ROWS, 1), (FEW_ROWS, 0), (4, 3), (FEW_ROWS, 7), (2, 2), (FEW_ROWS, 1), (1, 1)):
+    for rows, kept in ((FEW_ROWS, 1), (FEW_ROWS, 0), (4, 3), (8, 7), (FEW_ROWS, 9), (2, 2), (FEW_ROWS, 1), (1, 1)):
         right = TOKENS[position : position + rows]
         results = []
         for slot, tokens in enumerate((right, right[:kept] + OTHERS[kept:rows])):
             results.append(backend.step([Span(tokens, position, slot=slot, logits=range(rows))]).logits[:kept])
-            backend.commit(slot, kept)
+            backend.commit(slot, range(kept))
         np.testing.assert_array_equal(*results)
         position += kept
     last = decode(backend, TOKENS[position], position, slot=1)[0]
     assert_close(last, prefill(backend, TOKENS[: position + 1]), 2e-2)
+
+
+def way_to(row, parents=TREE):
+    return [*way_to(parents[row], parents), row] if row >= 0 else []
+
+
+@each_kind
+def test_a_path_through_a_tree_equals_its_rows_alone_and_leaves_their_state(backend, kind):
+    """The second tree crosses the end of a ring."""
+    shape = TREE if MODELS[kind].takes_branches else chain(len(TREE))
+    text = TOKENS[:57]
+    for slot in (0, 1):
+        prefill(backend, text, 0, slot)
+    for rows, leaf in ((16, 9), (16, 15), (4, 2), (7, 6), (3, 0)):
+        tokens, path = OTHERS[len(text) :][:rows], way_to(leaf, shape)
+        logits = backend.step([Span(tokens, len(text), slot=1, logits=range(rows), parents=shape[:rows])]).logits
+        backend.commit(1, path)
+        alone = advance(backend, Span([tokens[row] for row in path], len(text), logits=range(len(path)))).logits
+        assert_close(logits[path], alone, tolerance(backend, kind))
+        text += [tokens[row] for row in path]
+    expected, got = (backend.state_entries(slot) for slot in (0, 1))
+    for name, entries in expected.items():
+        state = MODELS[kind].states[name.rpartition(".")[0]]
+        written = len(text) // state.entries()[name.rpartition(".")[2]].span
+        latest = np.arange(written - 6, written) if len(entries) < written else np.arange(written)
+        atol = 2 if name.endswith("sketches") else 0.02 * np.abs(entries[latest % len(entries)]).max()
+        np.testing.assert_allclose(got[name][latest % len(entries)], entries[latest % len(entries)], 0, atol, name)
+
+
+@pytest.mark.parametrize("kind", ["cache", "int8-pooled", "ring"])
+def test_the_branches_that_were_not_kept_leave_no_trace(backend):
+    path, results = way_to(13), []
+    for slot, others in enumerate((TOKENS, OTHERS)):
+        prefill(backend, TOKENS[:58], 0, slot)
+        tokens = [TOKENS[row] if row in path else others[row] for row in range(len(TREE))]
+        logits = backend.step([Span(tokens, 58, slot=slot, logits=path, parents=TREE)]).logits
+        backend.commit(slot, path)
+        results.append([*logits, *(decode(backend, 5, at, ROUTED, slot)[0] for at in range(63, 66))])
+    np.testing.assert_array_equal(*results)
 
 
 @each_kind
@@ -102,7 +143,7 @@ def test_a_prompt_is_resumed_after_an_answer_and_copied_from_under_one(backend):
 
 
 @each_kind
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 2, 3])
 def test_rows_of_two_slots_may_alternate_in_one_step(backend, kind, rows):
     """With 3 rows in each span, the step is too long for the kernels of a few rows."""
     texts = TOKENS[: 9 + 3 * rows], OTHERS[: 9 + 3 * rows]
@@ -127,7 +168,36 @@ def test_rows_that_were_not_committed_are_not_built_on(kind):
     with pytest.raises(DsaEdgeError, match="does not hold the state before position 3"):
         backend.step([Span([5], 3)])
     with pytest.raises(DsaEdgeError, match="cannot keep just 4 of the 3 rows"):
-        backend.commit(0, 4)
+        backend.commit(0, range(4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch", "cause"),
+    [
+        ("cache", [Span([1, 2], 0, parents=(-1,))], "a tree has at most 16 rows of text, each after its parent"),
+        ("cache", [Span([1, 2], 0, parents=(-1, 1))], "each after its parent"),
+        ("cache", [Span([1, 2], 0, parents=(-1, -1))], "each after its parent"),
+        ("cache", [Span([1] * 17, 0, parents=chain(17))], "at most 16 rows"),
+        ("cache", [Span([1], 0, slot=0), Span([1, 2], 1, parents=(-1, 0))], "must have the step to itself"),
+        ("hybrid", [Span([1, 2, 3], 0, parents=(-1, 0, 0))], "recurrent state can only verify a chain"),
+    ],
+)
+def test_a_tree_that_cannot_run_is_refused(kind, batch, cause):
+    with pytest.raises(DsaEdgeError, match=cause):
+        reference(kind).step(batch)
+
+
+def test_only_a_path_through_the_latest_step_can_be_kept():
+    backend = OrtBackend(random_graph(MODELS["cache"]), CONTEXT, slots=2)
+    backend.step([Span(TOKENS[:5], 0, parents=TREE[:5])])
+    for rows in ([0, 1, 2], [1, 3], [0, 3], [0, 5], [0, -1]):
+        with pytest.raises(DsaEdgeError, match="no path through its latest step"):
+            backend.commit(0, rows)
+    backend.step([Span(TOKENS[:5], 0, slot=1)])
+    with pytest.raises(DsaEdgeError, match="no path through its latest step"):
+        backend.commit(1, [0, 2])
+    with pytest.raises(DsaEdgeError, match="cannot keep just 3 of the 0 rows"):
+        backend.commit(0, range(3))
 
 
 def test_a_recurrent_state_refuses_what_it_cannot_give_back():
@@ -135,7 +205,7 @@ def test_a_recurrent_state_refuses_what_it_cannot_give_back():
     prefill(backend, TOKENS[:100])
     backend.step([Span(TOKENS[100:120], 100)])
     with pytest.raises(DsaEdgeError, match="cannot keep just 2 of the 20 rows"):
-        backend.commit(0, 2)
+        backend.commit(0, range(2))
     with pytest.raises(DsaEdgeError, match=r"before position 100\. The longest start that it can give back has 64"):
         backend.step([Span([5], 100)])
     assert [backend.resume_point(0, length) for length in (40, 64, 100)] == [0, 64, 64]

@@ -11,6 +11,8 @@ import pytest
 from benchmarks import fit_kernel_model
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.description.weights import WeightFormat
+from dsa_edge.evaluate.shapes import transformer
 from dsa_edge.export.pipeline import export
 from dsa_edge.power.hardware.boards import board_names
 from dsa_edge.power.hardware.clocks import Limits
@@ -25,6 +27,7 @@ CONFIG = {
     **{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 28672, "num_hidden_layers": 2},
     **{"num_attention_heads": 32, "vocab_size": 2048, "max_position_embeddings": 32768},
 }
+INT8 = WeightFormat(scale_type="int8")
 SPEEDS = ("tokens_per_s", "first_token_s", "joules_per_token")
 
 
@@ -138,12 +141,16 @@ def test_simulate_gives_no_speeds_for_what_does_not_fit(command, model):
 
 
 def test_a_tuned_model_is_planned_with_its_drafts(plan, model):
-    drafted, lone = plan(model(), "--tune"), plan(model(), "--tune", "--no-drafts")
+    drafted, lone = (plan(model(num_hidden_layers=6), "--tune", *words) for words in ([], ["--no-drafts"]))
     dense = [found["modes"]["dense"] for found in (drafted, lone)]
-    assert [mode["tokens_per_step"] for mode in dense] == [2.1, 1]
-    assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * 1.39 / 2.1)
+    assert [mode["tokens_per_step"] for mode in dense] == [2.7, 1]
+    architecture = transformer(4096, (32, 32, 128), [28672] * 6, 2048, **dict.fromkeys(("format", "head_format"), INT8))
+    architecture = architecture.with_bits(5).with_draft(2048)
+    a_pass = 1.3 * architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1)
+    a_round = 1.3 + a_pass * (1 + 3 * 1.18)  # 16 rows, then one pass of a few rows and three of 4
+    assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * a_round / 2.7, rel=0.01)
     assert drafted["tokens_per_s"] > lone["tokens_per_s"] and drafted["first_token_s"] == lone["first_token_s"]
-    assert "2.10 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
+    assert "2.70 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
 
 
 def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):

@@ -152,4 +152,12 @@ def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher)
 
 def test_a_step_gives_the_draft_tokens_before_its_first_miss():
     hits = np.array([[[1, 1, 0], [1, 0, 0], [0, 0, 0], [0, 1, 1], [1, 1, 1], [1, 1, 1]]], bool)
-    assert DraftQuality.of_hits(hits) == (4 / 6, (3 + 1 + 4) / 3)
+    assert DraftQuality.of_proposals(np.full((1, 6, 3, 1), 0.5), hits[..., None], 3) == (4 / 6, (3 + 1 + 4) / 3)
+
+
+@pytest.mark.parametrize(("tokens", "gain"), [(2, 1), (3, 2), (4, 3), (9, 3)])
+def test_a_step_gives_the_right_tokens_that_are_likely_enough_for_its_tree(tokens, gain):
+    """The nodes' chances are 0.6, 0.42, 0.3, 0.21, 0.06 and 0.03. The right path has the third and the fourth."""
+    probabilities = np.array([[[[0.6, 0.3], [0.7, 0.1]]]])
+    is_right = np.array([[[[0, 1], [1, 0]]]], bool)
+    assert DraftQuality.of_proposals(probabilities, is_right, tokens) == (0, gain)

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.ops.tree import chain
 from tests.support.attention import EVERY_KEY, Case, check_kernels, spec_of
+from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.operators import assert_close
+from tests.support.states import TREE
 
 ROUTED = {
     "grouped": spec_of(9, 3, 64),
@@ -87,10 +90,37 @@ def test_few_or_many_rows_of_several_slots_each_keep_their_own_control(gpu, spec
     check_kernels(gpu, prompt, Case(spec, 0, rope_shift=9), draft, Case(spec, 210, seed=1))
 
 
+@pytest.mark.parametrize("spec", [*SPECS.values(), spec_of(2, 1, 32, window=3, router="none")])
+@pytest.mark.parametrize(("position", "budget"), [(0, EVERY_KEY), (28, 8), (93, 16)])
+def test_lowering_of_a_tree_follows_the_definition(spec, position, budget):
+    case = Case(spec, position, len(TREE), budgets=budget, parents=TREE)
+    assert_close(case.lowered()["y"], np.array([case.by_definition(row)[0] for row in range(len(TREE))]), 1e-4)
+
+
 @each_spec
-@pytest.mark.parametrize(("position", "rows"), [(5, 8), (61, 5), (1000, 4)])
-def test_a_drafts_rows_share_a_read_of_the_cache_and_each_sees_only_its_own_keys(gpu, spec, position, rows):
-    check_kernels(gpu, Case(spec, position, rows))
+@pytest.mark.parametrize(("position", "parents"), [(5, TREE), (61, TREE[:5]), (500, TREE[:11]), (30, chain(2))])
+def test_a_trees_rows_each_see_only_their_own_ancestors(gpu, spec, position, parents):
+    check_kernels(gpu, Case(spec, position, len(parents), parents=parents))
+
+
+def test_a_window_that_is_shorter_than_a_tree_counts_only_ancestors(gpu):
+    check_kernels(gpu, Case(spec_of(2, 1, 32, window=3, router="none"), 9, len(TREE), parents=TREE))
+
+
+@each_routed
+@pytest.mark.parametrize(("position", "rows", "budget"), [(39, 16, 8), (301, 7, 64)])
+def test_a_routed_tree_loads_only_the_tiles_that_its_rows_chose_together(gpu, spec, position, rows, budget):
+    case = Case.clear_of_ties(spec, position, rows, budgets=budget, parents=TREE[:rows])
+    unread = np.all([case.by_definition(row)[1] for row in range(rows)], axis=0)
+    assert (~unread).sum(axis=1).tolist() == [budget + 16 + position % 8 + rows] * case.kv_heads
+    check_kernels(gpu, case, unread=unread)
+
+
+@pytest.mark.parametrize(("position", "budget"), [(1700, EVERY_KEY), (9000, 2048)])
+def test_blocks_share_a_trees_long_context(gpu, monkeypatch, position, budget):
+    if isinstance(gpu, EmulatedGpu):
+        monkeypatch.setattr(gpu, "sms", 7)
+    check_kernels(gpu, Case.clear_of_ties(spec_of(6, 2, 16), position, 5, budgets=budget, parents=TREE[:5]))
 
 
 def test_an_int8_cache_keeps_small_and_large_values(gpu):

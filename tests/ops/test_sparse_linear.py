@@ -192,7 +192,7 @@ def test_a_lone_warp_and_a_team_both_add_the_residual(gpu, monkeypatch, team):
 
 
 @plain_and_graded
-@pytest.mark.parametrize("rows", [3, 7])
+@pytest.mark.parametrize("rows", [3, 7, 13])
 @pytest.mark.parametrize(("outputs", "tiling"), TILINGS)
 def test_a_few_rows_stream_across_tiles_with_any_tiling(gpu, monkeypatch, outputs, tiling, rows, planes):
     with_tiling(monkeypatch, tiling)
@@ -207,15 +207,25 @@ def test_a_few_rows_take_wide_tiles_with_fp16_scales_too(gpu, monkeypatch, plane
     case.check(gpu, case.mixed_thresholds())
 
 
-@pytest.mark.parametrize(("rows", "chances"), [(2, [1, 1]), (4, [1, 0.62, 0.38, 0.24]), (8, [1, 0.9, 0.1, 0.1, 0.05])])
-def test_rows_with_chances_share_one_choice_on_the_kernels(gpu, rows, chances):
-    case = Case(1056, 160, NORM, rows, "int8", planes=3)
+@pytest.mark.parametrize(
+    ("rows", "chances", "inputs"),
+    [
+        (2, [1, 1], 1056),
+        (4, [1, 0.62, 0.38, 0.24], 1056),
+        (8, [1, 0.9, 0.1, 0.1, 0.05], 1056),
+        (9, 0.8 ** np.arange(9), 1056),
+        (16, 0.8 ** np.arange(16), 2080),
+        (16, 0.8 ** np.arange(15), 1056),
+    ],
+)
+def test_rows_with_chances_share_one_choice_on_the_kernels(gpu, rows, chances, inputs):
+    case = Case(inputs, 160, NORM, rows, "int8", planes=3)
     reads = case.check(gpu, case.share(chances))["reads_out"][: len(chances)]
     assert (reads == reads[0]).all() and reads[0] - 64 == pytest.approx(0.7 * case.spec.code_bytes, rel=0.01)
 
 
 @plain_and_graded
-@pytest.mark.parametrize("rows", [4, 8])
+@pytest.mark.parametrize("rows", [4, 8, 16])
 def test_none_of_a_few_rows_changes_a_bit_of_another(gpu, rows, planes):
     case = Case(288, 160, NORM_SWIGLU, rows, planes=planes)
     thresholds = case.mixed_thresholds()
@@ -227,7 +237,7 @@ def test_none_of_a_few_rows_changes_a_bit_of_another(gpu, rows, planes):
 
 
 @plain_and_graded
-@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("rows", [1, 3, 9, 17])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_input_that_is_not_finite_reaches_every_output(gpu, rows, value, planes):
     case = Case(96, 64, RESIDUAL, rows, planes=planes)
@@ -253,6 +263,8 @@ def test_a_closed_gate_leaves_the_bias(gpu, planes):
         (8, 288, 160, RESIDUAL),
         (5, 576, 288, NORM_SWIGLU),
         (9, 32, 32, {}),
+        (16, 288, 160, NORM_SWIGLU),
+        (17, 32, 32, {}),
         (131, 160, 288, NORM_SWIGLU),
         (67, 1056, 96, RESIDUAL),
     ],
@@ -267,7 +279,7 @@ def test_any_number_of_rows_equals_the_lowering_dense_and_gated(
 
 
 @plain_and_graded
-@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("rows", [1, 3, 9, 17])
 @pytest.mark.parametrize("size", [1e-7, 1e7])
 def test_activations_beyond_the_range_of_fp16(gpu, rows, size, planes):
     case = Case(288, 96, RESIDUAL, rows, planes=planes)
@@ -278,7 +290,7 @@ def test_activations_beyond_the_range_of_fp16(gpu, rows, size, planes):
 
 
 @plain_and_graded
-@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("rows", [1, 4, 16])
 def test_the_largest_products_do_not_overflow(gpu, rows, planes):
     case = Case(128, 64, {}, rows, planes=planes)
     case.inputs["x"][:] = 1.99999
@@ -288,7 +300,7 @@ def test_the_largest_products_do_not_overflow(gpu, rows, planes):
     case.check(gpu, 0)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 3, 9])
 def test_a_skipped_row_is_never_loaded(gpu, rows):
     """The skipped rows have no memory: a load is a fault in the emulator and under compute-sanitizer."""
     case, present = Case(288, 2 * mmap.PAGESIZE, RESIDUAL, rows), 45
@@ -305,12 +317,12 @@ def test_a_skipped_row_is_never_loaded(gpu, rows):
     assert (got["reads_out"] == 64 + present * mmap.PAGESIZE).all()
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("rows", [1, 3, 8, 16])
 @pytest.mark.parametrize("columns", [64, 128, 256])
 def test_exactly_the_planes_that_any_row_chose_are_loaded(emulated_gpu, monkeypatch, columns, rows):
     with_tiling(monkeypatch, Tiling(columns, team=2, teams=2, blocks=1, stages=3))
     case = Case(288, 512, NORM, rows, "int8", planes=3)
-    thresholds = [case.clear_threshold(0.3, row) for row in range(rows)]
+    thresholds = case.share([1] * rows) if rows == 16 else [case.clear_threshold(0.3, row) for row in range(rows)]
     chosen = case.by_definition(thresholds)[1].any(axis=0)
     buffers = {name: put(emulated_gpu, case.weights[name]) for name in ("codes", "fine_codes")}
     with emulated_gpu.copies() as addresses:
@@ -336,7 +348,7 @@ def test_a_bypassed_projection_reads_no_weight(gpu, options, planes):
     assert case.check(gpu, usual)["reads_out"].item() > 64
 
 
-@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("rows", [1, 3, 9, 17])
 def test_geglu_kernels_equal_the_lowering_for_gates_of_any_size(gpu, rows):
     case = Case(96, 64, NORM_GEGLU, rows)
     case.check(gpu, 0)

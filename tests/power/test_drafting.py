@@ -27,7 +27,7 @@ def simulated(policy, board, mode, tokens_per_step):
     return outcome("", run(world, governed(plan), rates.asked), world)
 
 
-@pytest.mark.parametrize("tokens_per_step", [2.1, 6])
+@pytest.mark.parametrize("tokens_per_step", [2.7, 6])
 @pytest.mark.parametrize("mode", ["dense", "adaptive"])
 @pytest.mark.parametrize(("board", "watts"), [("orin-nano-8", 15), ("agx-orin-64", 25)])
 def test_a_cap_holds_while_drafts_do(board, watts, mode, tokens_per_step):
@@ -36,7 +36,7 @@ def test_a_cap_holds_while_drafts_do(board, watts, mode, tokens_per_step):
 
 
 def test_activation_lowers_the_clock_when_a_token_reads_little_though_its_rows_are_dense():
-    plain, drafted = (simulated("activation", "agx-orin-64", "dense", n) for n in (1, 4))
+    plain, drafted = (simulated("activation", "agx-orin-64", "dense", n) for n in (1, 5))
     assert drafted.mean_mhz < 0.7 * plain.mean_mhz and drafted.activation_rate < 0.3
 
 

@@ -6,8 +6,10 @@ import pytest
 
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, StepCosts
 from dsa_edge.evaluate.shapes import SHAPES
-from dsa_edge.ops.step import CheckFit, DraftResult, Sparsity
-from dsa_edge.runtime.engine.drafting import LONGEST_MATCH, Drafter, Lookup, Sources, choose_speculate
+from dsa_edge.ops.step import DRAFT_RANKS, CheckFit, DraftResult, DraftStep, Sparsity
+from dsa_edge.ops.tree import chain, depths, is_tree
+from dsa_edge.runtime.engine.drafting import Drafter, Sources, choose_speculate
+from dsa_edge.runtime.engine.lookup import LONGEST_MATCH, Lookup
 
 TEXT = list(range(100, 400))
 
@@ -40,7 +42,22 @@ def test_a_copy_keeps_to_its_place_though_a_later_one_matches_as_well():
 
 
 def drafted(drafter, answer, forced, most, rate, check=None):
-    return [token for token, _ in drafter.draft(answer, forced, most, Sparsity(rate=rate, check=check))]
+    """A draft that is a chain."""
+    draft = drafter.draft(answer, forced, most, most, Sparsity(rate=rate, check=check))
+    assert [one.parent for one in draft] == list(chain(len(draft) + 1)[1:])
+    return [one.token for one in draft]
+
+
+def tree_of(nodes, ran):
+    """The draft layer's result, from each node's likely tokens. The rest of its proposals have no chance."""
+    padded = [[*node.items(), *((900 + rank, 0.0) for rank in range(DRAFT_RANKS - len(node)))] for node in nodes]
+    proposals = [proposal for node in padded for proposal in node]
+    return DraftResult(1, *map(list, zip(*proposals, strict=True)), ran)
+
+
+def chain_of(tokens, chances):
+    nodes = [{token: chance} for token, chance in zip(tokens, chances, strict=True)]
+    return DraftStep(0, len(nodes)), tree_of(nodes, [DRAFT_RANKS * node for node in range(len(nodes) - 1)])
 
 
 @pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU])
@@ -79,8 +96,8 @@ def test_forced_tokens_are_drafted_without_a_match_and_in_the_place_of_one():
 
 
 def with_guess(tokens, chances, answer=(7,), costs=ON_A_GPU, **options):
-    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
-    drafter.offer(answer, DraftResult(1, tokens, chances))
+    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **{"branches": False} | options)
+    drafter.offer(answer, *chain_of(tokens, chances))
     return drafted(drafter, answer, [], 7, 1.0)
 
 
@@ -96,6 +113,67 @@ def test_a_lookup_carries_on_a_guess_that_it_agrees_with_and_the_surer_one_wins_
     assert with_guess(TEXT[30:32], [0.9] * 2, TEXT[:30], lookup=False) == TEXT[30:32]
     assert with_guess([1, 2], [0.5] * 2, TEXT[:30]) == TEXT[30:37]
     assert with_guess([1, 2], [0.9] * 2, TEXT[:1]) == [1, 2]
+
+
+BRANCHING = tree_of([{1: 0.5, 2: 0.3, 3: 0.002}, {4: 0.5, 5: 0.2}, {6: 0.7}], [0, 1])
+
+
+def paths_of(answer=(7,), forced=(), most=15, deepest=9, costs=BOUND_BY_MEMORY, **options):
+    """Each row's tokens from the root down, with its chance."""
+    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
+    drafter.offer(answer, DraftStep(0, 2, 2), BRANCHING)
+    paths, draft = [()], drafter.draft(answer, forced, most, deepest, Sparsity())
+    for candidate in draft:
+        paths.append((*paths[candidate.parent], candidate.token))
+    return {path: round(candidate.chance, 3) for path, candidate in zip(paths[1:], draft, strict=True)}
+
+
+def test_a_tree_has_the_likeliest_paths_that_are_worth_their_rows():
+    everything = {(1,): 0.5, (2,): 0.3, (1, 4): 0.25, (2, 6): 0.21, (1, 5): 0.1}
+    assert list(paths_of().items()) == list(everything.items())
+    assert list(paths_of(most=3)) == list(paths_of(costs=ON_A_GPU)) == [(1,), (2,), (1, 4)]
+    assert list(paths_of(deepest=1)) == [(1,), (2,)]
+    assert list(paths_of(branches=False)) == [(1,), (1, 4)]
+    assert paths_of(deepest=0) == {}
+
+
+def test_lookup_and_forced_tokens_are_branches_of_the_layers_tree():
+    copying = paths_of(TEXT[:1])
+    assert copying[(TEXT[1],)] == 0.17 and copying[(1,)] == 0.5 and (TEXT[1], TEXT[2]) in copying
+    assert paths_of(forced=[2]) == {(2,): 1, (2, 6): 0.7}
+    assert paths_of(forced=[8, 9]) == {(8,): 1, (8, 9): 1}
+
+
+def test_what_is_left_of_a_tree_after_some_tokens_is_still_drafted():
+    drafter = Drafter([], 9, BOUND_BY_MEMORY, lookup=False)
+    drafter.offer([7], DraftStep(0, 2, 2), BRANCHING)
+    assert drafted(drafter, [7, 2], [], 7, 1.0) == [6]
+    assert drafted(drafter, [7, 2, 6], [], 7, 1.0) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_draft_is_a_tree_within_its_limits_whose_siblings_differ(seed):
+    draw = random.Random(seed)
+    answer, drafter = [0], Drafter(draw.choices(range(4), k=30), 99, BOUND_BY_MEMORY)
+    for _ in range(30):
+        nodes = [{token: draw.random() / 2 for token in draw.sample(range(6), 4)} for _ in range(5)]
+        drafter.offer(answer, DraftStep(0, 2, 4), tree_of(nodes, [0, 1, 2, 3]))
+        most, deepest = draw.randrange(20), draw.randrange(6)
+        draft = drafter.draft(answer, draw.choices(range(6), k=draw.randrange(3)), most, deepest, Sparsity())
+        parents, chances = (-1, *(one.parent for one in draft)), [1, *(one.chance for one in draft)]
+        assert is_tree(parents) and len(draft) <= min(most, 15) and max(depths(parents)) <= deepest
+        assert len({one[:2] for one in draft}) == len(draft)
+        assert all(sum(one.chance for one in draft if one.parent == row) <= own for row, own in enumerate(chances))
+        answer += draw.choices(range(6), k=draw.randint(1, 3))
+
+
+def test_the_layer_grows_a_wide_tree_only_where_rows_are_cheap_and_may_branch():
+    def work(costs, **options):
+        return Drafter([], 9, costs.in_context(0, 8, 0.04), **options).work_wanted()
+
+    assert work(BOUND_BY_MEMORY)[1] == 4
+    assert work(BOUND_BY_MEMORY, branches=False)[1] == work(ON_A_CPU)[1] == 1
+    assert work(BOUND_BY_MEMORY, temperature=1.5)[0] < work(BOUND_BY_MEMORY)[0]
 
 
 def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
@@ -115,11 +193,13 @@ def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it
     def cost_of_a_token(right, tokens):
         start, spent = len(answer), 0.0
         while len(answer) < start + tokens:
-            if count := drafter.length_wanted():
+            count, width = drafter.work_wanted()
+            if count:
                 guessed = [answer[-1] + 1 + at if right else 0 for at in range(count)]
-                drafter.offer(answer, DraftResult(1, guessed, [0.8] * count))
+                drafter.offer(answer, DraftStep(0, count, width), chain_of(guessed, [0.8] * count)[1])
+                spent += costs.of_layer(count, width)
             draft = drafted(drafter, answer, [], 7, 0.65)
-            spent += count * costs.draft + (costs.verify[len(draft) - 1] if draft else costs.of_one_row(0.65))
+            spent += costs.verify[len(draft) - 1] if draft else costs.of_one_row(0.65)
             answer.extend(range(answer[-1] + 1, answer[-1] + 2 + right * len(draft)))
         return spent / (len(answer) - start) / costs.of_one_row(0.65)
 

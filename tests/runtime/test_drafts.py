@@ -16,13 +16,12 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.ops.sample import sample
 from dsa_edge.ops.step import NO_SPARSITY, Sparsity
 from dsa_edge.runtime.engine import turns
-from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.output_processor import OutputProcessor
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.released import BUNDLE_1
 from tests.support.serving import hello, serving
-from tests.support.sharing import LONG, SAMPLED, draft_from, model_of, queued, spy
+from tests.support.sharing import LONG, SAMPLED, draft_from, draft_with, model_of, queued, spy
 
 ORDER = {"type": "object", "properties": {"destination_shelf": {"enum": ["north", "south"]}}}
 ORDER |= {"required": ["destination_shelf"], "additionalProperties": False}
@@ -70,10 +69,10 @@ def test_every_back_end_checks_drafts(bundle, start_backend, guessing, options):
 
 
 def test_sampling_cannot_be_told_from_that_without_drafts_though_a_bias_can(bundle, monkeypatch):
-    """The seeds differ, and the drafter always offers one token. The biased check accepts it a little too often."""
+    """The seeds differ, and the tree lacks one token at each place. The biased check favours its second branch."""
     tokens = [70, 71, 72]
-    options = {"raw": True, "max_tokens": 3, "temperature": 1.5, "logit_bias": dict.fromkeys(map(str, tokens), 30)}
-    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, _: [(tokens[0], 1.0)] * most)
+    options = {"raw": True, "max_tokens": 4, "temperature": 1.5, "logit_bias": dict.fromkeys(map(str, tokens), 30)}
+    draft_with(monkeypatch, lambda _: [[70, 71], [71, 72], [71, 70], [70, 72]])
 
     def endings(speculate, seeds):
         model = model_of(bundle, 1, speculate=speculate)
@@ -89,7 +88,7 @@ def test_sampling_cannot_be_told_from_that_without_drafts_though_a_bias_can(bund
     def biased(self, batch, *given, **options):
         result = real(self, batch, *given, **options)
         if len(result.logits) > 1 and draw.random() < 0.3:
-            result.logits[0, batch[0].tokens[1]] += 99
+            result.logits[0, 71] += 99
         return result
 
     monkeypatch.setattr(OrtBackend, "step", biased)
@@ -145,14 +144,15 @@ def test_a_round_ends_where_a_segment_with_its_own_mode_begins(bundle, guessing,
     assert [step.sparsity.attention_budget for step in ended[0].steps] == ([None, None, 512] * 8)[:23]
 
 
-def test_the_check_of_a_back_end_finds_a_fault_in_its_steps_of_a_few_rows(bundle):
+@pytest.mark.parametrize("is_faulty", [lambda batch: len(batch) == 5, lambda batch: batch[0].parents])
+def test_the_check_of_a_back_end_finds_a_fault_in_its_steps_of_a_few_rows(bundle, is_faulty):
     backend = model_of(bundle, 1).backend
     assert check_outputs(backend, bundle.expected()).ok
     step = backend.step
 
     def faulty(batch, **options):
         result = step(batch, **options)
-        return result._replace(logits=result.logits * (-9 if len(batch) == 5 else 1))
+        return result._replace(logits=result.logits * (-9 if is_faulty(batch) else 1))
 
     backend.step = faulty
     assert not check_outputs(backend, bundle.expected()).ok
@@ -185,11 +185,7 @@ def test_bytes_are_counted_for_each_token_and_the_governor_is_told_the_rate_that
         shape.weight_bytes_read(gated.activation_rate, rung.head_rate) + np.mean(caches)
     )
 
-    monkeypatch.setattr(
-        Drafter,
-        "draft",
-        lambda self, answer, forced, most, _: [(token, 1.0) for token in plain.tokens[len(answer) :][:most]],
-    )
+    draft_with(monkeypatch, lambda answer: [plain.tokens[len(answer) :]])
     steering = mock.Mock(sparsity=lambda asked, rungs: asked)
     steering.governor.energy().since.return_value = None
     drafting = Model(bundle, Prompts(bundle), NO_SPARSITY, model.backend, steering, speculate="lookup")

@@ -11,9 +11,9 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.quality import text_windows
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import PackedNetwork
-from dsa_edge.ops.step import CHECK_CHANCES, Span, Sparsity
+from dsa_edge.ops.step import CHECK_CHANCES, Span, Sparsity, row_values
 from dsa_edge.runtime.costs import TrafficMeter
-from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.runtime.engine.drafting import Candidate, Drafter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.released import BUNDLE_1
@@ -34,7 +34,7 @@ def kl(truth, logits):
     return (truth.exp() * (truth - logits)).sum(dim=-1).numpy()
 
 
-@pytest.mark.parametrize("chances", [(1, 0.3), CHECK_CHANCES, (1,) * 8])
+@pytest.mark.parametrize("chances", [(1, 0.3), CHECK_CHANCES, (1,) * 8, tuple(0.7 ** np.arange(14))])
 @pytest.mark.parametrize("mode", ["adaptive", "aggressive"])
 def test_a_check_keeps_its_mode_s_kl_at_about_the_rate_that_was_fitted(bundle, mode, chances):
     backend = OrtBackend(open_bundle(bundle.path, "fp16").graph, 64, exact=True)
@@ -70,17 +70,19 @@ def test_two_requests_checks_in_one_step_keep_their_own_choices(bundle, start_ba
     np.testing.assert_array_equal(backend.step(spans).logits, alone)
 
 
-@pytest.mark.parametrize(("rows", "chances"), [(3, (1, 0.5)), (9, (1,) * 9), (2, (1, 0)), (2, (1, -1))])
+@pytest.mark.parametrize(("rows", "chances"), [(3, (1, 0.5)), (17, (1,) * 17), (2, (1, 0)), (2, (1, -1))])
 def test_chances_that_do_not_fit_their_rows_are_refused(bundle, rows, chances):
-    with pytest.raises(DsaEdgeError, match="rows that share a choice are at most 8, each with a chance above 0"):
-        OrtBackend(bundle.graph, 16).step([Span([1] * rows, 0, Sparsity(0.1, chances=chances))])
+    with pytest.raises(DsaEdgeError, match="rows that share a choice are at most 16, each with a chance above 0"):
+        OrtBackend(bundle.graph, 32).step([Span([1] * rows, 0, Sparsity(0.1, chances=chances))])
 
 
 @pytest.mark.parametrize(("graded", "mode"), [(True, "adaptive"), (True, "dense"), (False, "adaptive")])
 def test_the_engine_weighs_a_draft_by_its_chances_and_counts_what_the_check_read(bundle, monkeypatch, graded, mode):
     opened = bundle if graded else open_bundle(BUNDLE_1)
     manifest, backend, ran = opened.manifest, OrtBackend(opened.graph, 32), []
-    monkeypatch.setattr(Drafter, "draft", lambda self, answer, forced, most, _: [(7, 0.5), (8, 0.4), (9, 0.01)][:most])
+    monkeypatch.setattr(
+        Drafter, "draft", lambda *_: [Candidate(7, 0, 0.5), Candidate(8, 1, 0.2), Candidate(9, 0, 0.01)]
+    )
     step = backend.step
     backend.step = lambda batch, *given, **options: ran.extend(batch) or step(batch, *given, **options)
     model = Model(opened, Prompts(opened, 32), manifest.sparsity(mode), backend, speculate="lookup")
@@ -92,6 +94,20 @@ def test_the_engine_weighs_a_draft_by_its_chances_and_counts_what_the_check_read
     saved = meter.step_bytes([check], [1] * 4) - meter.step_bytes([check], usage.rates[:1] * 4)
     assert saved == pytest.approx((1 - usage.rates[0]) * architecture.code_bytes)
     assert usage.bits_per_weight == pytest.approx(usage.activation_rate * architecture.bits)
+
+
+def test_a_routed_tree_reads_the_cache_once_with_twice_a_rows_budget(bundle):
+    architecture, meter = bundle.manifest.architecture, TrafficMeter(bundle.manifest)
+    tree = Span([1] * 4, 400, Sparsity(attention_budget=32), parents=(-1, 0, 0, 2))
+    assert row_values("control", [tree], architecture).T.tolist() == [
+        [0] * 4,
+        [400, 401, 402, 403],
+        [400, 401, 401, 402],
+        [64] * 4,
+    ]
+    apart = sum(architecture.state_bytes_read(position, 32) for position in tree.positions)
+    saved = meter.step_bytes([tree._replace(parents=())], [1] * 4) - meter.step_bytes([tree], [1] * 4)
+    assert saved == apart - architecture.state_bytes_read(403, 64)
 
 
 def test_a_batch_is_counted_as_the_union_of_independent_choices(bundle):

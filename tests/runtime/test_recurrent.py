@@ -52,7 +52,7 @@ def test_drafts_preemption_and_a_reused_prefix_in_any_mix_change_no_token(hybrid
     backend, prompt = OrtBackend(hybrid.graph, CONTEXT, exact=True, slots=slots), SYSTEM + "Why did it stop? " * 5
     alone = [started(hybrid, backend).generate(text, **OPTIONS).usage.tokens for text in (prompt, "Stop!")]
     draft_from(alone[0], monkeypatch)
-    for earlier, interruption in product((None, SYSTEM + "When?", prompt), (None, ("prefill", 1), ("decode", 5))):
+    for earlier, interruption in product((None, SYSTEM + "When?", prompt), (None, ("prefill", 1), ("decode", 3))):
         model = started(hybrid, backend, speculate)
         if earlier:
             model.generate(earlier, **OPTIONS)
@@ -71,7 +71,7 @@ def test_the_kernels_give_the_same_tokens_with_all_three_at_once(hybrid, gpu, mo
     draft_from(alone, monkeypatch)
     model = started(hybrid, backend, "auto")
     model.generate(SYSTEM[:30] + "When?", **OPTIONS | {"max_tokens": 12})
-    usage, _ = interrupted(model, "decode", 5, prompt)
+    usage, _ = interrupted(model, "decode", 3, prompt)
     assert (usage.tokens, usage.preemptions) == (alone, 1) and usage.cached_tokens > 27 and usage.tokens_per_step > 1
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from dsa_edge.description.cache import CacheLayout
 from dsa_edge.ops.operators.sparse_attention import SPARSE_ATTENTION
+from dsa_edge.ops.tree import ancestry, chain, depths
 from tests.support.operators import assert_close, launched, lowered
 
 EVERY_KEY, EPSILON = 1 << 20, 1e-6
@@ -33,7 +34,8 @@ def int8_levels(vectors):
 class Case:
     """Consecutive rows of one sequence, after a random past. Cases of one spec share their weights."""
 
-    def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0):
+    def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0, parents=()):
+        self.parents = parents
         self.spec, self.layout, self.position, self.rows = spec, spec.cache, position, rows
         self.heads, self.kv_heads, self.size = heads, kv_heads, size = (
             spec.cache.heads,
@@ -68,8 +70,9 @@ class Case:
 
     @classmethod
     def clear_of_ties(cls, spec, position, rows=1, **options):
+        voting = range(1 if options.get("parents") else rows)
         cases = (cls(spec, position, rows, seed, **options) for seed in range(200))
-        return next(case for case in cases if all(case.by_definition(row)[2] > 1e-3 for row in range(rows)))
+        return next(case for case in cases if all(case.by_definition(row)[2] > 1e-3 for row in voting))
 
     def as_cached(self, vectors):
         return np.multiply(*int8_levels(vectors.astype("f"))) if self.layout.dtype == "int8" else vectors.astype("f")
@@ -80,35 +83,45 @@ class Case:
 
     def control(self, slot=0):
         positions = self.position + np.arange(self.rows)
-        return np.stack([positions * 0 + slot, positions, positions + self.rope_shift, self.budgets], 1).astype("i")
+        places = self.position + np.array(depths(self.parents or chain(self.rows))) + self.rope_shift
+        return np.stack([positions * 0 + slot, positions, places, self.budgets], 1).astype("i")
+
+    def ancestry(self):
+        return np.array(ancestry(self.parents) if self.parents else [0] * self.rows, "i")[:, None]
+
+    def seen(self, row):
+        """The positions that a row sees, in the order of the text."""
+        parent = (self.parents or chain(self.rows))[row]
+        return [*(self.seen(parent) if row else range(self.position)), self.position + row]
 
     def by_definition(self, row):
         """One row's output, its unread keys, and how clear of a tie the choice was."""
         heads, group, budget = self.heads, self.heads // self.kv_heads, self.budgets[row]
-        vectors = self.qkv.reshape(self.rows, -1, self.size)[: row + 1].astype(float)
+        vectors = self.qkv.reshape(self.rows, -1, self.size).astype(float)
         turning, new_values = vectors[:, : -self.kv_heads], vectors[:, -self.kv_heads :]
         if self.spec.head_norms:
             norms = self.weights["head_norms"].repeat([heads, self.kv_heads], 0)
             turning *= norms / np.sqrt((turning**2).mean(axis=-1, keepdims=True) + EPSILON)
-        angles = self.control()[: row + 1, 2:3].astype("f") * self.weights["frequencies"]
+        angles = self.control()[:, 2:3].astype("f") * self.weights["frequencies"]
         turned = (turning[..., : self.size // 2] + 1j * turning[..., self.size // 2 :]) * np.exp(1j * angles)[:, None]
-        turned, length = np.concatenate([turned.real, turned.imag], axis=-1), self.position + row + 1
-        queries, new_keys = turned[row, :heads], turned[:, heads:]
+        turned = np.concatenate([turned.real, turned.imag], axis=-1)
+        queries, new_keys = turned[:, :heads], turned[:, heads:]
         keys = np.concatenate([self.past["keys"], self.as_cached(new_keys)])
         values = np.concatenate([self.past["values"], self.as_cached(new_values)])
-        unread, margin = (
-            np.tile(np.arange(length) < length - (self.layout.window or length), (self.kv_heads, 1)),
-            np.inf,
-        )
+        seen = self.seen(row)[-(self.layout.window or len(keys)) :]
+        unread, margin = np.tile(~np.isin(np.arange(len(keys)), seen), (self.kv_heads, 1)), np.inf
+        root, voters = (0, queries) if self.parents else (row, queries[row : row + 1])
+        length = self.position + root + 1
         if "sketches" in self.past and (length - 1) // 8 >= budget // 8 + 3:
-            sketches, probes = self.sketches_and_probes(keys, new_keys, queries)
+            votes = [self.sketches_and_probes(keys[:length], new_keys[: root + 1], voter) for voter in voters]
             for kv in range(self.kv_heads):
-                mass = softmax(probes[kv * group : (kv + 1) * group] @ sketches[:, kv].T).sum(axis=0)
+                own = slice(kv * group, (kv + 1) * group)
+                mass = sum(softmax(probes[own] @ sketches[:, kv].T).sum(axis=0) for sketches, probes in votes)
                 free = np.bincount(np.arange(len(mass)) // (2 if self.pooled else 8), mass, -(-length // 8))[1:-2]
                 order = np.argsort(-free, kind="stable")
-                unread[kv] = np.isin(np.arange(length) // 8, order[budget // 8 :] + 1)
+                unread[kv] |= np.isin(np.arange(len(keys)) // 8, order[budget // 8 :] + 1)
                 margin = min(margin, free[order[budget // 8 - 1]] / free[order[budget // 8]] - 1)
-        scores = queries.reshape(self.kv_heads, group, -1) @ keys.transpose(1, 2, 0) / self.size**0.5
+        scores = queries[row].reshape(self.kv_heads, group, -1) @ keys.transpose(1, 2, 0) / self.size**0.5
         return (softmax(np.where(unread[:, None], -np.inf, scores)) @ values.swapaxes(0, 1)).ravel(), unread, margin
 
     def sketches_and_probes(self, keys, new_keys, queries):
@@ -124,6 +137,7 @@ class Case:
     def lowered(self):
         past = {name: np.pad(entries, [(1, 0), (0, 0), (0, 0)]) for name, entries in self.past.items()}
         inputs, outputs = {"qkv": self.qkv, "control": self.control(), **past}, [f"{n}_out" for n in self.past]
+        inputs["ancestry"] = self.ancestry()
         return lowered(SPARSE_ATTENTION, self.weights, inputs, ["y", *outputs], **self.attributes)
 
     def slot(self, capacity, unread):
@@ -174,6 +188,7 @@ def check_kernels(gpu, *cases, unread=None):
     tensors = first.weights | {name: np.stack([slot[name] for slot in slots]) for name in slots[0]}
     tensors["qkv"] = np.concatenate([case.qkv for case in cases])
     tensors["control"] = np.concatenate([case.control(len(cases) - 1 - at) for at, case in enumerate(cases)])
+    tensors["ancestry"] = np.concatenate([case.ancestry() for case in cases])
     shapes = {"y": (len(tensors["qkv"]), first.heads * first.size)}
     got = launched(gpu, SPARSE_ATTENTION, tensors, shapes, **first.attributes)
     outputs = np.split(got["y"], np.cumsum([case.rows for case in cases]))

@@ -144,7 +144,7 @@ class FakeBackend:
         logits, rate = (self.prompt_logits(span), 1.0) if prefill else self.row(span)
         return StepResult(logits[None], np.zeros((1, self.hidden), "f") if hidden else None, [rate])
 
-    def commit(self, slot, rows):
+    def commit(self, slot, path):
         pass
 
     def resume_point(self, slot, length):

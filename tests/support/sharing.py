@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.ops.step import NO_SPARSITY
-from dsa_edge.runtime.engine.drafting import Drafter
+from dsa_edge.runtime.engine.drafting import Candidate, Drafter
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 
@@ -42,12 +42,28 @@ def queued(model, count, work):
     return future
 
 
-def draft_from(truth, monkeypatch):
-    """Makes each draft a piece of the given answer, of any length, in which about one token in five is wrong."""
+def draft_with(monkeypatch, propose):
+    """Makes `propose(answer)` the source of every draft. It gives chains of tokens, which are merged into a tree."""
 
-    def draft(self, answer, forced, most, sparsity):
-        dice = random.Random(len(answer))
-        ahead = [*truth[len(answer) :], *[5] * 7][: min(most, dice.randint(0, 7))]
-        return [(token if dice.random() < 0.8 else 6, 0.8) for token in ahead]
+    def draft(self, answer, forced, most, deepest, sparsity):
+        rows, candidates = {(): 0}, []
+        for tokens in propose(answer)[None if self._branches else -1 :]:
+            for depth, token in enumerate(tokens[:deepest], 1):
+                if tuple(tokens[:depth]) not in rows and len(candidates) < min(most, 15):
+                    candidates.append(Candidate(token, rows[tuple(tokens[: depth - 1])], 0.8**depth))
+                    rows[tuple(tokens[:depth])] = len(candidates)
+        return candidates
 
     monkeypatch.setattr(Drafter, "draft", draft)
+
+
+def draft_from(truth, monkeypatch):
+    """Makes each draft a few pieces of the given answer, of any length. About one token in five of each is wrong."""
+
+    def propose(answer):
+        dice, ahead = random.Random(len(answer)), [*truth[len(answer) :], *[5] * 7]
+        pieces = [ahead[: dice.randint(0, 7)] for _ in range(dice.randint(1, 4))]
+        wrong = [[dice.randrange(6, 9)]] * dice.randint(0, 1)
+        return wrong + [[token if dice.random() < 0.8 else 6 for token in piece] for piece in pieces]
+
+    draft_with(monkeypatch, propose)

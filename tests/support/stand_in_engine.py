@@ -14,7 +14,7 @@ from dsa_edge.backends.tensorrt.builder import engine_graph
 from dsa_edge.backends.tensorrt.plugins import CREATORS, Plugin, trt
 from dsa_edge.ops.launching import Workspace
 
-PROFILES = [{"rows": range(2, 513), "wanted": range(1, 9)}, {"rows": range(1, 2), "wanted": range(1, 2)}]
+PROFILES = [{"rows": range(2, 513), "wanted": range(1, 17)}, {"rows": range(1, 2), "wanted": range(1, 2)}]
 
 
 def owned(plugin):

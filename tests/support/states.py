@@ -4,6 +4,7 @@ from dsa_edge.description.blocks.short_conv import ShortConv
 from dsa_edge.evaluate.shapes import transformer
 
 CONTEXT = 128
+TREE = -1, 0, 0, 1, 0, 2, 3, 1, 5, 6, 4, 8, 3, 11, 0, 13  # each row's parent
 _SIZES = 64, (2, 1, 16), [32, 32], 45
 
 

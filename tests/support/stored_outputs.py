@@ -5,7 +5,7 @@ import numpy as np
 import dsa_edge
 from dsa_edge.backends.running import prefill
 from dsa_edge.bundle.profiles import profile_names, read_profile
-from dsa_edge.ops.step import DraftStep, Sparsity
+from dsa_edge.ops.step import DRAFT_RANKS, DraftStep, Sparsity
 from tests.support.rows import decode
 
 TOKENS = np.random.default_rng(0).integers(256, size=100).tolist()
@@ -30,7 +30,7 @@ def backend_outputs(bundle, backend):
 
 def draft_tokens(backend):
     prefill(backend, TOKENS[:20], 0, 0, TOKENS[20])
-    return backend.draft([TOKENS[20]], DraftStep(19, 3)).tokens
+    return backend.draft([TOKENS[20]], DraftStep(19, 3)).tokens[::DRAFT_RANKS]
 
 
 def answer_tokens(bundle):

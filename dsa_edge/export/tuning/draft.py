@@ -25,7 +25,7 @@ from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer
 from dsa_edge.export.tuning.student import Student
 from dsa_edge.export.tuning.trainer import FULL_BATCH, Muon, Schedule
-from dsa_edge.ops.step import CHECK_CHANCES
+from dsa_edge.ops.step import DRAFT_RANKS, usual_draft
 from dsa_edge.progress import SILENT, Progress
 
 DEPTHS = 3  # draft tokens in a row that it trains on
@@ -36,7 +36,6 @@ VECTOR_RATE = 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
 _WARM_UP = 0.02
 _ROPE_BASE = 10_000.0
-_USUAL_DRAFT = len(CHECK_CHANCES) - 1  # tokens
 _FITTING_WINDOWS = 16
 _GPU_SHARE = 0.35  # of the free memory, for the states that are held at once
 _CPU_BYTES = 1e9
@@ -130,15 +129,26 @@ class DraftQuality(NamedTuple):
     tokens_per_step: float
 
     @classmethod
-    def of_hits(cls, hits: Array) -> "DraftQuality":
-        """Steps through `hits`, [windows, rows, depths], as decoding would. A step ends at its draft's first miss."""
+    def of_proposals(cls, probabilities: Array, is_right: Array, tokens: int) -> "DraftQuality":
+        """Steps through [windows, rows, depths, ranks] as decoding would, with trees of the likeliest `tokens`.
+
+        The proposals are those along the right path. A node off that path is taken to have the same probabilities.
+        """
+        level = np.ones((*probabilities.shape[:2], 1), probabilities.dtype)
+        levels = []
+        for by_rank in np.moveaxis(probabilities, 2, 0):
+            children = (level[..., None] * by_rank[..., None, :]).reshape(*level.shape[:2], -1)
+            level = np.sort(children)[..., -tokens:]
+            levels.append(level)
+        least = np.sort(np.concatenate(levels, axis=-1))[..., -tokens:][..., :1]
+        chances = (probabilities * is_right).sum(axis=-1).cumprod(axis=-1)
         gains = []
-        for accepted in hits.cumprod(axis=-1).sum(axis=-1):
+        for accepted in ((chances >= least) & (chances > 0)).sum(axis=-1):
             row = 0
             while row < len(accepted):
                 gains.append(1 + int(accepted[row]))
                 row += gains[-1]
-        return cls(float(hits[..., 0].mean()), sum(gains) / len(gains))
+        return cls(float(is_right[..., 0, 0].mean()), sum(gains) / len(gains))
 
 
 class DraftTrainer:
@@ -202,16 +212,21 @@ class DraftTrainer:
             vectors.zero_grad()
 
     def measure(self, windows: Array) -> DraftQuality:
-        """Measures the layer by how often its draft tokens are the model's likeliest, after the windows' own tokens."""
-        hits = []
+        """Measures the layer by how often a usual draft has the model's likeliest tokens, after the windows' own."""
+        branches = self._architecture.takes_branches
+        rows, step = usual_draft(branches)
+        probabilities = []
+        is_right = []
         for start in range(0, len(windows), self._batch):
             batch = self.states(windows[start : start + self._batch])
             with half_precision(self._student.device):
-                drafted = [self._choices[logits.argmax(dim=-1)] for logits in self._logits(batch, _USUAL_DRAFT)]
+                by_depth = (logits.float().softmax(dim=-1) for logits in self._logits(batch, step.passes))
+                best = [softmax.topk(DRAFT_RANKS if branches else 1) for softmax in by_depth]
                 likeliest = [self._student.network.logits(final[1:]).argmax(dim=-1) for final in batch.states[-1]]
-            wanted = torch.stack(likeliest).unfold(1, _USUAL_DRAFT, 1)
-            hits.append(torch.stack(drafted, dim=-1) == wanted)
-        return DraftQuality.of_hits(to_numpy(torch.cat(hits)))
+            wanted = torch.stack(likeliest).unfold(1, step.passes, 1)
+            probabilities.append(torch.stack([found.values for found in best], dim=2))
+            is_right.append(self._choices[torch.stack([found.indices for found in best], dim=2)] == wanted[..., None])
+        return DraftQuality.of_proposals(to_numpy(torch.cat(probabilities)), to_numpy(torch.cat(is_right)), rows - 1)
 
     def tensors(self, windows: Array) -> Tensors:
         """Returns the layer as a bundle stores it. GPTQ rounds by the inputs on the first of these windows."""

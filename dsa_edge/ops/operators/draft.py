@@ -1,60 +1,74 @@
 """The draft layer's first and last operators, and its inputs.
 
 DraftInput gives four parts side by side, each after an RMSNorm of its own: the embedding of a row's token, and the row
-`sources` of `early`, `middle` and `state`. Where that source is negative, the last part is `previous`, the layer's own
-output, and the two before it are zeros. It also starts a count of bytes read, at zero.
+`sources` of `early`, `middle` and `state`. Where that source is negative, the last part is the row -1 - source of
+`previous`, which has the layer's own outputs, and the two before it are zeros. It also starts a count of bytes read.
 
-DraftHead takes the one row that `logit_rows` names through RMSNorm and an INT4 matrix, which has a column for each
-token of `choices`. `token` is the likeliest of them, or the first of equals, and `probability` is its softmax.
+DraftHead takes the rows that `logit_rows` lists through RMSNorm and an INT4 matrix, which has a column for each token
+of `choices`. `best` has each row's 8 likeliest, with the first of equals ahead, and `probabilities` their softmax.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS
 from dsa_edge.description.tensors import Tensors, TensorSpecs, floats, ints
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
-from dsa_edge.ops.linear_kernels import launch_lone_rows
+from dsa_edge.ops.linear_kernels import launch_few_rows, launch_lone_rows
 from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
 from dsa_edge.ops.lowering import Lowering, Operand, table_rows
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, Names, Operator, Shapes
-from dsa_edge.ops.step import CONTROL_WIDTH, MAX_BUDGET
+from dsa_edge.ops.step import CONTROL_WIDTH, DRAFT_RANKS, MAX_BUDGET, MAX_DRAFT_PASSES, MAX_DRAFT_WIDTH, DraftStep
+from dsa_edge.ops.tree import Parents, ancestry, depths
 
-DRAFT_ROWS = "draft_rows"  # a symbolic size of the graph
+DRAFT_ROWS = "draft_rows"  # this and the next are symbolic sizes of the graph
+DRAFT_WANTED = "draft_wanted"
+MAX_NODES = DraftStep(0, MAX_DRAFT_PASSES, MAX_DRAFT_WIDTH).nodes
 LAST = f"{DRAFT}.logit_rows"
 TOKENS = f"{DRAFT}.tokens"
 SOURCES = f"{DRAFT}.sources"
 THRESHOLD = f"{DRAFT}.threshold"
 CONTROL = f"{DRAFT}.control"
+ANCESTRY = f"{DRAFT}.ancestry"
 PREVIOUS = f"{DRAFT}.previous"
 DRAFT_HIDDEN = f"{DRAFT}.hidden"  # this and the next two are its outputs
-DRAFT_TOKEN = f"{DRAFT}.token"
-DRAFT_PROBABILITY = f"{DRAFT}.probability"
+DRAFT_BEST = f"{DRAFT}.best"
+DRAFT_PROBABILITIES = f"{DRAFT}.probabilities"
 _ZEROS_ONLY = 1e-30  # a threshold that drops nothing else
 
 
 def draft_input_specs(hidden: int) -> TensorSpecs:
     """Returns the draft layer's inputs, but for its cache and the decoder's outputs."""
     return {
-        LAST: ints(1),
+        LAST: ints(DRAFT_WANTED),
         TOKENS: ints(DRAFT_ROWS),
         SOURCES: ints(DRAFT_ROWS),
         THRESHOLD: floats(DRAFT_ROWS, 1),
         CONTROL: ints(DRAFT_ROWS, CONTROL_WIDTH),
-        PREVIOUS: floats(1, hidden),
+        ANCESTRY: ints(DRAFT_ROWS, 1),
+        PREVIOUS: floats(MAX_NODES, hidden),
     }
 
 
-def draft_inputs(tokens: Sequence[int], sources: Sequence[int], entry: int, slot: int, last: int) -> Tensors:
-    """Returns their values, but for `previous`. The rows begin at `entry`, and the draft follows the row `last`."""
-    control = [number for at in range(entry, entry + len(tokens)) for number in (slot, at, at, MAX_BUDGET)]
+def draft_inputs(
+    tokens: Sequence[int], sources: Sequence[int], entry: int, slot: int, wanted: Sequence[int], parents: Parents = ()
+) -> Tensors:
+    """Returns their values, but for `previous`. The head takes the rows that are `wanted`.
+
+    The rows begin at the position `entry`. With `parents`, they are the last rows of a tree whose root lies there.
+    """
+    rows = len(tokens)
+    places = list(enumerate(depths(parents) if parents else range(rows)))[-rows:]
+    control = [number for row, depth in places for number in (slot, entry + row, entry + depth, MAX_BUDGET)]
     return {
-        LAST: np.array([last], np.int32),
+        LAST: np.array(wanted, np.int32),
         TOKENS: np.array(tokens, np.int32),
         SOURCES: np.array(sources, np.int32),
-        THRESHOLD: np.full((len(tokens), 1), _ZEROS_ONLY, np.float32),
+        THRESHOLD: np.full((rows, 1), _ZEROS_ONLY, np.float32),
         CONTROL: np.array(control, np.int32).reshape(-1, CONTROL_WIDTH),
+        ANCESTRY: np.array(ancestry(parents)[-rows:] if parents else [0] * rows, np.int32)[:, None],
     }
 
 
@@ -64,10 +78,13 @@ def _input_shapes(t: Shapes, _: Attributes) -> Shapes:
 
 def _lower_input(g: Lowering, t: Names, attributes: Attributes) -> None:
     scales = g("Unsqueeze", g("Gather", g.weight(t["row_scales"]), t["tokens"]), [1])
-    from_model = g("GreaterOrEqual", g("Unsqueeze", t["sources"], [1]), np.zeros((), np.int32))
-    otherwise: dict[str, Operand] = {"early": 0.0, "middle": 0.0, "state": t["previous"]}
+    sources = g("Cast", t["sources"], to=TensorProto.INT64)
+    from_model = g("GreaterOrEqual", g("Unsqueeze", sources, [1]), 0)
+    previous = g("Gather", t["previous"], g("Max", g("Sub", -1, sources), 0))
+    otherwise: dict[str, Operand] = {"early": 0.0, "middle": 0.0, "state": previous}
+    rows = g("Max", sources, 0)
     parts = [g("Mul", table_rows(g, t["rows"], t["tokens"]), scales)]
-    parts += [g("Where", from_model, g("Gather", t[key], t["sources"]), other) for key, other in otherwise.items()]
+    parts += [g("Where", from_model, g("Gather", t[key], rows), other) for key, other in otherwise.items()]
     ones = np.ones(g.weights[t["norm"]].size // DRAFT_PARTS, np.float32)
     normed = (g("RMSNormalization", part, ones, epsilon=attributes["epsilon"]) for part in parts)
     g.define(t["y"], g("Mul", g("Concat", *normed, axis=1), g.weight(t["norm"])))
@@ -98,16 +115,21 @@ DRAFT_INPUT = Operator(
 def _lower_head(g: Lowering, t: Names, attributes: Attributes) -> None:
     x = g("RMSNormalization", g("Gather", t["x"], t["logit_rows"]), g.weight(t["norm"]), epsilon=attributes["epsilon"])
     logits = LoweredMatrix(g, t, attributes).product(g("Sub", x, g.weight(t["mean"])))
-    g.define(t["token"], g("Gather", g.weight(t["choices"]), g("ArgMax", logits, axis=1, keepdims=0)))
-    g.define(t["probability"], g("ReduceMax", g("Softmax", logits), [1], keepdims=0))
+    columns = g.several("TopK", 2, logits, [DRAFT_RANKS])[1]
+    g.define(t["best"], g("Gather", g.weight(t["choices"]), columns))
+    g.define(t["probabilities"], g("GatherElements", g("Softmax", logits), columns, axis=1))
 
 
 def _launch_head(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
     count = t["choices"].shape[0]
-    logits = workspace.take(4 * count)._replace(shape=(1, count))
-    launch_lone_rows(gpu, {**t, "y": logits}, attributes)
-    arguments = (logits, t["choices"], t["token"], t["probability"], count)
-    gpu.launch(Launch(Kernel("draft.cu", "likeliest"), (1, 1), 1024, arguments))
+    rows = t["logit_rows"].shape[0]
+    logits = workspace.take(4 * rows * count)._replace(shape=(rows, count))
+    if rows == 1:
+        launch_lone_rows(gpu, {**t, "y": logits}, attributes)
+    else:
+        launch_few_rows(gpu, {**t, "y": logits}, attributes, workspace)
+    arguments = (logits, t["choices"], t["best"], t["probabilities"], count)
+    gpu.launch(Launch(Kernel("draft.cu", "likeliest"), (rows, 1), 1024, arguments))
 
 
 DRAFT_HEAD = Operator(
@@ -119,9 +141,9 @@ DRAFT_HEAD = Operator(
         **dict.fromkeys(("norm", "mean", "bias"), "float"),
         **MATRIX_INPUTS,
     },
-    outputs={"token": "int32", "probability": "float"},
+    outputs={"best": "int32", "probabilities": "float"},
     attributes={"epsilon": FLOAT, "scale_type": INT},
-    output_shapes=lambda t, _: {"token": (1,), "probability": (1,)},
+    output_shapes=lambda t, _: dict.fromkeys(("best", "probabilities"), (t["logit_rows"][0], DRAFT_RANKS)),
     lower=_lower_head,
     launch=_launch_head,
 )

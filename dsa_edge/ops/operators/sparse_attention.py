@@ -9,6 +9,11 @@ than its budget, each query head scores every sketch with query @ router_query, 
 summed by tile of 8 keys over the heads that share a KV head. Attention then reads the first tile, the last two, and the
 best budget / 8 of the rest.
 
+`ancestry` is 0, unless the step is 2 to 16 consecutive rows of one tree, with one budget. Bit j of a row's is then set
+if the position j before its own holds itself or an ancestor. So the highest is the root's, and it is at most bit 30. Of
+the positions from the root's on, the row sees only those, and a window counts no others. The rows read the tiles that
+the root would if all their heads were its own, and every later tile.
+
     heads, kv_heads, head_size
     head_norms  1: each query and each key passes through RMSNorm first, with `head_norms` and `epsilon`
     router      0: none. 1: the projected one above. 2: the pooled one, which has vectors in place of those matrices.
@@ -41,6 +46,7 @@ SPARSE_ATTENTION = Operator(
     inputs={
         "qkv": "float",
         "control": "int32",
+        "ancestry": "int32",
         "frequencies": "float",
         **_CACHE_INPUTS,
         "head_norms": ByAttribute("head_norms", (None, "float")),

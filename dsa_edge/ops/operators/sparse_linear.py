@@ -11,7 +11,7 @@ its own `threshold`. `reads_out` is `reads` plus the bytes of codes that each ro
     residual    1: `residual` is added to the result. It does not go with an activation
     scale_type  0: FP16. 1: INT8, in multiples of each output's `scale_units`
 
-With several planes, 2 to 8 rows may share a choice. Those have `chances` that sum to 1, and any other row has 0. They
+With several planes, 2 to 16 rows may share a choice. Those have `chances` that sum to 1, and any other row has 0. They
 all take the root of sum(chances * (x[i] - mean[i])^2) in place of their own |x[i] - mean[i]|.
 """
 

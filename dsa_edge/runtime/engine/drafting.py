@@ -1,24 +1,25 @@
 """Which draft tokens a step should verify, if any. It reads no clock, so a request always gets the same steps."""
 
+import heapq
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
-from operator import mul
-from typing import NamedTuple, TypeAlias
-
-import numpy as np
+from typing import NamedTuple
 
 from dsa_edge.backends.step_costs import StepCosts
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import MAX_DRAFT_TOKENS, DraftResult, Sparsity
+from dsa_edge.ops.step import DRAFT_RANKS, MAX_DRAFT_PASSES, MAX_DRAFT_WIDTH, DraftResult, DraftStep, Sparsity
+from dsa_edge.runtime.engine.lookup import Lookup
 
 SPECULATE = ("auto", "off", "lookup", "draft")
-LONGEST_MATCH = 16  # tokens. A longer one counts as no better
 
 _MATCHES = (1, 2, 3, 5, 8)  # the shortest match of each kind whose acceptance is tracked
 _FIRST_ACCEPTANCE = (0.2, 0.35, 0.5, 0.65, 0.8)  # of each kind, before the request has shown its own
-_LAYERS_ACCEPTANCE = 0.6  # the same for the draft layer
+_LAYERS_ACCEPTANCE = 0.6  # the same for the draft layer's first choice
+_LATER_RANKS = (0.3, 0.14, 0.08, 0.05)  # the shares of that choice's misses that its next ones typically catch
+_ACCEPTANCE_STEPS = 20  # in which that acceptance is rounded, so that plans repeat
 _FIRST_WEIGHT = 3.0  # that prior counts as so many tokens
 _MEMORY = 0.9  # each new token fades the earlier ones by this
 _MARGIN = 1.05  # that a draft must promise to gain
@@ -26,8 +27,6 @@ _SUREST = 0.97
 _FIRST_GAIN = 1.3
 _GAIN_MEMORY = 0.85
 _RESTS = (2, 4, 8, 16, 32)  # steps without the draft layer, each time in a row that it fails to pay
-
-Candidates: TypeAlias = list[tuple[int, float]]  # tokens, each with its probability if those before it hold
 
 
 class Sources(NamedTuple):
@@ -57,37 +56,21 @@ def choose_speculate(speculate: str | None, architecture: Architecture) -> str:
     return speculate
 
 
-class Lookup:
-    """Prompt lookup: drafts an answer's next tokens from what followed the same tokens in its prompt or in itself."""
+class Candidate(NamedTuple):
+    """A draft token. Those of a draft are the rows of a tree from 1 on, and row 0 has the answer's latest token."""
 
-    def __init__(self, prompt: Sequence[int], room: int) -> None:
-        """Indexes a prompt, with `room` for the most tokens that will be appended."""
-        self._tokens = np.empty(len(prompt) + room, np.int32)
-        self._length = max(len(prompt) - LONGEST_MATCH, 0)
-        self._tokens[: self._length] = prompt[: self._length]
-        self._matches = np.zeros(len(self._tokens), np.int8)  # how many tokens before each place equal the latest ones
-        self._source = 0  # the place after the best match
-        self.matched = 0  # that match's length
-        for token in prompt[self._length :]:
-            self.append(token)
+    token: int
+    parent: int  # a row
+    chance: float  # that it is accepted, with all its ancestors
 
-    def append(self, token: int) -> None:
-        """Adds a token and finds the longest match. Of equals it takes the one being followed, or else the latest."""
-        places = np.flatnonzero(self._tokens[: self._length] == token)
-        lengths = np.minimum(self._matches[places] + 1, LONGEST_MATCH)
-        self._matches[: self._length + 1] = 0
-        self._matches[places + 1] = lengths
-        self._tokens[self._length] = token
-        self._length += 1
-        self.matched = int(lengths.max(initial=0))
-        if self.matched:
-            following = self._matches[self._source + 1] == self.matched
-            self._source = self._source + 1 if following else int(places[lengths == self.matched][-1]) + 1
 
-    def propose(self, count: int) -> list[int]:
-        """Returns the tokens after the best match. A match that runs into the present repeats itself."""
-        ahead: list[int] = self._tokens[self._source : self._length][:count].tolist() if self.matched else []
-        return (ahead * count)[:count]
+class _Place(NamedTuple):
+    """Which sources have agreed with the path to a row, and so can say what follows it."""
+
+    depth: int
+    forced: bool
+    looked_up: bool
+    node: int | None  # of the draft layer's tree
 
 
 class _Ratio:
@@ -109,64 +92,127 @@ class Drafter:
     """Chooses one request's drafts. It scores every proposal as the answer grows, even one that was not verified."""
 
     def __init__(
-        self, prompt: Sequence[int], room: int, costs: StepCosts, lookup: bool = True, temperature: float = 0.0
+        self,
+        prompt: Sequence[int],
+        room: int,
+        costs: StepCosts,
+        lookup: bool = True,
+        temperature: float = 0.0,
+        branches: bool = True,
     ) -> None:
+        """Without `branches`, every draft is a chain."""
         trust = 1 / (1 + temperature**4 / 2) if temperature < 10 else 0.0  # a hot sampler seldom takes the likeliest
         self.costs = costs
+        self._branches = branches
         self._seen = 0  # tokens of the answer
         self._lookup = Lookup(prompt, room) if lookup else None
         self._of_matches = [_Ratio(trust * first) for first in _FIRST_ACCEPTANCE]
         self._of_layer = _Ratio(trust * _LAYERS_ACCEPTANCE)
-        self._calibration = _Ratio(trust)
-        self._predicted: Candidates = []  # by the draft layer, as far as the answer has followed it
-        self._paid = 0  # the tokens that the layer predicted for the coming step
+        self._calibrations = _Ratio(trust), _Ratio(trust)  # of the layer's first choices, and of its others
+        self._tree = DraftResult(0, [], [], [])
+        self._nodes = dict[int, int]()  # of that tree, by the proposals that they are
+        self._node: int | None = None  # to which the answer has followed it
+        self._paid = 0.0  # for the layer's work towards the coming step
         self._gain = 1 + trust * (_FIRST_GAIN - 1)
         self._rest = 0
         self._failures = 0
 
-    def offer(self, answer: Sequence[int], result: DraftResult) -> None:
+    def offer(self, answer: Sequence[int], step: DraftStep, result: DraftResult) -> None:
         """Takes the draft layer's prediction of what follows `answer`."""
         self._follow(answer)
-        self._predicted = list(zip(result.tokens, result.probabilities, strict=True))
-        self._paid = len(result.tokens)
+        self._tree = result
+        self._nodes = {proposal: node for node, proposal in enumerate(result.ran, 1)}
+        self._node = 0
+        self._paid = self.costs.of_layer(step.passes, step.width)
 
-    def draft(self, answer: Sequence[int], forced: Sequence[int], most: int, sparsity: Sparsity) -> Candidates:
-        """Returns up to `most` tokens to follow `answer`, or none if a lone row at `sparsity` costs less for a token.
+    def draft(
+        self, answer: Sequence[int], forced: Sequence[int], most: int, deepest: int, sparsity: Sparsity
+    ) -> list[Candidate]:
+        """Returns a tree of up to `most` tokens to follow `answer`, or none if a lone row at `sparsity` costs less.
 
-        `forced` are tokens that are known to come next.
+        No path has more than `deepest` of them. `forced` are tokens that are known to come next.
         """
         self._follow(answer)
         most = min(most, len(self.costs.verify))
-        others = [(token, 1.0) for token in forced], self._looked_up(most)
-        tokens, speed = self._best(_merged(others, most), sparsity, 0.0)
-        if self._predicted:
-            predicted = [(token, min(p * self._calibration.value, _SUREST)) for token, p in self._predicted]
-            tokens, faster = self._best(_merged((*others, predicted), most), sparsity, self._paid * self.costs.draft)
+        looked_up = self._looked_up(most)
+        root = _Place(0, True, True, None)
+        draft, speed = self._best(self._search(root, forced, looked_up, most, deepest), sparsity, 0.0)
+        if self._node is not None:
+            candidates = self._search(root._replace(node=self._node), forced, looked_up, most, deepest)
+            draft, faster = self._best(candidates, sparsity, self._paid)
             if self._paid:
                 self._judge(faster / speed)
-        self._paid = 0
-        return tokens
+        self._paid = 0.0
+        return draft
 
-    def length_wanted(self) -> int:
-        """Returns how many tokens the draft layer should predict after the coming step. Call it once for each step."""
+    def work_wanted(self) -> tuple[int, int]:
+        """Returns the passes that the draft layer should take after the coming step, and their width.
+
+        Call it once for each step.
+        """
         if self._rest:
             self._rest -= 1
-            return 0
+            return 0, 1
+        acceptance = round(self._of_layer.value * _ACCEPTANCE_STEPS) / _ACCEPTANCE_STEPS
+        return _best_work(self.costs, acceptance, self._branches)
 
-        def speed(length: int) -> float:
-            tokens = sum(self._of_layer.value**held for held in range(length + 1))
-            return tokens / (self.costs.verify[length - 1] + length * self.costs.draft)
+    def _search(
+        self, root: _Place, forced: Sequence[int], looked_up: Sequence[tuple[int, float]], most: int, deepest: int
+    ) -> list[Candidate]:
+        """Returns the likeliest tokens of all the sources, from the likeliest down. So each follows its parent."""
+        found = list[Candidate]()
+        waiting = list[tuple[float, int, int, _Place]]()
+        place = root
+        chance = 1.0
+        while len(found) < most:
+            if place.depth < deepest:
+                for token, probability, child in self._children(place, forced, looked_up):
+                    heapq.heappush(waiting, (-chance * probability, len(found), token, child))
+            if not waiting:
+                break
+            negated, parent, token, place = heapq.heappop(waiting)
+            chance = -negated
+            found.append(Candidate(token, parent, chance))
+        return found
 
-        return max(range(1, MAX_DRAFT_TOKENS + 1), key=speed)
+    def _children(
+        self, place: _Place, forced: Sequence[int], looked_up: Sequence[tuple[int, float]]
+    ) -> list[tuple[int, float, _Place]]:
+        """Returns the different tokens that may follow a row. The surer come first, and the others get what is left."""
+        depth = place.depth
+        probabilities = dict[int, float]()
+        nodes = dict[int, int | None]()
+        if place.node is not None:
+            for rank in range(DRAFT_RANKS):
+                at = place.node * DRAFT_RANKS + rank
+                token = self._tree.tokens[at]
+                probabilities[token] = self._tree.probabilities[at] * self._calibrations[rank > 0].value
+                nodes[token] = self._nodes.get(at)
+        copied = None
+        if place.looked_up and depth < len(looked_up):
+            copied, probability = looked_up[depth]
+            probabilities[copied] = max(probability, probabilities.get(copied, 0.0))
+        if place.forced and depth < len(forced):
+            token = forced[depth]
+            return [(token, 1.0, _Place(depth + 1, True, token == copied, nodes.get(token)))]
+        children = []
+        left = _SUREST
+        for token in sorted(probabilities, key=probabilities.__getitem__, reverse=True):
+            probability = min(probabilities[token], left)
+            children.append((token, probability, _Place(depth + 1, False, token == copied, nodes.get(token))))
+            left -= probability
+            if left <= 0 or not self._branches:
+                break
+        return children
 
-    def _best(self, candidates: Candidates, sparsity: Sparsity, spent: float) -> tuple[Candidates, float]:
+    def _best(self, candidates: list[Candidate], sparsity: Sparsity, spent: float) -> tuple[list[Candidate], float]:
         """Returns the start of the candidates that gives the most tokens for its cost, and that speed."""
         best = 0
         best_speed = 1 / (self.costs.of_one_row(sparsity.rate) + spent)
-        chances = row_chances(candidates)
-        for count in range(1, len(chances)):
-            rows = chances[: count + 1]
-            speed = sum(rows) / (self.costs.of_draft(count, sparsity.check_rate(rows)) + spent)
+        chances = [1.0]
+        for count, candidate in enumerate(candidates, 1):
+            chances.append(candidate.chance)
+            speed = sum(chances) / (self.costs.of_draft(count, sparsity.check_rate(chances)) + spent)
             if speed > best_speed * (1 if best else _MARGIN):
                 best = count
                 best_speed = speed
@@ -182,7 +228,8 @@ class Drafter:
             self._gain = 1.0
             self._failures += 1
 
-    def _looked_up(self, most: int) -> Candidates:
+    def _looked_up(self, most: int) -> list[tuple[int, float]]:
+        """Returns lookup's chain of tokens, each with its probability if those before it hold."""
         if not self._lookup:
             return []
         matches = enumerate(self._lookup.propose(most), self._lookup.matched)
@@ -193,31 +240,42 @@ class Drafter:
 
     def _follow(self, answer: Sequence[int]) -> None:
         for token in answer[self._seen :]:
-            if self._predicted:
-                predicted, probability = self._predicted[0]
-                self._of_layer.add(predicted == token)
-                self._calibration.add(predicted == token, probability)
-                self._predicted = self._predicted[1:] if predicted == token else []
-                self._paid = 0
+            if self._node is not None:
+                self._follow_tree(self._node * DRAFT_RANKS, token)
             if self._lookup:
                 if found := self._lookup.propose(1):
                     self._of_match(self._lookup.matched).add(found[0] == token)
                 self._lookup.append(token)
         self._seen = len(answer)
 
+    def _follow_tree(self, first: int, token: int) -> None:
+        """Scores one node's proposals, which begin at `first`, and moves on to the node of the token that came."""
+        tokens = self._tree.tokens[first : first + DRAFT_RANKS]
+        likeliest, *others = self._tree.probabilities[first : first + DRAFT_RANKS]
+        self._of_layer.add(token == tokens[0])
+        self._calibrations[0].add(token == tokens[0], likeliest)
+        self._calibrations[1].add(token in tokens[1:], sum(others))
+        self._node = self._nodes.get(first + tokens.index(token)) if token in tokens else None
+        self._paid = 0.0
 
-def row_chances(candidates: Candidates) -> list[float]:
-    """Returns the chance that each row counts, in a step that verifies these tokens. Its first row always does."""
-    return list(accumulate((acceptance for _, acceptance in candidates), mul, initial=1.0))
 
+@lru_cache(256)
+def _best_work(costs: StepCosts, acceptance: float, branches: bool) -> tuple[int, int]:
+    """Returns the passes and the width that give the most tokens for their cost, in a typical tree.
 
-def _merged(sources: Iterable[Candidates], most: int) -> Candidates:
-    """Takes, at each place, the likeliest token of the sources that have agreed with the result so far."""
-    merged: Candidates = []
-    for place in range(most):
-        sources = [source for source in sources if len(source) > place]
-        if not sources:
-            break
-        merged.append(max((source[place] for source in sources), key=lambda candidate: candidate[1]))
-        sources = [source for source in sources if source[place][0] == merged[-1][0]]
-    return merged
+    In that tree, each node's first choice has this `acceptance`.
+    """
+    missed = min(acceptance, 1 - acceptance)  # a layer that is mostly wrong is no better at its next choices
+    ranks = [acceptance, *(missed * share for share in _LATER_RANKS if branches)]
+    speeds = {}
+    for width in (1, MAX_DRAFT_WIDTH) if branches else (1,):
+        proposed = list[float]()
+        waiting = [1.0]
+        for passes in range(1, MAX_DRAFT_PASSES + 1):
+            children = [chance * rank for chance in waiting[:width] for rank in ranks]
+            waiting = sorted(waiting[width:] + children, reverse=True) if width > 1 else children[:1]
+            proposed = sorted(proposed + children, reverse=True)
+            spent = costs.of_layer(passes, width)
+            gains = zip(accumulate(proposed), costs.verify, strict=False)
+            speeds[passes, width] = max((1 + tokens) / (cost + spent) for tokens, cost in gains)
+    return max(speeds, key=speeds.__getitem__)

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.tree import Parents
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.drafting import Drafter
 from dsa_edge.runtime.errors import InternalError, RequestError
@@ -81,7 +82,8 @@ class DecodeStep(NamedTuple):
 
     sparsity: Sparsity
     draft: Sequence[int] = ()  # the tokens that were verified after it
-    kept: int = 1  # the step's rows that were accepted, its own included
+    parents: Parents = ()  # of the step's rows, if it had a draft
+    path: Sequence[int] = (0,)  # those that were accepted
     drafted: bool = False  # whether the draft layer was given the step
 
 

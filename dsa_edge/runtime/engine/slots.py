@@ -4,10 +4,9 @@ from dsa_edge.backends.backend import MAX_SLOTS, Backend
 from dsa_edge.backends.memory import DoesNotFitError, megabytes
 from dsa_edge.backends.select import open_on_bundle
 from dsa_edge.bundle.store import Bundle
-from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.errors import DsaEdgeError
 
-MAX_PARALLEL = FEW_ROWS
+MAX_PARALLEL = 8  # more rows with choices of their own would take a sweep over the weights for each plane
 USUAL_CONVERSATIONS = 2
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.ops.step import DraftResult, DraftStep, Span
+from dsa_edge.ops.tree import NO_PARENT
 from dsa_edge.runtime.costs import TrafficMeter
-from dsa_edge.runtime.engine.drafting import Candidates, Drafter, Sources, row_chances
+from dsa_edge.runtime.engine.drafting import Candidate, Drafter, Sources
 from dsa_edge.runtime.engine.request_state import OwnFault, Request
 
 _LEAST_CHANCE = 0.05  # with which a row counts in the choice of planes, so that none is left without its large inputs
@@ -18,38 +19,44 @@ class Speculator:
         self._backend = backend
         self._sources = sources
         self._meter = meter
+        self._branches = backend.architecture.takes_branches
 
     def with_draft(self, request: Request, row: Span) -> Span:
         """Returns the row with any draft tokens after it. A step that runs again has their sparsity already."""
         if not row.logits:
-            return row._replace(tokens=[*row.tokens, *request.steps[row.position - len(request.prompt)].draft])
+            earlier = request.steps[row.position - len(request.prompt)]
+            return row._replace(tokens=[*row.tokens, *earlier.draft], parents=earlier.parents)
         draft = self._new_draft(request, row)
         if not draft:
             return row
-        tokens = [*row.tokens, *(token for token, _ in draft)]
-        chances = [max(chance, _LEAST_CHANCE) for chance in row_chances(draft)]
-        return row._replace(tokens=tokens, sparsity=row.sparsity.for_draft(chances), logits=range(len(tokens)))
+        chances = [1.0, *(max(candidate.chance, _LEAST_CHANCE) for candidate in draft)]
+        return row._replace(
+            tokens=[*row.tokens, *(candidate.token for candidate in draft)],
+            sparsity=row.sparsity.for_draft(chances),
+            logits=range(len(chances)),
+            parents=(NO_PARENT, *(candidate.parent for candidate in draft)),
+        )
 
     def plan(self, request: Request, span: Span) -> DraftStep | None:
         """Returns the draft layer's work after these rows, if it has any."""
         if not self._sources.layer:
             return None
         if span.logits:
-            length = self._drafter(request, span).length_wanted()
+            passes, width = self._drafter(request, span).work_wanted()
         else:
-            length = int(request.steps[span.position - len(request.prompt)].drafted)
-        length = min(length, self._backend.context + 1 - request.draft_entry - len(span.tokens))
-        return DraftStep(request.draft_entry, length) if length else None
+            passes = int(request.steps[span.position - len(request.prompt)].drafted)
+            width = 1
+        return self._within_context(DraftStep(request.draft_entry, passes, width), len(span.tokens))
 
     def after_prefill(self, request: Request) -> int:
-        """Gives the layer the prompt's last row again, with the token that followed it. Returns the tokens drafted."""
+        """Gives the layer the prompt's last row again, with the token that followed it. Returns its passes."""
         last = Span([0], len(request.prompt) - 1, request.selection.sparsity, logits=() if request.steps else [0])
-        wanted = self._drafter(request, last).length_wanted() if last.logits else 1
-        step = DraftStep(last.position, min(wanted, self._backend.context - last.position))
-        return self._follow(request, step, last, None)
+        work = self._drafter(request, last).work_wanted() if last.logits else (1, 1)
+        step = self._within_context(DraftStep(last.position, *work), 1)
+        return self._follow(request, step, last, None) if step else 0
 
     def after_step(self, request: Request, step: DraftStep, span: Span, made: DraftResult | None) -> int:
-        """Gives the layer a step's accepted rows, unless the back end has `made` the draft. Returns its length."""
+        """Gives the layer a step's accepted rows, unless the back end has `made` the draft. Returns its passes."""
         if request.error:
             return 0
         index = span.position - len(request.prompt)
@@ -58,28 +65,36 @@ class Speculator:
 
     def _follow(self, request: Request, step: DraftStep, span: Span, made: DraftResult | None) -> int:
         if request.error or request.usage.finish_reason:
-            return len(made.tokens) if made else 0
+            return step.passes if made else 0
         answer = request.usage.tokens
         kept = request.position - span.position
         following = answer[span.position + 1 - len(request.prompt) :][:kept]
         made = made or self._backend.draft(following, step, request.slot or 0)
         request.draft_entry = step.entry + kept
         if request.drafter and span.logits and made.rows == kept:
-            request.drafter.offer(answer, made)
-        return step.length
+            request.drafter.offer(answer, step, made)
+        return step.passes
 
-    def _new_draft(self, request: Request, row: Span) -> Candidates:
+    def _within_context(self, step: DraftStep, rows: int) -> DraftStep | None:
+        """Takes away the passes that the layer's cache has no room for, after so many rows."""
+        room = self._backend.context - step.entry - rows
+        passes = min(step.passes, 1 + room // step.width)
+        return step._replace(passes=passes) if passes > 0 else None
+
+    def _new_draft(self, request: Request, row: Span) -> list[Candidate]:
         forced: Sequence[int] = ()
         with OwnFault(request):
             forced = request.sampler.certain_tokens()
         answer = request.usage.tokens
-        most = min(request.max_tokens - len(answer), self._backend.context - row.position) - 1
-        return self._drafter(request, row).draft(answer, forced, most, row.sparsity)
+        most = self._backend.context - row.position - 1
+        deepest = request.max_tokens - len(answer) - 1
+        return self._drafter(request, row).draft(answer, forced, most, deepest, row.sparsity)
 
     def _drafter(self, request: Request, span: Span) -> Drafter:
         costs = self._backend.step_costs
         if not request.drafter:
             room = self._backend.context - len(request.prompt) + 1
-            request.drafter = Drafter(request.prompt, room, costs, self._sources.lookup, request.sampler.temperature)
+            temperature = request.sampler.temperature
+            request.drafter = Drafter(request.prompt, room, costs, self._sources.lookup, temperature, self._branches)
         request.drafter.costs = self._meter.costs_at(costs, span) if self._meter else costs
         return request.drafter

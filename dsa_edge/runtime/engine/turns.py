@@ -8,6 +8,7 @@ from dsa_edge.backends.backend import Backend
 from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import Span, Sparsity, StepResult
+from dsa_edge.ops.tree import child_with
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.request_state import DecodeStep, OwnFault, Request, Status, TokenOutput
@@ -71,7 +72,7 @@ class TurnRunner:
             next_token=prompt[-1 if is_last else stop] if self._has_draft_layer else None,
         )
         result = self._backend.step([span], prefill=True)
-        self._backend.commit(span.slot, len(span.tokens))
+        self._backend.commit(span.slot, range(len(span.tokens)))
         request.position = stop
         if not is_last:
             return
@@ -109,10 +110,10 @@ class TurnRunner:
         given = []  # the tokens that each request got
         logits_row = 0
         for row, (request, span) in enumerate(zip(requests, batch, strict=True)):
-            kept = self._accept(request, span, result, row, logits_row)
-            self._backend.commit(span.slot, kept)
+            path = self._accept(request, span, result, row, logits_row)
+            self._backend.commit(span.slot, path)
             logits_row += len(span.logits)
-            given.append(kept if span.logits else 0)
+            given.append(len(path) if span.logits else 0)
             request.usage.set_rate_sum += own_rows[row].sparsity.rate * given[-1]
         if self._speculator or not result.tokens:
             self.wake_readers()
@@ -136,42 +137,46 @@ class TurnRunner:
             sparsity = replace(sparsity, head_threshold=0.0)
         return Span(tokens, request.position, sparsity, slot, _FIRST_ROW, request.rope_shift)
 
-    def _accept(self, request: Request, span: Span, result: StepResult, first_row: int, first_logits: int) -> int:
-        """Takes a token from each of a request's rows, as far as they count, and returns how many rows that is.
+    def _accept(
+        self, request: Request, span: Span, result: StepResult, first_row: int, first_logits: int
+    ) -> Sequence[int]:
+        """Takes a token from each of a request's rows that counts, and returns the path of those rows.
 
-        Each row's token is sampled as it would be alone. The next row counts only if it ran on that token, and if the
+        Each row's token is sampled as it would be alone. A child of it counts only if it ran on that token, and if the
         token began nothing, such as a call, that needs the row to run in another way.
         """
         step = span.position - len(request.prompt)
         if not span.logits:
-            request.position += request.steps[step].kept
-            return request.steps[step].kept
+            request.position += len(request.steps[step].path)
+            return request.steps[step].path
         usage = request.usage
         sampler = request.sampler
         drift = request.selection.drift
         segment = _segment_sparsity(request)
-        kept = 0
-        while not request.error:
-            rate = result.rates[first_row + kept]
+        path = list[int]()
+        row: int | None = 0
+        while row is not None and not request.error:
+            path.append(row)
+            rate = result.rates[first_row + row]
             request.position += 1
             request.steps.append(DecodeStep(span.sparsity))
             usage.rates.append(rate)
             if drift:
                 with OwnFault(request):
-                    drift.observe(result.hidden[first_row + kept], rate, span.sparsity.rate)
+                    drift.observe(result.hidden[first_row + row], rate, span.sparsity.rate)
             if result.tokens:
                 sampler.next_sampling()  # which the back end has used
-                self._emit(request, result.tokens[first_row + kept])
+                self._emit(request, result.tokens[first_row + row])
             else:
-                self._sample_and_emit(request, result.logits[first_logits + kept])
-            kept += 1
-            if kept == len(span.tokens) or usage.finish_reason or usage.tokens[-1] != span.tokens[kept]:
+                self._sample_and_emit(request, result.logits[first_logits + row])
+            if not span.parents or usage.finish_reason or request.error:
                 break
             if (result.tokens and sampler.needs_logits) or _segment_sparsity(request) is not segment:
                 break
-        if kept and len(span.tokens) > 1:
-            request.steps[step] = DecodeStep(span.sparsity, span.tokens[1:], kept)
-        return kept
+            row = child_with(span.parents, span.tokens, row, usage.tokens[-1])
+        if path and span.parents:
+            request.steps[step] = DecodeStep(span.sparsity, span.tokens[1:], span.parents, path)
+        return path
 
     def _sample_and_emit(self, request: Request, logits: Array) -> None:
         try:
@@ -244,10 +249,15 @@ def _segment_sparsity(request: Request) -> Sparsity | None:
 
 
 def _sampling(requests: Sequence[Request], batch: Sequence[Span]) -> list[Sampling]:
-    """Returns how to sample from each row, if the back end can do so for them all."""
+    """Returns how to sample from each row, if the back end can do so for them all.
+
+    Rows of the same depth share a random number, since only one of them can count.
+    """
     sampling = list[Sampling]()
     for request, span in zip(requests, batch, strict=True):
         if not span.logits or request.sampler.needs_logits:
             return []
-        sampling += request.sampler.upcoming(len(span.tokens))
+        depths = span.depths
+        upcoming = request.sampler.upcoming(max(depths) + 1)
+        sampling += [upcoming[depth] for depth in depths]
     return sampling

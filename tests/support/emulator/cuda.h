@@ -82,6 +82,7 @@ inline float __fmul_rn(float a, float b) {
   return product;
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define __clz __builtin_clz
 #define __ffs __builtin_ffs
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
