@@ -134,8 +134,11 @@ def nested_adapters(folder: Path) -> list[str]:
 
 
 def text_name(name: str) -> str | None:
-    """Renames a multimodal checkpoint's tensor or module as a text-only one would. Gemma's vision tower gives None."""
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+    """Renames a multimodal checkpoint's tensor or module as a text-only one would.
+
+    What is never used gives None: Gemma's vision tower, and Qwen3.5's module for predicting further tokens.
+    """
+    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.|mtp\.", name):
         return None
     return re.sub(r"^model\.(language|text)_model\.", "model.", name).removeprefix("language_model.")
 

@@ -33,14 +33,14 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
                                   float epsilon, const float* __restrict__ router_query,
                                   const float* __restrict__ router_key, const float* __restrict__ router_bias,
                                   u32* keys, u32* values, u16* cache_scales, signed char* sketches, u32* queries,
-                                  signed char* probes, float* probe_steps, int* tickets, int capacity) {
+                                  signed char* probes, float* probe_steps, int* tickets, int capacity, int width) {
   constexpr int TURNS = (PAIRS + 31) / 32;
   const int lane = threadIdx.x % 32, vector = threadIdx.x / 32, kv = blockIdx.y, kv_heads = gridDim.y;
   const int heads = kv_heads * GROUP_HEADS, head = kv * GROUP_HEADS + vector;
   const bool is_query = vector < GROUP_HEADS;
   const size_t row = blockIdx.x, query = row * heads + head;
   const int in_row = is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv;
-  qkv += (row * (heads + 2 * kv_heads) + in_row) * HEAD_SIZE;
+  qkv += row * width + in_row * HEAD_SIZE;
   if (vector > GROUP_HEADS) {
     const Control step = control[row];
     const size_t cached = step.cache_entry(kv, kv_heads, capacity);

@@ -23,6 +23,8 @@ struct alignas(16) RowControl {
 
 DEVICE int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
+DEVICE float sigmoid(float x) { return 1 / (1 + fast_exp2(-LOG2_E * x)); }
+
 template <typename T>
 DEVICE T load(const void* address) {
   return *reinterpret_cast<const T*>(address);

@@ -66,8 +66,8 @@ def _state_specs(graph: Graph, slots: int, context: int) -> tuple[TensorSpecs, d
     specs = {}
     spans = {}
     for prefix, state in (graph.decoder.states | graph.drafter.states).items():
-        for name, (heads, width, span) in state.entries().items():
-            entries = 1 + state.capacity(context) // span
+        for name, (heads, width, span, capacity) in state.entries().items():
+            entries = 1 + (capacity or state.capacity(context)) // span
             specs[f"{prefix}.{name}"] = floats(slots, 1 + state.snapshots, entries, heads, width)
             spans[f"{prefix}.{name}"] = span
     return specs, spans

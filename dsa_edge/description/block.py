@@ -74,6 +74,10 @@ class Block(Record, ABC):
             return self.matrices()
         return tuple(replace(matrix, fine=fine) for matrix, fine in zip(self.matrices(), self.fine, strict=True))
 
+    def output_parts(self, projection: Projection) -> list[int]:
+        """Returns the sizes of the runs of a projection's outputs for which a checkpoint has separate matrices."""
+        return [projection.outputs]
+
     @property
     def state(self) -> StateLayout | None:
         """What it keeps between steps. Its tensors belong to the node that has the block's `kind` as its name."""

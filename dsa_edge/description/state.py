@@ -15,6 +15,7 @@ class Entry(NamedTuple):
     heads: int
     width: int
     span: int = 1  # the positions that it stands for
+    capacity: int | None = None  # of this tensor, if not the state's. With 1, it has only the latest entry
 
 
 class StateLayout(ABC):

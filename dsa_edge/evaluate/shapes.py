@@ -9,6 +9,7 @@ from dsa_edge.bundle.manifest import DENSE, HeadSettings, Mode, rate_for
 from dsa_edge.description.architecture import DRAFT, Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.gated_delta import GatedDelta
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, prefixed
@@ -20,7 +21,7 @@ _RECIPE = RECIPES / f"{DEFAULT_RECIPE}.yaml"
 _CODE_SPREAD = 4.64  # the root mean square of a uniform code, less the zero point
 # Queries and keys are made large enough that attention is peaked, as a trained model's is.
 # Averaged over all keys alike, every token would soon look the same to the gate and the router.
-_GAINS = {"qkv": 1.7, "out": 0.2, "down": 0.7}
+_GAINS = {"qkv": 1.7, "out": 0.2, "delta_out": 0.2, "down": 0.7}
 # The reciprocal of each projection's typical input, so that one threshold thins them all.
 _SALIENCY = {"out": 1.6, "down": 3.0}
 _WORTH = 1.0, 0.35, 0.12  # of each plane. An input that has the third is usually a large one
@@ -48,11 +49,30 @@ def transformer(
     return usual.with_options(**options)
 
 
+def with_delta_layers(
+    architecture: Architecture, heads: tuple[int, int], sizes: tuple[int, int], every: int = 4
+) -> Architecture:
+    """Returns a model like Qwen3.5, which keeps attention only in the last of `every` so many layers, and gates it.
+
+    `heads` and `sizes` are those of the keys and of the values.
+    """
+    names = "key_heads", "value_heads", "key_size", "value_size"
+    delta: dict[str, Any] = dict(zip(names, (*heads, *sizes), strict=True), hidden=architecture.hidden, taps=4)
+    blocks = [
+        GatedDelta(layer=block.layer, **delta) if isinstance(block, Attention) and (block.layer + 1) % every else block
+        for block in architecture.blocks
+    ]
+    return architecture.with_options(blocks=tuple(blocks)).with_options(output_gate=True, head_norms=True)
+
+
 SHAPES = {
     "llama-3.2-1b": transformer(2048, (32, 8, 64), [8192] * 16, 128256),
     "smollm2-1.7b": transformer(2048, (32, 32, 64), [8192] * 24, 49152),
     "qwen3-1.7b": transformer(
         2048, (16, 8, 128), [6144] * 28, 151936, max_context=40960, norm_epsilon=1e-6, head_norms=True
+    ),
+    "qwen3.5-2b": with_delta_layers(
+        transformer(2048, (8, 2, 256), [6144] * 24, 248320, max_context=262144, norm_epsilon=1e-6), (16, 16), (128, 128)
     ),
     "gemma-3-1b": transformer(
         1152, (4, 1, 256), [6912] * 26, 262144, windows={layer: 512 for layer in range(26) if (layer + 1) % 6}
@@ -175,6 +195,9 @@ def _random_blocks(random: np.random.Generator, architecture: Architecture) -> T
         for name, (dtype, shape, role) in block.own_tensors().items():
             if role == "other":
                 own[name] = others.standard_normal(shape).astype(dtype)
+        if isinstance(block, GatedDelta):  # so that a head remembers some tens of positions
+            own["gated_delta.gates"] /= block.hidden**0.5
+            own["gated_delta.decays"][0] -= 4
         if isinstance(block, Attention):
             exponents = np.arange(0, block.head_size, 2, dtype=np.float32) / block.head_size
             tensors[block.frequencies] = np.float32(500000) ** -exponents

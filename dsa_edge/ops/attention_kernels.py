@@ -25,6 +25,9 @@ def launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspac
         attention.attend_few_rows()
     else:
         attention.attend_many_rows()
+    if attributes["output_gate"]:
+        arguments = t["qkv"], t["y"], t["qkv"].shape[1], t["y"].shape[1]
+        gpu.launch(Launch(Kernel("output_gate.cu", "output_gate"), (attention.rows, 1), 512, arguments))
 
 
 def launch_pool(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
@@ -85,7 +88,7 @@ class _Attention:
         norms = t.get("head_norms", NULL), attributes["epsilon"]
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
-        arguments = *inputs, *norms, *router, *written, self.capacity
+        arguments = *inputs, *norms, *router, *written, self.capacity, t["qkv"].shape[1]
         self._launch("append.cu", "append", grid, self.layout.group + 2, arguments, **_append_defines(attributes))
         launch_pool(self.gpu, t, attributes)
 

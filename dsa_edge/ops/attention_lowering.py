@@ -28,7 +28,8 @@ def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
     heads = layout.heads
     kv_heads = layout.kv_heads
     size = layout.head_size
-    rotated, values = g.several("Split", 2, g("Reshape", t["qkv"], [0, -1, size]), [heads + kv_heads, kv_heads], axis=1)
+    counts = [heads + kv_heads, kv_heads, heads if attributes["output_gate"] else 0]
+    rotated, values, gates = g.several("Split", 3, g("Reshape", t["qkv"], [0, -1, size]), counts, axis=1)
     if attributes["head_norms"]:
         norms = g.weight(t["head_norms"], lambda pair: pair.repeat([heads, kv_heads], axis=0))
         normed = g("RMSNormalization", rotated, np.ones(size, np.float32), epsilon=attributes["epsilon"])
@@ -41,7 +42,10 @@ def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
         g.define(t[f"{name}_out"], entries)
     cached = {name: Cached(g, t[name], entries, kv_heads) for name, entries in new.items()}
     mixed = _attend(g, t, layout, g("Transpose", queries, perm=[1, 0, 2]), cached)
-    g.define(t["y"], g("Reshape", g("Transpose", g("Reshape", mixed, [heads, -1, size]), perm=[1, 0, 2]), [0, -1]))
+    mixed = g("Transpose", g("Reshape", mixed, [heads, -1, size]), perm=[1, 0, 2])
+    g.define(
+        t["y"], g("Reshape", g("Mul", mixed, g("Sigmoid", gates)) if attributes["output_gate"] else mixed, [0, -1])
+    )
 
 
 def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: dict[str, "Cached"]) -> str:

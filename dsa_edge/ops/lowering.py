@@ -1,7 +1,7 @@
 """A small builder for the stock ONNX that the operators lower to."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from dsa_edge.ops.mapping import declare_weights, in_memory
 from dsa_edge.ops.step import POSITION
 
 Operand: TypeAlias = str | float | Sequence[int] | Array  # a value's name, or a literal
+Shape: TypeAlias = tuple[int, ...]
 
 ONNX_OPSET = 23
 IR_VERSION = 11
@@ -65,15 +66,26 @@ class Lowering:
 
     def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
         """Adds an If between two float values; only the chosen branch is computed."""
-        branches = {}
-        for key, build in (("then_branch", then), ("else_branch", otherwise)):
-            outer = self._nodes, self._made
-            self._nodes = []
-            self._made = dict(self._made)
-            result = helper.make_tensor_value_info(self("Identity", build()), TensorProto.FLOAT, None)
-            branches[key] = helper.make_graph(self._nodes, key, [], [result])
-            self._nodes, self._made = outer
-        return self("If", condition, **branches)
+        then_branch = self._subgraph("then", {}, lambda: [then()], [None])
+        else_branch = self._subgraph("else", {}, lambda: [otherwise()], [None])
+        return self("If", condition, then_branch=then_branch, else_branch=else_branch)
+
+    def scan(
+        self,
+        state: str,
+        shape: Shape,
+        sequences: Mapping[str, Shape],
+        step: Callable[..., Sequence[str]],
+        results: Sequence[Shape],
+    ) -> list[str]:
+        """Adds a Scan along the first axis of some float `sequences`, each given with the shape of one of its items.
+
+        `step` takes this builder, the state and an item of each. It returns the next state and its `results`, which
+        come back stacked.
+        """
+        inputs = {f"item_{next(self._numbers)}": one for one in (shape, *sequences.values())}
+        body = self._subgraph("step", inputs, lambda: step(self, *inputs), [shape, *results])
+        return self.several("Scan", 1 + len(results), state, *sequences, body=body, num_scan_inputs=len(sequences))[1:]
 
     def model(self, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
         specs = {name: TensorSpec(array.dtype.name, array.shape) for name, array in self.constants.items()}
@@ -83,6 +95,22 @@ class Lowering:
             opset_imports=[helper.make_opsetid("", ONNX_OPSET), helper.make_opsetid("com.microsoft", 1)],
             ir_version=IR_VERSION,
         )
+
+    def _subgraph(
+        self, name: str, inputs: Mapping[str, Shape], build: Callable[[], Sequence[str]], shapes: Sequence[Shape | None]
+    ) -> onnx.GraphProto:
+        """Returns a graph of the nodes that `build` adds, whose float results have these shapes."""
+        outer = self._nodes, self._made
+        self._nodes = []
+        self._made = dict(self._made)
+        results = zip([self("Identity", result) for result in build()], shapes, strict=True)
+        given, made = (
+            [helper.make_tensor_value_info(value, TensorProto.FLOAT, shape) for value, shape in side]
+            for side in (inputs.items(), results)
+        )
+        graph = helper.make_graph(self._nodes, name, given, made)
+        self._nodes, self._made = outer
+        return graph
 
     def _literal(self, value: Operand) -> str:
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)

@@ -1,6 +1,7 @@
 """Each family's config and tensors are read as transformers reads them."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,7 @@ from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.parity import check_parity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support import adapters
-from tests.support.families import GEMMA, GEMMA_ROPE, GRANITE, LFM2, LONG, MULTIPLIERS, PHI, YARN
+from tests.support.families import GEMMA, GEMMA_ROPE, GRANITE, LFM2, LONG, MULTIPLIERS, PHI, QWEN35, YARN
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, edit_json, save_checkpoint
 
 pytestmark = pytest.mark.usefixtures("one_draft_pass")
@@ -61,6 +62,8 @@ MODELS = {
     },
     "granite 4": GRANITE,
     "granite 4, no RoPE": {**GRANITE, "position_embedding_type": "nope"},
+    "qwen3.5": QWEN35,
+    "qwen3.5, biases": {**QWEN35, "attention_bias": True, "linear_conv_kernel_dim": 2, "tie_word_embeddings": False},
     "lfm2": LFM2,
     "lfm2, four taps": {
         **LFM2,
@@ -79,6 +82,12 @@ OLDER = {
         **{"rope_parameters": None, "rope_theta": 500.0, "tie_word_embeddings": False, "tie_embedding": True},
         **{"block_dim": 96, "block_mlp_init_scale": 1.0, "block_norm_eps": 1e-5, "block_use_swiglu": True},
         **{"conv_dim_out": 96, "conv_use_xavier_init": True, "num_heads": 6, "use_pos_enc": True, "theta": 500.0},
+    },
+    "qwen3.5": {
+        **{"layer_types": None, "full_attention_interval": 2, "attn_output_gate": True, "mlp_only_layers": []},
+        **{"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "mamba_ssm_dtype": "float32"},
+        "partial_rotary_factor": None,
+        "rope_parameters": {"rope_theta": 1e7, "mrope_interleaved": True, "mrope_section": [2, 1, 1]},
     },
     "smollm3, listed": {"layer_types": None, "no_rope_layers": None, "no_rope_layer_interval": 2},
     "qwen2, sliding": {"layer_types": None},
@@ -119,7 +128,7 @@ def test_the_source_gives_transformers_logits(tmp_path, name):
         assert_read_as(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3, LongRoPE", "granite 4", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma3", "phi3, LongRoPE", "granite 4", "lfm2", "qwen3.5"])
 def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path, monkeypatch, name):
     model, opened = save_checkpoint(tmp_path, **MODELS[name]), open_checkpoint(str(tmp_path))
     monkeypatch.setattr(reference, "ROWS", 16)
@@ -127,14 +136,29 @@ def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path
     torch.testing.assert_close(torch.tensor(hidden), model.model(TOKENS).last_hidden_state[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["lfm2, four taps", "qwen3.5"])
 @torch.no_grad()
-def test_a_convolutions_state_gives_a_text_in_pieces_what_it_gives_whole(tmp_path):
-    save_checkpoint(tmp_path, **MODELS["lfm2, four taps"])
+def test_a_recurrent_state_gives_a_text_in_pieces_what_it_gives_whole(tmp_path, name):
+    save_checkpoint(tmp_path, **MODELS[name])
     network = open_checkpoint(str(tmp_path)).load()
     texts = TOKENS.view(2, 50)
     states = network.new_states(2, 50)
     pieces = [network(piece, states=states) for piece in texts.split([1, 1, 2, 30, 1, 15], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, dim=1), network(texts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("prefix", ["model.", "model.language_model."])
+def test_qwen35s_module_for_further_tokens_is_passed_over_under_either_naming(tmp_path, prefix):
+    model = save_checkpoint(tmp_path, **MODELS["qwen3.5"])
+    tensors = {
+        re.sub(r"^model\.(language_model\.)?", prefix, name): x
+        for name, x in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(
+        {name: x.clone() for name, x in tensors.items()} | {"mtp.fc.weight": torch.ones(2, 2)},
+        tmp_path / "model.safetensors",
+    )
+    assert_read_as(tmp_path, model)
 
 
 @pytest.fixture
@@ -168,7 +192,7 @@ def test_an_adapter_of_a_multimodal_gemma_or_of_fused_matrices_is_merged(multimo
         adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5"])
 def test_an_adapter_of_any_block_is_merged(tmp_path, name):
     save_checkpoint(tmp_path / "base", **MODELS[name])
     expected = adapters.save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear")
@@ -205,7 +229,7 @@ def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     assert "layers.1.router.key" in after and "layers.0.router.key" not in after
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5"])
 def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_path, quick_recipe, command, name):
     save_checkpoint(tmp_path / "model", **MODELS[name])
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])

@@ -16,6 +16,7 @@ from dsa_edge.backends.running import prefill, score
 from dsa_edge.backends.tensorrt.builder import build_engine
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.gated_delta import GatedDelta
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.pipeline import export
 from dsa_edge.ops.graph import make_graph, onnx_model
@@ -106,6 +107,11 @@ def test_the_torch_module_and_the_description_agree_with_the_bundle(exported):
         assert (bundle.graph.weights[name].dtype.name, bundle.graph.weights[name].shape) == spec[:2]
 
 
+def tolerance(bundle):
+    """The delta rule's norms magnify any rounding before them. transformers in BF16 is off by 2 to 5% on that model."""
+    return 6e-3 if bundle.manifest.architecture.blocks_of(GatedDelta) else 3e-3
+
+
 def test_the_kernels_give_transformers_logits(exported, gpu):
     bundle, expected = exported
     architecture = bundle.manifest.architecture.with_options(window_margin=64)
@@ -113,16 +119,16 @@ def test_the_kernels_give_transformers_logits(exported, gpu):
     last = 91 if other_rope else 31  # past the original context, and the ring's first lap
     backend = CudaBackend(make_graph(architecture, bundle.graph.weights), last + 1, gpu)
     stepwise = [prefill(backend, TOKENS[:last], 0), decode(backend, TOKENS[last], last, Sparsity())[0]]
-    assert_close(np.array(stepwise), expected[last - 1 : last + 1], 3e-3)
+    assert_close(np.array(stepwise), expected[last - 1 : last + 1], tolerance(bundle))
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2", "three planes"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "three planes"])
 @pytest.mark.parametrize("start_backend", ["plugins-emulated", "plugins-real_gpu"], indirect=True)
 def test_the_plugins_give_transformers_logits(export_variant, name, start_backend):
     bundle, expected = export_variant(name)
     backend = start_backend(bundle.graph, 16)
     stepwise = [prefill(backend, TOKENS[:11]), decode(backend, TOKENS[11], 11)[0]]
-    assert_close(np.array(stepwise), expected[10:12], 3e-3)
+    assert_close(np.array(stepwise), expected[10:12], tolerance(bundle))
 
 
 def test_a_back_end_gives_the_stored_outputs(exported):
@@ -134,6 +140,7 @@ def test_a_back_end_gives_the_stored_outputs(exported):
 
 def operators(architecture):
     between = {"attention": ["SparseAttention"], "short_conv": ["ShortConv"], "mlp": []}
+    between["gated_delta"] = ["ShortConv", "DeltaRule"]
     names = ["Embed"]
     for block in architecture.blocks:
         names += ["SparseLinear", *between[block.kind], "SparseLinear"]

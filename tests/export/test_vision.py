@@ -45,7 +45,7 @@ def source_inputs(bundle, processor):
     text = tokenizer.apply_chat_template(
         MESSAGES, chat_template=bundle.text.template, tokenize=False, add_generation_prompt=True
     )
-    if not bundle.manifest.architecture.blocks[0].rope_axes:
+    if not bundle.manifest.architecture.rope_axes:
         whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=16)
         inputs = whole(text=text, images=IMAGES, return_tensors="pt")
         return {"input_ids": inputs["input_ids"], "pixel_values": inputs["pixel_values"]}
@@ -73,7 +73,7 @@ def assert_follows(answer, expected, tolerance):
         np.testing.assert_allclose(got, wanted[list(tokens)], atol=tolerance)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5"])
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
     backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)

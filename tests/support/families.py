@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from dsa_edge.export.families.llama import FULL, SLIDING
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 10.0, "original_max_position_embeddings": 64}
@@ -32,6 +34,32 @@ LFM2 = {
     "intermediate_size": 300,  # of which two thirds, rounded up, are 224
     "block_multiple_of": 32,
 }
+QWEN35 = {
+    "family": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
+}
+
+
+def as_qwen35_is_trained(layers):
+    """Its norms' weights are stored less 1. Some heads of the delta rule remember hundreds of positions, and some few.
+
+    Their queries lean towards their keys. Where the two are orthogonal, the head's norm would magnify mere rounding.
+    """
+    for name, weight in layers.named_parameters():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weight -= 1
+        elif name.endswith("A_log"):
+            weight.copy_(torch.linspace(-6, 0, len(weight)))
+        elif name.endswith("conv1d.weight"):
+            weight.normal_(0, 0.3)[:, :, -1] += 1
+        elif name.endswith("in_proj_qkv.weight"):
+            weight[:32:2] = weight[32:64:2]
 
 
 def queries_over(gain, channels=32):
@@ -62,6 +90,7 @@ def over_granites_multipliers(layers):
 
 FAMILIES = {
     "granite 4": {**GRANITE, "edit": over_granites_multipliers},
+    "qwen3.5": {**QWEN35, "edit": as_qwen35_is_trained},
     "lfm2": {**LFM2, "conv_bias": True},
     "smollm3, YaRN": {
         "family": "smollm3",

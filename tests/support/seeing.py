@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support.families import QWEN35, as_qwen35_is_trained
 from tests.support.tiny import byte_tokenizer, put_on_grid
 
 # As SmolVLM's own does, it takes a message's content only as a list of parts.
@@ -55,7 +56,21 @@ def _qwen():
     return "qwen3_vl", settings, processor, "<|vision_start|><|image_pad|><|vision_end|>", marks
 
 
-FAMILIES = {"idefics3": lambda: _smolvlm("idefics3"), "smolvlm": lambda: _smolvlm("smolvlm"), "qwen3_vl": _qwen}
+def _qwen35():
+    _, settings, *others = _qwen()
+    rope = settings["text_config"]["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    settings["text_config"] |= {key: value for key, value in QWEN35.items() if key != "family"}
+    settings["text_config"]["rope_parameters"] = rope
+    settings["vision_config"]["deepstack_visual_indexes"] = []
+    return "qwen3_5", settings, *others
+
+
+FAMILIES = {
+    "idefics3": lambda: _smolvlm("idefics3"),
+    "smolvlm": lambda: _smolvlm("smolvlm"),
+    "qwen3_vl": _qwen,
+    "qwen3_5": _qwen35,
+}
 
 
 def save_seeing(folder, family):
@@ -70,6 +85,8 @@ def save_seeing(folder, family):
             if weight.ndim == 5:  # export adds the weights for the two frames of a video
                 weight[:, :, 1] = 0
                 put_on_grid(name, weight, int4=False)
+        if kind == "qwen3_5":
+            as_qwen35_is_trained(model.model.language_model.layers)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     tokenizer = byte_tokenizer()

@@ -1,7 +1,7 @@
 """A tiny model for each kind of state."""
 
 from dsa_edge.description.blocks.short_conv import ShortConv
-from dsa_edge.evaluate.shapes import transformer
+from dsa_edge.evaluate.shapes import transformer, with_delta_layers
 
 CONTEXT = 128
 TREE = -1, 0, 0, 1, 0, 2, 3, 1, 5, 6, 4, 8, 3, 11, 0, 13  # each row's parent
@@ -25,4 +25,5 @@ MODELS = {
     "ring": transformer(*_SIZES, windows={1: 6}, window_margin=64),
     "convolution": _with_convolutions(transformer(*_SIZES), {0: 3, 1: 4}),
     "hybrid": _with_convolutions(transformer(*_SIZES), {0: 3}),
+    "delta": with_delta_layers(transformer(*_SIZES), (1, 2), (16, 32), every=2),
 }

@@ -23,6 +23,7 @@ class Attention(Block):
     kv_heads: PositiveInt
     head_size: PositiveInt
     head_norms: bool = False  # each query and each key passes through RMSNorm before RoPE
+    output_gate: bool = False  # `qkv` has a further output for each of the result's channels, whose sigmoid scales it
     rope_table: RopeTable = "frequencies"
     rope_axes: bool = False  # multimodal RoPE: some pairs of channels also rotate by an image token's row or column
     window: PositiveInt | None = None  # of sliding attention, which has no router
@@ -30,9 +31,14 @@ class Attention(Block):
     router: Literal["projected", "pooled"] = "projected"
     cache_type: CacheType = "float16"
 
+    @property
+    def qkv_sizes(self) -> list[int]:
+        """The outputs of `qkv` for the queries, the keys, the values and the output gate. The last may be 0."""
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads if self.output_gate else 0
+        return [count * self.head_size for count in heads]
+
     def matrices(self) -> tuple[Projection, Projection]:
-        outputs = (self.heads + 2 * self.kv_heads) * self.head_size
-        qkv = Projection("qkv", self.hidden, outputs, self.format, norm=True)
+        qkv = Projection("qkv", self.hidden, sum(self.qkv_sizes), self.format, norm=True)
         return qkv, self._output("out", self.heads * self.head_size)
 
     @property
@@ -53,6 +59,7 @@ class Attention(Block):
         wiring["frequencies"] = builder.shared(self.frequencies)
         wiring["rope_axes"] = builder.shared(ROPE_AXES)
         flags = {"head_norms": int(self.head_norms), "rope_axes": int(self.rope_axes), "epsilon": builder.epsilon}
+        flags["output_gate"] = int(self.output_gate)
         mixed = builder.add("SparseAttention", builder.local(self.kind), wiring, self.state.attributes() | flags)
         builder.project(out, mixed["y"])
 

@@ -60,7 +60,7 @@ class ShortConv(Block):
     def add_nodes(self, builder: Builder) -> None:
         conv_in, conv_out = self.projections
         gates = builder.project(conv_in, builder.stream)
-        mixed = builder.add("ShortConv", builder.local(self.kind), {"x": gates}, {})
+        mixed = builder.add("ShortConv", builder.local(self.kind), {"x": gates}, {"gated": 1})
         builder.project(conv_out, mixed["y"])
 
     def own_tensors(self) -> TensorSpecs:

@@ -276,3 +276,25 @@ class LlamaConfig(BaseModel, extra="allow"):
         longest = self.max_position_embeddings
         original = self.original_max_position_embeddings or rope.original_max_position_embeddings or longest
         return rope.rotation(theta, channels, original, longest)
+
+
+class PartialRopeConfig(LlamaConfig):
+    """The config of a family whose RoPE may rotate only the first channels of a head."""
+
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+
+    @classmethod
+    def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Takes the factor out of RoPE's section, where it outranks one beside that."""
+        settings = super().normalized(settings)
+        for name in ("rope_parameters", "rope_scaling"):
+            if isinstance(settings.get(name), dict) and "partial_rotary_factor" in settings[name]:
+                section = settings[name] = dict(settings[name])
+                settings["partial_rotary_factor"] = section.pop("partial_rotary_factor")
+        return settings
+
+    def rotation(self, table: RopeTable = "frequencies") -> Rotation:
+        channels = int(self.head_size * self.partial_rotary_factor)
+        if channels % 2 or not channels:
+            raise unsupported(f"partial_rotary_factor = {self.partial_rotary_factor}, for {channels} channels")
+        return self._rotation(*self._rope(), channels)

@@ -2,24 +2,20 @@
 
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
-from dsa_edge.description.blocks.attention import RopeTable
-from dsa_edge.export.families.keys import unsupported
-from dsa_edge.export.families.llama import LlamaConfig
-from dsa_edge.export.families.rope import Rotation
+from dsa_edge.export.families.llama import LlamaConfig, PartialRopeConfig
 
 _PUBLISHED_CODE = ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")  # transformers now has the same
 
 
-class Phi3Config(LlamaConfig):
+class Phi3Config(PartialRopeConfig):
     model_types = ("phi3",)
     modules = LlamaConfig.modules | {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"}
 
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt | None = 4096
     rms_norm_eps: PositiveFloat = 1e-5
-    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     sliding_window: PositiveInt | None = None
 
     @classmethod
@@ -30,22 +26,14 @@ class Phi3Config(LlamaConfig):
                 section = settings[name] = dict(settings[name])
                 if (section.get("rope_type") or section.get("type")) in ("su", "yarn"):
                     section["rope_type"] = "longrope"
-                if "partial_rotary_factor" in section:
-                    settings["partial_rotary_factor"] = section.pop("partial_rotary_factor")
         code = settings.get("auto_map")
         if isinstance(code, dict):
             used = (str(code[key]) for key in ("AutoConfig", "AutoModelForCausalLM") if key in code)
             settings["auto_map"] = None if all(name.endswith(_PUBLISHED_CODE) for name in used) else code
-        return settings
+        return super().normalized(settings)
 
     def biased(self) -> set[str]:
         return set()
 
     def window(self) -> int | None:
         return self.sliding_window
-
-    def rotation(self, table: RopeTable = "frequencies") -> Rotation:
-        channels = int(self.head_size * self.partial_rotary_factor)
-        if channels % 2 or not channels:
-            raise unsupported(f"partial_rotary_factor = {self.partial_rotary_factor}, for {channels} channels")
-        return self._rotation(*self._rope(), channels)

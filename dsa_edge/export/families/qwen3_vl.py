@@ -15,7 +15,7 @@ _MERGER = "model.visual.merger."
 _TAP = "model.visual.deepstack_merger_list.{}."
 
 
-class _Encoder(EncoderSizes):
+class QwenEncoder(EncoderSizes):
     intermediate_size: PositiveInt = 4304
     num_attention_heads: PositiveInt = Field(default=16, validation_alias="num_heads")
     num_hidden_layers: PositiveInt = Field(default=27, validation_alias="depth")
@@ -42,8 +42,19 @@ class _Processor(ProcessorSettings):
     max_pixels: PositiveInt | None = None
 
 
+def with_mrope_section(settings: dict[str, Any]) -> dict[str, Any]:
+    """Takes mrope_section out of RoPE's section. transformers interleaves the axes whatever mrope_interleaved says."""
+    for name in ("rope_parameters", "rope_scaling"):
+        section = settings.get(name)
+        if isinstance(section, dict):
+            if "mrope_section" in section:
+                settings["mrope_section"] = section["mrope_section"]
+            settings[name] = {key: value for key, value in section.items() if not key.startswith("mrope_")}
+    return settings
+
+
 class Qwen3VlConfig(VisionLanguageConfig):
-    model_types = ("qwen3_vl",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
     head_norms = True
     text_types = ("qwen3_vl_text",)
     encoder_names: ClassVar = {
@@ -62,7 +73,7 @@ class Qwen3VlConfig(VisionLanguageConfig):
         },
     }
 
-    vision_config: _Encoder = _Encoder()
+    vision_config: QwenEncoder = QwenEncoder()
     image_processor: _Processor | None = None
     image_token_id: NonNegativeInt = 151655
     num_key_value_heads: PositiveInt | None = 32
@@ -73,15 +84,7 @@ class Qwen3VlConfig(VisionLanguageConfig):
 
     @classmethod
     def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Takes mrope_section out. transformers interleaves the axes whatever mrope_interleaved says."""
-        settings = super().normalized(settings)
-        for name in ("rope_parameters", "rope_scaling"):
-            section = settings.get(name)
-            if isinstance(section, dict):
-                if "mrope_section" in section:
-                    settings["mrope_section"] = section["mrope_section"]
-                settings[name] = {key: value for key, value in section.items() if not key.startswith("mrope_")}
-        return settings
+        return with_mrope_section(super().normalized(settings))
 
     def rope_axes(self) -> list[list[bool]]:
         """Deals the pairs to time, row and column in turn, until the last two have had their shares."""

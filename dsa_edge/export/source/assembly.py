@@ -88,15 +88,21 @@ class _BlockReader:
             halves = self._pieces(projection, kind, [projection.outputs // 2] * 2, columns)
             return torch.stack(halves, dim=1).flatten(0, 1)
         if isinstance(block, Attention) and projection.name == "qkv":
-            sizes = [heads * block.head_size for heads in (block.heads, block.kv_heads, block.kv_heads)]
-            queries, keys, values = self._pieces(projection, kind, sizes, columns)
-            gains, order = self._rope_folds(block)
-            queries, keys = (x.view(-1, block.head_size, x[0].numel()) for x in (queries, keys))
-            if not block.head_norms:
-                queries.mul_(gains[:, None])
-            return torch.cat([queries[:, order].reshape(-1, *columns), keys[:, order].reshape(-1, *columns), values])
-        [whole] = self._pieces(projection, kind, [projection.outputs], columns)
+            return self._read_qkv(block, projection, kind, columns)
+        whole = torch.cat(self._pieces(projection, kind, block.output_parts(projection), columns))
         return whole.mul_(self._config.residual_scale()) if projection.residual else whole
+
+    def _read_qkv(self, block: Attention, projection: Projection, kind: str, columns: tuple[int, ...]) -> Tensor:
+        """A checkpoint has each head's output gate right after its query. Here the gates follow the values."""
+        for_queries, for_keys, for_values, for_gates = block.qkv_sizes
+        both, keys, values = self._pieces(projection, kind, [for_queries + for_gates, for_keys, for_values], columns)
+        both = both.view(block.heads, -1, both[0].numel())
+        queries, gates = both.tensor_split([block.head_size], dim=1)
+        keys = keys.view(block.kv_heads, block.head_size, -1)
+        gains, order = self._rope_folds(block)
+        if not block.head_norms:
+            queries.mul_(gains[:, None])
+        return torch.cat([x.reshape(-1, *columns) for x in (queries[:, order], keys[:, order], values, gates)])
 
     def _pieces(self, projection: Projection, kind: str, sizes: list[int], columns: tuple[int, ...]) -> list[Tensor]:
         """Reads runs of rows of these sizes, from one fused module of the checkpoint or from one module for each."""

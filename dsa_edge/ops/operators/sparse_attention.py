@@ -22,6 +22,7 @@ the root would if all their heads were its own, and every later tile.
                 The cache is then a ring, with position p at p % capacity. It must have room for the window and the rows
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
     rope_axes   1: each pair of channels rotates by its row's position for RoPE plus rope_offsets @ rope_axes
+    output_gate 1: `qkv` ends with a gate for each channel of the result, which is multiplied by its sigmoid
 """
 
 from dsa_edge.ops.attention_kernels import launch_attention
@@ -56,7 +57,7 @@ SPARSE_ATTENTION = Operator(
     outputs={"y": "float", **{f"{name}_out": kind for name, kind in _CACHE_INPUTS.items()}},
     attributes={
         **dict.fromkeys(("heads", "kv_heads", "head_size", "router", "window", "cache_type"), INT),
-        **dict.fromkeys(("head_norms", "rope_axes"), INT),
+        **dict.fromkeys(("head_norms", "rope_axes", "output_gate"), INT),
         "epsilon": FLOAT,
     },
     output_shapes=_output_shapes,

@@ -22,6 +22,8 @@ inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 
 void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
+inline float to_tf32(float x) { return std::isfinite(x) ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x; }
+void mma_tf32(float (&c)[4], const float (&a)[4], float2 b);
 void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b);
 void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void load_matrices(u32 (&m)[4], const void* row);

@@ -189,6 +189,16 @@ void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   }
 }
 
+void mma_tf32(float (&c)[4], const float (&a)[4], float2 b) {
+  struct Operands { float a[4], b[2]; };
+  auto cut = [](float x) { return __uint_as_float(__float_as_uint(x) & ~0x1fffu); };
+  const Operands* lanes = exchange(Operands{{cut(a[0]), cut(a[1]), cut(a[2]), cut(a[3])}, {cut(b.x), cut(b.y)}});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 8; ++k)
+      c[i] += lanes[4 * g + k % 4].a[i / 2 + k / 4 * 2] * lanes[4 * (2 * t + i % 2) + k % 4].b[k / 4];
+}
+
 void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
   struct Operands { u32 a[2], b; };
   const Operands* lanes = exchange(Operands{{a0, a1}, b});

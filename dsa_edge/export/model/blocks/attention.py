@@ -59,7 +59,8 @@ class Attention(BlockModule):
             values = round_to_int8(values)
         if state:
             keys, values = state.extend(keys, values)
-        return _attend(queries, keys, values, self.block.window).transpose(1, 2).flatten(2)
+        mixed = _attend(queries, keys, values, self.block.window).transpose(1, 2).flatten(2)
+        return mixed * y[..., -mixed.shape[-1] :].sigmoid() if self.block.output_gate else mixed
 
     def heads_of(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `split_heads` for the block's input."""
@@ -69,8 +70,8 @@ class Attention(BlockModule):
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values before RoPE, each [batch, heads, rows, head_size]."""
         block = self.block
-        heads = qkv.unflatten(-1, (-1, block.head_size)).transpose(1, 2)
-        queries, keys, values = heads.split([block.heads, block.kv_heads, block.kv_heads], dim=1)
+        parts = qkv.split(block.qkv_sizes, dim=-1)[:3]
+        queries, keys, values = (part.unflatten(-1, (-1, block.head_size)).transpose(1, 2) for part in parts)
         if block.head_norms:
             queries = rms_norm(queries, self.weights[HEAD_NORMS][0], self.architecture.norm_epsilon)
             keys = rms_norm(keys, self.weights[HEAD_NORMS][1], self.architecture.norm_epsilon)
@@ -92,7 +93,7 @@ class Attention(BlockModule):
         keys, values = factors
         if keys == values == 1:
             return self
-        gains = torch.tensor([1 / keys, keys, values])
+        gains = torch.tensor([1 / keys, keys, values, 1])
         weights = {}
         if self.block.head_norms:
             weights[HEAD_NORMS] = self.weights[HEAD_NORMS] * gains[:2, None]
@@ -107,8 +108,7 @@ class Attention(BlockModule):
         return self.replace(linears=linears, weights=weights)
 
     def rescaled_outputs(self) -> dict[str, list[int]]:
-        block = self.block
-        return {"qkv": [heads * block.head_size for heads in (block.heads, block.kv_heads, block.kv_heads)]}
+        return {"qkv": self.block.qkv_sizes}
 
 
 def rope(x: Tensor, angles: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from dsa_edge.export.model.block import BlockModule, State
 
 @dataclass
 class LastRows(State):
-    rows: Tensor  # [batch, taps - 1, hidden]: the convolution's latest inputs, which are zeros before a text
+    rows: Tensor  # [batch, taps - 1, channels]: the convolution's latest inputs, which are zeros before a text
 
 
 class ShortConv(BlockModule):
@@ -28,9 +28,15 @@ class ShortConv(BlockModule):
         state = state or self.new_state(self.block, batch, rows, y)
         assert isinstance(state, LastRows)
         b, c, x = y.chunk(3, dim=-1)
-        inputs = torch.cat([state.rows, b * x], dim=1)
-        state.rows = inputs[:, rows:].clone()  # a view would keep a whole prompt's rows alive
-        convolved = self.weights["short_conv.bias"]
-        for tap, weights in enumerate(self.weights["short_conv.weights"]):
-            convolved = convolved + weights * inputs[:, tap : tap + rows]
-        return c * convolved
+        return c * (convolve(b * x, self.weights["short_conv.weights"], state) + self.weights["short_conv.bias"])
+
+
+def convolve(x: Tensor, taps: Tensor, state: LastRows) -> Tensor:
+    """Returns the causal, depthwise convolution of rows that follow those of `state`. The oldest tap comes first."""
+    rows = x.shape[1]
+    inputs = torch.cat([state.rows, x], dim=1)
+    state.rows = inputs[:, rows:].clone()  # a view would keep a whole prompt's rows alive
+    convolved = taps[0] * inputs[:, :rows]
+    for tap in range(1, len(taps)):
+        convolved = convolved + taps[tap] * inputs[:, tap : tap + rows]
+    return convolved
