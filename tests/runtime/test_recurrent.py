@@ -19,10 +19,10 @@ SYSTEM = "The belt stopped at noon, and started again. " * 3
 OPTIONS = SAMPLED | {"raw": True, "reuse_cache": True}
 
 
-@pytest.fixture(scope="module")
-def hybrid(bundle):
-    """The tiny bundle's tokenizer, on a convolution, attention and a draft layer with random weights."""
-    architecture = MODELS["hybrid"].with_options(vocabulary=260, max_context=CONTEXT).with_draft(96)
+@pytest.fixture(scope="module", params=["hybrid", "delta"])
+def hybrid(request, bundle):
+    """The tiny bundle's tokenizer, on a recurrent block, attention and a draft layer with random weights."""
+    architecture = MODELS[request.param].with_options(vocabulary=260, max_context=CONTEXT).with_draft(96)
     manifest = bundle.manifest.model_copy(update={"architecture": architecture, "stop_tokens": []})
     return replace(bundle, manifest=manifest, graph=random_graph(architecture))
 
