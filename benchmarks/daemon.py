@@ -239,6 +239,31 @@ def conversations(bundle: Path, backend: str, turns: int) -> None:
     click.echo(f"Each of {len(reused)} turns reused at least {min(reused):.1%} of its previous prompt.")
 
 
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.option("--backend", default="auto")
+@click.option("--turns", default=200)
+@click.option("--context", default=1024)
+def overflow(bundle: Path, backend: str, turns: int, context: int) -> None:
+    """Measure prefix reuse in one chat that far outgrows the context, and is sent whole each time."""
+    chat = [{"role": "system", "content": TEXT[:400]}]
+    questions = re.split(r"(?<=[.?!])\s+", TEXT)
+    usages = []
+    dropped = []
+    with serving(bundle, "--backend", backend, "--context", str(context), "--on-overflow", "drop-oldest") as daemon:
+        for turn in range(turns):
+            chat.append(user(f"Explain this: {questions[turn % len(questions)][:120]}"))
+            reply = daemon.chat(chat)
+            chat.append(reply.choices[0].message)
+            usages.append(reply.usage)
+            dropped.append(reply.dsa_edge["dropped_messages"])
+    sent = sum(usage.prompt_tokens for usage in usages)
+    cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
+    drops = len(set(dropped) - {0})
+    click.echo(f"Prompts had {sent / turns:.0f} tokens on average, and {cached / sent:.1%} were cached.")
+    click.echo(f"Messages were dropped {drops} times.")
+
+
 def probe(number: int, priority: int = 0) -> Json:
     """Returns a request whose logprobs under load are compared with those that it gets alone."""
     text = "Hi. " * (number % 7 * 4) + f"Probe {number}."

@@ -22,6 +22,7 @@ from dsa_edge.cli.options import (
     context_option,
     image_options,
     model_options,
+    overflow_option,
     power_options,
     sampling_options,
     speculate_option,
@@ -184,6 +185,7 @@ def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **op
 @click.command()
 @click.argument("bundle", type=PATH)
 @_options
+@overflow_option
 def chat(images: Sequence[Path] = (), **options: Any) -> None:
     """Talk with BUNDLE, a line a message.
 
@@ -221,6 +223,9 @@ def _turn(
             raise
         note(f"Error: {error} /reset starts a new conversation.")
         return history
+    if dropped := stream.usage.dropped_messages:
+        note(f"The oldest {dropped} messages were dropped, to fit the context.")
+        asked = [*setup.opening, *asked[len(setup.opening) + dropped :]]
     with suppress(KeyboardInterrupt) if interactive else nullcontext():
         _show(stream)
     return [*asked, stream.answer.message]

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -14,6 +14,7 @@ from dsa_edge.bundle.manifest import MODES
 from dsa_edge.description.cache import CACHE_TYPES
 from dsa_edge.power.dvfs.policy import policy_names
 from dsa_edge.runtime.engine.drafting import SPECULATE
+from dsa_edge.runtime.options import Overflow
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -69,6 +70,13 @@ backend_option = click.option("--backend", type=click.Choice(BACKENDS), default=
 
 context_option = click.option(
     "--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"
+)
+
+overflow_option = click.option(
+    "--on-overflow",
+    type=click.Choice(get_args(Overflow)),
+    default="error",
+    help="For a conversation that outgrows the context. drop-oldest keeps the system text and the latest messages.",
 )
 
 speculate_option = click.option(

@@ -14,6 +14,7 @@ from dsa_edge.cli.options import (
     as_json,
     context_option,
     model_options,
+    overflow_option,
     power_options,
     speculate_option,
     together,
@@ -65,6 +66,7 @@ _sampling_defaults = together(
     help="Seconds for a request's template, tokens and schema.  [default: 2; more for a context past 32,768]",
 )
 @context_option
+@overflow_option
 @click.option(
     "--policy",
     metavar="NAME|FILE",

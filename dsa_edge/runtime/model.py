@@ -23,7 +23,7 @@ from dsa_edge.runtime.engine.slots import open_with_slots
 from dsa_edge.runtime.engine.thread import Engine
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.images.parts import with_images
-from dsa_edge.runtime.options import Options
+from dsa_edge.runtime.options import Options, Overflow
 from dsa_edge.runtime.prompts import Prompt, Prompts
 from dsa_edge.runtime.steering import Steering
 
@@ -53,6 +53,7 @@ class Model:
         self.generator = Generator(backend, parallel, steering, meter, drafts)
         self.engine = Engine(self.generator)
         weakref.finalize(self, self.engine.stop)
+        self.on_overflow: Overflow = "error"  # for an answer that does not say
         self.usage = Usage()  # of the latest answer that any thread began
 
     def stream(
@@ -65,7 +66,10 @@ class Model:
         of `Options`.
         """
         self.engine.check_usable()
-        options = Options.of_keywords(**keywords).with_defaults(self.manifest.sampling)
+        keywords.setdefault("on_overflow", self.on_overflow)
+        options = Options.of_keywords(**keywords).with_defaults(
+            self.manifest.sampling
+        )
         selection = self._select(options)
         if images is not None:
             prompt = with_images(prompt, images)
@@ -147,20 +151,25 @@ def load(
     conversations: int | None = None,
     parallel: int = 1,
     speculate: str | None = None,
+    on_overflow: Overflow = "error",
 ) -> Model:
     """Verifies a bundle and starts it. `rate` and `attention_budget` override the mode, by default the bundle's.
 
     It refuses a model that would leave less than `reserve_memory` bytes free. `power` names a
     policy, which governs the board until the model is closed. `cache` is "fp16" or "int8", in place of the
     bundle's own type. `parallel` answers are written at once, and `conversations` prompts stay cached, by default as
-    many. `speculate` says where a step gets its draft tokens: "auto", "off", "lookup" or "draft".
+    many. `speculate` says where a step gets its draft tokens: "auto", "off", "lookup" or "draft". With
+    `on_overflow` as "drop-oldest", a conversation that outgrows the context loses its oldest messages.
     """
+    Options.of_keywords(on_overflow=on_overflow)
     opened = open_bundle(bundle, cache)
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile)
     prompts = Prompts(opened, context)
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     slots = parallel if conversations is None else conversations
-    return start(opened, prompts, sparsity, backend, reserve_memory, settings, slots, parallel, speculate)
+    model = start(opened, prompts, sparsity, backend, reserve_memory, settings, slots, parallel, speculate)
+    model.on_overflow = on_overflow
+    return model
 
 
 def start(

@@ -38,6 +38,7 @@ Priority = Annotated[int, Field(ge=-_MOST_PRIORITY, le=_MOST_PRIORITY)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Detail = Literal["auto", "low", "high", "original"]  # of an image. All but "low" are the checkpoint's own setting
+Overflow = Literal["error", "drop-oldest"]  # what becomes of a conversation that outgrows the context
 Channels = Literal["RGB", "RGBA", "RGBX", "BGR", "BGRA", "BGRX"]  # X is padding
 Body = TypeVar("Body", bound="StrictBody")
 
@@ -230,6 +231,7 @@ class Options(SamplingOptions, ChatOptions, ImageOptions):
     reuse_cache: bool = False  # skip the start that the prompt shares with a cached one
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None  # of the likeliest tokens, beside each
     priority: Priority | None = None  # lower goes first. It is 0 unless a policy's rule says
+    on_overflow: Overflow = "error"
     mode: str | None = None
     profile: str | None = None
     thought_mode: str | None = None

@@ -4,7 +4,7 @@
 images and compiles its grammar. Python does both in process, and the daemon has workers do what a client can make slow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -14,14 +14,15 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.answer_plan import AnswerPlan
+from dsa_edge.runtime.chat import overflow
 from dsa_edge.runtime.chat.history import ChatEncoder
-from dsa_edge.runtime.engine.request_state import Request, SparsitySelection
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Usage
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.grammar import Grammar, GrammarMatcher, Matcher, Vocabulary
-from dsa_edge.runtime.images.parts import question_of, take_images
+from dsa_edge.runtime.images.parts import ImageInput, question_of, take_images
 from dsa_edge.runtime.images.reader import NO_IMAGES, ImageReader, Run, Shown
 from dsa_edge.runtime.logits_processors import LogitsProcessor
-from dsa_edge.runtime.options import Options
+from dsa_edge.runtime.options import Json, Options
 from dsa_edge.runtime.recent import Recent
 from dsa_edge.runtime.template import Messages
 from dsa_edge.runtime.tokenizer import Tokenizer, TooManyTokensError
@@ -51,6 +52,7 @@ class Preprocessed(NamedTuple):
     tokens: list[int]  # with one for each image
     shown: Shown | None
     plan: AnswerPlan
+    dropped: Collection[int] = ()  # the indices of the messages that were left out
 
 
 class Preprocessor:
@@ -74,37 +76,57 @@ class Preprocessor:
     def encoder(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer)
 
-    def preprocess(self, prompt: Any, options: Options, limit: int | None = None) -> Preprocessed:
-        """Tokenizes a prompt, checks its length, and plans its answer. The arguments are those of `tokenize`."""
+    def preprocess(
+        self, prompt: Any, options: Options, limit: int | None = None, image_tokens: Mapping[int, int] | None = None
+    ) -> Preprocessed:
+        """Tokenizes a prompt, drops what its options allow, checks its length, and plans its answer.
+
+        `image_tokens` is from `Prompts.count_image_tokens`. The other arguments are those of `tokenize`.
+        """
         options.check_length()
-        tokens, shown = self.tokenize(prompt, options, limit)
+        shown = None
+        dropped: Collection[int] = ()
+        can_drop = False
+        if options.raw:
+            tokens = self.tokenize(prompt, options, limit)
+        else:
+            messages, images = self._take_images(prompt, options)
+            if options.on_overflow == "drop-oldest":
+                encode = partial(self._encode_chat, options=options, limit=self.context)
+                room = overflow.prompt_room(options, self.context)
+                dropped, tokens = overflow.drop_oldest(messages, encode, room, image_tokens)
+            else:
+                can_drop = bool(overflow.find_cuts(messages))
+                tokens = self._encode_chat(messages, options, limit)
+            kept = [image for image in images if image.message not in dropped]
+            shown = Shown(kept, question_of(messages), can_drop) if kept else None
+        if tokens is None or len(tokens) > self.context:
+            raise self._too_long(options, len(tokens or ()), can_drop)
         if not tokens:
             raise RequestError(_EMPTY, _param(options))
-        if len(tokens) > self.context:
-            raise self._too_long(options, len(tokens))
         plan = AnswerPlan.of_text(options)
         if not options.raw:
             plan = plan.in_chat(options, self.encoder, tokens)
         plan.check_stops(options, self.tokenizer)
-        return Preprocessed(tokens, shown, plan)
+        return Preprocessed(tokens, shown, plan, dropped)
 
-    def tokenize(self, prompt: Any, options: Options, limit: int | None = None) -> tuple[list[int], Shown | None]:
-        """Returns the tokens and images of messages, or of a raw prompt's text or tokens.
+    def tokenize(self, prompt: Any, options: Options, limit: int | None = None) -> list[int] | None:
+        """Returns the tokens of messages, or of a raw prompt's text or tokens.
 
-        A prompt with far more tokens than `limit` is refused before they are all counted.
+        It returns None for a prompt with far more tokens than `limit`, before they are all counted.
         """
+        if not options.raw:
+            return self._encode_chat(self._take_images(prompt, options)[0], options, limit)
+        if not isinstance(prompt, str):
+            if not all(0 <= token < self.vocabulary.size for token in prompt):
+                raise RequestError(f"The prompt has a token outside 0 to {self.vocabulary.size - 1}.", "prompt")
+            return list(prompt)
+        if len(prompt) > self.max_characters:
+            return None
         try:
-            if not options.raw:
-                return self._tokenize_chat(prompt, options, limit)
-            if not isinstance(prompt, str):
-                if not all(0 <= token < self.vocabulary.size for token in prompt):
-                    raise RequestError(f"The prompt has a token outside 0 to {self.vocabulary.size - 1}.", "prompt")
-                return prompt, None
-            if len(prompt) > self.max_characters:
-                raise TooManyTokensError
-            return self.tokenizer.encode_raw(prompt, limit), None
-        except TooManyTokensError as error:
-            raise self._too_long(options) from error
+            return self.tokenizer.encode_raw(prompt, limit)
+        except TooManyTokensError:
+            return None
 
     def grammar(self, plan: AnswerPlan) -> Grammar:
         return plan.grammar(self.vocabulary)
@@ -112,22 +134,27 @@ class Preprocessor:
     def relaxed_grammar(self, plan: AnswerPlan) -> Grammar:
         return plan.relaxed_grammar(self.vocabulary)
 
-    def _tokenize_chat(self, given: Messages, options: Options, limit: int | None) -> tuple[list[int], Shown | None]:
+    def _take_images(self, given: Messages, options: Options) -> tuple[list[Json], list[ImageInput]]:
         try:
             messages, images = take_images(given, options.image_detail, options.image_bits, options.image_channels)
         except DsaEdgeError as error:
             raise RequestError(str(error), "messages", "invalid_image") from error
         if images and not self.architecture.vision:
             raise RequestError(NO_IMAGES, "messages", "unsupported_parameter")
+        return messages, images
+
+    def _encode_chat(self, messages: Messages, options: Options, limit: int | None) -> list[int] | None:
         try:
-            tokens = self.encoder.encode(messages, options, limit)
-        except (RequestError, TooManyTokensError):
+            return self.encoder.encode(messages, options, limit)
+        except TooManyTokensError:
+            return None
+        except RequestError:
             raise
         except (DsaEdgeError, RecursionError) as error:
             raise RequestError(str(error), "messages", "template_error") from error
-        return tokens, Shown(images, question_of(messages)) if images else None
 
-    def _too_long(self, options: Options, count: int | None = None) -> RequestError:
+    def _too_long(self, options: Options, count: int = 0, can_drop: bool = False) -> RequestError:
+        """Makes the error of a prompt that the context cannot hold. With no `count`, it is far too long."""
         message = f"The prompt is far longer than the context of {self.context:,} tokens. Shorten it."
         if count:
             limit = self.architecture.max_context
@@ -136,7 +163,7 @@ class Preprocessor:
                 f"The prompt has {count:,} tokens, and the context holds {self.context:,}. "
                 f"Shorten it{fix} (the model's limit is {limit:,})."
             )
-        return RequestError(message, _param(options), "context_length_exceeded")
+        return overflow.context_exceeded(message, _param(options), can_drop)
 
 
 class Executor(Protocol):
@@ -176,19 +203,31 @@ class Prompts(Preprocessor):
 
     def prepare(self, prompt: Prompt, options: Options, selection: SparsitySelection = _DENSE) -> Request:
         """Prepares a program's request in process. A string is a user's message or, with `raw`, text to continue."""
-        preprocessed = self.preprocess(self._checked(prompt, options), options)
-        return self.make_request(preprocessed, options, selection, _InProcess(self))
+        prompt = self._checked(prompt, options)
+        executor = _InProcess(self)
+        preprocessed = self.preprocess(prompt, options)
+        if image_tokens := self.count_image_tokens(preprocessed, options, executor):
+            preprocessed = self.preprocess(prompt, options, image_tokens=image_tokens)
+        return self.make_request(preprocessed, options, selection, executor)
 
     def encode(self, prompt: Prompt, raw: bool = False, options: Options | None = None) -> list[int]:
         """Returns a prompt's tokens, with one for each image."""
         options = (options or Options()).model_copy(update={"raw": raw})
         return self.preprocess(self._checked(prompt, options), options).tokens
 
+    def count_image_tokens(self, preprocessed: Preprocessed, options: Options, executor: Executor) -> dict[int, int]:
+        """Counts the tokens that images add to each message, if they may decide what is dropped."""
+        if not (preprocessed.shown and self.images and options.on_overflow == "drop-oldest"):
+            return {}
+        added = self.images.added_tokens(preprocessed.shown, options.image_rate or 1, executor.decode_image)
+        total = len(preprocessed.tokens) + sum(added.values())
+        return added if preprocessed.dropped or total > overflow.prompt_room(options, self.context) else {}
+
     def make_request(
         self, preprocessed: Preprocessed, options: Options, selection: SparsitySelection, executor: Executor
     ) -> Request:
         """Reads a prompt's images, compiles its grammar, and builds its processors."""
-        tokens, shown, plan = preprocessed
+        tokens, shown, plan, dropped = preprocessed
         images = None
         if shown and self.images:
             rate = options.image_rate or 1
@@ -216,6 +255,7 @@ class Prompts(Preprocessor):
             reuse=options.reuse_cache,
             images=images,
             matcher=matcher,
+            usage=Usage(dropped_messages=len(dropped)),
         )
 
     def _checked(self, prompt: Prompt, options: Options) -> Prompt:
@@ -231,8 +271,8 @@ class Prompts(Preprocessor):
         characters = _characters([message.get("content") or "" for message in messages])
         if characters == 0:
             raise DsaEdgeError(_EMPTY)
-        if characters > self.max_characters:
-            raise self._too_long(options)
+        if characters > self.max_characters and options.on_overflow == "error":
+            raise self._too_long(options, can_drop=bool(overflow.find_cuts(messages)))
         return prompt if options.raw else messages
 
 

@@ -27,7 +27,7 @@ from dsa_edge.runtime.engine.drafting import choose_speculate
 from dsa_edge.runtime.engine.slots import check_slots
 from dsa_edge.runtime.errors import InternalError
 from dsa_edge.runtime.model import Model, start
-from dsa_edge.runtime.options import Detail, Json
+from dsa_edge.runtime.options import Detail, Json, Overflow
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen
@@ -72,6 +72,7 @@ class ServerSettings:
     parallel: int = 1
     speculate: str | None = None
     image_detail: Detail = "auto"  # of an image whose client gives none, or "auto"
+    on_overflow: Overflow = "error"
     sampling: Json = field(default_factory=dict)  # for what a request leaves unsaid, before the bundle's own
 
 
@@ -100,7 +101,7 @@ class Daemon:
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
         selector = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
-        self._intake = Intake(bundle, prompts, selector, settings.prepare_s, settings.sampling)
+        self._intake = Intake(bundle, prompts, selector, settings.prepare_s, settings.sampling, settings.on_overflow)
         power = settings.power or _watching()
         name = settings.name or Path(bundle.manifest.source.model).name
 

@@ -16,10 +16,10 @@ from dsa_edge.runtime.engine.request_state import Request
 from dsa_edge.runtime.errors import RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Grammar, Matcher, Vocabulary
 from dsa_edge.runtime.images.parts import ImageInput
-from dsa_edge.runtime.options import Json, without_nulls
+from dsa_edge.runtime.options import Json, Overflow, without_nulls
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.protocol.errors import ApiError
-from dsa_edge.serve.protocol.parser import ParsedRequest, RequestParser
+from dsa_edge.serve.protocol.parser import ImageTokens, ParsedRequest, RequestParser
 from dsa_edge.serve.protocol.requests import SparsityParams
 from dsa_edge.serve.protocol.responses import ResponseStore
 from dsa_edge.serve.request_policy.policy import RequestFeatures
@@ -39,7 +39,7 @@ _IMAGE_WAIT_S = 10.0  # for a turn to be decoded
 _TICK_S = 0.05
 
 Result = TypeVar("Result")
-Parse = Callable[[RequestParser, bytes], ParsedRequest]
+Parse = Callable[[RequestParser, bytes, ImageTokens], ParsedRequest]
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,15 @@ class Intake:
     """Owns the threads and the workers that prepare requests."""
 
     def __init__(
-        self, bundle: Bundle, prompts: Prompts, selector: SparsitySelector, prepare_s: float | None, sampling: Json
+        self,
+        bundle: Bundle,
+        prompts: Prompts,
+        selector: SparsitySelector,
+        prepare_s: float | None,
+        sampling: Json,
+        on_overflow: Overflow,
     ) -> None:
-        """`prepare_s` is the deadline for one request. `sampling` holds where a request gives no value."""
+        """`prepare_s` is the deadline for one request. `sampling` and `on_overflow` are a request's defaults."""
         self.prompts = prompts
         self.selector = selector
         self.prepare_s = prepare_s or max(_PREPARE_S, prompts.context / _TOKENS_PER_S)
@@ -60,7 +66,7 @@ class Intake:
         self.token_bytes: list[bytes] = []  # filled for the first request with logprobs
         template_tokens = dict(bundle.manifest.template_tokens)
         state = bundle.text, template_tokens, prompts.architecture, Vocabulary(bundle), prompts.context
-        self.pool = WorkerPool(partial(RequestParser, *state))
+        self.pool = WorkerPool(partial(RequestParser, on_overflow, *state))
         self.grammars = GrammarCompiler(self.pool, prompts.vocabulary.size)
         self.image_pool = None
         if vision := prompts.architecture.vision:
@@ -121,7 +127,7 @@ class Intake:
     ) -> tuple[ParsedRequest, Request]:
         """Makes the engine's request of a body. `headers` hold for what that leaves unsaid."""
         workers = _InWorkers(self, aborted)
-        parsed = workers.call(parse, body, callback=self.responses.history)
+        parsed = workers.call(parse, body, None, callback=self.responses.history)
         preprocessed = parsed.preprocessed
         options = parsed.options = parsed.options.with_defaults(*self._defaults)
         if policy := self.selector.policy:
@@ -132,6 +138,10 @@ class Intake:
         options.priority = match.priority_for(options.priority)
         if match.rule and not options.image_rate:
             options.image_rate = match.rule.image_rate
+        if image_tokens := self.prompts.count_image_tokens(preprocessed, options, workers):
+            parsed = workers.call(parse, body, image_tokens, callback=self.responses.history)
+            parsed.options = options
+            preprocessed = parsed.preprocessed
         if preprocessed.plan.has_grammar or options.logprobs is not None:
             workers.preload("vocabulary", load_vocabulary)
         workers.shorten(self._grammar_s)

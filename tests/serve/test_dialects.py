@@ -188,11 +188,6 @@ def test_a_failed_response_has_one_of_openais_codes(daemon, error, codes):
     assert [failed.response.error.code, said_why.code] == codes
 
 
-def test_truncation_is_refused_since_nothing_is_dropped(daemon):
-    reply = daemon.http.post("/v1/responses", json={"input": "Hello", "truncation": "auto"})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "truncation")
-
-
 @pytest.mark.parametrize(("context", "kept"), [("all_turns", ["Old", "New"]), ("current_turn", ["New"])])
 def test_reasoning_context_says_which_thoughts_the_model_sees_again(daemon, context, kept):
     def thought(text):

@@ -149,7 +149,7 @@ def test_a_request_is_told_its_own_state_and_its_row_is_marked(page, served):
         other.close()
 
 
-def test_a_full_conversation_says_so_and_one_press_asks_in_a_new_one(page, served):
+def test_a_full_conversation_drops_its_oldest_exchanges_and_shows_which(page, served):
     page.goto(served.url)
     never_stop(page)
     expect(send(page, "x" * 610, most=512)).to_contain_text("Cut short, since the conversation is full")
@@ -157,10 +157,13 @@ def test_a_full_conversation_says_so_and_one_press_asks_in_a_new_one(page, serve
     expect(page.locator("#context")).to_contain_text("640 of 640 tokens")
     expect(send(page, "y" * 700, most=3)).to_contain_text("Shorten it")
     expect(page.locator("#offer")).to_be_hidden()
-    expect(send(page, "And then?")).to_have_text("The conversation is full. This question does not fit in it.")
-    assert sent(page, button(page, "Ask in a new one").click) == [{"role": "user", "content": "And then?"}]
-    expect(page.locator("#summary")).to_contain_text("3 tokens")
-    expect(page.locator(".question")).to_have_text(["And then?"])
+    expect(send(page, "And then?", most=3)).to_contain_text("2 earlier messages dropped")
+    page.reload()
+    never_stop(page)
+    expect(page.locator("article:has(.dropped:visible) .question")).to_have_text(["x" * 610])
+    told = sent(page, lambda: send(page, "Why?", most=3))
+    assert [message["content"] for message in told[::2]] == ["And then?", "Why?"]
+    expect(page.locator(".question")).to_have_count(3)
 
 
 def test_the_page_holds_a_conversation_and_a_refused_question_is_not_lost(page, bundle):

@@ -26,6 +26,7 @@ class Usage:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    dropped_messages: int = 0  # that were left out of the prompt, so that it fits
     tokens: list[int] = field(default_factory=list)
     finish_reason: Literal["stop", "length", "context", "cancelled"] | None = None
     first_token_s: float = 0.0

@@ -31,6 +31,10 @@ class Framing(NamedTuple):
     steps: list[Size]  # the image is scaled to each in turn
     overview: Size | None = None  # with this, the last of those is cut into tiles of that size
 
+    @property
+    def columns(self) -> int:
+        return self.steps[-1][0] // self.overview[0] if self.overview else 0
+
     def tokens(self, vision: Vision) -> tuple[int, int]:
         """Counts the frames, and the tokens in each."""
         if self.overview is None:

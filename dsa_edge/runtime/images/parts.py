@@ -34,6 +34,7 @@ class ImageInput(NamedTuple):
     detail: Detail
     bits: int | None = None  # the depth of samples that are stored in 16 bits
     channels: Channels = "RGB"  # of an array
+    message: int = 0  # the index of the one that has it
 
 
 def with_images(prompt: str | Messages, images: Any) -> Messages:
@@ -61,7 +62,7 @@ def take_images(
     """
     turns = []
     images: list[ImageInput] = []
-    for message in messages:
+    for index, message in enumerate(messages):
         if not (isinstance(message, Mapping) and isinstance(message.get("content"), list)):
             turns.append(message)
             continue
@@ -73,10 +74,16 @@ def take_images(
             image = _image_of(part, f"Image {len(images) + 1}", detail)
             if message.get("role") not in ("user", "tool"):
                 raise DsaEdgeError(f"{image.name} is not in a message from the user or a tool. Move it to one.")
-            images.append(image._replace(bits=bits, channels=channels))
+            images.append(image._replace(bits=bits, channels=channels, message=index))
             pieces.append(IMAGE)
         turns.append({**message, "content": pieces if IMAGE in pieces else "".join(pieces)})
     return turns, images
+
+
+def count_images(turn: Json) -> int:
+    """Counts the marks that `take_images` left in a message."""
+    content = turn.get("content")
+    return content.count(IMAGE) if isinstance(content, Spliced) else 0
 
 
 def question_of(turns: Sequence[Json]) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from dsa_edge.backends.backend import Backend
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
+from dsa_edge.description.vision import Vision
 from dsa_edge.ops.step import PromptRows
 from dsa_edge.runtime.images import selection
 from dsa_edge.runtime.images.framing import TILE_MARKS, Picture, layout
@@ -63,6 +64,14 @@ def largest_change(before: Array, after: Array) -> float:
     by_rows = np.add.reduceat(differences.reshape(len(before), -1), np.arange(0, len(before), SQUARE), dtype=np.uint16)
     sums = np.add.reduceat(by_rows, np.arange(0, by_rows.shape[1], 3 * SQUARE), axis=1, dtype=np.uint16)
     return float(sums.max()) / (3 * SQUARE**2)
+
+
+def most_tokens(vision: Vision, tokenizer: Tokenizer, frames: int, each: int, columns: int, rate: float) -> int:
+    """Counts the most tokens that an image can take, with the marks around its frames."""
+    tiles, of_last = selection.kept_counts(frames, each, rate)
+    every = range(frames - 1)
+    around = len(layout(vision, tokenizer, columns, every)) - frames
+    return around - TILE_MARKS * (len(every) - tiles) + tiles * each + of_last
 
 
 _Frame: TypeAlias = tuple[selection.View, bytes]  # with the key of its pixels
@@ -146,10 +155,8 @@ class ImagePrompt:
         return each, *selection.kept_counts(len(picture.frames), each, self.rate)
 
     def _most_tokens(self, picture: Picture) -> int:
-        each, tiles, of_last = self._counts(picture)
-        every = range(len(picture.frames) - 1)
-        around = len(layout(self._vision, self._tokenizer, picture.columns, every)) - len(picture.frames)
-        return around - TILE_MARKS * (len(every) - tiles) + tiles * each + of_last
+        each, _, _ = self._counts(picture)
+        return most_tokens(self._vision, self._tokenizer, len(picture.frames), each, picture.columns, self.rate)
 
     def _settle(self, encodings: Encodings) -> Iterator[None]:
         prompt = SettledPrompt()

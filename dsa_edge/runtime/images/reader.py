@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,10 +13,11 @@ from dsa_edge.description.vision import Vision
 from dsa_edge.description.weights import unpack_table
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.ops.mapping import read_rows
+from dsa_edge.runtime.chat.overflow import context_exceeded
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.images.framing import Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
-from dsa_edge.runtime.images.prompt import ImagePrompt
+from dsa_edge.runtime.images.prompt import ImagePrompt, most_tokens
 from dsa_edge.runtime.images.selection import kept_counts
 from dsa_edge.runtime.options import Detail
 from dsa_edge.runtime.recent import Recent
@@ -35,6 +37,7 @@ class Shown(NamedTuple):
 
     images: Sequence[ImageInput]
     question: str
+    can_drop: bool = False  # whether the conversation has messages that could make room
 
 
 def size_of(_: Vision, image: ImageInput) -> Size:
@@ -54,6 +57,8 @@ class ImageReader:
 
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, context: int) -> None:
         self._architecture = bundle.manifest.architecture
+        assert self._architecture.vision
+        self._vision = self._architecture.vision
         self._tokenizer = tokenizer
         self._context = context
         self._weights = bundle.graph.weights
@@ -64,15 +69,12 @@ class ImageReader:
         self, tokens: list[int], shown: Shown, rate: float, tolerance: float, run: Run | None = None
     ) -> ImagePrompt:
         """Joins images to the template's `tokens`. A server gives `run`, which decodes them in another process."""
-        vision = self._architecture.vision
-        assert vision
-        require("vision", "Reading an image", "PIL")
+        vision = self._vision
         if (marks := tokens.count(vision.token)) != len(shown.images):
             raise DsaEdgeError(f"The chat template shows {marks} of the {len(shown.images)} images. Correct it.")
         from_client = run is not None
-        run = run or (lambda function, image, _: function(vision, image))
-        images = [one._replace(detail=self.auto_detail) if one.detail == "auto" else one for one in shown.images]
-        sizes = [run(size_of, image, 0) for image in images]
+        run = run or self._run_here
+        images, sizes = self._measured(shown, run)
         least = len(tokens) - marks
         frame_tokens = 0  # before any is dropped
         for image, size in zip(images, sizes, strict=True):
@@ -80,7 +82,7 @@ class ImageReader:
             tiles, of_last = kept_counts(frames, each, rate)
             least += tiles * each + of_last
             frame_tokens += frames * each
-        self._check_length(least, "at least ")
+        self._check_length(least, shown.can_drop, "at least ")
         if from_client:
             self._check_pixels(sum(map(math.prod, sizes)), frame_tokens, vision.token_side**2)
         pictures = [self._picture(image, size, run) for image, size in zip(images, sizes, strict=True)]
@@ -91,8 +93,28 @@ class ImageReader:
             scales = self._weights["embedding.row_scales"]
             question = unpack_table(read_rows(rows, np.array(words)), scales[words])
         prompt = ImagePrompt(self._architecture, self._tokenizer, tokens, pictures, question, rate, tolerance)
-        self._check_length(len(prompt.longest))
+        self._check_length(len(prompt.longest), shown.can_drop)
         return prompt
+
+    def added_tokens(self, shown: Shown, rate: float, run: Run | None = None) -> dict[int, int]:
+        """Counts the most tokens that images can add to each message, by its index. It reads only their headers."""
+        added = Counter[int]()
+        for image, size in zip(*self._measured(shown, run or self._run_here), strict=True):
+            counts = []
+            for turned in (size, size[::-1]):  # EXIF may turn it
+                framing = framing_of(self._vision, turned, image.detail)
+                frames, each = framing.tokens(self._vision)
+                counts.append(most_tokens(self._vision, self._tokenizer, frames, each, framing.columns, rate))
+            added[image.message] += max(counts) - 1
+        return dict(added)
+
+    def _run_here(self, function: Callable[[Vision, ImageInput], Any], image: ImageInput, _: int) -> Any:
+        return function(self._vision, image)
+
+    def _measured(self, shown: Shown, run: Run) -> tuple[list[ImageInput], list[Size]]:
+        require("vision", "Reading an image", "PIL")
+        images = [one._replace(detail=self.auto_detail) if one.detail == "auto" else one for one in shown.images]
+        return images, [run(size_of, image, 0) for image in images]
 
     def _picture(self, image: ImageInput, size: Size, run: Run) -> Picture:
         """Decodes an image, unless it is a known file. An array or a Pillow image may have changed in place."""
@@ -117,11 +139,11 @@ class ImageReader:
             )
             raise RequestError(message, "messages", "too_many_images")
 
-    def _check_length(self, count: int, bound: str = "") -> None:
+    def _check_length(self, count: int, can_drop: bool, bound: str = "") -> None:
         if count > self._context:
-            raise RequestError(
+            raise context_exceeded(
                 f"With its images the prompt has {bound}{count:,} tokens, and the context holds {self._context:,}. "
                 'Give fewer images, the detail "low" (--image-detail low) or a lower image rate, or raise --context.',
                 "messages",
-                "context_length_exceeded",
+                can_drop,
             )

@@ -17,7 +17,7 @@ from dsa_edge.serve.protocol.parser import ParsedRequest
 from dsa_edge.serve.protocol.responses import ResponseStore
 
 _FIGURES = ["activation_rate", "bits_per_weight", "tokens_per_s", "tokens_per_step", "bytes_per_token", "first_token_s"]
-_FIGURES += ["joules", "joules_per_token", "preemptions"]
+_FIGURES += ["joules", "joules_per_token", "preemptions", "dropped_messages"]
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 
 

@@ -1,7 +1,7 @@
 // The conversation and the next question's pictures: how they are shown, sent and kept for the tab.
 //
-// A picture is { name, url }. An exchange is { question, pictures, detail, thought, answer, ended, note, tokens },
-// in which `ended` is null until the answer ends, and then "done", "length", "full" or "stopped".
+// A picture is { name, url }. An exchange is { question, pictures, detail, thought, answer, ended, note, tokens,
+// dropped }, in which `ended` is null until the answer ends, and then "done", "length", "full" or "stopped".
 
 import { element, fromTemplate, write } from "./common.js";
 
@@ -75,6 +75,7 @@ export function addExchange(exchange) {
   const article = fromTemplate("exchange");
   article.querySelector(".pictures").append(...exchange.pictures.map(thumbnail));
   article.querySelector(".question").textContent = exchange.question;
+  article.querySelector(".dropped").hidden = !exchange.dropped;
   element("exchanges").append(article);
   following = true;
   showLatest();
@@ -103,7 +104,16 @@ export function showLatest() {
 
 // The exchanges that the model is told of. An earlier question that got no answer is left out.
 export function toldExchanges() {
-  return exchanges.filter((exchange) => exchange === exchanges.at(-1) || exchange.ended || exchange.answer);
+  const answered = exchanges.filter((exchange) => exchange === exchanges.at(-1) || exchange.ended || exchange.answer);
+  return answered.filter((exchange) => !exchange.dropped);
+}
+
+// Marks the oldest exchanges, which the server dropped to fit the context. They stay in view, and are not sent again.
+export function markDropped(messageCount) {
+  for (const exchange of toldExchanges().slice(0, messageCount / 2)) {
+    exchange.dropped = true;
+    element("exchanges").children[exchanges.indexOf(exchange)].querySelector(".dropped").hidden = false;
+  }
 }
 
 // The messages that ask the latest question.

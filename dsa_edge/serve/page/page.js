@@ -100,8 +100,10 @@ function finish(exchange, { usage, dsa_edge: ours }, reason, most) {
     ours.tokens_per_step > 1 && `${ours.tokens_per_step.toFixed(2)} tokens a step`,
     ours.bytes_per_token && `${(ours.bytes_per_token / 1e6).toPrecision(4)} MB a token`,
     ours.joules_per_token && `${ours.joules_per_token.toFixed(2)} J a token`,
+    ours.dropped_messages && `${count(ours.dropped_messages, "earlier message")} dropped`,
     ours.rule && `rule ${ours.rule}`,
   ];
+  conversation.markDropped(ours.dropped_messages);
   exchange.note = parts.filter(Boolean).join(" · ");
   exchange.tokens = usage.total_tokens;
   markAnswer(ours);
@@ -113,6 +115,7 @@ async function receive(exchange) {
     messages: conversation.messages(),
     mode: element("mode").value || null,
     temperature: 0,
+    on_overflow: "drop-oldest",
     max_tokens: most,
     stream: true,
     stream_options: { include_usage: true },

@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
 from dsa_edge.runtime.chat.history import ChatEncoder
-from dsa_edge.runtime.options import Json, Options
+from dsa_edge.runtime.options import Json, Options, Overflow
 from dsa_edge.runtime.prompts import Preprocessed, Preprocessor
 from dsa_edge.serve.protocol.errors import ApiError, of_validation, too_large, unsupported
 from dsa_edge.serve.protocol.requests import (
@@ -36,6 +36,8 @@ MAX_NESTING = 48
 _PLANNED: Json = {"tools": [], "chat_template_kwargs": {}, "response_format": None}
 _IMAGE_URL = re.compile(rb'url"\s{0,99}:\s{0,99}"data:[^"]*')
 
+ImageTokens: TypeAlias = Mapping[int, int] | None  # as `Preprocessor.preprocess` takes them
+
 
 @dataclass
 class ParsedRequest:
@@ -56,31 +58,33 @@ class ParsedRequest:
 class RequestParser(Preprocessor):
     """The workers' state, with a method for each route."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, on_overflow: Overflow, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._on_overflow = on_overflow  # for a request that does not say
         self.encoder = ChatEncoder(self.tokenizer)  # now, so that the workers share it
 
-    def chat(self, body: bytes) -> ParsedRequest:
+    def chat(self, body: bytes, image_tokens: ImageTokens) -> ParsedRequest:
         with _validating():
             request = ChatRequest.model_validate(_from_json(body))
-        return self._chat(request)
+        return self._chat(request, image_tokens)
 
-    def responses(self, body: bytes, kind: type[ResponsesRequest]) -> ParsedRequest:
+    def responses(self, body: bytes, image_tokens: ImageTokens, kind: type[ResponsesRequest]) -> ParsedRequest:
         with _validating():
             request = kind.model_validate(_from_json(body))
-            chat = request.as_chat(ask_owner)
-        parsed = self._chat(chat)
-        parsed.settings = request.settings()
-        parsed.to_store = request.to_store()
+            items = request.conversation_items(ask_owner)
+            chat = request.as_chat(items)
+        parsed = self._chat(chat, image_tokens)
+        parsed.settings = request.settings(parsed.options.on_overflow)
+        parsed.to_store = request.to_store(items, parsed.preprocessed.dropped)
         return parsed
 
-    def completion(self, body: bytes) -> ParsedRequest:
+    def completion(self, body: bytes, _: ImageTokens) -> ParsedRequest:
         with _validating():
             request = CompletionRequest.model_validate(_from_json(body))
         prompt = request.prompt
         if request.echo and (request.logprobs is not None or not isinstance(prompt, str)):
             raise unsupported("echo", "it works with a prompt of text, and without logprobs")
-        parsed = self._parsed(request, prompt)
+        parsed = self._parsed(request, request.as_options(self.context), prompt)
         text = prompt if isinstance(prompt, str) else "".join(self.tokenizer.decode_stream(prompt))
         parsed.turns = [[text]]
         parsed.echo = text if request.echo else ""
@@ -94,21 +98,27 @@ class RequestParser(Preprocessor):
         with _validating():
             request = TokenizeChat.model_validate(data) if is_chat else TokenizeText.model_validate(data)
         if isinstance(request, TokenizeText):
-            tokens, _ = self.tokenize(request.prompt, Options(raw=True))
+            options = Options(raw=True)
+            tokens = self.tokenize(request.prompt, options)
         elif any(message.images for message in request.messages):
             raise unsupported("image_url", "an image's tokens are chosen as it is encoded, so count them in a reply")
         else:
-            tokens, _ = self.tokenize(self._messages(request), Options.shared_with(request))
+            options = Options.shared_with(request)
+            tokens = self.tokenize(self._messages(request), options)
+        if tokens is None:
+            raise self._too_long(options)
         reply = {"tokens": tokens, "count": len(tokens), "max_model_len": self.context}
         return json.dumps(reply, separators=(",", ":")).encode()
 
     def token_bytes(self) -> list[bytes]:
         return list(map(self.vocabulary.bytes_of, range(self.vocabulary.size)))
 
-    def _chat(self, request: ChatRequest) -> ParsedRequest:
+    def _chat(self, request: ChatRequest, image_tokens: ImageTokens) -> ParsedRequest:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        parsed = self._parsed(request, self._messages(request))
+        options = request.as_options(self.context)
+        options.on_overflow = request.on_overflow or self._on_overflow
+        parsed = self._parsed(request, options, self._messages(request), image_tokens)
         parsed.turns = turns_of([(message.role, message.text) for message in request.messages])
         return parsed
 
@@ -121,10 +131,11 @@ class RequestParser(Preprocessor):
             raise ApiError(refusal, "messages", "too_many_images")
         return [message.as_turn() for message in request.messages]
 
-    def _parsed(self, request: ChatRequest | CompletionRequest, prompt: Any) -> ParsedRequest:
-        options = request.as_options(self.context)
+    def _parsed(
+        self, request: ChatRequest | CompletionRequest, options: Options, prompt: Any, image_tokens: ImageTokens = None
+    ) -> ParsedRequest:
         return ParsedRequest(
-            self.preprocess(prompt, options, limit=self.context),
+            self.preprocess(prompt, options, self.context, image_tokens),
             options.model_copy(update=_PLANNED),
             SparsityParams.shared_with(request),
             request.stream,

@@ -13,6 +13,7 @@ from dsa_edge.runtime.options import (
     ImageOptions,
     Json,
     Options,
+    Overflow,
     Priority,
     SamplingOptions,
     StrictBody,
@@ -250,6 +251,7 @@ class Conversation(ChatOptions):
 
 class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: TokenLimit | None = None
+    on_overflow: Overflow | None = Field(default=None, description="By default the server's --on-overflow.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = Field(["text"], max_length=1)

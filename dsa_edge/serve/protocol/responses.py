@@ -1,6 +1,6 @@
 """The body of /v1/responses, as the chat that it stands for, and the responses that it may go on from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationInfo, field_validator, model_validator
@@ -13,6 +13,7 @@ from dsa_edge.runtime.options import (
     Ignored,
     Json,
     JsonSchema,
+    Overflow,
     StrictBody,
     TopLogprobs,
     schema_format,
@@ -34,7 +35,8 @@ MAX_STORED_BYTES = 32 << 20
 _ENTRY_BYTES = 512  # that Python's own objects add to each stored response
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
-_ECHOED |= {"max_tool_calls", "previous_response_id", "store", "truncation"}
+_ECHOED |= {"max_tool_calls", "previous_response_id", "store"}
+_OVERFLOWS = {"auto": "drop-oldest", "disabled": "error", None: None}  # by `truncation`
 _Summary = Annotated[Literal["auto", "concise", "detailed"] | None, Field(description="Accepted and ignored.")]
 
 
@@ -149,7 +151,7 @@ class ReasoningOptions(StrictBody):
 
 class StoredResponse(NamedTuple):
     previous_id: str | None
-    input: bytes  # a JSON list of the items that its request added
+    input: bytes  # a JSON list of the items that come after that one's
     output: bytes = b"[]"
     socket: object = None  # the WebSocket that it lasts as long as, if its request said `store: false`
 
@@ -195,7 +197,7 @@ class ResponsesRequest(RequestOptions):
     store: bool = Field(default=True, description="Keep its items in memory, for previous_response_id.")
     previous_response_id: str | None = Field(default=None, max_length=128)
     conversation: Any = Field(default=None, description="Refused.")
-    truncation: Literal["auto", "disabled"] = Field(default="disabled", description="auto is refused.")
+    truncation: Literal["auto", "disabled"] | None = Field(default=None, description="auto drops the oldest messages.")
     max_tool_calls: int | None = Field(default=None, ge=0, description="It limits hosted tools, and there are none.")
     storage_routing: Ignored = None
 
@@ -204,24 +206,26 @@ class ResponsesRequest(RequestOptions):
         """Whether it wants an answer, and not only its prompt cached."""
         return not (isinstance(self.prompt_cache_options, dict) and self.prompt_cache_options.get("prewarm"))
 
-    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ChatRequest:
-        """Returns the chat that it stands for. `history` is `ResponseStore.history`."""
+    def conversation_items(self, history: Callable[[str], list[bytes] | None]) -> list[Item]:
+        """Returns the stored items that it goes on from, and then its own. `history` is `ResponseStore.history`."""
         if self.conversation is not None:
             raise unsupported("conversation", "give previous_response_id, or send the earlier items in input")
-        if self.truncation == "auto":
-            raise unsupported("truncation", "no message is ever dropped, so leave it out and shorten the input to fit")
-        items = self._items
         earlier = [] if self.previous_response_id is None else history(self.previous_response_id)
         if earlier is None:
             message = "That response is unknown, or has been forgotten. Send the earlier items in input."
             raise ApiError(message, "previous_response_id", "previous_response_not_found")
-        if not (earlier or items or self.instructions):
+        if not (earlier or self._items or self.instructions):
             raise ApiError("The input is empty. Give some text, or a message.", "input")
+        return [item for stored in earlier for item in _ITEMS.validate_json(stored)] + self._items
+
+    def as_chat(self, items: list[Item]) -> ChatRequest:
+        """Returns the chat that it stands for, given its `conversation_items`."""
         shared = {*RequestOptions.model_fields, "parallel_tool_calls", "chat_template_kwargs", "top_logprobs"}
         values = self.model_dump(include=shared, exclude_unset=True, by_alias=True)
         functions = [t.model_dump(exclude={"type"}, exclude_unset=True) | {"strict": t.strict} for t in self.tools]
         values |= {
-            "messages": self._messages([item for stored in earlier for item in _ITEMS.validate_json(stored)], items),
+            "messages": self._messages(items)[0],
+            "on_overflow": _OVERFLOWS[self.truncation],
             "max_completion_tokens": self.max_output_tokens,
             "n_predict": None if self._generates else 0,
             "tools": [{"type": "function", "function": function} for function in functions],
@@ -236,19 +240,29 @@ class ResponsesRequest(RequestOptions):
             values["response_format"] = {"type": form.type}
         return ChatRequest.model_validate(values)
 
-    def settings(self) -> Json:
+    def settings(self, on_overflow: Overflow) -> Json:
         """Returns the settings that a response repeats."""
-        return self.model_dump(include=_ECHOED, by_alias=True)
+        truncation = "auto" if on_overflow == "drop-oldest" else "disabled"
+        return self.model_dump(include=_ECHOED, by_alias=True) | {"truncation": truncation}
 
-    def to_store(self) -> StoredResponse:
-        return StoredResponse(self.previous_response_id, _ITEMS.dump_json(self._items, exclude_defaults=True))
+    def to_store(self, items: list[Item], dropped: Collection[int]) -> StoredResponse:
+        """Returns what to keep of it. If messages were dropped, it starts a new chain, so that none grows for ever."""
+        if not dropped:
+            return StoredResponse(self.previous_response_id, _ITEMS.dump_json(self._items, exclude_defaults=True))
+        _, owners = self._messages(items)
+        kept = [items[index] for index, message in owners.items() if message not in dropped]
+        return StoredResponse(None, _ITEMS.dump_json(kept, exclude_defaults=True))
 
     @property
     def _items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def _messages(self, earlier: list[Item], added: list[Item]) -> list[Json]:
-        """Returns items as messages. Reasoning, the text after it and the calls after that are one message."""
+    def _messages(self, items: list[Item]) -> tuple[list[Json], dict[int, int]]:
+        """Returns items as messages, and the index of each item's message.
+
+        Reasoning, the text after it and the calls after that are one message.
+        """
+        owners: dict[int, int] = {}
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def turn(*filled: str) -> Json:
@@ -256,7 +270,6 @@ class ResponsesRequest(RequestOptions):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
-        items = earlier + added
         latest_question = max((index for index, item in enumerate(items) if item.role == "user"), default=0)
         for index, item in enumerate(items):
             if item.type == "reasoning":
@@ -274,10 +287,10 @@ class ResponsesRequest(RequestOptions):
             elif item.role:
                 messages.append({"role": item.role, "content": _content(item.content)})
             else:
-                raise unsupported(
-                    f"input[{index - len(earlier)}]", "a message needs a role, and no item can be named by its id"
-                )
-        return list(map(without_nulls, messages))
+                param = f"input[{index - len(items) + len(self._items)}]"
+                raise unsupported(param, "a message needs a role, and no item can be named by its id")
+            owners[index] = len(messages) - 1
+        return list(map(without_nulls, messages)), owners
 
 
 class ResponseCreateEvent(ResponsesRequest):
@@ -290,5 +303,5 @@ class ResponseCreateEvent(ResponsesRequest):
     def _generates(self) -> bool:
         return self.generate and super()._generates
 
-    def as_chat(self, history: Callable[[str], list[bytes] | None]) -> ChatRequest:
-        return super().as_chat(history).model_copy(update={"stream": True})
+    def as_chat(self, items: list[Item]) -> ChatRequest:
+        return super().as_chat(items).model_copy(update={"stream": True})
