@@ -19,6 +19,7 @@ from typing import Any
 import click
 import httpx
 import jsonschema
+import numpy as np
 import openai
 import psutil
 
@@ -262,6 +263,43 @@ def overflow(bundle: Path, backend: str, turns: int, context: int) -> None:
     drops = len(set(dropped) - {0})
     click.echo(f"Prompts had {sent / turns:.0f} tokens on average, and {cached / sent:.1%} were cached.")
     click.echo(f"Messages were dropped {drops} times.")
+
+
+@main.command()
+@click.argument("bundle", type=PATH)
+@click.argument("embedder", type=PATH)
+@click.option("--backend", default="auto")
+@click.option("--reference", default="sentence-transformers/all-MiniLM-L6-v2")
+def embeddings(bundle: Path, embedder: Path, backend: str, reference: str) -> None:
+    """Compare embeddings with those of sentence-transformers, which must be installed, and time chats beside them."""
+    from sentence_transformers import SentenceTransformer
+
+    texts = [TEXT[40 * index :][: 5 + 4 * index] for index in range(150)]
+    expected = SentenceTransformer(reference, device="cpu").encode(texts)
+
+    def embed() -> list[list[float]]:
+        return [item.embedding for item in daemon.openai.embeddings.create(model="m", input=texts).data]
+
+    def tokens_per_s() -> float:
+        speeds = [daemon.chat([user(STORY)], max_tokens=40).dsa_edge["tokens_per_s"] for _ in range(3)]
+        return median(speeds)
+
+    with serving(bundle, "--backend", backend, "--embedder", str(embedder)) as daemon, ThreadPoolExecutor(1) as pool:
+        alone = tokens_per_s()
+        began = time.perf_counter()
+        found = np.array(embed())
+        seconds = time.perf_counter() - began
+        nicer = [child for child in daemon.process.children(recursive=True) if child.nice() > daemon.process.nice()]
+        memory = sum(child.memory_full_info().pss for child in nicer)
+        timing = pool.submit(tokens_per_s)
+        while not timing.done():
+            embed()
+    cosines = (found * expected).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
+    click.echo(
+        f"The least cosine of {len(texts)} is {cosines.min():.7f}, at {len(texts) / seconds:.0f} texts a second."
+    )
+    click.echo(f"The embedder's processes hold {memory / 1e6:.0f} MB.")
+    click.echo(f"A chat has {alone:.1f} tokens/s alone, and {timing.result():.1f} beside embeddings.")
 
 
 def probe(number: int, priority: int = 0) -> Json:

@@ -13,7 +13,8 @@ from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
 from dsa_edge.files import read_yaml
 from dsa_edge.runtime.prompts import Prompts
-from dsa_edge.serve.request_policy.intents import IntentClassifier, SentenceEncoder
+from dsa_edge.runtime.sentence_encoder import SentenceEncoder
+from dsa_edge.serve.request_policy.intents import IntentClassifier
 from dsa_edge.serve.request_policy.policy import RequestFeatures, RequestPolicy
 from dsa_edge.serve.request_policy.rules import RulesFile
 

@@ -72,6 +72,13 @@ context_option = click.option(
     "--context", type=int, help="Tokens that the cache holds.  [default: 4096, or the model's limit]"
 )
 
+embedder_option = click.option(
+    "--embedder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="An ONNX sentence encoder, which answers the daemon's /v1/embeddings on the CPU.",
+)
+
 overflow_option = click.option(
     "--on-overflow",
     type=click.Choice(get_args(Overflow)),
@@ -88,7 +95,7 @@ speculate_option = click.option(
 
 _WHICH_MODE = (
     "How much a token may skip. dense skips nothing, for answers that must be right. conservative, adaptive and "
-    "aggressive each skip more.  [default: adaptive, or conservative for a tuned bundle]"
+    "aggressive each skip more.  [default: the bundle's]"
 )
 
 model_options = together(

@@ -13,7 +13,16 @@ from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import POSITIVE, FiniteRange, as_json, cache_option, reserve_memory, together, with_names
+from dsa_edge.cli.options import (
+    POSITIVE,
+    FiniteRange,
+    as_json,
+    cache_option,
+    embedder_option,
+    reserve_memory,
+    together,
+    with_names,
+)
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.planning import (
     PROCESS_BYTES,
@@ -35,6 +44,7 @@ from dsa_edge.power.hardware.boards import board_names
 from dsa_edge.runtime.costs import USUAL_PROMPT
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS
 from dsa_edge.runtime.prompts import check_context
+from dsa_edge.runtime.sentence_encoder import embedder_bytes
 
 conversations_option = click.option(
     "--conversations",
@@ -140,6 +150,7 @@ setup_options = together(
 @setup_options
 @click.option("--mode", type=click.Choice(MODES), help="The model's usual mode.  [default: the model's own]")
 @conversations_option
+@embedder_option
 @outline_options
 @click.option("--no-drafts", is_flag=True, help="Give a tuned model's speeds as with `--speculate off`.")
 @reserve_memory
@@ -153,6 +164,7 @@ def plan(
     plain: bool,
     mode: str | None,
     conversations: int | None,
+    embedder: Path | None,
     context: int | None,
     prompt_tokens: int | None,
     no_drafts: bool,
@@ -168,7 +180,8 @@ def plan(
     outline = open_outline(model, **export, drafts=not no_drafts)
     mode = mode or outline.default_mode
     context, prompt = lengths(outline, context, prompt_tokens)
-    fit = fit_on(setup.board, outline.architecture, context, reserve, conversations)
+    beside = embedder_bytes(embedder) if embedder else 0
+    fit = fit_on(setup.board, outline.architecture, context, reserve, conversations, beside)
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
     nearest = nearest_setup(outline, setup, prompt, mode) if speeds and not speeds.holds_cap else None
     instead = [] if fit.fits else list(alternatives(fit, outline, reserve))
@@ -194,7 +207,7 @@ def plan(
 
 def _memory_figures(fit: Fit) -> dict[str, Any]:
     parts = {f"{name}_mb": size / 1e6 for name, size in asdict(fit.needed).items()}
-    sizes = {"memory_mb": fit.needed.total / 1e6, **parts, "room_mb": fit.room / 1e6}
+    sizes = {"memory_mb": fit.needed.total / 1e6, **parts, "room_mb": fit.room / 1e6, "embedder_mb": fit.embedder / 1e6}
     served = {"conversations": fit.conversations, "served_memory_mb": fit.served.total / 1e6}
     limits = {"max_context": fit.longest_context, "max_conversations": fit.max_conversations}
     return {"fits": fit.fits, **sizes, **served, **limits}
@@ -209,7 +222,8 @@ def _speed_figures(speeds: Forecast | None, mode: str) -> dict[str, Any]:
 
 
 def _print_memory(fit: Fit, setup: BoardSetup, reserve: int, limit: int) -> None:
-    taken = f"{megabytes(PROCESS_BYTES)} for Python and CUDA and {reserve / 1e6:,.0f} MB reserved"
+    embedder = f", {megabytes(fit.embedder)} for the embedder" if fit.embedder else ""
+    taken = f"{megabytes(PROCESS_BYTES)} for Python and CUDA{embedder} and {reserve / 1e6:,.0f} MB reserved"
     longest = f"{fit.longest_context:,}" if fit.longest_context else "none"
     print_table(
         [

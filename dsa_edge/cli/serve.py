@@ -13,6 +13,7 @@ from dsa_edge.cli.options import (
     FiniteRange,
     as_json,
     context_option,
+    embedder_option,
     model_options,
     overflow_option,
     power_options,
@@ -67,6 +68,7 @@ _sampling_defaults = together(
 )
 @context_option
 @overflow_option
+@embedder_option
 @click.option(
     "--policy",
     metavar="NAME|FILE",

@@ -88,11 +88,12 @@ class Fit:
     context: int
     fits: bool
     needed: Footprint
-    room: int  # an estimate: what the board has free, less the process and the reserve
+    room: int  # an estimate: what the board has free, less the process, the reserve and any embedder
     longest_context: int | None
     conversations: int  # that `serve` would keep in its cache, each with a whole context
     served: Footprint  # with that many
     max_conversations: int  # that fit at this context
+    embedder: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,13 @@ def _room_on(board: Board, reserve: int) -> int:
     return board.available_mb * 10**6 - PROCESS_BYTES - reserve
 
 
-def fit_on(board: Board, architecture: Architecture, context: int, reserve: int, slots: int | None = None) -> Fit:
+def fit_on(
+    board: Board, architecture: Architecture, context: int, reserve: int, slots: int | None = None, embedder: int = 0
+) -> Fit:
     """Plans the memory as the `cuda` back end does. `slots` are the conversations asked for, by default one."""
     check_slots(slots, 1)
     graph = Graph(architecture, {})
-    room = _room_on(board, reserve)
+    room = _room_on(board, reserve + embedder)
     limit = architecture.max_context
 
     @cache
@@ -122,7 +125,8 @@ def fit_on(board: Board, architecture: Architecture, context: int, reserve: int,
     longest = limit if footprint(limit).total <= room else longest_context(footprint, limit, room)
     most = bisect_right(range(1, MAX_SLOTS + 1), room, key=lambda count: footprint(context, count).total)
     kept = slots or (USUAL_CONVERSATIONS if most >= USUAL_CONVERSATIONS else 1)
-    return Fit(board.name, context, needed.total <= room, needed, room, longest, kept, footprint(context, kept), most)
+    served = footprint(context, kept)
+    return Fit(board.name, context, needed.total <= room, needed, room, longest, kept, served, most, embedder)
 
 
 def check_fit(name: str, outline: ModelOutline, board: Board, context: int, reserve: int) -> None:
@@ -169,7 +173,7 @@ def alternatives(fit: Fit, outline: ModelOutline, reserve: int) -> Iterator[Alte
         if keep < outline.keep and fits(with_groups(architecture, max(round(keep * groups), architecture.layers))):
             yield Alternative(f"--keep {keep}", "an export that prunes FFN neurons, at a cost in quality")
             break
-    roomy = [board for board in load_boards().values() if fit.needed.total <= _room_on(board, reserve)]
+    roomy = [board for board in load_boards().values() if fit.needed.total <= _room_on(board, reserve + fit.embedder)]
     if roomy:
         smallest = min(roomy, key=lambda board: board.memory_gb)
         yield Alternative(f"--device {smallest.name}", "the smallest board that holds it")

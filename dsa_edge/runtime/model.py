@@ -67,9 +67,7 @@ class Model:
         """
         self.engine.check_usable()
         keywords.setdefault("on_overflow", self.on_overflow)
-        options = Options.of_keywords(**keywords).with_defaults(
-            self.manifest.sampling
-        )
+        options = Options.of_keywords(**keywords).with_defaults(self.manifest.sampling)
         selection = self._select(options)
         if images is not None:
             prompt = with_images(prompt, images)

@@ -29,6 +29,7 @@ from dsa_edge.runtime.errors import InternalError
 from dsa_edge.runtime.model import Model, start
 from dsa_edge.runtime.options import Detail, Json, Overflow
 from dsa_edge.runtime.prompts import Prompts
+from dsa_edge.serve.embeddings import Embeddings
 from dsa_edge.serve.frontend.app import make_app
 from dsa_edge.serve.frontend.connections import IDLE_TIMEOUT_S, MAX_HEADER_BYTES, Listener, WebSocketConnection, listen
 from dsa_edge.serve.intake import Intake
@@ -72,6 +73,7 @@ class ServerSettings:
     parallel: int = 1
     speculate: str | None = None
     image_detail: Detail = "auto"  # of an image whose client gives none, or "auto"
+    embedder: Path | None = None
     on_overflow: Overflow = "error"
     sampling: Json = field(default_factory=dict)  # for what a request leaves unsaid, before the bundle's own
 
@@ -102,18 +104,22 @@ class Daemon:
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
         selector = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
         self._intake = Intake(bundle, prompts, selector, settings.prepare_s, settings.sampling, settings.on_overflow)
+        self._embeddings = Embeddings(settings.embedder, settings.queue) if settings.embedder else None
         power = settings.power or _watching()
         name = settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:
             self._intake.start_workers()  # first, so that the model is fitted into the memory that this leaves
+            if self._embeddings:
+                self._embeddings.start()
             sharing = settings.conversations, settings.parallel, settings.speculate
             return start(bundle, prompts, selector.usual, settings.backend, settings.reserve, power, *sharing)
 
         self.manager = ModelManager(open_model, settings.queue, metrics)
         self._log = RequestLog()
         hosts = [settings.host, *settings.allow_host]
-        app = make_app(name, self._intake, self.manager, metrics, settings.api_key, hosts, self._log, _cap_watts(power))
+        guard = settings.api_key, hosts, self._log
+        app = make_app(name, self._intake, self.manager, metrics, *guard, _cap_watts(power), self._embeddings)
         self._server = _Server(
             uvicorn.Config(
                 app,
@@ -170,6 +176,8 @@ class Daemon:
             self.manager.thread.join(_LAST_WORDS_S)  # one that hangs in a driver is left behind
             fault = self.manager.fault
             self._intake.close()
+            if self._embeddings:
+                self._embeddings.close()
             self._log.summarize(at_once=True)
             if self._signalled and not self._intake.busy:  # the interpreter's exit would wait for a stuck thread
                 self._signalled = False

@@ -7,7 +7,8 @@ import tokenizers
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.prompts import Prompts
-from dsa_edge.serve.request_policy.intents import IntentClassifier, SentenceEncoder
+from dsa_edge.runtime.sentence_encoder import SentenceEncoder
+from dsa_edge.serve.request_policy.intents import IntentClassifier, _encoded
 from dsa_edge.serve.request_policy.policy import RequestFeatures, RequestPolicy
 from tests.support.encoder import TABLE, save_encoder_model
 from tests.support.released import BUNDLE_1, copy_bundle
@@ -33,7 +34,7 @@ def test_an_encoder_is_the_mean_of_its_states(tmp_path):
         SentenceEncoder(tmp_path)
     tokenizer = tokenizers.Tokenizer.from_file(str(shutil.copy(BUNDLE_1 / "tokenizer.json", tmp_path)))
     mean = TABLE[tokenizer.encode("Hi there").ids].mean(axis=0)
-    np.testing.assert_allclose(SentenceEncoder(tmp_path)("Hi there"), mean / np.linalg.norm(mean), rtol=1e-4)
+    np.testing.assert_allclose(_encoded(SentenceEncoder(tmp_path), "Hi there"), mean / np.linalg.norm(mean), rtol=1e-4)
 
 
 def test_a_small_table_outlives_its_file_and_a_reload(tmp_path):

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.runtime.options import Json
+from dsa_edge.serve.embeddings import Embeddings
 from dsa_edge.serve.frontend.middleware import GuardMiddleware
 from dsa_edge.serve.frontend.replies import ChatReply, CompletionReply, Reply, ResponsesReply
 from dsa_edge.serve.frontend.streaming import GenerationResponse
@@ -27,13 +28,14 @@ from dsa_edge.serve.monitoring.health import live_readings, queue_of, stalled_th
 from dsa_edge.serve.monitoring.log import RequestLog, record_of
 from dsa_edge.serve.monitoring.metrics import Metrics
 from dsa_edge.serve.page import PAGE_FILES
-from dsa_edge.serve.protocol.errors import ApiError, as_api_error, of_validation
+from dsa_edge.serve.protocol.errors import ApiError, as_api_error, of_validation, unavailable
 from dsa_edge.serve.protocol.parser import RequestParser
 from dsa_edge.serve.protocol.requests import (
     MAX_BODY_BYTES,
     MAX_BYTES_WITH_IMAGES,
     ChatRequest,
     CompletionRequest,
+    EmbeddingRequest,
     SparsityParams,
     TokenizeChat,
     TokenizeText,
@@ -46,6 +48,7 @@ _BODIES: dict[str, Any] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponsesRequest,
+    "/v1/embeddings": EmbeddingRequest,
     "/tokenize": TokenizeText | TokenizeChat,
 }
 
@@ -72,9 +75,11 @@ def make_app(
     hosts: Collection[str],
     log: RequestLog,
     cap_watts: float | None,
+    embeddings: Embeddings | None,
 ) -> GuardMiddleware:
     app = FastAPI(title="dsa-edge", version="v1", docs_url=None, redoc_url=None)
     _add_api(app, name, intake, manager, metrics.build.fingerprint)
+    _add_embeddings(app, embeddings, manager)
     _add_operations(app, name, manager, metrics, intake, cap_watts)
     _describe_bodies(app.openapi())
     for kind in (DsaEdgeError, HTTPException, RequestValidationError, Exception):
@@ -159,6 +164,22 @@ def _add_api(app: FastAPI, name: str, intake: Intake, manager: ModelManager, fin
         if model != name:
             raise ApiError(f"The one model here is {name}.", "model", "model_not_found", 404)
         return card
+
+
+def _add_embeddings(app: FastAPI, embeddings: Embeddings | None, manager: ModelManager) -> None:
+    @app.post("/v1/embeddings")
+    async def embed(http: Request) -> Response:
+        if embeddings is None:
+            raise ApiError("This server has no embedder. Start it with --embedder FOLDER.", code="no_embedder")
+        if not manager.ready:
+            raise unavailable("is not ready")
+        body = await http.body()
+        leaving = asyncio.ensure_future(http.receive())
+        try:
+            reply = await embeddings.answer(body, lambda: leaving.done() or not manager.ready)
+        finally:
+            leaving.cancel()
+        return Response(reply, media_type="application/json")
 
 
 def _add_operations(

@@ -24,7 +24,7 @@ _OTHERS = 100, 1.0
 _SUMMARY_S = 10.0
 _POLLED = {"/health", "/health/live", "/metrics", "/status"}  # logged only when they fail
 _PATHS = {*_POLLED, "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/tokenize"}
-_PATHS |= {"/openapi.json", *PAGE_FILES}
+_PATHS |= {"/v1/embeddings", "/openapi.json", *PAGE_FILES}
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 _PARAMS = {*ChatRequest.model_fields, *CompletionRequest.model_fields, *ResponsesRequest.model_fields}
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from dsa_edge.runtime.chat.history import ChatEncoder
-from dsa_edge.runtime.options import Json, Options, Overflow
+from dsa_edge.runtime.options import Body, Json, Options, Overflow
 from dsa_edge.runtime.prompts import Preprocessed, Preprocessor
 from dsa_edge.serve.protocol.errors import ApiError, of_validation, too_large, unsupported
 from dsa_edge.serve.protocol.requests import (
@@ -64,9 +64,7 @@ class RequestParser(Preprocessor):
         self.encoder = ChatEncoder(self.tokenizer)  # now, so that the workers share it
 
     def chat(self, body: bytes, image_tokens: ImageTokens) -> ParsedRequest:
-        with _validating():
-            request = ChatRequest.model_validate(_from_json(body))
-        return self._chat(request, image_tokens)
+        return self._chat(parse_body(ChatRequest, body), image_tokens)
 
     def responses(self, body: bytes, image_tokens: ImageTokens, kind: type[ResponsesRequest]) -> ParsedRequest:
         with _validating():
@@ -79,8 +77,7 @@ class RequestParser(Preprocessor):
         return parsed
 
     def completion(self, body: bytes, _: ImageTokens) -> ParsedRequest:
-        with _validating():
-            request = CompletionRequest.model_validate(_from_json(body))
+        request = parse_body(CompletionRequest, body)
         prompt = request.prompt
         if request.echo and (request.logprobs is not None or not isinstance(prompt, str)):
             raise unsupported("echo", "it works with a prompt of text, and without logprobs")
@@ -141,6 +138,11 @@ class RequestParser(Preprocessor):
             request.stream,
             request.stream_options.include_usage,
         )
+
+
+def parse_body(kind: type[Body], body: bytes) -> Body:
+    with _validating():
+        return kind.model_validate(_from_json(body))
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from dsa_edge.serve.protocol.errors import ApiError
 
 MAX_MESSAGES = 1024
 MAX_IMAGES = 512
+MAX_TEXTS = 2048  # to embed
 MAX_BODY_BYTES = 1 << 20
 MAX_BYTES_WITH_IMAGES = 16 << 20
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -280,6 +281,22 @@ class CompletionRequest(GenerationRequest):
         if len(prompt) > 1:
             raise ValueError("several prompts in one request are not supported")
         return prompt[0]
+
+
+class EmbeddingRequest(StrictBody):
+    model: Ignored = None
+    input: Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)] | str
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(default=None, description="Only the embedder's own is taken.")
+    user: Ignored = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _not_tokens(cls, given: Any) -> Any:
+        """Refuses tokens. Clients make them with OpenAI's tokenizer, so they would embed some other text."""
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise ValueError("send text and not tokens, which in LangChain is check_embedding_ctx_length=False")
+        return given
 
 
 class TokenizeText(StrictBody):

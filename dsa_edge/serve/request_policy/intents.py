@@ -8,8 +8,8 @@ both scores the intents.
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import distribution
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,8 @@ from safetensors.numpy import load_file
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.weights import unpack_table
-from dsa_edge.errors import DsaEdgeError, require
-from dsa_edge.files import read_text
 from dsa_edge.ops.mapping import WeightsChangedError, in_memory, read_rows
+from dsa_edge.runtime.sentence_encoder import SentenceEncoder, unit
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 400  # of a longer message, the start and the end are read
@@ -59,7 +58,7 @@ class _BundleTable:
     def __call__(self, sentence: str) -> Array:
         tokens = np.array(self._tokenizer.encode_plain(f" {sentence}"), int)
         rows = self._rows(tokens) - self._centre
-        return _unit(tokens / (tokens + _COMMON_TOKENS) @ _unit(rows - rows @ self._axes @ self._axes.T))
+        return unit(tokens / (tokens + _COMMON_TOKENS) @ unit(rows - rows @ self._axes @ self._axes.T))
 
     def _rows(self, tokens: Array) -> Array:
         return unpack_table(read_rows(self._table, tokens), self._scales[tokens])
@@ -75,35 +74,12 @@ class _SentenceTable:
 
     def __call__(self, sentence: str) -> Array:
         tokens = self._tokenizer.encode(_plain(sentence), add_special_tokens=False).ids
-        return _unit(self._rows[tokens].sum(axis=0, dtype=float))
+        return unit(self._rows[tokens].sum(axis=0, dtype=float))
 
 
-class SentenceEncoder:
-    """A sentence transformer as ONNX, whose tokens' states are averaged."""
-
-    def __init__(self, folder: Path) -> None:
-        require("cpu", "An encoder", "onnxruntime")
-        import onnxruntime
-
-        models = sorted(folder.rglob("*.onnx"))
-        options = onnxruntime.SessionOptions()
-        if len(models) != 1:
-            raise DsaEdgeError(f"{folder} holds {len(models)} .onnx files. It needs one, and tokenizer.json")
-        options.intra_op_num_threads = 1
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-            self._tokenizer.no_padding()
-            self._tokenizer.enable_truncation(_ENCODED_TOKENS)
-            self._session = onnxruntime.InferenceSession(models[0], options, ["CPUExecutionProvider"])
-            self("A trial.")
-        except Exception as error:  # neither library has one class for its errors
-            raise DsaEdgeError(f"{folder} is no sentence encoder: {' '.join(str(error).split())}") from error
-
-    def __call__(self, sentence: str) -> Array:
-        ids = np.array([self._tokenizer.encode(sentence).ids], np.int64)
-        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        states = self._session.run(None, {value.name: known[value.name] for value in self._session.get_inputs()})[0]
-        return _unit(states.reshape(-1, states.shape[-1]).sum(axis=0))
+def _encoded(encoder: SentenceEncoder, sentence: str) -> Array:
+    """Embeds a sentence by the mean of an encoder's states."""
+    return unit(encoder.run(encoder.tokenizer.encode(sentence).ids).sum(axis=0))
 
 
 class IntentClassifier:
@@ -118,12 +94,14 @@ class IntentClassifier:
     ) -> None:
         self._names = list(examples)
         self._table = _BundleTable(bundle, tokenizer)
-        self._sentences = encoder or _SentenceTable()
+        if encoder:
+            encoder.tokenizer.enable_truncation(_ENCODED_TOKENS)
+        self._sentences = partial(_encoded, encoder) if encoder else _SentenceTable()
         groups = [[name.replace("_", " "), *sentences] for name, sentences in examples.items()]
         features = np.array([self._features(sentence) for group in groups for sentence in group])
         labels = np.eye(len(groups)).repeat(list(map(len, groups)), axis=0)
         self._weights = _ridge(features, labels)
-        self._spare_weights = _ridge(_unit(features[:, bundle.manifest.architecture.hidden :]), labels)
+        self._spare_weights = _ridge(unit(features[:, bundle.manifest.architecture.hidden :]), labels)
         self._degraded = False
 
     def predict(self, text: str, least_score: float) -> IntentPrediction:
@@ -155,7 +133,7 @@ class IntentClassifier:
 
     def _features(self, text: str) -> Array:
         text = _shortened(text)
-        return _unit(np.concatenate([self._table(_plain(text)), self._sentences(text)]))
+        return unit(np.concatenate([self._table(_plain(text)), self._sentences(text)]))
 
 
 def _ridge(features: Array, labels: Array) -> Array:
@@ -171,8 +149,3 @@ def _shortened(text: str) -> str:
 def _plain(text: str) -> str:
     """Folds case, spaces and numbers, which a table should not tell apart."""
     return re.sub(r"\d+", "0", " ".join(text.casefold().split()))
-
-
-def _unit(vectors: Array) -> Array:
-    unit: Array = vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-12)
-    return unit

@@ -12,8 +12,9 @@ from dsa_edge.bundle.manifest import choose_mode
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.step import Profile
+from dsa_edge.runtime.sentence_encoder import SentenceEncoder
 from dsa_edge.runtime.tokenizer import Tokenizer
-from dsa_edge.serve.request_policy.intents import IntentClassifier, IntentPrediction, SentenceEncoder
+from dsa_edge.serve.request_policy.intents import IntentClassifier, IntentPrediction
 from dsa_edge.serve.request_policy.rules import Place, Rule, Rules, RulesFile
 from dsa_edge.serve.workers.fork_server import ask_owner
 
