@@ -46,5 +46,5 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,tensorrt,plot,serve,dev]"
+	$(BIN)/pip install --quiet --editable ".[export,cpu,cuda12,tensorrt,plot,serve,watch,dev]"
 	touch $@

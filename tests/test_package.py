@@ -22,8 +22,9 @@ MAY_IMPORT = {
     "doctor": {*RUNNING, "evaluate", "power"},
     "export": {*RUNNING, "evaluate", "lora"},
     "serve": {*RUNNING, "power"},
-    "deploy": {*RUNNING, "power"},
-    "cli": {*RUNNING, "deploy", "serve", "doctor", "power", "export", "evaluate"},
+    "deploy": {*RUNNING, "evaluate", "power"},
+    "watch": RUNNING,
+    "cli": {*RUNNING, "deploy", "serve", "watch", "doctor", "power", "export", "evaluate"},
 }
 
 

@@ -15,6 +15,7 @@ from dsa_edge.deploy.kit import is_kit
 from dsa_edge.deploy.layout import HOME, Host
 from dsa_edge.deploy.rollout import NotServingError, Outcome, Rollout
 from dsa_edge.deploy.service import DEFAULT_QUESTION, DEFAULT_TIMEOUT_S, SmokeTest
+from dsa_edge.deploy.task_gate import TaskGate
 from dsa_edge.power.dvfs.policy import policy_names
 
 NOT_SERVING = 3  # the exit status, as of `systemctl status`
@@ -27,8 +28,10 @@ _test_options = together(
         "timeout_s",
         type=FiniteRange(1, 86400),
         default=DEFAULT_TIMEOUT_S,
-        help="Seconds for each of the check of outputs, the start and the answer.",
+        help="Seconds for each of the check of outputs, the start and an answer.",
     ),
+    click.option("--tasks", type=PATH, help="A JSONL file, as for `eval --tasks`, which a new version must pass."),
+    click.option("--min-accuracy", type=FiniteRange(0, 1), help="The share of them to get right.  [default: 1]"),
     as_json,
 )
 _source_options = together(
@@ -62,6 +65,7 @@ def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool,
 
     On a board that has the service, --power needs no kit.
     """
+    checks = _smoke_test(**test)
     host = Host()
     folder = kit or Path(sys.prefix).parent
     installing = kit is not None or (is_kit(folder) and (folder / "bundle").is_dir())
@@ -76,7 +80,7 @@ def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool,
         _print_steps(report.dry_run(host, folder, installing, reinstall, power), as_json)
     else:
         action = Rollout.install if installing else Rollout.update
-        _roll_out(lambda rollout: action(rollout, folder, reinstall), test, as_json, power)
+        _roll_out(lambda rollout: action(rollout, folder, reinstall), checks, as_json, power)
 
 
 @deploy.command()
@@ -85,17 +89,18 @@ def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool,
 @_test_options
 def update(source: Path, dry_run: bool, reinstall: bool, as_json: bool, **test: Any) -> None:
     """Verify a kit or a bundle, check its outputs, start it and ask it a question. If that fails, go back."""
+    checks = _smoke_test(**test)
     if dry_run:
         _print_steps(report.dry_run(Host(), source, installing=False, reinstall=reinstall, power=None), as_json)
     else:
-        _roll_out(lambda rollout: rollout.update(source, reinstall), test, as_json)
+        _roll_out(lambda rollout: rollout.update(source, reinstall), checks, as_json)
 
 
 @deploy.command()
 @_test_options
 def rollback(as_json: bool, **test: Any) -> None:
     """Go back to the previous software and bundle, if they still answer."""
-    _roll_out(Rollout.rollback, test, as_json)
+    _roll_out(Rollout.rollback, _smoke_test(**test), as_json)
 
 
 @deploy.command()
@@ -128,19 +133,28 @@ def check(bundle: Path, backend: str) -> None:
     click.echo(staging.check_bundle(bundle, backend))
 
 
-def _roll_out(
-    action: Callable[[Rollout], Outcome], test: dict[str, Any], as_json: bool, power: str | None = None
-) -> None:
+def _smoke_test(tasks: Path | None, min_accuracy: float | None, **others: Any) -> SmokeTest:
+    if tasks is None:
+        if min_accuracy is not None:
+            raise click.UsageError("--min-accuracy needs --tasks.")
+        return SmokeTest(**others)
+    return SmokeTest(**others, tasks=TaskGate.read(tasks, 1 if min_accuracy is None else min_accuracy))
+
+
+def _roll_out(action: Callable[[Rollout], Outcome], test: SmokeTest, as_json: bool, power: str | None = None) -> None:
     try:
-        outcome = action(Rollout(Host(), SmokeTest(**test), power))
+        outcome = action(Rollout(Host(), test, power))
     except NotServingError as error:
         click.ClickException(str(error)).show()
         sys.exit(NOT_SERVING)
     if as_json:
         current = asdict(report.VersionReport.of(outcome.version))
-        print_json({"changed": outcome.changed, "current": current, "answer": outcome.answer})
+        said = {"answer": outcome.answer, "accuracy": outcome.accuracy}
+        print_json({"changed": outcome.changed, "current": current, **said})
     else:
         click.echo(f"{'Now' if outcome.changed else 'Still'} serving {outcome.version}. It said {outcome.answer!r}")
+        if outcome.accuracy is not None:
+            click.echo(f"It got {outcome.accuracy:.1%} of the tasks right.")
 
 
 def _print_steps(steps: list[str], as_json: bool) -> None:

@@ -71,7 +71,7 @@ _CUT_SHORT = {
 }
 
 
-class _Setup:
+class Setup:
     """Checks every option. The back end starts later, so that a bad prompt is refused at once."""
 
     def __init__(
@@ -114,11 +114,11 @@ class _Setup:
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = asked
 
-    def check(self, prompt: Prompt, raw: bool = False) -> None:
-        self.prompts.prepare(prompt, Options.of_keywords(raw=raw, **self.generation))
+    def check(self, prompt: Prompt, **options: Any) -> None:
+        self.prompts.prepare(prompt, Options.of_keywords(**self.generation | options))
 
 
-def _json_option(_: click.Context, option: click.Parameter, given: str | None) -> Any:
+def json_option(_: click.Context, option: click.Parameter, given: str | None) -> Any:
     """Parse an option that is a JSON file, or the JSON itself."""
     if given is None:
         return None
@@ -136,9 +136,9 @@ def _json_option(_: click.Context, option: click.Parameter, given: str | None) -
 @click.argument("bundle", type=PATH)
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
-@click.option("--schema", metavar="FILE", callback=_json_option, help="A JSON schema that the answer must follow.")
+@click.option("--schema", metavar="FILE", callback=json_option, help="A JSON schema that the answer must follow.")
 @click.option(
-    "--tools", metavar="FILE", callback=_json_option, help="A JSON list of tools. Each call is printed as a line."
+    "--tools", metavar="FILE", callback=json_option, help="A JSON list of tools. Each call is printed as a line."
 )
 @_options
 @as_json
@@ -146,12 +146,12 @@ def run(prompt: str, raw: bool, as_json: bool, images: Sequence[Path] = (), **op
     """Answer PROMPT with BUNDLE. A PROMPT of - is read from stdin."""
     if raw and options["system"] is not None:
         raise click.UsageError("--system goes through the chat template, which --raw skips. Drop one of them.")
-    setup = _Setup(**options)
+    setup = Setup(**options)
     if prompt == "-":
         prompt = _stdin().read(setup.prompts.max_characters + 1)
     request = prompt if raw else [*setup.opening, {"role": "user", "content": prompt}]
     request = _showing(request, images) if images else request
-    setup.check(request, raw)
+    setup.check(request, raw=raw)
     with setup.start() as model:
         if not as_json:
             _show(model.stream(request, raw=raw, **setup.generation))
@@ -191,7 +191,7 @@ def chat(images: Sequence[Path] = (), **options: Any) -> None:
 
     /image FILE adds an image to the next one, /reset forgets the conversation, and /exit or Ctrl-D ends it.
     """
-    setup = _Setup(**options)
+    setup = Setup(**options)
     history: list[Json] = list(setup.opening)
     waiting = list(images)
     setup.check(_showing([*history, {"role": "user", "content": "?"}], waiting))
@@ -212,7 +212,7 @@ def chat(images: Sequence[Path] = (), **options: Any) -> None:
 
 
 def _turn(
-    model: Model, setup: _Setup, history: list[Json], message: str, interactive: bool, images: Sequence[Path]
+    model: Model, setup: Setup, history: list[Json], message: str, interactive: bool, images: Sequence[Path]
 ) -> list[Json]:
     """Answer a message, and return the new history. At a terminal, neither a refusal nor Ctrl-C loses it."""
     try:

@@ -19,6 +19,7 @@ from dsa_edge.cli.inspect import inspect, profile
 from dsa_edge.cli.plan import plan
 from dsa_edge.cli.power import power
 from dsa_edge.cli.serve import policy, serve
+from dsa_edge.cli.watch import watch
 from dsa_edge.errors import DsaEdgeError
 
 
@@ -46,6 +47,7 @@ class _Commands(click.Group):
         build,
         run,
         chat,
+        watch,
         serve,
         deploy,
         inspect,

@@ -30,6 +30,7 @@ class Outcome:
     version: Version
     answer: str
     changed: bool
+    accuracy: float | None = None  # on the tasks, if a trial asked them
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Rollout:
             self._check_power(self._client())
             merge.save()
             return Outcome(version, answer, changed=False)
-        answer = self._run_trial(version, current, files, lock)
+        outcome = self._run_trial(version, current, files, lock)
         if current and version != current:
             bundles.catch_up(current.bundle, version.bundle, stamps)
             self._host.flush(self._layout.home)
@@ -149,10 +150,10 @@ class Rollout:
         self._files.write_all(files)
         self._service.accept_trial()
         merge.save()
-        return Outcome(version, answer, changed=True)
+        return outcome
 
-    def _run_trial(self, version: Version, current: Version | None, files: dict[str, bytes], lock: int) -> str:
-        """Run a version under the unit's `files`, and return its answer. If it fails, the current one serves again."""
+    def _run_trial(self, version: Version, current: Version | None, files: dict[str, bytes], lock: int) -> Outcome:
+        """Run a version under the unit's `files`. If it fails, the current one serves again."""
         for name in self._files.edited():
             logger.warning("%s was edited, so it stays as it is. Delete it to get the shipped one.", name)
         logger.info("Trying %s.", version)
@@ -167,6 +168,7 @@ class Rollout:
             client = self._client()
             self._check_gpu(client, before.on_gpu)
             self._check_power(client)
+            accuracy = self._test.tasks.check(client, self._test.timeout_s) if self._test.tasks else None
         except DsaEdgeError as error:
             self._evict()
             self._service.abandon_trial(restart=current is not None)
@@ -177,7 +179,7 @@ class Rollout:
             raise DsaEdgeError(f"{failure}The board went back to {current}, which is serving.") from error
         if before.power and not (self._power or client.option("--power")):
             logger.warning("The service leaves the clocks alone. To govern them, run `deploy install --power POLICY`.")
-        return answer
+        return Outcome(version, answer, changed=True, accuracy=accuracy)
 
     def _check_gpu(self, client: Client, used_before: bool) -> None:
         """Refuse a fall back to the CPU, which older software and edited units allow."""

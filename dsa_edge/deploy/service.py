@@ -4,13 +4,11 @@ A trial changes nothing on the disk. It is a copy of the unit and its drop-ins u
 new version in the current one's place. A power cut therefore ends it. If the update alone is killed, a guard ends it.
 """
 
-import http.client
 import ipaddress
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -21,10 +19,12 @@ from dsa_edge.backends import select
 from dsa_edge.deploy import system
 from dsa_edge.deploy.layout import HOME, LOCK, Host
 from dsa_edge.deploy.system import SETTINGS, UNIT
+from dsa_edge.deploy.task_gate import TaskGate
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import write_file
 from dsa_edge.power.hardware.boards import is_jetson
 from dsa_edge.power.hardware.sysfs import board_root
+from dsa_edge.runtime.client import CHAT, DaemonClient
 
 NAME = "dsa-edge.service"
 # systemd prefers a file in this folder to the one of the same name in /etc/systemd/system.
@@ -131,16 +131,14 @@ class SmokeTest:
 
     question: str = DEFAULT_QUESTION
     expect: str = ""  # text that the answer must hold, in any case
-    timeout_s: float = DEFAULT_TIMEOUT_S  # for each of the check of outputs, the start and the answer
+    timeout_s: float = DEFAULT_TIMEOUT_S  # for each of the check of outputs, the start and an answer
+    tasks: TaskGate | None = None
 
 
 @dataclass(frozen=True)
-class Client:
+class Client(DaemonClient):
     """Talks to the running daemon, wherever its options have put it."""
 
-    host: str
-    port: int
-    api_key: str | None = field(repr=False)
     words: Sequence[str] = field(default=(), repr=False)  # the daemon's command line
 
     @classmethod
@@ -171,7 +169,7 @@ class Client:
         return _last_value(self.words, name)
 
     def status(self) -> dict[str, Any]:
-        return self._request("/status", None, _STATUS_TIMEOUT_S)
+        return self.request("/status", None, _STATUS_TIMEOUT_S)
 
     def ask(self, test: SmokeTest, chat: bool) -> str:
         """Return the answer, if it passes. A model with no chat template continues the question instead."""
@@ -181,7 +179,7 @@ class Client:
             body["chat_template_kwargs"] = {"enable_thinking": False}
         else:
             body["prompt"] = test.question
-        [choice] = self._request("/v1/chat/completions" if chat else "/v1/completions", body, test.timeout_s)["choices"]
+        [choice] = self.request(CHAT if chat else "/v1/completions", body, test.timeout_s)["choices"]
         parts = [choice["message"].get(key) for key in ("reasoning_content", "content")] if chat else [choice["text"]]
         answer = " ".join(filter(None, parts)).strip()
         if not answer:
@@ -189,23 +187,6 @@ class Client:
         if test.expect.casefold() not in answer.casefold():
             raise DsaEdgeError(f"Its answer, {answer!r}, does not hold {test.expect!r}.")
         return answer
-
-    def _request(self, path: str, body: dict[str, Any] | None, timeout_s: float) -> dict[str, Any]:
-        headers: dict[str, str | bytes] = {"Content-Type": "application/json"}
-        if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key}".encode()
-        try:
-            with closing(http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)) as connection:
-                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
-                response = connection.getresponse()
-                reply: dict[str, Any] = json.loads(response.read())
-        except TimeoutError as error:
-            raise DsaEdgeError(f"It did not answer within {timeout_s:g} s.") from error
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            raise DsaEdgeError(f"It did not answer: {error}.") from error
-        if response.status != 200:
-            raise DsaEdgeError(f"It answered with status {response.status}: {reply.get('error', {}).get('message')}")
-        return reply
 
 
 def _last_value(words: Sequence[str], option: str) -> str | None:

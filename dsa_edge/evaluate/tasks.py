@@ -204,11 +204,18 @@ def _comparable(value: Any) -> Any:
     return (value,) if isinstance(value, bool) else value
 
 
+def parse_tasks(path: Path) -> dict[int, Task]:
+    """Reads tasks by line. Their images' paths start from the file's folder."""
+    tasks = dict(read_jsonl(path, Task, _EXAMPLE))
+    for task in tasks.values():
+        task.images = [path.parent / image.expanduser() for image in task.images]
+    return tasks
+
+
 def read_tasks(path: Path, prompts: Prompts, **options: Any) -> dict[int, Task]:
     """Reads tasks by line, and checks each prompt against the context, with these options of `generate`."""
-    tasks = dict(read_jsonl(path, Task, _EXAMPLE))
+    tasks = parse_tasks(path)
     for line, task in tasks.items():
-        task.images = [path.parent / image.expanduser() for image in task.images]
         try:
             prompts.prepare(task.question, Options.of_keywords(**task.options, **options))
         except DsaEdgeError as error:

@@ -84,7 +84,7 @@ class Board:
         monkeypatch.setattr(Host, "run", lambda _, *words, **__: self._run(*map(str, words)) or "")
         monkeypatch.setattr(staging, "check_bundle", _check_once)
         monkeypatch.setattr(Client, "of_process", lambda pid: self._client(pid))
-        monkeypatch.setattr(Client, "_request", lambda _, path, *__: self._reply(path))
+        monkeypatch.setattr(Client, "request", lambda _, path, *__: self._reply(path))
         return self
 
     def boot(self):

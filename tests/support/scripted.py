@@ -153,6 +153,8 @@ class FakeBackend:
     def close(self):
         pass
 
+    encode = None  # it reads no images
+
 
 class ScriptedBackend(FakeBackend):
     """It prefers any token that continues `wants`. Once it is made to write something else, it wants `otherwise`.

@@ -1,0 +1,1 @@
+"""Asks one question of each frame of a video or a camera."""
