@@ -136,7 +136,7 @@ def nested_adapters(folder: Path) -> list[str]:
 def text_name(name: str) -> str | None:
     """Renames a multimodal checkpoint's tensor or module as a text-only one would.
 
-    What is never used gives None: Gemma's vision tower, and Qwen3.5's module for predicting further tokens.
+    What is never used gives None: Gemma's and Ministral's vision towers, and Qwen3.5's module for further tokens.
     """
     if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.|mtp\.", name):
         return None

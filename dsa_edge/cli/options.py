@@ -74,7 +74,7 @@ context_option = click.option(
 
 embedder_option = click.option(
     "--embedder",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=PATH,
     metavar="FOLDER",
     help="An ONNX sentence encoder, which answers the daemon's /v1/embeddings on the CPU.",
 )

@@ -1,5 +1,6 @@
 """`plan`, with the options and words that `inspect --device` and `power simulate` share."""
 
+import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -34,6 +35,7 @@ from dsa_edge.evaluate.planning import (
     alternatives,
     fit_on,
     forecast,
+    forecast_image,
     nearest_setup,
 )
 from dsa_edge.export.preview import CONFIG_FILE, preview, source_architecture
@@ -66,6 +68,7 @@ outline_options = together(
     click.option("--tune", is_flag=True, help="As for `export`: with a tuned bundle's rates and drafts."),
 )
 
+_QUESTION_TOKENS = 32  # beside an image, unless --prompt-tokens says
 _SPEED_BASIS = (
     "Speeds come from the bytes that a token reads, from our kernels' times on an H100, and from other runtimes' "
     "published figures on Orin boards. `dsa-edge doctor BUNDLE --full` measures them on a board."
@@ -129,6 +132,14 @@ def _memory_clock(context: click.Context, option: click.Parameter, text: str | N
     return text if text in (None, "auto") else float(FiniteRange(50, 5000).convert(text, option, context))
 
 
+def _image_size(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9]\d{0,4}) ?[xX] ?([1-9]\d{0,4})", text)):
+        raise click.BadParameter("give a width and a height in pixels, as in 640x480.")
+    return int(found[1]), int(found[2])
+
+
 def device_option(meaning: str, required: bool = False) -> Callable[[Any], Any]:
     words = with_names(f"{meaning}; `auto` is the one at hand.", board_names())
     return click.option("--device", metavar="NAME", required=required, help=words)
@@ -151,6 +162,8 @@ setup_options = together(
 @click.option("--mode", type=click.Choice(MODES), help="The model's usual mode.  [default: the model's own]")
 @conversations_option
 @embedder_option
+@click.option("--image", metavar="WIDTHxHEIGHT", callback=_image_size, help="Give the first token's time for one too.")
+@click.option("--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="As for `run`.")
 @outline_options
 @click.option("--no-drafts", is_flag=True, help="Give a tuned model's speeds as with `--speculate off`.")
 @reserve_memory
@@ -165,6 +178,8 @@ def plan(
     mode: str | None,
     conversations: int | None,
     embedder: Path | None,
+    image: tuple[int, int] | None,
+    image_detail: Literal["auto", "low"],
     context: int | None,
     prompt_tokens: int | None,
     no_drafts: bool,
@@ -183,6 +198,13 @@ def plan(
     beside = embedder_bytes(embedder) if embedder else 0
     fit = fit_on(setup.board, outline.architecture, context, reserve, conversations, beside)
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
+    text = prompt_tokens or _QUESTION_TOKENS
+    seen = forecast_image(outline, setup, text, image, image_detail) if image else None
+    if seen and seen.tokens + text > context:
+        raise DsaEdgeError(
+            f"The image and its prompt have {seen.tokens + text:,} tokens, and the context holds {context:,}. "
+            "Raise --context, or give --image-detail low."
+        )
     nearest = nearest_setup(outline, setup, prompt, mode) if speeds and not speeds.holds_cap else None
     instead = [] if fit.fits else list(alternatives(fit, outline, reserve))
     basis = f"These are estimates, from {outline.basis}. {_SPEED_BASIS if speeds else ''}"
@@ -190,6 +212,7 @@ def plan(
         board = {"device": setup.board.name, "nvpmodel": setup.mode.name if setup.mode else None, "cap_watts": watts}
         asked = {"model": model, **board, "mode": mode, "context": context, "prompt_tokens": prompt}
         rest = {"nearest": nearest and asdict(nearest), "would_fit": list(map(asdict, instead)), "basis": basis.strip()}
+        rest["image"] = asdict(seen) if seen and speeds else None
         print_json({"estimated": True, **asked, **_memory_figures(fit), **_speed_figures(speeds, mode), **rest})
         return
     verdict = "fits" if fit.fits else "does not fit"
@@ -200,6 +223,11 @@ def plan(
         print_table((f"  {change.options or 'another model'}", change.detail) for change in instead)
     if speeds:
         _print_speeds(speeds, setup, prompt)
+    if speeds and seen:
+        click.echo(
+            f"After the image and {text:,} tokens of text, the first token takes {seen.first_token_s:,.3f} s. "
+            f"Of that, {seen.encode_s:,.3f} s go to encoding its {seen.tokens:,} tokens."
+        )
     if speeds and not speeds.holds_cap:
         click.echo(f"Even the lowest GPU clock draws more than the cap.\n{_advice(nearest, mode)}")
     click.echo(f"\n{textwrap.fill(basis, 110, break_on_hyphens=False)}")

@@ -127,6 +127,14 @@ class Vision(Record):
         layers = [spec for index in range(self.layers) for spec in self.layer(index)]
         return [self.patch_projection, *layers, *(spec for _, stages in self.connectors(outputs) for spec in stages)]
 
+    def multiply_adds(self, tokens: int, outputs: int) -> int:
+        """Counts the arithmetic for a frame of so many tokens, with attention's own."""
+        patches = tokens * self.merge**2
+        joined = {spec for _, stages in self.connectors(outputs) for spec in stages}
+        rows = {spec: tokens if spec in joined else patches for spec in self.products(outputs)}
+        products = sum(count * spec.inputs * spec.outputs for spec, count in rows.items())
+        return products + self.layers * 2 * self.heads * self.head_size * patches**2
+
     def tensors(self, outputs: int) -> TensorSpecs:
         """Returns the encoder's weights, for a model whose hidden size is `outputs`."""
         specs = {POSITION_TABLE: floats(self.table_side, self.table_side, self.hidden)}

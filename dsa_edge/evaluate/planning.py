@@ -24,8 +24,10 @@ from dsa_edge.power.hardware.jetson import Jetson, open_jetson
 from dsa_edge.power.hardware.journal import is_changed
 from dsa_edge.power.model import BoardModel, KernelModel, ModelCost, fastest_memory_step, steady_decode, steady_prefill
 from dsa_edge.power.simulation import modelled_boards
-from dsa_edge.runtime.costs import Reads, counted_reads, model_cost
+from dsa_edge.runtime.costs import ENCODER_CYCLES, Reads, counted_reads, model_cost
 from dsa_edge.runtime.engine.slots import USUAL_CONVERSATIONS, check_slots
+from dsa_edge.runtime.images.framing import TILE_MARKS, Size, framing_of
+from dsa_edge.runtime.options import Detail
 
 PROCESS_BYTES = 600 * 10**6  # an allowance for Python, the tokenizer and CUDA's own context
 # With a draft layer whose own figure is not known. These are what a tuned SmolLM2-1.7B's gives in the usual drafts.
@@ -291,6 +293,14 @@ class AnswerForecast:
     joules: float | None  # the whole board's. None where its power was never measured
 
 
+@dataclass(frozen=True)
+class ImageForecast:
+    frames: int
+    tokens: int
+    encode_s: float
+    first_token_s: float  # for the image and the prompt's text, with nothing cached
+
+
 def _board_model(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: str) -> BoardModel:
     """Models the board at the memory's clock that the setup gives, or that a cap would choose for `usual_mode`."""
     board = BoardModel.of(setup.board, mode=setup.mode)
@@ -328,6 +338,22 @@ def forecast(outline: ModelOutline, setup: BoardSetup, prompt: int, usual_mode: 
     first_token_s = prompt / steady_prefill(dense, steps, prompt, setup.watts).tokens_per_s
     holds = not setup.watts or all((mode.watts or 0) <= setup.watts for mode in modes.values())
     return Forecast(board.sms, board.memory_mhz, dense.read_ceiling(steps[-1]), first_token_s, holds, modes)
+
+
+def forecast_image(outline: ModelOutline, setup: BoardSetup, text: int, size: Size, detail: Detail) -> ImageForecast:
+    """Estimates the first token after one image and `text` tokens. The encoder runs at the clock that prefill does."""
+    architecture = outline.architecture
+    vision = architecture.vision
+    if vision is None:
+        raise DsaEdgeError("This model reads text only. Drop --image.")
+    frames, each = framing_of(vision, size, detail).tokens(vision)
+    tokens = frames * (each + TILE_MARKS)
+    prompt = text + tokens
+    board = _board_model(outline, setup, prompt, outline.default_mode)
+    prefill = steady_prefill(KernelModel.on(board, outline.cost("dense", prompt)), setup.steps, prompt, setup.watts)
+    cycles = ENCODER_CYCLES * frames * vision.multiply_adds(each, architecture.hidden)
+    encode_s = cycles / (board.sms * prefill.mhz * 1e6)
+    return ImageForecast(frames, tokens, encode_s, encode_s + prompt / prefill.tokens_per_s)
 
 
 def forecast_answer(outline: ModelOutline, setup: BoardSetup, sparsity: Sparsity, answer: MeanAnswer) -> AnswerForecast:

@@ -46,14 +46,20 @@ def _loading() -> Iterator[None]:
         ) from error
 
 
+def auto_class(config: Any, reads_images: bool) -> Any:
+    """Returns the class that builds transformers' model. Ministral 3's text model comes only with its encoder."""
+    as_text = not reads_images and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if as_text else transformers.AutoModelForImageTextToText
+
+
 def _load(source: Source, reads_images: bool) -> Any:
     """Loads the checkpoint, hiding an adapter's files, which transformers would load only if PEFT is installed."""
     with _loading(), TemporaryDirectory() as links:
         for path in weights_folder(source).resolve().iterdir():
             if not ADAPTER_FILE.fullmatch(path.name):
                 Path(links, path.name).symlink_to(path)
-        kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
-        model, report = kind.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(links, trust_remote_code=False)
+        model, report = auto_class(config, reads_images).from_pretrained(
             links, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     # transformers drops a tensor that it has no place for, and fills a missing one with random numbers.

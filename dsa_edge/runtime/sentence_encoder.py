@@ -33,6 +33,8 @@ _POOLINGS: dict[str, tuple[str, Callable[[Array], Array]]] = {
 
 def find_graph(folder: Path) -> Path:
     """Finds the folder's only .onnx file, or else model.onnx, beside which repositories keep quantized ones."""
+    if not folder.is_dir():
+        raise DsaEdgeError(f"{folder} is no folder. Name the one that holds a sentence encoder's tokenizer.json.")
     found = [path for path in sorted(folder.rglob("*.onnx")) if not path.name.startswith("._")]
     chosen = found if len(found) == 1 else [path for path in found if path.name == _USUAL_FILE]
     if len(chosen) != 1:

@@ -270,3 +270,21 @@ def test_it_needs_nothing_of_the_export_extra(model):
     words = "-c", f"{code}; from dsa_edge.cli.main import main; main()", "plan", model(), "--device", "orin-nano-8"
     text = subprocess.check_output([sys.executable, *words], text=True)
     assert "fits a Jetson Orin Nano" in text and "These are estimates, from the model's config" in text
+
+
+def test_an_images_forecast_counts_its_frames_and_the_encoders_own_arithmetic(seeing, bundle, command):
+    def planned(*more):
+        return command("plan", seeing.path, "--device", "orin-nano-8", "--json", *more)
+
+    tiled, low = (
+        json.loads(planned("--image", "144x96", "--image-detail", d).stdout)["image"] for d in ("auto", "low")
+    )
+    assert (tiled["frames"], low["frames"]) == (7, 1)
+    assert tiled["encode_s"] == pytest.approx(7 * low["encode_s"])
+    assert tiled["first_token_s"] - tiled["encode_s"] > low["first_token_s"] - low["encode_s"] > 0
+    # 64 patches of 128 padded values, two layers with heads padded to 32 and 96 neurons, and a connector for 16 tokens.
+    layer = 64 * (96 * 384 + 128 * 96 + 2 * 96 * 96) + 2 * 128 * 64**2
+    assert seeing.manifest.architecture.vision.multiply_adds(16, 96) == 64 * 128 * 96 + 2 * layer + 16 * 384 * 96
+    assert "Raise --context" in planned("--image", "144x96", "--context", 100).stderr
+    assert "as in 640x480" in planned("--image", "640").stderr
+    assert "text only" in command("plan", bundle.path, "--device", "orin-nano-8", "--image", "9x9").stderr

@@ -174,6 +174,29 @@ def multimodal(tmp_path):
     return folder, model
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_ministral_3_gives_its_text_model_up_to_the_position_where_queries_are_scaled(tmp_path, quick_recipe, tied):
+    rope = YARN | {"original_max_position_embeddings": 100, "factor": 6.4, "llama_4_scaling_beta": 0.1, "mscale": 1.0}
+    settings = {"family": "ministral3", "rope_parameters": rope | {"mscale_all_dim": 1.0}, "tie_word_embeddings": tied}
+    text = save_checkpoint(tmp_path / "text", **settings)
+    assert_read_as(tmp_path / "text", text)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(
+        text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied, image_token_index=258
+    )
+    model = transformers.Mistral3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(folder := tmp_path / "both")
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    assert_read_as(folder, model)
+    manifest = pipeline.export(str(folder), tmp_path / "out", quick_recipe, TEXT, max_kl=0.5)
+    assert manifest.architecture.max_context == 100
+    hidden = reference.Reference(manifest.source, manifest.architecture).hidden(TOKENS[0].tolist())
+    torch.testing.assert_close(torch.tensor(hidden), text.model(TOKENS).last_hidden_state[0], atol=1e-4, rtol=0)
+    expected = adapters.save_adapter(folder, tmp_path / "adapter", target_modules="all-linear")
+    adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
+
+
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
 def test_a_multimodal_gemma_gives_its_text_model(multimodal, prefix):
     folder, model = multimodal

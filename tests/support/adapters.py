@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from dsa_edge.evaluate.reference import Reference
+from dsa_edge.evaluate.reference import Reference, auto_class
 
 TOKENS = torch.tensor([[5, 7, 258, 9, *range(40, 60)]])
 
@@ -14,7 +14,7 @@ TOKENS = torch.tensor([[5, 7, 258, 9, *range(40, 60)]])
 def save_adapter(base, folder, vocabulary=None, **settings):
     """`vocabulary` is the size that the embedding is given first. Returns PEFT's logits for TOKENS."""
     torch.manual_seed(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = auto_class(transformers.AutoConfig.from_pretrained(base), False).from_pretrained(base, dtype=torch.float32)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
     usual = {"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj", "down_proj"]}

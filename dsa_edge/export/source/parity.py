@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.reference import quietly
+from dsa_edge.evaluate.reference import auto_class, quietly
 from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.families.llama import Take
@@ -98,9 +98,7 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
         Path(scratch, "config.json").write_text(json.dumps(_arithmetic(read_json(folder / "config.json"))))
         config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
     config.get_text_config().vocab_size = network.architecture.vocabulary  # an adapter may have added tokens
-    kind = (
-        transformers.AutoModelForImageTextToText if network.architecture.vision else transformers.AutoModelForCausalLM
-    )
+    kind = auto_class(config, bool(network.architecture.vision))
     # Buffers, such as RoPE's table, are computed as usual. Only parameters are made without memory.
     with nn.modules.module.register_module_parameter_registration_hook(_without_memory):  # type: ignore[arg-type]
         model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
