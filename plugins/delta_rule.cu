@@ -1,5 +1,5 @@
-// This is the gated delta rule for any number of rows, with the norm and the gate after it. A block takes one head of one
-// slot, a chunk of positions at a time. Defines: KEY_SIZE and VALUE_SIZE.
+// This is the gated delta rule for any number of rows, with the norm and the gate after it. A block takes one head of
+// one slot, a chunk of positions at a time. Defines: KEY_SIZE and VALUE_SIZE.
 //
 // A warp keeps 16 rows of the head's matrix in FP32, as the C of several mma. Its products are in TF32, which has the
 // range of FP32, and takes one mma's C as the next one's A without any conversion.
@@ -25,8 +25,8 @@ struct alignas(16) Chunk {
   float own_scores[CHUNK];
 };
 
-// Lane (g, t) has c[tile][0, 1] for its warp's channel g of the values, and c[tile][2, 3] for channel g + 8. Those are at
-// the positions 8 * tile + 2t and the next, of the chunk or, in the matrix, of the keys' channels.
+// Lane (g, t) has c[tile][0, 1] for its warp's channel g of the values, and c[tile][2, 3] for channel g + 8. Those
+// are at the positions 8 * tile + 2t and the next, of the chunk or, in the matrix, of the keys' channels.
 typedef float ByPosition[CHUNK / 8][4];
 typedef float Matrix[TILES][4];
 
@@ -38,7 +38,9 @@ DEVICE void add_product(ByPosition& c, const float (&a)[COUNT][4], const float (
   for (int inner = 0; inner < COUNT; ++inner) {
     const float own[4] = {to_tf32(a[inner][0]), to_tf32(a[inner][2]), to_tf32(a[inner][1]), to_tf32(a[inner][3])};
 #pragma unroll
-    for (int tile = 0; tile < CHUNK / 8; ++tile) mma_tf32(c[tile], own, load<float2>(&b[8 * tile + g][8 * inner + 2 * t]));
+    for (int tile = 0; tile < CHUNK / 8; ++tile) {
+      mma_tf32(c[tile], own, load<float2>(&b[8 * tile + g][8 * inner + 2 * t]));
+    }
   }
 }
 
@@ -112,7 +114,8 @@ DEVICE void score_columns(Chunk& chunk, Decay decay, bool of_queries, int tile) 
   for (int i = 0; i < 4; ++i) {
     const int row = g + i / 2 * 8, column = 8 * tile + 2 * t + i % 2;
     const float faded = c[i] * fast_exp2(decay.through(row) - decay.through(column));
-    if (of_queries) chunk.scores[row][column] = to_tf32(column < row ? faded : column == row ? chunk.own_scores[row] : 0.f);
+    if (of_queries)
+      chunk.scores[row][column] = to_tf32(column < row ? faded : column == row ? chunk.own_scores[row] : 0.f);
     if (!of_queries) chunk.overlaps[row][column] = column < row ? faded * chunk.shares[row] : 0.f;
   }
 }
@@ -124,7 +127,9 @@ DEVICE void invert_column(Chunk& chunk, int column) {
   for (int row = 0; row < CHUNK; ++row) {
     own[row] = row == column;
 #pragma unroll
-    for (int earlier = 0; earlier < row; ++earlier) own[row] = fmaf(-chunk.overlaps[row][earlier], own[earlier], own[row]);
+    for (int earlier = 0; earlier < row; ++earlier) {
+      own[row] = fmaf(-chunk.overlaps[row][earlier], own[earlier], own[row]);
+    }
     chunk.inverse[row][column] = to_tf32(own[row]);
   }
 }
@@ -206,7 +211,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   for (int row = threadIdx.x; row < rows; row += blockDim.x) {
     const RowControl step = control[row];
     if (step.slot == slot && !step.padding()) row_at_offset[step.position - first] = row, ++count;
-    for (int i = 0; step.slot == slot && step.padding() && i < VALUE_SIZE; ++i) y[row * values + head * VALUE_SIZE + i] = 0;
+    for (int i = 0; step.slot == slot && step.padding() && i < VALUE_SIZE; ++i) {
+      y[row * values + head * VALUE_SIZE + i] = 0;
+    }
   }
   const size_t own = size_t(slot) * copies * heads + head;  // the live state is the first of a slot's copies
   const int base = first ? bases[own] : 0;
@@ -228,7 +235,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   for (int start = base; start < end; start += CHUNK) {
     if (start == next_base && start > base) {
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) store(pair_at(i), float2{matrix[i / 2][i % 2 * 2], matrix[i / 2][i % 2 * 2 + 1]});
+      for (int i = 0; i < 2 * TILES; ++i) {
+        store(pair_at(i), float2{matrix[i / 2][i % 2 * 2], matrix[i / 2][i % 2 * 2 + 1]});
+      }
     }
     for (int at = warp; at < CHUNK; at += WARPS) {
       const int position = start + at;

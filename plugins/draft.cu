@@ -92,7 +92,9 @@ extern "C" __global__ void grow_tree(const int* best, const float* probabilities
   __syncthreads();  // and every thread has read the inputs that are now written
 
   int row = 0;  // counts the proposals that come before this one
-  for (int other = 0; other < proposals; ++other) row += chances[other] > chance || (chances[other] == chance && other < own);
+  for (int other = 0; other < proposals; ++other) {
+    row += chances[other] > chance || (chances[other] == chance && other < own);
+  }
   if (chance < 0 || row >= width) return;
   const int node = first + count + row;
   const u32 mask = (parent ? tree->ancestry[parent] : 1) << (node - parent) | 1;

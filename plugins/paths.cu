@@ -1,4 +1,4 @@
-// After a step that verified a tree, these find the path that was accepted, and move its state into consecutive positions.
+// After a step that verified a tree, these find the accepted path, and move its state into consecutive positions.
 #include "common.cuh"
 
 constexpr int FEW_ROWS = 16;

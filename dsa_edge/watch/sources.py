@@ -133,6 +133,9 @@ class LiveSource:
             container = self._connect()
         except (av.FFmpegError, ValueError) as error:
             raise DsaEdgeError(f"{name} cannot be opened: {_reason(error)}. Check that it is there, and on.") from None
+        if container.duration and container.format.name != "rtsp":  # it would be rushed through, again and again
+            container.close()
+            raise DsaEdgeError("That address is a recording, and not a live stream. Download it, and give its path.")
         threading.Thread(target=self._read, args=[container], name="frames", daemon=True).start()
 
     def frames(self, fps: float) -> Iterator[Frame]:

@@ -88,6 +88,11 @@ def test_the_tools_and_the_system_text_stay_and_no_call_is_parted_from_its_resul
     assert most_dropped
 
 
+def test_text_that_the_template_leaves_out_costs_no_message(calling):
+    earlier = [user("a"), assistant("b") | {"unread": "x" * 9000}] * 3
+    assert prepared(Prompts(calling, 200), [*earlier, user("c")])[0].usage.dropped_messages == 0
+
+
 def test_a_long_run_of_calls_keeps_the_order_that_began_it(calling):
     rounds = [message for number in range(40) for message in (call(number), result(number))]
     _, text = prepared(Prompts(calling, 1024), [user("Q0."), assistant("Yes."), user("Q1."), *rounds])

@@ -66,6 +66,11 @@ def test_an_absent_source_is_named(source, message):
         open_source(source)
 
 
+def test_a_recording_at_an_address_is_not_taken_for_a_live_stream(tmp_path):
+    with pytest.raises(DsaEdgeError, match="is a recording"):
+        open_source(f"file://{save_video(tmp_path / 'a.mp4', RAMP)}")
+
+
 def test_a_stream_gives_its_newest_frame_resumes_after_a_cut_and_keeps_its_password(caplog):
     def sees(level):
         camera.pixels = grey(level)

@@ -8,6 +8,7 @@ the same cut while the conversation grows.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 
 from dsa_edge.runtime.errors import RequestError
 from dsa_edge.runtime.images.parts import count_images
@@ -15,6 +16,7 @@ from dsa_edge.runtime.options import Json, Options
 
 _FIX = " To leave out the oldest messages, use --on-overflow drop-oldest, or on_overflow in Python or a request."
 _SYSTEM = ("system", "developer")
+_CHARACTERS_A_TOKEN = 6  # more than most text has
 _LEAST_KEPT = 0.3  # of the room that the system text and the tools leave
 
 
@@ -75,12 +77,18 @@ def drop_oldest(
         dropped = _before(messages, cuts[rank])
         return dropped, encode([message for index, message in enumerate(messages) if index not in dropped])
 
-    def length(rank: int) -> float:
+    def counted(rank: int) -> float:
         dropped, tokens = cut_at(rank)
         of_images = sum(count for index, count in enumerate(added) if index not in dropped)
         return math.inf if tokens is None else len(tokens) + of_images
 
     last = len(cuts) - 1
+    suspect = _likely_too_long(messages, cuts, room)
+    hopeless = suspect if counted(suspect) > room else -1  # so that a long history is never rendered whole
+
+    def length(rank: int) -> float:
+        return math.inf if rank <= hopeless else counted(rank)
+
     if last == 0 or length(0) <= room:
         return cut_at(0)
     system = [message for message in messages if message["role"] in _SYSTEM]
@@ -89,6 +97,13 @@ def drop_oldest(
         return cut_at(last)
     enough = len(fixed) + _LEAST_KEPT * (room - len(fixed))
     return cut_at(_roundest(last, length, enough, room))
+
+
+def _likely_too_long(messages: Sequence[Json], cuts: Sequence[int], room: int) -> int:
+    """Returns the last rank that keeps more characters than `room` usually holds, or else the first."""
+    from_the_end = list(accumulate(len(str(message)) for message in reversed(messages)))
+    ranks = [rank for rank, cut in enumerate(cuts) if from_the_end[-1 - cut] > _CHARACTERS_A_TOKEN * room]
+    return max(ranks, default=0)
 
 
 def _before(messages: Sequence[Json], cut: int) -> frozenset[int]:
