@@ -31,7 +31,9 @@ _STATUS_TIMEOUT_S = 5.0
 
 def _choices(_: click.Context, __: click.Parameter, given: str | None) -> list[str]:
     choices = [] if given is None else [choice.strip() for choice in given.split(",")]
-    if given is not None and not (2 <= len(set(choices)) == len(choices) <= _MAX_CHOICES and all(choices)):
+    if given is not None and not (
+        2 <= len({choice.lower() for choice in choices}) == len(choices) <= _MAX_CHOICES and all(choices)
+    ):
         raise click.BadParameter(f"give 2 to {_MAX_CHOICES} different answers, as in yes,no.")
     return choices
 

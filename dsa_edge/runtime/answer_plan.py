@@ -1,6 +1,7 @@
 """What an answer must follow, and how it is parsed: its schema, its tools and its reasoning."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -24,12 +25,15 @@ class AnswerPlan:
     required: bool = False  # the answer must be a call
     reasoning: ReasoningFormat | None = None
     call_schemas: Mapping[str, str] = field(default_factory=dict)  # by tool, the whole schema of its calls, as JSON
+    choices: Sequence[str] = ()  # of which the answer's text must be one
 
     @classmethod
     def of_text(cls, options: Options) -> "AnswerPlan":
         form = options.response_format
         if form is None or form.type == "text":
-            return cls()
+            return cls(choices=options.guided_choice)
+        if options.guided_choice:
+            raise RequestError("guided_choice and response_format both bind the answer. Give one.", "guided_choice")
         schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
         check_schema_size([schema], "response_format")
         return cls(answer_schema(schema))
@@ -56,25 +60,31 @@ class AnswerPlan:
         chosen = [functions[name] for name in (functions if forbidden else names)]
         several = options.parallel_tool_calls and mode != "named"
         calls = ToolParser(form, chosen, several, encoder.tokenizer, forbidden)
-        if forbidden and self.schema is not None:  # the schema leaves no room for a call
+        if forbidden and self.binds_text:  # which leaves no room for a call
             return plan
-        schema = None if required else self.schema
-        return replace(plan, schema=schema, calls=calls, required=required, call_schemas=schemas)
+        plan = replace(plan, schema=None, choices=()) if required else plan
+        return replace(plan, calls=calls, required=required, call_schemas=schemas)
 
     def check_stops(self, options: Options, tokenizer: Tokenizer) -> None:
-        """Refuses a stop that could cut a schema's JSON. A special token is allowed, since JSON has none."""
-        if self.schema is None:
+        """Refuses a stop that could cut a schema's JSON or a choice. A special token may stop, so is in no choice."""
+        if not self.binds_text:
             return
+        if special := tokenizer.special_in("\0".join(self.choices)):
+            raise RequestError(f"A choice spells the special token {min(special)}. Reword it.", "guided_choice")
         spelled_ids = [tokenizer.spell([token]) for token in options.stop_token_ids]
         for param, texts in (("stop", options.stops), ("stop_token_ids", spelled_ids)):
             if any(text not in tokenizer.special_in(text) for text in texts):
-                message = f"{param} is not supported: it would cut the JSON that response_format asks for."
+                message = f"{param} is not supported: it would cut the JSON or the choice that was asked for."
                 raise RequestError(message, param, "unsupported_parameter")
+
+    @property
+    def binds_text(self) -> bool:
+        return self.schema is not None or bool(self.choices)
 
     @property
     def guided(self) -> bool:
         """Whether a grammar holds from the answer's start."""
-        return self.required or self.schema is not None
+        return self.required or self.binds_text
 
     @property
     def may_call(self) -> bool:
@@ -82,7 +92,7 @@ class AnswerPlan:
 
     @property
     def has_grammar(self) -> bool:
-        return self.may_call or self.schema is not None
+        return self.may_call or self.binds_text
 
     def grammar(self, vocabulary: Vocabulary) -> Grammar:
         rules = {}
@@ -93,6 +103,9 @@ class AnswerPlan:
         if self.schema is not None:
             rules["answer"] = f"answer: {json_rule(self.schema)}"
             params.append("response_format")
+        if self.choices:
+            rules["answer"] = "answer: " + " | ".join(map(_lark_string, self.choices))
+            params.append("guided_choice")
         start = f"({' | '.join(rules)})"
         if self.guided and self.reasoning and self.reasoning.expected:  # the grammar skips from this tag to the answer
             start = rf"({vocabulary.literal(self.reasoning.opening)} /\s{{1,4}}/?)? {start}"
@@ -133,7 +146,7 @@ class AnswerPlan:
         return compile_(relaxed.put(key, relax()))
 
     def stop_strings(self, options: Options, tokenizer: Tokenizer) -> StopStrings:
-        stops = options.stops if self.schema is None else []
+        stops = [] if self.binds_text else options.stops
         return StopStrings(stops, tokenizer.special_in("\0".join(stops)))
 
     def output_processor(
@@ -152,6 +165,11 @@ class AnswerPlan:
         if reasoning and reasoning.budget:
             reasoning = replace(reasoning, budget=min(reasoning.budget, room // 2))
         return OutputProcessor(decode, logits_processor, stops, self.calls, matcher, reasoning, self.call_schemas)
+
+
+def _lark_string(text: str) -> str:
+    """Quotes a text as JSON does. Lark takes neither a pair of surrogates nor a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _tool_choice(options: Options) -> tuple[str, list[str]]:

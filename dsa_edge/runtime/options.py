@@ -21,6 +21,7 @@ from dsa_edge.runtime.errors import RequestError
 
 DEFAULT_MAX_TOKENS = 256
 MAX_TOOLS = 64
+MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 _MOST_PRIORITY = 2**31
 _MAX_BIASES = 1024
@@ -171,6 +172,7 @@ class SamplingOptions(StrictBody):
     min_tokens: int = Field(default=0, ge=0, description="Nothing stops an answer that has fewer.")
     ignore_eos: bool = Field(default=False, description="Go on past the model's own stop tokens.")
     response_format: ResponseFormat | None = None
+    guided_choice: list[Stop] = Field(default=[], max_length=MAX_CHOICES, description="The answer is one of these.")
 
     @field_validator("logit_bias", mode="before")
     @classmethod

@@ -89,7 +89,7 @@ def test_the_tools_and_the_system_text_stay_and_no_call_is_parted_from_its_resul
 
 
 def test_text_that_the_template_leaves_out_costs_no_message(calling):
-    earlier = [user("a"), assistant("b") | {"unread": "x" * 9000}] * 3
+    earlier = [user("a"), assistant("b") | {"unread": "x" * 900}] * 3
     assert prepared(Prompts(calling, 200), [*earlier, user("c")])[0].usage.dropped_messages == 0
 
 

@@ -188,6 +188,19 @@ def test_a_failed_response_has_one_of_openais_codes(daemon, error, codes):
     assert [failed.response.error.code, said_why.code] == codes
 
 
+@pytest.mark.parametrize("choice", ["left", '"a" | /b/\n', "\\ é 箱 🤖", "\x7f\x01"])
+def test_an_answer_is_exactly_one_of_vllms_choices(daemon, choice):
+    assert said(daemon, "right", guided_choice=[choice, "right", "righter"])[::2] == ("right", "stop")
+    assert said(daemon, "Hm", structured_outputs={"choice": [choice]})[::2] == (choice, "stop")
+
+
+@pytest.mark.parametrize(
+    "other", [{"stop": "e"}, {"response_format": {"type": "json_object"}}, {"guided_choice": ["<|e|>"]}]
+)
+def test_choices_refuse_what_would_cut_or_contradict_them(daemon, other):
+    assert daemon.post(**{"guided_choice": ["left"]} | other).status_code == 400
+
+
 @pytest.mark.parametrize(("context", "kept"), [("all_turns", ["Old", "New"]), ("current_turn", ["New"])])
 def test_reasoning_context_says_which_thoughts_the_model_sees_again(daemon, context, kept):
     def thought(text):

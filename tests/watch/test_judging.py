@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 import dsa_edge
-from dsa_edge.backends.running import advance
-from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.watch import judging
-from dsa_edge.watch.judging import DaemonAwayError, Question, Reply, ask_model, watch
+from dsa_edge.watch.judging import DaemonAwayError, Question, Reply, ask_model, choice_probabilities, watch
 from dsa_edge.watch.sources import Frame
 from tests.support.seeing import picture
 from tests.support.serving import serving
@@ -29,8 +27,8 @@ def lines_of(result):
     return list(map(json.loads, result.stdout.splitlines()))
 
 
-def its_level(parts, *_):
-    return Reply(str(parts[1].max()), 0, True)
+def its_level(pixels, *_):
+    return Reply(str(pixels.max()), True)
 
 
 def test_only_a_live_frame_is_skipped_and_a_slow_or_small_change_is_seen():
@@ -43,10 +41,10 @@ def test_only_a_live_frame_is_skipped_and_a_slow_or_small_change_is_seen():
 
 
 def test_a_live_watch_outlasts_a_daemons_restart_and_a_file_does_not_lose_frames_to_one(monkeypatch):
-    def ask(parts, *_):
-        if parts[1].max() == 50:
+    def ask(pixels, *_):
+        if pixels.max() == 50:
             raise DaemonAwayError("It is away.")
-        return its_level(parts)
+        return its_level(pixels)
 
     monkeypatch.setattr(judging, "_RETRY_S", 0)
     live = [Frame(grey(level), 0, 0.0) for level in (0, 50, 50, 100)]
@@ -55,24 +53,35 @@ def test_a_live_watch_outlasts_a_daemons_restart_and_a_file_does_not_lose_frames
         list(watch([frame._replace(arrived=None) for frame in live], Question("?"), ask, 8))
 
 
-def test_probabilities_are_those_of_each_whole_choice_and_the_question_stays_cached(seeing):
-    question = Question("Is the door of the third loading bay open, or is it shut?", ["open", "opens", "shut"])
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_choice_gets_all_its_spellings_and_nothing_of_a_longer_one(space):
+    first = {"No": 0.3, "no": 0.1, "Door": 0.2, "A": 0.25, "None": 0.05}
+    spellings = {"Door open": ["Door", " open"], "door open": ["door", " open"], "Ajar": ["A", "jar"], "ajar": ["ajar"]}
+    others = {" open": 0.75, "jar": 0.04, "door": 0.004, "ajar": 0.01}
+
+    def ask(options):
+        if "guided_choice" not in options:
+            return Reply("", False, openings={space + token: math.log(chance) for token, chance in first.items()})
+        [text] = options["guided_choice"]
+        assert text == space + text.strip()
+        head, *rest = spellings[text.strip()]
+        tokens = [(space + head, (first | others)[head]), *((token, others[token]) for token in rest)]
+        return Reply(text, True, [(token, math.log(chance)) for token, chance in tokens])
+
+    expected = {"no": 0.4, "none": 0.05, "door": 0.05, "door open": 0.153, "ajar": 0.02}
+    found = choice_probabilities(ask, list(expected))
+    assert found == pytest.approx({choice: mass / sum(expected.values()) for choice, mass in expected.items()})
+
+
+def test_a_forced_choice_has_the_models_own_logprobs_and_no_stop_token(seeing):
     with dsa_edge.load(seeing.path, backend="onnxruntime", mode="dense") as model:
         ask = ask_model(model, {})
-        found = question.judge(ask, SCENES[0])["probabilities"]
-        expected = {}
-        for choice in question.choices:
-            ask(question.parts(SCENES[0]), {"const": choice}, False)
-            start, tokens = model.usage.prompt_tokens, model.usage.tokens
-            assert model.prompts.tokenizer.spell(tokens).startswith(f'"{choice}"')
-            rows = advance(model.backend, Span(tokens[:-1], start, Sparsity(), logits=range(len(tokens) - 1))).logits
-            logprobs = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
-            expected[choice] = logprobs[np.arange(len(rows)), tokens[1:]].sum()
-        ask(question.parts(SCENES[1]), None, False)
-        assert model.usage.cached_tokens >= len(question.parts(None)[0])
-    assert sum(found.values()) == pytest.approx(1)
-    for choice in ("opens", "shut"):
-        assert math.log(found[choice] / found["open"]) == pytest.approx(expected[choice] - expected["open"], abs=0.2)
+        openings = ask(SCENES[0], "Open?", {"max_tokens": 1, "top_logprobs": 20}).openings
+        letter = next(token for token in list(openings)[1:] if len(token) == 1 and token.isprintable())
+        reply = ask(SCENES[0], "Open?", {"guided_choice": [letter + "k"], "top_logprobs": 0})
+        assert model.usage.encoded_frames == 0
+    assert [text for text, _ in reply.tokens] == [letter, "k"]
+    assert reply.tokens[0][1] == pytest.approx(openings[letter])
 
 
 def test_a_bundle_and_a_daemon_judge_a_file_alike(seeing, clip, command):

@@ -77,6 +77,8 @@ def _translated(body: Json) -> Json:
     wanted = body.get("structured_outputs")
     if isinstance(wanted, dict) and wanted.keys() == {"json"}:
         _replace(body, "structured_outputs", "response_format", schema_format(wanted["json"]))
+    if isinstance(wanted, dict) and wanted.keys() == {"choice"}:
+        _replace(body, "structured_outputs", "guided_choice", wanted["choice"])
     return body
 
 
