@@ -14,7 +14,8 @@ from dsa_edge.export import pipeline
 from dsa_edge.export.compression.gptq import gptq
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.output import Quantized
-from tests.support.tiny import save_checkpoint
+from dsa_edge.export.source.checkpoint import open_checkpoint
+from tests.support.tiny import TEXT, byte_tokenizer, save_checkpoint
 
 INT8 = WeightFormat(scale_type="int8")
 
@@ -29,6 +30,14 @@ def specs(architecture):
 
 def without_router(architecture):
     return {name: spec[:2] for name, spec in architecture.tensors().items() if spec.role != "router"}
+
+
+@torch.no_grad()
+def kl(source, network):
+    """Over 8,192 tokens. The recipe's own 126 are too few, since the machine's rounding moves their KL by a tenth."""
+    tokens = torch.tensor(byte_tokenizer().encode(TEXT.read_text()).ids[-8192:]).view(-1, 64)
+    expected, found = (one.logits(one(tokens)).log_softmax(-1) for one in (source, network))
+    return (expected.exp() * (expected - found)).sum(-1).mean()
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +69,15 @@ def test_so_are_a_pruned_untied_qwen3s_with_a_router_chosen_in_the_second_step(t
     assert described(open_bundle(tmp_path / "out").graph.weights) == specs(architecture)
 
 
-def test_int8_scales_are_described_and_cost_little(fp16_scales, bundle):
+def test_int8_scales_are_described_and_cost_little(fp16_scales, checkpoint, bundle):
     quantized, architecture, tensors = Quantized.load(fp16_scales), bundle.manifest.architecture, bundle.graph.weights
     assert {block.format for block in architecture.blocks} == {WeightFormat(scale_type="int8", graded=True)}
     assert architecture.head_format == INT8 != quantized.provenance.architecture.head_format
     assert described(quantized.tensors) == without_router(quantized.provenance.architecture)
-    assert bundle.manifest.ladder[0].kl < 1.15 * quantized.provenance.ladder[0].kl
     network = PackedNetwork(tensors, architecture)
+    wider = PackedNetwork(quantized.tensors, quantized.provenance.architecture)
+    source = open_checkpoint(str(checkpoint)).load()
+    assert kl(source, network) < 1.15 * kl(source, wider)
     np.testing.assert_array_equal(network.scan.weight.T, INT8.matrix(tensors, "head"))
     network.unfreeze()
     for name, array in network.tensors().items():
