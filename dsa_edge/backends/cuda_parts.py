@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from dsa_edge.backends.gpu import Gpu
-from dsa_edge.backends.plan import MAX_DRAFT_ROWS, MemoryPlan
+from dsa_edge.backends.plan import MAX_DRAFT_ROWS, PATH_BYTES, MemoryPlan
 from dsa_edge.backends.staging import mark_padding
 from dsa_edge.description.cache import CacheLayout
 from dsa_edge.description.state import FEW_ROWS
@@ -112,7 +112,7 @@ class CudaPaths:
         self._base = base
         self._plan = plan
         self._path = Buffer(base + plan.path)
-        self._pinned = gpu.pinned(4 + 4 * FEW_ROWS).view(np.int32)  # its length, and its rows
+        self._pinned = gpu.pinned(PATH_BYTES).view(np.int32)  # its length, and its rows
         attention = [call for call in decoder.calls if call.operator is SPARSE_ATTENTION]
         self._pooled = [call for call in attention if CacheLayout.of(call.attributes).router == "pooled"]
         remade = {call.tensors["sketches"] for call in self._pooled}

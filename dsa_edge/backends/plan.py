@@ -19,7 +19,7 @@ PREFILL_ROWS = 512  # at a time, so that the workspace does not grow with the pr
 MAX_DRAFT_ROWS = 128  # in one run of the draft layer, whose input is four times as wide
 MAX_LOGIT_ROWS = FEW_ROWS  # in one run of the head
 _TREE_BYTES = 2048  # enough for draft.cu's Tree
-_PATH_BYTES = 4 + 4 * FEW_ROWS  # this and the next are the sizes of paths.cu's types
+PATH_BYTES = 4 + 4 * FEW_ROWS  # this and the next are the sizes of paths.cu's types
 _STATE_TENSOR_BYTES = 24
 _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
 
@@ -72,7 +72,7 @@ class MemoryPlan:
         self.offsets = {name: block.take(self._size(name)).address for name in placed if name not in in_place}
         self.offsets |= {output: self.offsets[name] for output, name in in_place.items()}
         self.draft_tree = block.take(_TREE_BYTES).address
-        self.path = block.take(_PATH_BYTES).address
+        self.path = block.take(PATH_BYTES).address
         self.state_tensors = block.take(_STATE_TENSOR_BYTES * len(graph.decoder.in_place)).address
         self.first_weight = block.used
         self.offsets |= {name: block.take(self._size(name)).address for name in weights}

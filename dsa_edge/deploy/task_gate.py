@@ -3,12 +3,11 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.tasks import Task, parse_tasks
 from dsa_edge.runtime.client import CHAT, DaemonClient, RefusedError, image_part
-from dsa_edge.runtime.images.parts import read_image_file
+from dsa_edge.runtime.images.parts import read_image_file, with_images
 from dsa_edge.runtime.options import Json, Options
 
 _NAMED_MISSES = 10
@@ -57,10 +56,7 @@ class TaskGate:
 
 def _body(task: Task) -> Json:
     options = Options.of_keywords(**task.options)
-    question = task.question
-    messages: list[Any] = (
-        [{"role": "user", "content": question}] if isinstance(question, str) else list(map(dict, question))
-    )
+    messages = list(map(dict, with_images(task.question, [])))
     for message in messages:
         if isinstance(message["content"], list):
             message["content"] = list(map(_with_its_bytes, message["content"]))

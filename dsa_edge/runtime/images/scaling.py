@@ -33,7 +33,7 @@ def make_picture(vision: Vision, given: ImageInput) -> Picture:
         overview = _scaled(image, framing.overview, resample, pool, threads)
         tiles = pool.map(lambda at: _keyed(image.crop((*at, at[0] + side, at[1] + side))), corners)
         frames, keys = zip(*tiles, _keyed(overview), strict=True)
-    return Picture(list(frames), list(keys), image.width // side)
+    return Picture(list(frames), list(keys), framing.columns)
 
 
 def _keyed(image: Image.Image) -> tuple[Array, bytes]:
