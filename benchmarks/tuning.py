@@ -245,7 +245,7 @@ def memory(limit_gb: float) -> None:
         batch = trainer.batch
         student.drop_teacher()
         del trainer, teacher
-        draft = DraftTrainer(student, architecture, tensors, tensors["draft.head.choices"], batch, 0)
+        draft = DraftTrainer(student, architecture, tensors["draft.head.choices"], batch, 0)
         draft.train(windows[:224], SILENT)
         draft.tensors(windows)
     report({"windows_in_a_step": batch, **peak_memory()})

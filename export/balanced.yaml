@@ -53,7 +53,7 @@ modes:
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:
   tokens: null        # to train on, unless --tokens is given; null chooses by the model's size
-  draft_vocabulary: 8192  # the commonest tokens, which the draft layer can predict; 0 trains no such layer
+  draft_vocabulary: 24576  # the commonest tokens, which the draft layer can predict; 0 trains no such layer
   ladder: [0.85, 0.4]
   modes:
     conservative: {bits_per_weight: 3.6, max_added_kl: 0.04}

@@ -25,15 +25,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Four<float> values[ROWS];
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) values[row] = row < rows ? own.gather(row_of_x(row)) : Four<float>{};
-  if (warp < ROWS) {  // each takes a row
-    const bool exists = warp < rows;
-    const float limit = exists && saliency ? threshold[warp] : 0.f, share = exists && chances ? chances[warp] : 0.f;
+  for (int row = warp; row < ROWS; row += blockDim.x / 32) {
+    const bool exists = row < rows;
+    const float limit = exists && saliency ? threshold[row] : 0.f, share = exists && chances ? chances[row] : 0.f;
     const int measured = exists && (norm || ROWS > 8) ? inputs : 0;
-    const RowSize size(row_of_x(min(warp, rows - 1)), norm, mean, measured, 4 * lane, 4 * 32);
+    const RowSize size(row_of_x(min(row, rows - 1)), norm, mean, measured, 4 * lane, 4 * 32);
     const float rms_scale = norm ? rsqrtf(lane_sum(size.squares) / inputs + epsilon) : 1.f;
     const float factor = ROWS > 8 ? half_range_factor(lane_max(size.largest * rms_scale + size.largest_mean)) : 1.f;
-    if (lane == 0) rms_scales[warp] = exists ? rms_scale : 1.f, factors[warp] = factor;
-    if (lane == 0) limits[warp] = limit, shares[warp] = share;
+    if (lane == 0) rms_scales[row] = exists ? rms_scale : 1.f, factors[row] = factor;
+    if (lane == 0) limits[row] = limit, shares[row] = share;
   }
   __syncthreads();
 
@@ -58,24 +58,36 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #else
   const bool alike = lane >= rows || (limits[lane] == limits[0] && (limits[0] <= 0 || shares[lane] > 0));
   const bool joins = !__any_sync(ALL_LANES, !alike);
-  const u32 common = own.choice(shared_sizes, limits[0]);
   auto planes_of = [](int sweep) { return 0xfu << 8 * sweep; };
+  auto scaled = [&](int row) {
+    Four<float> x = values[row];
+#pragma unroll
+    for (float& value : x.at) value *= factors[row];
+    return x;
+  };
+  const bool counts = place < inputs && place % GROUP == 0;
+  if (joins) {  // and so no row needs a branch, and they all overlap
+    chosen = own.choice(shared_sizes, limits[0]);
+    const int count = lane_sum<8>(__popc(chosen));
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      if (counts) out.counts[place / GROUP * ROWS + row] = count;
+      store_four(out, gate, place, row, scaled(row), chosen);
+    }
+  }
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
-    if (row >= rows) break;
-    const u32 its = joins ? common : own.choice(shares[row] > 0 ? shared_sizes : values[row], limits[row]);
+    if (joins || row >= rows) break;
+    const u32 its = own.choice(shares[row] > 0 ? shared_sizes : values[row], limits[row]);
     chosen |= its;
     const int count = lane_sum<8>(__popc(its));
-    if (place < inputs && place % GROUP == 0) out.counts[place / GROUP * ROWS + row] = count;
-#pragma unroll
-    for (float& value : values[row].at) value *= factors[row];
-    if (joins) store_four(out, gate, place, row, values[row], common);
+    if (counts) out.counts[place / GROUP * ROWS + row] = count;
 #pragma unroll 1
-    for (int sweep = 0; !joins && sweep < PLANES; ++sweep)
-      store_four(out.of_sweep(sweep, gate), gate, place, row, values[row], its & planes_of(sweep));
+    for (int sweep = 0; sweep < PLANES; ++sweep)
+      store_four(out.of_sweep(sweep, gate), gate, place, row, scaled(row), its & planes_of(sweep));
   }
   for (int sweep = 0; sweep < (joins ? 1 : PLANES); ++sweep)
-    store_fields(out.of_sweep(sweep, gate), gate, place, joins ? common : chosen & planes_of(sweep));
+    store_fields(out.of_sweep(sweep, gate), gate, place, joins ? chosen : chosen & planes_of(sweep));
   if (place < 4 * ROWS) out.header->units[place / 4] = 1 / factors[place / 4];
   if (place == 0) out.header->sweeps = joins ? 1 : PLANES;
 #endif

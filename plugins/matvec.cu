@@ -5,7 +5,7 @@
 //
 // A team of warps takes a tile of COLUMNS outputs and deals out the groups of inputs. Each warp streams its own through
 // a ring of stages, so warps meet only to add up a tile.
-#include "glu.cuh"
+#include "output.cuh"
 #if ROWS <= 8
 #include "digit_products.cuh"
 #else
@@ -17,7 +17,7 @@ static_assert(sizeof(Stage[STAGES]) >= sizeof(float[ROWS][COLUMNS]), "a warp's s
 
 // A pointer is null where the operator has no such input. `x_rows` picks the rows of x, and a row of y has `stored`
 // values. Without `saliency`, nothing is gated or counted. `several` holds the results of gate_rows.cu.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
     matvec(const float* __restrict__ x, const int* __restrict__ x_rows, const int* __restrict__ order,
            const float* __restrict__ norm, float epsilon, const float* __restrict__ mean,
            const float* __restrict__ saliency, const float* __restrict__ threshold, char* several, const float* reads,
@@ -43,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32)
 #endif
   __syncthreads();
 
-  y += first_row * stored;
   if (residual) residual += first_row * stored;
+  const Output output = {bias, scale_units, residual, y + first_row * stored, rows, outputs, stored, glu};
   auto meet = [=] { team > 1 ? __syncthreads() : __syncwarp(); };
   const int teams = warps / team, tiles = ceil_div(outputs, COLUMNS), sweeps = gated.sweeps();
   for (int tile = blockIdx.x * teams + warp / team; tile - warp / team < tiles; tile += gridDim.x * teams) {
@@ -69,23 +69,8 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32)
       store_partial(reinterpret_cast<float*>(rings + warp * STAGES), sums, gated);
     }
     meet();
-    for (int i = 2 * (32 * member + lane); i < rows * COLUMNS; i += 2 * 32 * team) {
-      const int row = i / COLUMNS, column = tile * COLUMNS + i % COLUMNS;
-      if (column >= outputs) continue;
-      const float2 biases = load<float2>(bias + column);
-      const float2 units = INT8_SCALES ? load<float2>(scale_units + column) : float2{1, 1};
-      const float2 added = residual ? load<float2>(residual + row * stored + column) : float2{};
-      float2 sum = {};
-#pragma unroll 4
-      for (int other = warp - member; other < warp - member + team; ++other) {
-        const float2 partial = load<float2>(reinterpret_cast<const float*>(rings + other * STAGES) + i);
-        sum = {sum.x + partial.x, sum.y + partial.y};
-      }
-      const float first = biases.x + sum.x * units.x + added.x, second = biases.y + sum.y * units.y + added.y;
-      if (glu) y[row * stored + column / 2] = glu_of(first, second);
-      if (!glu && column < stored) y[row * stored + column] = first;
-      if (!glu && column + 1 < stored) y[row * stored + column + 1] = second;
-    }
+    const float* partials = reinterpret_cast<const float*>(rings + (warp - member) * STAGES);
+    output.finish(partials, sizeof(Stage[STAGES]) / sizeof(float), tile, member, team);
     meet();
   }
 

@@ -136,7 +136,7 @@ class OrtBackend(Backend):
         self._row_inputs = [name for name in ROW_INPUTS if name in graph.decoder.inputs]
         self._taps = [name for name in graph.drafter.inputs if name in graph.decoder.outputs]
         self._latest: Tensors = {}  # their values in the latest run
-        self._previous = np.zeros((draft_io.MAX_NODES, self.architecture.hidden), np.float32)
+        self._previous = np.zeros((draft_io.MAX_NODES, self.architecture.draft_width), np.float32)
         self._pooled = [
             (
                 t["keys"],

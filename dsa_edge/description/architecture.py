@@ -1,6 +1,7 @@
 """A model as a manifest stores it: a list of blocks between an embedding and a head."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
@@ -11,7 +12,7 @@ from dsa_edge.description.blocks.attention import FREQUENCIES, Attention
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import MARGIN, CacheType
 from dsa_edge.description.state import StateLayout
-from dsa_edge.description.tensors import TensorSpecs, floats, ints, prefixed, total_bytes
+from dsa_edge.description.tensors import TensorSpecs, ceil_div, floats, ints, prefixed, round_up, total_bytes
 from dsa_edge.description.vision import Vision
 from dsa_edge.description.weights import (
     BUCKETS,
@@ -27,9 +28,11 @@ from dsa_edge.discovery import import_submodules
 from dsa_edge.records import Record
 
 DRAFT = "draft"  # the prefix of the draft layer's tensors and nodes
-DRAFT_PARTS = 4  # of its input: the token's embedding, the two taps and the final state
+DRAFT_PARTS = 4  # of its input that come from the model: the token's embedding, the two taps and the final state
 _DRAFT_WINDOW = 256
 _MOST_DRAFT_NEURONS = 4096
+_USUAL_DRAFT_WIDTH = 1024  # unless the model's is less, or more than twice that
+_MOST_DRAFT_RANK = 384
 
 Kind = TypeVar("Kind", bound=Block)
 
@@ -53,6 +56,14 @@ class LongRope(Record):
     frequencies: list[float]
 
 
+class Narrowing(Record):
+    """The sizes by which a draft layer reads fewer bytes than one of the model's own width would."""
+
+    width: int = Field(gt=0, multiple_of=GROUP)  # of its residual stream
+    kv_heads: PositiveInt  # each with as many query heads as the model's
+    rank: int = Field(gt=0, multiple_of=GROUP)  # of its head, which follows a projection to so many values
+
+
 class Draft(Record):
     """The draft layer: a model of one layer that predicts the next tokens from the real model's hidden states.
 
@@ -64,6 +75,7 @@ class Draft(Record):
     ffn: PositiveInt
     window: PositiveInt
     taps: tuple[NonNegativeInt, NonNegativeInt]  # the layers whose outputs it takes. Neither is the last
+    narrowing: Narrowing | None = None  # without one, its own output takes the place of the final state
 
 
 class Architecture(Record):
@@ -221,17 +233,30 @@ class Architecture(Record):
             return self.with_options(draft=None)
         taps = self.layers // 6, min(2 * self.layers // 3, self.layers - 2)
         ffn = min(max(self.neurons), _MOST_DRAFT_NEURONS)
-        return self.with_options(draft=Draft(vocabulary=tokens, ffn=ffn, window=_DRAFT_WINDOW, taps=taps))
+        width = min(max(_USUAL_DRAFT_WIDTH, round_up(self.hidden // 2, GROUP)), self.hidden)
+        kv_heads = ceil_div(self.blocks_of(Attention)[0].kv_heads * width, self.hidden)
+        rank = min(round_up(width // 2, GROUP), _MOST_DRAFT_RANK)
+        narrowing = Narrowing(width=width, kv_heads=kv_heads, rank=rank)
+        draft = Draft(vocabulary=tokens, ffn=ffn, window=_DRAFT_WINDOW, taps=taps, narrowing=narrowing)
+        return self.with_options(draft=draft)
+
+    @property
+    def draft_width(self) -> int:
+        return self.draft.narrowing.width if self.draft and self.draft.narrowing else self.hidden
 
     @property
     def draft_model(self) -> "Architecture":
         """The draft layer as a model of its own. Its cache never wraps, so it can resume wherever this model can."""
         assert self.draft
-        common = {"layer": 0, "hidden": self.hidden, "format": self.head_format}
-        heads = self.blocks_of(Attention)[0].model_dump(include={"heads", "kv_heads", "head_size", "cache_type"})
+        common = {"layer": 0, "hidden": self.draft_width, "format": self.head_format}
+        first = self.blocks_of(Attention)[0]
+        kv_heads = self.draft.narrowing.kv_heads if self.draft.narrowing else first.kv_heads
+        heads = {"heads": first.heads // first.kv_heads * kv_heads, "kv_heads": kv_heads}
+        heads |= first.model_dump(include={"head_size", "cache_type"})
         window = {"window": self.draft.window, "window_margin": max(self.max_context, MARGIN)}
         return Architecture(
-            **self.model_dump(include={"hidden", "max_context", "norm_epsilon", "head_format"}),
+            **self.model_dump(include={"max_context", "norm_epsilon", "head_format"}),
+            hidden=self.draft_width,
             vocabulary=self.draft.vocabulary,
             tied=False,
             blocks=(
@@ -243,7 +268,15 @@ class Architecture(Record):
     @property
     def draft_fusion(self) -> Projection:
         """The projection from the draft layer's inputs to its residual stream."""
-        return Projection("fusion", DRAFT_PARTS * self.hidden, self.hidden, self.head_format)
+        own = self.draft_width if self.draft_bottleneck else 0
+        return Projection("fusion", DRAFT_PARTS * self.hidden + own, self.draft_width, self.head_format)
+
+    @property
+    def draft_bottleneck(self) -> Projection | None:
+        """The projection from a narrow draft layer's residual stream to its head."""
+        if not (self.draft and self.draft.narrowing):
+            return None
+        return Projection("bottleneck", self.draft_width, self.draft.narrowing.rank, self.head_format, norm=True)
 
     def block_tensors(self) -> TensorSpecs:
         return {name: spec for block in self.blocks for name, spec in block.tensors().items()}
@@ -255,13 +288,17 @@ class Architecture(Record):
         return specs | self.head.tensors() | prefixed(self.head.table, table)
 
     def draft_tensors(self) -> TensorSpecs:
-        """Returns the draft layer's weights, if there is one. Its head is some columns of the model's."""
+        """Returns the draft layer's weights, if there is one."""
         if not self.draft:
             return {}
         specs = self.draft_model.block_tensors()
-        specs["input.norm"] = floats(DRAFT_PARTS * self.hidden, role="norm")
+        specs["input.norm"] = floats(self.draft_fusion.inputs, role="norm")
         specs |= self.draft_fusion.tensors()
-        specs |= self.draft_model.head.tensors()
+        head = self.draft_model.head
+        if bottleneck := self.draft_bottleneck:
+            specs |= bottleneck.tensors()
+            head = replace(head, hidden=bottleneck.outputs)
+        specs |= head.tensors()
         specs["head.choices"] = ints(self.draft.vocabulary)
         return prefixed(DRAFT, specs)
 
@@ -290,9 +327,11 @@ class Architecture(Record):
     def draft_bytes_read(self, passes: int, position: int) -> float:
         """Returns the bytes that the draft layer reads in so many passes.
 
-        Every pass but the first has zeros for the taps, and so skips half the codes of the fusion.
+        The fusion skips the codes of inputs that are zeros: its own output in the first pass, and then the states.
         """
         if not (self.draft and passes):
             return 0.0
         each = total_bytes(self.draft_tensors()) + self.draft_model.state_bytes_read(position, None)
-        return passes * each - (passes - 1) * total_bytes(self.draft_fusion.tensors(), "codes") / 2
+        fusion = self.draft_fusion
+        taken = DRAFT_PARTS * self.hidden + (passes - 1) * (self.hidden + self.draft_width)
+        return passes * each - (passes * fusion.inputs - taken) * fusion.row_bytes

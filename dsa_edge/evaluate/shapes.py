@@ -145,7 +145,11 @@ def random_draft(architecture: Architecture) -> Tensors:
     choices = architecture.draft.vocabulary
     tensors = _random_blocks(random, architecture.draft_model)
     tensors |= prefixed("fusion", random_projection(random, fusion.inputs, fusion.outputs, 1.0, fusion.format))
-    tensors |= prefixed("head", random_projection(random, architecture.hidden, choices, 2.0, fusion.format))
+    rank = architecture.hidden
+    if bottleneck := architecture.draft_bottleneck:
+        rank = bottleneck.outputs
+        tensors |= prefixed("bottleneck", random_projection(random, bottleneck.inputs, rank, 1.0, fusion.format))
+    tensors |= prefixed("head", random_projection(random, rank, choices, 2.0, fusion.format))
     tensors["fusion.mean"][:] = 0
     tensors["head.choices"] = random.permutation(architecture.vocabulary)[:choices].astype(np.int32)
     return _ones(architecture.draft_tensors()) | prefixed(DRAFT, tensors)

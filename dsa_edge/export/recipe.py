@@ -76,7 +76,7 @@ class TuningSettings(Record):
     tokens: int | None = Field(ge=1, le=MAX_TUNING_TOKENS)
     ladder: Ladder
     modes: dict[str, TunedMode]
-    draft_vocabulary: int = Field(default=8192, ge=0, multiple_of=GROUP)
+    draft_vocabulary: int = Field(default=24576, ge=0, multiple_of=GROUP)
 
     @model_validator(mode="after")
     def _modes_name_rungs(self) -> "TuningSettings":

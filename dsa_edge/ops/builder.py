@@ -85,7 +85,7 @@ def build_drafter(architecture: Architecture, decoder: Subgraph) -> Subgraph:
     """Builds the draft layer's graph, which takes three of the decoder's outputs and shares its embedding."""
     if not architecture.draft:
         return Subgraph()
-    inputs = draft_input_specs(architecture.hidden) | decoder.outputs
+    inputs = draft_input_specs(architecture.draft_width) | decoder.outputs
     builder = _Builder(decoder.weights | architecture.draft_tensors(), inputs, architecture.norm_epsilon, f"{DRAFT}.")
     early, middle = map(_tap, architecture.draft.taps)
     wiring = {"early": early, "middle": middle, "state": HIDDEN}
@@ -94,7 +94,9 @@ def build_drafter(architecture: Architecture, decoder: Subgraph) -> Subgraph:
     builder.stream = builder.project(architecture.draft_fusion, builder.stream)
     builder.add_layer(architecture.draft_model, 0)
     attributes = {"epsilon": builder.epsilon, **architecture.head_format.attributes()}
-    names = builder.add("DraftHead", builder.shared("head"), {"x": builder.stream}, attributes)
+    bottleneck = architecture.draft_bottleneck
+    x = builder.project(bottleneck, builder.stream) if bottleneck else builder.stream
+    names = builder.add("DraftHead", builder.shared("head"), {"x": x}, attributes)
     outputs = {builder.stream: DRAFT_HIDDEN, names["best"]: DRAFT_BEST, names["probabilities"]: DRAFT_PROBABILITIES}
     return builder.finish(outputs)
 
@@ -179,6 +181,7 @@ class _Builder:
                 self._graph.states[self.local(block.kind)] = state
                 self._graph.inputs.update(prefixed(self.local(block.kind), state.tensors(SLOTS, CAPACITY)))
             block.add_nodes(self)
+        self._scope = self._prefix
 
     def project(self, projection: Projection, x: str, threshold: str | None = None) -> str:
         name = self.local(projection.name)

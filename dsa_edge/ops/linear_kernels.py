@@ -153,7 +153,10 @@ def launch_few_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace
     gated = workspace.take(product.gated_bytes)
     kernel = Kernel("gate_rows.cu", "gate_rows", (("GRADED", int(product.graded)), ("ROWS", product.rows)))
     arguments = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), t.get("chances", NULL), gated)
-    threads = max(_GATE_THREADS, WARP * product.rows)
+    # Every block measures every row, so small blocks pay only while each has an SM to itself.
+    threads = (
+        _GATE_THREADS if product.inputs <= 4 * _GATE_THREADS * gpu.sms else max(_GATE_THREADS, WARP * product.rows)
+    )
     grid = ceil_div(product.inputs, 4 * threads), 1
     gpu.launch(Launch(kernel, grid, threads, (*arguments, rows, product.inputs, product.fine)))
     _launch_matvec(gpu, t, attributes, product, gated)

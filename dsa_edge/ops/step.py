@@ -28,6 +28,7 @@ SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of i
 PADDING = -1  # as the ROPE_POSITION of a row that only fills a run. Such a row writes no state
 ALWAYS = 1e38  # as a cutoff, the block is always bypassed. As a threshold, it drops every input
 NEVER = -1e38
+NEAR_BEST = 8.0  # a draft's rows scan the whole head, and rescore only the logits within this of their best
 CHECK_CHANCES = (1.0, 0.62, 0.38, 0.24)  # that each row of a typical draft is accepted
 ROWS = "rows"  # a symbolic size of the graph
 
@@ -82,7 +83,7 @@ class Sparsity:
     cutoffs: tuple[float, ...] = ()  # for each layer, in a graph that can bypass blocks
     profile: Profile | None = None
     rate: float = field(default=1.0, compare=False)  # that these were calibrated to give
-    head_threshold: float = 0.0  # for the head's scan, in a graph that gates it
+    head_threshold: float = 0.0  # for the head, in a graph that gates it. See operators/head.py for a negative one
     attention_share: float = 0.0  # of a long context, to which the budget grows
     chances: tuple[float, ...] = ()  # with one for each row of its span, those rows share one choice of planes
     check: CheckFit | None = field(default=None, compare=False)  # without it, a draft is verified in dense
@@ -98,8 +99,9 @@ class Sparsity:
         if not self.check:
             return Sparsity(profile=self.profile).routed_as(self)
         threshold = self.threshold * self.check.ratio ** sharing(chances)
-        rate = self.check_rate(chances)
-        return Sparsity(threshold, profile=self.profile, rate=rate, chances=tuple(chances)).routed_as(self)
+        head_threshold = -NEAR_BEST if self.head_threshold else 0.0
+        shared = Sparsity(threshold, head_threshold=head_threshold, chances=tuple(chances))
+        return replace(shared, profile=self.profile, rate=self.check_rate(chances)).routed_as(self)
 
     def check_rate(self, chances: Sequence[float] = CHECK_CHANCES) -> float:
         """Returns about the activation rate of those rows."""

@@ -19,6 +19,7 @@ from dsa_edge.ops.step import Span, usual_draft
 from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
+_USUALLY_NEAR_BEST = 150  # tokens that a draft's row rescores. They are not counted
 _COARSE = 32  # positions that share their costs and the draft layer's bytes
 
 
@@ -97,7 +98,9 @@ class TrafficMeter:
         self._dense = architecture.weight_bytes_read(1.0)
         self._codes = self._dense - architecture.weight_bytes_read(0.0)
         self._scan = self._dense - architecture.weight_bytes_read(1.0, 0.0)
-        self._table_rows = total_bytes(table_tensors(1 + architecture.head.buckets, architecture.hidden))
+        buckets = architecture.head.buckets
+        self._table_rows = total_bytes(table_tensors(1 + buckets, architecture.hidden))
+        self._near_rows = total_bytes(table_tensors(1 + min(_USUALLY_NEAR_BEST, buckets), architecture.hidden))
         self._states = Counter(architecture.states.values()).items()
         self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
@@ -105,7 +108,7 @@ class TrafficMeter:
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
-        self._head_rate = lru_cache(64)(lambda threshold: float(np.interp(threshold, *known)) if threshold else 1.0)
+        self._head_rate = lru_cache(64)(lambda threshold: float(np.interp(threshold, *known)) if threshold > 0 else 1.0)
 
     def step_bytes(self, batch: Sequence[Span], rates: Sequence[float]) -> float:
         """Returns a step's bytes, from each row's counted rate.
@@ -122,7 +125,9 @@ class TrafficMeter:
         rows = [(position, span.budget_at(position)) for span in batch for position in span.positions]
         readers = rows[:: -self._rows_per_read] if first.parents else rows
         state = sum(self._state_bytes(*row) for row in readers)
-        return self._dense - skipped + (len(rows) - 1) * self._table_rows + state
+        tables = (self._near_rows if span.sparsity.head_threshold < 0 else self._table_rows for span in batch)
+        looked_up = sum(each * len(span.tokens) for each, span in zip(tables, batch, strict=True))
+        return self._dense - self._table_rows - skipped + looked_up + state
 
     def draft_bytes(self, passes: int, position: int) -> float:
         return self._draft_bytes(passes, position // _COARSE * _COARSE) if passes else 0.0

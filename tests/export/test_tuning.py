@@ -125,12 +125,9 @@ def test_plan_and_tasks_count_its_drafts(tuned, command, tmp_path):
     assert scores[0]["bytes_per_token"] < scores[1]["bytes_per_token"]
 
 
-def test_its_draft_layer_has_learnt_shares_the_head_and_is_used_by_default(tuned, command):
-    architecture, weights = tuned.manifest.architecture, tuned.graph.weights
-    choices = weights["draft.head.choices"]
+def test_its_draft_layer_has_learnt_and_is_used_by_default(tuned, command):
+    choices = tuned.graph.weights["draft.head.choices"]
     assert len(set(choices)) == 256 and tuned.manifest.tuning.draft_acceptance > 10 / 256
-    heads = [architecture.head_format.matrix(weights, name) for name in ("head", "draft.head")]
-    np.testing.assert_allclose(heads[0][:, choices], heads[1], rtol=1e-6)
     onnx.checker.check_model(tuned.path / "model.onnx")
     words = "run", tuned.path, "Hello", "--backend", "onnxruntime", "--json", "--mode", "dense", "--max-tokens", 2
     usual, plain = (json.loads(command(*words, *more).stdout) for more in ([], ["--speculate", "off"]))

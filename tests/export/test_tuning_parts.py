@@ -135,7 +135,7 @@ def test_a_short_text_of_the_users_gets_its_tokens_among_the_draft_layers():
 def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher):
     architecture, weights = bundle.manifest.architecture.with_draft(64), bundle.graph.weights
     windows, choices = np.random.default_rng(0).integers(259, size=(96, 24)), np.arange(0, 256, 4, dtype=np.int32)
-    trainer = DraftTrainer(Student(weights, architecture, teacher), architecture, weights, choices, 2, 0)
+    trainer = DraftTrainer(Student(weights, architecture, teacher), architecture, choices, 2, 0)
     with torch.no_grad():
         trainer.train(windows, SILENT)
         stored, batch = trainer.tensors(windows), trainer.states(windows)

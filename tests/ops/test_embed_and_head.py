@@ -24,21 +24,23 @@ def test_embed_kernel_and_lowering_look_rows_up_or_take_an_embedding(gpu):
         assert got["reads_out"].tolist() == [[0]] * 4
 
 
-@pytest.mark.parametrize(("vocabulary", "buckets"), [(67, 67), (1001, 13)])
-@pytest.mark.parametrize("gated", [0, 1])
-def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets, gated):
+@pytest.mark.parametrize(("vocabulary", "buckets"), [(67, 67), (1001, 13), (2300, 2100)])
+@pytest.mark.parametrize(("gated", "last"), [(0, 0), (1, 0.9), (1, -0.8)])
+def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets, gated, last):
     random = np.random.default_rng(1)
     weights = random_projection(random, 160, round_up(vocabulary, 32), 1.0) | table(random, vocabulary, 160)
     weights["norm"] = random.uniform(0.5, 1.5, 160).astype(np.float32)
     x = random.standard_normal((3, 160), np.float32)
     normed = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * weights["norm"]
-    weights["saliency"], thresholds = random.uniform(0.5, 2, 160).astype("f"), np.array([[0.3], [0], [0.9]], "f")
+    weights["saliency"], thresholds = random.uniform(0.5, 2, 160).astype("f"), np.array([[0.3], [0], [last]], "f")
     keep = np.abs(normed - weights["mean"]) * weights["saliency"] >= gated * thresholds
     scan = (normed - weights["mean"]) * keep @ WeightFormat().matrix(prefixed("w", weights), "w") + weights["bias"]
     expected, fine = scan[:, :vocabulary], normed @ unpack_table(weights["rows"], weights["row_scales"]).T
+    floors = -np.inf, -np.inf, expected[2].max() + last if last < 0 else -np.inf
     for row, bucket in np.ndindex(3, buckets):
         token = bucket + buckets * expected[row, bucket::buckets].argmax()
-        expected[row, token] = fine[row, token]
+        if expected[row, token] >= floors[row]:
+            expected[row, token] = fine[row, token]
 
     attributes, wanted = {"epsilon": 1e-5, "buckets": buckets, "scale_type": 0, "gated": gated}, np.array([2, 0], "i")
     inputs = {"x": x, "logit_rows": wanted, "threshold": thresholds[wanted]}

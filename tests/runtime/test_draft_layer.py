@@ -11,6 +11,7 @@ from dsa_edge.backends import cuda_parts, plan
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import prefill
+from dsa_edge.description.architecture import Narrowing
 from dsa_edge.evaluate.shapes import random_draft, random_graph
 from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
@@ -30,9 +31,10 @@ TOKENS = np.random.default_rng(0).integers(256, size=30).tolist()
 
 @pytest.fixture(scope="module")
 def drafting(bundle):
-    """The tiny bundle with a random draft layer, whose window is shorter than the tests' prompts."""
+    """The tiny bundle with a narrow, random draft layer, whose window is shorter than the tests' prompts."""
     shape = bundle.manifest.architecture.with_draft(96).with_options(cache_type="float16")
-    shape = shape.model_copy(update={"draft": shape.draft.model_copy(update={"window": 11})})
+    narrowing = Narrowing(width=64, kv_heads=1, rank=32)
+    shape = shape.model_copy(update={"draft": shape.draft.model_copy(update={"window": 11, "narrowing": narrowing})})
     graph = make_graph(shape, bundle.graph.weights | random_draft(shape))
     return replace(bundle, manifest=bundle.manifest.model_copy(update={"architecture": shape}), graph=graph)
 
@@ -41,10 +43,10 @@ def by_torch(bundle, tokens, guessed):
     """The probability of each token after some `guessed` ones, by the module that `tune` trains."""
     shape, weights = bundle.manifest.architecture, bundle.graph.weights
     stored = {name: f"draft.layers.0.{name}" for name in ("qkv", "out", "gate_up", "down")}
-    stored |= {name: f"draft.{name}" for name in ("input", "fusion", "head")}
+    stored |= {name: f"draft.{name}" for name in ("input", "fusion", "bottleneck", "head")}
     norms = {name: torch.tensor(weights[f"{at}.norm"]) for name, at in stored.items() if f"{at}.norm" in weights}
     linears = {name: PackedLinear(weights, at, shape.head_format) for name, at in stored.items() if name != "input"}
-    network = DraftNetwork(shape, torch.tensor(weights["draft.rope.frequencies"]), norms, linears, linears["head"])
+    network = DraftNetwork(shape, torch.tensor(weights["draft.rope.frequencies"]), norms, linears)
     model = PackedNetwork(weights, shape)
     outputs = [embedded := model.embedding[torch.tensor([tokens + guessed])]]
     for layer in model.layers:
@@ -218,8 +220,8 @@ def test_the_layers_bytes_are_counted(drafting, eager):
     model = Model(drafting, Prompts(drafting), NO_SPARSITY, OrtBackend(drafting.graph, 640), speculate="auto")
     usage = model.generate("Hi", raw=True, max_tokens=2).usage
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
-    each += 2 * shape.blocks[0].kv_heads * shape.blocks[0].head_size * 2
-    assert shape.draft_bytes_read(3, 0) == 3 * each - 4 * shape.hidden * shape.hidden // 2
+    each += 2 * shape.blocks[0].head_size * 2
+    assert shape.draft_bytes_read(3, 0) == 3 * each - (64 + 2 * 3 * 96) * 64 // 2
     assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], [1]) + shape.draft_bytes_read(
         3, 0
     )

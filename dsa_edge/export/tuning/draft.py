@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,7 +13,6 @@ from torch.nn import functional
 from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS, Architecture
 from dsa_edge.description.blocks.attention import FREQUENCIES
 from dsa_edge.description.tensors import Array, Tensors, ceil_div, prefixed
-from dsa_edge.description.weights import pack_codes, unpack_codes
 from dsa_edge.export.compression.compress import quantize_linear
 from dsa_edge.export.compression.gptq import Moments
 from dsa_edge.export.device import computing, half_precision, to_numpy
@@ -35,6 +33,7 @@ MATRIX_RATE = 0.025
 VECTOR_RATE = 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
 _WARM_UP = 0.02
+_DAMPING = 0.01
 _ROPE_BASE = 10_000.0
 _FITTING_WINDOWS = 16
 _GPU_SHARE = 0.35  # of the free memory, for the states that are held at once
@@ -67,15 +66,10 @@ class _ChainedAttention(Attention):
 
 
 class DraftNetwork(nn.Module):
-    """Runs the draft layer. `linears` are the fusion's and the layer's; `norms` the layer's, "input" and "head"."""
+    """Runs the draft layer. `linears` and `norms` are by their projections' names, and "input" is the first norm."""
 
     def __init__(
-        self,
-        architecture: Architecture,
-        frequencies: Tensor,
-        norms: dict[str, Tensor],
-        linears: dict[str, Linear],
-        head: Linear,
+        self, architecture: Architecture, frequencies: Tensor, norms: dict[str, Tensor], linears: dict[str, Linear]
     ) -> None:
         super().__init__()
         model = architecture.draft_model
@@ -85,7 +79,7 @@ class DraftNetwork(nn.Module):
         self.layer = Layer([_ChainedAttention(attention, model, linears, weights), Mlp(mlp, model, linears, weights)])
         self.frequencies = frequencies
         self.linears = linears
-        self.head = head
+        self._width = model.hidden
         self._epsilon = model.norm_epsilon
 
     def logits(
@@ -95,21 +89,52 @@ class DraftNetwork(nn.Module):
 
         `embedded` are a window's tokens, and `states` the model's two taps and its final state there.
         """
+
+        def project(name: str, x: Tensor) -> Tensor:
+            centred = self.linears[name].centre(x)
+            return self.linears[name].product(hook(name, centred) if hook else centred)
+
         rows = embedded.shape[1] - depths
-        fusion = self.linears["fusion"]
         parts = [self._unit(x[:, :rows]) for x in states]
+        no_states = [torch.zeros_like(parts[0])] * len(parts)
+        parts.append(no_states[0][..., : self._width])
         embedded = self._unit(embedded)
         norm = self.norms["input"].to(parts[0].dtype)
         layer_states = _Chains(), State()
         for depth in range(1, depths + 1):
-            x = fusion.centre(torch.cat([embedded[:, depth : depth + rows], *parts], dim=-1) * norm)
-            hidden = self.layer(fusion.product(hook("fusion", x) if hook else x), layer_states, hook=hook)
-            yield self.head(rms_norm(hidden, self.norms["head"], self._epsilon))
-            no_tap = torch.zeros_like(parts[0])
-            parts = [no_tap, no_tap, self._unit(hidden)]
+            x = torch.cat([embedded[:, depth : depth + rows], *parts], dim=-1) * norm
+            x = hidden = self.layer(project("fusion", x), layer_states, hook=hook)
+            for name in ("bottleneck", "head"):
+                x = project(name, rms_norm(x, self.norms[name], self._epsilon))
+            yield x
+            parts = [*no_states, self._unit(hidden)]
 
     def _unit(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], eps=self._epsilon)
+
+
+class _ReducedHead(Linear):
+    """The model's head times a learnt matrix of few columns. So a rare token's weights follow those of its likes."""
+
+    def __init__(self, head: Tensor, inputs: Tensor, rank: int) -> None:
+        """Starts as the principal components of the logits that `head` gives for `inputs`, [rows, hidden]."""
+        matrix = head.float()
+        shares = (inputs @ matrix.T).softmax(dim=-1).mean(dim=0).sqrt()
+        shares = (shares / shares.sum())[:, None]
+        matrix = matrix - (shares * matrix).sum(dim=0)  # which no softmax notices
+        super().__init__(None, None, (matrix @ inputs.mean(dim=0)).requires_grad_())
+        covariance = inputs.T.double().cov()
+        covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean())
+        matrix = matrix @ torch.linalg.cholesky(covariance).float()
+        variances, axes = torch.linalg.eigh((matrix.T @ (shares * matrix)).double())
+        sizes = variances.clamp_min(1e-6 * variances[-1]).sqrt()
+        usual = sizes[-rank:].median()
+        self._basis = (matrix @ (axes * usual / sizes).float()).to(head.dtype)
+        self.mixture = (sizes / usual).diag()[:, -rank:].float().contiguous().requires_grad_()
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return torch.mm(self._basis, self.mixture.to(self._basis.dtype))
 
 
 class Batch(NamedTuple):
@@ -154,57 +179,28 @@ class DraftQuality(NamedTuple):
 class DraftTrainer:
     """Trains the draft layer. The model's states cost more than its own step, so each is used several times."""
 
-    def __init__(
-        self, student: Student, architecture: Architecture, scan: Tensors, choices: Array, batch: int, seed: int
-    ) -> None:
-        """Takes the model's head from `scan`. `batch` is the number of windows that the student takes at once."""
+    def __init__(self, student: Student, architecture: Architecture, choices: Array, batch: int, seed: int) -> None:
+        """`batch` is the number of windows that the student takes at once."""
         assert architecture.draft
         self._student = student
         self._architecture = architecture
         self._taps = architecture.draft.taps
         self._batch = batch
         self._random = torch.Generator().manual_seed(seed)
-        device = student.device
-        self._head = _cut_head(scan, architecture, choices)
-        form = architecture.head_format
-        self._choices = torch.as_tensor(choices, device=device).long()
+        self._choices = torch.as_tensor(choices, device=student.device).long()
         self._exact_head = student.network.head[self._choices]
 
-        tensor = partial(torch.tensor, device=device)
-        ones = partial(torch.ones, device=device)
-        linears = {}
-        norms = {}
-        for projection in (architecture.draft_fusion, *architecture.draft_model.projections.values()):
-            weight = torch.randn(projection.outputs, projection.inputs, generator=self._random).to(device)
-            weight = weight * (0.3 if projection.residual else 1) / projection.inputs**0.5
-            linears[projection.name] = Linear(weight.requires_grad_())
-            if projection.norm:
-                norms[projection.name] = ones(projection.inputs).requires_grad_()
-        norms |= {
-            "input": ones(DRAFT_PARTS * architecture.hidden),
-            "head": student.network.norm.clone().requires_grad_(),
-        }
-        matrix = tensor(form.matrix(self._head, "head")).T.to(self._exact_head.dtype).contiguous()
-        bias = tensor(self._head["head.bias"]).requires_grad_()
-        pairs = architecture.draft_model.block_tensors()[FREQUENCIES].shape[0]
-        frequencies = _ROPE_BASE ** -(torch.arange(pairs, device=device) / pairs)
-        head = Linear(matrix, tensor(self._head["head.mean"]), bias)
-        self.network = DraftNetwork(architecture, frequencies, norms, linears, head)
-        self._vectors = [bias, *(norm for norm in self.network.norms.values() if norm.requires_grad)]
-
     def train(self, windows: Array, progress: Progress) -> None:
-        self._even_out(self.states(windows[:_FITTING_WINDOWS]))
+        self.network, head = self._start(self.states(windows[:_FITTING_WINDOWS]))
         size = min(FULL_BATCH, self._batch * 2)
         passes = Schedule.of(self._architecture).draft_passes
         steps = passes * ceil_div(len(windows), size)
-        matrices = Muon([linear.weight for linear in self.network.linears.values()])
-        vectors = torch.optim.Adam(self._vectors, betas=(0.9, 0.99))
+        matrices = Muon([head.mixture if one is head else one.weight for one in self.network.linears.values()])
+        norms = [norm for norm in self.network.norms.values() if norm.requires_grad]
+        vectors = torch.optim.Adam([cast(Tensor, head.bias), *norms], betas=(0.9, 0.99))
         batches = self._batches(windows, size, passes)
         for step in progress.track(range(steps), "Training the draft layer"):
-            batch = next(batches)
-            with torch.enable_grad(), half_precision(self._student.device):
-                loss = self._loss(batch)
-            loss.backward()
+            self._learn(next(batches))
             share = min(1, (step + 1) / (_WARM_UP * steps)) * (1 - step / steps)
             matrices.step(share * MATRIX_RATE)
             vectors.param_groups[0]["lr"] = share * VECTOR_RATE
@@ -241,12 +237,14 @@ class DraftTrainer:
         batch = self.states(windows[:_FITTING_WINDOWS])
         with half_precision(self._student.device):
             list(self._logits(batch, 2, keep))
-        tensors = self._head | {FREQUENCIES: to_numpy(network.frequencies)}
-        tensors["head.bias"] = to_numpy(cast(Tensor, network.head.bias))
+        tensors = {FREQUENCIES: to_numpy(network.frequencies), "head.choices": to_numpy(self._choices.int())}
         for name, linear in network.linears.items():
+            trained = Linear(linear.weight.detach().float(), None, linear.bias)
             with computing(SILENT):
-                packed = quantize_linear(Linear(linear.weight.detach()), Moments.of(inputs.pop(name)), form)
-            tensors |= prefixed(_stored_name(name), packed | {"saliency": np.ones_like(packed["mean"])})
+                packed = quantize_linear(trained, Moments.of(inputs.pop(name)), form)
+            if name != "head":
+                packed["saliency"] = np.ones_like(packed["mean"])
+            tensors |= prefixed(_stored_name(name), packed)
         # With no mean, a zero stays a zero, and a lone row reads none of its weights.
         tensors["fusion.bias"] = tensors["fusion.bias"] - tensors["fusion.mean"] @ form.matrix(tensors, "fusion")
         tensors["fusion.mean"] = np.zeros_like(tensors["fusion.mean"])
@@ -279,37 +277,52 @@ class DraftTrainer:
                     yield Batch(tokens[some], states[:, some])
             del states
 
-    def _even_out(self, batch: Batch) -> None:
+    def _start(self, batch: Batch) -> tuple[DraftNetwork, _ReducedHead]:
+        """Returns the untrained layer, fitted to the sizes of these states, and its head."""
+        architecture = self._architecture
+        device = self._student.device
+        bottleneck = architecture.draft_bottleneck
+        assert bottleneck
+        linears = {}
+        norms = {"input": self._evening_norm(batch)}
+        for projection in (architecture.draft_fusion, *architecture.draft_model.projections.values(), bottleneck):
+            weight = torch.randn(projection.outputs, projection.inputs, generator=self._random).to(device)
+            weight = weight * (0.3 if projection.residual else 1) / projection.inputs**0.5
+            linears[projection.name] = Linear(weight.requires_grad_())
+            if projection.norm:
+                norms[projection.name] = torch.ones(projection.inputs, device=device).requires_grad_()
+        norms["head"] = torch.ones(bottleneck.outputs, device=device).requires_grad_()
+        inputs = self._student.network.head_inputs(batch.states[-1][:, 1:].flatten(0, 1).float())
+        head = _ReducedHead(self._exact_head, inputs, bottleneck.outputs)
+        pairs = architecture.draft_model.block_tensors()[FREQUENCIES].shape[0]
+        frequencies = _ROPE_BASE ** -(torch.arange(pairs, device=device) / pairs)
+        return DraftNetwork(architecture, frequencies, norms, linears | {"head": head}), head
+
+    def _evening_norm(self, batch: Batch) -> Tensor:
         """Scales each input to the same size, since a few channels of a residual stream dwarf the rest."""
         parts = self._student.network.embedding[batch.windows], *batch.states.float()
-        squares = [
-            rms_norm(x[:, 1:], x.new_ones(1), self._architecture.norm_epsilon).square().mean(dim=(0, 1)) for x in parts
-        ]
-        self.network.norms["input"].copy_((torch.cat(squares) + 1e-3).rsqrt())
+        epsilon = self._architecture.norm_epsilon
+        squares = torch.cat([rms_norm(x[:, 1:], x.new_ones(1), epsilon).square().mean(dim=(0, 1)) for x in parts])
+        return functional.pad((squares + 1e-3).rsqrt(), (0, self._architecture.draft_width), value=1)
 
     def _logits(self, batch: Batch, depths: int, hook: Hook | None = None) -> Iterator[Tensor]:
         embedded = self._student.network.embedding[batch.windows].to(batch.states.dtype)
         return self.network.logits(embedded, list(batch.states), depths, hook)
 
-    def _loss(self, batch: Batch) -> Tensor:
-        truth = functional.linear(self._student.network.head_inputs(batch.states[-1].float()), self._exact_head)
-        wanted = (truth / TEMPERATURE).softmax(dim=-1)
-        losses = []
-        for depth, logits in enumerate(self._logits(batch, DEPTHS)):
-            surprise = -(wanted[:, depth + 1 :][:, : logits.shape[1]] * logits.log_softmax(dim=-1)).sum(dim=-1)
-            losses.append(DEPTH_WEIGHT**depth * surprise.mean())
-        return torch.stack(losses).sum()
+    def _learn(self, batch: Batch) -> None:
+        """Adds the gradient of the cross-entropy. Written out, it takes far fewer passes over the logits."""
+        with half_precision(self._student.device):
+            inputs = self._student.network.head_inputs(batch.states[-1].float())
+            truth = functional.linear(inputs / TEMPERATURE, self._exact_head)
+            with torch.enable_grad():
+                by_depth = list(self._logits(batch, DEPTHS))
+        wanted = truth.softmax(dim=-1)
+        errors = []
+        for depth, logits in enumerate(by_depth):
+            error = logits.detach().softmax(dim=-1).sub_(wanted[:, depth + 1 :][:, : logits.shape[1]])
+            errors.append(error.mul_(DEPTH_WEIGHT**depth))
+        torch.autograd.backward(by_depth, errors)
 
 
 def _stored_name(name: str) -> str:
-    return name if name in ("input", "fusion", "head") else f"layers.0.{name}"
-
-
-def _cut_head(tensors: Tensors, architecture: Architecture, choices: Array) -> Tensors:
-    """Returns the columns of the model's scan for these tokens."""
-    form = architecture.head_format
-    name = architecture.head.name
-    codes = pack_codes(unpack_codes(tensors[f"{name}.codes"])[:, choices])
-    scales = form.pack_scales(np.ascontiguousarray(form.unpack_scales(tensors, name)[:, choices]))
-    vectors = {"mean": tensors[f"{name}.mean"], "bias": tensors[f"{name}.bias"][choices], "choices": choices}
-    return prefixed("head", {"codes": codes, **scales, **vectors})
+    return name if name in ("input", "fusion", "bottleneck", "head") else f"layers.0.{name}"

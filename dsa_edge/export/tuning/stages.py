@@ -120,7 +120,7 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
         if architecture.draft:
             own = np.random.default_rng(recipe.seed).permutation(np.concatenate([texts[TRAINING], more]))
             choices = commonest(own, corpus.users_tokens, architecture.vocabulary, architecture.draft.vocabulary)
-            trainer = DraftTrainer(student, architecture, trained.tensors, choices, batch, recipe.seed)
+            trainer = DraftTrainer(student, architecture, choices, batch, recipe.seed)
             trainer.train(own, progress)
             quality = trainer.measure(texts.get(CHATS, texts["prose"]))
             progress.note(

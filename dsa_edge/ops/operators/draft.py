@@ -1,8 +1,9 @@
 """The draft layer's first and last operators, and its inputs.
 
-DraftInput gives four parts side by side, each after an RMSNorm of its own: the embedding of a row's token, and the row
-`sources` of `early`, `middle` and `state`. Where that source is negative, the last part is the row -1 - source of
-`previous`, which has the layer's own outputs, and the two before it are zeros. It also starts a count of bytes read.
+DraftInput gives some parts side by side, each after an RMSNorm of its own: the embedding of a row's token, and the row
+`sources` of `early`, `middle` and `state`. Where that source is negative, those three are zeros, and the last part is
+the row -1 - source of `previous`, which has the layer's own outputs. If `norm` has room for it, that part is a fifth,
+and zeros in other rows. The operator also starts a count of bytes read.
 
 DraftHead takes the rows that `logit_rows` lists through RMSNorm and an INT4 matrix, which has a column for each token
 of `choices`. `best` has each row's 8 likeliest, with the first of equals ahead, and `probabilities` their softmax.
@@ -14,7 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS
-from dsa_edge.description.tensors import Tensors, TensorSpecs, floats, ints
+from dsa_edge.description.tensors import Tensors, TensorSpecs, ceil_div, floats, ints
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.linear_kernels import launch_few_rows, launch_lone_rows
 from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
@@ -39,7 +40,7 @@ DRAFT_PROBABILITIES = f"{DRAFT}.probabilities"
 _ZEROS_ONLY = 1e-30  # a threshold that drops nothing else
 
 
-def draft_input_specs(hidden: int) -> TensorSpecs:
+def draft_input_specs(width: int) -> TensorSpecs:
     """Returns the draft layer's inputs, but for its cache and the decoder's outputs."""
     return {
         LAST: ints(DRAFT_WANTED),
@@ -48,7 +49,7 @@ def draft_input_specs(hidden: int) -> TensorSpecs:
         THRESHOLD: floats(DRAFT_ROWS, 1),
         CONTROL: ints(DRAFT_ROWS, CONTROL_WIDTH),
         ANCESTRY: ints(DRAFT_ROWS, 1),
-        PREVIOUS: floats(MAX_NODES, hidden),
+        PREVIOUS: floats(MAX_NODES, width),
     }
 
 
@@ -81,20 +82,25 @@ def _lower_input(g: Lowering, t: Names, attributes: Attributes) -> None:
     sources = g("Cast", t["sources"], to=TensorProto.INT64)
     from_model = g("GreaterOrEqual", g("Unsqueeze", sources, [1]), 0)
     previous = g("Gather", t["previous"], g("Max", g("Sub", -1, sources), 0))
-    otherwise: dict[str, Operand] = {"early": 0.0, "middle": 0.0, "state": previous}
     rows = g("Max", sources, 0)
-    parts = [g("Mul", table_rows(g, t["rows"], t["tokens"]), scales)]
-    parts += [g("Where", from_model, g("Gather", t[key], rows), other) for key, other in otherwise.items()]
-    ones = np.ones(g.weights[t["norm"]].size // DRAFT_PARTS, np.float32)
-    normed = (g("RMSNormalization", part, ones, epsilon=attributes["epsilon"]) for part in parts)
+    hidden = 4 * g.weights[t["rows"]].shape[1]
+    own = g.weights[t["norm"]].size - DRAFT_PARTS * hidden
+    otherwise: dict[str, Operand] = {"early": 0.0, "middle": 0.0, "state": 0.0 if own else previous}
+    parts = [(g("Mul", table_rows(g, t["rows"], t["tokens"]), scales), hidden)]
+    parts += [(g("Where", from_model, g("Gather", t[key], rows), other), hidden) for key, other in otherwise.items()]
+    if own:
+        parts.append((g("Where", from_model, 0.0, previous), own))
+    normed = (g("RMSNormalization", x, np.ones(size, np.float32), epsilon=attributes["epsilon"]) for x, size in parts)
     g.define(t["y"], g("Mul", g("Concat", *normed, axis=1), g.weight(t["norm"])))
     g.define(t["reads_out"], g("Expand", 0.0, g("Shape", scales)))
 
 
 def _launch_input(gpu: Launcher, t: Buffers, attributes: Attributes, _: Workspace) -> None:
     tensors = (t[key] for key in (*DRAFT_INPUT.inputs, *DRAFT_INPUT.outputs))
-    arguments = (*tensors, attributes["epsilon"], t["state"].shape[1])
-    gpu.launch(Launch(Kernel("draft.cu", "draft_input"), (t["tokens"].shape[0], DRAFT_PARTS), 256, arguments))
+    hidden = t["state"].shape[1]
+    grid = t["tokens"].shape[0], ceil_div(t["norm"].shape[0], hidden)
+    arguments = (*tensors, attributes["epsilon"], hidden, t["norm"].shape[0])
+    gpu.launch(Launch(Kernel("draft.cu", "draft_input"), grid, 256, arguments))
 
 
 DRAFT_INPUT = Operator(

@@ -5,7 +5,8 @@ bucket is scored again from the INT8 rows. That needs no sort, and misses the to
 when a better one shares its bucket: about r times in `buckets`. `scale_type` is as in SparseLinear.
 
 With `gated`, the scan drops inputs as SparseLinear does, and `reads_out` counts the bytes of codes that each row
-chose. The second stage always has every input.
+chose. The second stage always has every input. A negative threshold drops none, and limits the second stage instead:
+it takes only the tokens whose first score is at least the row's best plus that threshold.
 """
 
 import numpy as np
@@ -13,14 +14,16 @@ import numpy as np
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.description.weights import Head
-from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.linear_kernels import launch_few_rows, launch_lone_rows
 from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
 from dsa_edge.ops.lowering import Lowering, table_rows
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 
 _IF_GATED = ByAttribute("gated", (None, "float"))
-_BUCKETS = 32  # in a block of head.cu
+_FEWEST_BUCKETS = 32  # this and the next are those of a block of head.cu
+_MOST_BUCKETS = 1024
+_BLOCKS_FOR_AN_SM = 4
 
 
 def head_attributes(head: Head, epsilon: float) -> Attributes:
@@ -45,6 +48,10 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     best = g("Add", g("Mul", g("ArgMax", by_bucket, axis=1, keepdims=0), buckets), np.arange(buckets))
     products = g("Squeeze", g("MatMul", table_rows(g, t["rows"], best), g("Unsqueeze", x, [2])), [2])
     fine = g("Mul", products, g("Gather", g.weight(t["row_scales"]), best))
+    if attributes["gated"]:
+        coarse = g("GatherElements", scan, best, axis=1)
+        too_low = g("Less", g("Sub", coarse, g("ReduceMax", coarse, [1])), t["threshold"])
+        fine = g("Where", g("And", too_low, g("Less", t["threshold"], 0.0)), coarse, fine)
     g.define(t["y"], g("ScatterElements", scan, best, fine, axis=1))
 
 
@@ -54,9 +61,18 @@ def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Worksp
         launch_few_rows(gpu, t, attributes, workspace)
     else:
         launch_lone_rows(gpu, t, attributes)
-    inputs = t["x"], t["logit_rows"], t["norm"], attributes["epsilon"], t["rows"], t["row_scales"]
-    arguments = (*inputs, t["y"], t["x"].shape[1], vocabulary, attributes["buckets"])
-    gpu.launch(Launch(Kernel("head.cu", "rescore"), (ceil_div(attributes["buckets"], _BUCKETS), rows), 256, arguments))
+    floors = NULL
+    if attributes["gated"]:
+        floors = workspace.take(4 * rows)
+        gpu.launch(
+            Launch(Kernel("head.cu", "rescoring_floor"), (1, rows), 1024, (t["y"], t["threshold"], floors, vocabulary))
+        )
+    buckets = attributes["buckets"]
+    blocks = min(ceil_div(_BLOCKS_FOR_AN_SM * gpu.sms, rows), ceil_div(buckets, _FEWEST_BUCKETS))
+    blocks = max(blocks, ceil_div(buckets, _MOST_BUCKETS))
+    inputs = t["x"], t["logit_rows"], t["norm"], attributes["epsilon"], t["rows"], t["row_scales"], floors
+    arguments = (*inputs, t["y"], t["x"].shape[1], vocabulary, buckets)
+    gpu.launch(Launch(Kernel("head.cu", "rescore"), (blocks, rows), 256, arguments))
 
 
 HEAD = Operator(
