@@ -18,6 +18,8 @@ import click
 from pydantic import BaseModel, Field
 
 import dsa_edge
+from benchmarks.drafts import board_costs
+from dsa_edge.backends.step_costs import BOUND_BY_MEMORY
 from dsa_edge.bundle.manifest import MODES
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import print_table
@@ -153,9 +155,17 @@ def source(bundle: Path, problems: Path, batch_size: int, output: Path) -> None:
 @click.option("--speculate", type=click.Choice(SPECULATE), default="off")
 @click.option("--parallel", type=POSITIVE, default=1, help="Answers at once. It changes rounding and drafts.")
 @backend_option
+@board_costs
 @click.option("-o", "--output", type=PATH, required=True)
 def answers(
-    bundle: Path, problems: Path, modes: Sequence[str], speculate: str, parallel: int, backend: str, output: Path
+    bundle: Path,
+    problems: Path,
+    modes: Sequence[str],
+    speculate: str,
+    parallel: int,
+    backend: str,
+    board_costs: bool,
+    output: Path,
 ) -> None:
     """Answer with the bundle, in each mode."""
     name = f"{bundle.resolve().name} {open_bundle(bundle).id}"
@@ -166,6 +176,8 @@ def answers(
         if not missing:
             continue
         with ThreadPoolExecutor(parallel) as pool, start(bundle, mode=mode) as model:
+            if board_costs:
+                model.backend.step_costs = BOUND_BY_MEMORY
             generate = partial(model.generate, max_tokens=MAX_TOKENS, temperature=0)
             record(output, run, missing, pool.map(generate, map(prompt_of, missing)))
 

@@ -5,6 +5,7 @@ rows of one slot. A row sees the positions of its slot up to its own, or in a tr
 span's. No other row changes its result beyond rounding, unless its span has chances or is a routed tree.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
@@ -65,13 +66,16 @@ class CheckFit(NamedTuple):
     rate: float
 
 
+def _others_share(chances: Sequence[float]) -> float:
+    return 1 - (math.hypot(*chances) / sum(chances)) ** 2
+
+
+_CHECKS_SHARE = _others_share(CHECK_CHANCES)
+
+
 def sharing(chances: Sequence[float]) -> float:
     """Returns how far a shared choice is from a row's own: 0 for a lone row, and 1 for CHECK_CHANCES."""
-
-    def others_share(weights: Sequence[float]) -> float:
-        return 1 - sum(weight * weight for weight in weights) / sum(weights) ** 2
-
-    return others_share(chances) / others_share(CHECK_CHANCES)
+    return _others_share(chances) / _CHECKS_SHARE
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,7 @@ class TrafficMeter:
         self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
         self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
+        self._draft_window = architecture.draft.window if architecture.draft else 0
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
@@ -130,7 +131,7 @@ class TrafficMeter:
         return self._dense - self._table_rows - skipped + looked_up + state
 
     def draft_bytes(self, passes: int, position: int) -> float:
-        return self._draft_bytes(passes, position // _COARSE * _COARSE) if passes else 0.0
+        return self._draft_bytes(passes, min(position // _COARSE * _COARSE, self._draft_window)) if passes else 0.0
 
     def costs_at(self, costs: StepCosts, span: Span) -> StepCosts:
         """Returns the costs at a span's position. A long context makes verifying dearer, more so if it is routed."""
