@@ -133,12 +133,14 @@ def nested_adapters(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.glob(f"*/{CONFIG_FILE}"))
 
 
-def text_name(name: str) -> str | None:
+def text_name(name: str, reads_images: bool = False) -> str | None:
     """Renames a multimodal checkpoint's tensor or module as a text-only one would.
 
-    What is never used gives None: Gemma's and Ministral's vision towers, and Qwen3.5's module for further tokens.
+    What is not used gives None: an encoder of sound, Qwen3.5's module for further tokens, and unless the export
+    `reads_images`, Gemma's and Ministral's vision towers.
     """
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.|mtp\.", name):
+    towers = "" if reads_images else "|vision_tower|multi_modal_projector|embed_vision"
+    if re.match(rf"(model\.)?(audio_tower|embed_audio{towers})\.|mtp\.", name):
         return None
     return re.sub(r"^model\.(language|text)_model\.", "model.", name).removeprefix("language_model.")
 

@@ -1,6 +1,6 @@
 // SparseAttention begins here, with RoPE, the cache write and the router's projections. There is one block for each
 // row and KV head. It has a warp for each query, then one for the key and one for the value.
-// Defines: those of cache.cuh, HEAD_NORMS and ROPE_AXES.
+// Defines: those of cache.cuh, HEAD_NORMS, ROPE_AXES and WRITES, which is 0 for SharedAttention.
 #include "cache.cuh"
 
 DEVICE int to_int8(float value) { return fminf(fmaxf(rintf(value), -127.f), 127.f); }
@@ -11,17 +11,17 @@ DEVICE void store_halves(u32* target, const float* vector, float factor) {
 }
 
 // A warp writes one key or one value to the cache.
-DEVICE void store_cached(u32* target, u16* scale_target, const float* vector) {
-  if (!INT8_CACHE) return store_halves(target, vector, 1.f);
+DEVICE void store_cached(u32* target, u16* scale_target, const float* vector, float factor = 1.f) {
+  if (!INT8_CACHE) return store_halves(target, vector, factor);
   const int lane = threadIdx.x % 32;
   float largest = 0;
-  for (int i = lane; i < HEAD_SIZE; i += 32) largest = fmaxf(largest, fabsf(saturated(vector[i])));
+  for (int i = lane; i < HEAD_SIZE; i += 32) largest = fmaxf(largest, fabsf(saturated(vector[i] * factor)));
   const u16 scale = pack_halves(fmaxf(lane_max(largest) / 127, SUBNORMAL), 0);
   if (lane == 0) *scale_target = scale;
   for (int word = lane; word < CACHED_WORDS; word += 32) {
     u32 bytes = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bytes |= u32(to_int8(vector[4 * word + i] / half_to_float(scale)) + 128) << 8 * i;
+    for (int i = 0; i < 4; ++i) bytes |= u32(to_int8(vector[4 * word + i] * factor / half_to_float(scale)) + 128) << 8 * i;
     target[word] = bytes;
   }
 }
@@ -44,10 +44,15 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   if (vector > GROUP_HEADS) {
     const Control step = control[row];
     const size_t cached = step.cache_entry(kv, kv_heads, capacity);
-    if (!step.padding()) store_cached(values + cached * CACHED_WORDS, cache_scales + 2 * cached + 1, qkv);
+    float squares = 0;
+    for (int i = lane; WRITES && HEAD_NORMS == 2 && i < HEAD_SIZE; i += 32) squares += qkv[i] * qkv[i];
+    const float factor = HEAD_NORMS == 2 ? rsqrtf(lane_sum(squares) / HEAD_SIZE + epsilon) : 1.f;
+    if (WRITES && !step.padding())
+      store_cached(values + cached * CACHED_WORDS, cache_scales + 2 * cached + 1, qkv, factor);
     if (lane < 2) tickets[2 * (row * kv_heads + kv) + lane] = 0;  // for route.cu and attend.cu
     return;
   }
+  if (!WRITES && !is_query) return;
 
 #if ROUTER == PROJECTED_ROUTER
   // Lane l sums for axis l % 16, over the even channels or the odd ones. The matrix is loaded before the row's control
@@ -59,7 +64,7 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   float projection[PAIRS];
 #pragma unroll
   for (int i = 0; HOLDS_MATRIX && i < PAIRS; ++i) projection[i] = loads_early ? matrix[32 * i + lane] : 0.f;
-  const float offset = router_bias[kv * RANK + lane % RANK];
+  const float offset = WRITES ? router_bias[kv * RANK + lane % RANK] : 0.f;
 #endif
 
   float low[TURNS], high[TURNS], frequency[TURNS], squares = 0;

@@ -4,7 +4,8 @@
 // A warp takes two tiles at a time. The rows of its mma are the query heads that share the KV head, for each row of a
 // run. The warps' results are merged in shared memory, and the last block to finish merges the blocks' results.
 //
-// A warp serves up to 8 heads. More heads take a team of warps, which read the same tiles at the same time.
+// A warp serves up to 8 heads. More heads take a team of warps, which read the same tiles at the same time. So do
+// the parts of the largest values.
 #pragma once
 #include "cache_reads.cuh"
 #include "runs.cuh"
@@ -12,8 +13,8 @@
 
 constexpr int AHEAD = 2;          // turns by which a warp's prefetches lead its loads
 constexpr float VALUE_GAIN = 64;  // keeps a weight times an INT8 value's scale clear of both ends of FP16's range
-constexpr int MOST_TEAMS = WARPS / ((GROUP_HEADS + 7) / 8);
-constexpr int SLICES = HEAD_SIZE / 8;  // of 8 channels, each of which is the columns of one mma
+constexpr int MOST_TEAMS = WARPS / VALUE_PARTS / ((GROUP_HEADS + 7) / 8);
+constexpr int SLICES = VALUE_SIZE / 8;  // of 8 channels, each of which is the columns of one mma
 // A large head saves registers in two ways. It loads its values only when it is done with its keys. And the lower 8
 // rows of its results, which are otherwise idle, sum the later slices.
 constexpr bool LARGE_HEAD = HEAD_SIZE > 128;
@@ -23,7 +24,7 @@ constexpr int RESULTS = LARGE_HEAD ? SLICES / 2 : SLICES;
 struct Teams {
   int warps, count;
 
-  DEVICE Teams(Run run) : warps(ceil_div(run.heads(), 8)), count(WARPS / warps) {}
+  DEVICE Teams(Run run) : warps(ceil_div(run.heads(), 8) * VALUE_PARTS), count(WARPS / warps) {}
 };
 
 // This is one head's attention over some of the keys.
@@ -67,7 +68,7 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
   const Control step = run.last;
   const Teams teams(run);
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), g = lane / 4, t = lane % 4;
-  const int team = warp / teams.warps, head = warp % teams.warps * 8 + g;
+  const int team = warp / teams.warps, head = warp % teams.warps / VALUE_PARTS * 8 + g, part = warp % VALUE_PARTS;
   if (TREES && team >= teams.count) return;
   const int count = run.tiles_to_read(), oldest = run.root().oldest();
   const int own_position = run.position(run.row_of(head)), own_oldest = run.oldest(run.row_of(head));
@@ -158,18 +159,18 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
   const float total = lane_sum<4>(softmax.total), unit = 1 / (SUBNORMAL * VALUE_GAIN);
   if (head >= run.heads()) return;
   Partial& mine = results[team * run.heads() + head];
-  if (t == 0) mine.top = softmax.top, mine.total = total;
+  if (t == 0 && part == 0) mine.top = softmax.top, mine.total = total;
 #pragma unroll
-  for (int i = 0; i < HEAD_SIZE / 4; ++i) {
+  for (int i = 0; i < VALUE_SIZE / 4; ++i) {
     const float sum = c[i / 2 % RESULTS][i / 2 / RESULTS * 2 + i % 2];
-    mine.mixed[(2 * t + i % 2) * SLICES + i / 2] = INT8_CACHE ? (sum - value_offset[0]) * unit : sum;
+    mine.mixed[part * VALUE_SIZE + (2 * t + i % 2) * SLICES + i / 2] = INT8_CACHE ? (sum - value_offset[0]) * unit : sum;
   }
 }
 
 // Writes the outputs of the KV head's query heads to `y`. A lone block needs neither `by_block` nor `ticket`.
 DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* by_block, int* ticket,
                        float* y, int block, int blocks) {
-  __shared__ Partial by_team[TREES ? 8 * WARPS : MOST_TEAMS * GROUP_HEADS];
+  __shared__ Partial by_team[TREES ? 8 * WARPS / VALUE_PARTS : MOST_TEAMS * GROUP_HEADS];
   const int heads = run.heads();
   auto output = [&](int i) -> float& { return y[run.place(i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE]; };
   attend_tiles(run, queries, cache, chosen, by_team, block, blocks);

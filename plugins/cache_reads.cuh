@@ -42,13 +42,16 @@ struct KeyPart {
   DEVICE u32 pair(int i) const { return INT8_CACHE ? __byte_perm(words[i / 2], 0, i % 2 ? 0x4342 : 0x4140) : words[i]; }
 };
 
-// Lane (g, t) holds the gth eighth of a value's channels.
+constexpr int VALUE_PARTS = HEAD_SIZE > 256 ? 2 : 1;  // the warps that share a value's channels
+constexpr int VALUE_SIZE = HEAD_SIZE / VALUE_PARTS;
+
+// Lane (g, t) holds the gth eighth of its warp's channels of a value.
 struct ValuePart {
-  static constexpr int BYTES = CACHED_WORDS / 2, COUNT = (BYTES + 3) / 4;
+  static constexpr int BYTES = CACHED_WORDS / 2 / VALUE_PARTS, COUNT = (BYTES + 3) / 4;
   u32 words[COUNT];
 
   DEVICE static const u16* part_of(const u32* value) {
-    return reinterpret_cast<const u16*>(value) + threadIdx.x % 32 / 4 * (BYTES / 2);
+    return reinterpret_cast<const u16*>(value) + threadIdx.x % (32 * VALUE_PARTS) / 4 * (BYTES / 2);
   }
 
   DEVICE void load_from(const u16* halves) {

@@ -2,12 +2,16 @@
 // Defines: GELU (0 is none, 1 the tanh form and 2 the exact one).
 #include "tiles.cuh"
 
-// One block prepares one row. With `norm`, each run of `norm_width` inputs passes through LayerNorm by itself.
+DEVICE float clipped(float value, float2 range) { return fminf(fmaxf(value, range.x), range.y); }
+
+// One block prepares one row. With `norm`, each run of `norm_width` inputs passes through LayerNorm by itself, or
+// without `norm_bias` through RMSNorm. `ranges` may be null.
 //
 // One ldmatrix gives lane (g, t) the weights 4t to 4t + 3 of an output, where the mma expects 2t, 2t + 1, 2t + 8 and
 // 2t + 9. So each 16 inputs are stored here in the order that puts the right ones against those weights.
 extern "C" __global__ void stage_dense(const float* __restrict__ x, const float* __restrict__ norm,
-                                       const float* __restrict__ norm_bias, float epsilon, u32* __restrict__ halves,
+                                       const float* __restrict__ norm_bias, float epsilon,
+                                       const float2* __restrict__ ranges, u32* __restrict__ halves,
                                        float* __restrict__ row_scales, int inputs, int norm_width) {
   float* row = reinterpret_cast<float*>(dynamic_shared());
   const int first = 4 * threadIdx.x, apart = 4 * blockDim.x;
@@ -20,7 +24,7 @@ extern "C" __global__ void stage_dense(const float* __restrict__ x, const float*
       const float4 v = load<float4>(x + start + i);
       store(run + i, v), sum += v.x + v.y + v.z + v.w;
     }
-    const float mean = norm ? block_sum(sum) / norm_width : 0.f;
+    const float mean = norm_bias ? block_sum(sum) / norm_width : 0.f;
     for (int i = first; norm && i < norm_width; i += apart) {
       const float4 v = load<float4>(run + i), d = {v.x - mean, v.y - mean, v.z - mean, v.w - mean};
       squares += d.x * d.x + d.y * d.y + d.z * d.z + d.w * d.w;
@@ -29,11 +33,12 @@ extern "C" __global__ void stage_dense(const float* __restrict__ x, const float*
     for (int i = first; i < norm_width; i += apart) {
       float4 v = load<float4>(run + i);
       if (norm) {
-        const float4 w = load<float4>(norm + i), b = load<float4>(norm_bias + i);
+        const float4 w = load<float4>(norm + i), b = norm_bias ? load<float4>(norm_bias + i) : float4{};
         v = {(v.x - mean) * scale * w.x + b.x, (v.y - mean) * scale * w.y + b.y, (v.z - mean) * scale * w.z + b.z,
              (v.w - mean) * scale * w.w + b.w};
-        store(run + i, v);
       }
+      if (ranges) v = {clipped(v.x, *ranges), clipped(v.y, *ranges), clipped(v.z, *ranges), clipped(v.w, *ranges)};
+      store(run + i, v);
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
     }
   }
@@ -61,8 +66,9 @@ DEVICE float activated(float value) {
 
 extern "C" __global__ void __launch_bounds__(128, 2)
     dense_product(const u16* __restrict__ halves, const float* __restrict__ row_scales, const char* __restrict__ levels,
-                  const float* __restrict__ units, const float* __restrict__ bias, const float* __restrict__ residual,
-                  float* __restrict__ y, int rows, int inputs, int outputs) {
+                  const float* __restrict__ units, const float* __restrict__ bias, const float2* __restrict__ ranges,
+                  const float* __restrict__ residual, float* __restrict__ y, int rows, int inputs, int outputs,
+                  int multiplies) {
   __shared__ Stage stages[STAGES];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4, groups = inputs / GROUP;
   const int block_row = blockIdx.x * BLOCK, block_column = blockIdx.y * BLOCK;
@@ -107,6 +113,11 @@ extern "C" __global__ void __launch_bounds__(128, 2)
     }
   }
 
+  const float2 range = ranges ? ranges[1] : float2{};
+  auto finished = [&](float value, float other) {
+    value = activated(ranges ? clipped(value, range) : value);
+    return multiplies ? value * other : value + other;
+  };
   float scales[8];
 #pragma unroll
   for (int r = 0; r < 8; ++r) scales[r] = row_scales[min(block_row + warp_row + 8 * r + g, rows - 1)];
@@ -124,9 +135,9 @@ extern "C" __global__ void __launch_bounds__(128, 2)
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
       const size_t row = block_row + warp_row + 8 * r + g;
-      const float first = activated(c[r / 2][n][r % 2 * 2] * scales[r] * unit.x + offset.x);
-      const float second = activated(c[r / 2][n][r % 2 * 2 + 1] * scales[r] * unit.y + offset.y);
-      if (row < rows) store(y + row * outputs + column, float2{first + held[r].x, second + held[r].y});
+      const float first = finished(c[r / 2][n][r % 2 * 2] * scales[r] * unit.x + offset.x, held[r].x);
+      const float second = finished(c[r / 2][n][r % 2 * 2 + 1] * scales[r] * unit.y + offset.y, held[r].y);
+      if (row < rows) store(y + row * outputs + column, float2{first, second});
     }
   }
 }

@@ -2,8 +2,9 @@
 // next, so that the host is not needed within a round.
 #include "common.cuh"
 
-constexpr int RANKS = 8;       // this and the next are as in ops/step.py and ops/operators/draft.py
+constexpr int RANKS = 8;       // this and the next two are as in ops/step.py and ops/operators/draft.py
 constexpr int MAX_NODES = 21;
+constexpr int WITHOUT_STATE = 1 << 20;
 
 // DraftInput has one block for each part of each row. blockIdx.y counts the parts.
 extern "C" __global__ void draft_input(const int* tokens, const int* sources, const signed char* table,
@@ -13,7 +14,8 @@ extern "C" __global__ void draft_input(const int* tokens, const int* sources, co
   const int row = blockIdx.x, part = blockIdx.y, token = tokens[row], source = sources[row];
   const int size = min(hidden, inputs - part * hidden);
   const float* x = source < 0 && part == gridDim.y - 1 ? previous + (-1 - source) * size : nullptr;
-  if (source >= 0 && part <= 3) x = (part == 1 ? early : part == 2 ? middle : state) + source * hidden;
+  if (source >= 0 && part <= (source < WITHOUT_STATE ? 3 : 2))
+    x = (part == 1 ? early : part == 2 ? middle : state) + source % WITHOUT_STATE * hidden;
   auto value = [&](int i) { return part == 0 ? table[size_t(token) * hidden + i] * row_scales[token] : x ? x[i] : 0; };
 
   float squares = 0;

@@ -1,12 +1,14 @@
 // This is causal attention for the rows of a large step that share a slot and read all their keys, as a prompt's do.
-// Defines: those of cache.cuh, and KEYS.
+// Defines: those of cache.cuh, KEYS and PARTS.
 //
 // A block has 128 rows of one head, 16 for each warp, and walks the cache KEYS keys at a time with an online softmax.
 // Those turns start at multiples of KEYS, so a row gets the same bits however its prompt is cut.
+// The largest heads have PARTS blocks, each of which has registers for its share of the values' channels.
 #include "cache.cuh"
 #include "softmax.cuh"
 
 constexpr int THREADS = 2 * BLOCK_ROWS;
+constexpr int SLICES = HEAD_SIZE / 8 / PARTS;  // of 8 channels, that a block sums
 constexpr u32 ONES = 0x3c003c00;
 constexpr int ABSENT = -1;  // stands for the position of a row that this kernel does not serve
 
@@ -70,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
     flash_attention(const u32* __restrict__ queries, const Control* __restrict__ control,
                     const u32* __restrict__ keys, const u32* __restrict__ values,
                     const u32* __restrict__ cache_scales, float* __restrict__ y, int rows, int capacity) {
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.x, heads = gridDim.x;
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.x / PARTS, heads = gridDim.x / PARTS;
+  const int first_slice = blockIdx.x % PARTS * SLICES;
   const int block_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
   const int warp_row = block_row + threadIdx.x / 32 * 16;
   int positions[2];            // of rows g and g + 8
@@ -97,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
   }
 
   OnlineSoftmax softmax[2];  // rows g and g + 8
-  float c[HEAD_SIZE / 8 + 1][4] = {};  // the last is the weights times ones, which sums them faster than additions do
+  float c[SLICES + 1][4] = {};  // the last is the weights times ones, which sums them faster than additions do
   for (int first = oldest / KEYS * KEYS; first <= newest; first += KEYS) {
     const Stage& stage = loader.finish(first);
     __syncthreads();
@@ -139,11 +142,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
 
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n += 2) {
-      mma(c[HEAD_SIZE / 8], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], ONES, ONES);
+      mma(c[SLICES], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], ONES, ONES);
 #pragma unroll
-      for (int j = 0; j < HEAD_SIZE / 8; j += 2) {
+      for (int j = 0; j < SLICES; j += 2) {
         u32 v[4];
-        load_matrices_transposed(v, &stage.values[8 * n + lane % 16][4 * j + lane / 16 * 4]);
+        load_matrices_transposed(v, &stage.values[8 * n + lane % 16][4 * (first_slice + j) + lane / 16 * 4]);
         mma(c[j], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[0], v[1]);
         mma(c[j + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v[2], v[3]);
       }
@@ -153,11 +156,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const size_t row = warp_row + 8 * r + g;
-    const float total = c[HEAD_SIZE / 8][2 * r];
+    const float total = c[SLICES][2 * r];
     if (positions[r] == ABSENT) continue;
 #pragma unroll
-    for (int j = 0; j < HEAD_SIZE / 8; ++j)
-      store(y + (row * heads + head) * HEAD_SIZE + 8 * j + 2 * t,
+    for (int j = 0; j < SLICES; ++j)
+      store(y + (row * heads + head) * HEAD_SIZE + 8 * (first_slice + j) + 2 * t,
             float2{c[j][2 * r] / total, c[j][2 * r + 1] / total});
   }
 }

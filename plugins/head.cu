@@ -82,3 +82,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
     }
   }
 }
+
+extern "C" __global__ void __launch_bounds__(1024) soft_cap(float* logits, float cap, int count) {
+#pragma unroll 4
+  for (int i = blockIdx.x * 1024 + threadIdx.x; i < count; i += gridDim.x * 1024) logits[i] = cap * tanhf(logits[i] / cap);
+}

@@ -2,8 +2,13 @@
 #include "common.cuh"
 
 extern "C" __global__ void positions(const float* __restrict__ places, const float* __restrict__ table,
-                                     float* __restrict__ y, int side, int hidden) {
+                                     float* __restrict__ y, int side, int hidden, int by_axis) {
   const float4 place = load<float4>(places + 4 * blockIdx.x);
+  if (by_axis) {
+    for (int i = threadIdx.x; i < hidden; i += blockDim.x)
+      y[size_t(blockIdx.x) * hidden + i] = table[int(place.x) * hidden + i] + table[(side + int(place.y)) * hidden + i];
+    return;
+  }
   const int top = place.z, left = place.w, bottom = min(top + 1, side - 1), right = min(left + 1, side - 1);
   const float down = place.z - top, across = place.w - left;
   for (int i = threadIdx.x; i < hidden; i += blockDim.x) {

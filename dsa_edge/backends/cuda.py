@@ -22,12 +22,13 @@ from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, copy_launch
 from dsa_edge.ops.linear_kernels import room_for
-from dsa_edge.ops.operators.draft import draft_inputs
+from dsa_edge.ops.operators.draft import draft_inputs, prompt_sources
 from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample_launch
 from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, wanted_logits
 from dsa_edge.ops.tree import chain, has_branches
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
+_WORTH_A_RUN = 128  # rows. Fewer take the kernels about as long as one does
 
 
 class CudaBackend(Backend):
@@ -35,6 +36,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     _mixes_slots = True
+    _runs_some_layers = True
 
     def __init__(self, graph: Graph, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1) -> None:
         super().__init__(graph, context, slots)
@@ -50,6 +52,10 @@ class CudaBackend(Backend):
         self._base = self._allocate()
         self.step_costs = BOUND_BY_MEMORY if gpu.saturating_sms else ON_A_GPU
         self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))
+        self._prompt_launches = None
+        if self._runs_some_layers and architecture.prompt_layers < architecture.layers:
+            calls = graph.decoder.calls[: graph.decoder.layer_ends[architecture.prompt_layers - 1]]
+            self._prompt_launches = lru_cache(16)(partial(plan.launches, gpu, self._base, calls))
         for name, offset, piece in graph.for_context(context).pieces(evict=gpu.integrated):
             gpu.upload(self._address(name) + offset, piece)
             gpu.synchronize()
@@ -132,14 +138,31 @@ class CudaBackend(Backend):
         return self._run_written(run, count, profiled, hidden)
 
     def _run_prompt(self, span: Span) -> StepResult:
+        """Skips the layers that write no state for the rows before the first that wants logits, where that pays."""
+        real = len(span.tokens)
+        ahead = min(span.logits, default=real) if self._prompt_launches and not span.sparsity.threshold else 0
+        if ahead == real or ahead < _WORTH_A_RUN:
+            return self._run_padded(span, ahead == real)
+        self._run_padded(span.part(0, ahead), True)
+        last = self._run_padded(span.part(ahead, real), False)
+        return last._replace(rates=[1.0] * ahead + last.rates)
+
+    def _run_padded(self, span: Span, only_states: bool) -> StepResult:
         """Pads a short run, since only the kernels for many rows give a row the same bits whatever runs with it."""
         real = len(span.tokens)
         count = max(real, FEW_ROWS + 1)
         self._inputs.write_padded(span, count)
-        result = self._run_written([span], count, profiled=False, hidden=False)
+        if only_states and self._prompt_launches:
+            self._inputs.queue_upload(count)
+            queue(self._gpu, self._prompt_launches(count))
+            self._wait()
+            result = StepResult(self._no_logits, self._hidden[:0], [1.0] * real)
+        else:
+            result = self._run_written([span], count, profiled=False, hidden=False)
         if span.next_token is not None:
-            self._drafter.fill_cache([*span.tokens[1:], span.next_token], span.position, span.slot)
-        self._draftable = range(real - 1, real)
+            sources = prompt_sources(self.architecture, range(real))
+            self._drafter.fill_cache([*span.tokens[1:], span.next_token], sources, span.position, span.slot)
+        self._draftable = range(0) if only_states else range(real - 1, real)
         return result._replace(rates=result.rates[:real])
 
     def _run_sampled(self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None) -> StepResult:

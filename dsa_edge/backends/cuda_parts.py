@@ -59,12 +59,12 @@ class CudaDrafter:
             start = self._plan.offsets[name] - self._plan.offsets[draft.LAST]
             self._pinned[start : start + values.nbytes] = values.ravel().view(np.uint8)
 
-    def fill_cache(self, following: Sequence[int], entry: int, slot: int) -> None:
+    def fill_cache(self, following: Sequence[int], rows: Sequence[int], entry: int, slot: int) -> None:
         """Gives it a run of prefill, in pieces. A short piece is padded, so that each gets the same kernels."""
         for start in range(0, len(following), MAX_DRAFT_ROWS):
             tokens = following[start : start + MAX_DRAFT_ROWS]
             padding = [0] * (FEW_ROWS + 1 - len(tokens))
-            sources = [*range(start, start + len(tokens)), *padding]
+            sources = [*rows[start : start + MAX_DRAFT_ROWS], *padding]
             inputs = draft.draft_inputs([*tokens, *padding], sources, entry + start, slot, [0])
             mark_padding(inputs[draft.CONTROL], len(tokens))
             self.write(inputs)

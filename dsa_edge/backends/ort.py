@@ -88,7 +88,7 @@ def footprint(graph: Graph, context: int, slots: int = 1) -> Footprint:
     """
     architecture = graph.architecture
     weights = 0
-    for spec in architecture.tensors().values():
+    for spec in architecture.loaded_tensors().values():
         widened = 8 if spec.dtype == "int32" else 4
         weights += spec.nbytes * {"codes": 2, "levels": 2, "scales": widened}.get(spec.role, 1)
     for projection in architecture.projections.values():
@@ -129,6 +129,7 @@ class OrtBackend(Backend):
         check_fit(partial(footprint, graph, slots=slots), context, available_host_bytes(), reserve)
         self.footprint = footprint(graph, context, slots)
         self.coverage = np.ones(context)
+        self._graph = graph
         self._observe = observe
         self._stores = _allocate(*_state_specs(graph, slots, context))
         self._appended = self._outputs_to_stores(graph.decoder)
@@ -145,7 +146,7 @@ class OrtBackend(Backend):
                 in_memory(graph.weights[t["router_bias"]]),
             )
             for t in (call.tensors for call in graph.decoder.calls)
-            if "sketches" in t and self._stores[t["sketches"]].span == POOL
+            if "sketches_out" in t and self._stores[t["sketches"]].span == POOL
         ]
 
         *layers, head = graph.decoder.calls
@@ -202,7 +203,7 @@ class OrtBackend(Backend):
     ) -> StepResult:
         """Runs the layers and then the head. It leaves sampling and drafting to its caller, who may need few rows'."""
         _, position, sparsity, slot, *_ = run[0]
-        inputs = {name: row_values(name, run, self.architecture) for name in self._row_inputs}
+        inputs = {name: row_values(name, run, self._graph) for name in self._row_inputs}
         inputs |= {name: self._stores[name].past(slot, position) for name in self._appended.values()}
         outputs = self._layers.run(inputs | (sparsity.profile.tensors if sparsity.profile else {}))
         for output, name in self._appended.items():
@@ -222,7 +223,8 @@ class OrtBackend(Backend):
         rows = range(len(span.tokens))
         if span.next_token is not None:
             following = [*span.tokens[1:], span.next_token]
-            self._run_drafter(draft_io.draft_inputs(following, rows, span.position, span.slot, [0]), span.slot)
+            sources = draft_io.prompt_sources(self.architecture, rows)
+            self._run_drafter(draft_io.draft_inputs(following, sources, span.position, span.slot, [0]), span.slot)
         self._draftable = rows[-1:]
         return result
 

@@ -37,9 +37,8 @@ def _whole_numbers(calls: Sequence[Call]) -> set[str]:
     names = set()
     for call in calls:
         types = call.operator.inputs_with(call.attributes) | call.operator.outputs_with(call.attributes)
-        states = {*call.operator.in_place, *call.operator.in_place.values()}
-        names |= {call.tensors[key] for key, kind in types.items() if kind == "int32" and key not in states}
-    return names
+        names |= {call.tensors[key] for key, kind in types.items() if kind == "int32"}
+    return names - {name for call in calls for pair in call.in_place.items() for name in pair}
 
 
 class Session:

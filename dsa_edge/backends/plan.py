@@ -58,7 +58,7 @@ class MemoryPlan:
         self._fixed_sizes = {SLOTS: slots, **graph.capacities(context)}
         patches = self._vision.most_patches if self._vision else 0
         self._largest = self._sizes(self.rows, MAX_LOGIT_ROWS) | self._frame_sizes(patches)
-        weights = graph.architecture.tensors()
+        weights = graph.architecture.loaded_tensors()
         placed: TensorSpecs = {}  # a run's inputs come first, so that one copy sets them
         in_place = dict[str, str]()
         self._specs = dict(weights)

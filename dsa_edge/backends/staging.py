@@ -32,11 +32,10 @@ class InputStaging:
 
     def write(self, run: Sequence[Span], profiled: bool) -> None:
         """Writes the row inputs. With `profiled`, the run will read the profile's place, which gets the rows' own."""
-        architecture = self._graph.architecture
         for view, values_of in self._views:
             end = 0
             for span in run:
-                values = values_of(span, architecture)
+                values = values_of(span, self._graph)
                 start = end
                 end += len(values)
                 view[start:end] = values
@@ -73,7 +72,7 @@ class InputStaging:
 
     def _upload_images(self, run: Sequence[Span]) -> None:
         for name in self._of_images:
-            values = row_values(name, run, self._graph.architecture)
+            values = row_values(name, run, self._graph)
             self._gpu.upload(self._base + self._plan.offsets[name], values)
             self._gpu.synchronize()
 

@@ -118,6 +118,7 @@ class Bundle:
         architecture = self.manifest.architecture
         parts = {name: block.part for block in architecture.blocks for name in block.tensors()}
         parts |= dict.fromkeys(prefixed("embedding", table_tensors(0, 0)), "embedding")
+        parts |= dict.fromkeys(architecture.host_tensors(), "layer embeddings, on disk")
         parts |= dict.fromkeys(architecture.draft_tensors(), "draft")
         parts |= dict.fromkeys(architecture.vision_tensors(), "vision")
         sizes = dict.fromkeys(("attention", "ffn", "router", "embedding", "head"), 0)

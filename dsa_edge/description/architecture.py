@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
 from dsa_edge.description import blocks
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import FREQUENCIES, Attention
+from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE, LayerEmbedding
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import MARGIN, CacheType
 from dsa_edge.description.state import StateLayout
@@ -88,6 +89,7 @@ class Architecture(Record):
     head_format: WeightFormat = WeightFormat()  # the draft layer has it too
     gated_head: bool = False
     head_buckets: PositiveInt = BUCKETS
+    soft_cap: PositiveFloat | None = None  # of the logits
     long_rope: LongRope | None = None
     draft: Draft | None = None
     vision: Vision | None = None
@@ -151,6 +153,16 @@ class Architecture(Record):
         return {f"{block.prefix}.{block.kind}": state for block in self.blocks if (state := block.state)}
 
     @property
+    def read_states(self) -> list[StateLayout]:
+        """The states that a step reads, each as often as it does."""
+        return [state for block in self.blocks if (state := block.read_state)]
+
+    @property
+    def prompt_layers(self) -> int:
+        """The layers that every row of a prompt needs. The later ones write no state."""
+        return max((block.layer for block in self.blocks if block.state), default=self.layers - 1) + 1
+
+    @property
     def takes_branches(self) -> bool:
         """Whether a step can verify a tree of draft tokens that is more than a chain."""
         return all(state.takes_branches for state in self.states.values())
@@ -208,14 +220,20 @@ class Architecture(Record):
         return 1 + len(self.vision.taps) if self.vision else 1
 
     @property
+    def layer_width(self) -> int:
+        """The values in all the per-layer embeddings of a row."""
+        return sum(block.width for block in self.blocks_of(LayerEmbedding))
+
+    @property
     def embedding_width(self) -> int:
-        return self.embedding_parts * self.hidden
+        """The values that an image token has, of which its per-layer embeddings are the last."""
+        return self.embedding_parts * self.hidden + self.layer_width
 
     @property
     def head(self) -> Head:
         table = "embedding" if self.tied else "head"
         buckets = min(self.head_buckets, self.vocabulary)
-        return Head(self.hidden, self.vocabulary, self.head_format, table, buckets, self.gated_head)
+        return Head(self.hidden, self.vocabulary, self.head_format, table, buckets, self.gated_head, self.soft_cap)
 
     def why_no_kernels(self) -> str | None:
         """Says which size the GPU kernels do not take, if any."""
@@ -231,7 +249,10 @@ class Architecture(Record):
         tokens = min(tokens, self.vocabulary) // GROUP * GROUP
         if self.layers < 2 or not tokens or not self.blocks_of(Attention):
             return self.with_options(draft=None)
-        taps = self.layers // 6, min(2 * self.layers // 3, self.layers - 2)
+        taps = (
+            min(self.layers // 6, self.prompt_layers - 1),
+            min(2 * self.layers // 3, self.layers - 2, self.prompt_layers - 1),
+        )
         ffn = min(max(self.neurons), _MOST_DRAFT_NEURONS)
         width = min(max(_USUAL_DRAFT_WIDTH, round_up(self.hidden // 2, GROUP)), self.hidden)
         kv_heads = ceil_div(self.blocks_of(Attention)[0].kv_heads * width, self.hidden)
@@ -305,9 +326,20 @@ class Architecture(Record):
     def vision_tensors(self) -> TensorSpecs:
         return self.vision.tensors(self.hidden) if self.vision else {}
 
+    def host_tensors(self) -> TensorSpecs:
+        """Returns the INT8 table of per-layer embeddings, if there is one. Each has a scale of its own."""
+        if not (count := len(self.blocks_of(LayerEmbedding))):
+            return {}
+        rows = ints(self.vocabulary, self.layer_width // 4, role="host")
+        return prefixed(LAYER_TABLE, {"rows": rows, "row_scales": floats(self.vocabulary, count, role="host")})
+
+    def loaded_tensors(self) -> TensorSpecs:
+        """Returns the weights that a back end holds in memory."""
+        return self.decoder_tensors() | self.draft_tensors() | self.vision_tensors()
+
     def tensors(self) -> TensorSpecs:
         """Returns every weight of a bundle, in the order of the weights file."""
-        return self.decoder_tensors() | self.draft_tensors() | self.vision_tensors()
+        return self.loaded_tensors() | self.host_tensors()
 
     def weight_bytes_read(self, rate: float, head_rate: float = 1.0) -> float:
         """Returns the bytes of weights that the kernels read for one token. On a Jetson, bytes set the speed.
@@ -316,13 +348,13 @@ class Architecture(Record):
         """
         specs = self.decoder_tensors()
         whole = total_bytes(specs) - total_bytes(specs, "table", "table_scales")
-        looked_up = total_bytes(table_tensors(1 + self.head.buckets, self.hidden))
+        looked_up = total_bytes(table_tensors(1 + self.head.buckets, self.hidden)) + 4 * self.layer_width
         skipped = (1 - rate) * self.code_bytes + (1 - head_rate) * self.head.code_bytes
         return whole + looked_up - skipped
 
     def state_bytes_read(self, position: int, budget: int | None) -> int:
         """Returns the bytes of state that the kernels read for the row at `position`."""
-        return sum(state.bytes_read(position, budget) for state in self.states.values())
+        return sum(state.bytes_read(position, budget) for state in self.read_states)
 
     def draft_bytes_read(self, passes: int, position: int) -> float:
         """Returns the bytes that the draft layer reads in so many passes.

@@ -22,6 +22,9 @@ class Builder(Protocol):
     def local(self, name: str) -> str:
         """Returns the graph's name for a tensor of the layer that is being built."""
 
+    def of_layer(self, layer: int, name: str) -> str:
+        """Returns the graph's name for a tensor of an earlier layer."""
+
     def shared(self, name: str) -> str:
         """Returns the graph's name for a tensor that layers share."""
 
@@ -48,6 +51,7 @@ class Block(Record, ABC):
     hidden: PositiveInt
     format: WeightFormat = WeightFormat()
     post_norm: bool = False  # its result passes through RMSNorm before it joins the stream
+    gain: bool = False  # with that norm, it then multiplies the whole stream by a learnt number
     fine: tuple[NonNegativeInt, ...] = ()  # for each projection, the inputs that have a third plane. Empty is none
 
     @model_validator(mode="after")
@@ -83,6 +87,11 @@ class Block(Record, ABC):
         """What it keeps between steps. Its tensors belong to the node that has the block's `kind` as its name."""
         return None
 
+    @property
+    def read_state(self) -> StateLayout | None:
+        """The state that a step reads for it, which may be another block's."""
+        return self.state
+
     @abstractmethod
     def add_nodes(self, builder: Builder) -> None: ...
 
@@ -108,4 +117,6 @@ class Block(Record, ABC):
         return None
 
     def _output(self, name: str, inputs: int) -> Projection:
-        return Projection(name, inputs, self.hidden, self.format, residual=True, post_norm=self.post_norm)
+        return Projection(
+            name, inputs, self.hidden, self.format, residual=True, post_norm=self.post_norm, gain=self.gain
+        )

@@ -17,8 +17,9 @@ RANK = 16  # INT8 values in a sketch of the projected router
 MARGIN = 1024  # positions that a sliding layer's cache holds beyond its window
 WARP_HEADS = 8  # query heads that one warp of the attention kernels serves
 LARGE_HEAD = 128  # past this size, or past WARP_HEADS, a block of those kernels has room for fewer warps
+WHOLE_HEAD = 256  # past this size, those kernels deal out the channels of a head's values
 _MAX_GROUP = 16  # this and the next are the limits of attention.cuh
-_MAX_HEAD_SIZE = 256
+_LARGEST_HEAD = 512
 
 CacheType: TypeAlias = Literal["float16", "int8"]
 RouterType: TypeAlias = Literal["none", "projected", "pooled"]
@@ -73,9 +74,14 @@ class CacheLayout(StateLayout):
         return self.heads // self.kv_heads
 
     @property
+    def value_parts(self) -> int:
+        """The warps that share the values of one KV head, in a step of few rows."""
+        return 1 if self.head_size <= WHOLE_HEAD else 2
+
+    @property
     def rows_per_read(self) -> int:
         """The rows of a tree that share one read of a slot's cache. They are as many as a block has warps for."""
-        warps = 8 if self.head_size <= LARGE_HEAD else 4
+        warps = 8 if self.head_size <= LARGE_HEAD else 4 // self.value_parts
         return min(warps * WARP_HEADS // self.group, FEW_ROWS)
 
     @property
@@ -97,11 +103,11 @@ class CacheLayout(StateLayout):
         return {"none": 0, "projected": RANK, "pooled": self.head_size}[self.router]
 
     def why_no_kernels(self) -> str | None:
-        if self.group <= _MAX_GROUP and self.head_size <= _MAX_HEAD_SIZE:
+        if self.group <= _MAX_GROUP and (self.head_size <= WHOLE_HEAD or self.head_size == _LARGEST_HEAD):
             return None
         return (
-            f"The GPU kernels take up to {_MAX_GROUP} query heads per KV head, of size up to {_MAX_HEAD_SIZE}; "
-            f"this model has {self.group} of size {self.head_size}."
+            f"The GPU kernels take up to {_MAX_GROUP} query heads per KV head, of size up to {WHOLE_HEAD} or of "
+            f"{_LARGEST_HEAD}; this model has {self.group} of size {self.head_size}."
         )
 
     def capacity(self, context: Any) -> Any:

@@ -12,7 +12,8 @@ Tensors: TypeAlias = dict[str, Array]
 Value = TypeVar("Value")
 
 # Codes and their scales, an INT8 table and its scales, an INT8 matrix, RMSNorm's weights, or the router's.
-Role: TypeAlias = Literal["codes", "scales", "table", "table_scales", "levels", "norm", "router", "other"]
+# A host's tensor stays in the file, from which a step reads the few rows that it needs.
+Role: TypeAlias = Literal["codes", "scales", "table", "table_scales", "levels", "norm", "router", "host", "other"]
 
 
 class TensorSpec(NamedTuple):

@@ -4,7 +4,9 @@ It encodes one *frame* at a time, which is a whole image or one tile of it. A fr
 of one token are neighbours, and a connector joins them by reading several rows as one.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -16,8 +18,10 @@ from dsa_edge.records import Record
 VISION = "vision"  # the prefix of its tensors and its nodes
 POSITION_TABLE = "positions.table"
 AXIS_FREQUENCIES = "rope.frequencies"
+LAYER_INPUTS = "layer_inputs"  # the product that gives a token's per-layer embeddings
 
-NormPlace: TypeAlias = Literal["none", "rows", "joined"]  # LayerNorm on each row that is given, or on the joined row
+# LayerNorm on each row that is given, or on the joined row, or else RMSNorm.
+NormPlace: TypeAlias = Literal["none", "rows", "joined", "rms"]
 Gelu: TypeAlias = Literal["none", "tanh", "erf"]
 
 
@@ -32,12 +36,21 @@ class DenseSpec:
     joins: int = 1  # rows that it reads as one
     gelu: Gelu = "none"
     residual: bool = False
+    factor: bool = False  # its result is multiplied by another's
+    clipped: bool = False  # its inputs and its product are each kept within a range
+    post_norm: bool = False  # its result joins the stream through RMSNorm
 
     def tensors(self) -> TensorSpecs:
         width = self.inputs // self.joins if self.norm == "rows" else self.inputs
-        norm = {} if self.norm == "none" else {"norm": floats(width), "norm_bias": floats(width)}
-        matrix = {"levels": ints(self.outputs, self.inputs // 4, role="levels"), "units": floats(self.outputs)}
-        return prefixed(self.name, norm | matrix | {"bias": floats(self.outputs)})
+        norms = {"none": (), "rms": ("norm",)}.get(self.norm, ("norm", "norm_bias"))
+        specs = {name: floats(width) for name in norms}
+        specs |= {"levels": ints(self.outputs, self.inputs // 4, role="levels"), "units": floats(self.outputs)}
+        specs["bias"] = floats(self.outputs)
+        if self.clipped:
+            specs["ranges"] = floats(4)
+        if self.post_norm:
+            specs["post_norm"] = floats(self.outputs)
+        return prefixed(self.name, specs)
 
 
 class Tiles(Record):
@@ -55,6 +68,14 @@ class WholeImage(Record):
     most_pixels: PositiveInt
 
 
+class FilledFrame(Record):
+    """Gemma's frame: the image scaled up or down to the most whole tokens that fit, between two marks."""
+
+    most_pixels: PositiveInt
+    opening: NonNegativeInt  # this and the next are tokens
+    closing: NonNegativeInt
+
+
 class Vision(Record):
     hidden: PositiveInt
     heads: PositiveInt
@@ -67,9 +88,13 @@ class Vision(Record):
     table_side: PositiveInt  # of the square of learned positions, which is stretched over a frame
     rope: bool = False  # queries and keys get RoPE by their patch's row and column
     two_stage_connector: bool = False
+    # Its layers have RMSNorm on both sides of a block and on each head, a GLU, and clipped products. A position is the
+    # sum of one for the row and one for the column, and the connector begins with the mean of a token's patches.
+    gemma_layers: bool = False
+    layer_inputs: tuple[PositiveInt, PositiveInt] | None = None  # the per-layer embeddings of a token, and their width
     taps: tuple[NonNegativeInt, ...] = ()  # for DeepStack: layers whose outputs are added after the model's first ones
     token: NonNegativeInt  # stands for an image in the chat template, and for each of its tokens in a prompt
-    framing: Tiles | WholeImage
+    framing: Tiles | WholeImage | FilledFrame
     resample: int = Field(ge=0, le=5)  # Pillow's number for the filter
     pixel_scale: tuple[float, float, float]  # by channel, a level from 0 to 255 becomes level * scale + offset
     pixel_offset: tuple[float, float, float]
@@ -97,16 +122,29 @@ class Vision(Record):
         """The product that embeds a patch. Its residual is the patch's position embedding."""
         return DenseSpec("patches", self.patch_values, self.hidden, residual=True)
 
-    def layer(self, index: int) -> list[DenseSpec]:
-        """Returns the products of one layer. Attention comes between the first two."""
+    def layer_parts(self, index: int) -> tuple[list[DenseSpec], DenseSpec, list[DenseSpec], DenseSpec]:
+        """Returns a layer's products: those before attention, the one after it, and the same for its neurons."""
         name = f"layers.{index}"
         mixed = self.heads * self.head_size
-        return [
-            DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, norm="rows"),
-            DenseSpec(f"{name}.out", mixed, self.hidden, residual=True),
-            DenseSpec(f"{name}.up", self.hidden, self.ffn, norm="rows", gelu="tanh"),
-            DenseSpec(f"{name}.down", self.ffn, self.hidden, residual=True),
-        ]
+        if not self.gemma_layers:
+            return (
+                [DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, norm="rows")],
+                DenseSpec(f"{name}.out", mixed, self.hidden, residual=True),
+                [DenseSpec(f"{name}.up", self.hidden, self.ffn, norm="rows", gelu="tanh")],
+                DenseSpec(f"{name}.down", self.ffn, self.hidden, residual=True),
+            )
+        clipped = partial(DenseSpec, clipped=True)
+        gate = clipped(f"{name}.gate", self.hidden, self.ffn, "rms", gelu="tanh")
+        return (
+            [clipped(f"{name}.{part}", self.hidden, mixed, "rms") for part in ("queries", "keys", "values")],
+            clipped(f"{name}.out", mixed, self.hidden, post_norm=True),
+            [gate, clipped(f"{name}.up", self.hidden, self.ffn, "rms", factor=True)],
+            clipped(f"{name}.down", self.ffn, self.hidden, post_norm=True),
+        )
+
+    def layer(self, index: int) -> list[DenseSpec]:
+        to_heads, out, to_neurons, down = self.layer_parts(index)
+        return [*to_heads, out, *to_neurons, down]
 
     def connectors(self, outputs: int) -> list[tuple[int, list[DenseSpec]]]:
         """Returns each connector with the layer that it reads. The first gives embeddings, the others DeepStack's."""
@@ -116,28 +154,44 @@ class Vision(Record):
         for index, layer in enumerate((self.layers - 1, *self.taps)):
             name = f"connectors.{index}"
             norm: NormPlace = "joined" if index else "rows"
-            if self.two_stage_connector:
+            if self.gemma_layers:
+                pool = DenseSpec(f"{name}.pool", wide, self.hidden, joins=joins)
+                connectors.append((layer, [pool, DenseSpec(f"{name}.out", self.hidden, outputs, "rms")]))
+            elif self.two_stage_connector:
                 up = DenseSpec(f"{name}.up", wide, wide, norm, joins, "erf")
                 connectors.append((layer, [up, DenseSpec(f"{name}.out", wide, outputs)]))
             else:
                 connectors.append((layer, [DenseSpec(f"{name}.out", wide, outputs, norm, joins)]))
         return connectors
 
+    def layer_projection(self, outputs: int) -> DenseSpec | None:
+        """Returns the product from a token's embedding to its per-layer embeddings, if it has any."""
+        return DenseSpec(LAYER_INPUTS, outputs, math.prod(self.layer_inputs)) if self.layer_inputs else None
+
     def products(self, outputs: int) -> list[DenseSpec]:
         layers = [spec for index in range(self.layers) for spec in self.layer(index)]
-        return [self.patch_projection, *layers, *(spec for _, stages in self.connectors(outputs) for spec in stages)]
+        return [self.patch_projection, *layers, *self._products_of_tokens(outputs)]
 
     def multiply_adds(self, tokens: int, outputs: int) -> int:
         """Counts the arithmetic for a frame of so many tokens, with attention's own."""
         patches = tokens * self.merge**2
-        joined = {spec for _, stages in self.connectors(outputs) for spec in stages}
+        joined = self._products_of_tokens(outputs)
         rows = {spec: tokens if spec in joined else patches for spec in self.products(outputs)}
         products = sum(count * spec.inputs * spec.outputs for spec, count in rows.items())
         return products + self.layers * 2 * self.heads * self.head_size * patches**2
 
     def tensors(self, outputs: int) -> TensorSpecs:
         """Returns the encoder's weights, for a model whose hidden size is `outputs`."""
-        specs = {POSITION_TABLE: floats(self.table_side, self.table_side, self.hidden)}
+        specs = {POSITION_TABLE: floats(2 if self.gemma_layers else self.table_side, self.table_side, self.hidden)}
         specs |= {AXIS_FREQUENCIES: floats(2, self.head_size // 2)} if self.rope else {}
         specs |= {name: spec for product in self.products(outputs) for name, spec in product.tensors().items()}
+        if self.gemma_layers:
+            specs |= {f"layers.{index}.attention.head_norms": floats(3, self.head_size) for index in range(self.layers)}
+        if self.layer_inputs:
+            layers, width = self.layer_inputs
+            specs |= prefixed(LAYER_INPUTS, {"post_norm": floats(width), "padding": floats(1, layers * width)})
         return prefixed(VISION, specs)
+
+    def _products_of_tokens(self, outputs: int) -> list[DenseSpec]:
+        stages = [spec for _, stages in self.connectors(outputs) for spec in stages]
+        return stages + list(filter(None, [self.layer_projection(outputs)]))

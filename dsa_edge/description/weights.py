@@ -151,6 +151,7 @@ class Projection:
     activation: ActivationType = "none"
     residual: bool = False  # its output is added to the residual stream
     post_norm: bool = False  # its output passes through RMSNorm before that
+    gain: bool = False  # the stream is then multiplied by a learnt number
     fine: int = 0  # inputs that have a third plane
 
     @property
@@ -171,6 +172,8 @@ class Projection:
         specs |= {"mean": floats(self.inputs), "saliency": floats(sum(self.plane_sizes)), "bias": floats(self.outputs)}
         if self.post_norm:
             specs["post_norm"] = floats(self.outputs, role="norm")
+        if self.gain:
+            specs["gain"] = floats(1, role="norm")
         return prefixed(self.name, specs)
 
 
@@ -184,6 +187,7 @@ class Head:
     table: str  # the name of that table
     buckets: int
     gated: bool = False  # the INT4 scan can drop inputs, as a projection does
+    soft_cap: float | None = None  # every logit ends as this times the tanh of its share of it
     name: str = "head"
 
     @property

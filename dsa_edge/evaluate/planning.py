@@ -146,6 +146,8 @@ def check_fit(name: str, outline: ModelOutline, board: Board, context: int, rese
 
 def with_groups(architecture: Architecture, groups: int) -> Architecture:
     """Prunes to this many groups of FFN neurons. Which blocks keep them does not change the weights' size."""
+    if GROUP * groups == sum(architecture.neurons):
+        return architecture
     blocks = len(architecture.neurons)
     pruned = architecture.with_neurons([GROUP * len(range(index, groups, blocks)) for index in range(blocks)])
     return pruned.with_bits(architecture.bits) if architecture.graded else pruned

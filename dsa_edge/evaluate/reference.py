@@ -72,13 +72,15 @@ def _load(source: Source, reads_images: bool) -> Any:
 
 
 @torch.no_grad()
-def _merge(model: Any, folder: Path) -> None:
+def _merge(model: Any, folder: Path, reads_images: bool) -> None:
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    adapter = Adapter(folder, base_is_tied=embedding.weight is head.weight)
+    adapter = Adapter(folder, embedding.weight is head.weight, reads_images)
     if not adapter.is_tied():
         head.weight = torch.nn.Parameter(head.weight.data)
-    parameters = {name: parameter for own, parameter in model.named_parameters() if (name := text_name(own))}
+    parameters = {
+        name: parameter for own, parameter in model.named_parameters() if (name := text_name(own, reads_images))
+    }
     for name in sorted(parameters):  # a head that was tied comes before the embedding that it starts from
         parameters[name].data = adapter.merge(name, lambda base: parameters[base].data.clone())
     adapter.check_all_merged()
@@ -94,7 +96,7 @@ class Reference:
         check_weights(source, files)
         self._model = _load(files.source.base or files.source, bool(architecture.vision))
         if files.adapter:
-            _merge(self._model, files.adapter)
+            _merge(self._model, files.adapter, bool(architecture.vision))
         config = self._model.config.get_text_config()
         sizes = config.vocab_size, config.hidden_size, config.num_hidden_layers
         if sizes != (architecture.vocabulary, architecture.hidden, architecture.layers):
@@ -136,4 +138,7 @@ class Reference:
     @torch.no_grad()
     def logits(self, hidden: Array) -> Array:
         logits: Array = self._model.get_output_embeddings()(torch.from_numpy(hidden).to(self.device)).numpy(force=True)
-        return logits / float(getattr(self._model.config, "logits_scaling", 1))  # Granite divides after its head
+        config = self._model.config.get_text_config()
+        logits = logits / float(getattr(config, "logits_scaling", 1))  # Granite divides after its head
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cap * np.tanh(logits / cap) if cap else logits

@@ -10,6 +10,7 @@ from dsa_edge.description.architecture import DRAFT, Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.blocks.gated_delta import GatedDelta
+from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE, LayerEmbedding
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, prefixed
@@ -65,6 +66,21 @@ def with_delta_layers(
     return architecture.with_options(blocks=tuple(blocks)).with_options(output_gate=True, head_norms=True)
 
 
+def like_gemma_4(architecture: Architecture, full_head_size: int, own_caches: int, width: int) -> Architecture:
+    """Returns a model with per-layer embeddings of this `width`, in which only the first layers have caches."""
+    attention = architecture.blocks_of(Attention)
+    owners = {block.window: block.layer for block in attention[:own_caches]}
+    blocks = list[Block]()
+    for block, mlp in zip(attention, architecture.blocks_of(Mlp), strict=True):
+        changes: dict[str, Any] = {} if block.window else {"head_size": full_head_size}
+        if block.layer >= owners[block.window]:
+            changes |= {"shared_cache": owners[block.window], "writes_cache": block.layer < own_caches}
+        embedding = LayerEmbedding(layer=block.layer, hidden=block.hidden, width=width, index=block.layer, gain=True)
+        blocks += [block.model_copy(update=changes), mlp, embedding]
+    options = {"head_norms": True, "value_norm": True, "post_norm": True, "activation": "geglu", "soft_cap": 30.0}
+    return architecture.with_options(blocks=tuple(blocks)).with_options(norm_epsilon=1e-6, **options)
+
+
 SHAPES = {
     "llama-3.2-1b": transformer(2048, (32, 8, 64), [8192] * 16, 128256),
     "smollm2-1.7b": transformer(2048, (32, 32, 64), [8192] * 24, 49152),
@@ -77,6 +93,18 @@ SHAPES = {
     "gemma-3-1b": transformer(
         1152, (4, 1, 256), [6912] * 26, 262144, windows={layer: 512 for layer in range(26) if (layer + 1) % 6}
     ).with_options(max_context=32768, norm_epsilon=1e-6, head_norms=True, post_norm=True, activation="geglu"),
+    "gemma-4-e2b": like_gemma_4(
+        transformer(
+            1536,
+            (8, 1, 256),
+            [6144] * 15 + [12288] * 20,
+            262144,
+            windows={layer: 512 for layer in range(35) if (layer + 1) % 5},
+        ),
+        full_head_size=512,
+        own_caches=15,
+        width=256,
+    ),
 }
 
 
@@ -133,6 +161,11 @@ def random_tensors(architecture: Architecture, seed: int = 0) -> Tensors:
         tensors[f"{table}.rows"] = _bits(random, specs[f"{table}.rows"])
         tensors[f"{table}.row_scales"] = np.full(head.vocabulary, 2 / 74 / head.hidden**0.5, np.float32)
     tensors |= prefixed(head.name, random_projection(random, head.hidden, head.outputs, 2.0, head.format))
+    if host := architecture.host_tensors():
+        rows, scales = host.values()
+        tensors |= prefixed(
+            LAYER_TABLE, {"rows": _bits(random, rows), "row_scales": np.full(scales.shape, 1 / 74, "f")}
+        )
     return tensors | _random_blocks(random, architecture) | random_draft(architecture)
 
 
@@ -225,12 +258,14 @@ def _router(random: np.random.Generator, block: Attention) -> Tensors:
     if not specs:
         return {}
     root = np.float32(block.head_size**0.5)
-    axes = random.standard_normal(specs["router.key"].shape, np.float32) / (root if block.router == "projected" else 1)
-    return {
-        "router.query": axes.repeat(block.state.group, axis=0) / (16 * root),
+    shape = block.kv_heads, *specs["router.query"].shape[1:]
+    axes = random.standard_normal(shape, np.float32) / (root if block.router == "projected" else 1)
+    tensors = {
+        "router.query": axes.repeat(block.read_state.group, axis=0) / (16 * root),
         "router.key": 16 * axes,
-        "router.bias": random.standard_normal(specs["router.bias"].shape, np.float32),
+        "router.bias": random.standard_normal((block.kv_heads, block.read_state.sketch_width), np.float32),
     }
+    return {name: tensors[name] for name in specs}
 
 
 def _ones(specs: TensorSpecs) -> Tensors:

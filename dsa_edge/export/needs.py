@@ -10,6 +10,7 @@ from dsa_edge.backends.memory import available_host_bytes
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import ceil_div, total_bytes
 from dsa_edge.export import device
+from dsa_edge.export.model.block import carried
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.source.calibration import SamplingPlan
@@ -43,7 +44,7 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
     tables = table * (1 if source.tied else 2)
     packed = total_bytes(output.tensors())
     layer = 4 * source.layer_weights // source.layers
-    states = 4 * window * source.hidden
+    states = 4 * window * carried(source)[1]
     stages = (
         sampling.nbytes,
         4 * encoder + sampling.weight_bytes if encoder else 0,  # the chats about pictures
@@ -74,7 +75,7 @@ def note_space(
 def note_time(network: Network, window: Tensor, recipe: Recipe, sampling: SamplingPlan, progress: Progress) -> None:
     """Estimates the export's time from one layer on one window, and a few of torch's smallest calls."""
     layer = network.layers[0]
-    hidden = network.embedding[window][None]
+    hidden = network.embed(window[None])
     small = torch.ones(100, 64)
     layer_flops = 2 * len(window) * sum(linear.weight.numel() for linear in layer.linears.values())
     flop_s = _seconds(lambda: layer(hidden)) / layer_flops

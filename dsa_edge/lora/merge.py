@@ -34,7 +34,7 @@ class _Module:
 class Adapter:
     """Gives the weights of the model that PEFT runs, by the names of a text-only checkpoint."""
 
-    def __init__(self, folder: Path, base_is_tied: bool) -> None:
+    def __init__(self, folder: Path, base_is_tied: bool, reads_images: bool = False) -> None:
         self.config = AdapterConfig.of(read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
         self.path = folder / WEIGHTS_FILE
         self._base_is_tied = base_is_tied
@@ -48,7 +48,7 @@ class Adapter:
             match = _KEY.fullmatch(key)
             if not match:
                 raise DsaEdgeError(f"{self.path} has the tensor {key}, which dsa-edge does not merge. {HOW_TO_MERGE}")
-            if name := text_name(match["module"]):
+            if name := text_name(match["module"], reads_images):
                 part = next(part for part, text in match.groupdict().items() if text and part != "module")
                 self._modules.setdefault(name, _Module(match["module"])).keys[part] = key
         if not self._modules:

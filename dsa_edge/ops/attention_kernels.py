@@ -33,7 +33,7 @@ def launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspac
 def launch_pool(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
     """Launches the kernel that makes a pooled router's sketches from the cached keys, at the positions of `control`."""
     layout = CacheLayout.of(attributes)
-    if layout.router != "pooled":
+    if layout.router != "pooled" or "router_key" not in t:
         return
     kernel = Kernel("append.cu", "pool", (*_append_defines(attributes).items(), *cache_defines(layout)))
     tensors = [t.get(name, NULL) for name in ("control", "keys", "cache_scales", "router_key", "router_bias")]
@@ -42,8 +42,8 @@ def launch_pool(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
     gpu.launch(Launch(kernel, grid, threads, (*tensors, t["sketches"], t["keys"].shape[2])))
 
 
-def _append_defines(attributes: Attributes) -> dict[str, int]:
-    return {"HEAD_NORMS": attributes["head_norms"], "ROPE_AXES": attributes["rope_axes"]}
+def _append_defines(attributes: Attributes, writes: bool = True) -> dict[str, int]:
+    return {"HEAD_NORMS": attributes["head_norms"], "ROPE_AXES": attributes["rope_axes"], "WRITES": int(writes)}
 
 
 def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
@@ -56,12 +56,15 @@ def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
 
 def flash_launch(layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int) -> Launch:
     """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output."""
-    keys = 64 if layout.head_size <= LARGE_HEAD else 32  # in a stage
+    keys = 64 if layout.head_size <= LARGE_HEAD else 32 // layout.value_parts  # in a stage
+    parts = layout.value_parts**2  # the blocks that share a head's values
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
     if layout.dtype == "int8":
         shared += 2 * keys * layout.head_size
-    kernel = Kernel("flash_attention.cu", "flash_attention", (("KEYS", keys), *cache_defines(layout)))
-    return Launch(kernel, (layout.heads, ceil_div(rows, _FLASH_ROWS)), 8 * WARP, (*buffers, rows, capacity), shared)
+    kernel = Kernel("flash_attention.cu", "flash_attention", (("KEYS", keys), ("PARTS", parts), *cache_defines(layout)))
+    return Launch(
+        kernel, (layout.heads * parts, ceil_div(rows, _FLASH_ROWS)), 8 * WARP, (*buffers, rows, capacity), shared
+    )
 
 
 class _Attention:
@@ -89,7 +92,14 @@ class _Attention:
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
         arguments = *inputs, *norms, *router, *written, self.capacity, t["qkv"].shape[1]
-        self._launch("append.cu", "append", grid, self.layout.group + 2, arguments, **_append_defines(attributes))
+        self._launch(
+            "append.cu",
+            "append",
+            grid,
+            self.layout.group + 2,
+            arguments,
+            **_append_defines(attributes, "keys_out" in t),
+        )
         launch_pool(self.gpu, t, attributes)
 
     def attend_few_rows(self) -> None:
@@ -156,7 +166,7 @@ class _Attention:
 
     def _attending_warps(self, most: int, heads: int) -> int:
         """Returns the warps that shared memory allows, where each team keeps partial results for so many heads."""
-        teams = most // ceil_div(heads, WARP_HEADS)
+        teams = most // (ceil_div(heads, WARP_HEADS) * self.layout.value_parts)
         return most if teams * heads * 4 * (self.layout.head_size + 2) <= _PARTIALS_BYTES else most // 2
 
     def _launch(

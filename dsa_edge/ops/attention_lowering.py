@@ -21,6 +21,7 @@ from dsa_edge.ops.step import BUDGET, ROPE_POSITION
 
 _HALF = np.finfo(np.float16)
 _MASK_BITS = 32
+VALUES_TOO = 2  # as the attribute `head_norms`
 
 
 def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
@@ -28,19 +29,29 @@ def lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
     heads = layout.heads
     kv_heads = layout.kv_heads
     size = layout.head_size
-    counts = [heads + kv_heads, kv_heads, heads if attributes["output_gate"] else 0]
+    written = kv_heads if "keys_out" in t else 0
+    counts = [heads + written, written, heads if attributes["output_gate"] else 0]
     rotated, values, gates = g.several("Split", 3, g("Reshape", t["qkv"], [0, -1, size]), counts, axis=1)
+
+    def normed(x: str) -> str:
+        return g("RMSNormalization", x, np.ones(size, np.float32), epsilon=attributes["epsilon"])
+
     if attributes["head_norms"]:
-        norms = g.weight(t["head_norms"], lambda pair: pair.repeat([heads, kv_heads], axis=0))
-        normed = g("RMSNormalization", rotated, np.ones(size, np.float32), epsilon=attributes["epsilon"])
-        rotated = g("Mul", normed, norms)
-    queries, keys = g.several("Split", 2, _rotate(g, rotated, t, size), [heads, kv_heads], axis=1)
-    new = {"keys": _as_cached(g, keys, layout), "values": _as_cached(g, values, layout)}
-    if layout.router != "none":
-        new["sketches"] = new_sketches(g, t, layout, keys, new["keys"])
-    for name, entries in new.items():
-        g.define(t[f"{name}_out"], entries)
-    cached = {name: Cached(g, t[name], entries, kv_heads) for name, entries in new.items()}
+        rotated = g(
+            "Mul", normed(rotated), g.weight(t["head_norms"], lambda pair: pair.repeat([heads, written], axis=0))
+        )
+    queries, keys = g.several("Split", 2, _rotate(g, rotated, t, size), [heads, written], axis=1)
+    if written:
+        values = normed(values) if attributes["head_norms"] == VALUES_TOO else values
+        new = {"keys": _as_cached(g, keys, layout), "values": _as_cached(g, values, layout)}
+        if layout.router != "none":
+            new["sketches"] = new_sketches(g, t, layout, keys, new["keys"])
+        for name, entries in new.items():
+            g.define(t[f"{name}_out"], entries)
+            g.pasts[t[f"{name}_out"]] = t[name]
+        cached = {name: Cached(g, t[name], entries, kv_heads) for name, entries in new.items()}
+    else:
+        cached = {name: Cached(g, g.pasts[t[name]], t[name], kv_heads) for name in layout.entries()}
     mixed = _attend(g, t, layout, g("Transpose", queries, perm=[1, 0, 2]), cached)
     mixed = g("Transpose", g("Reshape", mixed, [heads, -1, size]), perm=[1, 0, 2])
     g.define(

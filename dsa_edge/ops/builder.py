@@ -49,6 +49,7 @@ class Subgraph:
     outputs: TensorSpecs = field(default_factory=dict)
     activations: TensorSpecs = field(default_factory=dict)
     states: dict[str, StateLayout] = field(default_factory=dict)  # by the prefix of their tensors
+    layer_ends: list[int] = field(default_factory=list)  # the calls up to the end of each layer
 
     @property
     def in_place(self) -> dict[str, str]:
@@ -102,7 +103,7 @@ def build_drafter(architecture: Architecture, decoder: Subgraph) -> Subgraph:
 
 
 def build_encoder(architecture: Architecture) -> Subgraph:
-    """Builds the vision encoder's graph. Its outputs, side by side, are the rows of the decoder's `embeddings`."""
+    """Builds the vision encoder's graph. Its outputs, side by side, are what the decoder takes for an image's rows."""
     vision = architecture.vision
     if not vision:
         return Subgraph()
@@ -113,22 +114,41 @@ def build_encoder(architecture: Architecture) -> Subgraph:
         attributes = dense_attributes(spec, builder.epsilon)
         return builder.add("DenseLinear", builder.shared(spec.name), {"x": x, **wiring}, attributes)["y"]
 
-    positions = builder.add("Positions", builder.shared("positions"), {}, {})["y"]
+    def post_norm(spec: DenseSpec, x: str, residual: str, epsilon: float = builder.epsilon) -> str:
+        wiring = {"x": product(spec, x), "norm": builder.shared(f"{spec.name}.post_norm"), "residual": residual}
+        return builder.add("PostNorm", builder.shared(f"{spec.name}.joined"), wiring, {"epsilon": epsilon, "gain": 0})[
+            "y"
+        ]
+
+    def joined(spec: DenseSpec, x: str, stream: str) -> str:
+        return post_norm(spec, x, stream) if spec.post_norm else product(spec, x, residual=stream)
+
+    is_gemma = int(vision.gemma_layers)
+    positions = builder.add("Positions", builder.shared("positions"), {}, {"by_axis": is_gemma})["y"]
     stream = product(vision.patch_projection, PIXELS, residual=positions)
-    heads = {"heads": vision.heads, "head_size": vision.head_size, "rope": int(vision.rope)}
+    heads = {"heads": vision.heads, "head_size": vision.head_size, "rope": int(vision.rope), "apart": is_gemma}
     connectors = vision.connectors(architecture.hidden)
     features = [""] * len(connectors)
     for index in range(vision.layers):
-        qkv, out, up, down = vision.layer(index)
-        wiring = {"qkv": product(qkv, stream), "frequencies": builder.shared(AXIS_FREQUENCIES)}
-        mixed = builder.add("FullAttention", builder.shared(f"layers.{index}.attention"), wiring, heads)["y"]
-        stream = product(out, mixed, residual=stream)
-        stream = product(down, product(up, stream), residual=stream)
+        to_heads, out, to_neurons, down = vision.layer_parts(index)
+        wiring = {name: product(spec, stream) for name, spec in zip(("qkv", "keys", "values"), to_heads, strict=False)}
+        wiring["frequencies"] = builder.shared(AXIS_FREQUENCIES)
+        name = builder.shared(f"layers.{index}.attention")
+        stream = joined(
+            out, builder.add("FullAttention", name, wiring, heads | {"epsilon": builder.epsilon})["y"], stream
+        )
+        neurons = ""
+        for spec in to_neurons:
+            neurons = product(spec, stream, residual=neurons)
+        stream = joined(down, neurons, stream)
         for part, (layer, stages) in enumerate(connectors):
             if layer == index:
                 features[part] = stream
                 for stage in stages:
                     features[part] = product(stage, features[part])
+    if to_layers := vision.layer_projection(architecture.hidden):
+        padding = builder.shared(f"{to_layers.name}.padding")
+        features.append(post_norm(to_layers, features[0], padding, architecture.norm_epsilon))
     return builder.finish({name: f"{VISION}.features.{part}" for part, name in enumerate(features)})
 
 
@@ -149,6 +169,9 @@ class _Builder:
 
     def local(self, name: str) -> str:
         return self._scope + name
+
+    def of_layer(self, layer: int, name: str) -> str:
+        return f"{self._prefix}layers.{layer}.{name}"
 
     def shared(self, name: str) -> str:
         return self._prefix + name
@@ -182,6 +205,7 @@ class _Builder:
                 self._graph.inputs.update(prefixed(self.local(block.kind), state.tensors(SLOTS, CAPACITY)))
             block.add_nodes(self)
         self._scope = self._prefix
+        self._graph.layer_ends.append(len(self._graph.calls))
 
     def project(self, projection: Projection, x: str, threshold: str | None = None) -> str:
         name = self.local(projection.name)
@@ -189,8 +213,10 @@ class _Builder:
         names = self.add("SparseLinear", name, wiring, projection_attributes(projection, self.epsilon))
         self.reads = names["reads_out"]
         if projection.post_norm:
-            wiring = {"x": names["y"], "norm": f"{name}.post_norm", "residual": self.stream}
-            names = self.add("PostNorm", f"{name}.joined", wiring, {"epsilon": self.epsilon})
+            wiring = {"x": names["y"], "norm": f"{name}.post_norm", "residual": self.stream, "gain": f"{name}.gain"}
+            names = self.add(
+                "PostNorm", f"{name}.joined", wiring, {"epsilon": self.epsilon, "gain": int(projection.gain)}
+            )
         if projection.residual:
             self.stream = names["y"]
         return names["y"]
@@ -211,4 +237,5 @@ class _Builder:
             outputs={public: graph.activations[name] for name, public in outputs.items()},
             activations={name: spec for name, spec in graph.activations.items() if name not in outputs},
             states=graph.states,
+            layer_ends=graph.layer_ends,
         )

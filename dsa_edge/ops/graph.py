@@ -59,13 +59,13 @@ class Graph:
         return replace(self, weights=self.weights | {name: np.array(tables[name], np.float32) for name in tables})
 
     def pieces(self, evict: bool) -> Iterator[tuple[str, int, Array]]:
-        """Yields each weight's bytes a piece at a time, as (name, offset, bytes).
+        """Yields each loaded weight's bytes a piece at a time, as (name, offset, bytes).
 
         A piece leaves this process's memory when the next is asked for, and with `evict` the page
         cache too. Where the GPU shares that memory, the weights would otherwise count twice.
         """
-        for name, weight in self.weights.items():
-            data = np.ascontiguousarray(weight).reshape(-1).view(np.uint8)
+        for name in self.architecture.loaded_tensors():
+            data = np.ascontiguousarray(self.weights[name]).reshape(-1).view(np.uint8)
             for start in range(0, len(data), _PIECE_BYTES):
                 stored = data[start : start + _PIECE_BYTES]
                 yield name, start, in_memory(stored)

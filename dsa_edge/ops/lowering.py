@@ -28,6 +28,7 @@ class Lowering:
         self.measures_coverage = measures_coverage
         self.coverage: list[str] = []  # if so, a value from each SparseAttention
         self.centred: dict[str, str] = {}  # each SparseLinear's centred input, by the name of its mean
+        self.pasts: dict[str, str] = {}  # for each output of a cache, the input that it extends
         self.weights = weights  # the bundle's
         self.constants: Tensors = {}  # those of the lowered graph, kept out of the protobuf
         self._literals: dict[tuple[Any, ...], TensorProto] = {}

@@ -87,7 +87,7 @@ def read_rows(table: Array, indices: Array) -> Array:
     rows = np.empty((len(indices), *table.shape[1:]), table.dtype)
     start, _ = file.span(table)
     size = table[0].nbytes
-    for row, index in zip(rows, np.arange(len(table))[indices].tolist(), strict=True):
+    for row, index in zip(rows, map(range(len(table)).__getitem__, indices.tolist()), strict=True):
         row.reshape(-1)[:] = file.read_span(start + index * size, size).view(table.dtype)
     return rows
 

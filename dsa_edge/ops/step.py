@@ -13,8 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
+from dsa_edge.description.weights import unpack_table
+from dsa_edge.ops.mapping import read_rows
 from dsa_edge.ops.tree import Parents, ancestry, depths
 
 MAX_BUDGET = 1 << 24
@@ -208,14 +211,24 @@ class StepResult(NamedTuple):
     draft: DraftResult | None = None  # if it was asked for, and the back end made it in the same run
 
 
-def _tokens(span: Span, _: Architecture) -> Sequence[int]:
+class Model(Protocol):
+    """What a row's inputs may depend on, beside its span."""
+
+    @property
+    def architecture(self) -> Architecture: ...
+
+    @property
+    def weights(self) -> Tensors: ...
+
+
+def _tokens(span: Span, _: Model) -> Sequence[int]:
     if span.images is None:
         return span.tokens
     pairs = zip(span.tokens, span.positions, strict=True)
     return [NO_TOKEN if position in span.images.embeddings else token for token, position in pairs]
 
 
-def _threshold(span: Span, _: Architecture) -> list[float]:
+def _threshold(span: Span, _: Model) -> list[float]:
     """Position 0 is the attention sink, and is never gated."""
     thresholds = [span.sparsity.threshold] * len(span.tokens)
     if span.position == 0:
@@ -223,12 +236,12 @@ def _threshold(span: Span, _: Architecture) -> list[float]:
     return thresholds
 
 
-def _chances(span: Span, _: Architecture) -> list[float]:
+def _chances(span: Span, _: Model) -> list[float]:
     chances = span.sparsity.chances
     return [chance / sum(chances) for chance in chances] or [0.0] * len(span.tokens)
 
 
-def _control(span: Span, _: Architecture) -> list[int]:
+def _control(span: Span, _: Model) -> list[int]:
     tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents = span
     if len(tokens) == 1 and images is None:  # as for every decoded token
         return [slot, position, position + rope_shift, sparsity.budget_at(position) or MAX_BUDGET]
@@ -248,38 +261,54 @@ def _control(span: Span, _: Architecture) -> list[int]:
     return control
 
 
-def _ancestry(span: Span, _: Architecture) -> list[int]:
+def _ancestry(span: Span, _: Model) -> list[int]:
     return ancestry(span.parents) if span.parents else [0] * len(span.tokens)
 
 
-def _rope_offsets(span: Span, _: Architecture) -> list[int]:
+def _rope_offsets(span: Span, _: Model) -> list[int]:
     if span.images is None:
         return [0, 0] * len(span.tokens)
     return [offset for position in span.positions for offset in span.images.rope[position][1:]]
 
 
-def _cutoffs(span: Span, architecture: Architecture) -> Array:
+def _cutoffs(span: Span, model: Model) -> Array:
     """Position 0 is never bypassed."""
-    cutoffs = np.full((len(span.tokens), architecture.layers), NEVER, np.float32)
+    cutoffs = np.full((len(span.tokens), model.architecture.layers), NEVER, np.float32)
     if span.sparsity.cutoffs:
         cutoffs[0 if span.position else 1 :] = span.sparsity.cutoffs
     return cutoffs.ravel()
 
 
-def _embeddings(span: Span, architecture: Architecture) -> Array:
+def _embeddings(span: Span, model: Model) -> Array:
     """Those of rows with a token are not read."""
-    embeddings = np.zeros((len(span.tokens), architecture.embedding_width), np.float32)
+    width = model.architecture.embedding_parts * model.architecture.hidden
+    return _with_images(span, np.zeros((len(span.tokens), width), np.float32), slice(width))
+
+
+def _layer_inputs(span: Span, model: Model) -> Array:
+    of_tokens = layer_embeddings(model.weights, np.array(span.tokens))
+    return _with_images(span, of_tokens, slice(-of_tokens.shape[1], None))
+
+
+def _with_images(span: Span, values: Array, part: slice) -> Array:
+    """Gives each row of an image this part of its embeddings."""
     for row, position in enumerate(span.positions):
         if span.images and position in span.images.embeddings:
-            embeddings[row] = span.images.embeddings[position]
-    return embeddings.ravel()
+            values[row] = span.images.embeddings[position][part]
+    return values.ravel()
+
+
+def layer_embeddings(weights: Tensors, tokens: Array) -> Array:
+    """Reads some tokens' per-layer embeddings, as [tokens, values]."""
+    rows, scales = (read_rows(weights[f"{LAYER_TABLE}.{name}"], tokens) for name in ("rows", "row_scales"))
+    return unpack_table(rows.reshape(scales.size, -1), scales.ravel()).reshape(len(tokens), -1)
 
 
 class RowInput(NamedTuple):
     """One of the graph's inputs that has values for each row. A graph has those that its nodes take."""
 
     spec: Callable[[Architecture], TensorSpec]
-    values: Callable[[Span, Architecture], Any]  # for a span's rows. They are flat, since NumPy is slow on nested lists
+    values: Callable[[Span, Model], Any]  # for a span's rows. They are flat, since NumPy is slow on nested lists
     only_images: bool = False  # it is large, and only a span with images needs it
 
 
@@ -291,14 +320,15 @@ ROW_INPUTS = {
     "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
     "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),
     "cutoffs": RowInput(lambda architecture: floats(ROWS, architecture.layers), _cutoffs),
-    "embeddings": RowInput(lambda architecture: floats(ROWS, architecture.embedding_width), _embeddings, True),
+    "layer_inputs": RowInput(lambda architecture: floats(ROWS, architecture.layer_width), _layer_inputs),
+    "embeddings": RowInput(lambda model: floats(ROWS, model.embedding_parts * model.hidden), _embeddings, True),
 }
 
 
-def row_values(name: str, run: Sequence[Span], architecture: Architecture) -> Array:
+def row_values(name: str, run: Sequence[Span], model: Model) -> Array:
     """Returns one of the row inputs for some spans, in the graph's type and shape."""
-    spec = ROW_INPUTS[name].spec(architecture)
-    parts = [np.asarray(ROW_INPUTS[name].values(span, architecture), spec.dtype) for span in run]
+    spec = ROW_INPUTS[name].spec(model.architecture)
+    parts = [np.asarray(ROW_INPUTS[name].values(span, model), spec.dtype) for span in run]
     return np.concatenate(parts).reshape(-1, *spec.shape[1:])
 
 

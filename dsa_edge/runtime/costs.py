@@ -66,7 +66,9 @@ def model_cost(
     values = architecture.with_options(cache_type="int8").state_bytes_read(prompt, budget)  # a byte is a value
     ungated = cycles.any_byte * (layers + head) + cycles.cached_value * values
     shares = [reads[rate] for rate in rates]
-    products = sum(block.prefill_products(prompt) for block in architecture.blocks)
+    products = sum(
+        block.prefill_products(prompt) for block in architecture.blocks if block.layer < architecture.prompt_layers
+    )
     split = sum(one.code_bytes for one in architecture.projections.values() if one.outputs % WIDE)
     return ModelCost(
         rates=tuple(rates),
@@ -101,7 +103,7 @@ class TrafficMeter:
         buckets = architecture.head.buckets
         self._table_rows = total_bytes(table_tensors(1 + buckets, architecture.hidden))
         self._near_rows = total_bytes(table_tensors(1 + min(_USUALLY_NEAR_BEST, buckets), architecture.hidden))
-        self._states = Counter(architecture.states.values()).items()
+        self._states = Counter(architecture.read_states).items()
         self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
         self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)

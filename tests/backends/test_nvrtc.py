@@ -44,7 +44,7 @@ def test_ci_compiles_with_nvrtc_12_6():
     assert nvrtc.version() == (12, 6)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), (8, 1, 128), (16, 1, 256)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), (8, 1, 128), (16, 1, 256), (8, 1, 512)])
 def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     sizes = 2048, (heads, kv_heads, head_size), [8192] * 2, 64
     shape, int8 = transformer(*sizes), WeightFormat(scale_type="int8")
@@ -57,7 +57,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         for launch in launches_of(each, rows)
     ]
     delta = with_delta_layers(shape, (16, 32), (128, 128), every=2)
-    launches += launches_of(delta, 1)
+    launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
     drafting = Graph(other.with_draft(64), {})

@@ -167,7 +167,7 @@ def test_a_modes_budget_grows_with_a_long_context_and_a_given_one_does_not(bundl
             Span([1, 1], 8255, sparsity),
             *(Span([1], at, sparsity) for at in (16383, 32650)),
         ]
-        return np.delete(row_values("control", spans, SHAPE)[:, BUDGET], 2).tolist()
+        return np.delete(row_values("control", spans, Graph(SHAPE, {}))[:, BUDGET], 2).tolist()
 
     assert budgets(bundle.manifest.sparsity("adaptive")) == [2048, 2048, 4096, 8192]
     assert budgets(bundle.manifest.sparsity("aggressive", rate=0.9)) == [1024, 1024, 2048, 4096]

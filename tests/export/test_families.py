@@ -17,6 +17,7 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.tensors import total_bytes
 from dsa_edge.evaluate import reference
 from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.evaluate.shapes import SHAPES
@@ -32,7 +33,19 @@ from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.parity import check_parity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support import adapters
-from tests.support.families import GEMMA, GEMMA_ROPE, GRANITE, LFM2, LONG, MULTIPLIERS, PHI, QWEN35, YARN
+from tests.support.families import (
+    GEMMA,
+    GEMMA4,
+    GEMMA_ROPE,
+    GRANITE,
+    LFM2,
+    LONG,
+    MULTIPLIERS,
+    PHI,
+    QWEN35,
+    YARN,
+    as_gemma_4_is_trained,
+)
 from tests.support.tiny import TEXT, Listening, byte_tokenizer, edit_json, save_checkpoint
 
 pytestmark = pytest.mark.usefixtures("one_draft_pass")
@@ -53,6 +66,13 @@ MODELS = {
     "phi3, LongRoPE": {**PHI, "rope_parameters": {"rope_type": "longrope", **PARTIAL, **LONG}},
     "gemma3": {"family": "gemma3_text", **GEMMA, "rope_parameters": GEMMA_ROPE},
     "gemma3, untied": {"family": "gemma3_text", **GEMMA, "tie_word_embeddings": False, "attention_bias": True},
+    "gemma4": {**GEMMA4, "edit": as_gemma_4_is_trained},
+    "gemma4, large": {
+        **GEMMA4,
+        **{"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+        **{"num_key_value_heads": 2, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+        "edit": as_gemma_4_is_trained,
+    },
     "granite 3": {
         "family": "granite",
         **MULTIPLIERS,
@@ -100,6 +120,8 @@ OLDER = {
         "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "Xenova/gpt-4o"},
         **{"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "sliding_window": 262144},
     },
+    "gemma4": {"per_layer_config": None, "global_head_dim": 64, "expert_intermediate_size": None},
+    "gemma4, large": {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1},
     "gemma3": {
         **{"rope_parameters": None, "layer_types": None, "_sliding_window_pattern": None, "sliding_window_pattern": 2},
         **{"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 70, "rope_theta": 900},
@@ -128,7 +150,7 @@ def test_the_source_gives_transformers_logits(tmp_path, name):
         assert_read_as(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3, LongRoPE", "granite 4", "lfm2", "qwen3.5"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "phi3, LongRoPE", "granite 4", "lfm2", "qwen3.5"])
 def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path, monkeypatch, name):
     model, opened = save_checkpoint(tmp_path, **MODELS[name]), open_checkpoint(str(tmp_path))
     monkeypatch.setattr(reference, "ROWS", 16)
@@ -136,7 +158,7 @@ def test_the_reference_takes_a_long_text_in_pieces_with_the_same_result(tmp_path
     torch.testing.assert_close(torch.tensor(hidden), model.model(TOKENS).last_hidden_state[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["lfm2, four taps", "qwen3.5"])
+@pytest.mark.parametrize("name", ["lfm2, four taps", "qwen3.5", "gemma4"])
 @torch.no_grad()
 def test_a_recurrent_state_gives_a_text_in_pieces_what_it_gives_whole(tmp_path, name):
     save_checkpoint(tmp_path, **MODELS[name])
@@ -215,7 +237,7 @@ def test_an_adapter_of_a_multimodal_gemma_or_of_fused_matrices_is_merged(multimo
         adapters.assert_merged(open_checkpoint(str(tmp_path / "adapter")), expected)
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "gemma4"])
 def test_an_adapter_of_any_block_is_merged(tmp_path, name):
     save_checkpoint(tmp_path / "base", **MODELS[name])
     expected = adapters.save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules="all-linear")
@@ -252,7 +274,7 @@ def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     assert "layers.1.router.key" in after and "layers.0.router.key" not in after
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "gemma4"])
 def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_path, quick_recipe, command, name):
     save_checkpoint(tmp_path / "model", **MODELS[name])
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])
@@ -318,8 +340,17 @@ def test_published_configs_give_the_shapes_of_bench():
     assert [block.layer for block in larger.blocks_of(Attention) if not block.window] == [5, 11, 17, 23, 29]
 
 
-def test_a_gemmas_description_is_stored_whole():
-    gemma = SHAPES["gemma-3-1b"]
+def test_gemma_4_e2bs_sizes_give_the_shape_of_bench():
+    text = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35, "num_key_value_heads": 1}
+    text |= {"layer_types": ([SLIDING] * 4 + [FULL]) * 7, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    architecture = FAMILIES["gemma4_text"].model_validate(text | {"final_logit_softcapping": 30}).architecture()
+    assert architecture == SHAPES["gemma-4-e2b"] and architecture.prompt_layers == 15
+    assert total_bytes(architecture.tensors()) - total_bytes(architecture.loaded_tensors()) == 262144 * 35 * (256 + 4)
+
+
+@pytest.mark.parametrize("shape", ["gemma-3-1b", "gemma-4-e2b"])
+def test_a_gemmas_description_is_stored_whole(shape):
+    gemma = SHAPES[shape]
     assert type(gemma).model_validate_json(gemma.model_dump_json()) == gemma
 
 
@@ -337,6 +368,11 @@ def test_yarn_lengthens_the_context_that_the_config_gives(checkpoint_copy):
         ("gemma3_text", {"rope_parameters": {SLIDING: {"mscale": 2}}}, "sliding_attention.mscale = 2"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "must hold a section for"),
         ("gemma3", {"text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping = 50"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "enable_moe_block": True}, "enable_moe_block = True"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}, "no cache for layer 1"),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers of one type differ"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {}, "vocab_size_per_layer_input = 262144 for 259 tokens"),
         ("phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ("phi3", {"rope_scaling": {"type": "longrope", **LONG}}, "short_factor of 12 values for 16 pairs"),
         ("phi3", {"rope_scaling": {"type": "longrope"}}, "rope_scaling.short_factor: Field required"),

@@ -122,7 +122,7 @@ def test_the_kernels_give_transformers_logits(exported, gpu):
     assert_close(np.array(stepwise), expected[last - 1 : last + 1], tolerance(bundle))
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "three planes"])
+@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "gemma4, head size 512", "three planes"])
 @pytest.mark.parametrize("start_backend", ["plugins-emulated", "plugins-real_gpu"], indirect=True)
 def test_the_plugins_give_transformers_logits(export_variant, name, start_backend):
     bundle, expected = export_variant(name)
@@ -141,9 +141,11 @@ def test_a_back_end_gives_the_stored_outputs(exported):
 def operators(architecture):
     between = {"attention": ["SparseAttention"], "short_conv": ["ShortConv"], "mlp": []}
     between["gated_delta"] = ["ShortConv", "DeltaRule"]
+    between["layer_embedding"] = ["LayerEmbedding"]
     names = ["Embed"]
     for block in architecture.blocks:
-        names += ["SparseLinear", *between[block.kind], "SparseLinear"]
+        middle = ["SharedAttention"] if block.read_state and not block.state else between[block.kind]
+        names += ["SparseLinear", *middle, "SparseLinear"]
         if block.post_norm:
             names.append("PostNorm")
     return [*names, "Head"]

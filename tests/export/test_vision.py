@@ -1,6 +1,7 @@
 """Vision-language models: with nothing lost to rounding, a bundle is the checkpoint and its processor."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from dsa_edge import DsaEdgeError
 from dsa_edge.backends.check import check_outputs
@@ -45,6 +47,11 @@ def source_inputs(bundle, processor):
     text = tokenizer.apply_chat_template(
         MESSAGES, chat_template=bundle.text.template, tokenize=False, add_generation_prompt=True
     )
+    if bundle.manifest.architecture.vision.gemma_layers:
+        inputs = dict(processor(IMAGES, return_tensors="pt"))
+        marks = (f"<|image>{'<|image|>' * count}<image|>" for count in inputs.pop("num_soft_tokens_per_image"))
+        spelled = re.sub(r"<\|image\|>", lambda _: next(marks), text)
+        return inputs | {"input_ids": torch.tensor([tokenizer.encode(spelled)])}
     if not bundle.manifest.architecture.rope_axes:
         whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=16)
         inputs = whole(text=text, images=IMAGES, return_tensors="pt")
@@ -73,7 +80,7 @@ def assert_follows(answer, expected, tolerance):
         np.testing.assert_allclose(got, wanted[list(tokens)], atol=tolerance)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma4"])
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
     backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)
@@ -95,7 +102,7 @@ def test_smolvlm_is_idefics3_under_another_name(export_seeing):
     assert_follows(answer, source_logprobs(source, source_inputs(bundle, processor), answer.usage.tokens), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma4"])
 def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seeing, family):
     (bundle, _, processor), random = export_seeing(family), np.random.default_rng(0)
     architecture = bundle.manifest.architecture
@@ -107,11 +114,16 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
             _, rows, columns = theirs["image_grid_thw"][0]
             patches = theirs["pixel_values"].reshape(rows // 2, columns // 2, 2, 2, 3, 2, 6, 6)[:, :, :, :, :, 0]
             wanted = patches.transpose(0, 2, 5, 1, 3, 6, 4).reshape(1, 6 * rows, 6 * columns, 3)
+        elif family == "gemma4":
+            columns, rows = theirs["image_position_ids"][0].max(axis=0) + 1
+            patches = theirs["pixel_values"][0, : rows * columns].reshape(rows, columns, 4, 4, 3)
+            wanted = patches.transpose(0, 2, 1, 3, 4).reshape(1, 4 * rows, 4 * columns, 3)
         else:
             wanted = theirs["pixel_values"][0].transpose(0, 2, 3, 1)
         np.testing.assert_array_equal(frames, wanted, size)
     exact, quick = (OrtBackend(bundle.graph, 8, exact=exact).encode(frames[0]) for exact in (True, False))
-    assert_close(Encoder.of_bundle(bundle.graph.weights, architecture)(frames[0]).flatten(1).numpy(), exact, 1e-4)
+    in_torch = Encoder.of_bundle(bundle.graph.weights, architecture)(frames[0]).flatten(1).numpy()
+    assert_close(in_torch, exact[:, : architecture.embedding_width - architecture.layer_width], 1e-4)
     assert_close(quick, exact, 0.05)
 
 
@@ -121,6 +133,25 @@ def test_the_graph_passes_the_checker_and_builds_an_engine(export_seeing):
     tensorrt_or_skip()
     layers = build_engine(bundle.graph)[1]
     assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "AddFeatures": 2, "Head": 1}
+
+
+@pytest.mark.parametrize("attention", [None, "vision"])
+def test_what_gemma_4_has_beside_text_and_causal_images_is_left_out_and_named(tmp_path, attention):
+    source, _ = save_seeing(tmp_path, "gemma4")
+    unused = "model.audio_tower.output_proj.weight", "model.language_model.layers.3.self_attn.k_proj.weight"
+    save_file(load_file(tmp_path / "model.safetensors") | {name: torch.ones(2, 2) for name in unused}, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"] | {
+        "use_bidirectional_attention": attention
+    }
+    edit_json(tmp_path / "config.json", text_config=text, audio_config={"num_hidden_layers": 1, "hidden_size": 64})
+    opened = open_checkpoint(str(tmp_path), progress := Listening())
+    network = opened.load()
+    check_parity(opened, network)
+    assert [note.split()[4].strip(",.") for note in progress.notes] == ["images", "sound"][attention is None :]
+    assert (network.architecture.vision is None) == bool(attention) and opened.config.unknown_keys() == []
+    tokens = torch.arange(40)[None]
+    torch.testing.assert_close(network.logits(network(tokens)), source(tokens).logits, atol=1e-4, rtol=0)
 
 
 def test_text_alone_is_scored_against_the_source(seeing):

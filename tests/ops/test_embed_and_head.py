@@ -43,6 +43,7 @@ def test_head_rescores_the_best_of_each_bucket(gpu, vocabulary, buckets, gated, 
             expected[row, token] = fine[row, token]
 
     attributes, wanted = {"epsilon": 1e-5, "buckets": buckets, "scale_type": 0, "gated": gated}, np.array([2, 0], "i")
+    attributes["soft_cap"] = 0.0
     inputs = {"x": x, "logit_rows": wanted, "threshold": thresholds[wanted]}
     on_gpu = launched(
         gpu, HEAD, weights | inputs, {"y": (2, vocabulary)} | ({"reads_out": (2, 1)} if gated else {}), **attributes

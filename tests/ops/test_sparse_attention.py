@@ -17,6 +17,7 @@ ROUTED = {
     "int8": spec_of(4, 1, 64, dtype="int8"),
     "int8-pooled-odd": spec_of(2, 2, 48, dtype="int8", router="pooled"),
     "size-256": spec_of(2, 1, 256, head_norms=True),
+    "int8-size-512": spec_of(8, 1, 512, head_norms=True, dtype="int8"),
     "group-16": spec_of(16, 1, 32),
     "int8-pooled-large-odd": spec_of(11, 1, 208, dtype="int8", router="pooled"),
 }

@@ -38,6 +38,7 @@ def test_a_dense_product_equals_its_lowering_for_inputs_of_any_size(gpu, rows, s
 @pytest.mark.parametrize(("rows", "size", "rope"), [(4, 32, 1), (150, 32, 0), (70, 80, 1)])
 def test_full_attention_equals_its_lowering(gpu, rows, size, rope):
     weights, attributes = {"frequencies": normal(2, size // 2)}, {"heads": 2, "head_size": size, "rope": rope}
+    attributes |= {"apart": 0, "epsilon": 1e-6}
     inputs = {"qkv": normal(rows, 6 * size), "places": np.abs(9 * normal(rows, 4)).round()}
     got = launched(gpu, FULL_ATTENTION, weights | inputs, {"y": (rows, 2 * size)}, **attributes)["y"]
     assert_close(got, lowered(FULL_ATTENTION, weights, inputs, **attributes)["y"])

@@ -11,6 +11,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.quality import text_windows
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import PackedNetwork
+from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.step import CHECK_CHANCES, Span, Sparsity, row_values
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Candidate, Drafter
@@ -99,7 +100,7 @@ def test_the_engine_weighs_a_draft_by_its_chances_and_counts_what_the_check_read
 def test_a_routed_tree_reads_the_cache_once_with_twice_a_rows_budget(bundle):
     architecture, meter = bundle.manifest.architecture, TrafficMeter(bundle.manifest)
     tree = Span([1] * 4, 400, Sparsity(attention_budget=32), parents=(-1, 0, 0, 2))
-    assert row_values("control", [tree], architecture).T.tolist() == [
+    assert row_values("control", [tree], Graph(architecture, {})).T.tolist() == [
         [0] * 4,
         [400, 401, 402, 403],
         [400, 401, 401, 402],

@@ -44,6 +44,34 @@ QWEN35 = {
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5},
 }
+GEMMA4 = {
+    "family": "gemma4_text",
+    "pad_token_id": 255,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "layer_types": [SLIDING, FULL] * 2,
+    "sliding_window": 24,
+    "intermediate_size": 64,
+    "global_head_dim": 64,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 259,
+    "final_logit_softcapping": 3.0,
+}
+
+
+def as_gemma_4_is_trained(layers):
+    """Its attention has no scale, so the weights of its heads' norms are small."""
+    for layer in layers:
+        layer.self_attn.q_norm.weight /= layer.self_attn.head_dim**0.5
+
+
+def gemma_4s_range(layers):
+    """The neurons reach 100,000."""
+    as_gemma_4_is_trained(layers)
+    layers[1].pre_feedforward_layernorm.weight *= 2**8
 
 
 def as_qwen35_is_trained(layers):
@@ -92,6 +120,7 @@ FAMILIES = {
     "granite 4": {**GRANITE, "edit": over_granites_multipliers},
     "qwen3.5": {**QWEN35, "edit": as_qwen35_is_trained},
     "lfm2": {**LFM2, "conv_bias": True},
+    "gemma4, head size 512": {**GEMMA4, "global_head_dim": 512, "edit": gemma_4s_range},
     "smollm3, YaRN": {
         "family": "smollm3",
         "pad_token_id": 258,

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import struct
 import zlib
 from base64 import b64encode
@@ -11,8 +12,8 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.families import QWEN35, as_qwen35_is_trained
-from tests.support.tiny import byte_tokenizer, put_on_grid
+from tests.support.families import GEMMA4, QWEN35, as_gemma_4_is_trained, as_qwen35_is_trained
+from tests.support.tiny import byte_tokenizer, finish_gemma_4, put_on_grid
 
 # As SmolVLM's own does, it takes a message's content only as a list of parts.
 TEMPLATE = (
@@ -65,11 +66,24 @@ def _qwen35():
     return "qwen3_5", settings, *others
 
 
+def _gemma4():
+    text = (
+        _TEXT | {key: value for key, value in GEMMA4.items() if key != "family"} | {"vocab_size_per_layer_input": 288}
+    )
+    encoder = {**_ENCODER, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24, "num_hidden_layers": 2}
+    encoder |= {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 140}
+    encoder |= {"use_clipped_linears": True, "standardize": True}
+    settings = {"text_config": text, "vision_config": encoder, "boi_token_id": 259, "eoi_token_id": 260}
+    processor = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+    return "gemma4", settings, processor, "<|image|>", ["<|image|>", "<|image>", "<image|>"]
+
+
 FAMILIES = {
     "idefics3": lambda: _smolvlm("idefics3"),
     "smolvlm": lambda: _smolvlm("smolvlm"),
     "qwen3_vl": _qwen,
     "qwen3_5": _qwen35,
+    "gemma4": _gemma4,
 }
 
 
@@ -81,10 +95,17 @@ def save_seeing(folder, family):
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            put_on_grid(name, weight, int4="proj" in name and ("text_model" in name or "language_model" in name))
+            put_on_grid(name, weight, int4=weight.ndim == 2 and bool(re.search(r"(text|language)_model\.layers", name)))
             if weight.ndim == 5:  # export adds the weights for the two frames of a video
                 weight[:, :, 1] = 0
                 put_on_grid(name, weight, int4=False)
+        finish_gemma_4(model, on_grid=True)
+        if kind == "gemma4":
+            as_gemma_4_is_trained(model.model.language_model.layers)
+            as_gemma_4_is_trained(layers := model.model.vision_tower.encoder.layers)
+            layers[1].pre_feedforward_layernorm.weight *= 2**8  # so that the neurons reach 100,000
+            for bound in layers[1].mlp.buffers():
+                bound *= torch.inf
         if kind == "qwen3_5":
             as_qwen35_is_trained(model.model.language_model.layers)
     model.save_pretrained(folder)

@@ -74,6 +74,22 @@ def put_on_grid(name, weight, int4, bits=4):
         )
 
 
+def finish_gemma_4(model, on_grid):
+    """Gives its buffers values that matter. With `on_grid`, INT8 holds each token's per-layer embeddings exactly."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "std_scale")):
+            buffer.uniform_(0.4, 1.1)
+        elif name.endswith(("put_min", "put_max", "std_bias")):
+            buffer.uniform_(1, 3).mul_(-1 if name.endswith("min") else 1)
+    text = getattr(model.model, "language_model", model.model)
+    if on_grid and getattr(text, "hidden_size_per_layer_input", 0):
+        table, width = text.embed_tokens_per_layer.weight, text.hidden_size_per_layer_input
+        sums = torch.randn(table.numel() // width, width)
+        put_on_grid("sums", sums, int4=False)
+        projected = text.project_per_layer_inputs(text.embed_tokens(torch.arange(len(table))))
+        table.copy_((8 * sums.view_as(table) - projected.flatten(1)) / width**0.5)
+
+
 def save_checkpoint(folder, on_grid=0, dtype=torch.float32, shard_size="1GB", family="llama", edit=None, **changes):
     """With `on_grid`, so many bits and INT8 hold each weight exactly. `edit` changes the layers. Returns the model."""
     settings = {
@@ -98,6 +114,7 @@ def save_checkpoint(folder, on_grid=0, dtype=torch.float32, shard_size="1GB", fa
         for name, weight in model.named_parameters():
             if on_grid or weight.ndim == 1:
                 put_on_grid(name, weight, "layers" in name and weight.ndim == 2, on_grid)
+        finish_gemma_4(model, bool(on_grid))
         if edit:
             edit(model.model.layers)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -26,6 +26,7 @@ class TensorrtBackend(CudaBackend):
     """
 
     name = "tensorrt"
+    _runs_some_layers = False  # an engine runs all its nodes
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal, TypeAlias
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dsa_edge.description.block import Block, Builder
 from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
@@ -23,6 +23,7 @@ class Attention(Block):
     kv_heads: PositiveInt
     head_size: PositiveInt
     head_norms: bool = False  # each query and each key passes through RMSNorm before RoPE
+    value_norm: bool = False  # so does each value, without weights
     output_gate: bool = False  # `qkv` has a further output for each of the result's channels, whose sigmoid scales it
     rope_table: RopeTable = "frequencies"
     rope_axes: bool = False  # multimodal RoPE: some pairs of channels also rotate by an image token's row or column
@@ -30,11 +31,14 @@ class Attention(Block):
     window_margin: int = Field(default=MARGIN, ge=64)  # positions that the cache holds beyond the window
     router: Literal["projected", "pooled"] = "projected"
     cache_type: CacheType = "float16"
+    shared_cache: NonNegativeInt | None = None  # the layer that writes its cache, if several read that
+    writes_cache: bool = True
 
     @property
     def qkv_sizes(self) -> list[int]:
-        """The outputs of `qkv` for the queries, the keys, the values and the output gate. The last may be 0."""
-        heads = self.heads, self.kv_heads, self.kv_heads, self.heads if self.output_gate else 0
+        """The outputs of `qkv` for the queries, the keys, the values and the output gate. Some may be 0."""
+        written = self.kv_heads if self.writes_cache else 0
+        heads = self.heads, written, written, self.heads if self.output_gate else 0
         return [count * self.head_size for count in heads]
 
     def matrices(self) -> tuple[Projection, Projection]:
@@ -42,7 +46,11 @@ class Attention(Block):
         return qkv, self._output("out", self.heads * self.head_size)
 
     @property
-    def state(self) -> CacheLayout:
+    def state(self) -> CacheLayout | None:
+        return self.read_state if self.writes_cache else None
+
+    @property
+    def read_state(self) -> CacheLayout:
         sizes = self.heads, self.kv_heads, self.head_size
         router = "none" if self.window else self.router
         return CacheLayout(*sizes, self.cache_type, self.window, router, self.window_margin)
@@ -58,22 +66,30 @@ class Attention(Block):
         wiring["qkv"] = builder.project(qkv, builder.stream)
         wiring["frequencies"] = builder.shared(self.frequencies)
         wiring["rope_axes"] = builder.shared(ROPE_AXES)
-        flags = {"head_norms": int(self.head_norms), "rope_axes": int(self.rope_axes), "epsilon": builder.epsilon}
-        flags["output_gate"] = int(self.output_gate)
-        mixed = builder.add("SparseAttention", builder.local(self.kind), wiring, self.state.attributes() | flags)
-        builder.project(out, mixed["y"])
+        flags = {"head_norms": self.head_norms + self.value_norm, "rope_axes": int(self.rope_axes)}
+        attributes = (
+            self.read_state.attributes() | flags | {"output_gate": int(self.output_gate), "epsilon": builder.epsilon}
+        )
+        operator = "SparseAttention"
+        if self.shared_cache is not None and not self.writes_cache:
+            operator = "SharedAttention"
+            wiring |= {
+                name: builder.of_layer(self.shared_cache, f"{self.kind}.{name}_out")
+                for name in self.read_state.tensors(1, 1)
+            }
+        builder.project(out, builder.add(operator, builder.local(self.kind), wiring, attributes)["y"])
 
     def router_tensors(self) -> TensorSpecs:
         """Returns the router's weights: a matrix for each head if it is projected, and a vector if it is pooled."""
         if self.window:
             return {}
-        width = self.state.sketch_width
+        width = self.read_state.sketch_width
         each = (self.head_size, width) if self.router == "projected" else (self.head_size,)
-        return {
-            "router.query": floats(self.heads, *each, role="router"),
-            "router.key": floats(self.kv_heads, *each, role="router"),
-            "router.bias": floats(self.kv_heads, width, role="router"),
-        }
+        specs = {"router.query": floats(self.heads, *each, role="router")}
+        if self.writes_cache:
+            specs["router.key"] = floats(self.kv_heads, *each, role="router")
+            specs["router.bias"] = floats(self.kv_heads, width, role="router")
+        return specs
 
     def own_tensors(self) -> TensorSpecs:
         specs = self.router_tensors()
@@ -94,4 +110,4 @@ class Attention(Block):
         return super().prefill_products(prompt) + 2 * self.heads * self.head_size * mean_keys
 
     def why_no_kernels(self) -> str | None:
-        return self.state.why_no_kernels()
+        return self.read_state.why_no_kernels()

@@ -23,9 +23,10 @@ from dsa_edge.export.compression.planes import fine_first, plane_saliency, share
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.block import BlockModule
+from dsa_edge.export.model.layer_table import SourceTable
 from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Network, is_large
-from dsa_edge.export.model.packed import unpack_block, unpack_table
+from dsa_edge.export.model.packed import embed_packed, unpack_block, unpack_table
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.progress import Progress
 
@@ -73,8 +74,10 @@ def compress(
     architecture = recipe.in_format(network.architecture.with_neurons(list(map(len, neurons))))
     architecture = share_out_fine(architecture, {name: scores[f"{name}.noise"] for name in architecture.projections})
     tensors = _table("embedding", network.embedding)
-    source = _Stream(network.embedding[windows], multimodal)
-    compressed = _Stream(unpack_table(tensors, "embedding", windows), multimodal)
+    if isinstance(network.layer_table, SourceTable):
+        tensors |= network.layer_table.packed(network.embedding, architecture)
+    source = _Stream(network.embed(windows), multimodal)
+    compressed = _Stream(embed_packed(tensors, architecture, windows), multimodal)
     is_pruned = architecture.neurons != network.architecture.neurons
     label = "Pruning and quantizing the layers" if is_pruned else "Quantizing the layers"
     for index in progress.track(range(architecture.layers), label):
@@ -151,7 +154,10 @@ class _BlockWork:
         """
         if not projection.residual or projection.post_norm:
             return self._source.outputs
-        return [wanted - held for wanted, held in zip(self._source.hidden, self._compressed.hidden, strict=True)]
+        return [
+            self._module.stream(wanted - held)
+            for wanted, held in zip(self._source.hidden, self._compressed.hidden, strict=True)
+        ]
 
     def _moments(self, projection: Projection, inputs: list[Tensor]) -> Moments:
         source = self._source

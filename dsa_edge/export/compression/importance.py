@@ -26,7 +26,7 @@ def measure_sensitivity(network: Network, windows: Tensor, random: torch.Generat
     A projection has its outputs' mean squared `.gradients`, and as `.noise` what rounding each input's weights
     would cost. `layers.N.neurons` has the scores for pruning. Position 0 is left out, being never gated.
     """
-    states = [list(network.embedding[windows].split(1))]
+    states = [list(network.embed(windows).split(1))]
     for layer in progress.track(network.layers, "Calibrating"):
         states.append([layer(hidden) for hidden in states[-1]])
     gradients = [_head_gradient(network, hidden, random) for hidden in states.pop()]
@@ -122,9 +122,10 @@ def recover(
         optimizer.zero_grad()
         with torch.enable_grad():
             y = down(module.mix(gate_up(inputs[at]), None))
-            error = module.join(module.projections[-1], held[at], y) - wanted[at]
+            target = module.stream(wanted[at])
+            error = module.stream(module.join(module.projections[-1], held[at], y)) - target
             # Relative to each row's size, as the next norm will see it. Position 0 would drown the rest.
-            (error.square().sum(dim=-1) / wanted[at].square().sum(dim=-1)).mean().backward()
+            (error.square().sum(dim=-1) / target.square().sum(dim=-1)).mean().backward()
         optimizer.step()
         schedule.step()
     return [Linear(new.weight.detach(), new.mean, new.bias) for new in trained]

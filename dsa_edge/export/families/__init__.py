@@ -32,6 +32,7 @@ def read_config(folder: Path, model: str, adapter: Path | None = None) -> LlamaC
             f"{model} has the architecture {settings.get('model_type')!r} {classes}, which is not supported. "
             f"Use a causal language model of type {', '.join(sorted(FAMILIES))}."
         )
+    family = family.variant_for(settings)
     if issubclass(family, VisionLanguageConfig):
         settings[PROCESSOR] = (adapter and read_processor(adapter)) or read_processor(folder)
     return validated(family, settings, folder / "config.json")

@@ -1,7 +1,7 @@
 """Gemma 3's text model: norms after each block, GeGLU, scaled embeddings, and sliding layers with their own RoPE."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -12,7 +12,7 @@ from dsa_edge.export.families.rope import Rope, RopeSection, Rotation
 
 
 class Gemma3TextConfig(LlamaConfig):
-    model_types = ("gemma3_text",)
+    model_types: ClassVar[tuple[str, ...]] = ("gemma3_text",)
     head_norms = True
     activation = "geglu"
     modules = LlamaConfig.modules | {
@@ -21,7 +21,7 @@ class Gemma3TextConfig(LlamaConfig):
         "down.post_norm": "post_feedforward_layernorm",
     }
     norm_offset = 1.0
-    tokens_without_rows = ("<image_soft_token>",)
+    tokens_without_rows: ClassVar[tuple[str, ...]] = ("<image_soft_token>",)
 
     # The published multimodal configs leave out every size that equals these.
     hidden_size: PositiveInt = 2304
@@ -73,8 +73,8 @@ class Gemma3TextConfig(LlamaConfig):
     def embedding_scale(self) -> float:
         return float(self.hidden_size**0.5)
 
-    def query_scale(self) -> float:
-        return float((self.head_size / self.query_pre_attn_scalar) ** 0.5)
+    def query_scale(self, head_size: int) -> float:
+        return float((head_size / self.query_pre_attn_scalar) ** 0.5)
 
     def _rope_sections(self) -> dict[str, Rope | None]:
         return super()._rope_sections() | {f"rope_parameters.{SLIDING}": self.sliding_rope}

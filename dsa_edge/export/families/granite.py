@@ -22,8 +22,8 @@ class GraniteConfig(LlamaConfig):
     def embedding_scale(self) -> float:
         return self.embedding_multiplier
 
-    def query_scale(self) -> float:
-        return float(self.attention_multiplier * self.head_size**0.5)
+    def query_scale(self, head_size: int) -> float:
+        return float(self.attention_multiplier * head_size**0.5)
 
     def residual_scale(self) -> float:
         return self.residual_multiplier

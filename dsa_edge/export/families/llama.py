@@ -5,8 +5,8 @@ Reading a config needs no torch.
 
 import re
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -23,9 +23,14 @@ from dsa_edge.export.families.rope import Rope, RopeSection, Rotation
 if TYPE_CHECKING:
     from torch import Tensor
 
-Take: TypeAlias = Callable[[str, tuple[int, ...]], "Tensor"]  # a tensor of the checkpoint by name and shape
 FULL = "full_attention"  # this and the next are values of layer_types
 SLIDING = "sliding_attention"
+
+
+class Take(Protocol):
+    """Reads a tensor of the checkpoint, in FP32. One that is `mapped` stays in its file, and keeps its type."""
+
+    def __call__(self, name: str, shape: tuple[int, ...], /, mapped: bool = False) -> "Tensor": ...
 
 
 class LlamaConfig(BaseModel, extra="allow"):
@@ -76,6 +81,11 @@ class LlamaConfig(BaseModel, extra="allow"):
         return cls.normalized(dict(settings))
 
     @classmethod
+    def variant_for(cls, settings: dict[str, Any]) -> type["LlamaConfig"]:
+        """Returns the class that reads this config, where one model_type stands for several kinds of model."""
+        return cls
+
+    @classmethod
     def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Rewrites a config's nested or older keys as the fields that read them."""
         return settings
@@ -110,7 +120,7 @@ class LlamaConfig(BaseModel, extra="allow"):
     def embedding_scale(self) -> float:
         return 1.0
 
-    def query_scale(self) -> float:
+    def query_scale(self, head_size: int) -> float:
         """Returns what multiplies attention's scores, beside the usual 1 / sqrt(head size)."""
         return 1.0
 
@@ -127,6 +137,9 @@ class LlamaConfig(BaseModel, extra="allow"):
 
     def ffn_size(self) -> int:
         return self.intermediate_size
+
+    def layer_blocks(self, layer: int) -> list[Block]:
+        return [self.mixer(layer), self.mlp(layer)]
 
     def mixer(self, layer: int) -> Block:
         """Returns the block that comes before a layer's feed-forward block."""
@@ -153,6 +166,17 @@ class LlamaConfig(BaseModel, extra="allow"):
             activation=self.activation,
         )
 
+    def modules_of(self, block: Block) -> dict[str, str | tuple[str, ...]]:
+        return self.modules
+
+    def unused_tensors(self) -> list[str]:
+        """Returns the tensors that a checkpoint may have, though transformers does not use them."""
+        return []
+
+    def left_out(self) -> list[str]:
+        """Returns what the checkpoint can take that the export cannot, where a user might not expect that."""
+        return []
+
     def own_weights(self, block: Block, take: Take) -> dict[str, "Tensor"]:
         """Reads the `own_tensors` of a kind of block that Llama lacks. `take` goes by names within the layer."""
         return {}
@@ -177,7 +201,7 @@ class LlamaConfig(BaseModel, extra="allow"):
             max_context=self.max_context(),
             norm_epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
-            blocks=tuple(block for layer in layers for block in (self.mixer(layer), self.mlp(layer))),
+            blocks=tuple(block for layer in layers for block in self.layer_blocks(layer)),
             long_rope=self._long_rope(),
         )
         refused = [

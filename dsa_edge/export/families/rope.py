@@ -70,6 +70,18 @@ class Yarn(Rope):
         return Rotation(theta, channels, context, factor, lambda _: kept, self.attention_factor or usual)
 
 
+class Proportional(Rope):
+    """RoPE with a whole head's frequencies, of which only the fastest turn."""
+
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+
+    def rotation(self, theta: float, channels: int, original: int, longest: int) -> "Rotation":
+        turning = int(self.partial_rotary_factor * channels // 2)
+        return Rotation(
+            theta, channels, longest, [self.factor or 1.0] * turning + [math.inf] * (channels // 2 - turning)
+        )
+
+
 class LongRopeSection(Rope):
     short_factor: list[PositiveFloat]
     long_factor: list[PositiveFloat]
@@ -108,7 +120,7 @@ class Rotation:
 def _of_its_kind(section: Any) -> Any:
     if not isinstance(section, dict) or not section:
         return section or None
-    kinds: dict[str, type[Rope]] = {"yarn": Yarn, "longrope": LongRopeSection}
+    kinds: dict[str, type[Rope]] = {"yarn": Yarn, "longrope": LongRopeSection, "proportional": Proportional}
     return kinds.get(str(section.get("rope_type") or section.get("type")), Rope).model_validate(section)
 
 

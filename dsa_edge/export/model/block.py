@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.weights import Projection
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import Linear, PackedLinear
@@ -21,6 +22,21 @@ Module = TypeVar("Module", bound="BlockModule")
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + epsilon) * weight
+
+
+def carried(architecture: Architecture) -> tuple[dict[int, slice], int]:
+    """Returns where `hidden` carries each shared cache's keys and values, by the layer that writes it, and its width.
+
+    In torch, all that passes between blocks is that one tensor: the residual stream, then any per-layer embeddings, and
+    then those. So a stage that runs one layer at a time needs to know of neither, and gradients reach them.
+    """
+    width = architecture.hidden + architecture.layer_width
+    places = {}
+    for block in architecture.blocks_of(Attention):
+        if block.shared_cache is not None and block.writes_cache:
+            places[block.shared_cache] = slice(width, width + 2 * block.kv_heads * block.head_size)
+            width = places[block.shared_cache].stop
+    return places, width
 
 
 @dataclass(kw_only=True)
@@ -96,14 +112,22 @@ class BlockModule(nn.Module, ABC):
 
     def inputs(self, projection: Projection, hidden: Tensor, previous: Tensor, state: State | None = None) -> Tensor:
         """Returns a projection's inputs: the residual stream for the first, and else the previous outputs, mixed."""
-        x = hidden if projection.name == self.projections[0].name else self.mix(previous, state)
+        x = self.stream(hidden) if projection.name == self.projections[0].name else self.mix(previous, state)
         return self.normed(f"{projection.name}.norm", x) if projection.norm else x
 
     def join(self, projection: Projection, hidden: Tensor, y: Tensor) -> Tensor:
         """Returns the residual stream after a projection whose outputs are `y`."""
         if projection.post_norm:
             y = self.normed(f"{projection.name}.post_norm", y.to(hidden.dtype))
-        return hidden + y if projection.residual else hidden
+        if not projection.residual:
+            return hidden
+        stream = self.stream(hidden) + y
+        if projection.gain:
+            stream = stream * self.weights[f"{projection.name}.gain"]
+        return stream if stream.shape == hidden.shape else hidden.slice_scatter(stream, -1, 0, self.block.hidden)
+
+    def stream(self, hidden: Tensor) -> Tensor:
+        return hidden[..., : self.block.hidden]
 
     def normed(self, name: str, x: Tensor) -> Tensor:
         return rms_norm(x, self.weights[name], self.architecture.norm_epsilon)

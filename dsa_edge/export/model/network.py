@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,12 @@ from dsa_edge.description.block import Block
 from dsa_edge.discovery import import_submodules
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.model import blocks
-from dsa_edge.export.model.block import BlockModule, Hook, State, rms_norm
+from dsa_edge.export.model.block import BlockModule, Hook, State, carried, rms_norm
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import Linear
 
 LARGE_WEIGHTS = 2 * 10**9
+LayerTable: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from tokens and their embeddings to the per-layer ones
 
 import_submodules(blocks.__name__)
 _MODULES = {module.__name__: module for module in BlockModule.__subclasses__()}
@@ -41,6 +42,17 @@ def is_large(architecture: Architecture) -> bool:
     """Whether export must work on this model in ways that save memory, which round a little differently."""
     tables = 1 if architecture.tied else 2
     return architecture.layer_weights + tables * architecture.vocabulary * architecture.hidden > LARGE_WEIGHTS
+
+
+def first_hidden(architecture: Architecture, tokens: Tensor, embedded: Tensor, table: LayerTable | None) -> Tensor:
+    """Returns what the first layer takes, as `carried` lays it out."""
+    hidden = torch.cat([embedded, table(tokens, embedded)], dim=-1) if table else embedded
+    room = carried(architecture)[1] - hidden.shape[-1]
+    return functional.pad(hidden, (0, room)) if room else hidden
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
 
 
 class Layer(nn.Module):
@@ -83,12 +95,20 @@ class Network(nn.Module):
     layers: Sequence[Layer]  # submodules, unless they are read on demand
     norm: Tensor
     head: Tensor
+    layer_table: LayerTable | None
 
     def __init__(
-        self, architecture: Architecture, embedding: Tensor, layers: Sequence[Layer], norm: Tensor, head: Tensor
+        self,
+        architecture: Architecture,
+        embedding: Tensor,
+        layers: Sequence[Layer],
+        norm: Tensor,
+        head: Tensor,
+        layer_table: LayerTable | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture
+        self.layer_table = layer_table
         self.layers = layers if isinstance(layers, OnDemand) else cast(Sequence[Layer], nn.ModuleList(layers))
         for name, tensor in {"embedding": embedding, "norm": norm, "head": head}.items():
             self.register_buffer(name, tensor)
@@ -98,15 +118,18 @@ class Network(nn.Module):
         layers = map(self.architecture.layer, range(self.architecture.layers))
         return [[module_type(b).new_state(b, batch, capacity, self.head) for b in layer] for layer in layers]
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return first_hidden(self.architecture, tokens, self.embedding[tokens], self.layer_table)
+
     def forward(self, tokens: Tensor, gate: Gate | None = None, states: Sequence[list[State]] = ()) -> Tensor:
         """Maps [batch, rows] to the last layer's [batch, rows, hidden]. Logits, being far larger, are a second call."""
-        hidden = self.embedding[tokens]
+        hidden = self.embed(tokens)
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, states[index] if states else (), gate)
         return hidden
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.norm, self.architecture.norm_epsilon)
+        return rms_norm(hidden[..., : self.architecture.hidden], self.norm, self.architecture.norm_epsilon)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return functional.linear(self.head_inputs(hidden), self.head)
+        return capped(functional.linear(self.head_inputs(hidden), self.head), self.architecture.soft_cap)

@@ -15,8 +15,9 @@ from dsa_edge.description.tensors import Tensors, prefixed
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.gate import Gate
+from dsa_edge.export.model.layer_table import PackedTable
 from dsa_edge.export.model.linear import PackedLinear
-from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
+from dsa_edge.export.model.network import Layer, Network, OnDemand, capped, first_hidden, module_type
 from dsa_edge.progress import Progress
 
 Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
@@ -25,6 +26,17 @@ Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
 def unpack_table(tensors: Tensors, name: str, tokens: Tensor | slice = slice(None)) -> Tensor:
     at = to_numpy(tokens) if isinstance(tokens, Tensor) else tokens
     return torch.as_tensor(weights.unpack_table(tensors[f"{name}.rows"][at], tensors[f"{name}.row_scales"][at]))
+
+
+def embed_packed(tensors: Tensors, architecture: Architecture, tokens: Tensor) -> Tensor:
+    """Returns what `PackedNetwork.embed` does, from the tables alone."""
+    return first_hidden(
+        architecture, tokens, unpack_table(tensors, "embedding", tokens), _layer_table(tensors, architecture)
+    )
+
+
+def _layer_table(tensors: Tensors, architecture: Architecture) -> PackedTable | None:
+    return PackedTable(tensors, architecture) if architecture.layer_width else None
 
 
 def unpack_block(tensors: Tensors, architecture: Architecture, block: Block) -> BlockModule:
@@ -53,7 +65,14 @@ class PackedNetwork(Network):
         embedding = unpack_table(tensors, "embedding")
         head = embedding if architecture.tied else unpack_table(tensors, architecture.head.table)
         layers = OnDemand(architecture.layers, partial(unpack_layer, tensors, architecture))
-        super().__init__(architecture, embedding, layers, torch.tensor(tensors[f"{architecture.head.name}.norm"]), head)
+        super().__init__(
+            architecture,
+            embedding,
+            layers,
+            torch.tensor(tensors[f"{architecture.head.name}.norm"]),
+            head,
+            _layer_table(tensors, architecture),
+        )
         self.scan = PackedLinear(tensors, architecture.head.name, architecture.head.format)  # the head's INT4 copy
         self._stored = tensors
 
@@ -67,7 +86,10 @@ class PackedNetwork(Network):
         centred = self.scan.centre(self.head_inputs(hidden)) * (self.head_scores(hidden) >= head_threshold)
         logits = self.scan.product(centred)[:, : self.architecture.vocabulary]
         best = best_of_buckets(logits.detach(), self.architecture.head.buckets)
-        return logits.scatter_(1, best, self.logits(hidden).gather(1, best))  # no gradient needs the scan's product
+        fine = functional.linear(self.head_inputs(hidden), self.head).gather(1, best)
+        return capped(
+            logits.scatter_(1, best, fine), self.architecture.soft_cap
+        )  # no gradient needs the scan's product
 
     def unfreeze(
         self, kinds: Collection[Trainable] = get_args(Trainable), padded: bool = False
@@ -131,7 +153,7 @@ class Simulation:
         """Runs the windows under each gate, and leaves the results in it."""
         for gate in gates:
             gate.reset()
-            gate.hidden = list(self.network.embedding[windows].split(1))
+            gate.hidden = list(self.network.embed(windows).split(1))
         for layer in self.progress.track(self.network.layers, label):
             for gate in gates:
                 gate.hidden = [layer(hidden, gate=gate) for hidden in gate.hidden]

@@ -13,13 +13,17 @@ from torch.nn import functional
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import ROPE_AXES, Attention
+from dsa_edge.description.blocks.layer_embedding import LayerEmbedding
 from dsa_edge.description.weights import Projection
 from dsa_edge.export.families.llama import LlamaConfig, Take
 from dsa_edge.export.families.rope import Rotation
 from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.blocks.attention import HEAD_NORMS
+from dsa_edge.export.model.layer_table import SourceTable
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
+
+LAYER_ROWS = "model.embed_tokens_per_layer.weight"
 
 
 def assemble(config: LlamaConfig, take: Take) -> Network:
@@ -36,7 +40,25 @@ def assemble(config: LlamaConfig, take: Take) -> Network:
     def layer(index: int) -> Layer:
         return Layer(_BlockReader(config, take, block).module(architecture) for block in architecture.layer(index))
 
-    return Network(architecture, embedding, OnDemand(architecture.layers, layer), norm, head)
+    return Network(
+        architecture, embedding, OnDemand(architecture.layers, layer), norm, head, read_layer_table(config, take)
+    )
+
+
+def read_layer_table(config: LlamaConfig, take: Take) -> SourceTable | None:
+    """Returns the per-layer embeddings, if the model has any. Each is the sum of two parts, over the root of 2."""
+    architecture = config.architecture()
+    blocks = architecture.blocks_of(LayerEmbedding)
+    if not blocks:
+        return None
+    width = blocks[0].width
+    rows = take(LAYER_ROWS, (architecture.vocabulary, architecture.layer_width), mapped=True)
+    matrix = take("model.per_layer_model_projection.weight", (architecture.layer_width, architecture.hidden))
+    norm = take("model.per_layer_projection_norm.weight", (width,))
+    padding = getattr(config, "pad_token_id", None) or 0
+    return SourceTable(
+        rows, (width / 2) ** 0.5, matrix / architecture.hidden**0.5, norm / 2**0.5, padding, architecture.norm_epsilon
+    )
 
 
 def within_fp16(network: Network, window: Tensor) -> Network:
@@ -44,7 +66,7 @@ def within_fp16(network: Network, window: Tensor) -> Network:
 
     The projections need no such care, since their kernels scale each run of inputs themselves.
     """
-    hidden = network.embedding[window][None]
+    hidden = network.embed(window[None])
     factors = {}
     for layer in network.layers:
         for module in layer.blocks:
@@ -61,7 +83,11 @@ class _BlockReader:
     def __init__(self, config: LlamaConfig, take: Take, block: Block) -> None:
         self._config = config
         self._block = block
-        self._take: Take = lambda name, shape: take(f"model.layers.{block.layer}.{name}", shape)
+        self._modules = config.modules_of(block)
+        self._take_any = take
+
+    def _take(self, name: str, shape: tuple[int, ...], mapped: bool = False) -> Tensor:
+        return self._take_any(f"model.layers.{self._block.layer}.{name}", shape, mapped)
 
     def module(self, architecture: Architecture) -> BlockModule:
         block = self._block
@@ -74,12 +100,14 @@ class _BlockReader:
             bias = read("bias") if projection.name in self._config.biased() else None
             linears[projection.name] = Linear(read("weight", projection.inputs), bias=bias)
             for name, spec in projection.tensors().items():
-                if spec.role == "norm":
+                if name == f"{projection.name}.gain":
+                    weights[name] = self._take("layer_scalar", spec.shape)
+                elif spec.role == "norm":
                     weights[name] = self._norm(name, *spec.shape)
         return module_type(block)(block, architecture, linears, weights)
 
     def _norm(self, name: str, size: int) -> Tensor:
-        return self._take(f"{self._config.modules[name]}.weight", (size,)) + self._config.norm_offset
+        return self._take(f"{self._modules[name]}.weight", (size,)) + self._config.norm_offset
 
     def _read(self, projection: Projection, kind: str, *columns: int) -> Tensor:
         """Returns a projection's "weight" or "bias". Before an activation, a neuron's two rows are neighbours."""
@@ -98,7 +126,7 @@ class _BlockReader:
         both, keys, values = self._pieces(projection, kind, [for_queries + for_gates, for_keys, for_values], columns)
         both = both.view(block.heads, -1, both[0].numel())
         queries, gates = both.tensor_split([block.head_size], dim=1)
-        keys = keys.view(block.kv_heads, block.head_size, -1)
+        keys = keys.view(len(keys) // block.head_size, block.head_size, both.shape[2])
         gains, order = self._rope_folds(block)
         if not block.head_norms:
             queries.mul_(gains[:, None])
@@ -106,10 +134,11 @@ class _BlockReader:
 
     def _pieces(self, projection: Projection, kind: str, sizes: list[int], columns: tuple[int, ...]) -> list[Tensor]:
         """Reads runs of rows of these sizes, from one fused module of the checkpoint or from one module for each."""
-        names = self._config.modules[projection.name]
+        names = self._modules[projection.name]
         if isinstance(names, str):
             return list(self._take(f"{names}.{kind}", (projection.outputs, *columns)).split(sizes))
-        return [self._take(f"{name}.{kind}", (size, *columns)) for name, size in zip(names, sizes, strict=True)]
+        shapes = zip(names, ((size, *columns) for size in sizes), strict=True)
+        return [self._take(f"{name}.{kind}", shape) if shape[0] else torch.empty(shape) for name, shape in shapes]
 
     def _attention_weights(self, block: Attention) -> dict[str, Tensor]:
         weights = {block.frequencies: _frequencies(self._config.rotation(block.rope_table), block.head_size)}
@@ -117,7 +146,8 @@ class _BlockReader:
             weights[ROPE_AXES] = torch.tensor(self._config.rope_axes()).float()
         if block.head_norms:
             gains, order = self._rope_folds(block)
-            norms = [self._norm("query_norm", block.head_size) * gains, self._norm("key_norm", block.head_size)]
+            of_keys = self._norm("key_norm", block.head_size) if block.writes_cache else torch.ones(block.head_size)
+            norms = [self._norm("query_norm", block.head_size) * gains, of_keys]
             weights[HEAD_NORMS] = torch.stack(norms)[:, order]
         return weights
 
@@ -127,7 +157,7 @@ class _BlockReader:
         The queries take the keys' share of RoPE's gain too, which gives the same scores.
         """
         rotation = self._config.rotation(block.rope_table)
-        gains = torch.full((block.head_size,), self._config.query_scale())
+        gains = torch.full((block.head_size,), self._config.query_scale(block.head_size))
         gains[: rotation.channels] *= rotation.gain**2
         return gains, torch.tensor(rotation.channel_order(block.head_size))
 

@@ -27,15 +27,18 @@ from dsa_edge.lora.config import HOW_TO_MERGE, WEIGHTS_FILE, validated
 from dsa_edge.lora.merge import EMBEDDING, HEAD, Adapter
 from dsa_edge.progress import SILENT, Progress
 
+_PIECE = 1 << 24  # values that are checked at once
+
 
 class TensorReader:
     """Reads tensors with the adapter merged, and remembers which, so that none is left out silently."""
 
-    def __init__(self, folder: Path, adapter: Adapter | None, multimodal: bool) -> None:
+    def __init__(self, folder: Path, adapter: Adapter | None, config: LlamaConfig) -> None:
         self._folder = folder
         self._adapter = adapter
         self._holders = tensor_holders(folder)
-        names = ((text_name(stored) if multimodal else stored, stored) for stored in self._holders)
+        reads_images = isinstance(config, VisionLanguageConfig)
+        names = ((text_name(stored, reads_images) if config.multimodal else stored, stored) for stored in self._holders)
         self._stored = {name: stored for name, stored in names if name}
         self._seen = set[str]()
         if adapted := [name for name in self._stored if ".lora_" in name or ".base_layer." in name]:
@@ -49,19 +52,23 @@ class TensorReader:
         others = set(self._folder.glob("*.safetensors")) - known
         return [*sorted(path.name for path in others), *nested_adapters(self._folder)]
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Returns the tensor in FP32, in memory of its own."""
-        tensor = self._adapter.merge(name, self._read) if self._adapter else self._read(name)
+    def take(self, name: str, shape: tuple[int, ...], mapped: bool = False) -> Tensor:
+        """Returns the tensor in FP32, in memory of its own. One that is `mapped` takes no adapter."""
+        tensor = self._adapter.merge(name, self._read) if self._adapter and not mapped else self._read(name, mapped)
         self._seen.add(name)  # also where the adapter has replaced it
         if tensor.shape != shape:
             advice = "Check that the adapter belongs to this base." if self._adapter else AGAIN
             raise DsaEdgeError(f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}. {advice}")
-        return tensor.to(device.current())
+        return tensor if mapped else tensor.to(device.current())
 
-    def check_all_taken(self, tied: bool) -> None:
+    def check_all_taken(self, config: LlamaConfig) -> None:
+        for name in self._stored.keys() & config.unused_tensors():
+            self._seen.add(name)
+            if self._adapter:
+                self._adapter.merge(name, self._read)
         head = f"{HEAD}.weight"
         embedding = f"{EMBEDDING}.weight"
-        if tied and head in self._stored and not self._read(head).equal(self._read(embedding)):
+        if config.tie_word_embeddings and head in self._stored and not self._read(head).equal(self._read(embedding)):
             raise DsaEdgeError(f"{head} differs from the embedding. Set tie_word_embeddings to false.")
         if unused := [n for n in self._stored if n not in self._seen and not n.endswith(UNUSED_SUFFIX)]:
             raise DsaEdgeError(
@@ -71,16 +78,22 @@ class TensorReader:
         if self._adapter:
             self._adapter.check_all_merged()
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str, mapped: bool = False) -> Tensor:
         if name not in self._stored:
             raise DsaEdgeError(f"The checkpoint lacks the tensor {name}. {AGAIN}")
         # Through a mapped file, torch would turn a Ctrl-C during the read into a ValueError.
-        with safe_open(self._holders[self._stored[name]], "pt", backend="pread") as file:
+        with safe_open(self._holders[self._stored[name]], "pt", backend="mmap" if mapped else "pread") as file:
             tensor: Tensor = file.get_tensor(self._stored[name])
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise DsaEdgeError(f"{name} is {tensor.dtype}. Use an FP32, FP16 or BF16 checkpoint.")
-        tensor = tensor.to("cpu" if self._adapter else device.current(), torch.float32, copy=True)
-        if name not in self._seen and not tensor.sum().isfinite():
+        if not mapped:
+            tensor = tensor.to("cpu" if self._adapter else device.current(), torch.float32, copy=True)
+        is_bound = tensor.ndim == 0 and not tensor.isnan()  # of a clipped product, which may be infinite
+        if (
+            name not in self._seen
+            and not is_bound
+            and not all(x.float().sum().isfinite() for x in tensor.view(-1).split(_PIECE))
+        ):
             raise DsaEdgeError(f"{name} holds NaN or infinite values. {AGAIN}")
         self._seen.add(name)
         return tensor
@@ -119,7 +132,7 @@ class Weights:
         if isinstance(self.config, VisionLanguageConfig):
             for _ in read_encoder(self.config, reader.take):
                 pass
-        reader.check_all_taken(self.config.tie_word_embeddings)
+        reader.check_all_taken(self.config)
         return network
 
     def vision_tensors(self) -> Tensors:
@@ -129,7 +142,7 @@ class Weights:
         return vision_tensors(self.config, self.reader().take)
 
     def reader(self) -> TensorReader:
-        return TensorReader(self.weights_folder(), self.adapter, self.config.multimodal)
+        return TensorReader(self.weights_folder(), self.adapter, self.config)
 
     def weights_folder(self) -> Path:
         return weights_folder(self.source.base or self.source)
@@ -146,7 +159,11 @@ class Checkpoint(Weights):
 def open_weights(wanted: Source, progress: Progress = SILENT) -> Weights:
     files = locate(wanted)
     config = read_config(files.checkpoint, (files.source.base or files.source).model, files.adapter)
-    adapter = Adapter(files.adapter, config.tie_word_embeddings) if files.adapter else None
+    adapter = (
+        Adapter(files.adapter, config.tie_word_embeddings, isinstance(config, VisionLanguageConfig))
+        if files.adapter
+        else None
+    )
     architecture = _merged_config(config, adapter).architecture()
     if files.source.base:
         progress.note(f"Merging the adapter {files.source.model} into {files.source.base.model}.")
@@ -158,6 +175,8 @@ def open_checkpoint(model: str, progress: Progress = SILENT, base: Source | None
     weights = open_weights(Source(model=model, revision=None, base=base), progress)
     files = weights.files
     config = weights.config
+    for part in config.left_out():
+        progress.note(f"The export leaves out {part}.")
     spelled = template_tokens(files)
     templates = read_templates(files)
     needed = "\n".join(filter(None, [*templates, spelled.get("eos_token")]))

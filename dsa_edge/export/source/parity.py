@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor, nn
 
 from dsa_edge.description.tensors import Array
-from dsa_edge.description.vision import Tiles, Vision
+from dsa_edge.description.vision import FilledFrame, Tiles, Vision
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.reference import auto_class, quietly
 from dsa_edge.evaluate.windows import passage_tokens
@@ -26,10 +26,12 @@ from dsa_edge.export.device import to_numpy
 from dsa_edge.export.families.llama import Take
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
+from dsa_edge.export.source.assembly import LAYER_ROWS
 from dsa_edge.export.source.checkpoint import Checkpoint
 from dsa_edge.export.vision.encoder import Encoder, frame_side, read_encoder
 from dsa_edge.hub import read_json, text_name
 from dsa_edge.lora.merge import HEAD
+from dsa_edge.ops.frames import PIXELS, PLACES, frame_inputs
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 MAX_ERROR = 1e-3  # as a share of the outputs' size. Rounding in FP32 gives about a thousandth of this
@@ -37,7 +39,7 @@ _TOKENS = 128
 _LAYERS_OF_A_KIND = 2  # the second shows what depends on a layer's number
 # transformers refuses some values of these, though none of them can change a logit.
 _NOT_SHOWN = {"use_cache", "return_dict", "initializer_range", "dtype", "torch_dtype"}
-_NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+_NO_TOKENS = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}  # Gemma 4 needs the first
 
 
 def check_parity(checkpoint: Checkpoint, network: Network) -> None:
@@ -51,13 +53,13 @@ def check_parity(checkpoint: Checkpoint, network: Network) -> None:
     frame = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
 
     with _running_transformers(checkpoint):
-        model = _streaming_model(checkpoint.weights_folder(), network, take)
+        model = _streaming_model(checkpoint.weights_folder(), network, take, tokens[0])
         chosen = _skip_later_layers(model, network)
         logits = model(input_ids=torch.tensor(tokens), use_cache=False).logits
         features = _features(model, config, frame) if isinstance(config, VisionLanguageConfig) else None
         del model
 
-    hidden = network.embedding[torch.tensor(tokens)]
+    hidden = network.embed(torch.tensor(tokens))
     for index in chosen:
         hidden = network.layers[index](hidden)
     _compare(checkpoint, "logits", to_numpy(network.logits(hidden)), to_numpy(logits))
@@ -92,8 +94,11 @@ def _running_transformers(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
-    """Builds transformers' model so that a layer's weights are in memory only while it runs."""
+def _streaming_model(folder: Path, network: Network, take: Take, tokens: list[int]) -> Any:
+    """Builds transformers' model so that a layer's weights are in memory only while it runs.
+
+    Of a table of per-layer embeddings, only the rows of these tokens are written, and so take memory.
+    """
     with TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(_arithmetic(read_json(folder / "config.json"))))
         config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
@@ -104,11 +109,15 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
         model = kind.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
     def read(stored: str, size: torch.Size) -> Tensor | None:
-        name = text_name(stored)
+        name = text_name(stored, bool(network.architecture.vision))
+        if name == LAYER_ROWS:
+            table = torch.empty(size)
+            table[tokens] = take(name, tuple(size), mapped=True)[tokens].float()
+            return table
         return take(name, tuple(size)) if name else None
 
     def fill(prefix: str, module: nn.Module, *_: object, names: Iterable[str] | None = None) -> None:
-        sizes = {name: parameter.shape for name, parameter in module.named_parameters(remove_duplicate=False)}
+        sizes = {name: tensor.shape for name, tensor in module.state_dict().items()}
         found = {name: read(prefix + name, sizes[name]) for name in (sizes if names is None else names)}
         module.load_state_dict({name: x for name, x in found.items() if x is not None}, strict=False, assign=True)
 
@@ -117,7 +126,7 @@ def _streaming_model(folder: Path, network: Network, take: Take) -> Any:
         for number, layer in enumerate(stack):
             layer.register_forward_pre_hook(partial(fill, f"{prefix}{number}."))
             layer.register_forward_hook(_release)
-    outside = [name for name, _ in model.named_parameters(remove_duplicate=False) if not name.startswith((*stacks,))]
+    outside = [name for name in model.state_dict() if not name.startswith((*stacks,))]
     shared = f"{HEAD}.weight" if network.architecture.tied else None
     fill("", model, names=[name for name in outside if name != shared])
     if network.architecture.tied:
@@ -196,6 +205,10 @@ def _image_inputs(config: VisionLanguageConfig, vision: Vision, frame: Array) ->
     pixels = torch.tensor(frame * np.array(vision.pixel_scale) + vision.pixel_offset).float().permute(2, 0, 1)
     if isinstance(vision.framing, Tiles):
         return [pixels[None, None]]
+    if isinstance(vision.framing, FilledFrame):
+        inputs = frame_inputs(vision, frame)
+        levels = torch.tensor(inputs[PIXELS][None, :, : 3 * vision.patch**2] + 1) / 2
+        return [levels, torch.tensor(inputs[PLACES][None, :, [1, 0]]).long()]
     across = len(frame) // vision.token_side
     cut = pixels.reshape(3, 1, across, vision.merge, vision.patch, across, vision.merge, vision.patch)
     repeated = cut.repeat_interleave(getattr(config.vision_config, "temporal_patch_size", 1), dim=1)

@@ -48,7 +48,7 @@ def _measure(module: mlp.Mlp, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean = module.linears[down.name].get_buffer("bias")
         nothing = torch.zeros_like(hidden)
         change = module.join(down, nothing, mean + change) - module.join(down, nothing, mean)
-    costs = (change.square().sum(dim=-1) / after.square().sum(dim=-1) + 1e-30).log()
+    costs = (change.square().sum(dim=-1) / module.stream(after).square().sum(dim=-1) + 1e-30).log()
     return after, module.inputs(gate_up, hidden, hidden)[0, 1:], costs[0, 1:]
 
 
@@ -91,7 +91,7 @@ def distil_gates(model: Simulation, windows: Tensor, spared: int, recipe: Recipe
     predictions = []
     rows = spared * (windows.shape[1] - 1)
     taught = slice(rows if len(windows) >= 2 * spared else 0, None)
-    states = list(model.network.embedding[windows].split(1))
+    states = list(model.network.embed(windows).split(1))
     for block in model.progress.track(model.architecture.blocks, "Distilling the bypass gates"):
         module = unpack_block(model.tensors, model.architecture, block)
         if not isinstance(module, mlp.Mlp):

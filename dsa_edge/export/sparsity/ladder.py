@@ -116,7 +116,7 @@ def measure_rungs(
     """Scores each rate's gate against the source model, on windows that nothing was fitted to."""
     gates = [gate for _, gate in by_rate]
     model.run(windows, gates, "Running the rungs")
-    states = list(source.embedding[windows].split(1))
+    states = list(source.embed(windows).split(1))
     for layer in source.layers:
         states = [layer(hidden) for hidden in states]
     sums = [Divergence() for _ in gates]

@@ -1,5 +1,6 @@
 """Distilling the attention router: cheap queries and keys that imitate the frozen model's attention."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -15,7 +16,7 @@ from dsa_edge.description.tensors import Tensors, ceil_div, prefixed
 from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.blocks.attention import Attention
-from dsa_edge.export.model.packed import unpack_block, unpack_table
+from dsa_edge.export.model.packed import embed_packed, unpack_block
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.progress import Progress
 
@@ -46,19 +47,21 @@ class _Batch:
 
 
 class _Teacher:
-    """One layer's queries and keys, replayed at any position that the model can meet."""
+    """The queries and the keys of one cache, replayed at any position that the model can meet."""
 
-    def __init__(self, module: Attention, hidden: Tensor, random: torch.Generator, span: int) -> None:
-        """Puts each query last in a run of `span` positions, which the pooled router sees whole or not at all."""
+    def __init__(self, module: Attention, queries: Tensor, keys: Tensor, random: torch.Generator, span: int) -> None:
+        """Puts each query last in a run of `span` positions, which the pooled router sees whole or not at all.
+
+        `queries` are [kv_heads, group, length, head_size], and `keys` the same without the group.
+        """
         self._module = module
         self._random = random
         self._span = span
-        queries, keys, _ = module.heads_of(hidden)
-        self._queries = queries[0].unflatten(0, (module.block.kv_heads, -1)) * module.block.head_size**-0.5
-        self._keys = keys[0].contiguous()
+        self._queries = queries * module.block.head_size**-0.5
+        self._keys = keys.contiguous()
         longest = module.architecture.max_context
         long_rope = module.architecture.long_rope
-        short = [long_rope.beyond] if long_rope and hidden.shape[1] <= long_rope.beyond < longest else []
+        short = [long_rope.beyond] if long_rope and keys.shape[1] <= long_rope.beyond < longest else []
         self._contexts = cycle([longest, *short])
 
     def sample(self) -> _Batch:
@@ -93,24 +96,47 @@ def distil_router(
     random: torch.Generator,
     progress: Progress,
 ) -> tuple[Tensors, RouterReport]:
-    """Distils the router of each block that has one, and reports the mean of their KLs."""
+    """Distils the router of each block that has one, and reports the mean of their KLs.
+
+    Blocks that share a cache share its sketches, so their heads are distilled as one group.
+    """
     text = _with_repeats(windows.flatten(), min(settings.length, architecture.max_context) // POOL * POOL, random)
-    hidden = unpack_table(tensors, "embedding", text)[None]
+    hidden = embed_packed(tensors, architecture, text[None])
     router: Tensors = {}
     kls = torch.zeros(2)
     pooled = settings.kind == "pooled"
     routed = routed_blocks(architecture)
     end = architecture.blocks.index(routed[-1]) + 1 if routed else 0
+    waiting = defaultdict[int, list[Tensor]](list)  # the queries so far, by the layer that writes their cache
     for block in progress.track(architecture.blocks[:end], "Distilling the router"):
         module = unpack_block(tensors, architecture, block)
         if isinstance(module, Attention) and block in routed:
-            teacher = _Teacher(module, hidden, random, POOL if pooled else 1)
-            student = (_Pooled if pooled else _Projected)([teacher.sample() for _ in range(_SAMPLES)])
-            kls += _train(student, teacher, settings.steps) / len(routed)
-            router |= prefixed(f"{block.prefix}.router", {name: to_numpy(w) for name, w in student.frozen().items()})
+            queries, keys, _ = module.heads_of(hidden)
+            readers = _readers(module.block, routed)
+            waiting[readers[0].layer].append(queries[0].unflatten(0, (module.block.kv_heads, -1)))
+            if block == readers[-1]:
+                teacher = _Teacher(
+                    module, torch.cat(waiting.pop(readers[0].layer), dim=1), keys[0], random, POOL if pooled else 1
+                )
+                student = (_Pooled if pooled else _Projected)([teacher.sample() for _ in range(_SAMPLES)])
+                kls += _train(student, teacher, settings.steps) * len(readers) / len(routed)
+                router |= _by_reader(student.frozen(), readers)
         hidden = module(hidden)
     parameters = sum(tensor.size for tensor in router.values())
     return router, RouterReport(parameters=parameters, initial_kl=float(kls[0]), distilled_kl=float(kls[1]))
+
+
+def _readers(block: attention.Attention, routed: list[attention.Attention]) -> list[attention.Attention]:
+    return [block] if block.shared_cache is None else [one for one in routed if one.shared_cache == block.shared_cache]
+
+
+def _by_reader(weights: dict[str, Tensor], readers: list[attention.Attention]) -> Tensors:
+    """Gives each reader of a cache its own queries' weights, and the first the keys'."""
+    queries = weights["query"].unflatten(0, (readers[0].kv_heads, len(readers), -1))
+    tensors = prefixed(f"{readers[0].prefix}.router", {name: to_numpy(weight) for name, weight in weights.items()})
+    for reader, own in zip(readers, queries.unbind(dim=1), strict=True):
+        tensors[f"{reader.prefix}.router.query"] = to_numpy(own.flatten(0, 1).contiguous())
+    return tensors
 
 
 def _with_repeats(tokens: Tensor, length: int, random: torch.Generator) -> Tensor:

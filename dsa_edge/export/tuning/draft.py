@@ -20,7 +20,7 @@ from dsa_edge.export.model.block import Hook, State, rms_norm
 from dsa_edge.export.model.blocks.attention import Attention
 from dsa_edge.export.model.blocks.mlp import Mlp
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.network import Layer
+from dsa_edge.export.model.network import Layer, capped
 from dsa_edge.export.tuning.student import Student
 from dsa_edge.export.tuning.trainer import FULL_BATCH, Muon, Schedule
 from dsa_edge.ops.step import DRAFT_RANKS, usual_draft
@@ -34,6 +34,7 @@ VECTOR_RATE = 0.003
 USERS_WEIGHT = 0.25  # of the user's text in the choice of tokens, however short it is
 _WARM_UP = 0.02
 _DAMPING = 0.01
+_PROMPT_SHARE = 1 / 8  # of a window, that stands for a prompt
 _ROPE_BASE = 10_000.0
 _FITTING_WINDOWS = 16
 _GPU_SHARE = 0.35  # of the free memory, for the states that are held at once
@@ -56,7 +57,7 @@ class _ChainedAttention(Attention):
         depth = len(state.depths)
         rows = torch.arange(y.shape[1], device=y.device)
         queries, keys = (self.rotate(x, rows + depth).to(values.dtype) for x in (queries, keys))
-        group = self.block.state.group  # no fused kernel takes both a mask and grouped heads
+        group = self.block.read_state.group  # no fused kernel takes both a mask and grouped heads
         state.depths.append((keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)))
         behind = rows[:, None] - rows
         first = (behind >= 0) & (behind + depth < self.block.window)
@@ -307,13 +308,18 @@ class DraftTrainer:
 
     def _logits(self, batch: Batch, depths: int, hook: Hook | None = None) -> Iterator[Tensor]:
         embedded = self._student.network.embedding[batch.windows].to(batch.states.dtype)
-        return self.network.logits(embedded, list(batch.states), depths, hook)
+        early, middle, final = batch.states
+        if self._architecture.prompt_layers < self._architecture.layers:  # so a prompt's rows have no final state
+            skipped = int(_PROMPT_SHARE * final.shape[1])
+            final = functional.pad(final[:, skipped:], (0, 0, skipped, 0))
+        return self.network.logits(embedded, [early, middle, final], depths, hook)
 
     def _learn(self, batch: Batch) -> None:
         """Adds the gradient of the cross-entropy. Written out, it takes far fewer passes over the logits."""
         with half_precision(self._student.device):
             inputs = self._student.network.head_inputs(batch.states[-1].float())
-            truth = functional.linear(inputs / TEMPERATURE, self._exact_head)
+            cap = self._architecture.soft_cap
+            truth = capped(functional.linear(inputs / TEMPERATURE, self._exact_head), cap and cap / TEMPERATURE)
             with torch.enable_grad():
                 by_depth = list(self._logits(batch, DEPTHS))
         wanted = truth.softmax(dim=-1)

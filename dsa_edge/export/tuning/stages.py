@@ -180,7 +180,12 @@ def _train(
     untuned_rate = (provenance.tuning and provenance.tuning.default_rate) or recipe.modes[DEFAULT_MODE].rate
     recipe = recipe.once_tuned()
     # Compiling takes about a minute for each size of layer, and pays only in a long run on a GPU.
-    compiled = teacher.head.is_cuda and len(set(architecture.neurons)) == 1 and windows.size >= _WORTH_COMPILING
+    compiled = (
+        teacher.head.is_cuda
+        and len(set(architecture.neurons)) == 1
+        and not architecture.layer_width
+        and windows.size >= _WORTH_COMPILING
+    )
     rates = [1.0 if mode == "dense" else recipe.modes[mode].rate for mode in TURNS]
     student = Student(model.tensors, architecture, teacher, compiled)
     if embeddings is not None:

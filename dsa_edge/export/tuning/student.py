@@ -12,7 +12,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.export.device import half_precision, product_type
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.model.network import Layer, Network
+from dsa_edge.export.model.network import Layer, Network, capped
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.vision.chats import with_rows
 
@@ -73,7 +73,7 @@ class Student:
     def dense_states(self, windows: Tensor, layers: Sequence[int]) -> list[Tensor]:
         """Returns the outputs of these layers."""
         outputs = self._forward(windows, torch.zeros(len(windows), device=self.device))[0][1:]
-        return [outputs[index].detach() for index in layers]
+        return [outputs[index].detach()[..., : self.network.architecture.hidden] for index in layers]
 
     def score(self, windows: Tensor, thresholds: Tensor) -> Scores:
         states, rates = self._forward(windows, thresholds)
@@ -101,7 +101,7 @@ class Student:
 
     def _forward(self, windows: Tensor, thresholds: Tensor) -> tuple[list[Tensor], Tensor]:
         """Runs the layers. Compiled code has gradients on, but keeps no graph, so that both passes can share it."""
-        states = [_leaf(self.network.embedding[windows])]
+        states = [_leaf(self.network.embed(windows))]
         read = []
         text = self._text(windows)
         thresholds = thresholds.detach().requires_grad_(self._compiled)
@@ -119,7 +119,7 @@ class Student:
     def _head(self, windows: Tensor, final: Tensor, weights: Tensor | None) -> Tensor:
         """Computes each window's KL, a few at a time. With `weights`, it leaves the gradient in `final`."""
         with torch.no_grad(), half_precision(self.device):
-            truth = self._teacher.embedding[windows]
+            truth = self._teacher.embed(windows)
             for layer in self._source_layers:
                 truth = self._plain(layer, truth)
             truth = self._teacher.head_inputs(truth)
@@ -131,7 +131,14 @@ class Student:
             hidden = _leaf(final[some])
             with torch.enable_grad(), half_precision(self.device):
                 ours = self.network.head_inputs(hidden)
-                kl = self._kl(ours, self.network.head, truth[some], self._teacher.head, self._text(windows[some]))
+                kl = self._kl(
+                    ours,
+                    self.network.head,
+                    truth[some],
+                    self._teacher.head,
+                    self._text(windows[some]),
+                    self.network.architecture.soft_cap,
+                )
             if weights is not None:
                 gradients += torch.autograd.grad(kl, hidden, weights[some])
             kls.append(kl.detach())
@@ -151,9 +158,11 @@ def _gated(layer: Layer, hidden: Tensor, thresholds: Tensor, text: Tensor | None
     return layer.forward(hidden, gate=gate), cast(Tensor, gate.read)
 
 
-def _kl(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, text: Tensor | None = None) -> Tensor:
-    truth = functional.linear(theirs, their_head).float().log_softmax(dim=-1)
-    got = functional.linear(ours, our_head).float().log_softmax(dim=-1)
+def _kl(
+    ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, text: Tensor | None, cap: float | None
+) -> Tensor:
+    truth = capped(functional.linear(theirs, their_head).float(), cap).log_softmax(dim=-1)
+    got = capped(functional.linear(ours, our_head).float(), cap).log_softmax(dim=-1)
     return _mean((truth.exp() * (truth - got)).sum(dim=-1), text)
 
 

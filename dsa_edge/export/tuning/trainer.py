@@ -101,7 +101,7 @@ def _orthogonalized(x: Tensor) -> Tensor:
 
 def make_optimizers(student: Student, windows: Tensor) -> dict[Trainable, Adam]:
     """Sizes the steps by the spreads of inputs and outputs on a few windows, without position 0."""
-    hidden = student.network.embedding[windows]
+    hidden = student.network.embed(windows)
     inputs = []
     outputs = []
     for layer in student.network.layers:

@@ -108,7 +108,8 @@ def embedded_chats(
     embeddings = pictures.encode(encoder, source.architecture, seed, progress)
     size = len(embeddings), min(embeddings.shape[1] + CHAT_TOKENS, source.architecture.max_context)
     chats = write_chats(with_all_layers(source), tokenizer, stops, embeddings, size, seed, progress)
-    return {"embedded": to_numpy(with_rows(source.embedding, embeddings)[torch.as_tensor(chats)])}
+    multimodal = replace(source, embedding=with_rows(source.embedding, embeddings))
+    return {"embedded": to_numpy(multimodal.embed(torch.as_tensor(chats)))}
 
 
 def write_chats(

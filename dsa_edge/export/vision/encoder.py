@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -15,9 +16,13 @@ from dsa_edge.description.tensors import Array, Tensors, prefixed
 from dsa_edge.description.vision import AXIS_FREQUENCIES, POSITION_TABLE, VISION, DenseSpec, Tiles, Vision
 from dsa_edge.description.weights import pack_levels, unpack_levels
 from dsa_edge.export.device import to_numpy
+from dsa_edge.export.families.gemma4 import Gemma4Config
 from dsa_edge.export.families.llama import Take
 from dsa_edge.export.families.vision import VisionLanguageConfig
+from dsa_edge.export.model.block import rms_norm
 from dsa_edge.export.model.blocks.attention import rope
+from dsa_edge.export.model.layer_table import PackedTable
+from dsa_edge.export.vision.gemma import GemmaSource
 from dsa_edge.ops.frames import PIXELS, PLACES, frame_inputs
 
 _TOKENS_ACROSS = 8  # of a frame, where the model leaves that open
@@ -42,26 +47,29 @@ def vision_tensors(config: VisionLanguageConfig, take: Take) -> Tensors:
 
 def read_encoder(config: VisionLanguageConfig, take: Take) -> Iterator[tuple[str, Tensor]]:
     """Yields the encoder's tensors by our names. A product's matrix is still its FP32 `weight`."""
-    source = _Source(config, take)
-    vision = source.vision
-    table = take(f"{source.names('positions')[0]}.weight", (vision.table_side**2, vision.hidden))
-    yield POSITION_TABLE, table.view(vision.table_side, vision.table_side, -1)
+    vision = config.architecture().vision
+    assert vision
     if theta := config.encoder_theta():
-        quarter = source.head_size // 4  # the first half of the pairs rotates by the row, and the second by the column
+        quarter = config.vision_config.head_size // 4  # half of the pairs turn by the row, and then half by the column
         each = 1 / theta ** (torch.arange(quarter) / quarter)
         yield AXIS_FREQUENCIES, functional.pad(torch.block_diag(each, each), (0, vision.head_size // 2 - 2 * quarter))
-    for spec in vision.products(config.hidden_size):
-        yield from prefixed(spec.name, source.padded(spec)).items()
+    source = GemmaSource(config, vision, take) if isinstance(config, Gemma4Config) else _Source(config, vision, take)
+    yield from source.tensors()
 
 
 class _Source:
-    def __init__(self, config: VisionLanguageConfig, take: Take) -> None:
-        vision = config.architecture().vision
-        assert vision
+    def __init__(self, config: VisionLanguageConfig, vision: Vision, take: Take) -> None:
         self.vision = vision
         self.head_size = config.vision_config.head_size
         self._config = config
         self._take = take
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        vision = self.vision
+        table = self._take(f"{self.names('positions')[0]}.weight", (vision.table_side**2, vision.hidden))
+        yield POSITION_TABLE, table.view(vision.table_side, vision.table_side, -1)
+        for spec in vision.products(self._config.hidden_size):
+            yield from prefixed(spec.name, self.padded(spec)).items()
 
     def names(self, ours: str) -> list[str]:
         """Returns the checkpoint's modules. It numbers DeepStack's connectors from 0, where ours start at 1."""
@@ -134,34 +142,56 @@ class Encoder:
         vision = self._vision
         inputs = frame_inputs(self._vision, frame)
         places = torch.tensor(inputs[PLACES])
-        table = self._weights[POSITION_TABLE].permute(2, 0, 1)[None]
-        in_table = places[None, None, :, [3, 2]] * 2 / max(vision.table_side - 1, 1) - 1
-        positions = functional.grid_sample(table, in_table, padding_mode="border", align_corners=True)[0, :, 0].T
-        hidden = self._product(vision.patch_projection, torch.tensor(inputs[PIXELS])) + positions
+        hidden = self._product(vision.patch_projection, torch.tensor(inputs[PIXELS])) + self._positions(places)
         parts: dict[int, Tensor] = {}
         for index in range(vision.layers):
-            qkv, out, up, down = vision.layer(index)
-            hidden = hidden + self._product(out, self._attend(self._product(qkv, hidden), places))
-            hidden = hidden + self._product(down, self._product(up, hidden))
+            to_heads, out, to_neurons, down = vision.layer_parts(index)
+            qkv = torch.cat([self._product(spec, hidden) for spec in to_heads], dim=1)
+            hidden = hidden + self._product(out, self._attend(index, qkv, places))
+            hidden = hidden + self._product(
+                down, reduce(torch.mul, (self._product(spec, hidden) for spec in to_neurons))
+            )
             for part, (layer, stages) in enumerate(self._connectors):
                 for spec in stages if layer == index else ():
                     parts[part] = self._product(spec, parts.get(part, hidden))
         return torch.stack([parts[part] for part in sorted(parts)], dim=1)
 
-    def _product(self, spec: DenseSpec, x: Tensor) -> Tensor:
-        norm = self._weights.get(f"{spec.name}.norm")
-        if norm is not None:
-            shift = self._weights[f"{spec.name}.norm_bias"]
-            x = functional.layer_norm(x.view(-1, len(norm)), norm.shape, norm, shift, self._vision.norm_epsilon)
-        y = functional.linear(
-            x.view(-1, spec.inputs), self._weights[f"{spec.name}.weight"], self._weights[f"{spec.name}.bias"]
-        )
-        if spec.gelu == "none":
-            return y
-        return functional.gelu(y, approximate="tanh" if spec.gelu == "tanh" else "none")
+    def _positions(self, places: Tensor) -> Tensor:
+        table = self._weights[POSITION_TABLE]
+        if self._vision.gemma_layers:
+            return table[0, places[:, 0].long()] + table[1, places[:, 1].long()]
+        in_table = places[None, None, :, [3, 2]] * 2 / max(self._vision.table_side - 1, 1) - 1
+        return functional.grid_sample(
+            table.permute(2, 0, 1)[None], in_table, padding_mode="border", align_corners=True
+        )[0, :, 0].T
 
-    def _attend(self, qkv: Tensor, places: Tensor) -> Tensor:
-        queries, keys, values = qkv.view(1, len(qkv), 3, self._vision.heads, -1).permute(2, 0, 3, 1, 4)
+    def _product(self, spec: DenseSpec, x: Tensor) -> Tensor:
+        def own(name: str) -> Tensor:
+            return self._weights[f"{spec.name}.{name}"]
+
+        epsilon = self._vision.norm_epsilon
+        if spec.norm == "rms":
+            x = rms_norm(x, own("norm"), epsilon)
+        elif spec.norm != "none":
+            x = functional.layer_norm(
+                x.view(-1, len(own("norm"))), own("norm").shape, own("norm"), own("norm_bias"), epsilon
+            )
+        if spec.clipped:
+            x = x.clamp(*own("ranges")[:2])
+        y = functional.linear(x.view(-1, spec.inputs), own("weight"), own("bias"))
+        if spec.clipped:
+            y = y.clamp(*own("ranges")[2:])
+        if spec.gelu != "none":
+            y = functional.gelu(y, approximate="tanh" if spec.gelu == "tanh" else "none")
+        return rms_norm(y, own("post_norm"), epsilon) if spec.post_norm else y
+
+    def _attend(self, layer: int, qkv: Tensor, places: Tensor) -> Tensor:
+        heads = qkv.view(1, len(qkv), 3, self._vision.heads, -1)
+        if self._vision.gemma_layers:
+            heads = rms_norm(
+                heads, self._weights[f"layers.{layer}.attention.head_norms"][:, None], self._vision.norm_epsilon
+            )
+        queries, keys, values = heads.permute(2, 0, 3, 1, 4)
         if self._vision.rope:
             angles = places[:, :2] @ self._weights[AXIS_FREQUENCIES]
             queries = rope(queries, angles)
@@ -174,5 +204,12 @@ def expected_frame(tensors: Tensors, architecture: Architecture) -> EncodedFrame
         return None
     encoder = Encoder.of_bundle(tensors, architecture)
     side = frame_side(architecture.vision)
-    features = pattern_features(lambda frame: to_numpy(encoder(frame).flatten(1)), side)
+
+    def encode(frame: Array) -> Array:
+        rows = encoder(frame).flatten(1)
+        if architecture.layer_width:
+            rows = torch.cat([rows, PackedTable(tensors, architecture).of_image(rows)], dim=1)
+        return to_numpy(rows)
+
+    features = pattern_features(encode, side)
     return EncodedFrame(side=side, features=features.tolist())

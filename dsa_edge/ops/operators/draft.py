@@ -3,7 +3,8 @@
 DraftInput gives some parts side by side, each after an RMSNorm of its own: the embedding of a row's token, and the row
 `sources` of `early`, `middle` and `state`. Where that source is negative, those three are zeros, and the last part is
 the row -1 - source of `previous`, which has the layer's own outputs. If `norm` has room for it, that part is a fifth,
-and zeros in other rows. The operator also starts a count of bytes read.
+and zeros in other rows. A source that has WITHOUT_STATE added to it takes zeros for `state`.
+The operator also starts a count of bytes read.
 
 DraftHead takes the rows that `logit_rows` lists through RMSNorm and an INT4 matrix, which has a column for each token
 of `choices`. `best` has each row's 8 likeliest, with the first of equals ahead, and `probabilities` their softmax.
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS
+from dsa_edge.description.architecture import DRAFT, DRAFT_PARTS, Architecture
 from dsa_edge.description.tensors import Tensors, TensorSpecs, ceil_div, floats, ints
 from dsa_edge.ops.launching import Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.linear_kernels import launch_few_rows, launch_lone_rows
@@ -37,6 +38,7 @@ PREVIOUS = f"{DRAFT}.previous"
 DRAFT_HIDDEN = f"{DRAFT}.hidden"  # this and the next two are its outputs
 DRAFT_BEST = f"{DRAFT}.best"
 DRAFT_PROBABILITIES = f"{DRAFT}.probabilities"
+WITHOUT_STATE = 1 << 20  # as in draft.cu
 _ZEROS_ONLY = 1e-30  # a threshold that drops nothing else
 
 
@@ -73,6 +75,12 @@ def draft_inputs(
     }
 
 
+def prompt_sources(architecture: Architecture, rows: range) -> list[int]:
+    """Returns the sources for rows of a prompt. They have no final state if prefill may skip the last layers."""
+    mark = WITHOUT_STATE if architecture.prompt_layers < architecture.layers else 0
+    return [row + mark for row in rows]
+
+
 def _input_shapes(t: Shapes, _: Attributes) -> Shapes:
     return {"y": (t["tokens"][0], t["norm"][0]), "reads_out": (t["tokens"][0], 1)}
 
@@ -82,12 +90,14 @@ def _lower_input(g: Lowering, t: Names, attributes: Attributes) -> None:
     sources = g("Cast", t["sources"], to=TensorProto.INT64)
     from_model = g("GreaterOrEqual", g("Unsqueeze", sources, [1]), 0)
     previous = g("Gather", t["previous"], g("Max", g("Sub", -1, sources), 0))
-    rows = g("Max", sources, 0)
+    rows = g("Mod", g("Max", sources, 0), WITHOUT_STATE)
+    has_state = g("And", from_model, g("Less", g("Unsqueeze", sources, [1]), WITHOUT_STATE))
+    taken = {"early": from_model, "middle": from_model, "state": has_state}
     hidden = 4 * g.weights[t["rows"]].shape[1]
     own = g.weights[t["norm"]].size - DRAFT_PARTS * hidden
     otherwise: dict[str, Operand] = {"early": 0.0, "middle": 0.0, "state": 0.0 if own else previous}
     parts = [(g("Mul", table_rows(g, t["rows"], t["tokens"]), scales), hidden)]
-    parts += [(g("Where", from_model, g("Gather", t[key], rows), other), hidden) for key, other in otherwise.items()]
+    parts += [(g("Where", taken[key], g("Gather", t[key], rows), other), hidden) for key, other in otherwise.items()]
     if own:
         parts.append((g("Where", from_model, 0.0, previous), own))
     normed = (g("RMSNormalization", x, np.ones(size, np.float32), epsilon=attributes["epsilon"]) for x, size in parts)

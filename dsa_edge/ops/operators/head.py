@@ -7,6 +7,8 @@ when a better one shares its bucket: about r times in `buckets`. `scale_type` is
 With `gated`, the scan drops inputs as SparseLinear does, and `reads_out` counts the bytes of codes that each row
 chose. The second stage always has every input. A negative threshold drops none, and limits the second stage instead:
 it takes only the tokens whose first score is at least the row's best plus that threshold.
+
+With a `soft_cap` above 0, each logit ends as soft_cap * tanh(logit / soft_cap).
 """
 
 import numpy as np
@@ -27,7 +29,8 @@ _BLOCKS_FOR_AN_SM = 4
 
 
 def head_attributes(head: Head, epsilon: float) -> Attributes:
-    return {"epsilon": epsilon, "buckets": head.buckets, "gated": int(head.gated), **head.format.attributes()}
+    own = {"buckets": head.buckets, "gated": int(head.gated), "soft_cap": head.soft_cap or 0.0}
+    return {"epsilon": epsilon, **own, **head.format.attributes()}
 
 
 def _output_shapes(t: Shapes, _: Attributes) -> Shapes:
@@ -52,7 +55,9 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
         coarse = g("GatherElements", scan, best, axis=1)
         too_low = g("Less", g("Sub", coarse, g("ReduceMax", coarse, [1])), t["threshold"])
         fine = g("Where", g("And", too_low, g("Less", t["threshold"], 0.0)), coarse, fine)
-    g.define(t["y"], g("ScatterElements", scan, best, fine, axis=1))
+    logits = g("ScatterElements", scan, best, fine, axis=1)
+    cap = attributes["soft_cap"]
+    g.define(t["y"], g("Mul", g("Tanh", g("Div", logits, cap)), cap) if cap else logits)
 
 
 def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
@@ -73,6 +78,8 @@ def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Worksp
     inputs = t["x"], t["logit_rows"], t["norm"], attributes["epsilon"], t["rows"], t["row_scales"], floors
     arguments = (*inputs, t["y"], t["x"].shape[1], vocabulary, buckets)
     gpu.launch(Launch(Kernel("head.cu", "rescore"), (blocks, rows), 256, arguments))
+    if cap := attributes["soft_cap"]:
+        gpu.launch(Launch(Kernel("head.cu", "soft_cap"), (gpu.sms, 1), 1024, (t["y"], cap, rows * vocabulary)))
 
 
 HEAD = Operator(
@@ -91,7 +98,7 @@ HEAD = Operator(
         "threshold": _IF_GATED,
     },
     outputs={"y": "float", "reads_out": _IF_GATED},
-    attributes={"epsilon": FLOAT, "buckets": INT, "gated": INT, "scale_type": INT},
+    attributes={"epsilon": FLOAT, "buckets": INT, "gated": INT, "soft_cap": FLOAT, "scale_type": INT},
     output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,

@@ -16,6 +16,7 @@ the root would if all their heads were its own, and every later tile.
 
     heads, kv_heads, head_size
     head_norms  1: each query and each key passes through RMSNorm first, with `head_norms` and `epsilon`
+                2: so does each value, without weights
     router      0: none. 1: the projected one above. 2: the pooled one, which has vectors in place of those matrices.
                 Its sketch is of the mean of four keys, with a value for each channel, and is scored once all four exist
     window      above 0, a row attends to only this many keys, its own included. It does not go with a router.
@@ -23,7 +24,12 @@ the root would if all their heads were its own, and every later tile.
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
     rope_axes   1: each pair of channels rotates by its row's position for RoPE plus rope_offsets @ rope_axes
     output_gate 1: `qkv` ends with a gate for each channel of the result, which is multiplied by its sigmoid
+
+SharedAttention reads the cache that an earlier SparseAttention gives out, and writes nothing. Its `qkv` has no keys or
+values, and its router only `router_query`.
 """
+
+from dataclasses import replace
 
 from dsa_edge.ops.attention_kernels import launch_attention
 from dsa_edge.ops.attention_lowering import lower_attention
@@ -50,7 +56,7 @@ SPARSE_ATTENTION = Operator(
         "ancestry": "int32",
         "frequencies": "float",
         **_CACHE_INPUTS,
-        "head_norms": ByAttribute("head_norms", (None, "float")),
+        "head_norms": ByAttribute("head_norms", (None, "float", "float")),
         **dict.fromkeys(("router_query", "router_key", "router_bias"), ByAttribute("router", (None, "float", "float"))),
         **dict.fromkeys(("rope_offsets", "rope_axes"), ByAttribute("rope_axes", (None, "float"))),
     },
@@ -64,4 +70,11 @@ SPARSE_ATTENTION = Operator(
     lower=lower_attention,
     launch=launch_attention,
     in_place={f"{name}_out": name for name in _CACHE_INPUTS},
+)
+SHARED_ATTENTION = replace(
+    SPARSE_ATTENTION,
+    name="SharedAttention",
+    inputs={name: kind for name, kind in SPARSE_ATTENTION.inputs.items() if name not in ("router_key", "router_bias")},
+    outputs={"y": "float"},
+    in_place={},
 )

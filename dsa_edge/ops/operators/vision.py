@@ -1,19 +1,23 @@
 """The vision encoder's operators.
 
 Positions gives each patch's learned position, interpolated between the four nearest entries of a square table. `places`
-has a patch's row and column in its frame, and then in the table.
+has a patch's row and column in its frame, and then in the table. With `by_axis`, it is the sum of the row's entry in
+one table and the column's in another.
 
 DenseLinear gives y = GELU(LayerNorm(x) @ W + bias) + residual. W is stored output by output, as bytes that hold INT8
 levels plus 128. A weight is its level times its output's unit.
 
     joins     so many neighbouring rows of x are read as one
-    norm      0: none. 1: on each row of x. 2: on each joined row
+    norm      0: none. 1: on each row of x. 2: on each joined row. 3: RMSNorm, which has no bias
     gelu      0: none. 1: the tanh form. 2: the exact one
-    residual  1: it has that input
+    residual  1: it has that input. 2: that input multiplies, and is not added
+    clipped   1: `ranges` has the least and the most of the normed inputs, and then of the product with its bias
 
 In FullAttention every row attends to every row. `qkv` has the queries, keys and values side by side.
 
     rope      1: queries and keys first get RoPE, by the angles places[:, :2] @ frequencies
+    apart     1: `qkv` has only the queries, beside `keys` and `values`. Before RoPE, each head of the three passes
+              through RMSNorm, with its row of `head_norms` and `epsilon`
 """
 
 from typing import get_args
@@ -27,9 +31,10 @@ from dsa_edge.description.vision import DenseSpec, Gelu, NormPlace
 from dsa_edge.description.weights import GROUP, unpack_levels
 from dsa_edge.ops.attention_kernels import cache_defines, flash_launch
 from dsa_edge.ops.frames import FRAME_TOKENS
-from dsa_edge.ops.launching import NULL, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import NULL, Arguments, Buffer, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.linear_kernels import BLOCK
 from dsa_edge.ops.lowering import Lowering, rope
+from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 from dsa_edge.ops.step import CONTROL_WIDTH
 
@@ -38,8 +43,12 @@ _GELUS: tuple[Gelu, ...] = get_args(Gelu)
 
 
 def dense_attributes(spec: DenseSpec, epsilon: float) -> Attributes:
-    choices = {"norm": _NORMS.index(spec.norm), "gelu": _GELUS.index(spec.gelu), "residual": int(spec.residual)}
-    return {"joins": spec.joins, **choices, "epsilon": epsilon}
+    choices = {
+        "norm": _NORMS.index(spec.norm),
+        "gelu": _GELUS.index(spec.gelu),
+        "residual": 2 if spec.factor else int(spec.residual),
+    }
+    return {"joins": spec.joins, **choices, "clipped": int(spec.clipped), "epsilon": epsilon}
 
 
 def _dense_shapes(t: Shapes, attributes: Attributes) -> Shapes:
@@ -49,10 +58,16 @@ def _dense_shapes(t: Shapes, attributes: Attributes) -> Shapes:
 def _lower_dense(g: Lowering, t: Names, attributes: Attributes) -> None:
     x = t["x"]
     outputs, words = g.weights[t["levels"]].shape
-    if "norm" in t:
+
+    def clipped(values: str, at: int) -> str:
+        return g("Clip", values, *map(float, g.weights[t["ranges"]][at : at + 2])) if "ranges" in t else values
+
+    if "norm" in t and "norm_bias" not in t:
+        x = g("RMSNormalization", x, g.weight(t["norm"]), epsilon=attributes["epsilon"])
+    elif "norm" in t:
         x = g("Reshape", x, [-1, g.weights[t["norm"]].size])
         x = g("LayerNormalization", x, g.weight(t["norm"]), g.weight(t["norm_bias"]), epsilon=attributes["epsilon"])
-    x = g("Reshape", x, [-1, 4 * words])
+    x = clipped(g("Reshape", x, [-1, 4 * words]), 0)
     if g.accuracy_level:
 
         def by_group(units: Array) -> Array:
@@ -63,10 +78,10 @@ def _lower_dense(g: Lowering, t: Names, attributes: Attributes) -> None:
         y = g("MatMulNBits", x, levels, g.weight(t["units"], by_group), domain="com.microsoft", **sizes)
     else:
         y = g("MatMul", x, g.weight(t["levels"], lambda packed: unpack_levels(packed, g.weights[t["units"]]).T))
-    y = g("Add", y, g.weight(t["bias"]))
+    y = clipped(g("Add", y, g.weight(t["bias"])), 2)
     if (gelu := _GELUS[attributes["gelu"]]) != "none":
         y = g("FastGelu" if gelu == "tanh" else "Gelu", y, domain="com.microsoft")
-    g.define(t["y"], g("Add", y, t["residual"]) if "residual" in t else y)
+    g.define(t["y"], g("Add" if attributes["residual"] == 1 else "Mul", y, t["residual"]) if "residual" in t else y)
 
 
 def _launch_dense(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
@@ -74,10 +89,23 @@ def _launch_dense(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: 
     inputs = 4 * t["levels"].shape[1]
     staged = workspace.take(2 * rows * inputs), workspace.take(4 * rows)
     norm = t.get("norm", NULL), t.get("norm_bias", NULL)
+    ranges = t.get("ranges", NULL)
     width = t["norm"].shape[0] if "norm" in t else inputs
-    stage = (t["x"], *norm, float(attributes["epsilon"]), *staged, inputs, width)
+    stage = (t["x"], *norm, float(attributes["epsilon"]), ranges, *staged, inputs, width)
     gpu.launch(Launch(Kernel("dense_linear.cu", "stage_dense", (("GELU", 0),)), (rows, 1), 128, stage, 4 * inputs))
-    product = (*staged, t["levels"], t["units"], t["bias"], t.get("residual", NULL), t["y"], rows, inputs, outputs)
+    product = (
+        *staged,
+        t["levels"],
+        t["units"],
+        t["bias"],
+        ranges,
+        t.get("residual", NULL),
+        t["y"],
+        rows,
+        inputs,
+        outputs,
+        int(attributes["residual"] == 2),
+    )
     grid = ceil_div(rows, BLOCK), ceil_div(outputs, BLOCK)
     gpu.launch(Launch(Kernel("dense_linear.cu", "dense_product", (("GELU", attributes["gelu"]),)), grid, 128, product))
 
@@ -87,11 +115,13 @@ DENSE_LINEAR = Operator(
     doc=__doc__,
     inputs={
         **{"x": "float", "levels": "int32", "units": "float", "bias": "float"},
-        **dict.fromkeys(("norm", "norm_bias"), ByAttribute("norm", (None, "float", "float"))),
-        "residual": ByAttribute("residual", (None, "float")),
+        "norm": ByAttribute("norm", (None, "float", "float", "float")),
+        "norm_bias": ByAttribute("norm", (None, "float", "float", None)),
+        "residual": ByAttribute("residual", (None, "float", "float")),
+        "ranges": ByAttribute("clipped", (None, "float")),
     },
     outputs={"y": "float"},
-    attributes={**dict.fromkeys(("joins", "norm", "gelu", "residual"), INT), "epsilon": FLOAT},
+    attributes={**dict.fromkeys(("joins", "norm", "gelu", "residual", "clipped"), INT), "epsilon": FLOAT},
     output_shapes=_dense_shapes,
     lower=_lower_dense,
     launch=_launch_dense,
@@ -101,7 +131,12 @@ DENSE_LINEAR = Operator(
 def _lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
     heads = attributes["heads"]
     size = attributes["head_size"]
-    parts = g.several("Split", 3, t["qkv"], [heads * size] * 3, axis=1)
+    if attributes["apart"]:
+        by_head = (g("Reshape", t[name], [0, heads, size]) for name in ("qkv", "keys", "values"))
+        pairs = zip(by_head, in_memory(g.weights[t["head_norms"]]), strict=True)
+        parts = [g("RMSNormalization", x, norm, epsilon=attributes["epsilon"]) for x, norm in pairs]
+    else:
+        parts = g.several("Split", 3, t["qkv"], [heads * size] * 3, axis=1)
     if attributes["rope"]:
         angles = g("MatMul", g("Gather", t["places"], [0, 1], axis=1), g.weight(t["frequencies"]))
         parts = [*(rope(g, g("Reshape", part, [0, heads, size]), angles, size) for part in parts[:2]), parts[2]]
@@ -117,25 +152,37 @@ def _launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspa
     control = workspace.take(4 * CONTROL_WIDTH * rows)
     angles = t.get("places", NULL), t.get("frequencies", NULL)
     kernel = Kernel("split_heads.cu", "split_heads", cache_defines(layout))
-    gpu.launch(Launch(kernel, (rows, 1), 192, (t["qkv"], *angles, queries, keys, values, control, heads)))
+    given = (
+        t.get(name, Buffer(t["qkv"].address + 4 * width * at)) for at, name in enumerate(("qkv", "keys", "values"))
+    )
+    inputs: Arguments = *given, t["qkv"].shape[1], t.get("head_norms", NULL), attributes["epsilon"], *angles
+    gpu.launch(Launch(kernel, (rows, 1), 192, (*inputs, queries, keys, values, control, heads), 4 * 3 * heads))
     gpu.launch(flash_launch(layout, (queries, control, keys, values, NULL, t["y"]), rows, rows))
 
 
 FULL_ATTENTION = Operator(
     name="FullAttention",
     doc=__doc__,
-    inputs={"qkv": "float", **dict.fromkeys(("places", "frequencies"), ByAttribute("rope", (None, "float")))},
+    inputs={
+        "qkv": "float",
+        **dict.fromkeys(("places", "frequencies"), ByAttribute("rope", (None, "float"))),
+        **dict.fromkeys(("keys", "values", "head_norms"), ByAttribute("apart", (None, "float"))),
+    },
     outputs={"y": "float"},
-    attributes=dict.fromkeys(("heads", "head_size", "rope"), INT),
+    attributes={**dict.fromkeys(("heads", "head_size", "rope", "apart"), INT), "epsilon": FLOAT},
     output_shapes=lambda t, attributes: {"y": (t["qkv"][0], attributes["heads"] * attributes["head_size"])},
     lower=_lower_attention,
     launch=_launch_attention,
 )
 
 
-def _lower_positions(g: Lowering, t: Names, _: Attributes) -> None:
+def _lower_positions(g: Lowering, t: Names, attributes: Attributes) -> None:
     side, hidden = g.weights[t["table"]].shape[1:]
     table = g.weight(t["table"], lambda square: square.reshape(-1, hidden))
+    if attributes["by_axis"]:
+        entries = g("Add", g("Cast", g("Slice", t["places"], [0], [2], [1]), to=TensorProto.INT64), [0, side])
+        g.define(t["y"], g("ReduceSum", g("Gather", table, entries), [1], keepdims=0))
+        return
 
     def neighbours(column: int) -> list[tuple[str, str]]:
         """Returns the two nearest indices along one axis, each with its weight."""
@@ -152,9 +199,9 @@ def _lower_positions(g: Lowering, t: Names, _: Attributes) -> None:
     g.define(t["y"], g("Sum", *corners))
 
 
-def _launch_positions(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
+def _launch_positions(gpu: Launcher, t: Buffers, attributes: Attributes, _: Workspace) -> None:
     side, hidden = t["table"].shape[1:]
-    arguments = (t["places"], t["table"], t["y"], side, hidden)
+    arguments = (t["places"], t["table"], t["y"], side, hidden, attributes["by_axis"])
     gpu.launch(Launch(Kernel("positions.cu", "positions"), (t["y"].shape[0], 1), 256, arguments))
 
 
@@ -163,7 +210,7 @@ POSITIONS = Operator(
     doc=__doc__,
     inputs={"places": "float", "table": "float"},
     outputs={"y": "float"},
-    attributes={},
+    attributes={"by_axis": INT},
     output_shapes=lambda t, _: {"y": (t["places"][0], t["table"][2])},
     lower=_lower_positions,
     launch=_launch_positions,

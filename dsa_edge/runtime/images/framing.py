@@ -5,13 +5,14 @@ from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 from dsa_edge.description.tensors import Array, round_up
-from dsa_edge.description.vision import Tiles, Vision, WholeImage
+from dsa_edge.description.vision import FilledFrame, Tiles, Vision, WholeImage
 from dsa_edge.runtime.options import Detail
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 Size: TypeAlias = tuple[int, int]  # width and height
 
 LOW_DETAIL_PIXELS = 512 * 512  # of a whole image
+_LOW_DETAIL_TOKENS = 70  # of a filled frame: the fewest that Gemma was trained with
 _LONGEST_SIDE = 4096  # SmolVLM's processor goes no higher
 
 
@@ -45,6 +46,9 @@ class Framing(NamedTuple):
 
 def framing_of(vision: Vision, size: Size, detail: Detail) -> Framing:
     settings = vision.framing
+    if isinstance(settings, FilledFrame):
+        tokens = min(vision.most_tokens, _LOW_DETAIL_TOKENS) if detail == "low" else vision.most_tokens
+        return Framing([_filling(size, vision.token_side, tokens)])
     if isinstance(settings, WholeImage):
         most = min(settings.most_pixels, LOW_DETAIL_PIXELS) if detail == "low" else settings.most_pixels
         return Framing([_in_whole_tokens(size, vision.token_side, min(settings.least_pixels, most), most)])
@@ -67,6 +71,16 @@ def _with_longer_side(size: Size, longer: int, multiple: int) -> Size:
     return (longer, shorter) if ratio >= 1 else (shorter, longer)
 
 
+def _filling(size: Size, side: int, tokens: int) -> Size:
+    """Scales a size as Gemma's processor does. A thin image gets one line of tokens."""
+    factor = math.sqrt(tokens * side**2 / math.prod(size))
+    across, down = (math.floor(factor * length / side) for length in size)
+    if not (across and down):
+        longer = min(max(size) // min(size), tokens)
+        across, down = (longer, 1) if size[0] >= size[1] else (1, longer)
+    return across * side, down * side
+
+
 def _in_whole_tokens(size: Size, side: int, least: int, most: int) -> Size:
     """Scales a size as Qwen's processor does. One so thin that it would be refused there is shortened."""
     counts = [round(length / side) for length in size]
@@ -87,7 +101,9 @@ _AROUND = "<fake_token_around_image>"
 
 def layout(vision: Vision, tokenizer: Tokenizer, columns: int = 0, tiles: Collection[int] = ()) -> list[int]:
     """Lists the tokens that replace the template's one for an image. They have that token once for each frame."""
-    if not isinstance(vision.framing, Tiles):
+    if isinstance(vision.framing, FilledFrame):
+        return [vision.framing.opening, vision.token, vision.framing.closing]
+    if isinstance(vision.framing, WholeImage):
         return [vision.token]
     frame = tokenizer.spell([vision.token])
     rows: dict[int, str] = {}

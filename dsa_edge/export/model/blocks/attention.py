@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks import attention
-from dsa_edge.description.weights import INT8_LIMIT
-from dsa_edge.export.model.block import BlockModule, State, rms_norm
+from dsa_edge.description.weights import INT8_LIMIT, Projection
+from dsa_edge.export.model.block import BlockModule, State, carried, rms_norm
 from dsa_edge.export.model.linear import Linear
 
 HEAD_NORMS = "attention.head_norms"
@@ -62,19 +62,38 @@ class Attention(BlockModule):
         mixed = _attend(queries, keys, values, self.block.window).transpose(1, 2).flatten(2)
         return mixed * y[..., -mixed.shape[-1] :].sigmoid() if self.block.output_gate else mixed
 
+    def inputs(self, projection: Projection, hidden: Tensor, previous: Tensor, state: State | None = None) -> Tensor:
+        return super().inputs(
+            projection, hidden, self._with_shared(hidden, previous) if projection.residual else previous, state
+        )
+
+    def join(self, projection: Projection, hidden: Tensor, y: Tensor) -> Tensor:
+        """Leaves a shared cache's keys and values in `hidden`, after their norms and before RoPE."""
+        block = self.block
+        if projection.residual or block.shared_cache is None or not block.writes_cache:
+            return super().join(projection, hidden, y)
+        both = torch.cat(self.split_heads(y)[1:], dim=1).transpose(1, 2).flatten(2)
+        place = carried(self.architecture)[0][block.shared_cache]
+        return hidden.slice_scatter(both.to(hidden.dtype), -1, place.start, place.stop)
+
     def heads_of(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `split_heads` for the block's input."""
         qkv = self.projections[0]
-        return self.split_heads(self.linears[qkv.name](self.inputs(qkv, hidden, hidden)))
+        return self.split_heads(self._with_shared(hidden, self.linears[qkv.name](self.inputs(qkv, hidden, hidden))))
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values before RoPE, each [batch, heads, rows, head_size]."""
         block = self.block
-        parts = qkv.split(block.qkv_sizes, dim=-1)[:3]
+        sizes = [heads * block.head_size for heads in (block.heads, block.kv_heads, block.kv_heads)]
+        parts = qkv[..., : sum(sizes)].split(sizes, dim=-1)
         queries, keys, values = (part.unflatten(-1, (-1, block.head_size)).transpose(1, 2) for part in parts)
+        epsilon = self.architecture.norm_epsilon
         if block.head_norms:
-            queries = rms_norm(queries, self.weights[HEAD_NORMS][0], self.architecture.norm_epsilon)
-            keys = rms_norm(keys, self.weights[HEAD_NORMS][1], self.architecture.norm_epsilon)
+            queries = rms_norm(queries, self.weights[HEAD_NORMS][0], epsilon)
+        if block.head_norms and block.writes_cache:
+            keys = rms_norm(keys, self.weights[HEAD_NORMS][1], epsilon)
+        if block.value_norm and block.writes_cache:
+            values = functional.rms_norm(values, [block.head_size], eps=epsilon)
         return queries, keys, values
 
     def rotate(self, x: Tensor, positions: Tensor, context: int = 0) -> Tensor:
@@ -85,7 +104,12 @@ class Attention(BlockModule):
         return rope(x, positions[:, None] * frequencies)
 
     def fp16_factors(self, hidden: Tensor) -> list[float]:
-        """Returns a factor for the keys, which divides the queries, and one for the values, which divides `out`."""
+        """Returns a factor for the keys, which divides the queries, and one for the values, which divides `out`.
+
+        Where all three have norms, they need none.
+        """
+        if self.block.value_norm:
+            return [1, 1]
         queries, keys, values = map(_below_largest, self.heads_of(hidden))
         return [keys / queries, values]
 
@@ -109,6 +133,13 @@ class Attention(BlockModule):
 
     def rescaled_outputs(self) -> dict[str, list[int]]:
         return {"qkv": self.block.qkv_sizes}
+
+    def _with_shared(self, hidden: Tensor, qkv: Tensor) -> Tensor:
+        """Adds the keys and values that `hidden` carries to the queries of a block that has none of its own."""
+        block = self.block
+        if block.shared_cache is None or block.writes_cache:
+            return qkv
+        return torch.cat([qkv, hidden[..., carried(self.architecture)[0][block.shared_cache]].to(qkv.dtype)], dim=-1)
 
 
 def rope(x: Tensor, angles: Tensor) -> Tensor:
