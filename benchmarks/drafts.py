@@ -24,9 +24,15 @@ from dsa_edge.cli.options import PATH, together
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.divergence import Divergence
-from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
+from dsa_edge.evaluate.shapes import (
+    SHAPES,
+    as_exported,
+    default_head_rate,
+    default_modes,
+    random_graph,
+    with_default_draft,
+)
 from dsa_edge.evaluate.speed import Benchmark
-from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling, sample
 from dsa_edge.ops.step import MAX_DRAFT_WIDTH, DraftStep, Span, Sparsity, StepResult
@@ -41,7 +47,6 @@ SETS = {name: PROMPTS[name] for name in ("open", "spanish")}
 SETS["edits"] = [f"{ask}\n\n{text}" for text in PROMPTS["texts"] for ask in PROMPTS["edits"]]
 CONTEXT = 512
 TOKENS = 128  # of an answer
-DRAFT_VOCABULARY = read_yaml(RECIPES / f"{DEFAULT_RECIPE}.yaml")["tuning"]["draft_vocabulary"]
 TREE = -1, 0, 1, 0, 2, 0, 3, 1, 4, 0, 2, 5, 6, 1, 7, 0  # this and the next are a typical draft's parents and chances
 CHANCES = 1.0, 0.62, 0.38, 0.11, 0.24, 0.05, 0.07, 0.07, 0.15, *[0.05] * 7
 
@@ -84,7 +89,7 @@ def start(stack: ExitStack, bundle: Bundle, context: int, backend: str, board_co
 def costs(model: str, backend: str, position: int, rate: float, budget: int | None, runs: int, **where: bool) -> None:
     """Time steps of 1 to 16 rows, in turns. MODEL is a tuned bundle, or a shape of `bench`."""
     bundle = None if model in SHAPES else open_bundle(Path(model))
-    architecture = bundle.manifest.architecture if bundle else as_exported(model).with_draft(DRAFT_VOCABULARY)
+    architecture = bundle.manifest.architecture if bundle else with_default_draft(as_exported(model))
     graph = bundle.graph if bundle else random_graph(architecture)
     context = position + 4 * FEW_ROWS
     with closing(open_backend(backend, graph, context, bundle=bundle, **where)) as running:

@@ -28,7 +28,7 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import DEFAULT_WINDOW, ask, make_quizzes, score_windows, text_windows
 from dsa_edge.evaluate.reference import Reference
-from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer
+from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer, with_default_draft
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
 from dsa_edge.export import pipeline
 from dsa_edge.export.device import computing
@@ -231,7 +231,7 @@ def memory(limit_gb: float) -> None:
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     torch.cuda.mem_get_info = lambda: (limit - torch.cuda.memory_reserved(), limit)  # tuning sizes its batches by this
     architecture = as_exported("llama-3.2-1b").with_options(hidden=LLAMA_3B.hidden, blocks=LLAMA_3B.blocks)
-    architecture = architecture.with_options(format=architecture.head_format).with_draft(8192)
+    architecture = with_default_draft(architecture.with_options(format=architecture.head_format))
     tensors = random_tensors(architecture)
     with computing(SILENT):
         teacher = as_teacher(_unpacked(PackedNetwork(tensors, architecture)))

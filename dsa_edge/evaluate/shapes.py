@@ -123,6 +123,10 @@ def as_exported(name: str, cache: str | None = None) -> Architecture:
     return plain.with_bits(recipe["bits"])
 
 
+def with_default_draft(architecture: Architecture) -> Architecture:
+    return architecture.with_draft(read_yaml(_RECIPE)["tuning"]["draft_vocabulary"])
+
+
 def default_bits() -> float:
     return float(read_yaml(_RECIPE)["bits"])
 
