@@ -9,15 +9,19 @@ export PROMPT
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint device-test install
+.PHONY: demo test slow-test lint device-test install
 
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/dsa-edge run "$(BUNDLE)" --backend onnxruntime -- "$$PROMPT"
 
 # Each of the two processes has one core. The many Pythons that the tests start share their bytecode.
+PYTEST = OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-	  $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not slow"
+
+slow-test: $(VENV)/.dev
+	$(PYTEST) --dist loadfile -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

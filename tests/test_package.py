@@ -52,6 +52,7 @@ def test_the_wheel_carries_the_page_and_the_request_policies(wheel):
     assert wanted and wanted <= set(zipfile.ZipFile(wheel).namelist())
 
 
+@pytest.mark.slow
 def test_the_wheel_exports_and_runs_outside_the_checkout(wheel, checkpoint, recipe, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
 

@@ -44,7 +44,10 @@ def test_ci_compiles_with_nvrtc_12_6():
     assert nvrtc.version() == (12, 6)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), (8, 1, 128), (16, 1, 256), (8, 1, 512)])
+LARGER_HEADS = [pytest.param(*sizes, marks=pytest.mark.slow) for sizes in ((8, 1, 128), (16, 1, 256), (8, 1, 512))]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 64), *LARGER_HEADS])
 def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     sizes = 2048, (heads, kv_heads, head_size), [8192] * 2, 64
     shape, int8 = transformer(*sizes), WeightFormat(scale_type="int8")

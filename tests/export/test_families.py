@@ -265,6 +265,7 @@ def test_gemmas_image_token_is_plain_text_where_the_model_has_no_row_for_it(tmp_
 TUNING_TOKENS = 16384  # with fewer, a tiny model's gain is lost in the noise of its held-out text
 
 
+@pytest.mark.slow
 def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
     save_checkpoint(tmp_path / "model", **MODELS["gemma3"])
     pipeline.export(str(tmp_path / "model"), tmp_path / "out", recipe, TEXT, keep=0.9, max_kl=0.5)
@@ -275,6 +276,7 @@ def test_a_gemma_is_pruned_and_tuned(tmp_path, recipe):
 
 
 @pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "gemma4"])
+@pytest.mark.slow
 def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_path, quick_recipe, command, name):
     save_checkpoint(tmp_path / "model", **MODELS[name])
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])

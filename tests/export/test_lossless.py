@@ -167,6 +167,7 @@ def test_the_graph_is_valid_and_made_of_our_operators(exported):
 ENGINE_LAYERS = {}  # by graph. The weights are not in an engine, so the variants that share a graph share a build
 
 
+@pytest.mark.slow
 def test_each_family_builds_an_engine_of_plugins(exported):
     tensorrt_or_skip()
     graph = exported[0].graph

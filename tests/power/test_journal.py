@@ -82,6 +82,7 @@ def test_one_holder_at_a_time(board, command):
     assert board.state == ("MAXN", (510, 510))
 
 
+@pytest.mark.slow
 def test_a_governor_killed_100_times_is_always_undone(board, command):
     """By `power restore`, or by the next governor, which may itself be killed as it restores."""
     board.set_limits(408, 1224)

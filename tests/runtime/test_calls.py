@@ -211,6 +211,7 @@ def random_answer(rng, form, model):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_cut_into_tokens_anywhere_no_call_is_invented_or_lost(bundle, models, form):
     rng = random.Random(form)
     answers = [random_answer(rng, form, models[form]) for _ in range(40)]

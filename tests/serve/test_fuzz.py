@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.serving import CHAT
 
 
@@ -12,6 +14,7 @@ def test_openapi_describes_the_bodies(served):
     assert described["properties"]["top_p"]["maximum"] == 1
 
 
+@pytest.mark.slow
 def test_schemathesis_gets_no_server_error(served, tmp_path):
     words = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", "--seed", "0"]
     words += ["--checks", "not_a_server_error", "--max-examples", "15", "--phases", "fuzzing"]
