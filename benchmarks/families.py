@@ -65,8 +65,8 @@ def speed(shape: str) -> None:
             return median(run.prefill_tokens_per_s for run in runs)
 
         click.echo(f"Prefill: {prefill_speed():,.0f} tokens/s")
-        if backend._prompt_launches:
-            backend._prompt_launches = None
+        if backend._prompt_calls:
+            backend._prompt_calls = 0
             click.echo(f"Through every layer: {prefill_speed():,.0f} tokens/s")
 
 

@@ -10,7 +10,7 @@ import click
 
 from dsa_edge.backends.running import score
 from dsa_edge.backends.select import open_on_bundle
-from dsa_edge.bundle.profiles import profile_path, read_profile
+from dsa_edge.bundle.profiles import PROFILES, read_profile
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table
 from dsa_edge.cli.options import PATH
@@ -36,7 +36,7 @@ def gain(bundle: Path, text: Path, held_out: Path, windows: int) -> None:
         opened = open_bundle(shutil.copytree(bundle, Path(folder, "bundle")))
         started = time.monotonic()
         add_profile(opened, "trial", text)
-        share = profile_path(opened.path, "trial").stat().st_size / sum(opened.files.values())
+        share = PROFILES.path(opened.path, "trial").stat().st_size / sum(opened.files.values())
         click.echo(f"The profile took {time.monotonic() - started:.0f} s, and adds {share:.2%}.")
         tokens = text_windows(opened, held_out, None, windows)
         manifest = opened.manifest

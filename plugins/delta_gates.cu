@@ -7,11 +7,13 @@ DEVICE float dot(float4 a, float4 b) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf
 
 DEVICE float softplus(float x) { return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))); }
 
-// `gates` gets the logarithm of the decay, and the share, for each head of each row.
+// `gates` gets the logarithm of the decay, and the share, for each head of each row. A `residual` has rows of
+// `residual_width` values.
 extern "C" __global__ void __launch_bounds__(32 * HEADS)
     delta_gates(const float* __restrict__ x, const float* __restrict__ norm, float epsilon,
-                const float* __restrict__ weights, const float* __restrict__ decays, float2* __restrict__ gates,
-                int rows, int hidden, int heads) {
+                const float* __restrict__ weights, const float* __restrict__ decays,
+                const float* __restrict__ residual, int residual_width, float2* __restrict__ gates, int rows,
+                int hidden, int heads) {
   const int lane = threadIdx.x % 32, head = blockIdx.y * HEADS + threadIdx.x / 32, first = blockIdx.x * ROWS;
   if (head >= heads) return;
   const int count = min(rows - first, ROWS);
@@ -36,7 +38,12 @@ extern "C" __global__ void __launch_bounds__(32 * HEADS)
     const float own = crossed_sum(parts), half = own + __shfl_xor_sync(ALL_LANES, own, ROWS);
     return half + __shfl_xor_sync(ALL_LANES, half, 2 * ROWS);
   };
-  const float scale = rsqrtf(total(squares) / hidden + epsilon), own_a = total(a) * scale, own_b = total(b) * scale;
+  const float scale = rsqrtf(total(squares) / hidden + epsilon);
+  float own_a = total(a) * scale, own_b = total(b) * scale;
+  if (residual && lane < count) {
+    own_a += residual[(first + lane) * residual_width + head];
+    own_b += residual[(first + lane) * residual_width + heads + head];
+  }
   const float decay = -expf(decays[head]) * softplus(own_a + decays[heads + head]);
   if (lane < count) gates[(first + lane) * heads + head] = {decay, sigmoid(own_b)};
 }

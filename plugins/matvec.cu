@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
 #endif
   __syncthreads();
 
-  if (residual) residual += first_row * stored;
+  if (residual) residual += first_row * outputs;
   const Output output = {bias, scale_units, residual, y + first_row * stored, rows, outputs, stored, glu};
   auto meet = [=] { team > 1 ? __syncthreads() : __syncwarp(); };
   const int teams = warps / team, tiles = ceil_div(outputs, COLUMNS), sweeps = gated.sweeps();

@@ -28,7 +28,7 @@ struct Output {
         float2 added[OWN_ROWS][OWN_SLICES] = {}, sums[OWN_ROWS][OWN_SLICES] = {};
         if (residual)
           each_own([&](int row, int i) {
-            added[row][i] = load<float2>(residual + min(first + row, rows - 1) * stored + within(column + i * SLICE));
+            added[row][i] = load<float2>(residual + min(first + row, rows - 1) * outputs + within(column + i * SLICE));
           });
 #pragma unroll ROWS == 1 ? 4 : 1
         for (int other = 0; other < team; ++other)

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from dsa_edge.backends.adapter_pool import AdapterPool
 from dsa_edge.backends.ledger import Ledger
 from dsa_edge.backends.memory import Footprint
 from dsa_edge.backends.step_costs import StepCosts
@@ -34,10 +35,11 @@ class Backend(ABC):
     device: str
     footprint: Footprint
     step_costs: StepCosts
+    adapters: AdapterPool
     prefill_rows: int  # a prefill is cut at each multiple of these, so a caller loses nothing by stopping there
     alignment = 1  # a prompt's rows have the same bits however it is cut, if it is cut at multiples of this
     _run_rows: int  # the most in one run of the graph
-    _mixes_slots: bool  # whether a run may have rows of several slots
+    _mixes_slots: bool  # whether a run may have rows of several slots, or of several adapters
 
     def __init__(self, graph: Graph, context: int, slots: int) -> None:
         if not 1 <= slots <= MAX_SLOTS:
@@ -69,7 +71,7 @@ class Backend(ABC):
 
         A slot's rows follow what it has committed, or begin earlier, wherever its states can go back to.
 
-        A tree has the step to itself.
+        A tree has the step to itself. The spans' adapters are loaded, and must all fit into the pool at once.
 
         With `sampling` for every row, the back end may sample their tokens itself. It then follows those tokens down
         from the first row, and goes on to `draft` from that path. Only a start of that path can be committed.
@@ -81,6 +83,8 @@ class Backend(ABC):
         rows = self._check(batch)
         if draft:
             self._check_draft(draft, rows)
+        if adapters := [span.adapter for span in batch if span.adapter]:
+            self.adapters.hold(adapters)
         if self._tree and has_branches(self._tree.parents):
             self._ledgers[self._tree.slot].commit(0)  # if none was committed, no path through it can be any more
         self._tree = batch[0] if batch[0].parents else None
@@ -266,7 +270,8 @@ class Backend(ABC):
     def _go_together(self, first: Span, other: Span) -> bool:
         if first.sparsity.chances or other.sparsity.chances:
             return False
-        return other.sparsity.profile is first.sparsity.profile and (self._mixes_slots or other.slot == first.slot)
+        is_alike = other.slot == first.slot and other.adapter is first.adapter
+        return other.sparsity.profile is first.sparsity.profile and (self._mixes_slots or is_alike)
 
     def _check_resumable(self, slot: int, position: int) -> None:
         point = self._ledgers[slot].resume_point(position)
@@ -306,7 +311,7 @@ class Backend(ABC):
         return rows
 
     def _fault(self, span: Span, expected: int) -> str | None:
-        tokens, position, sparsity, slot, logits, rope_shift, images, _, parents = span
+        tokens, position, sparsity, slot, logits, rope_shift, images, _, parents, _ = span
         architecture = self.architecture
         end = position + len(tokens)
         if not tokens:

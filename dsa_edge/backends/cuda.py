@@ -8,6 +8,7 @@ import numpy as np
 
 from dsa_edge.backends import timing
 from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.cuda_adapters import CudaAdapters
 from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, CudaPaths, queue
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, OutOfGpuMemoryError, check_fit, megabytes
@@ -36,7 +37,9 @@ class CudaBackend(Backend):
 
     name = "cuda"
     _mixes_slots = True
+    adapters: CudaAdapters
     _runs_some_layers = True
+    _is_starved = False
 
     def __init__(self, graph: Graph, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1) -> None:
         super().__init__(graph, context, slots)
@@ -52,10 +55,13 @@ class CudaBackend(Backend):
         self._base = self._allocate()
         self.step_costs = BOUND_BY_MEMORY if gpu.saturating_sms else ON_A_GPU
         self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))
-        self._prompt_launches = None
+        self._prompt_calls = 0  # those that write state, if the others may be skipped
         if self._runs_some_layers and architecture.prompt_layers < architecture.layers:
-            calls = graph.decoder.calls[: graph.decoder.layer_ends[architecture.prompt_layers - 1]]
-            self._prompt_launches = lru_cache(16)(partial(plan.launches, gpu, self._base, calls))
+            self._prompt_calls = graph.decoder.layer_ends[architecture.prompt_layers - 1]
+        calls = graph.decoder.calls[: self._prompt_calls]
+        self._prompt_launches = lru_cache(16)(partial(plan.launches, gpu, self._base, calls))
+        self.adapters = CudaAdapters(gpu, self._base, plan, graph.decoder, reserve, self._is_starved)
+        self._adapted = 0  # the pool's version if the rows that are written have an adapter
         for name, offset, piece in graph.for_context(context).pieces(evict=gpu.integrated):
             gpu.upload(self._address(name) + offset, piece)
             gpu.synchronize()
@@ -135,12 +141,13 @@ class CudaBackend(Backend):
         # A captured graph's addresses are fixed, so it always reads the means and biases in the profile's place.
         profiled = count <= FEW_ROWS or run[0].sparsity.profile is not None
         self._inputs.write(run, profiled)
+        self._write_adapters(run, count)
         return self._run_written(run, count, profiled, hidden)
 
     def _run_prompt(self, span: Span) -> StepResult:
         """Skips the layers that write no state for the rows before the first that wants logits, where that pays."""
         real = len(span.tokens)
-        ahead = min(span.logits, default=real) if self._prompt_launches and not span.sparsity.threshold else 0
+        ahead = min(span.logits, default=real) if self._prompt_calls and not span.sparsity.threshold else 0
         if ahead == real or ahead < _WORTH_A_RUN:
             return self._run_padded(span, ahead == real)
         self._run_padded(span.part(0, ahead), True)
@@ -152,9 +159,13 @@ class CudaBackend(Backend):
         real = len(span.tokens)
         count = max(real, FEW_ROWS + 1)
         self._inputs.write_padded(span, count)
-        if only_states and self._prompt_launches:
+        self._write_adapters([span], count)
+        if only_states and self._prompt_calls:
             self._inputs.queue_upload(count)
-            queue(self._gpu, self._prompt_launches(count))
+            if self._adapted:
+                self._queue_adapted(self._prompt_calls, count, 1, False)
+            else:
+                queue(self._gpu, self._prompt_launches(count))
             self._wait()
             result = StepResult(self._no_logits, self._hidden[:0], [1.0] * real)
         else:
@@ -169,6 +180,7 @@ class CudaBackend(Backend):
         """Runs the rows, samples from them, keeps the accepted path and drafts, as one captured graph with one wait."""
         count = len(sampling)
         self._inputs.write(run, True)
+        self._write_adapters(run, count)
         self._inputs.write_head(*wanted_logits(run), sampling)
         moves = has_branches(run[0].parents)
         drafting = self._write_draft([0], draft, run[0].slot) if draft else ()
@@ -214,6 +226,11 @@ class CudaBackend(Backend):
             self._queue_results(1, len(rows))
             self._gpu.synchronize()
             yield self._read_head(len(rows))
+
+    def _write_adapters(self, run: Sequence[Span], rows: int) -> None:
+        self._adapted = self.adapters.version if any(span.adapter for span in run) else 0
+        if self._adapted:
+            self.adapters.write(run, rows)
 
     def _wait(self) -> None:
         if self._meanwhile:
@@ -273,16 +290,24 @@ class CudaBackend(Backend):
 
     def _replay(self, queue_work: Callable[..., None], *sizes: int) -> None:
         """Queues some work. It is captured after its first run at these sizes, which has loaded its kernels."""
-        if replay := self._captured.get((queue_work, *sizes)):
+        key = queue_work, self._adapted, *sizes
+        if replay := self._captured.get(key):
             replay()
             return
         queue_work(*sizes)
         self._gpu.synchronize()
-        self._captured[(queue_work, *sizes)] = self._gpu.capture(partial(queue_work, *sizes))
+        self._captured[key] = self._gpu.capture(partial(queue_work, *sizes))
 
     def _queue_run(self, rows: int, logit_rows: int, profiled: bool) -> None:
         self._inputs.queue_upload(rows)
-        self._queue_decoder(rows, logit_rows, profiled)
+        if self._adapted:
+            self._queue_adapted(len(self._graph.decoder.calls), rows, logit_rows, profiled)
+        else:
+            self._queue_decoder(rows, logit_rows, profiled)
+
+    def _queue_adapted(self, calls: int, rows: int, logit_rows: int, profiled: bool) -> None:
+        self.adapters.queue_upload(rows)
+        queue(self._gpu, self.adapters.launches(calls, rows, logit_rows, profiled))
 
     def _queue_decoder(self, rows: int, logit_rows: int, profiled: bool) -> None:
         queue(self._gpu, self._launches(rows, logit_rows, profiled))
@@ -353,6 +378,8 @@ class StarvedBackend(CudaBackend):
 
     The matrices and the state lie in pinned host memory, so their bytes cross PCIe. The rest stays on the card.
     """
+
+    _is_starved = True
 
     def read_ceiling(self) -> float:
         return timing.read_ceiling(self._gpu, *self._on_host, self._sampled.ctypes.data)

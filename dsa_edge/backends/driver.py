@@ -90,6 +90,7 @@ class DriverGpu:
         self.arch = "sm_{}{}".format(*(_attribute(device, f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")))
         self.integrated = bool(_attribute(device, "INTEGRATED"))
         self._functions: dict[Kernel, Any] = {}
+        self._allocated: dict[int, ExitStack] = {}
         with ExitStack() as self._owned:
             # Runs last. A destroyed context left current would break the thread's next use of CUDA.
             self._owned.callback(driver.cuCtxSetCurrent, driver.CUcontext(0))
@@ -135,8 +136,12 @@ class DriverGpu:
             if not (self.integrated and _attribute(self._device, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")):
                 raise
             return self._allocate_in_pieces(max(size, 1))
-        self._owned.callback(driver.cuMemFree, address)
+        self._owner_of(int(address)).callback(driver.cuMemFree, address)
         return int(address)
+
+    def free(self, address: int) -> None:
+        self._enter()
+        self._allocated.pop(address).close()
 
     def pinned(self, size: int) -> Array:
         self._enter()
@@ -194,6 +199,10 @@ class DriverGpu:
         """Makes its context the thread's current one, since another model may have set its own."""
         call(driver.cuCtxSetCurrent, self._context)
 
+    def _owner_of(self, address: int) -> ExitStack:
+        self._allocated[address] = self._owned.enter_context(ExitStack())
+        return self._allocated[address]
+
     def _allocate_in_pieces(self, size: int) -> int:
         """Maps small allocations side by side into one range of addresses.
 
@@ -220,7 +229,7 @@ class DriverGpu:
                 call(driver.cuMemMap, base + offset, length, 0, handle, 0)
                 held.callback(driver.cuMemUnmap, base + offset, length)
             call(driver.cuMemSetAccess, base, total, [access], 1)
-            self._owned.push(held.pop_all())
+            self._owner_of(base).push(held.pop_all())
         return base
 
     def _confine(self, device: Any, sms: int | None) -> Any:

@@ -23,7 +23,9 @@ class Gpu(Launcher, Protocol):
         """Returns the same GPU, launching on a stream that someone else owns."""
 
     def allocate(self, size: int) -> int:
-        """Allocates device memory, not cleared, that lasts until `close`."""
+        """Allocates device memory, not cleared, that lasts until `free` or `close`."""
+
+    def free(self, address: int) -> None: ...
 
     def pinned(self, size: int) -> Array:
         """Allocates host bytes that a captured graph can copy and that kernels can address, until `close`."""

@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
+from dsa_edge.backends.ort_adapters import OrtAdapters
 from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.description.blocks.attention import Attention
@@ -19,6 +20,7 @@ from dsa_edge.description.weights import GROUP
 from dsa_edge.ops.attention_lowering import pooled_sketches
 from dsa_edge.ops.builder import HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, Subgraph
 from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.low_rank import tensor_of, with_adapters
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.operators import draft as draft_io
 from dsa_edge.ops.sample import Sampling
@@ -106,10 +108,12 @@ def footprint(graph: Graph, context: int, slots: int = 1) -> Footprint:
 class OrtBackend(Backend):
     name = "onnxruntime"
     step_costs = ON_A_CPU
+    adapters: OrtAdapters
     prefill_rows = 64
     alignment = 64  # a row's last bits depend on the rows that run with it
     _run_rows = _ROWS
     _mixes_slots = False
+    _layers: Session
 
     def __init__(
         self,
@@ -157,8 +161,21 @@ class OrtBackend(Backend):
         wanted = [HIDDEN, READS, *self._appended, *self._observed, *self._taps]
         if measure_coverage:
             wanted.append(COVERAGE)
-        given = [*self._row_inputs, *self._appended.values()]
-        self._layers = Session(layers, weights, given, wanted, exact, [*means, *biases])
+
+        def start_layers(adapted: Collection[str]) -> None:
+            factors = [tensor_of(name, key) for name in adapted for key in ("down", "up")]
+            inputs = [*self._row_inputs, *self._appended.values(), *factors]
+            calls = list(with_adapters(layers, adapted))
+            self._layers = Session(calls, weights, inputs, wanted, exact, [*means, *biases])
+
+        def restart_layers(adapted: Collection[str]) -> None:
+            if graph.mapping:
+                graph.mapping.read_span(0, 0)  # which raises if the weights can no longer be read
+            self._layers.close()  # first, or the weights would be in memory twice
+            start_layers(adapted)
+
+        start_layers(())
+        self.adapters = OrtAdapters(graph.decoder, reserve, restart_layers)
         given = [name for name in head.inputs if name not in weights]
         self._head = Session([head], weights, given, head.outputs, exact)
         self._drafter = self._start(graph.drafter, weights, exact)
@@ -185,6 +202,7 @@ class OrtBackend(Backend):
 
     def close(self) -> None:
         self._stores.clear()
+        self.adapters.close()
         for session in filter(None, (self._layers, self._head, self._drafter, self._encoder)):
             session.close()
 
@@ -205,6 +223,7 @@ class OrtBackend(Backend):
         _, position, sparsity, slot, *_ = run[0]
         inputs = {name: row_values(name, run, self._graph) for name in self._row_inputs}
         inputs |= {name: self._stores[name].past(slot, position) for name in self._appended.values()}
+        inputs |= self.adapters.inputs(run[0].adapter)
         outputs = self._layers.run(inputs | (sparsity.profile.tensors if sparsity.profile else {}))
         for output, name in self._appended.items():
             self._stores[name].append(slot, position, outputs[output])

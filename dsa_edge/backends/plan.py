@@ -1,6 +1,6 @@
 """Where each of a model's tensors lives in one block of device memory, and the launches over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dsa_edge.backends.memory import Footprint
@@ -46,8 +46,8 @@ class MemoryPlan:
     """The offsets of the graphs' inputs, weights and outputs, followed by scratch memory. It reads no weight's value.
 
     The scratch holds the activations, each reused after its last reader, and the launchers'
-    workspace. An engine arranges those itself, in the `engine_scratch` bytes that it asks for. It does not hold the
-    draft layer or the vision encoder, whose scratch therefore lies in the same bytes.
+    workspace. An engine arranges those itself, in the `engine_scratch` bytes that it asks for. What runs without
+    it has its scratch in the same bytes: the draft layer, the vision encoder, and a run with an adapter.
 
     The means and biases have a second place, for a profile's, so that the bundle's own are never unloaded.
     """
@@ -82,11 +82,11 @@ class MemoryPlan:
         self.large = [*matrices, *in_place.values()]  # nearly all that a token reads
 
         self.scratch = self._workspace = block.used = round_up(block.used, _SCRATCH_ALIGNMENT)
-        launched = [*graph.decoder.calls, *graph.drafter.calls] if engine_scratch is None else graph.drafter.calls
+        launched = [*graph.decoder.calls, *graph.drafter.calls]
         self._place_activations(block, [*graph.encoder.calls, *launched])
         self._workspace = block.used
         runs = (launched, FEW_ROWS), (launched, self.rows), (graph.encoder.calls, patches)
-        block.take(max(self._record(roomiest_gpu(), 0, calls, rows, FEW_ROWS, False) for calls, rows in runs))
+        block.take(max(self._record(roomiest_gpu(), 0, calls, rows, FEW_ROWS, False, {}) for calls, rows in runs))
         block.take(max(self.scratch + (engine_scratch or 0) - block.used, 0))
         weight_bytes = total_bytes(weights)
         state_bytes = sum(map(self._size, in_place))
@@ -112,11 +112,18 @@ class MemoryPlan:
         return start, block.used
 
     def launches(
-        self, gpu: Launcher, base: int, calls: Sequence[Call], rows: int, logit_rows: int = 1, profiled: bool = False
+        self,
+        gpu: Launcher,
+        base: int,
+        calls: Sequence[Call],
+        rows: int,
+        logit_rows: int = 1,
+        profiled: bool = False,
+        outside: Mapping[str, Buffer] | None = None,
     ) -> list[Launch]:
-        """Returns the launches for one run of some calls, in the block at address `base`."""
+        """Returns the launches for one run of some calls, whose tensors lie in the block at `base` or `outside` it."""
         recorder = LaunchRecorder(gpu.sms, gpu.max_shared_bytes, saturating_sms=gpu.saturating_sms)
-        self._record(recorder, base, calls, rows, logit_rows, profiled)
+        self._record(recorder, base, calls, rows, logit_rows, profiled, outside or {})
         return recorder.launches
 
     def _sizes(self, rows: int, logit_rows: int) -> dict[str, int]:
@@ -134,14 +141,21 @@ class MemoryPlan:
         return self.spec(name).nbytes
 
     def _record(
-        self, gpu: Launcher, base: int, calls: Sequence[Call], rows: int, logit_rows: int, profiled: bool
+        self,
+        gpu: Launcher,
+        base: int,
+        calls: Sequence[Call],
+        rows: int,
+        logit_rows: int,
+        profiled: bool,
+        outside: Mapping[str, Buffer],
     ) -> int:
         """Launches these calls, and returns the most workspace that one took."""
         sizes = self._sizes(rows, logit_rows)
         needed = 0
         for call in calls:
             buffers = {
-                key: Buffer(base + self.offset(name, profiled), self._shape(name, sizes))
+                key: outside.get(name) or Buffer(base + self.offset(name, profiled), self._shape(name, sizes))
                 for key, name in call.tensors.items()
             }
             workspace = Workspace(base + self._workspace)

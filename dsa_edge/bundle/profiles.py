@@ -3,26 +3,21 @@
 import hashlib
 import io
 import json
-import re
-import shutil
-import zipfile
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from dsa_edge.bundle.added import DAMAGE, AddedFiles, content_of
 from dsa_edge.bundle.store import PROFILES_FOLDER, Bundle
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.files import PARTIAL, clear_partial, write_file
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.records import Record
 
 VERSION = 1
-_SUFFIX = ".npz"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, AttributeError, RuntimeError)
+PROFILES = AddedFiles(PROFILES_FOLDER, "profile")
 
 
 class ProfileRecord(Record):
@@ -38,29 +33,13 @@ def bundle_digest(bundle: Bundle) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def profile_path(folder: Path, name: str) -> Path:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
-        raise DsaEdgeError(
-            f"{name[:80]!r} cannot name a profile in {folder / PROFILES_FOLDER}. Use up to 64 letters, digits, - and _."
-        )
-    return folder / PROFILES_FOLDER / f"{name}{_SUFFIX}"
-
-
-def profile_names(folder: Path) -> list[str]:
-    return sorted(path.stem for path in (folder / PROFILES_FOLDER).glob(f"[!.]*{_SUFFIX}"))
-
-
 def save_profile(bundle: Bundle, name: str, record: ProfileRecord, shifts: Tensors, state_mean: Array) -> None:
     """Writes a profile. `shifts` has what is added to each mean, in FP16, and to each bias."""
     data = io.BytesIO()
     text = np.frombuffer(record.model_dump_json().encode(), np.uint8)
     mean, bias = (_joined(bundle, shifts, part) for part in ("mean", "bias"))
     np.savez(data, record=text, state=state_mean, mean=mean, bias=bias)
-    bundle.check_in_place()
-    try:
-        write_file(profile_path(bundle.path, name), data.getvalue())
-    finally:
-        _tidy(bundle.path)
+    PROFILES.write(bundle, name, data.getvalue())
 
 
 def read_profile(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
@@ -72,27 +51,14 @@ def read_profile(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
 
 def read_profiles(bundle: Bundle) -> dict[str, Profile]:
     """Reads the profiles that the bundle has now, and never those of a folder that took its place."""
-    profiles = {name: read_profile(bundle, name)[1] for name in profile_names(bundle.path)}
+    profiles = {name: read_profile(bundle, name)[1] for name in PROFILES.names(bundle.path)}
     bundle.check_in_place()
     return profiles
 
 
 def profile_faults(bundle: Bundle) -> dict[str, str]:
     """Says why each profile that would keep the daemon from starting cannot be used."""
-    faults = {}
-    for name in profile_names(bundle.path):
-        try:
-            read_profile(bundle, name)
-        except DsaEdgeError as error:
-            faults[name] = str(error)
-    return faults
-
-
-def remove_profile(folder: Path, name: str) -> None:
-    try:
-        _existing(folder, name).unlink()
-    finally:
-        _tidy(folder)
+    return PROFILES.faults(bundle, read_profile)
 
 
 def bias_shift(bundle: Bundle, projection: str, mean_shift: Array) -> Array:
@@ -111,11 +77,9 @@ def carry_profiles(old: Bundle, tuned: Bundle, before: dict[float, float], after
     ratio to them, and moves the means as far as it did. Any other file of that folder, such as a profile that `old`
     could not use either, is copied as it is.
     """
-    if (old.path / PROFILES_FOLDER).is_dir():
-        unfinished = shutil.ignore_patterns(f"{PARTIAL}*")
-        shutil.copytree(old.path / PROFILES_FOLDER, tuned.path / PROFILES_FOLDER, symlinks=True, ignore=unfinished)
+    PROFILES.copy_all(old.path, tuned.path)
     faults = profile_faults(old)
-    names = [name for name in profile_names(old.path) if name not in faults]
+    names = [name for name in PROFILES.names(old.path) if name not in faults]
     rates = sorted(before)
     for name in names:
         record, profile = read_profile(old, name)
@@ -133,18 +97,14 @@ def carry_profiles(old: Bundle, tuned: Bundle, before: dict[float, float], after
 
 def holds_only_profiles_of(folder: Path, bundle: Bundle) -> bool:
     """Whether each file among a folder's profiles is the bundle's own, or was carried over from one that it has."""
-    for path in (folder / PROFILES_FOLDER).glob("*"):
-        own = bundle.path / PROFILES_FOLDER / path.name
-        if not path.name.startswith(PARTIAL) and not (own.exists() and _origin(path) == _origin(own)):
-            return False
-    return True
+    return PROFILES.are_all_from(folder, bundle.path, _origin)
 
 
 def _origin(path: Path) -> object:
     """Returns what tells one measurement from another, and survives `carry_profiles`."""
-    with suppress(OSError, *_DAMAGE), np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
+    with suppress(OSError, *DAMAGE), np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as stored:
         return stored["state"].tobytes()
-    return path.read_bytes() if path.is_file() else path.resolve()
+    return content_of(path)
 
 
 def choose_sparsity(
@@ -154,7 +114,7 @@ def choose_sparsity(
 
 
 def _read(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
-    path = _existing(bundle.path, name)
+    path = PROFILES.existing(bundle.path, name)
     weights = bundle.graph.weights
     again = f"Make it again with `dsa-edge profile add --replace`, or delete {path}."
     try:
@@ -175,23 +135,8 @@ def _read(bundle: Bundle, name: str) -> tuple[ProfileRecord, Profile]:
             return record, Profile(name, record.thresholds, tensors, stored["state"])
     except OSError as error:
         raise DsaEdgeError(f"Cannot read {path}: {error.strerror}. {again}") from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise DsaEdgeError(f"The profile {name} is damaged. {again}") from error
-
-
-def _tidy(folder: Path) -> None:
-    """Clears what an interrupted `profile add` left, and the folder of profiles once it is empty."""
-    clear_partial(folder / PROFILES_FOLDER)
-    with suppress(OSError):  # while it holds others
-        (folder / PROFILES_FOLDER).rmdir()
-
-
-def _existing(folder: Path, name: str) -> Path:
-    if not (path := profile_path(folder, name)).is_file():
-        names = ", ".join(profile_names(folder))
-        fix = f"Choose one of {names}" if names else "Make one with `dsa-edge profile add`"
-        raise DsaEdgeError(f"{folder} has no profile {name!r}. {fix}.")
-    return path
 
 
 def _joined(bundle: Bundle, tensors: Tensors, part: str) -> Array:

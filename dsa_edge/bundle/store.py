@@ -22,6 +22,7 @@ EXPECTED_FILE = "expected.json"
 ENGINE_FILE = "model.engine"
 ENGINE_RECORD_FILE = "engine.json"
 PROFILES_FOLDER = "profiles"
+ADAPTERS_FOLDER = "adapters"
 
 BUNDLE = FolderFormat(
     noun="bundle",
@@ -31,7 +32,7 @@ BUNDLE = FolderFormat(
     content=Manifest,
     members=frozenset({GRAPH_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE, EXPECTED_FILE}),
     derived=frozenset({ENGINE_FILE, ENGINE_RECORD_FILE}),
-    folders=frozenset({PROFILES_FOLDER}),
+    folders=frozenset({PROFILES_FOLDER, ADAPTERS_FOLDER}),
 )
 
 
@@ -94,7 +95,7 @@ class Bundle:
 
     @property
     def id(self) -> str:
-        """Twelve hex digits that every copy of this bundle shares, whatever profiles or engine it has gained."""
+        """Twelve hex digits that every copy of this bundle shares, whatever files it has gained."""
         return short_id(json.loads(self.as_opened().index))
 
     def as_opened(self) -> Snapshot:

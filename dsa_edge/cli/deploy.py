@@ -171,4 +171,5 @@ def _describe(version: report.VersionReport | None) -> str:
         f"version {version.number}, of {version.deployed}\n"
         f"dsa-edge {version.version}, software {version.software_id}\n"
         f"{version.model}, bundle {version.bundle_id}, profiles: {', '.join(version.profiles) or 'none'}"
+        + (f", adapters: {', '.join(version.adapters)}" if version.adapters else "")
     )

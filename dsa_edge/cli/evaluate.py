@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import click
 
+from dsa_edge.bundle.adapters import open_adapter
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
-from dsa_edge.cli.options import PATH, POSITIVE, as_json, image_options, model_options, speculate_option
+from dsa_edge.cli.options import PATH, POSITIVE, adapter_option, as_json, image_options, model_options, speculate_option
 from dsa_edge.cli.plan import device_option, modelled, setup_options
 from dsa_edge.cli.task_report import TaskReport
 from dsa_edge.errors import require
@@ -36,6 +37,7 @@ _RECALL_WINDOWS = 8
 @speculate_option
 @image_options
 @model_options
+@adapter_option
 @click.option("--context", type=int, help="Tokens that the cache holds. With --text, it is sized to the window.")
 @as_json
 def evaluate(
@@ -58,6 +60,7 @@ def evaluate(
     rate: float | None,
     attention_budget: int | None,
     profile: str | None,
+    adapter: str | None,
     context: int | None,
     as_json: bool,
     cache: str | None = None,
@@ -83,14 +86,14 @@ def evaluate(
         if device is not None:
             setup = replace(BoardSetup.named(device, nvpmodel, plain), watts=watts, memory_mhz=memory_mhz)
         prompts = Prompts(opened, context)
-        report = _report_tasks(opened, tasks, modes, prompts, backend, reserve, speculate, setup, of_images)
+        report = _report_tasks(opened, tasks, modes, prompts, backend, reserve, speculate, setup, of_images, adapter)
         if as_json:
             report.print_as_json()
         else:
             report.print()
     elif text:
-        if (device, speculate) != (None, None):
-            raise click.UsageError("--device and --speculate are for --tasks. Drop them.")
+        if (device, speculate, adapter) != (None, None, None):
+            raise click.UsageError("--adapter, --device and --speculate are for --tasks. Drop them.")
         if of_images.get("image_rate") is not None or of_images.get("image_detail") == "low":
             raise click.UsageError("--image-rate and --image-detail are for --tasks. Drop them.")
         if recall:
@@ -143,12 +146,15 @@ def _report_tasks(
     speculate: str | None,
     setup: BoardSetup | None,
     of_images: dict[str, Any],
+    adapter: str | None,
 ) -> TaskReport:
     outline = ModelOutline.of_bundle(bundle.manifest)
     if setup:
         check_fit(str(bundle.path), modelled(outline), setup.board, prompts.context, reserve)
     tasks = read_tasks(path, prompts, **of_images)
-    with start(bundle, prompts, Sparsity(), backend, reserve, speculate=speculate) as model:
+    adapters = [open_adapter(bundle, adapter)[1]] if adapter else []
+    with start(bundle, prompts, Sparsity(), backend, reserve, speculate=speculate, adapters=adapters) as model:
+        model.adapter = adapter
         scores = {
             name: score_tasks(model, tasks, mode, name, ConsoleProgress(), **of_images) for name, mode in modes.items()
         }

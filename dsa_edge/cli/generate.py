@@ -12,12 +12,14 @@ from typing import Any, TextIO
 import click
 from click.core import ParameterSource
 
+from dsa_edge.bundle.adapters import open_adapter
 from dsa_edge.bundle.profiles import choose_sparsity
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.console import note, print_json
 from dsa_edge.cli.options import (
     PATH,
     POSITIVE,
+    adapter_option,
     as_json,
     context_option,
     image_options,
@@ -61,6 +63,7 @@ _options = together(
         help="A tile that differs by no more from the last image's is not encoded again.  [default: 0]",
     ),
     model_options,
+    adapter_option,
     speculate_option,
     power_options,
     context_option,
@@ -110,6 +113,7 @@ class Setup:
             power_settings,
             speculate=speculate,
             rate_floor=floor,
+            adapters=[open_adapter(opened, asked["adapter"])[1]] if asked.get("adapter") else [],
         )
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.generation = asked

@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from dsa_edge.backends.memory import megabytes
+from dsa_edge.bundle.adapters import ADAPTERS, adapter_faults
 from dsa_edge.bundle.manifest import Provenance, Tuning
-from dsa_edge.bundle.profiles import profile_faults, profile_names, profile_path, read_profile, remove_profile
+from dsa_edge.bundle.profiles import PROFILES, profile_faults, read_profile
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, budget_words, print_json, print_table
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
@@ -16,7 +17,7 @@ from dsa_edge.cli.plan import context_asked, conversations_option, conversations
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.evaluate.planning import fit_on
+from dsa_edge.evaluate.planning import fit_on, usual_pool_bytes
 from dsa_edge.evaluate.profiling import add_profile
 from dsa_edge.power.hardware.boards import board_names, find_board
 from dsa_edge.runtime.prompts import check_context
@@ -44,7 +45,7 @@ def inspect(
     cache: str | None = None,
     conversations: int | None = None,
 ) -> None:
-    """Verify BUNDLE and its profiles, and show its source, sizes, modes and measured quality."""
+    """Verify BUNDLE with its profiles and adapters, and show its source, sizes, modes and measured quality."""
     for option, value in (("--context", context), ("--conversations", conversations)):
         if value is not None and device is None:
             raise click.UsageError(f"{option} is for --device. Name a board too.")
@@ -52,15 +53,18 @@ def inspect(
     opened = open_bundle(bundle, cache)
     manifest = opened.manifest
     faults = profile_faults(opened)
+    of_adapters = adapter_faults(opened)
     limit = manifest.architecture.max_context
+    reserve += 0 if of_adapters else usual_pool_bytes(opened)
     fit = board and fit_on(board, manifest.architecture, check_context(context, limit), reserve, conversations)
     if as_json:
         sizes = {"files": opened.files, "weight_bytes": opened.weight_bytes(), "fit": fit and asdict(fit)}
-        profiles = {"profiles": profile_names(opened.path), "profile_faults": faults}
+        profiles = {"profiles": PROFILES.names(opened.path), "profile_faults": faults}
+        profiles |= {"adapters": ADAPTERS.names(opened.path), "adapter_faults": of_adapters}
         versions = {"format_version": manifest.format_version, **asdict(BuildInfo(opened.id))}
         print_json({**versions, **manifest.model_dump(), "default_mode": manifest.default_mode, **sizes, **profiles})
     else:
-        _print_bundle(opened, faults)
+        _print_bundle(opened, faults, of_adapters)
         if board and fit:
             verdict = "fits" if fit.fits else "does not fit"
             click.echo(f"\nIt {verdict} a {board.title} at {context_asked(fit, conversations)}.")
@@ -68,13 +72,14 @@ def inspect(
             longest = fit.longest_context
             click.echo(f"The longest context that fits is {longest:,}." if longest else "No context fits.")
             click.echo(f"Of cached conversations, {conversations_that_fit(fit)}.")
-    if faults:
-        raise DsaEdgeError(f"`dsa-edge serve` would refuse this bundle. {' '.join(faults.values())}")
+    if reasons := [*faults.values(), *of_adapters.values()]:
+        raise DsaEdgeError(f"`dsa-edge serve` would refuse this bundle. {' '.join(reasons)}")
 
 
-def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
+def _print_bundle(bundle: Bundle, faults: dict[str, str], of_adapters: dict[str, str]) -> None:
     manifest = bundle.manifest
-    profiles = [f"{name} (unusable)" if name in faults else name for name in profile_names(bundle.path)]
+    profiles = [f"{name} (unusable)" if name in faults else name for name in PROFILES.names(bundle.path)]
+    adapters = [f"{name} (unusable)" if name in of_adapters else name for name in ADAPTERS.names(bundle.path)]
     architecture = manifest.architecture
     calibration = manifest.calibration
     router = manifest.router
@@ -113,6 +118,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str]) -> None:
             ("Never gated", ", ".join(manifest.ungated) or "nothing"),
             ("Weights", ", ".join(f"{part} {size / 1e6:.1f} MB" for part, size in bundle.weight_bytes().items())),
             ("Profiles", ", ".join(profiles) or "none"),
+            ("Adapters", ", ".join(adapters) or "none"),
             ("Files", f"{file_mb:.1f} MB, format {manifest.format_version}, checksums verified"),
         ]
     )
@@ -187,8 +193,7 @@ def profile() -> None:
 def add(bundle: Path, name: str, text: Path, replace: bool, reserve: int, as_json: bool) -> None:
     """Measure the profile NAME, and store it in BUNDLE."""
     opened = open_bundle(bundle)
-    if profile_path(opened.path, name).exists() and not replace:
-        raise DsaEdgeError(f"{bundle} already has a profile {name}. Choose another name, or add --replace.")
+    PROFILES.check_free(opened.path, name, replace)
     add_profile(opened, name, text, ConsoleProgress(), reserve)
     _show(opened, [name], as_json)
 
@@ -200,7 +205,7 @@ def list_profiles(bundle: Path, as_json: bool) -> None:
     """Verify and list the profiles of BUNDLE."""
     opened = open_bundle(bundle)
     faults = profile_faults(opened)
-    sound = [name for name in profile_names(opened.path) if name not in faults]
+    sound = [name for name in PROFILES.names(opened.path) if name not in faults]
     if sound or not faults:
         _show(opened, sound, as_json)
     if faults:
@@ -212,11 +217,11 @@ def list_profiles(bundle: Path, as_json: bool) -> None:
 @click.argument("name")
 def remove(bundle: Path, name: str) -> None:
     """Delete the profile NAME from BUNDLE."""
-    remove_profile(bundle.expanduser(), name)
+    PROFILES.remove(bundle.expanduser(), name)
 
 
 def _show(bundle: Bundle, names: list[str], as_json: bool) -> None:
-    found = [(name, read_profile(bundle, name)[0], profile_path(bundle.path, name).stat().st_size) for name in names]
+    found = [(name, read_profile(bundle, name)[0], PROFILES.path(bundle.path, name).stat().st_size) for name in names]
     if as_json:
         print_json({"profiles": [{"name": name, **record.model_dump(), "bytes": size} for name, record, size in found]})
     elif found:

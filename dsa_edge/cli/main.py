@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from dsa_edge.cli.adapter import adapter
 from dsa_edge.cli.bench import bench
 from dsa_edge.cli.console import NoteHandler
 from dsa_edge.cli.deploy import deploy
@@ -56,6 +57,7 @@ class _Commands(click.Group):
         doctor,
         power,
         profile,
+        adapter,
         policy,
     ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 110},

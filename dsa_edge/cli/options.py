@@ -86,6 +86,8 @@ overflow_option = click.option(
     help="For a conversation that outgrows the context. drop-oldest keeps the system text and the latest messages.",
 )
 
+adapter_option = click.option("--adapter", metavar="NAME", help="One of the bundle's LoRA adapters.")
+
 speculate_option = click.option(
     "--speculate",
     type=click.Choice(SPECULATE),

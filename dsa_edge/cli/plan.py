@@ -12,7 +12,7 @@ import click
 from dsa_edge.backends.backend import MAX_SLOTS
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.manifest import MODES
-from dsa_edge.bundle.store import BUNDLE, open_bundle
+from dsa_edge.bundle.store import ADAPTERS_FOLDER, BUNDLE, open_bundle
 from dsa_edge.cli.console import ConsoleProgress, print_json, print_table
 from dsa_edge.cli.options import (
     POSITIVE,
@@ -37,6 +37,7 @@ from dsa_edge.evaluate.planning import (
     forecast,
     forecast_image,
     nearest_setup,
+    usual_pool_bytes,
 )
 from dsa_edge.export.preview import CONFIG_FILE, preview, source_architecture
 from dsa_edge.export.recipe import load_recipe
@@ -196,6 +197,8 @@ def plan(
     mode = mode or outline.default_mode
     context, prompt = lengths(outline, context, prompt_tokens)
     beside = embedder_bytes(embedder) if embedder else 0
+    if any(Path(model).expanduser().glob(f"{ADAPTERS_FOLDER}/*.npz")):
+        reserve += usual_pool_bytes(open_bundle(model))
     fit = fit_on(setup.board, outline.architecture, context, reserve, conversations, beside)
     speeds = forecast(outline, setup, prompt, mode) if fit.fits else None
     text = prompt_tokens or _QUESTION_TOKENS

@@ -11,6 +11,7 @@ from dsa_edge.cli.console import budget_words, notes_in_background, print_json, 
 from dsa_edge.cli.options import (
     PATH,
     FiniteRange,
+    adapter_option,
     as_json,
     context_option,
     embedder_option,
@@ -88,6 +89,8 @@ _sampling_defaults = together(
 )
 @_sampling_defaults
 @model_options
+@adapter_option
+@click.option("--adapter-pool", type=int, help="Adapters that stay loaded.  [default: 2; at least --parallel]")
 @speculate_option
 @power_options
 def serve(
@@ -137,12 +140,14 @@ def policy(
     rule = verdict.rule and verdict.rule.name
     floor = 1.0 if sparsity.rate == 1 else min([sparsity.rate, *(rung.rate for rung in selection.rungs or ())])
     profile = sparsity.profile and sparsity.profile.name
+    adapter = selection.adapter.name if selection.adapter else None
     priority = verdict.priority_for(None)
     if as_json:
         settings = {"rate": sparsity.rate, "lowest_rate": floor, "attention_budget": sparsity.attention_budget}
         settings["priority"] = priority
+        chosen = {**settings, "profile": profile, "adapter": adapter}
         checks = [check._asdict() for check in verdict.checks]
-        print_json({"rule": rule, "turns_ago": verdict.turns_ago, **settings, "profile": profile, "checks": checks})
+        print_json({"rule": rule, "turns_ago": verdict.turns_ago, **chosen, "checks": checks})
         return
     print_table(
         [(name, "met" if met else "not met", why) for name, met, why in verdict.checks], ("Rule", "", "Because")
@@ -155,4 +160,5 @@ def policy(
     if floor < usual:
         limit = f"a governor may lower it to its own rate_floor, which is `aggressive` ({usual:g}) by default"
     keys = budget_words(sparsity) + (f", and the profile is {profile}" if profile else "")
+    keys += f". The adapter is {adapter}" if adapter else ""
     click.echo(f"The rate is {sparsity.rate:g}, and {limit}. Attention reads {keys}.")

@@ -14,6 +14,7 @@ from dsa_edge.cli.generate import Setup, json_option
 from dsa_edge.cli.options import (
     POSITIVE,
     FiniteRange,
+    adapter_option,
     context_option,
     model_options,
     power_options,
@@ -24,7 +25,7 @@ from dsa_edge.runtime.client import DaemonClient
 from dsa_edge.runtime.images.parts import with_images
 from dsa_edge.runtime.options import DEFAULT_MAX_TOKENS, Json, without_nulls
 
-_OF_A_REQUEST = ("max_tokens", "image_detail", "image_rate", "mode", "rate", "attention_budget", "profile")
+_OF_A_REQUEST = ("max_tokens", "image_detail", "image_rate", "mode", "rate", "attention_budget", "profile", "adapter")
 _MAX_CHOICES = 20
 _STATUS_TIMEOUT_S = 5.0
 
@@ -57,6 +58,7 @@ def _choices(_: click.Context, __: click.Parameter, given: str | None) -> list[s
 @click.option("--image-rate", type=float, metavar="SHARE", help="Of each frame's tokens, to keep.  [default: 1]")
 @click.option("--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="low sees it in one piece.")
 @model_options
+@adapter_option
 @speculate_option
 @power_options
 @context_option

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dsa_edge.bundle.sealed import file_digest, short_id
-from dsa_edge.bundle.store import BUNDLE, PROFILES_FOLDER
+from dsa_edge.bundle.store import ADAPTERS_FOLDER, BUNDLE, PROFILES_FOLDER
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import PARTIAL, sync
 
@@ -28,6 +28,13 @@ def identify(folder: Path) -> str:
     with suppress(DsaEdgeError):
         return short_id(BUNDLE.read_index(folder))
     return UNKNOWN
+
+
+def source_of(folder: Path) -> str:
+    """Read the digest of a bundle's source from its manifest alone. Without one, the bundle's id stands for it."""
+    with suppress(DsaEdgeError, KeyError):
+        return str(BUNDLE.read_index(folder)["source"]["sha256"])
+    return identify(folder)
 
 
 def sealed(folder: Path) -> set[Path]:
@@ -74,7 +81,12 @@ def is_engine(name: Path) -> bool:
 
 
 def fits_one_model(name: Path) -> bool:
-    return name.parts[0] == PROFILES_FOLDER or is_engine(name)
+    return name.parts[0] == PROFILES_FOLDER or is_adapter(name) or is_engine(name)
+
+
+def is_adapter(name: Path) -> bool:
+    """Whether it is an adapter, which fits every bundle of one source."""
+    return name.parent == Path(ADAPTERS_FOLDER) and name.suffix == ".npz"
 
 
 def is_folder(path: Path) -> bool:
@@ -155,7 +167,9 @@ def catch_up(source: Path, target: Path, before: Stamps) -> None:
     after = stamps(source)
     same_model = identify(source) == identify(target)
     changed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
-    changed = {name for name in changed - sealed(target) if same_model or not fits_one_model(name)}
+    same_source = source_of(source) == source_of(target)
+    unfit = {name for name in changed if fits_one_model(name) and not (same_source if is_adapter(name) else same_model)}
+    changed -= unfit | sealed(target)
     for name in sorted(changed, reverse=True):
         if not is_folder(target / name):
             (target / name).unlink(missing_ok=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsa_edge.bundle.profiles import profile_names
+from dsa_edge.bundle.adapters import ADAPTERS
+from dsa_edge.bundle.profiles import PROFILES
 from dsa_edge.bundle.store import BUNDLE
 from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.kit import Kit
@@ -24,6 +25,7 @@ class VersionReport:
     model: str
     bundle_id: str
     profiles: list[str]
+    adapters: list[str]
 
     @classmethod
     def of(cls, version: Version) -> "VersionReport":
@@ -36,7 +38,8 @@ class VersionReport:
             software_id=version.software_id,
             model=BUNDLE.read_index(version.bundle)["source"]["model"] if known else bundles.UNKNOWN,
             bundle_id=identifier,
-            profiles=profile_names(version.bundle),
+            profiles=PROFILES.names(version.bundle),
+            adapters=ADAPTERS.names(version.bundle),
         )
 
 

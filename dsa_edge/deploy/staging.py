@@ -13,7 +13,7 @@ from dsa_edge.backends.check import Agreement, check_outputs
 from dsa_edge.backends.memory import megabytes
 from dsa_edge.bundle.store import BUNDLE, open_bundle
 from dsa_edge.deploy import bundles, system
-from dsa_edge.deploy.bundles import fingerprint, fits_one_model, is_folder, is_private
+from dsa_edge.deploy.bundles import fingerprint, fits_one_model, is_adapter, is_folder, is_private
 from dsa_edge.deploy.kit import Kit, is_kit
 from dsa_edge.deploy.layout import ADOPTED, Host, Layout, Version
 from dsa_edge.errors import DsaEdgeError
@@ -53,6 +53,10 @@ class Merge:
         self._record = _read_record(self._record_file)
         self._current = layout.current()
         self._model_folder = layout.latest_folder_of(self._model)
+        self._weights = bundles.source_of(source)
+        self._adapters_folder = self._model_folder
+        if self._current and bundles.source_of(self._current.bundle) == self._weights:
+            self._adapters_folder = self._current.bundle
         self._origins = self._find_origins()
         self.taken: list[Path] = []  # from the source
         self.passed_over: list[Path] = []  # the source has them, but the board's edit or deletion is later
@@ -69,6 +73,7 @@ class Merge:
     def apply(self, folder: Path, reader: int) -> None:
         """Put the files into the next version's bundle. Private ones from outside belong to the user `reader`."""
         for name, origin in sorted(self._origins.items()):
+            (folder / name).parent.mkdir(exist_ok=True)  # the board may have no folder of adapters now
             bundles.carry(origin, folder, name)
         for name in self.taken:
             if self._on_board:
@@ -95,18 +100,23 @@ class Merge:
                 write_file(self._record_file, text.encode())
 
     def _find_origins(self) -> dict[Path, Path]:
-        """Map each of the board's files to its folder. Profiles come from the last version that had this model."""
+        """Map each of the board's files to its folder."""
         origins: dict[Path, Path] = {}
-        for folder, of_model in ((self._current and self._current.bundle, False), (self._model_folder, True)):
-            if folder:
-                origins |= {name: folder for name in bundles.user_files(folder) if fits_one_model(name) == of_model}
+        for folder in filter(None, {self._current.bundle if self._current else None, self._model_folder}):
+            origins |= {name: folder for name in bundles.user_files(folder) if self._folder_for(name) == folder}
         sealed = bundles.sealed(self._source)
         return {name: folder for name, folder in origins.items() if Path(name.parts[0]) not in sealed}
+
+    def _folder_for(self, name: Path) -> Path | None:
+        """Find where the board keeps such a file. One that fits one model is in the last version that it fits."""
+        if not fits_one_model(name):
+            return self._current.bundle if self._current else None
+        return self._adapters_folder if is_adapter(name) else self._model_folder
 
     def _weigh_new(self, name: Path, offered: str) -> None:
         """Choose between a file from outside and the board's file of that name, or its absence."""
         key = self._key(name)
-        base = self._record.get(key) if self._model_folder or not fits_one_model(name) else None
+        base = self._record.get(key) if self._folder_for(name) or not fits_one_model(name) else None
         offered_before = base is not None and base.fingerprint == offered
         origin = self._origins.get(name)
         mine = origin and fingerprint(origin, name)
@@ -141,7 +151,8 @@ class Merge:
         return there.pop(name, False) or not all(there.values())
 
     def _key(self, name: Path) -> str:
-        return f"{self._model}:{name}" if fits_one_model(name) else str(name)
+        owner = self._weights if is_adapter(name) else self._model
+        return f"{owner}:{name}" if fits_one_model(name) else str(name)
 
 
 def _read_record(path: Path) -> dict[str, Brought]:

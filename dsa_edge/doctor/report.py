@@ -17,6 +17,7 @@ from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.backends.tensorrt.build import built_for
 from dsa_edge.backends.tensorrt.store import UnusableEngineError, find_engine
+from dsa_edge.bundle.adapters import adapter_faults
 from dsa_edge.bundle.profiles import profile_faults
 from dsa_edge.bundle.store import BUNDLE, Bundle, open_bundle
 from dsa_edge.doctor import machine
@@ -57,7 +58,7 @@ def examine(bundle: Path | None = None, reserve: int = DEFAULT_RESERVE) -> Itera
 
 
 def check_bundle(path: Path) -> Generator[Finding, None, Bundle | None]:
-    """Check a bundle and its profiles, and return it if it opens."""
+    """Check a bundle with its profiles and adapters, and return it if it opens."""
     try:
         bundle = open_bundle(path)
     except DsaEdgeError as error:
@@ -66,8 +67,9 @@ def check_bundle(path: Path) -> Generator[Finding, None, Bundle | None]:
     manifest = bundle.manifest
     detail = f"{manifest.source.model}, recipe {manifest.recipe['name']}, checksums verified"
     yield Finding("bundle", "ok", detail, None, manifest.model_dump(mode="json", include={"architecture", "modes"}))
-    for name, fault in profile_faults(bundle).items():
-        yield Finding(f"profile {name}", "fault", fault, "`dsa-edge serve` refuses the bundle until then.")
+    for noun, faults in (("profile", profile_faults(bundle)), ("adapter", adapter_faults(bundle))):
+        for name, fault in faults.items():
+            yield Finding(f"{noun} {name}", "fault", fault, "`dsa-edge serve` refuses the bundle until then.")
     return bundle
 
 

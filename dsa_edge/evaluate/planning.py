@@ -8,9 +8,12 @@ from functools import cache
 from typing import Literal
 
 from dsa_edge.backends.backend import MAX_SLOTS
+from dsa_edge.backends.cuda_adapters import pool_bytes
 from dsa_edge.backends.memory import Footprint, longest_context
 from dsa_edge.backends.plan import MemoryPlan
+from dsa_edge.bundle.adapters import open_adapters
 from dsa_edge.bundle.manifest import Manifest, Mode
+from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import total_bytes
 from dsa_edge.description.weights import GROUP
@@ -129,6 +132,11 @@ def fit_on(
     kept = slots or (USUAL_CONVERSATIONS if most >= USUAL_CONVERSATIONS else 1)
     served = footprint(context, kept)
     return Fit(board.name, context, needed.total <= room, needed, room, longest, kept, served, most, embedder)
+
+
+def usual_pool_bytes(bundle: Bundle) -> int:
+    """Returns the memory that a daemon gives to the bundle's adapters by default."""
+    return pool_bytes(bundle.graph.decoder, open_adapters(bundle).values())
 
 
 def check_fit(name: str, outline: ModelOutline, board: Board, context: int, reserve: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.engine.request_state import Usage
@@ -103,11 +104,19 @@ def _search(rate: float, count: Callable[[float], float]) -> float:
 class Benchmark:
     """Times a back end on a prompt of random tokens."""
 
-    def __init__(self, backend: Backend, vocabulary: int, length: int, sampler: Sampler | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        vocabulary: int,
+        length: int,
+        sampler: Sampler | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
         self._generator = Generator(backend)
         self._sampler = sampler or Sampler()
         self._prompt = np.random.default_rng(0).integers(vocabulary, size=length).tolist()
         self._vocabulary = vocabulary
+        self._adapter = adapter
         prefills: list[float] = []
         while len(prefills) < _PREFILLS and sum(prefills) < _PREFILL_S:
             prefills.append(self._run(Sparsity(), 0, reuse=False).first_token_s)
@@ -149,6 +158,8 @@ class Benchmark:
         """Generates once. The prompt's last token differs from run to run, and so then does the answer."""
         usage = Usage()
         self._prompt[-1] = (self._prompt[-1] + 1) % self._vocabulary
-        for _ in self._generator.run(self._prompt, steps + 1, self._sampler, sparsity, usage, reuse, steering):
+        for _ in self._generator.run(
+            self._prompt, steps + 1, self._sampler, sparsity, usage, reuse, steering, self._adapter
+        ):
             pass
         return usage

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save
 
+from dsa_edge.bundle.adapters import ADAPTERS
+from dsa_edge.bundle.added import content_of
 from dsa_edge.bundle.atomic import staged_folder
 from dsa_edge.bundle.lift import lift
 from dsa_edge.bundle.manifest import FORMAT_VERSION, Manifest, Provenance, RouterReport
@@ -139,12 +141,15 @@ def check_room(folder: Path, architecture: Architecture) -> None:
 
 @contextmanager
 def writing(output: Path, kind: FolderFormat[Any], max_kl: float | None, tuned: Bundle | None = None) -> Iterator[Path]:
-    """Yields a folder that replaces `output`, an absolute path. The caller carries over the profiles of `tuned`."""
+    """Yields a folder that replaces `output`, an absolute path. The caller carries over what `tuned` has gained."""
     if max_kl is not None and not max_kl >= 0:
         raise DsaEdgeError(f"--max-kl {max_kl} is out of range. It must be 0 or more.")
 
     def check_replaceable() -> None:
-        kind.check_replaceable(output, [PROFILES_FOLDER] if tuned and holds_only_profiles_of(output, tuned) else [])
+        kept = [PROFILES_FOLDER] if tuned and holds_only_profiles_of(output, tuned) else []
+        if tuned and ADAPTERS.are_all_from(output, tuned.path, content_of):
+            kept.append(ADAPTERS.folder)
+        kind.check_replaceable(output, kept)
 
     check_replaceable()
     is_current = output.is_dir() and output.samefile(os.curdir)

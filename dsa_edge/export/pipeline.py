@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_edge.bundle.adapters import ADAPTERS
 from dsa_edge.bundle.manifest import Manifest, Provenance, Source
 from dsa_edge.bundle.profiles import carry_profiles
 from dsa_edge.bundle.store import BUNDLE, PROFILES_FOLDER, Bundle, open_bundle
@@ -136,7 +137,7 @@ def tune(
     max_kl: float | None = None,
     images: Path | None = None,
 ) -> Manifest:
-    """Tunes a bundle, and carries its profiles over. `output` may be the same folder."""
+    """Tunes a bundle, and carries its profiles and adapters over. `output` may be the same folder."""
     output = output.expanduser().resolve()
     request = TuningRequest(output, text, tokens, reference, images, max_kl)
     opened = open_bundle(bundle)
@@ -150,6 +151,7 @@ def tune(
             manifest = finish_bundle(tuned, settings, folder, max_kl, progress)
         if (opened.path / PROFILES_FOLDER).is_dir():
             _carry_profiles(opened, open_bundle(folder), tuned.windows, progress)
+        ADAPTERS.copy_all(opened.path, folder)
     discard_tuning(output)
     return manifest
 

@@ -25,6 +25,10 @@ _KEY = re.compile(
 )
 
 
+class NeedsMergingError(DsaEdgeError):
+    """An adapter cannot be applied at run time. The message is a clause that says why."""
+
+
 @dataclass
 class _Module:
     name: str  # as PEFT knew it, which is what the config's patterns match
@@ -107,6 +111,27 @@ class Adapter:
         if keys.keys() & {"a", "b", "magnitude"}:  # an embedding is stored with its outputs as columns
             self._add_low_rank(self._modules[module], weight.T if module == EMBEDDING else weight)
         return weight
+
+    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Returns each module's lora_A, and its lora_B times the scaling, if the adapter is no more than those."""
+        if self.config.use_dora:
+            raise NeedsMergingError("it is a DoRA")
+        factors = {}
+        for name, module in self._modules.items():
+            if name in (EMBEDDING, HEAD):
+                raise NeedsMergingError(f"it has its own {'embedding' if name == EMBEDDING else 'head'}")
+            if module.keys.keys() != {"a", "b"}:
+                others = [key for part, key in module.keys.items() if part not in ("a", "b")]
+                raise NeedsMergingError(
+                    f"it has {min(others or module.keys.values())}, which is not one of a pair of factors"
+                )
+            rank = self.config.rank(module.name)
+            a = self._read(module.keys["a"], rank, *self._shapes[module.keys["a"]][1:])
+            b = self._read(
+                module.keys["b"], self._shapes[module.keys["b"]][0], rank, *self._shapes[module.keys["b"]][2:]
+            )
+            factors[name] = a, b * self.config.scaling(module.name)
+        return factors
 
     def check_all_merged(self) -> None:
         for name, module in self._modules.items():

@@ -17,6 +17,7 @@ from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
 from dsa_edge.description.weights import unpack_table
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.mapping import read_rows
 from dsa_edge.ops.tree import Parents, ancestry, depths
 
@@ -141,6 +142,7 @@ class Span(NamedTuple):
     images: PromptRows | None = None
     next_token: int | None = None  # the one after its last. With it, a prefill also fills the draft layer's cache
     parents: Parents = ()  # with one for each row, they are a tree, and share one choice of the cache's tiles
+    adapter: Adapter | None = None
 
     @property
     def positions(self) -> range:
@@ -242,7 +244,7 @@ def _chances(span: Span, _: Model) -> list[float]:
 
 
 def _control(span: Span, _: Model) -> list[int]:
-    tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents = span
+    tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents, _adapter = span
     if len(tokens) == 1 and images is None:  # as for every decoded token
         return [slot, position, position + rope_shift, sparsity.budget_at(position) or MAX_BUDGET]
     positions = span.positions
@@ -272,9 +274,9 @@ def _rope_offsets(span: Span, _: Model) -> list[int]:
 
 
 def _cutoffs(span: Span, model: Model) -> Array:
-    """Position 0 is never bypassed."""
+    """Position 0 is never bypassed. Nor is a row with an adapter, whose changes the bypass gates do not know."""
     cutoffs = np.full((len(span.tokens), model.architecture.layers), NEVER, np.float32)
-    if span.sparsity.cutoffs:
+    if span.sparsity.cutoffs and not span.adapter:
         cutoffs[0 if span.position else 1 :] = span.sparsity.cutoffs
     return cutoffs.ravel()
 

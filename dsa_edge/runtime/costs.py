@@ -123,14 +123,16 @@ class TrafficMeter:
         choices = rates[:1] if first.sparsity.chances and len(batch) == 1 else rates
         skipped = self._codes * math.prod([1 - rate for rate in choices])
         skipped += self._scan * math.prod([1 - self._head_rate(span.sparsity.head_threshold) for span in batch])
+        weights = self._dense - skipped
+        weights += sum({span.adapter.digest: span.adapter.nbytes for span in batch if span.adapter}.values())
         if len(batch) == 1 and len(first.tokens) == 1:
-            return self._dense - skipped + self._state_bytes(first.position, first.sparsity.budget_at(first.position))
+            return weights + self._state_bytes(first.position, first.sparsity.budget_at(first.position))
         rows = [(position, span.budget_at(position)) for span in batch for position in span.positions]
         readers = rows[:: -self._rows_per_read] if first.parents else rows
         state = sum(self._state_bytes(*row) for row in readers)
         tables = (self._near_rows if span.sparsity.head_threshold < 0 else self._table_rows for span in batch)
         looked_up = sum(each * len(span.tokens) for each, span in zip(tables, batch, strict=True))
-        return self._dense - self._table_rows - skipped + looked_up + state
+        return weights - self._table_rows + looked_up + state
 
     def draft_bytes(self, passes: int, position: int) -> float:
         return self._draft_bytes(passes, min(position // _COARSE * _COARSE, self._draft_window)) if passes else 0.0

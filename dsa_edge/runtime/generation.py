@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+from dsa_edge.backends.adapter_pool import AdapterError
 from dsa_edge.backends.backend import Backend
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources
@@ -12,7 +14,7 @@ from dsa_edge.runtime.engine.prefix_cache import PrefixCache
 from dsa_edge.runtime.engine.request_state import OwnFault, Request, SparsitySelection, Status, Usage
 from dsa_edge.runtime.engine.scheduler import Turn, account, schedule
 from dsa_edge.runtime.engine.turns import TurnRunner, flush
-from dsa_edge.runtime.errors import RequestError, blaming_the_request
+from dsa_edge.runtime.errors import RequestError, UnavailableError, blaming_the_request
 from dsa_edge.runtime.sampling import Sampler
 from dsa_edge.runtime.steering import EnergyShares, Steering
 
@@ -65,9 +67,11 @@ class Generator:
         usage: Usage,
         reuse: bool,
         steering: Steering | None = None,
+        adapter: Adapter | None = None,
     ) -> Iterator[int]:
         """Yields one request's tokens, and takes the turns itself, for a benchmark. Its prefill is one turn."""
-        request = Request(prompt, max_tokens, sampler, None, SparsitySelection(sparsity), usage=usage, reuse=reuse)
+        selection = SparsitySelection(sparsity, adapter=adapter)
+        request = Request(prompt, max_tokens, sampler, None, selection, usage=usage, reuse=reuse)
         request.chunked = False
         self._steering = steering
         self.add(request)
@@ -93,7 +97,7 @@ class Generator:
         if not requests:
             self._runner.wake_readers()
             return []
-        turn = schedule(requests, self.backend.slots, self.parallel, self._turns)
+        turn = schedule(requests, self.backend.slots, self.parallel, self._turns, self.backend.adapters.most_places)
         if turn.requests[0].slot is None and not turn.evicted:
             turn.evicted = self._paused_victim(everyone, requests)
         self._turns += 1
@@ -122,6 +126,8 @@ class Generator:
 
     def _take(self, turn: Turn) -> None:
         first = turn.requests[0]
+        if not self._hold_adapters(turn.requests):
+            return
         steering = None  # it hears only of a change
         if turn.requests != self.served:
             steering = self._steering
@@ -154,6 +160,18 @@ class Generator:
         else:
             self._runner.prefill(first)
             self._cache.fill(first.slot or 0, first.cache_keys[: first.position])
+
+    def _hold_adapters(self, requests: Sequence[Request]) -> bool:
+        """Loads these requests' adapters. One that cannot be loaded fails its own requests, and no others."""
+        try:
+            if adapters := [request.adapter for request in requests if request.adapter]:
+                self.backend.adapters.hold(adapters)
+        except AdapterError as error:
+            for request in requests:
+                if request.adapter is error.adapter:
+                    request.error = UnavailableError(str(error), "adapter", "adapter_unavailable")
+            return False
+        return True
 
     def _begin(self, request: Request) -> bool:
         request.started = time.monotonic()

@@ -2,17 +2,22 @@
 
 import threading
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from dsa_edge.backends.adapter_pool import choose_places
 from dsa_edge.backends.backend import Backend
+from dsa_edge.backends.cuda_adapters import pool_bytes
 from dsa_edge.backends.memory import DEFAULT_RESERVE
+from dsa_edge.bundle.adapters import open_adapter
 from dsa_edge.bundle.profiles import choose_sparsity, read_profiles
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.answer import Answer, Stream
@@ -54,6 +59,8 @@ class Model:
         self.engine = Engine(self.generator)
         weakref.finalize(self, self.engine.stop)
         self.on_overflow: Overflow = "error"  # for an answer that does not say
+        self.adapter: str | None = None  # the same
+        self._adapters: dict[str, Adapter] = {}
         self.usage = Usage()  # of the latest answer that any thread began
 
     def stream(
@@ -111,7 +118,14 @@ class Model:
             rungs = []
         if options.tools and options.call_mode is None:
             segments["call"] = self.manifest.for_calls(replace(sparsity, profile=profile))
-        return SparsitySelection(sparsity, rungs, segments=segments)
+        return SparsitySelection(sparsity, rungs, segments=segments, adapter=self.adapter_named(options.adapter))
+
+    def adapter_named(self, name: str | None) -> Adapter | None:
+        """Returns one of the bundle's adapters, as it was when first named. None is the default, and "" is none."""
+        name = self.adapter if name is None else name
+        if name and name not in self._adapters:
+            self._adapters[name] = open_adapter(self._bundle, name)[1]
+        return self._adapters[name] if name else None
 
     def close(self) -> None:
         """Releases the back end's memory, and leaves the board as it was found. A signal handler may call it."""
@@ -150,6 +164,8 @@ def load(
     parallel: int = 1,
     speculate: str | None = None,
     on_overflow: Overflow = "error",
+    adapter: str | None = None,
+    adapter_pool: int | None = None,
 ) -> Model:
     """Verifies a bundle and starts it. `rate` and `attention_budget` override the mode, by default the bundle's.
 
@@ -158,6 +174,7 @@ def load(
     bundle's own type. `parallel` answers are written at once, and `conversations` prompts stay cached, by default as
     many. `speculate` says where a step gets its draft tokens: "auto", "off", "lookup" or "draft". With
     `on_overflow` as "drop-oldest", a conversation that outgrows the context loses its oldest messages.
+    `adapter` is for an answer that names none, and `adapter_pool` of them stay loaded, by default 2 or `parallel`.
     """
     Options.of_keywords(on_overflow=on_overflow)
     opened = open_bundle(bundle, cache)
@@ -165,8 +182,21 @@ def load(
     prompts = Prompts(opened, context)
     settings = PowerSettings.of(power, power_log, allow_mode_switch)
     slots = parallel if conversations is None else conversations
-    model = start(opened, prompts, sparsity, backend, reserve_memory, settings, slots, parallel, speculate)
+    adapters = [open_adapter(opened, adapter)[1]] if adapter else []
+    sharing = slots, parallel, speculate
+    model = start(
+        opened,
+        prompts,
+        sparsity,
+        backend,
+        reserve_memory,
+        settings,
+        *sharing,
+        adapters=adapters,
+        adapter_pool=adapter_pool,
+    )
     model.on_overflow = on_overflow
+    model.adapter = adapter
     return model
 
 
@@ -181,19 +211,27 @@ def start(
     parallel: int = 1,
     speculate: str | None = None,
     rate_floor: float = 0,
+    adapters: Collection[Adapter] = (),
+    adapter_pool: int | None = None,
 ) -> Model:
     """Starts a bundle that is already open, for callers that check a prompt first.
 
-    With no number of `conversations`, it keeps 2 if they fit. No governor goes under `rate_floor`.
+    With no number of `conversations`, it keeps 2 if they fit. No governor goes under `rate_floor`. The pool has room
+    for the `adapters` from the start.
     """
+    places = choose_places(adapter_pool, parallel)
     speculate = choose_speculate(speculate, bundle.manifest.architecture)
     with ExitStack() as stack:
         steering = Steering.of_bundle(power, bundle.manifest, sparsity, rate_floor) if power else None
         if steering:
             stack.callback(steering.close)
-        running = open_with_slots(backend, bundle, prompts.context, reserve, conversations, parallel)
+        beside = pool_bytes(bundle.graph.decoder, adapters, places)
+        running = open_with_slots(backend, bundle, prompts.context, reserve + beside, conversations, parallel)
+        stack.callback(running.close)
+        running.adapters.reserve = reserve
+        running.adapters.most_places = places
+        running.adapters.make_room(adapters)
         if parallel > 1 or speculate != "off":
-            stack.callback(running.close)
             running.warm_up(parallel, speculate != "off")
         model = Model(bundle, prompts, sparsity, running, steering, parallel, speculate)
         stack.pop_all()

@@ -236,6 +236,7 @@ class Options(SamplingOptions, ChatOptions, ImageOptions):
     on_overflow: Overflow = "error"
     mode: str | None = None
     profile: str | None = None
+    adapter: str | None = None
     thought_mode: str | None = None
     call_mode: str | None = None
     image_detail: Detail = "auto"  # of an image that does not give its own

@@ -17,6 +17,7 @@ from typing import Any
 
 import uvicorn
 
+from dsa_edge.backends.adapter_pool import choose_places
 from dsa_edge.backends.memory import DEFAULT_RESERVE
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
@@ -63,6 +64,8 @@ class ServerSettings:
     rate: float | None = None
     attention_budget: int | None = None
     profile: str | None = None
+    adapter: str | None = None
+    adapter_pool: int | None = None
     policy: str | None = None
     on_drift: str = "warn"
     context: int | None = None
@@ -102,18 +105,31 @@ class Daemon:
         check_slots(settings.conversations, settings.parallel)
         choose_speculate(settings.speculate, bundle.manifest.architecture)
         usual = SparsityParams(**{key: getattr(settings, key) for key in SparsityParams.model_fields})
-        selector = SparsitySelector(bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step")
+        choose_places(settings.adapter_pool, settings.parallel)
+        name = settings.name or Path(bundle.manifest.source.model).name
+        selector = SparsitySelector(
+            bundle, prompts.tokenizer, usual, settings.policy, settings.on_drift == "step", name
+        )
         self._intake = Intake(bundle, prompts, selector, settings.prepare_s, settings.sampling, settings.on_overflow)
         self._embeddings = Embeddings(settings.embedder, settings.queue) if settings.embedder else None
         power = settings.power or _watching()
-        name = settings.name or Path(bundle.manifest.source.model).name
 
         def open_model() -> Model:
             self._intake.start_workers()  # first, so that the model is fitted into the memory that this leaves
             if self._embeddings:
                 self._embeddings.start()
             sharing = settings.conversations, settings.parallel, settings.speculate
-            return start(bundle, prompts, selector.usual, settings.backend, settings.reserve, power, *sharing)
+            return start(
+                bundle,
+                prompts,
+                selector.usual,
+                settings.backend,
+                settings.reserve,
+                power,
+                *sharing,
+                adapters=selector.adapters.values(),
+                adapter_pool=settings.adapter_pool,
+            )
 
         self.manager = ModelManager(open_model, settings.queue, metrics)
         self._log = RequestLog()
@@ -153,7 +169,7 @@ class Daemon:
         self._server.should_exit = True
 
     def reload(self) -> "Future[bool]":
-        """Reloads the policy and the profiles on a thread, so that a file that never opens holds nothing up."""
+        """Reloads the policy, profiles and adapters on a thread, so that a file that never opens holds nothing up."""
         reloaded = Future[bool]()
 
         def reload() -> None:

@@ -132,7 +132,8 @@ class Intake:
         options = parsed.options = parsed.options.with_defaults(*self._defaults)
         if policy := self.selector.policy:
             workers.preload("policy", policy.load)
-        wish = headers.model_copy(update=without_nulls(dict(parsed.sparsity)))
+        by_model = {"adapter": parsed.model} if parsed.model in self.selector.adapters else {}
+        wish = headers.model_copy(update=by_model | without_nulls(dict(parsed.sparsity)))
         features = RequestFeatures(parsed.turns, len(preprocessed.tokens), options.temperature)
         selection, match = self.selector.select(wish, features, workers.call)
         options.priority = match.priority_for(options.priority)

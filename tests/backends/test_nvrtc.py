@@ -19,7 +19,7 @@ from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import transformer, with_delta_layers
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
+from dsa_edge.ops.launching import NULL, Buffer, Kernel, Launch, copy_launch
 from dsa_edge.ops.sample import sample_launch
 from tests.support.states import MODELS
 
@@ -63,6 +63,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
+    launches += [Launch(Kernel(source, "shrink"), (1, 1), 256, ()) for source in ("low_rank.cu", "low_rank_row.cu")]
     drafting = Graph(other.with_draft(64), {})
     gpu = SimpleNamespace(
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0

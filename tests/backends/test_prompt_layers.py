@@ -28,10 +28,10 @@ def ending(backend):
 
 def test_only_the_last_row_runs_the_later_layers_and_no_bit_changes(graph, gpu, monkeypatch):
     backend = cuda.CudaBackend(graph, 128, gpu)
-    skipping, backend._prompt_launches = backend._prompt_launches, None
+    skipping, backend._prompt_calls = backend._prompt_calls, 0
     whole = ending(backend)
 
-    backend._prompt_launches = skipping
+    backend._prompt_calls = skipping
     monkeypatch.setattr(cuda, "_WORTH_A_RUN", 8)
     launches, launch = [], gpu.launch
     monkeypatch.setattr(gpu, "launch", lambda one: (launches.append(one), launch(one)))

@@ -7,7 +7,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from dsa_edge.bundle.profiles import profile_names
+from dsa_edge.bundle.adapters import ADAPTERS
+from dsa_edge.bundle.profiles import PROFILES
 from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.layout import HOME
 from dsa_edge.deploy.service import Client
@@ -123,11 +124,32 @@ def test_a_deleted_profile_does_not_return_with_its_model(installed, folder, kit
     away_and_back = (BUNDLE_1, third, kit)
     for source in away_and_back:
         run("update", source)
-    assert profile_names(folder) == ["prose", "site"]
+    assert PROFILES.names(folder) == ["prose", "site"]
     shutil.rmtree(folder / "profiles")
     for source in away_and_back:
         run("update", source)
     assert not (folder / "profiles").exists()
+
+
+def test_adapters_follow_every_bundle_of_their_source_and_wait_for_it_to_return(installed, folder, kit, run, tmp_path):
+    source = {"model": "tiny", "revision": None, "sha256": "0" * 64}
+    first, second = (
+        resealed(BUNDLE_1, tmp_path / name, {"chat_template.jinja": name.encode()}, source=source) for name in "ab"
+    )
+    run("update", first)
+    write(folder.resolve(), {"adapters/site.npz": "the board's", "adapters/notes.txt": "mine"})
+    write(second, {"adapters/fleet.npz": "the fleet's"})
+    run("update", second)
+    assert ADAPTERS.names(folder) == ["fleet", "site"]
+    (folder / "adapters/fleet.npz").unlink()
+    run("rollback")
+    run("update", second)
+    assert ADAPTERS.names(folder) == ["site"]
+    for other in (kit, BUNDLE_1):
+        run("update", other)
+        assert [path.name for path in (folder / "adapters").iterdir()] == ["notes.txt"]
+    run("update", second)
+    assert (folder / "adapters/site.npz").read_text() == "the board's"
 
 
 def test_rollback_undoes_a_policy_that_the_update_brought_unless_it_was_edited_since(installed, folder, kit, run):

@@ -17,6 +17,7 @@ from dsa_edge import DsaEdgeError
 from dsa_edge.backends.check import check_outputs
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import score
+from dsa_edge.bundle.adapters import open_adapters
 from dsa_edge.bundle.manifest import Comparison
 from dsa_edge.bundle.profiles import read_profile, read_profiles
 from dsa_edge.bundle.store import open_bundle
@@ -30,6 +31,7 @@ from dsa_edge.export.tuning import stages, trainer
 from dsa_edge.export.tuning.stages import Verdict, refuse_harm
 from dsa_edge.export.tuning.trainer import Trainer
 from dsa_edge.ops.step import Sparsity
+from tests.support.adapters import save_adapter
 from tests.support.released import save_plain_profile
 from tests.support.tiny import TEXT, Listening, edit_json, save_checkpoint
 
@@ -165,20 +167,30 @@ def test_an_interrupted_tuning_harms_nothing_and_resumes_to_the_same_bundle(tune
     assert not list((tmp_path / "cache/exports").iterdir())
 
 
-def test_the_current_folder_is_tuned_in_place_with_its_profiles(bundle_copy, tmp_path, command, monkeypatch):
+def test_the_current_folder_is_tuned_in_place_with_its_profiles_and_adapters(
+    bundle_copy, checkpoint, tmp_path, command, monkeypatch
+):
     monkeypatch.setattr(Verdict, "compare", lambda *_: [])
     save_plain_profile(open_bundle(bundle_copy), "mine")
     (bundle_copy / "profiles/damaged.npz").write_bytes(b"half")
+    save_adapter(checkpoint, tmp_path / "lora")
+    assert command("adapter", "add", bundle_copy, "own", tmp_path / "lora").exit_code == 0
+    digest = open_adapters(open_bundle(bundle_copy))["own"].digest
     shutil.copytree(bundle_copy, tmp_path / "untuned")
     monkeypatch.chdir(bundle_copy)
     result = command("tune", ".", "-o", ".", "--tokens", 64)
     assert result.exit_code == 0 and "`cd .`" in result.stderr
     assert open_bundle(".").manifest.tuning and read_profile(open_bundle("."), "mine")[0].text == "a.txt"
     assert (bundle_copy / "profiles/damaged.npz").read_bytes() == b"half"
+    assert open_adapters(open_bundle("."))["own"].digest == digest
 
     again = partial(pipeline.tune, tmp_path / "untuned", bundle_copy, tokens=128, progress=Listening("Tuning"))
     with pytest.raises(KeyboardInterrupt):  # so it got past the folder's check, since those profiles would return
         again()
+    shutil.copy(bundle_copy / "adapters/own.npz", bundle_copy / "adapters/later.npz")
+    with pytest.raises(DsaEdgeError, match="holds adapters, which replacing the folder would lose"):
+        again()
+    (bundle_copy / "adapters/later.npz").unlink()
     save_plain_profile(open_bundle("."), "later")
     with pytest.raises(DsaEdgeError, match="holds profiles, which replacing the folder would lose"):
         again()

@@ -35,7 +35,7 @@ class Case:
         self.values = self.heads * self.value_size
         channels = 2 * self.key_heads * self.key_size + self.values
         self.layout = DeltaLayout(self.heads, self.key_size, self.value_size, channels, 4)
-        self.attributes = {"key_heads": self.key_heads, "key_size": self.key_size, "epsilon": EPSILON}
+        self.attributes = {"key_heads": self.key_heads, "key_size": self.key_size, "residual": 0, "epsilon": EPSILON}
         random = np.random.default_rng(99)
         self.weights = {
             "norm": random.uniform(0.5, 1.5, HIDDEN).astype("f"),

@@ -11,9 +11,9 @@ from dsa_edge.evaluate.reference import Reference, auto_class
 TOKENS = torch.tensor([[5, 7, 258, 9, *range(40, 60)]])
 
 
-def save_adapter(base, folder, vocabulary=None, **settings):
+def save_adapter(base, folder, vocabulary=None, seed=1, size=0.05, **settings):
     """`vocabulary` is the size that the embedding is given first. Returns PEFT's logits for TOKENS."""
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     model = auto_class(transformers.AutoConfig.from_pretrained(base), False).from_pretrained(base, dtype=torch.float32)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -22,7 +22,7 @@ def save_adapter(base, folder, vocabulary=None, **settings):
         model = peft.get_peft_model(model, peft.LoraConfig(**usual | settings)).eval()
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
+                parameter += size * torch.randn_like(parameter)
         model.save_pretrained(folder)
         return model(input_ids=TOKENS).logits[0]
 

@@ -89,6 +89,10 @@ class EmulatedGpu:
     def allocate(self, size):
         return self.pinned(size).ctypes.data
 
+    def free(self, address):
+        freed = next(memory for memory in self._memory if 0 <= address - memory.ctypes.data < 256)
+        freed.fill(0xFF)
+
     def pinned(self, size):
         memory = np.full(size + 256, 0xFF, np.uint8)  # NaN in FP16 and FP32 alike
         self._memory.append(memory)

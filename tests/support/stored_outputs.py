@@ -4,7 +4,7 @@ import numpy as np
 
 import dsa_edge
 from dsa_edge.backends.running import prefill
-from dsa_edge.bundle.profiles import profile_names, read_profile
+from dsa_edge.bundle.profiles import PROFILES, read_profile
 from dsa_edge.ops.step import DRAFT_RANKS, DraftStep, Sparsity
 from tests.support.rows import decode
 
@@ -15,7 +15,7 @@ FRAME = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8).r
 def sparsities(bundle):
     manifest = bundle.manifest
     cases = {"dense": Sparsity(), "routed": Sparsity(0, 8), "gated": manifest.sparsity("aggressive")}
-    for name in profile_names(bundle.path):
+    for name in PROFILES.names(bundle.path):
         cases["profile"] = manifest.sparsity("aggressive", profile=read_profile(bundle, name)[1])
     return cases
 

@@ -113,7 +113,7 @@ class GatedDelta(Block):
         wiring = {"x": projected, "state": f"{name}.inputs", "weights": f"{name}.taps"}
         qkv = builder.add("ShortConv", builder.local("delta_conv"), wiring, {"gated": 0})["y"]
         wiring = {"qkv": qkv, "projected": projected, "x": builder.stream, "norm": builder.local("delta_in.norm")}
-        attributes = {"key_heads": self.key_heads, "key_size": self.key_size, "epsilon": builder.epsilon}
+        attributes = {"key_heads": self.key_heads, "key_size": self.key_size, "residual": 0, "epsilon": builder.epsilon}
         builder.project(delta_out, builder.add("DeltaRule", name, wiring, attributes)["y"])
 
     def own_tensors(self) -> TensorSpecs:

@@ -30,6 +30,7 @@ class Qwen35TextConfig(PartialRopeConfig):
     modules = LlamaConfig.modules | {
         "delta_in.norm": "input_layernorm",
         "delta_in": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+        "gated_delta": ("linear_attn.in_proj_a", "linear_attn.in_proj_b"),
         "delta_out": "linear_attn.out_proj",
     }
     # transformers reads none of these either. The first are for a module that predicts further tokens.
@@ -89,7 +90,7 @@ class Qwen35TextConfig(PartialRopeConfig):
             return {}
         heads = block.value_heads
         taps = take("linear_attn.conv1d.weight", (block.channels, 1, block.taps))
-        gates = [take(f"linear_attn.in_proj_{name}.weight", (heads, block.hidden)) for name in "ab"]
+        gates = [take(f"{name}.weight", (heads, block.hidden)) for name in self.modules[block.kind]]
         decays = [take(f"linear_attn.{name}", (heads,)) for name in ("A_log", "dt_bias")]
         return {
             "gated_delta.taps": taps[:, 0].T.contiguous(),

@@ -38,7 +38,7 @@ def assemble(config: LlamaConfig, take: Take) -> Network:
     head = embedding if architecture.tied else take("lm_head.weight", table)
 
     def layer(index: int) -> Layer:
-        return Layer(_BlockReader(config, take, block).module(architecture) for block in architecture.layer(index))
+        return Layer(BlockReader(config, take, block).module(architecture) for block in architecture.layer(index))
 
     return Network(
         architecture, embedding, OnDemand(architecture.layers, layer), norm, head, read_layer_table(config, take)
@@ -79,7 +79,9 @@ def within_fp16(network: Network, window: Tensor) -> Network:
     return replace(network, layers=OnDemand(len(network.layers), rescaled))
 
 
-class _BlockReader:
+class BlockReader:
+    """Reads one block from a checkpoint."""
+
     def __init__(self, config: LlamaConfig, take: Take, block: Block) -> None:
         self._config = config
         self._block = block
@@ -96,7 +98,7 @@ class _BlockReader:
             weights |= self._attention_weights(block)
         linears = {}
         for projection in block.projections:
-            read = partial(self._read, projection)
+            read = partial(self.read, projection)
             bias = read("bias") if projection.name in self._config.biased() else None
             linears[projection.name] = Linear(read("weight", projection.inputs), bias=bias)
             for name, spec in projection.tensors().items():
@@ -109,7 +111,7 @@ class _BlockReader:
     def _norm(self, name: str, size: int) -> Tensor:
         return self._take(f"{self._modules[name]}.weight", (size,)) + self._config.norm_offset
 
-    def _read(self, projection: Projection, kind: str, *columns: int) -> Tensor:
+    def read(self, projection: Projection, kind: str, *columns: int) -> Tensor:
         """Returns a projection's "weight" or "bias". Before an activation, a neuron's two rows are neighbours."""
         block = self._block
         if projection.activation != "none":

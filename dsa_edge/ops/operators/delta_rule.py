@@ -8,6 +8,7 @@ then b for each of those, and `decays` has A and c. At each position a head's ma
     S += sigmoid(b) * outer(v - S @ k, k)
 
 The head's result is RMSNorm(S @ q) by `head_norm`, times the SiLU of its part of the last channels of `projected`.
+With the attribute `residual`, the first channels of that input are added to a and b.
 
 The state changes in place, and description/blocks/gated_delta.py has its layout. A run starts from `matrices`, and goes
 through whole chunks from `base` on. So a row's result does not depend on where a run began, or on how far that lags.
@@ -19,9 +20,9 @@ from onnx import TensorProto
 from dsa_edge.description.blocks.gated_delta import CHUNK, RECENT, why_no_kernel
 from dsa_edge.description.tensors import ceil_div
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.launching import WARP, Kernel, Launch, Launcher, Workspace
+from dsa_edge.ops.launching import NULL, WARP, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.lowering import Lowering, Operand, row_positions
-from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, Names, Operator, Shapes
+from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 
 L2_EPSILON = 1e-6
 _STATE = "recent", "matrices", "base"
@@ -88,7 +89,8 @@ def _lower_inputs(g: Lowering, t: Names, attributes: Attributes) -> tuple[str, s
         return g("Gather", unit, np.arange(heads) // (heads // key_heads), axis=1)
 
     normed = g("RMSNormalization", t["x"], g.weight(t["norm"]), epsilon=attributes["epsilon"])
-    a, b = g.several("Split", 2, g("Gemm", normed, g.weight(t["gates"]), transB=1), [heads, heads], axis=1)
+    added = [g("Slice", t["residual"], [0], [2 * heads], [1])] if attributes["residual"] else []
+    a, b = g.several("Split", 2, g("Gemm", normed, g.weight(t["gates"]), *added, transB=1), [heads, heads], axis=1)
     speeds, offsets = (g("Gather", g.weight(t["decays"]), row) for row in range(2))
     decays = g("Mul", g("Neg", g("Exp", speeds)), g("Softplus", g("Add", a, offsets)))
     gates = (g("Unsqueeze", gate, [2]) for gate in (decays, g("Sigmoid", b)))
@@ -141,7 +143,9 @@ def _launch(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Worksp
         raise DsaEdgeError(f"{obstacle} Use --backend onnxruntime.")
     defines = ("KEY_SIZE", attributes["key_size"]), ("VALUE_SIZE", value_size)
     gates = workspace.take(8 * rows * heads)
-    arguments = t["x"], t["norm"], attributes["epsilon"], t["gates"], t["decays"], gates, rows, t["x"].shape[1], heads
+    residual = (t["residual"], t["residual"].shape[1]) if attributes["residual"] else (NULL, 0)
+    weights = t["norm"], attributes["epsilon"], t["gates"], t["decays"]
+    arguments = t["x"], *weights, *residual, gates, rows, t["x"].shape[1], heads
     grid = ceil_div(rows, _GATE_ROWS), ceil_div(heads, _GATE_HEADS)
     gpu.launch(Launch(Kernel("delta_gates.cu", "delta_gates"), grid, WARP * _GATE_HEADS, arguments))
 
@@ -159,9 +163,10 @@ DELTA_RULE = Operator(
         **dict.fromkeys(("qkv", "projected", "x"), "float"),
         "control": "int32",
         **dict.fromkeys(("norm", "gates", "decays", "head_norm", *_STATE), "float"),
+        "residual": ByAttribute("residual", (None, "float")),
     },
     outputs=dict.fromkeys(("y", *(f"{name}_out" for name in _STATE)), "float"),
-    attributes={"key_heads": INT, "key_size": INT, "epsilon": FLOAT},
+    attributes={"key_heads": INT, "key_size": INT, "residual": INT, "epsilon": FLOAT},
     output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,

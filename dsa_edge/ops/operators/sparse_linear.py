@@ -8,7 +8,7 @@ its own `threshold`. `reads_out` is `reads` plus the bytes of codes that each ro
     norm        1: x passes through RMSNorm first, with the weights `norm` and with `epsilon`
     activation  0: none. 1: SwiGLU, by which each pair of outputs (gate, up) becomes silu(gate) * up.
                 2: GeGLU, which has the tanh form of GELU in place of SiLU
-    residual    1: `residual` is added to the result. It does not go with an activation
+    residual    1: `residual` is added to the product, before any activation
     scale_type  0: FP16. 1: INT8, in multiples of each output's `scale_units`
 
 With several planes, 2 to 16 rows may share a choice. Those have `chances` that sum to 1, and any other row has 0. They
@@ -53,11 +53,13 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     matrix = LoweredMatrix(g, t, attributes)
     gated, reads = matrix.gate(centred)
     y = matrix.product(gated)
+    if attributes["residual"]:
+        y = g("Add", y, t["residual"])
     if attributes["activation"]:
         gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
         gelu = attributes["activation"] == GEGLU
         y = g("Mul", g("Gelu", gate, approximate="tanh") if gelu else g("Mul", gate, g("Sigmoid", gate)), up)
-    g.define(t["y"], g("Add", y, t["residual"]) if attributes["residual"] else y)
+    g.define(t["y"], y)
     g.define(t["reads_out"], reads)
 
 

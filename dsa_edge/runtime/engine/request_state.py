@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.ops.tree import Parents
 from dsa_edge.runtime.drift import Drift
@@ -99,6 +100,7 @@ class SparsitySelection:
     rule: str | None = None  # the name of the policy's rule that decided
     cooldown: bool = False  # an earlier turn met that rule
     stepped_up: bool = False  # drift raised the rate
+    adapter: Adapter | None = None
 
 
 class Status(Enum):
@@ -182,7 +184,12 @@ class Request:
     @property
     def cache_keys(self) -> Sequence[Hashable]:
         """A key for each row of the prompt. Two prompts may share a prefix in which these are equal."""
-        return self.multimodal.keys if self.multimodal else self.prompt
+        keys = self.multimodal.keys if self.multimodal else self.prompt
+        return [(self.adapter.digest, keys[0]), *keys[1:]] if self.adapter else keys
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.selection.adapter
 
     @property
     def rate(self) -> float:

@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dsa_edge.backends.adapter_pool import USUAL_PLACES
 from dsa_edge.runtime.engine.request_state import Request, Status
 
 STARVED_S = 30.0  # behind more urgent requests, after which the oldest such request gets a share of the turns
@@ -20,10 +21,11 @@ class Turn:
     evicted: Request | None = None  # it gives its slot to the one that prefills, and must compute its rows again
 
 
-def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) -> Turn:
+def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int, adapters: int = USUAL_PLACES) -> Turn:
     """Chooses the next turn. Equals go in order of arrival, but urgent equals take turns.
 
-    `requests` are in order of arrival, and `turn` counts the turns. There is at least one request.
+    `requests` are in order of arrival, and `turn` counts the turns. There is at least one request. A batch has at
+    most so many `adapters`, so that no step loads one.
     """
     if len(requests) == 1:  # the usual case, and this runs for every token
         return Turn([*requests], [*requests])
@@ -39,7 +41,7 @@ def schedule(requests: Sequence[Request], slots: int, parallel: int, turn: int) 
         return has_room or bool(victim and _may_evict(request, victim))
 
     runnable = [request for request in ranked if can_run(request)]
-    served = runnable[:parallel]
+    served = _within_pool(runnable[:parallel], adapters)
     decoding = [request for request in requests if request in served and request.status is Status.DECODING]
     chosen = next((request for request in served if request.status is not Status.DECODING), None)
     # A prefill and the decodes beside it alternate, unless one side is more urgent.
@@ -64,6 +66,16 @@ def account(requests: Sequence[Request], turn: Turn, number: int, seconds: float
             request.slot_s += seconds
         elif request.status is Status.PREEMPTED or any(request.priority > served.priority for served in turn.requests):
             request.overtaken_s += seconds
+
+
+def _within_pool(requests: Sequence[Request], places: int) -> list[Request]:
+    """Returns the requests before the first whose adapter has no place. Those behind that one never overtake it."""
+    digests = set[str]()
+    for index, request in enumerate(requests):
+        digests |= {request.adapter.digest} if request.adapter else set()
+        if len(digests) > places:
+            return list(requests[:index])
+    return list(requests)
 
 
 def _urgent(request: Request) -> bool:

@@ -70,6 +70,7 @@ class TurnRunner:
             images=request.multimodal.rows if request.multimodal else None,
             # After the last chunk any token holds the place, until the first one is sampled.
             next_token=prompt[-1 if is_last else stop] if self._has_draft_layer else None,
+            adapter=request.adapter,
         )
         result = self._backend.step([span], prefill=True)
         self._backend.commit(span.slot, range(len(span.tokens)))
@@ -126,16 +127,18 @@ class TurnRunner:
         """Returns the row of the request's latest token. A row that runs again wants no logits."""
         step = request.position - len(request.prompt)
         tokens = request.usage.tokens[step : step + 1]
-        slot = request.slot or 0
+        row = Span(
+            tokens, request.position, slot=request.slot or 0, rope_shift=request.rope_shift, adapter=request.adapter
+        )
         if step < len(request.steps):
-            return Span(tokens, request.position, request.steps[step].sparsity, slot, (), request.rope_shift)
+            return row._replace(sparsity=request.steps[step].sparsity)
         of_segment = _segment_sparsity(request)
         sparsity = of_segment or request.selection.sparsity
         if steering:  # the mode of reasoning or of a call is a floor
             sparsity = steering.sparsity(sparsity, () if of_segment else request.selection.rungs)
         if request.sampler.needs_whole_head:
             sparsity = replace(sparsity, head_threshold=0.0)
-        return Span(tokens, request.position, sparsity, slot, _FIRST_ROW, request.rope_shift)
+        return row._replace(sparsity=sparsity, logits=_FIRST_ROW)
 
     def _accept(
         self, request: Request, span: Span, result: StepResult, first_row: int, first_logits: int

@@ -58,9 +58,12 @@ async def _wish_in_headers(
     x_dsa_rate: Annotated[float | None, Header(allow_inf_nan=False)] = None,
     x_dsa_attention_budget: Annotated[int | None, Header()] = None,
     x_dsa_profile: Annotated[str | None, Header()] = None,
+    x_dsa_adapter: Annotated[str | None, Header()] = None,
 ) -> SparsityParams:
     budget = x_dsa_attention_budget
-    return SparsityParams(mode=x_dsa_mode, rate=x_dsa_rate, attention_budget=budget, profile=x_dsa_profile)
+    return SparsityParams(
+        mode=x_dsa_mode, rate=x_dsa_rate, attention_budget=budget, profile=x_dsa_profile, adapter=x_dsa_adapter
+    )
 
 
 InHeaders = Annotated[SparsityParams, Depends(_wish_in_headers)]
@@ -155,15 +158,21 @@ def _add_api(app: FastAPI, name: str, intake: Intake, manager: ModelManager, fin
         with manager.admission():
             return Response(await beside(http, intake.tokenize), media_type="application/json")
 
+    def cards() -> dict[str, Json]:
+        return {name: card} | {one: card | {"id": one, "parent": name} for one in intake.selector.adapters}
+
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards().values())}
 
     @app.get("/v1/models/{model:path}")
     async def one_model(model: str) -> Json:
-        if model != name:
-            raise ApiError(f"The one model here is {name}.", "model", "model_not_found", 404)
-        return card
+        known = cards()
+        if model not in known:
+            raise ApiError(
+                f"There is no such model. This server has: {', '.join(known)}.", "model", "model_not_found", 404
+            )
+        return known[model]
 
 
 def _add_embeddings(app: FastAPI, embeddings: Embeddings | None, manager: ModelManager) -> None:

@@ -33,6 +33,8 @@ class Reply(ABC):
         self._token_bytes = token_bytes
         self._offset = parsed.text_offset
         self._head = {"id": f"{self.prefix}-{request.id}", "created": int(time.time()), **head}
+        if request.adapter:
+            self._head["model"] = request.adapter.name
 
     def whole(self, outputs: Sequence[TokenOutput]) -> Json:
         choice = self._choice(self._whole(outputs), outputs, self.request.finish_reason)
@@ -100,6 +102,7 @@ class Reply(ABC):
             "rate": request.rate,
             "attention_budget": selection.sparsity.attention_budget,
             "profile": profile.name if profile else None,
+            "adapter": request.adapter.name if request.adapter else None,
             "rule": selection.rule,
             "cooldown": selection.cooldown,
             "drift": selection.stepped_up,

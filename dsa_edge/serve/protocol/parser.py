@@ -48,6 +48,7 @@ class ParsedRequest:
     sparsity: SparsityParams
     stream: bool
     include_usage: bool
+    model: str
     turns: list[list[str]] = field(default_factory=list)  # for the policy
     echo: str = ""  # that a completion's text begins with
     text_offset: int = 0  # of a completion's first token
@@ -137,6 +138,7 @@ class RequestParser(Preprocessor):
             SparsityParams.shared_with(request),
             request.stream,
             request.stream_options.include_usage,
+            request.model,
         )
 
 

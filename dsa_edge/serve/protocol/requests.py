@@ -204,18 +204,19 @@ class StreamOptions(StrictBody):
 
 
 class SparsityParams(StrictBody):
-    """A client's choice of sparsity. Each also has a header: X-DSA-Mode, X-DSA-Rate and so on."""
+    """A client's choice of sparsity and adapter. Each also has a header: X-DSA-Mode, X-DSA-Rate and so on."""
 
     mode: str | None = None
     rate: float | None = None
     attention_budget: int | None = None
     profile: str | None = Field(default=None, description="Empty is the bundle's own calibration.")
+    adapter: str | None = Field(default=None, description="One that /v1/models lists. Empty is none.")
 
 
 class RequestOptions(SparsityParams, SamplingOptions, ImageOptions):
     """What every route that generates takes."""
 
-    model: str = Field("", description="Any name means the model that is served.")
+    model: str = Field("", description="An adapter's name chooses it. Any other means the model that is served.")
     priority: Priority | None = Field(default=None, description="Lower goes first. It is 0 unless a rule says.")
     cache_prompt: bool = Field(default=True, description="Start from a cached prompt. The answer is the same.")
     stream: bool = False

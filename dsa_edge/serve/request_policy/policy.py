@@ -2,7 +2,7 @@
 
 import pickle
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
@@ -40,6 +40,7 @@ class RuleMatch:
     checks: Sequence[RuleCheck] = ()  # of the latest turn, up to the rule that it met
     least_budget: int = 0  # of this rule, and of the latest turn's
     priority: int | None = None  # of the rule that the user's latest message meets by itself
+    adapter: str | None = None  # of the rule that the latest turn meets. The cooldown holds no adapter
 
     def priority_for(self, named: int | None) -> int:
         """Returns a request's priority, given the one that it `named`.
@@ -76,14 +77,21 @@ class _OwnersIntents:
 class RequestPolicy:
     """A policy's rules, checked against a bundle."""
 
-    def __init__(self, spec: str, bundle: Bundle, tokenizer: Tokenizer, profiles: Mapping[str, Profile]) -> None:
+    def __init__(
+        self,
+        spec: str,
+        bundle: Bundle,
+        tokenizer: Tokenizer,
+        profiles: Mapping[str, Profile],
+        adapters: Collection[str] = (),
+    ) -> None:
         self._file = RulesFile(spec)
         self.settings = self._file.rules
         self._manifest = bundle.manifest
         self._check_modes((), self.settings)
         self._patterns: list[list[Any]] = []
         for index, rule in enumerate(self.settings.rules):
-            self._check(("rules", index), rule, profiles)
+            self._check(("rules", index), rule, profiles, adapters)
             self._patterns.append([self._file.pattern(index, at) for at in range(len(rule.when.patterns))])
         encoder = None
         if self.settings.encoder is not None:
@@ -181,7 +189,8 @@ class RequestPolicy:
         matches = list(map(at_turn, range(len(texts))[::-1][: self.settings.cooldown_turns + 1]))
         chosen = max(matches, key=care)
         least_budget = max((rule.attention_budget or 0 for rule in (chosen.rule, matches[0].rule) if rule), default=0)
-        return RuleMatch(chosen.rule, chosen.turns_ago, matches[0].checks, least_budget)
+        adapter = matches[0].rule.adapter if matches[0].rule else None
+        return RuleMatch(chosen.rule, chosen.turns_ago, matches[0].checks, least_budget, adapter=adapter)
 
     @contextmanager
     def _at(self, *place: str | int) -> Iterator[None]:
@@ -197,7 +206,7 @@ class RequestPolicy:
             with self._at(*place, key):
                 self._manifest.sparsity("dense" if mode is None else mode)
 
-    def _check(self, place: Place, rule: Rule, profiles: Mapping[str, Profile]) -> None:
+    def _check(self, place: Place, rule: Rule, profiles: Mapping[str, Profile], adapters: Collection[str]) -> None:
         def need(holds: bool, message: str, *keys: str) -> None:
             if not holds:
                 raise self._file.fault((*place, *keys), message)
@@ -214,6 +223,8 @@ class RequestPolicy:
         need(not unknown, f"there are no examples of {', '.join(unknown)} under intents", "when", "intent")
         has_profile = rule.profile in (None, *profiles)
         need(has_profile, "the bundle has no such profile. See `dsa-edge profile list`", "profile")
+        has_adapter = not rule.adapter or rule.adapter in adapters
+        need(has_adapter, "the bundle has no such adapter. See `dsa-edge adapter list`", "adapter")
         last = self._manifest.architecture.layers - 1
         for key in ("keep_blocks", "skip_blocks"):
             need(max(getattr(rule, key), default=0) <= last, f"the blocks are 0 to {last}", key)

@@ -79,6 +79,7 @@ class Rule(_Filled):
     rate_floor: float | str | None = None
     attention_budget: int | None = None
     profile: str | None = None
+    adapter: str | None = None
     thought_mode: str | None = None
     call_mode: str | None = None
     priority: int | None = None

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from dsa_edge.bundle.adapters import open_adapters
 from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
 from dsa_edge.runtime.engine.request_state import SparsitySelection
@@ -26,6 +28,7 @@ class _Loaded(NamedTuple):
     profiles: dict[str, Profile]
     policy: RequestPolicy | None
     drifts: dict[str, Drift]  # by profile; the bundle's own calibration is ""
+    adapters: dict[str, Adapter]
 
 
 class SparsitySelector:
@@ -36,7 +39,9 @@ class SparsitySelector:
         usual: SparsityParams,
         policy: str | None,
         step_on_drift: bool = False,
+        model_name: str = "",
     ) -> None:
+        self._model_name = model_name
         self._bundle = bundle
         self._tokenizer = tokenizer
         self._usual = usual
@@ -47,6 +52,10 @@ class SparsitySelector:
     @property
     def drifts(self) -> dict[str, Drift]:
         return self._loaded.drifts
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        return self._loaded.adapters
 
     @property
     def policy(self) -> RequestPolicy | None:
@@ -65,7 +74,7 @@ class SparsitySelector:
         return self._wished(self._loaded.profiles, _NO_RULE, SparsityParams())[0]
 
     def reload(self) -> bool:
-        """Reads the policy's file and the bundle's profiles again. On any fault, all stays as it was."""
+        """Reads the policy's file and the bundle's profiles and adapters again. On any fault, all stays as it was."""
         try:
             self._loaded = self._load()
         except (DsaEdgeError, OSError) as error:
@@ -74,14 +83,14 @@ class SparsitySelector:
         except BaseException as error:  # a thread does this, so nothing else would show it
             logger.error("Not reloaded: %s: %s", type(error).__name__, error)
             return False
-        logger.info("Reloaded the policy and the profiles.")
+        logger.info("Reloaded the policy, the profiles and the adapters.")
         return True
 
     def select(
         self, wish: SparsityParams, features: RequestFeatures, worker_call: Callable[..., RuleMatch] | None = None
     ) -> tuple[SparsitySelection, RuleMatch]:
         """Returns a request's sparsity, and the rule that it met. With `worker_call`, a worker matches the rules."""
-        profiles, policy, drifts = self._loaded
+        profiles, policy, drifts, adapters = self._loaded
         manifest = self._bundle.manifest
         match = RuleMatch()
         if policy and worker_call:
@@ -90,6 +99,7 @@ class SparsitySelector:
             match = policy.match(features, self.usual.rate)
         rule = match.rule or _NO_RULE
         wished, profile = self._wished(profiles, rule, wish)
+        adapter = _first_named(adapters, wish.adapter, match.adapter, self._usual.adapter)
         drift = drifts[profile.name if profile else ""]
         floor = policy.floor(rule) if policy else 0
         least_budget = MAX_BUDGET if floor == 1 else match.least_budget
@@ -100,7 +110,7 @@ class SparsitySelector:
             least_share = floor_mode.attention_share
         rate = max(wished.rate, floor)
         named = wish.mode is not None or wish.rate is not None
-        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and not named
+        stepped_up = drift.drifting and self._step_on_drift and rate < 1 and not (named or adapter)
         if stepped_up:
             floor = min(rung.rate for rung in manifest.ladder if rung.rate > rate)
         forces_blocks = rule.keep_blocks or rule.skip_blocks
@@ -125,11 +135,12 @@ class SparsitySelector:
         selection = SparsitySelection(
             usual,
             rungs=[] if named else list(map(forced, manifest.ladder_under(floor, profile))),
-            drift=None if forces_blocks else drift,  # which is not calibrated for that
+            drift=None if forces_blocks or adapter else drift,  # which is not calibrated for those
             segments=segments,
             rule=match.rule.name if match.rule else None,
             cooldown=match.turns_ago > 0,
             stepped_up=stepped_up,
+            adapter=adapter,
         )
         return selection, match
 
@@ -166,7 +177,19 @@ class SparsitySelector:
         bundle = self._bundle
         profiles = read_profiles(bundle)
         self._wished(profiles, _NO_RULE, SparsityParams())
-        policy = None if self._spec is None else RequestPolicy(self._spec, bundle, self._tokenizer, profiles)
+        adapters = open_adapters(bundle)
+        _first_named(adapters, self._usual.adapter)
+        if self._model_name in adapters:
+            raise DsaEdgeError(f"The model and an adapter are both named {self._model_name}. Give --name another.")
+        policy = None if self._spec is None else RequestPolicy(self._spec, bundle, self._tokenizer, profiles, adapters)
         limits = policy.settings.drift if policy else DriftLimits()
         drifts = {name: Drift(bundle, profiles.get(name), limits) for name in ("", *profiles)}
-        return _Loaded(profiles, policy, drifts)
+        return _Loaded(profiles, policy, drifts, adapters)
+
+
+def _first_named(adapters: dict[str, Adapter], *names: str | None) -> Adapter | None:
+    """Returns the adapter by the first name that is given. An empty one means none."""
+    name = next((name for name in names if name is not None), "")
+    if name and name not in adapters:
+        raise ApiError(f"There is no adapter {name!r:.80}. The bundle has: {', '.join(adapters) or 'none'}.", "adapter")
+    return adapters.get(name)
