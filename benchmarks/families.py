@@ -13,7 +13,9 @@ from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.select import open_gpu
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.cli.options import PATH
-from dsa_edge.evaluate.shapes import SHAPES, as_exported, random_graph
+from dsa_edge.description.blocks.experts import ROUTER, Experts
+from dsa_edge.description.blocks.mlp import Mlp
+from dsa_edge.evaluate.shapes import SHAPES, as_exported, default_head_rate, default_modes, random_graph
 from dsa_edge.evaluate.speed import Benchmark, gpu_use
 from dsa_edge.ops.step import Sparsity
 
@@ -21,6 +23,7 @@ CONTEXT = 512
 PROMPT = 2048
 STEPS = 16
 RUNS = 3
+INT4_BITS = 4.25  # of a weight, with its share of a scale, as the PyTorch peer has them
 WINDOW = 256
 HELD_OUT = 20  # one file in so many
 SIZES = {
@@ -68,6 +71,42 @@ def speed(shape: str) -> None:
         if backend._prompt_calls:
             backend._prompt_calls = 0
             click.echo(f"Through every layer: {prefill_speed():,.0f} tokens/s")
+
+
+@main.command()
+@click.option("--part", default=8, help="The share of the layers and of the vocabulary to build, as a divisor.")
+def experts(part: int) -> None:
+    """Time Qwen3-30B-A3B's shape: decoding on 2 starved SMs, and prefill on 16 beside as many dense weights."""
+    whole = as_exported("qwen3-30b-a3b")
+    blocks = whole.blocks[: len(whole.blocks) // part]
+    architecture = whole.with_options(blocks=blocks, vocabulary=whole.vocabulary // part)
+    graph = random_graph(architecture)
+    routers = sum(block.own_tensors()[ROUTER].nbytes for block in architecture.blocks_of(Experts))
+    cache = architecture.with_options(cache_type="float16").state_bytes_read(CONTEXT, None)
+    in_int4 = (
+        (architecture.layer_weights + architecture.vocabulary * architecture.hidden) * INT4_BITS / 8 + routers + cache
+    )
+    with closing(StarvedBackend(graph, CONTEXT + STEPS, open_gpu(2))) as backend:
+        benchmark = Benchmark(backend, architecture.vocabulary, CONTEXT)
+        for rate in (default_modes()["adaptive"].rate, 1):
+            sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
+            decoding = benchmark.measure(sparsity, STEPS, RUNS)
+            use = gpu_use(backend, decoding, STEPS, sparsity, True)
+            ratio = decoding.tokens_per_s * in_int4 / (0.88e9 * use.ceiling_gb_per_s)
+            click.echo(
+                f"At {decoding.activation_rate:.3f}: {decoding.tokens_per_s:.1f} tokens/s, {use.bytes_per_token / 1e6:.0f} MB, "
+                f"{use.ceiling_share:.0%} of {use.ceiling_gb_per_s:.1f} GB/s, {ratio:.2f}x INT4 at 88%."
+            )
+            click.echo(", ".join(f"{name} {1e6 * seconds:.0f} us" for name, seconds in use.breakdown_s.items()))
+    dense = [
+        Mlp(layer=b.layer, hidden=b.hidden, neurons=b.chosen * b.neurons) if isinstance(b, Experts) else b
+        for b in blocks
+    ]
+    alike = random_graph(architecture.with_options(blocks=tuple(dense)).with_bits(architecture.bits))
+    for name, one in (("experts", graph), ("dense", alike)):
+        with closing(CudaBackend(one, PROMPT + STEPS, open_gpu(16))) as backend:
+            speed = Benchmark(backend, architecture.vocabulary, PROMPT).measure(Sparsity(), 1, 1).prefill_tokens_per_s
+            click.echo(f"Prefill, {name}: {speed:,.0f} tokens/s")
 
 
 @main.command()

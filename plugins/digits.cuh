@@ -32,6 +32,12 @@ struct Gated {
         summaries(reinterpret_cast<GroupSummary*>(digits + gate.plane_groups() * ROWS)),
         masks(reinterpret_cast<u32*>(summaries + gate.inputs / GROUP * ROWS)) {}
 
+  // Returns its size, rounded up so that another can follow.
+  DEVICE static size_t bytes(int inputs, int fine) {
+    const int groups = ((GRADED ? 2 : 1) * inputs + fine) / GROUP;
+    return ROWS * (groups * sizeof(Digits) + inputs / GROUP * sizeof(GroupSummary)) + ceil_div(groups, 4) * 16;
+  }
+
   DEVICE int sweeps() const { return 1; }
   DEVICE Gated of_sweep(int, const Gate&) const { return *this; }
   DEVICE int chosen(int group, int row) const { return summaries[group * ROWS + row].chosen; }

@@ -1,6 +1,8 @@
-// This gates up to ROWS rows for matvec.cu. A thread takes the same four inputs in every row. Defines: ROWS and GRADED.
+// This gates up to ROWS rows for matvec.cu. A thread takes the same four inputs in every row.
+// Defines: ROWS, GRADED and EXPERTS, with which blockIdx.y counts runs.
 //
 // Rows with a chance share one choice, which follows the root of their squared inputs' sum, weighted by those chances.
+#include "experts.cuh"
 #if ROWS <= 8
 #include "digits.cuh"
 
@@ -16,18 +18,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     gate_rows(const float* __restrict__ x, const int* __restrict__ x_rows, const int* __restrict__ order,
               const float* __restrict__ norm, float epsilon, const float* __restrict__ mean,
               const float* __restrict__ saliency, const float* __restrict__ threshold,
-              const float* __restrict__ chances, char* __restrict__ gated, int rows, int inputs, int fine) {
+              const float* __restrict__ chances, char* __restrict__ gated, int rows, int inputs,
+              int fine EXPERT_PARAMETERS) {
   __shared__ float rms_scales[ROWS], factors[ROWS], limits[ROWS], shares[ROWS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, place = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
+#if EXPERTS
+  const Run run = runs[blockIdx.y];
+  if (!run.count) return;
+  TAKE_GATE_OF(run.expert);
+  rows = run.count;
+  gated += blockIdx.y * Gated::bytes(inputs, fine);
+  auto row_of_x = [=](int row) { return x + sorted[run.first + row] / per_row * inputs; };
+  auto threshold_of = [=](int row) { return threshold[sorted[run.first + row]]; };
+#else
+  auto row_of_x = [=](int row) { return x + (x_rows ? x_rows[row] : row) * inputs; };
+  auto threshold_of = [=](int row) { return threshold[row]; };
+#endif
   const Gate gate = {order, norm, mean, saliency, inputs, fine};
   const GateOperands own = gate.operands(min(place, inputs - 4));
-  auto row_of_x = [=](int row) { return x + (x_rows ? x_rows[row] : row) * inputs; };
   Four<float> values[ROWS];
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) values[row] = row < rows ? own.gather(row_of_x(row)) : Four<float>{};
   for (int row = warp; row < ROWS; row += blockDim.x / 32) {
     const bool exists = row < rows;
-    const float limit = exists && saliency ? threshold[row] : 0.f, share = exists && chances ? chances[row] : 0.f;
+    const float limit = exists && saliency ? threshold_of(row) : 0.f, share = exists && chances ? chances[row] : 0.f;
     const int measured = exists && (norm || ROWS > 8) ? inputs : 0;
     const RowSize size(row_of_x(min(row, rows - 1)), norm, mean, measured, 4 * lane, 4 * 32);
     const float rms_scale = norm ? rsqrtf(lane_sum(size.squares) / inputs + epsilon) : 1.f;

@@ -1,13 +1,20 @@
 // This is the product for a step of many rows. It reads the same input-major codes as matvec.cu, once for every 128
-// rows. Defines: GRADED, INT8_SCALES and GELU.
+// rows. Defines: GRADED, INT8_SCALES, GELU and EXPERTS, with which blockIdx.x counts runs.
 //
 // Rows that read every plane take one product, with the planes joined in registers. Such a row's result does not depend
 // on other such rows, so a prompt gives the same bits however it is cut. A block with gated rows takes a product for
 // each plane of a graded matrix.
-#include "planes.cuh"
+#include "experts.cuh"
 #include "scales.cuh"
 #include "tiles.cuh"
 
+// An expert has few rows. So its block has only 64, and the two warps of each column take half of every group each.
+#if EXPERTS
+constexpr int HALVES = 1, OWN_BLOCK = BLOCK / 2;
+#else
+constexpr int HALVES = 2, OWN_BLOCK = BLOCK;
+#endif
+constexpr bool HALVED = HALVES == 1;
 constexpr int SCALES_IN_PIECE = 16 / sizeof(Scale);
 constexpr u32 ONE = 0x3c003c00, MAGIC = 0x64006400;  // OR-ing a small integer into MAGIC, FP16 1024, adds it
 
@@ -85,9 +92,10 @@ DEVICE int own_output(int g, int i) { return GRADED ? 8 * g + i : 32 * (i / 4) +
 // c[m][i] is the mma of the warp's mth 16 rows. Its column n is own_output(n, i).
 typedef float Sums[4][8][4];
 
-// Adds one group of a stage. `weights(i, word, scale)` gives output i's weights for the inputs of a word of codes.
+// Adds one group of a stage, for a block that has so many `rows`.
+// `weights(i, word, scale)` gives output i's weights for the inputs of a word of codes.
 template <typename Weights>
-DEVICE void add_group(Sums& c, const Stage& stage, Weights weights) {
+DEVICE void add_group(Sums& c, const Stage& stage, int rows, Weights weights) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4;
   uint2 four_scales[2];
 #pragma unroll
@@ -96,16 +104,17 @@ DEVICE void add_group(Sums& c, const Stage& stage, Weights weights) {
     four_scales[i] = as_halves(reinterpret_cast<const FourScales*>(stage.scales)[first / 4]);
   }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int half = 0; half < HALVES; ++half) {
     u32 a[4][4];
-    load_warp_rows(a, stage.x, warp / 2 * 64, half);
+    load_warp_rows(a, stage.x, HALVED ? 0 : warp / 2 * 64, HALVED ? warp / 2 : half);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32 pair = i % 4 < 2 ? four_scales[i / 4].x : four_scales[i / 4].y;
       const u32 scale = __byte_perm(pair, 0, i % 2 ? 0x3232 : 0x1010);
       const u32 b0 = weights(i, 2 * half, scale), b1 = weights(i, 2 * half + 1, scale);
 #pragma unroll
-      for (int m = 0; m < 4; ++m) mma(c[m][i], a[m][0], a[m][1], a[m][2], a[m][3], b0, b1);
+      for (int m = 0; m < 4; ++m)
+        if (!HALVED || 16 * m < rows) mma(c[m][i], a[m][0], a[m][1], a[m][2], a[m][3], b0, b1);
     }
   }
 }
@@ -115,10 +124,11 @@ DEVICE void load_codes(u32 (&words)[4], const Stage& stage, int plane) {
   const int lane = threadIdx.x % 32, side = threadIdx.x / 32 % 2;
   const int at = plane == 2 ? fine_slot(lane, side) : slot(lane, GRADED ? 2 * plane + side : 2 * side + plane);
   load_matrices_transposed(words, &stage.codes[at]);
+  if (HALVED && threadIdx.x >= 64) words[0] = words[2], words[1] = words[3];
 }
 
 template <bool FINE>
-DEVICE void add_joined(Sums& c, const Stage& stage) {
+DEVICE void add_joined(Sums& c, const Stage& stage, int rows) {
   u32 nibbles[2][4], third[4];
   load_codes(nibbles[0], stage, 0);
   load_codes(nibbles[1], stage, 1);
@@ -130,7 +140,7 @@ DEVICE void add_joined(Sums& c, const Stage& stage) {
     nibbles[0][word] = select_bits(0xcccccccc, high << 2, low);
     nibbles[1][word] = select_bits(0xcccccccc, high, low >> 2);
   }
-  add_group(c, stage, [&](int i, int word, u32 scale) {
+  add_group(c, stage, rows, [&](int i, int word, u32 scale) {
     const int j = GRADED ? i / 2 : i % 4;
     const Dequantizer output(scale, j);
     const u32 codes = nibbles[GRADED ? i % 2 : i / 4][word];
@@ -138,12 +148,12 @@ DEVICE void add_joined(Sums& c, const Stage& stage) {
   });
 }
 
-DEVICE void add_plane(Sums& c, const Stage& stage, int plane) {
+DEVICE void add_plane(Sums& c, const Stage& stage, int rows, int plane) {
   constexpr u32 SIXTEEN = 0x4c004c00, FOUR = 0x44004400, MINUS_HALF = 0xb800b800;
   const u32 step = plane == 0 ? SIXTEEN : plane == 1 ? FOUR : ONE, shift = plane == 0 ? MINUS_HALF : 0;
   u32 words[4];
   load_codes(words, stage, plane);
-  add_group(c, stage, [&](int i, int word, u32 scale) {
+  add_group(c, stage, rows, [&](int i, int word, u32 scale) {
     return fma_halves(fma_halves(centred_quarter(words[word], i), step, shift), Dequantizer(scale, 0).scale, 0);
   });
 }
@@ -154,17 +164,50 @@ DEVICE void drop_inputs(Stage& stage, u32 mask) {
     if (!(mask >> input & 1)) reinterpret_cast<u16*>(&stage.x[slot(threadIdx.x, input / 8)])[input % 8] = 0;
 }
 
+// Adds the last two warps' sums to the first two's, through the stages' memory. Returns true in those first two.
+DEVICE bool join_halves(Sums& c, Stage* stages) {
+  static_assert(!HALVED || sizeof(Stage[STAGES]) >= 64 * sizeof(Sums));
+  float4* const passed = reinterpret_cast<float4*>(stages) + threadIdx.x % 64;
+  const bool keeps = threadIdx.x < 64;
+  __syncthreads();
+#pragma unroll
+  for (int at = 0; at < 32; ++at) {
+    const float(&own)[4] = c[at / 8][at % 8];
+    if (!keeps) passed[64 * at] = {own[0], own[1], own[2], own[3]};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int at = 0; at < 32; ++at) {
+    float(&own)[4] = c[at / 8][at % 8];
+    const float4 other = passed[64 * at];
+    own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+  }
+  return keeps;
+}
+
 extern "C" __global__ void __launch_bounds__(BLOCK, 2)
     matmul(const u16* __restrict__ halves, const float* __restrict__ row_scales, const u32* __restrict__ masks,
            const float* __restrict__ threshold, const char* __restrict__ codes, const char* __restrict__ fine_codes,
            const Scale* __restrict__ scales, const float* __restrict__ scale_units, const float* __restrict__ bias,
            const float* __restrict__ residual, float* __restrict__ y, int rows, int inputs, int fine, int outputs,
-           int glu) {
+           int glu EXPERT_PARAMETERS) {
   __shared__ Stage stages[STAGES];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
-  const int block_row = blockIdx.x * BLOCK, block_column = blockIdx.y * BLOCK;
+#if EXPERTS
+  const Run run = runs[blockIdx.x];
+  if (!run.count) return;
+  TAKE_MATRIX_OF(run.expert);
+  rows = run.first + run.count;
+  const int block_row = run.first;
+  auto source_of = [=](int row) { return sorted[row]; };
+#else
+  const int block_row = blockIdx.x * BLOCK;
+  auto source_of = [](int row) { return row; };
+#endif
+  const int block_column = blockIdx.y * BLOCK;
   const int first_piece = block_column / PIECE_COLUMNS;
-  const int warp_row = warp / 2 * 64, groups = inputs / GROUP, fine_groups = GRADED ? fine / GROUP : 0;
+  const int warp_row = HALVED ? 0 : warp / 2 * 64;
+  const int groups = inputs / GROUP, fine_groups = GRADED ? fine / GROUP : 0;
   const bool has_rows = block_row + warp_row < rows;
 
   const int line = threadIdx.x / 4;
@@ -176,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2)
   auto fetch = [&](int group, int end) {
     if (group < end) {
       Stage& stage = stages[u32(group) % STAGES];
-      x_copier.start(stage.x, group);
+      x_copier.start<OWN_BLOCK>(stage.x, group);
       copy_async(&stage.codes[slot(line, t)], row_at(codes, group, GROUP * stride));
       if (GRADED)
         copy_async_if(group < fine_groups && t < 2, &stage.codes[fine_slot(line, t % 2)],
@@ -198,7 +241,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2)
 
   Sums c = {};
   const int own_row = block_row + threadIdx.x;
-  const bool is_gated = GRADED && own_row < rows && threshold[own_row] > 0;
+  const bool is_gated = GRADED && own_row < rows && threshold[source_of(own_row)] > 0;
   if (GRADED && __syncthreads_or(is_gated)) {
 #pragma unroll 1
     for (int plane = 0; plane < PLANES; ++plane) {
@@ -209,22 +252,24 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2)
         Stage& stage = arrived(group, end);
         if (is_gated) drop_inputs(stage, masks[own_row * (2 * groups + fine_groups) + plane * groups + group]);
         __syncthreads();
-        if (has_rows) add_plane(c, stage, plane);
+        if (has_rows) add_plane(c, stage, rows - block_row, plane);
       }
     }
   } else {
     begin(groups);
     for (int group = 0; group < fine_groups; ++group)
-      if (const Stage& stage = arrived(group, groups); has_rows) add_joined<true>(c, stage);
+      if (const Stage& stage = arrived(group, groups); has_rows) add_joined<true>(c, stage, rows - block_row);
     for (int group = fine_groups; group < groups; ++group)
-      if (const Stage& stage = arrived(group, groups); has_rows) add_joined<false>(c, stage);
+      if (const Stage& stage = arrived(group, groups); has_rows) add_joined<false>(c, stage, rows - block_row);
   }
 
+  if (HALVED && !join_halves(c, stages)) return;
 #pragma unroll
   for (int r = 0; r < 8; ++r) {
-    const size_t row = block_row + warp_row + 8 * r + g;
-    if (row >= rows) continue;
-    const float unit = WEIGHT_UNIT * row_scales[row];
+    const int staged_row = block_row + warp_row + 8 * r + g;
+    if (staged_row >= rows) continue;
+    const size_t row = source_of(staged_row);
+    const float unit = WEIGHT_UNIT * row_scales[staged_row];
 #pragma unroll
     for (int quad = 0; quad < 4; ++quad) {
       const int i = quad / 2 * 4, e = r % 2 * 2 + quad % 2;

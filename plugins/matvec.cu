@@ -1,10 +1,12 @@
 // This is the gated product for up to 16 rows. It loads only the rows of codes that the gate chose.
-// Defines: COLUMNS, STAGES, GRADED, INT8_SCALES, GELU and ROWS, which is 1, 4, 8 or 16 and no less than the rows.
+// Defines: COLUMNS, STAGES, GRADED, INT8_SCALES, GELU, EXPERTS and ROWS, which is 1, 4, 8 or 16 and at least the rows.
 //
-// A lone row is gated here, and blockIdx.y counts lone rows. gate_rows.cu has gated several.
+// A lone row is gated here, and blockIdx.y counts lone rows. gate_rows.cu has gated several, and with
+// EXPERTS blockIdx.y then counts their runs.
 //
 // A team of warps takes a tile of COLUMNS outputs and deals out the groups of inputs. Each warp streams its own through
 // a ring of stages, so warps meet only to add up a tile.
+#include "experts.cuh"
 #include "output.cuh"
 #if ROWS <= 8
 #include "digit_products.cuh"
@@ -24,9 +26,20 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
            float* reads_out, const char* __restrict__ codes, const char* __restrict__ fine_codes,
            const Scale* __restrict__ scales, const float* __restrict__ scale_units, const float* __restrict__ bias,
            const float* __restrict__ residual, float* __restrict__ y, int rows, int inputs, int fine, int outputs,
-           int stored, int glu, int team) {
+           int stored, int glu, int team EXPERT_PARAMETERS) {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, member = warp % team;
-  const int first_row = blockIdx.y;
+  const int first_row = ROWS == 1 ? blockIdx.y : 0;
+#if EXPERTS
+  const Run run = ROWS == 1 ? Run{experts[first_row], 0, 1} : runs[blockIdx.y];
+  if (!run.count) return;
+  TAKE_GATE_OF(run.expert);
+  TAKE_MATRIX_OF(run.expert);
+  rows = run.count;
+  if (ROWS > 1) several += blockIdx.y * Gated::bytes(inputs, fine);
+  const int x_row = first_row / per_row, *const y_rows = sorted + run.first;
+#else
+  const int x_row = ROWS == 1 && x_rows ? x_rows[first_row] : first_row, *const y_rows = nullptr;
+#endif
   Stage* const rings = reinterpret_cast<Stage*>(dynamic_shared());
   char* const after_rings = reinterpret_cast<char*>(rings + warps * STAGES);
   const Gate gate = {order, norm, mean, saliency, inputs, fine};
@@ -35,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
 #if ROWS == 1
   const u32* masks = gated.masks;
   const float limit = saliency ? threshold[first_row] : 0.f;
-  gate_row(gated, gate, x + (x_rows ? x_rows[first_row] : first_row) * inputs, epsilon, limit);
+  gate_row(gated, gate, x + x_row * inputs, epsilon, limit);
   if (limit >= ALWAYS) matrix.groups = 0;  // no input passes, so not even the scales are read
 #else
   u32* masks = reinterpret_cast<u32*>(after_rings);
@@ -44,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
   __syncthreads();
 
   if (residual) residual += first_row * outputs;
-  const Output output = {bias, scale_units, residual, y + first_row * stored, rows, outputs, stored, glu};
+  const Output output = {bias, scale_units, residual, y + first_row * stored, y_rows, rows, outputs, stored, glu};
   auto meet = [=] { team > 1 ? __syncthreads() : __syncwarp(); };
   const int teams = warps / team, tiles = ceil_div(outputs, COLUMNS), sweeps = gated.sweeps();
   for (int tile = blockIdx.x * teams + warp / team; tile - warp / team < tiles; tile += gridDim.x * teams) {
@@ -80,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
 #pragma unroll 4
     for (int group = lane; group < matrix.groups; group += 32) chosen += gated.chosen(group, row);
     const float bytes = 16.f * pieces_in_row(outputs) * __reduce_add_sync(ALL_LANES, chosen);
-    if (lane == 0) reads_out[first_row + row] = (reads ? reads[first_row + row] : 0.f) + bytes;
+    const int at = first_row + output.row_of(row);
+    if (lane == 0) reads_out[at] = (reads ? reads[at] : 0.f) + bytes;
   }
 }

@@ -11,7 +11,16 @@ constexpr int OWN_SLICES = ROWS == 1 ? 1 : COLUMNS / SLICE, OWN_ROWS = ROWS == 1
 struct Output {
   const float *bias, *scale_units, *residual;
   float* y;
+  const int* y_rows;  // where several rows of an expert go
   int rows, outputs, stored, glu;
+
+  DEVICE int row_of(int row) const {
+#if EXPERTS && ROWS > 1
+    return y_rows[row];
+#else
+    return row;
+#endif
+  }
 
   // `partials` is the first warp's [ROWS][COLUMNS]. Each further warp's lies `apart` floats after the one before.
   DEVICE void finish(const float* partials, int apart, int tile, int member, int team) const {
@@ -57,6 +66,7 @@ struct Output {
 
   DEVICE void store_pair(int row, int column, float first, float second) const {
     if (row >= rows || column >= outputs) return;
+    row = row_of(row);
     if (glu) y[row * stored + column / 2] = glu_of(first, second);
     if (!glu && column < stored) y[row * stored + column] = first;
     if (!glu && column + 1 < stored) y[row * stored + column + 1] = second;

@@ -1,5 +1,7 @@
 // This prepares rows for matmul.cu. One block normalises, orders, centres and gates a row, and scales it into FP16's
-// range. Between them, many rows need nearly every row of codes, so the gate saves no load here. Defines: GRADED.
+// range. Between them, many rows need nearly every row of codes, so the gate saves no load here.
+// Defines: GRADED and EXPERTS, with which the staged rows are the sorted pairs.
+#include "experts.cuh"
 #include "gate.cuh"
 
 // A pointer is null where the operator has no such input. A plain matrix gets zero for a dropped input. A graded one
@@ -9,10 +11,17 @@ extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __
                                       const float* __restrict__ saliency, const float* __restrict__ threshold,
                                       const float* reads, float* reads_out, u16* __restrict__ halves,
                                       float* __restrict__ row_scales, u32* __restrict__ masks, int inputs, int fine,
-                                      int outputs) {
+                                      int outputs EXPERT_PARAMETERS) {
   const size_t row = blockIdx.x;
-  const float limit = threshold[row];
+#if EXPERTS
+  const int source = sorted[row];
+  TAKE_GATE_OF(experts[source]);
+  x += size_t(source / per_row) * inputs;
+#else
+  const int source = row;
   x += row * inputs;
+#endif
+  const float limit = threshold[source];
   halves += row * inputs;
   const RowSize size(x, norm, mean, inputs, 4 * threadIdx.x, 4 * blockDim.x);
   const float rms_scale = norm ? rsqrtf(block_sum(size.squares) / inputs + epsilon) : 1.f;
@@ -40,6 +49,6 @@ extern "C" __global__ void stage_rows(const float* __restrict__ x, const int* __
   count = limit > 0 ? block_sum(count) : gate.plane_groups() * GROUP;
   if (threadIdx.x == 0) {
     row_scales[row] = 1.f / factor;
-    reads_out[row] = reads[row] + 16.f * pieces_in_row(outputs) * count;
+    reads_out[source] = (reads ? reads[source] : 0.f) + 16.f * pieces_in_row(outputs) * count;
   }
 }

@@ -19,9 +19,10 @@ struct RowCopier {
       own_rows[i] = halves + size_t(min(block_row + line + 32 * i, rows - 1)) * inputs + 8 * (threadIdx.x % 4);
   }
 
+  template <int ROWS = BLOCK>
   DEVICE void start(uint4* x, int group) const {
 #pragma unroll
-    for (int i = 0; i < BLOCK / 32; ++i)
+    for (int i = 0; i < ROWS / 32; ++i)
       copy_async(&x[slot(threadIdx.x / 4, threadIdx.x % 4) + 4 * 32 * i], row_at(own_rows[i], group, 2 * GROUP));
   }
 };

@@ -95,11 +95,14 @@ def footprint(graph: Graph, context: int, slots: int = 1) -> Footprint:
         weights += spec.nbytes * {"codes": 2, "levels": 2, "scales": widened}.get(spec.role, 1)
     for projection in architecture.projections.values():
         further_groups = (sum(projection.plane_sizes) - projection.inputs) // GROUP
-        weights += 2 * projection.code_bytes + 8 * further_groups * projection.outputs if further_groups else 0
+        each = 2 * projection.code_bytes // projection.chosen + 8 * further_groups * projection.outputs
+        weights += max(projection.experts, 1) * each if further_groups else 0
     rows = min(_ROWS, context)
     heads = max((block.heads for block in architecture.blocks_of(Attention)), default=0)
     workspace = 4 * 4 * heads * rows * context  # four FP32 tensors of scores are alive at once
-    workspace += 4 * 3 * rows * max(projection.outputs for projection in architecture.projections.values())
+    workspace += (
+        4 * 3 * rows * max(projection.chosen * projection.outputs for projection in architecture.projections.values())
+    )
     if vision := architecture.vision:
         workspace += 4 * 6 * vision.most_patches * vision.ffn
     return Footprint(weights, total_bytes(_state_specs(graph, slots, context)[0]), workspace)
@@ -155,8 +158,9 @@ class OrtBackend(Backend):
 
         *layers, head = graph.decoder.calls
         weights = graph.for_context(context).weights
-        means = [f"{name}.mean" for name in self.architecture.projections]
-        biases = [f"{name}.bias" for name in self.architecture.projections]
+        profiled = () if self.architecture.has_experts else self.architecture.projections
+        means = [f"{name}.mean" for name in profiled]
+        biases = [f"{name}.bias" for name in profiled]
         self._observed = means if observe else []
         wanted = [HIDDEN, READS, *self._appended, *self._observed, *self._taps]
         if measure_coverage:

@@ -76,7 +76,8 @@ class MemoryPlan:
         self.state_tensors = block.take(_STATE_TENSOR_BYTES * len(graph.decoder.in_place)).address
         self.first_weight = block.used
         self.offsets |= {name: block.take(self._size(name)).address for name in weights}
-        shifted = [f"{name}.{vector}" for name in graph.architecture.projections for vector in ("mean", "bias")]
+        profiled = () if graph.architecture.has_experts else graph.architecture.projections
+        shifted = [f"{name}.{vector}" for name in profiled for vector in ("mean", "bias")]
         self.profile_offsets = {name: block.take(self._size(name)).address for name in shifted}
         matrices = [name for name, spec in weights.items() if spec.role in ("codes", "scales", "table")]
         self.large = [*matrices, *in_place.values()]  # nearly all that a token reads

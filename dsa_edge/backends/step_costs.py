@@ -1,5 +1,6 @@
 """What steps cost on each kind of back end. The costs are fixed, so that no answer depends on a clock."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dsa_edge.description.tensors import ceil_div
@@ -23,6 +24,12 @@ class StepCosts(NamedTuple):
     def of_layer(self, passes: int, width: int) -> float:
         """Returns the cost of the draft layer's passes, of which all but the first have `width` rows."""
         return self.draft * (1 + (passes - 1) * (self.verify[width - 2] if width > 1 else 1))
+
+    def with_experts(self, share: float, touched: Callable[[int], float]) -> "StepCosts":
+        """Returns the costs where experts are this share of a lone row, and some rows touch so many times its own."""
+        by_rows = enumerate(self.verify, 2)
+        verify = tuple((1 - share) * cost + share * max(cost, touched(rows) * self.verify[0]) for rows, cost in by_rows)
+        return self._replace(verify=verify)
 
     def in_context(self, cache: float, rows_at_once: int, draft: float) -> "StepCosts":
         """Returns the costs where the cache and the draft layer are these shares of a lone row's bytes.

@@ -15,6 +15,7 @@ from dsa_edge.cli.console import ConsoleProgress, budget_words, print_json, prin
 from dsa_edge.cli.options import PATH, as_json, cache_option, reserve_memory, with_names
 from dsa_edge.cli.plan import context_asked, conversations_option, conversations_that_fit
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.experts import Experts
 from dsa_edge.description.vision import Vision
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.planning import fit_on, usual_pool_bytes
@@ -85,7 +86,9 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str], of_adapters: dict[str,
     router = manifest.router
     calibrated = f"{calibration.name}: {calibration.tokens:,} tokens, {calibration.sampled_tokens:,} sampled"
     file_mb = sum(bundle.files.values()) / 1e6
-    neurons = " to ".join(f"{width:,}" for width in sorted({min(architecture.neurons), max(architecture.neurons)}))
+    widths = architecture.neurons or [block.neurons for block in architecture.blocks_of(Experts)]
+    neurons = " to ".join(f"{width:,}" for width in sorted({min(widths), max(widths)}))
+    experts = {f"{b.chosen} of {b.routed}, and {b.shared} shared" for b in architecture.blocks_of(Experts)}
     kinds = Counter(block.kind for block in architecture.blocks)
     heads = {f"{b.heads} heads of {b.head_size}, {b.kv_heads} KV heads" for b in architecture.blocks_of(Attention)}
     scale_types = {block.format.scale_type for block in architecture.blocks}
@@ -104,6 +107,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str], of_adapters: dict[str,
             ("Vision encoder", _encoder(architecture.vision) if architecture.vision else None),
             ("Layers", f"{architecture.layers}, hidden size {architecture.hidden:,}, {neurons} FFN neurons"),
             ("Blocks", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
+            ("Experts", "; ".join(sorted(experts)) or None),
             ("Attention", "; ".join(sorted(heads)) or None),
             ("Types", f"{codes}, {' and '.join(sorted(scale_types))} scales{cache}"),
             (

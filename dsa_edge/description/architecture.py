@@ -1,5 +1,6 @@
 """A model as a manifest stores it: a list of blocks between an embedding and a head."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 from dsa_edge.description import blocks
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import FREQUENCIES, Attention
+from dsa_edge.description.blocks.experts import Experts
 from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE, LayerEmbedding
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import MARGIN, CacheType
@@ -174,8 +176,28 @@ class Architecture(Record):
 
     @property
     def layer_weights(self) -> int:
-        """The weights in all blocks."""
-        return sum(projection.inputs * projection.outputs for projection in self.projections.values())
+        """The weights of all blocks that a token uses."""
+        return sum(projection.active_weights for projection in self.projections.values())
+
+    @property
+    def stored_weights(self) -> int:
+        """The same, with every expert."""
+        return sum(projection.stored_weights for projection in self.projections.values())
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.blocks_of(Experts))
+
+    def expert_bytes(self) -> tuple[int, int]:
+        """Returns the sizes of all that a token's own experts hold, and of their codes alone."""
+        stacks = [projection for projection in self.projections.values() if projection.experts]
+        return sum(one.chosen * total_bytes(one.matrix_tensors()) for one in stacks), sum(
+            one.code_bytes for one in stacks
+        )
+
+    def experts_touched(self, rows: int, successive: bool) -> float:
+        """Returns what `Experts.touched` does, which is 1 for a model with none."""
+        return next((block.touched(rows, successive) for block in self.blocks_of(Experts)), 1.0)
 
     @property
     def code_bytes(self) -> int:
@@ -202,16 +224,16 @@ class Architecture(Record):
     def with_bits(self, bits: float) -> "Architecture":
         """Returns a graded copy that stores about so many bits, with the same share of fine inputs in each projection.
 
-        Export gives the third planes to other inputs, but to as many weights.
+        Export gives the third planes to other inputs, but to as many weights: of the experts, and of the rest.
         """
         graded = self.with_options(format=self.blocks[0].format.model_copy(update={"graded": True}), fine=())
         share = (bits - MIN_BITS) / (MAX_BITS - MIN_BITS)
-        owed = 0.0  # weights
+        owed = defaultdict[int, float](float)  # weights, by the number of experts
         fine = {}
         for name, projection in graded.projections.items():
-            owed += share * projection.inputs * projection.outputs
-            fine[name] = min(GROUP * max(round(owed / (GROUP * projection.outputs)), 0), projection.inputs)
-            owed -= fine[name] * projection.outputs
+            due = owed[projection.experts] + share * projection.inputs * projection.outputs
+            fine[name] = min(GROUP * max(round(due / (GROUP * projection.outputs)), 0), projection.inputs)
+            owed[projection.experts] = due - fine[name] * projection.outputs
         return graded.with_fine(fine)
 
     @property
@@ -253,7 +275,8 @@ class Architecture(Record):
             min(self.layers // 6, self.prompt_layers - 1),
             min(2 * self.layers // 3, self.layers - 2, self.prompt_layers - 1),
         )
-        ffn = min(max(self.neurons), _MOST_DRAFT_NEURONS)
+        neurons = [*self.neurons, *(block.chosen * block.neurons for block in self.blocks_of(Experts))]
+        ffn = min(max(neurons), _MOST_DRAFT_NEURONS)
         width = min(max(_USUAL_DRAFT_WIDTH, round_up(self.hidden // 2, GROUP)), self.hidden)
         kv_heads = ceil_div(self.blocks_of(Attention)[0].kv_heads * width, self.hidden)
         rank = min(round_up(width // 2, GROUP), _MOST_DRAFT_RANK)
@@ -345,9 +368,12 @@ class Architecture(Record):
         """Returns the bytes of weights that the kernels read for one token. On a Jetson, bytes set the speed.
 
         Codes count at their rates, tables by the rows looked up, and all else whole, even a bypassed block's scales.
+        Of experts, only the token's own count.
         """
         specs = self.decoder_tensors()
         whole = total_bytes(specs) - total_bytes(specs, "table", "table_scales")
+        stacks = (one for one in self.projections.values() if one.experts)
+        whole -= sum((one.experts - one.chosen) * total_bytes(one.matrix_tensors()) for one in stacks)
         looked_up = total_bytes(table_tensors(1 + self.head.buckets, self.hidden)) + 4 * self.layer_width
         skipped = (1 - rate) * self.code_bytes + (1 - head_rate) * self.head.code_bytes
         return whole + looked_up - skipped

@@ -17,6 +17,7 @@ class Builder(Protocol):
     """Adds a block's nodes to a graph."""
 
     stream: str  # the residual stream so far
+    reads: str  # the running count of the bytes of codes that each row has chosen
     epsilon: float  # of RMSNorm
 
     def local(self, name: str) -> str:
@@ -110,7 +111,7 @@ class Block(Record, ABC):
 
     def prefill_products(self, prompt: int) -> float:
         """Returns the multiply-adds for the mean token of a prompt of this length."""
-        return sum(projection.inputs * projection.outputs for projection in self.projections)
+        return sum(projection.active_weights for projection in self.projections)
 
     def why_no_kernels(self) -> str | None:
         """Says which of its sizes the GPU kernels do not take, if any."""

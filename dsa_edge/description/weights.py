@@ -141,6 +141,7 @@ class Projection:
     """A gated product, with what comes directly before and after it.
 
     With `fine` inputs, it takes its inputs in the `order` that puts those first. Only its norm comes before that.
+    With `experts`, it is a stack of so many matrices behind one norm, and a row takes the `chosen` ones.
     """
 
     name: str  # within its layer
@@ -153,6 +154,8 @@ class Projection:
     post_norm: bool = False  # its output passes through RMSNorm before that
     gain: bool = False  # the stream is then multiplied by a learnt number
     fine: int = 0  # inputs that have a third plane
+    experts: int = 0
+    chosen: int = 1
 
     @property
     def plane_sizes(self) -> tuple[int, ...]:
@@ -164,12 +167,39 @@ class Projection:
 
     @property
     def code_bytes(self) -> int:
-        return sum(self.plane_sizes) * self.row_bytes
+        """The size of the codes that one row can read."""
+        return self.chosen * sum(self.plane_sizes) * self.row_bytes
+
+    @property
+    def active_weights(self) -> int:
+        return self.chosen * self.inputs * self.outputs
+
+    @property
+    def stored_weights(self) -> int:
+        return max(self.experts, 1) * self.inputs * self.outputs
+
+    def attributes(self, epsilon: float) -> dict[str, float]:
+        """Returns the attributes that any node of a gated product has."""
+        own = {
+            "norm": int(self.norm),
+            "planes": len(self.plane_sizes),
+            "activation": ACTIVATIONS.index(self.activation),
+        }
+        return {**own, "epsilon": epsilon, **self.format.attributes()}
+
+    def matrix_tensors(self) -> TensorSpecs:
+        """Returns the tensors of one matrix, of which each expert has its own."""
+        specs = self.format.tensors(self.inputs, self.outputs, self.fine)
+        return specs | {
+            "mean": floats(self.inputs),
+            "saliency": floats(sum(self.plane_sizes)),
+            "bias": floats(self.outputs),
+        }
 
     def tensors(self) -> TensorSpecs:
         specs = {"norm": floats(self.inputs, role="norm")} if self.norm else {}
-        specs |= self.format.tensors(self.inputs, self.outputs, self.fine)
-        specs |= {"mean": floats(self.inputs), "saliency": floats(sum(self.plane_sizes)), "bias": floats(self.outputs)}
+        for name, spec in self.matrix_tensors().items():
+            specs[name] = spec._replace(shape=(self.experts, *spec.shape)) if self.experts else spec
         if self.post_norm:
             specs["post_norm"] = floats(self.outputs, role="norm")
         if self.gain:

@@ -182,7 +182,11 @@ def alternatives(fit: Fit, outline: ModelOutline, reserve: int) -> Iterator[Alte
         yield Alternative(f"--bits {bits:g}", "an export that stores fewer bits, at a small cost in quality")
     groups = sum(architecture.neurons) / GROUP / outline.keep
     for keep in _KEEPS:
-        if keep < outline.keep and fits(with_groups(architecture, max(round(keep * groups), architecture.layers))):
+        if (
+            not architecture.has_experts
+            and keep < outline.keep
+            and fits(with_groups(architecture, max(round(keep * groups), architecture.layers)))
+        ):
             yield Alternative(f"--keep {keep}", "an export that prunes FFN neurons, at a cost in quality")
             break
     roomy = [board for board in load_boards().values() if fit.needed.total <= _room_on(board, reserve + fit.embedder)]
@@ -201,7 +205,7 @@ def _parameters_that_fit(fit: Fit, architecture: Architecture) -> float:
     room = fit.room - fit.needed.workspace
     factor = max((f for f in (n / 100 for n in range(100)) if layers * f**3 + linear * f <= room), default=0)
     tables = architecture.hidden * architecture.vocabulary * (1 if architecture.tied else 2)
-    return architecture.layer_weights * factor**3 + tables * factor
+    return architecture.stored_weights * factor**3 + tables * factor
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def _half(values: Array) -> Array:
 def add_profile(
     bundle: Bundle, name: str, text: Path, progress: Progress = SILENT, reserve: int = DEFAULT_RESERVE
 ) -> ProfileRecord:
+    if bundle.manifest.architecture.has_experts:
+        raise DsaEdgeError("A mixture of experts takes no profile. Export it with such text as --calibration instead.")
     require("cpu", "profile add", "onnxruntime")
     from dsa_edge.backends.ort import OrtBackend
 

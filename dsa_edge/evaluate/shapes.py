@@ -9,12 +9,13 @@ from dsa_edge.bundle.manifest import DENSE, HeadSettings, Mode, rate_for
 from dsa_edge.description.architecture import DRAFT, Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.experts import ROUTER, Experts
 from dsa_edge.description.blocks.gated_delta import GatedDelta
 from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE, LayerEmbedding
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.cache import cache_type
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, TensorSpecs, prefixed
-from dsa_edge.description.weights import GROUP, Projection, WeightFormat
+from dsa_edge.description.weights import GROUP, MIN_BITS, Projection, WeightFormat
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
 from dsa_edge.ops.graph import Graph, make_graph
 
@@ -22,9 +23,9 @@ _RECIPE = RECIPES / f"{DEFAULT_RECIPE}.yaml"
 _CODE_SPREAD = 4.64  # the root mean square of a uniform code, less the zero point
 # Queries and keys are made large enough that attention is peaked, as a trained model's is.
 # Averaged over all keys alike, every token would soon look the same to the gate and the router.
-_GAINS = {"qkv": 1.7, "out": 0.2, "delta_out": 0.2, "down": 0.7}
+_GAINS = {"qkv": 1.7, "out": 0.2, "delta_out": 0.2, "down": 0.7, "expert_down": 2.0}
 # The reciprocal of each projection's typical input, so that one threshold thins them all.
-_SALIENCY = {"out": 1.6, "down": 3.0}
+_SALIENCY = {"out": 1.6, "down": 3.0, "expert_gate_up": 8.0, "expert_down": 24.0}
 _WORTH = 1.0, 0.35, 0.12  # of each plane. An input that has the third is usually a large one
 
 
@@ -66,6 +67,16 @@ def with_delta_layers(
     return architecture.with_options(blocks=tuple(blocks)).with_options(output_gate=True, head_norms=True)
 
 
+def with_experts(architecture: Architecture, routed: int, chosen: int, **options: Any) -> Architecture:
+    """Returns a model in which each MLP has become a mixture of experts of its size."""
+    sizes: dict[str, Any] = {"hidden": architecture.hidden, "routed": routed, "chosen": chosen, **options}
+    blocks = [
+        Experts(layer=block.layer, neurons=block.neurons, **sizes) if isinstance(block, Mlp) else block
+        for block in architecture.blocks
+    ]
+    return architecture.with_options(blocks=tuple(blocks)).with_bits(MIN_BITS)
+
+
 def like_gemma_4(architecture: Architecture, full_head_size: int, own_caches: int, width: int) -> Architecture:
     """Returns a model with per-layer embeddings of this `width`, in which only the first layers have caches."""
     attention = architecture.blocks_of(Attention)
@@ -89,6 +100,13 @@ SHAPES = {
     ),
     "qwen3.5-2b": with_delta_layers(
         transformer(2048, (8, 2, 256), [6144] * 24, 248320, max_context=262144, norm_epsilon=1e-6), (16, 16), (128, 128)
+    ),
+    "qwen3-30b-a3b": with_experts(
+        transformer(
+            2048, (32, 4, 128), [768] * 48, 151936, max_context=40960, norm_epsilon=1e-6, head_norms=True, tied=False
+        ),
+        128,
+        8,
     ),
     "gemma-3-1b": transformer(
         1152, (4, 1, 256), [6912] * 26, 262144, windows={layer: 512 for layer in range(26) if (layer + 1) % 6}
@@ -239,6 +257,8 @@ def _random_blocks(random: np.random.Generator, architecture: Architecture) -> T
         if isinstance(block, GatedDelta):  # so that a head remembers some tens of positions
             own["gated_delta.gates"] /= block.hidden**0.5
             own["gated_delta.decays"][0] -= 4
+        if isinstance(block, Experts):
+            own[ROUTER] *= block.hidden**-0.5
         if isinstance(block, Attention):
             exponents = np.arange(0, block.head_size, 2, dtype=np.float32) / block.head_size
             tensors[block.frequencies] = np.float32(500000) ** -exponents
@@ -251,9 +271,19 @@ def _random_blocks(random: np.random.Generator, architecture: Architecture) -> T
             matrix = random_projection(random, *sizes, gain, projection.format, projection.fine)
             if projection.post_norm:  # so that a block adds about as much to the stream as it does without one
                 matrix["post_norm"] = np.full(projection.outputs, gain / weight, np.float32)
-            own |= prefixed(projection.name, matrix | {"saliency": saliency})
+            matrix["saliency"] = saliency
+            own |= prefixed(projection.name, _stacked(matrix, projection.experts) if projection.experts else matrix)
         tensors |= prefixed(block.prefix, own)
     return tensors
+
+
+def _stacked(matrix: Tensors, experts: int) -> Tensors:
+    """Returns a stack of experts, each of which has this matrix's tensors, rolled by another amount."""
+
+    def rolled(name: str, expert: int) -> Array:
+        return matrix[name] if name in ("saliency", "scales", "scale_units") else np.roll(matrix[name], expert, axis=0)
+
+    return {name: np.stack([rolled(name, expert) for expert in range(experts)]) for name in matrix}
 
 
 def _router(random: np.random.Generator, block: Attention) -> Tensors:

@@ -15,6 +15,7 @@ from dsa_edge.bundle.store import Bundle
 from dsa_edge.checkpoint_weights import weights_digest
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.experts import Experts
 from dsa_edge.description.tensors import Array, round_up
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.device import computing, to_numpy
@@ -102,13 +103,15 @@ class _Converter:
                 if up.any():
                     packed[node] = pack(_in_fp16(node, down, up))
         if self._left:
-            raise NeedsMergingError(f"it changes {min(self._left)}, which is not a projection of the decoder's layers")
+            raise NeedsMergingError(f"it changes {min(self._left)}, which is not a projection that every token takes")
         return packed
 
     def _of_block(self, block: Block) -> Iterator[tuple[str, Factors]]:
         config = self._checkpoint.config
         modules = config.modules_of(block)
         gains = None
+        if isinstance(block, Experts):
+            return
         for projection in block.projections:
             if joined := self._joined(block, modules[projection.name], projection.inputs):
                 up = BlockReader(config, joined.take, block).read(projection, "weight", len(joined.down))

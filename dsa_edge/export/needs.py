@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable
 
+import psutil
 import torch
 from torch import Tensor
 
 from dsa_edge.backends.memory import available_host_bytes
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import ceil_div, total_bytes
+from dsa_edge.description.weights import GROUP
+from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export import device
 from dsa_edge.export.model.block import carried
 from dsa_edge.export.model.network import Network, is_large
@@ -29,6 +32,7 @@ _LOGIT_FLOPS = 1000
 _ROUNDING_CALLS = 12  # of torch, for an input
 _ROUTER_CALLS = 100  # for a step
 _LAYER_CALLS = 50
+_TRAINED_COPIES = 5  # of each group's scale, in FP32: its start, its gain, its gradient and Adam's two moments
 _GATED_WINDOWS = 20  # that finding cliffs and fitting the ladder run between them
 
 
@@ -42,14 +46,15 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
     table = 4 * source.vocabulary * source.hidden
     logits = 4 * source.vocabulary * window
     tables = table * (1 if source.tied else 2)
-    packed = total_bytes(output.tensors())
-    layer = 4 * source.layer_weights // source.layers
+    packed = total_bytes(output.tensors()) - (_experts_bytes(output) if is_large(source) else 0)  # those are on disk
+    layer = 4 * source.stored_weights // source.layers
     states = 4 * window * carried(source)[1]
     stages = (
         sampling.nbytes,
         4 * encoder + sampling.weight_bytes if encoder else 0,  # the chats about pictures
         (source.layers + 1) * settings.gradient_windows * states + 4 * logits,  # ranking by gradient
         packed + windows * (5 * states + 4 * window * widest) + 24 * widest**2 + layer,  # the widest Hessian
+        packed + windows * 5 * states + (2 * layer if source.has_experts else 0),  # reading a layer's experts
         packed + windows * (5 * states + 12 * window * widest),  # the neurons of both streams
         packed + windows * 5 * states + (0 if is_large(source) else table * 7 // 2),  # rounding the head
         packed + tables + table * 3 // 2 + 3 * logits,  # the packed model's tables and scan, in FP32
@@ -57,15 +62,29 @@ def peak_memory(source: Architecture, output: Architecture, recipe: Recipe, samp
     return _PROCESS_BYTES + tables + layer + max(stages)
 
 
+def check_tuning_fits(architecture: Architecture) -> None:
+    """Refuses a model whose weights alone do not fit. Tuning holds the source, the codes and all that it trains."""
+    on_gpu = torch.cuda.is_available()
+    each = (2 if on_gpu else 4) + architecture.bits / 8 + _TRAINED_COPIES * 4 / GROUP
+    needed = round(each * architecture.stored_weights)
+    free = torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total
+    if needed > free:
+        raise DsaEdgeError(
+            f"Tuning this model needs more than {_gigabytes(needed)} of {'GPU ' if on_gpu else ''}memory, and this "
+            f"machine has {_gigabytes(free)}. Use it untuned, or tune it on a larger GPU."
+        )
+
+
 def note_space(
     source: Architecture, output: Architecture, recipe: Recipe, sampling: SamplingPlan, progress: Progress
 ) -> None:
     memory = peak_memory(source, output, recipe, sampling)
     on_cpu = device.current().type == "cpu"
+    again = "twice as much" if source.has_experts and is_large(source) else "as much again"
     size = _gigabytes(total_bytes(output.tensors()))
     progress.note(
         f"This needs about {_gigabytes(memory)} of {'' if on_cpu else 'GPU '}memory. Beside the checkpoint, it needs "
-        f"{size} of disk for the output, and until it ends at most as much again in the cache folder."
+        f"{size} of disk for the output, and until it ends at most {again} in the cache folder."
     )
     free = available_host_bytes()
     if on_cpu and memory > free:
@@ -77,7 +96,7 @@ def note_time(network: Network, window: Tensor, recipe: Recipe, sampling: Sampli
     layer = network.layers[0]
     hidden = network.embed(window[None])
     small = torch.ones(100, 64)
-    layer_flops = 2 * len(window) * sum(linear.weight.numel() for linear in layer.linears.values())
+    layer_flops = 2 * len(window) * sum(one.active_weights for module in layer.blocks for one in module.projections)
     flop_s = _seconds(lambda: layer(hidden)) / layer_flops
     call_s = _seconds(lambda: [row.round() for row in small][-1]) / len(small)
     flops, calls = count_work(network.architecture, recipe, sampling)
@@ -108,9 +127,11 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
         flops += (
             2 * _encoder_weights(architecture) * recipe.pictures * patches + _SAMPLING_SLOWDOWN * multimodal * row_flops
         )
-    matrices = [(projection.inputs, projection.outputs) for projection in architecture.projections.values()]
+    projections = architecture.projections.values()
+    matrices = [(one.inputs, one.outputs) for one in projections for _ in range(one.experts or 1)]
+    flops += 2 * rows * (architecture.hidden**2 + sum(one.chosen * one.inputs**2 for one in projections))
     for inputs, outputs in (*matrices, (architecture.hidden, architecture.vocabulary)):
-        flops += inputs**2 * (2 * rows + outputs + _FP64_SLOWDOWN * 5 / 3 * inputs) + _ROUNDING_FLOPS * inputs * outputs
+        flops += inputs**2 * (outputs + _FP64_SLOWDOWN * 5 / 3 * inputs) + _ROUNDING_FLOPS * inputs * outputs
     flops += sum(_FP64_SLOWDOWN * 2 * inputs**2 * outputs for inputs, outputs in matrices)
     routed = routed_blocks(architecture)
     steps = router.steps * len(routed)
@@ -123,6 +144,10 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
     )
     sampled = ceil_div(sampling.samples, sampling.batch) * sampling.length * architecture.layers
     return flops, _ROUNDING_CALLS * sum(size[0] for size in matrices) + _ROUTER_CALLS * steps + _LAYER_CALLS * sampled
+
+
+def _experts_bytes(architecture: Architecture) -> int:
+    return sum(one.experts * total_bytes(one.matrix_tensors()) for one in architecture.projections.values())
 
 
 def _multimodal_rows(architecture: Architecture, recipe: Recipe) -> int:

@@ -24,12 +24,12 @@ from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import Simulation
-from dsa_edge.export.needs import note_space, note_time
+from dsa_edge.export.needs import check_tuning_fits, note_space, note_time
 from dsa_edge.export.output import QUANTIZED, Quantized, check_room, finish_bundle, make_router, writing
 from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.recipe import Recipe, load_recipe, pick_modes
 from dsa_edge.export.source.assembly import within_fp16
-from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
+from dsa_edge.export.source.calibration import CalibrationSet, can_sample, read_calibration
 from dsa_edge.export.source.checkpoint import open_checkpoint
 from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.source.parity import check_parity
@@ -117,8 +117,9 @@ def export(
                 if not tune:  # which checks the source itself, and has its own text for the router
                     quantized = _with_router_text(_with_digest(quantized), settings, text, tokenizer, progress)
             else:
-                quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
+                quantized = _quantize(model, base, settings, calibration, images, output, folder, progress, tune)
         if tune:
+            check_tuning_fits(quantized.provenance.architecture)
             quantized = tune_model(quantized, settings, request, progress)
         with computing(SILENT):
             manifest = finish_bundle(quantized, settings, folder, max_kl, progress)
@@ -141,6 +142,7 @@ def tune(
     output = output.expanduser().resolve()
     request = TuningRequest(output, text, tokens, reference, images, max_kl)
     opened = open_bundle(bundle)
+    check_tuning_fits(opened.manifest.architecture)
     provenance = Provenance(**{name: getattr(opened.manifest, name) for name in Provenance.model_fields})
     tensors = {name: in_memory(array) for name, array in opened.graph.weights.items()}
     settings = Recipe.model_validate(provenance.recipe)
@@ -184,6 +186,7 @@ def _quantize(
     output: Path,
     folder: Path,
     progress: Progress,
+    to_tune: bool = False,
 ) -> Quantized:
     checkpoint = open_checkpoint(model, progress, base=Source(model=base, revision=None) if base else None)
     if base and not checkpoint.adapter:
@@ -194,10 +197,14 @@ def _quantize(
     check_blocks(recipe.bypass, architecture, max(recipe.ladder))
     planned = preview(architecture, recipe).architecture
     check_room(folder, planned)
+    if to_tune:
+        check_tuning_fits(planned)
     tokenizer = Tokenizer(checkpoint.text, checkpoint.template_tokens)
     text = read_calibration(calibration, tokenizer, recipe.calibration, architecture.max_context)
-    data = CalibrationSet(text, tokenizer, recipe.calibration, architecture.max_context)
-    pictures = Pictures.for_model(architecture, images, recipe.pictures, progress)
+    data = CalibrationSet(text, tokenizer, recipe.calibration, architecture)
+    if images and not can_sample(architecture):
+        raise DsaEdgeError("This model is too large to write chats about pictures during its export. Drop --images.")
+    pictures = Pictures.for_model(architecture, images, recipe.pictures if can_sample(architecture) else 0, progress)
     record = data.record.model_copy(update={"images_sha256": pictures.sha256 if pictures else None})
     sampling = data.sampling_plan(architecture)
     note_space(architecture, planned, recipe, sampling, progress)

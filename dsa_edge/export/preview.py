@@ -21,6 +21,8 @@ _CHECK_FACTOR = 1.25  # what the rows that verify a draft usually read, beside a
 
 def groups_to_keep(architecture: Architecture, keep: float) -> int:
     """Neurons go in whole scale groups, and every layer keeps at least one."""
+    if architecture.has_experts and keep < 1:
+        raise DsaEdgeError("A mixture of experts cannot be pruned. Drop --keep, and use --bits for a smaller one.")
     total = sum(architecture.neurons) // GROUP
     least = len(architecture.neurons)
     groups = round(keep * total)

@@ -116,9 +116,8 @@ def build_encoder(architecture: Architecture) -> Subgraph:
 
     def post_norm(spec: DenseSpec, x: str, residual: str, epsilon: float = builder.epsilon) -> str:
         wiring = {"x": product(spec, x), "norm": builder.shared(f"{spec.name}.post_norm"), "residual": residual}
-        return builder.add("PostNorm", builder.shared(f"{spec.name}.joined"), wiring, {"epsilon": epsilon, "gain": 0})[
-            "y"
-        ]
+        attributes = {"epsilon": epsilon, "residual": 1, "gain": 0}
+        return builder.add("PostNorm", builder.shared(f"{spec.name}.joined"), wiring, attributes)["y"]
 
     def joined(spec: DenseSpec, x: str, stream: str) -> str:
         return post_norm(spec, x, stream) if spec.post_norm else product(spec, x, residual=stream)
@@ -214,9 +213,8 @@ class _Builder:
         self.reads = names["reads_out"]
         if projection.post_norm:
             wiring = {"x": names["y"], "norm": f"{name}.post_norm", "residual": self.stream, "gain": f"{name}.gain"}
-            names = self.add(
-                "PostNorm", f"{name}.joined", wiring, {"epsilon": self.epsilon, "gain": int(projection.gain)}
-            )
+            attributes = {"epsilon": self.epsilon, "residual": 1, "gain": int(projection.gain)}
+            names = self.add("PostNorm", f"{name}.joined", wiring, attributes)
         if projection.residual:
             self.stream = names["y"]
         return names["y"]

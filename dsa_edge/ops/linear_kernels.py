@@ -1,11 +1,11 @@
-"""The kernels of the gated product, which SparseLinear and the heads share, and their launch shapes."""
+"""The kernels of the gated product, which SparseLinear, ExpertLinear and the heads share, and their launch shapes."""
 
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 from dsa_edge.description.state import FEW_ROWS
-from dsa_edge.description.tensors import ceil_div
+from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.description.weights import ACTIVATIONS, GROUP
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import NULL, WARP, Argument, Buffer, Kernel, Launch, Launcher, Workspace
@@ -28,6 +28,7 @@ _MOST_FOR_GATE = 0.6  # of shared memory
 _STEP_COST = {256: 2.0, 128: 1.4, 64: 1.0}  # by a tile's columns
 _TILE_COST = 3.0  # of filling a ring and of summing a tile across its team, in groups
 _LATENCY_WARPS = 8  # a step's waits are worth the instructions of this many warps
+_BLOCK_COST = 250  # of starting a block and gating its row
 _WORTH_OF_LINES = 1.25  # the cost in instructions that reading whole cache lines makes up for
 
 
@@ -45,7 +46,7 @@ class Product(NamedTuple):
     def of(cls, t: Buffers, attributes: Attributes, rows: int) -> "Product":
         fine = t["fine_codes"].shape[0] if "fine_codes" in t else 0
         scale_bytes = 1 if attributes["scale_type"] else 2
-        return cls(t["codes"].shape[0], t["bias"].shape[0], fine, "chances" in t, scale_bytes, rows)
+        return cls(t["codes"].shape[0], t["bias"].shape[0], fine, attributes.get("planes", 1) > 1, scale_bytes, rows)
 
     @property
     def groups(self) -> int:
@@ -81,6 +82,17 @@ class Product(NamedTuple):
     def most_warps(self, columns: int) -> int:
         """Returns as many as an SM has registers for, as matvec.cu declares."""
         return 8 if columns == WIDE else 12 if columns == 128 and self.rows >= 8 else 16
+
+
+class Pairs(NamedTuple):
+    """What the kernels take for a stack of matrices, whose rows are pairs of a row and an expert. See experts.cuh."""
+
+    experts: Buffer
+    runs: Buffer
+    places: Buffer  # the pairs, sorted by expert
+    per_row: int
+    most_runs: int
+    room: int  # for the pairs of a run
 
 
 class Tiling(NamedTuple):
@@ -131,6 +143,19 @@ def choose_tiling(product: Product, sms: int, shared_bytes: int, saturating_sms:
     return next((wide for wide in fitting if wide.columns == WIDE and wide.cost(product) <= affordable), fitting[0])
 
 
+@cache
+def choose_run_tiling(product: Product, runs: int, sms: int, shared_bytes: int, saturating_sms: int | None) -> Tiling:
+    """Returns the tiling for each of several experts, whose blocks take the SMs in waves."""
+
+    def on(own: int) -> Tiling:
+        return choose_tiling(product, own, shared_bytes, saturating_sms and ceil_div(own * saturating_sms, sms))
+
+    def cost(tiling: Tiling) -> float:
+        return ceil_div(runs * tiling.blocks, sms) * (tiling.cost(product) + _BLOCK_COST)
+
+    return min(map(on, range(1, min(sms, ceil_div(product.outputs, min(_STEP_COST))) + 1)), key=cost)
+
+
 def room_for(rows: int) -> int:
     """Returns the rows that the kernel for a few rows has room for. It takes about as long for any number of them."""
     return next(room for room in _ROOMS if room >= rows)
@@ -141,28 +166,34 @@ def gates_itself(gpu: Launcher, t: Buffers, attributes: Attributes) -> bool:
     return Product.of(t, attributes, 1).gated_bytes <= _MOST_FOR_GATE * gpu.max_shared_bytes
 
 
-def launch_lone_rows(gpu: Launcher, t: Buffers, attributes: Attributes) -> None:
+def launch_lone_rows(gpu: Launcher, t: Buffers, attributes: Attributes, pairs: Pairs | None = None) -> None:
     """Launches the product for each row of `y` by itself."""
-    _launch_matvec(gpu, t, attributes, Product.of(t, attributes, 1), NULL)
+    _launch_matvec(gpu, t, attributes, Product.of(t, attributes, 1), NULL, pairs)
 
 
-def launch_few_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+def launch_few_rows(
+    gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace, pairs: Pairs | None = None
+) -> None:
     """Launches the product for up to FEW_ROWS rows, which share one read of all that any of them chose."""
     rows = t.get("logit_rows", t["x"]).shape[0]
-    product = Product.of(t, attributes, room_for(rows))
-    gated = workspace.take(product.gated_bytes)
-    kernel = Kernel("gate_rows.cu", "gate_rows", (("GRADED", int(product.graded)), ("ROWS", product.rows)))
+    product = Product.of(t, attributes, pairs.room if pairs else room_for(rows))
+    runs = pairs.most_runs if pairs else 1
+    gated = workspace.take(runs * round_up(product.gated_bytes, 16))
+    defines = ("GRADED", int(product.graded)), ("ROWS", product.rows)
     arguments = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), t.get("chances", NULL), gated)
     # Every block measures every row, so small blocks pay only while each has an SM to itself.
     threads = (
         _GATE_THREADS if product.inputs <= 4 * _GATE_THREADS * gpu.sms else max(_GATE_THREADS, WARP * product.rows)
     )
-    grid = ceil_div(product.inputs, 4 * threads), 1
-    gpu.launch(Launch(kernel, grid, threads, (*arguments, rows, product.inputs, product.fine)))
-    _launch_matvec(gpu, t, attributes, product, gated)
+    grid = ceil_div(product.inputs, 4 * threads), runs
+    kernel = Kernel("gate_rows.cu", "gate_rows", defines)
+    gpu.launch(_for_pairs(Launch(kernel, grid, threads, (*arguments, rows, product.inputs, product.fine)), pairs))
+    _launch_matvec(gpu, t, attributes, product, gated, pairs)
 
 
-def launch_many_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
+def launch_many_rows(
+    gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace, pairs: Pairs | None = None
+) -> None:
     """Launches the product for any number of rows. It reads every plane, and each row keeps its own choice."""
     rows = t["y"].shape[0]
     product = Product.of(t, attributes, rows)
@@ -170,23 +201,38 @@ def launch_many_rows(gpu: Launcher, t: Buffers, attributes: Attributes, workspac
     masks = workspace.take(rows * product.mask_bytes) if product.graded else NULL
     staged = workspace.take(2 * rows * product.inputs), workspace.take(4 * rows), masks
     kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)),))
-    arguments = (t["x"], *_gate(t, attributes), t["reads"], t["reads_out"], *staged, *sizes)
-    gpu.launch(Launch(kernel, (rows, 1), _GATE_THREADS, arguments))
+    arguments = (t["x"], *_gate(t, attributes), *_tensors(t, "reads", "reads_out"), *staged, *sizes)
+    gpu.launch(_for_pairs(Launch(kernel, (rows, 1), _GATE_THREADS, arguments), pairs))
     kernel = Kernel("matmul.cu", "matmul", _defines(product, attributes))
     arguments = (*staged, t["threshold"], *_matrix(t), rows, *sizes, _is_glu(attributes))
-    gpu.launch(Launch(kernel, (ceil_div(rows, BLOCK), ceil_div(product.outputs, BLOCK)), BLOCK, arguments))
+    grid = pairs.most_runs if pairs else ceil_div(rows, BLOCK), ceil_div(product.outputs, BLOCK)
+    gpu.launch(_for_pairs(Launch(kernel, grid, BLOCK, arguments), pairs))
 
 
-def _launch_matvec(gpu: Launcher, t: Buffers, attributes: Attributes, product: Product, gated: Buffer) -> None:
+def _launch_matvec(
+    gpu: Launcher, t: Buffers, attributes: Attributes, product: Product, gated: Buffer, pairs: Pairs | None
+) -> None:
     rows, stored = t["y"].shape
-    lone_rows, rows_together = (rows, 1) if product.rows == 1 else (1, rows)
-    tiling = choose_tiling(product, gpu.sms, gpu.max_shared_bytes, gpu.saturating_sms)
+    runs, rows_together = (rows, 1) if product.rows == 1 else (1, rows)
+    limits = gpu.sms, gpu.max_shared_bytes, gpu.saturating_sms
+    if pairs:
+        runs = pairs.most_runs
+    tiling = choose_run_tiling(product, runs, *limits) if pairs else choose_tiling(product, *limits)
     shape = ("COLUMNS", tiling.columns), ("STAGES", tiling.stages), ("ROWS", product.rows)
     kernel = Kernel("matvec.cu", "matvec", (*shape, *_defines(product, attributes)))
     gate = (*_tensors(t, "x", "logit_rows"), *_gate(t, attributes), gated, *_tensors(t, "reads", "reads_out"))
     sizes = rows_together, product.inputs, product.fine, product.outputs, stored
     arguments = (*gate, *_matrix(t), *sizes, _is_glu(attributes), tiling.team)
-    gpu.launch(Launch(kernel, (tiling.blocks, lone_rows), WARP * tiling.warps, arguments, tiling.shared_bytes(product)))
+    launch = Launch(kernel, (tiling.blocks, runs), WARP * tiling.warps, arguments, tiling.shared_bytes(product))
+    gpu.launch(_for_pairs(launch, pairs))
+
+
+def _for_pairs(launch: Launch, pairs: Pairs | None) -> Launch:
+    if not pairs:
+        return launch
+    kernel = launch.kernel._replace(defines=(*launch.kernel.defines, ("EXPERTS", 1)))
+    further = pairs.experts, pairs.runs, pairs.places, pairs.per_row
+    return launch._replace(kernel=kernel, arguments=(*launch.arguments, *further))
 
 
 def _defines(product: Product, attributes: Attributes) -> tuple[tuple[str, int], ...]:

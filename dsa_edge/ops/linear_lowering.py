@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
-from dsa_edge.description.tensors import Array
-from dsa_edge.description.weights import GROUP, SCALE_TYPES, ZERO_POINT, WeightFormat, pack_nibbles
+from dsa_edge.description.tensors import Array, Tensors
+from dsa_edge.description.weights import ACTIVATIONS, GROUP, SCALE_TYPES, ZERO_POINT, WeightFormat, pack_nibbles
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.mapping import in_memory
 from dsa_edge.ops.operator import Attributes, ByAttribute, ElementTypes, Names
@@ -14,7 +14,7 @@ MATRIX_INPUTS: ElementTypes = {
     "scales": ByAttribute("scale_type", ("float16", "int32")),
     "scale_units": ByAttribute("scale_type", (None, "float")),
 }
-_STORED = "codes", "fine_codes", "scales", "scale_units"
+STORED = "codes", "fine_codes", "scales", "scale_units"
 
 
 class LoweredMatrix:
@@ -49,25 +49,21 @@ class LoweredMatrix:
         """
         g = self._g
         t = self._t
-        stored = {f"matrix.{key}": in_memory(g.weights[t[key]]) for key in _STORED if key in t}
-        scales = self._format.unpack_scales(stored, "matrix")
-        packed = self._format.packed_planes(stored, "matrix")
-        planes = [self._format.unpack_plane(plane)[:, : self._outputs] for plane in packed]
+        stored = {f"matrix.{key}": in_memory(g.weights[t[key]]) for key in STORED if key in t}
         if not self._format.graded:
-            return g("Add", self._product("joined", gated, planes[0], scales), g.weight(t["bias"]))
+            (codes,), scales = _unpacked(self._format, stored, self._outputs)
+            return g("Add", nbits_product(g, f"{t['codes']}.joined", gated, codes, scales), g.weight(t["bias"]))
 
-        first, second, *third = g.several("Split", len(planes), gated, [len(plane) for plane in planes], axis=1)
-        # 2 * code - 3 is twice a lower plane's level. It is stored over the zero point, with half the plane's step.
-        lower = [2 * plane + (ZERO_POINT - 3) for plane in planes[1:]]
-        codes = np.concatenate([4 * planes[0] + planes[1], *lower[1:]])
-        steps = np.concatenate([scales, scales[: self._fine // GROUP] / 8])
-        joined = self._product("joined", g("Concat", first, *third, axis=1), codes, steps)
+        sizes = self._format.plane_sizes(self._inputs, self._fine)
+        first, second, *third = g.several("Split", len(sizes), gated, sizes, axis=1)
+        whole, of_second = graded_operands(self._format, stored, self._outputs)
+        joined = nbits_product(g, f"{t['codes']}.joined", g("Concat", first, *third, axis=1), *whole)
         rows = g("Shape", t["chances"], end=1)
         is_gated = g("Greater", g("ReduceMax", t["threshold"], [0, 1], keepdims=0), 0.0)
         gated_rows = g("Where", is_gated, rows, [0])
         skipped = g("Slice", g("Sub", second, first), [0], gated_rows, [0])
         padding = g("Concat", [0, 0], g("Sub", rows, gated_rows), [0], axis=0)
-        correction = g("Pad", self._product("second", skipped, lower[0], scales / 2), padding)
+        correction = g("Pad", nbits_product(g, f"{t['codes']}.second", skipped, *of_second), padding)
         return g("Add", g("Add", joined, g.weight(t["bias"])), correction)
 
     def _spread(self, x: str) -> str:
@@ -82,10 +78,36 @@ class LoweredMatrix:
         shared = g("Sqrt", g("Gemm", chances, g("Mul", centred, centred), transA=1))
         return g("Where", g("Greater", chances, 0.0), shared, g("Abs", centred))
 
-    def _product(self, part: str, x: str, codes: Array, scales: Array) -> str:
-        g = self._g
-        name = f"{self._t['codes']}.{part}"
-        repacked = pack_nibbles(codes.T).reshape(self._outputs, -1, GROUP // 2)
-        operands = g.constant(name, repacked), g.constant(f"{name}.scales", scales.T)
-        sizes = {"K": len(codes), "N": self._outputs, "bits": 4, "block_size": GROUP}
-        return g("MatMulNBits", x, *operands, domain="com.microsoft", accuracy_level=g.accuracy_level, **sizes)
+
+def graded_operands(
+    form: WeightFormat, stored: Tensors, outputs: int
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Returns 4-bit codes and their scales twice: for the first two planes joined and any third, and for the second."""
+    planes, scales = _unpacked(form, stored, outputs)
+    # 2 * code - 3 is twice a lower plane's level. It is stored over the zero point, with half the plane's step.
+    second, *third = (2 * plane + (ZERO_POINT - 3) for plane in planes[1:])
+    codes = np.concatenate([4 * planes[0] + planes[1], *third])
+    steps = np.concatenate([scales, scales[: len(codes) // GROUP - len(scales)] / 8])
+    return (codes, steps), (second, scales / 2)
+
+
+def nbits_product(g: Lowering, name: str, x: str, codes: Array, scales: Array) -> str:
+    inputs, outputs = codes.shape
+    repacked = pack_nibbles(codes.T).reshape(outputs, -1, GROUP // 2)
+    operands = g.constant(name, repacked), g.constant(f"{name}.scales", scales.T)
+    sizes = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP}
+    return g("MatMulNBits", x, *operands, domain="com.microsoft", accuracy_level=g.accuracy_level, **sizes)
+
+
+def glu(g: Lowering, y: str, outputs: int, activation: int) -> str:
+    """Joins each pair of outputs by an activation, if the attribute names one."""
+    if not activation:
+        return y
+    gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
+    is_gelu = ACTIVATIONS[activation] == "geglu"
+    return g("Mul", g("Gelu", gate, approximate="tanh") if is_gelu else g("Mul", gate, g("Sigmoid", gate)), up)
+
+
+def _unpacked(form: WeightFormat, stored: Tensors, outputs: int) -> tuple[list[Array], Array]:
+    planes = [form.unpack_plane(plane)[:, :outputs] for plane in form.packed_planes(stored, "matrix")]
+    return planes, form.unpack_scales(stored, "matrix")

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -89,7 +89,12 @@ def _round_cost(architecture: Architecture, costs: StepCosts) -> float:
     """Returns the cost of making a usual draft and verifying it, in lone dense rows."""
     rows, step = usual_draft(architecture.takes_branches)
     share = architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1.0)
-    return costs.verify[rows - 2] + share * costs.of_layer(step.passes, step.width)
+    return _with_experts(costs, architecture).verify[rows - 2] + share * costs.of_layer(step.passes, step.width)
+
+
+def _with_experts(costs: StepCosts, architecture: Architecture) -> StepCosts:
+    share = architecture.expert_bytes()[0] / architecture.weight_bytes_read(1.0)
+    return costs.with_experts(share, partial(architecture.experts_touched, successive=True)) if share else costs
 
 
 class TrafficMeter:
@@ -98,6 +103,9 @@ class TrafficMeter:
     def __init__(self, model: Provenance) -> None:
         architecture = model.architecture
         self._dense = architecture.weight_bytes_read(1.0)
+        self._architecture = architecture
+        self._experts, self._expert_codes = architecture.expert_bytes()
+        self._touched = lru_cache(64)(architecture.experts_touched)
         self._codes = self._dense - architecture.weight_bytes_read(0.0)
         self._scan = self._dense - architecture.weight_bytes_read(1.0, 0.0)
         buckets = architecture.head.buckets
@@ -117,11 +125,13 @@ class TrafficMeter:
         """Returns a step's bytes, from each row's counted rate.
 
         Rows with choices of their own read their union, which is not counted. It is taken to be that of independent
-        choices, and real ones overlap more.
+        choices, and real ones overlap more. The experts that they touch are the expected number.
         """
         first = batch[0]
         choices = rates[:1] if first.sparsity.chances and len(batch) == 1 else rates
-        skipped = self._codes * math.prod([1 - rate for rate in choices])
+        skipped = (self._codes - self._expert_codes) * math.prod([1 - rate for rate in choices])
+        if self._experts:
+            skipped += self._experts - self._experts_read(rates, len(batch) == 1)
         skipped += self._scan * math.prod([1 - self._head_rate(span.sparsity.head_threshold) for span in batch])
         weights = self._dense - skipped
         weights += sum({span.adapter.digest: span.adapter.nbytes for span in batch if span.adapter}.values())
@@ -146,10 +156,16 @@ class TrafficMeter:
         dense = self._dense + self._state_bytes(span.position, span.sparsity.budget_at(span.position))
         return min(max(1 - (dense - bytes_per_token) / self._codes, 0.0), 1.0)
 
+    def _experts_read(self, rates: Sequence[float], successive: bool) -> float:
+        touched = self._touched(len(rates), successive)
+        skipped = max(1 - sum(rates) / len(rates), 0.0) ** (len(rates) / touched)
+        return float(touched * (self._experts - self._expert_codes * skipped))
+
     def _costs_at(self, costs: StepCosts, position: int, budget: int | None) -> StepCosts:
         state = self._state_bytes(position, budget)
         whole = self._dense + state
         rows_at_once = max(self._rows_at_once // 2, 1) if skipped_tiles(position, budget) else self._rows_at_once
+        costs = _with_experts(costs, self._architecture)
         return costs.in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
 
     def _state_bytes(self, position: int, budget: int | None) -> int:

@@ -17,7 +17,7 @@ from dsa_edge.backends.timing import read_all_launch
 from dsa_edge.description.tensors import round_up
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
-from dsa_edge.evaluate.shapes import transformer, with_delta_layers
+from dsa_edge.evaluate.shapes import transformer, with_delta_layers, with_experts
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import NULL, Buffer, Kernel, Launch, copy_launch
 from dsa_edge.ops.sample import sample_launch
@@ -61,6 +61,8 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     ]
     delta = with_delta_layers(shape, (16, 32), (128, 128), every=2)
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
+    mixture = with_experts(other.with_neurons([768] * 2), 128, 8).with_bits(5)
+    launches += [launch for rows in (1, 4, 16, 17) for launch in launches_of(mixture, rows) if head_size == 64]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
     launches += [Launch(Kernel(source, "shrink"), (1, 1), 256, ()) for source in ("low_rank.cu", "low_rank_row.cu")]

@@ -21,7 +21,7 @@ from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.pipeline import export
 from dsa_edge.ops.graph import make_graph, onnx_model
 from dsa_edge.ops.step import Sparsity
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, MIXTURES
 from tests.support.operators import assert_close
 from tests.support.rows import decode
 from tests.support.tensorrt import tensorrt_or_skip
@@ -65,6 +65,7 @@ VARIANTS = {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
     },
     **FAMILIES,
+    **MIXTURES,
 }
 TOKENS = np.random.default_rng(0).integers(259, size=300).tolist()
 
@@ -122,7 +123,9 @@ def test_the_kernels_give_transformers_logits(exported, gpu):
     assert_close(np.array(stepwise), expected[last - 1 : last + 1], tolerance(bundle))
 
 
-@pytest.mark.parametrize("name", ["granite 4", "lfm2", "qwen3.5", "gemma4, head size 512", "three planes"])
+@pytest.mark.parametrize(
+    "name", ["granite 4", "lfm2", "qwen3.5", "gemma4, head size 512", "three planes", "qwen3.5 moe"]
+)
 @pytest.mark.parametrize("start_backend", ["plugins-emulated", "plugins-real_gpu"], indirect=True)
 def test_the_plugins_give_transformers_logits(export_variant, name, start_backend):
     bundle, expected = export_variant(name)
@@ -144,6 +147,15 @@ def operators(architecture):
     between["layer_embedding"] = ["LayerEmbedding"]
     names = ["Embed"]
     for block in architecture.blocks:
+        if block.kind == "experts":
+            names += [
+                "RouteExperts",
+                "ExpertLinear",
+                "ExpertLinear",
+                "JoinExperts",
+                *["PostNorm"] * 3 * block.beside_mlp,
+            ]
+            continue
         middle = ["SharedAttention"] if block.read_state and not block.state else between[block.kind]
         names += ["SparseLinear", *middle, "SparseLinear"]
         if block.post_norm:

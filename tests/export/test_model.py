@@ -101,11 +101,11 @@ def test_an_int8_cache_holds_keys_rounded_after_rope(bundle):
 
 
 def test_a_block_with_no_torch_module_is_named(bundle):
-    class Experts(Mlp):
-        kind: Literal["experts"] = "experts"
+    class Novel(Mlp):
+        kind: Literal["novel"] = "novel"
 
-    architecture = bundle.manifest.architecture.with_options(blocks=(Experts(layer=0, hidden=96, neurons=256),))
-    with pytest.raises(DsaEdgeError, match="The block 'experts' has no torch module"):
+    architecture = bundle.manifest.architecture.with_options(blocks=(Novel(layer=0, hidden=96, neurons=256),))
+    with pytest.raises(DsaEdgeError, match="The block 'novel' has no torch module"):
         PackedNetwork(bundle.graph.weights, architecture)(TOKENS)
 
 

@@ -99,7 +99,8 @@ def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
 def held_out(bundle, recipe, text):
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
     settings = load_recipe(recipe).calibration
-    return CalibrationSet(read_calibration(text, tokenizer, settings, 640), tokenizer, settings, 640).held_out
+    model = bundle.manifest.architecture
+    return CalibrationSet(read_calibration(text, tokenizer, settings, 640), tokenizer, settings, model).held_out
 
 
 def test_the_manifest_reports_what_the_bundle_really_scores(bundle, recipe):

@@ -116,6 +116,69 @@ def over_granites_multipliers(layers):
         layer.shared_mlp.output_linear.weight /= MULTIPLIERS["residual_multiplier"]
 
 
+def tied_and_unused(router, experts):
+    """Returns an edit after which experts 0 and 1 always tie, and are the same, and no row chooses the last routed one.
+
+    That one's scores are zero, and each of the others has an opposite.
+    """
+
+    def edit(layers):
+        for layer in layers:
+            scores = layer.get_submodule(router).weight
+            scores[1] = scores[0]
+            scores[3:6] = -scores[:3]
+            scores[6] = 0
+            for stack in layer.get_submodule(experts).parameters():
+                stack[1] = stack[0]
+
+    return edit
+
+
+def granite_moe(layers):
+    tied_and_unused("block_sparse_moe.router", "block_sparse_moe.experts")(layers)
+    for layer in layers:
+        layer.self_attn.q_proj.weight /= MULTIPLIERS["attention_multiplier"] * 32**0.5
+        layer.self_attn.o_proj.weight /= MULTIPLIERS["residual_multiplier"]
+        layer.block_sparse_moe.experts.down_proj /= MULTIPLIERS["residual_multiplier"]
+
+
+def qwen35_moe(layers):
+    as_qwen35_is_trained(layers)
+    tied_and_unused("mlp.gate", "mlp.experts")(layers)
+
+
+def gemma_4_moe(layers):
+    as_gemma_4_is_trained(layers)
+    tied_and_unused("router.proj", "experts")(layers)
+    for layer in layers:
+        layer.experts.down_proj /= layer.router.per_expert_scale[:, None, None] / layer.router.per_expert_scale[0]
+        layer.experts.down_proj /= layer.router.per_expert_scale[0]
+
+
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+MIXTURES = {
+    "granite moe": {
+        **{"family": "granitemoe", "intermediate_size": 64, "num_local_experts": 7, "num_experts_per_tok": 3},
+        **MULTIPLIERS,
+        "edit": granite_moe,
+    },
+    "qwen3 moe": {
+        **{"family": "qwen3_moe", "mlp_only_layers": [0], "num_hidden_layers": 3, "on_grid": 6},
+        **QWEN_EXPERTS,
+        "edit": lambda layers: tied_and_unused("mlp.gate", "mlp.experts")(layers[1:]),
+    },
+    "qwen3.5 moe": {
+        **QWEN35,
+        **QWEN_EXPERTS,
+        **{"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64, "edit": qwen35_moe},
+    },
+    "gemma4 moe": {
+        **GEMMA4,
+        **{"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 32},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+        **{"num_kv_shared_layers": 0, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "edit": gemma_4_moe},
+    },
+}
 FAMILIES = {
     "granite 4": {**GRANITE, "edit": over_granites_multipliers},
     "qwen3.5": {**QWEN35, "edit": as_qwen35_is_trained},

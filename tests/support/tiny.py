@@ -113,7 +113,7 @@ def save_checkpoint(folder, on_grid=0, dtype=torch.float32, shard_size="1GB", fa
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if on_grid or weight.ndim == 1:
-                put_on_grid(name, weight, "layers" in name and weight.ndim == 2, on_grid)
+                put_on_grid(name, weight, "layers" in name and (weight.ndim == 2 or "experts" in name), on_grid)
         finish_gemma_4(model, bool(on_grid))
         if edit:
             edit(model.model.layers)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from dsa_edge.description.block import Block, Builder
 from dsa_edge.description.tensors import TensorSpec, TensorSpecs, floats
@@ -19,10 +19,13 @@ class Mlp(Block):
     neurons: PositiveInt  # pruning leaves the layers unequal
     activation: GluType = "swiglu"
     bypass: bool = False  # it has the gate
+    beside_experts: bool = Field(default=False, exclude_if=lambda beside: not beside)  # which take its result
 
     def matrices(self) -> tuple[Projection, Projection]:
         outputs = 2 * self.neurons
         gate_up = Projection("gate_up", self.hidden, outputs, self.format, norm=True, activation=self.activation)
+        if self.beside_experts:
+            return gate_up, Projection("down", self.neurons, self.hidden, self.format)
         return gate_up, self._output("down", self.neurons)
 
     @property

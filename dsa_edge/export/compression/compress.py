@@ -5,7 +5,9 @@ projection is refitted to give the source's outputs from the compressed stream's
 rounded. So it makes up for pruned neurons, and for the rounding of everything before it.
 """
 
+import os
 from collections.abc import Sequence
+from tempfile import TemporaryFile
 
 import numpy as np
 import torch
@@ -17,17 +19,20 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
 from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_table
+from dsa_edge.export.compression.experts import FEW_TOKENS, RARE, compress_experts
 from dsa_edge.export.compression.gptq import Moments, gptq, refit, relative_weights
-from dsa_edge.export.compression.importance import choose_neurons, recover
+from dsa_edge.export.compression.importance import choose_neurons, expert_gradients, recover
 from dsa_edge.export.compression.planes import fine_first, plane_saliency, share_out_fine
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.block import BlockModule
+from dsa_edge.export.model.blocks.experts import Experts
 from dsa_edge.export.model.layer_table import SourceTable
 from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.model.packed import embed_packed, unpack_block, unpack_table
 from dsa_edge.export.recipe import Recipe
+from dsa_edge.files import cache_folder
 from dsa_edge.progress import Progress
 
 TABLE_PIECE = 1 << 25  # weights
@@ -48,6 +53,9 @@ class _Stream:
     def project(self, module: BlockModule, projection: Projection, linear: Linear, inputs: list[Tensor]) -> None:
         self.outputs = [linear(x) for x in inputs]
         self.hidden = [module.join(projection, hidden, y) for hidden, y in zip(self.hidden, self.outputs, strict=True)]
+
+    def run(self, module: BlockModule) -> None:
+        self.hidden = self.outputs = [module(hidden) for hidden in self.hidden]
 
     def advance(self, module: BlockModule, *projections: Projection) -> None:
         for projection in projections:
@@ -80,16 +88,29 @@ def compress(
     compressed = _Stream(embed_packed(tensors, architecture, windows), multimodal)
     is_pruned = architecture.neurons != network.architecture.neurons
     label = "Pruning and quantizing the layers" if is_pruned else "Quantizing the layers"
+    rare = 0
     for index in progress.track(range(architecture.layers), label):
         for module, block in zip(network.layers[index].blocks, architecture.layer(index), strict=True):
             stage = f"{block.prefix}.{block.kind}"
-            if done := journal.recall(stage):
+            done = journal.recall(stage)
+            if isinstance(module, Experts):
+                done = done or journal.keep(stage, _experts_work(module, block, scores, source, compressed))
+                rare += int(done.pop(f"{block.prefix}.{RARE}")[0])
+                tensors |= _on_disk(done) if is_large(architecture) else done
+                source.run(module)
+                compressed.run(unpack_block(tensors, architecture, block))
+            elif done:
                 tensors |= done
                 source.advance(module, *block.projections)
                 compressed.advance(unpack_block(tensors, architecture, block), *block.projections)
             else:
                 work = _BlockWork(module, block, scores, source, compressed)
                 tensors |= journal.keep(stage, work.run(kept.get(module.block), recipe.recovery_steps))
+    if rare:
+        progress.note(
+            f"{rare:,} experts met fewer than {FEW_TOKENS} calibration tokens. They were also fitted to the tokens that "
+            "came nearest to choosing them."
+        )
     head = architecture.head
     if not architecture.tied:
         tensors |= _table(head.table, network.head)
@@ -98,6 +119,37 @@ def compress(
         runs = _token_runs(head.vocabulary, head.hidden) if is_large(network.architecture) else [slice(None)]
         tensors |= prefixed(head.name, _quantize_scan(tensors, head, moments, runs))
     return architecture, tensors | {f"{head.name}.norm": to_numpy(network.norm)}
+
+
+def _experts_work(module: Experts, block: Block, scores: Tensors, source: _Stream, compressed: _Stream) -> Tensors:
+    gradients = {name: expert_gradients(scores, f"{block.prefix}.{name}") for name in module.linears}
+    tensors = compress_experts(module, block, source.hidden, compressed.hidden, gradients, _rounded)
+    specs = block.tensors()
+    for name, weight in module.weights.items():
+        tensors[name] = to_numpy(weight).astype(specs[f"{block.prefix}.{name}"].dtype)
+    return prefixed(block.prefix, tensors)
+
+
+def _on_disk(tensors: Tensors) -> Tensors:
+    """Moves the matrices into a file that has no name, so that the system can take their memory back."""
+    moved = dict(tensors)
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with TemporaryFile(dir=cache_folder()) as file:
+        for name, array in tensors.items():
+            if array.ndim > 2:
+                offset = file.seek(0, os.SEEK_END)
+                file.write(array.data)
+                file.flush()
+                moved[name] = np.memmap(file, array.dtype, "r", offset, array.shape)
+    return moved
+
+
+def _rounded(projection: Projection, linear: Linear, moments: Moments, gradients: Tensor) -> tuple[Tensors, Linear]:
+    """Returns the tensors of one matrix, and the product that they make."""
+    tensors = quantize_linear(linear, moments, projection.format, projection.fine)
+    packed = PackedLinear(prefixed("matrix", tensors), "matrix", projection.format)
+    weight = linear.weight if packed.order is None else linear.weight[:, packed.order]
+    return tensors | {"saliency": to_numpy(plane_saliency(projection, weight, packed.planes, gradients))}, packed
 
 
 class _BlockWork:
@@ -174,12 +226,8 @@ class _BlockWork:
         return refit(weight, moments, inputs, targets), moments, inputs
 
     def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
-        name = projection.name
-        self._tensors |= prefixed(name, quantize_linear(linear, moments, projection.format, projection.fine))
-        packed = PackedLinear(self._tensors, name, projection.format)
-        weight = linear.weight if packed.order is None else linear.weight[:, packed.order]
-        saliency = plane_saliency(projection, weight, packed.planes, self._gradients[name])
-        self._tensors[f"{name}.saliency"] = to_numpy(saliency)
+        tensors, packed = _rounded(projection, linear, moments, self._gradients[projection.name])
+        self._tensors |= prefixed(projection.name, tensors)
         self._compressed.project(self._module, projection, packed, inputs)
 
 

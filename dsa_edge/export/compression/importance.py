@@ -13,9 +13,11 @@ from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.blocks.mlp import Mlp
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer, Network
+from dsa_edge.export.model.stack import Routing, Stack
 from dsa_edge.export.source.calibration import sample
 from dsa_edge.progress import Progress
 
+_PRIOR = 0.2  # of an average expert's rows
 _SINK_SHARE = 0.1
 _LEARNING_RATE = 0.004  # of the weights' spread
 
@@ -56,9 +58,47 @@ class _Watched(Linear):
         return self.y
 
 
+class _WatchedStack(Stack):
+    def pairs_product(self, centred: Tensor, routing: Routing) -> Tensor:
+        self.routing = routing
+        self.x = centred
+        self.y = super().pairs_product(centred, routing)
+        return self.y
+
+    def scores(self, gradients: Tensor) -> dict[str, Tensor]:
+        """Returns each expert's sums of squared gradients and of squared weights, and the noise of the whole stack."""
+        owners = functional.one_hot(self.routing.experts[0, 1:].flatten(), len(self.members)).float().T
+        squared = owners @ gradients[0, 1:].flatten(0, 1).square()
+        x = self.x[0, 1:].flatten(0, 1)
+        counts = owners.sum(dim=1, keepdim=True).clamp_min(1)
+        variances = owners @ x.square() / counts - (owners @ x / counts).square()
+        sizes = torch.stack([member.weight.square().mean(dim=1) for member in self.members])
+        noise = ((squared * sizes).sum(dim=1, keepdim=True) * variances).sort(dim=1, descending=True).values.sum(dim=0)
+        weights = owners @ self.routing.weights[0, 1:].flatten().detach().square()
+        return {"gradients": squared, "weights": weights, "noise": noise}
+
+
+def _watched(linear: Linear) -> _Watched | _WatchedStack:
+    return (
+        _WatchedStack(linear.members)
+        if isinstance(linear, Stack)
+        else _Watched(linear.weight, linear.mean, linear.bias)
+    )
+
+
+def expert_gradients(scores: Tensors, name: str) -> Tensor:
+    """Returns the mean squared gradient at each output of each expert, for a weight of 1.
+
+    An expert that met few rows leans on the mean of them all.
+    """
+    sums = torch.tensor(scores[f"{name}.gradients"])
+    weights = torch.tensor(scores[f"{name}.weights"])[:, None]
+    return (sums + _PRIOR * sums.mean(dim=0)) / (weights + _PRIOR * weights.mean())
+
+
 def _backward(layer: Layer, hidden: Tensor, upstream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns the gradient at the layer's input, and its scores on this window."""
-    watched = {name: _Watched(linear.weight, linear.mean, linear.bias) for name, linear in layer.linears.items()}
+    watched = {name: _watched(linear) for name, linear in layer.linears.items()}
     with torch.enable_grad():
         output = Layer(module.replace(linears=watched) for module in layer.blocks)(hidden.requires_grad_())
         ends = [end for linear in watched.values() for end in (linear.x, linear.y)]
@@ -69,6 +109,9 @@ def _backward(layer: Layer, hidden: Tensor, upstream: Tensor) -> tuple[Tensor, d
     for module in layer.blocks:
         prefix = module.block.prefix
         for name in module.linears:
+            if isinstance(stack := watched[name], _WatchedStack):
+                scores |= {f"{prefix}.{name}.{key}": one for key, one in stack.scores(at_outputs[name]).items()}
+                continue
             squared = at_outputs[name][0, 1:].square().mean(dim=0)
             noise = squared @ watched[name].weight.square().mean(dim=1)
             scores[f"{prefix}.{name}.gradients"] = squared
@@ -92,6 +135,8 @@ def neuron_scores(neurons: Tensor, gradients: Tensor, down: Tensor) -> Tensor:
 
 def choose_neurons(scores: list[Array], groups: int) -> list[Tensor]:
     """Returns the indices that each block keeps, in order. Blocks compete for the groups by Fisher score."""
+    if not scores:
+        return []
     ranked = [torch.tensor(block).sort(descending=True, stable=True) for block in scores]
     worth = [block.values.view(-1, GROUP).sum(dim=1)[1:] for block in ranked]  # beyond each block's first group
     owners = torch.cat([torch.full_like(values, index, dtype=torch.long) for index, values in enumerate(worth)])

@@ -1,5 +1,6 @@
 """Which inputs get a third plane, and what reading each plane is worth."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,15 +19,17 @@ def share_out_fine(architecture: Architecture, noise_costs: Mapping[str, Array])
     """
     projections = architecture.projections
     groups = []
+    room = Counter[int]()  # by the number of experts, since what a stack stores is not what a token reads
     for name, projection in projections.items():
         ranked = np.sort(noise_costs[name])[::-1][: projection.inputs]
         gains = ranked.reshape(-1, GROUP).sum(axis=1) / projection.row_bytes
         groups += [(gain, name) for gain in gains.tolist()]
-    room = sum(projection.fine * projection.row_bytes for projection in projections.values())
+        room[projection.experts] += projection.fine * projection.row_bytes
     fine = dict.fromkeys(projections, 0)
     for _, name in sorted(groups, key=lambda group: -group[0]):
-        if GROUP * projections[name].row_bytes <= room:
-            room -= GROUP * projections[name].row_bytes
+        projection = projections[name]
+        if GROUP * projection.row_bytes <= room[projection.experts]:
+            room[projection.experts] -= GROUP * projection.row_bytes
             fine[name] += GROUP
     return architecture.with_fine(fine)
 

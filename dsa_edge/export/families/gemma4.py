@@ -1,21 +1,25 @@
 """Gemma 4: larger heads in the full layers, caches that later layers share, per-layer embeddings and capped logits."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention, RopeTable
+from dsa_edge.description.blocks.experts import ROUTER_NORM, Experts
 from dsa_edge.description.blocks.layer_embedding import LayerEmbedding
 from dsa_edge.description.vision import FilledFrame
 from dsa_edge.description.weights import GROUP
 from dsa_edge.export.families.gemma3 import Gemma3TextConfig
-from dsa_edge.export.families.keys import Neutral, each, text_section, unsupported
-from dsa_edge.export.families.llama import FULL, SLIDING, LlamaConfig
+from dsa_edge.export.families.keys import text_section, unsupported
+from dsa_edge.export.families.llama import FULL, SLIDING, LlamaConfig, Take
 from dsa_edge.export.families.rope import Rotation
 from dsa_edge.export.families.vision import Channels, EncoderSizes, ProcessorSettings, VisionLanguageConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _ROPE = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}}
 _PERIOD = 6  # of the full layers, where a config has no layer_types
@@ -30,13 +34,20 @@ class Gemma4TextConfig(Gemma3TextConfig):
     model_types: ClassVar[tuple[str, ...]] = ("gemma4_text",)
     multimodal = True  # saved without its encoders, a model may keep the names that its tensors had
     modules = Gemma3TextConfig.modules | {
+        "experts": "experts",
+        "experts.router": "router.proj",
+        "experts.mlp_norm": "post_feedforward_layernorm_1",
+        "experts.own_norm": "post_feedforward_layernorm_2",
+        "experts.sum_norm": "post_feedforward_layernorm",
+        "experts.scales": "router.per_expert_scale",
+        "expert_gate_up.norm": "pre_feedforward_layernorm_2",
         "embedding_gate": "per_layer_input_gate",
         "embedding_out": "per_layer_projection",
         "embedding_out.post_norm": "post_per_layer_input_norm",
     }
     norm_offset = 0.0
     tokens_without_rows = ()
-    harmless_keys = r"top_k_experts|(moe|expert)_intermediate_size|vision_soft_tokens_per_image|eoa_token_index"
+    harmless_keys = r"vision_soft_tokens_per_image|eoa_token_index"
 
     num_hidden_layers: PositiveInt = 30
     vocab_size: PositiveInt = 262144
@@ -52,6 +63,11 @@ class Gemma4TextConfig(Gemma3TextConfig):
     hidden_size_per_layer_input: NonNegativeInt = 256
     vocab_size_per_layer_input: NonNegativeInt = 262144
     pad_token_id: NonNegativeInt | None = 0
+    enable_moe_block: bool = False
+    num_experts: NonNegativeInt | None = None
+    top_k_experts: NonNegativeInt | None = None
+    moe_intermediate_size: NonNegativeInt | None = None
+    expert_intermediate_size: NonNegativeInt | None = None  # an earlier name of that
 
     @classmethod
     def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +89,12 @@ class Gemma4TextConfig(Gemma3TextConfig):
         if is_shared and self.use_double_wide_mlp:
             mlp = mlp.model_copy(update={"neurons": 2 * self.ffn_size()})
         blocks = [self.mixer(layer), mlp]
+        if self.enable_moe_block:
+            neurons = self.moe_intermediate_size or self.expert_intermediate_size
+            if not (neurons and self.num_experts and self.top_k_experts):
+                raise unsupported("enable_moe_block without moe_intermediate_size, num_experts and top_k_experts")
+            blocks[1] = mlp.model_copy(update={"beside_experts": True, "post_norm": False})
+            blocks.append(self.experts(layer, neurons, self.num_experts, self.top_k_experts, beside_mlp=True))
         if width := self.hidden_size_per_layer_input:
             blocks.append(
                 LayerEmbedding(layer=layer, hidden=self.hidden_size, post_norm=True, width=width, index=layer)
@@ -120,8 +142,10 @@ class Gemma4TextConfig(Gemma3TextConfig):
                 raise unsupported(what)
         return super().architecture().with_options(soft_cap=self.final_logit_softcapping)
 
-    def neutral_values(self) -> Neutral:
-        return super().neutral_values() | each("enable_moe_block", False)
+    def own_weights(self, block: Block, take: Take) -> dict[str, "Tensor"]:
+        if not isinstance(block, Experts):
+            return {}
+        return {ROUTER_NORM: take("router.scale", (block.hidden,)) / block.hidden**0.5}
 
     @property
     def _own_caches(self) -> int:

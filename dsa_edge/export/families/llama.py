@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from dsa_edge.description.architecture import Architecture, LongRope
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention, RopeTable
+from dsa_edge.description.blocks.experts import Experts
 from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.weights import GROUP, GluType
 from dsa_edge.errors import DsaEdgeError
@@ -165,6 +166,14 @@ class LlamaConfig(BaseModel, extra="allow"):
             neurons=self.ffn_size(),
             activation=self.activation,
         )
+
+    def experts(self, layer: int, neurons: int, routed: int, chosen: int, **options: Any) -> Block:
+        if neurons % GROUP or chosen > routed:
+            raise unsupported(
+                f"{chosen} of {routed} experts with {neurons} neurons (those must be a multiple of {GROUP})"
+            )
+        sizes = {"neurons": neurons, "routed": routed, "chosen": chosen}
+        return Experts(layer=layer, hidden=self.hidden_size, activation=self.activation, **sizes | options)
 
     def modules_of(self, block: Block) -> dict[str, str | tuple[str, ...]]:
         return self.modules

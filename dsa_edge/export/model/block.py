@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.weights import Projection
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import Linear, PackedLinear
@@ -27,8 +28,9 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def carried(architecture: Architecture) -> tuple[dict[int, slice], int]:
     """Returns where `hidden` carries each shared cache's keys and values, by the layer that writes it, and its width.
 
-    In torch, all that passes between blocks is that one tensor: the residual stream, then any per-layer embeddings, and
-    then those. So a stage that runs one layer at a time needs to know of neither, and gradients reach them.
+    In torch, all that passes between blocks is that one tensor: the residual stream, then any per-layer embeddings, then
+    those, and last the result of any Mlp beside experts. So a stage that runs one layer at a time needs to know of none
+    of them, and gradients reach them.
     """
     width = architecture.hidden + architecture.layer_width
     places = {}
@@ -36,7 +38,8 @@ def carried(architecture: Architecture) -> tuple[dict[int, slice], int]:
         if block.shared_cache is not None and block.writes_cache:
             places[block.shared_cache] = slice(width, width + 2 * block.kv_heads * block.head_size)
             width = places[block.shared_cache].stop
-    return places, width
+    is_beside = any(block.beside_experts for block in architecture.blocks_of(Mlp))
+    return places, width + (architecture.hidden if is_beside else 0)
 
 
 @dataclass(kw_only=True)
@@ -124,6 +127,9 @@ class BlockModule(nn.Module, ABC):
         stream = self.stream(hidden) + y
         if projection.gain:
             stream = stream * self.weights[f"{projection.name}.gain"]
+        return self.with_stream(hidden, stream)
+
+    def with_stream(self, hidden: Tensor, stream: Tensor) -> Tensor:
         return stream if stream.shape == hidden.shape else hidden.slice_scatter(stream, -1, 0, self.block.hidden)
 
     def stream(self, hidden: Tensor) -> Tensor:

@@ -68,11 +68,23 @@ class Gate:
         return self.threshold if self.only is None or projection in self.only else 0.0
 
     def apply(
-        self, projection: str, x: Tensor, saliency: Tensor, row_bytes: int, first: int, running: Tensor | None
+        self,
+        projection: str,
+        x: Tensor,
+        saliency: Tensor,
+        row_bytes: int,
+        first: int,
+        running: Tensor | None,
+        shares: bool = True,
     ) -> Tensor:
-        """Gates [batch, rows, rows of codes] from row `first` on. A row that is not `running` keeps nothing."""
+        """Gates [batch, rows, rows of codes] from row `first` on. A row that is not `running` keeps nothing.
+
+        Without `shares`, each row always has its own choice.
+        """
         threshold = self.threshold_in(projection)
-        scores = (shared_sizes(x[:, first:], self.chances) if self.chances else x[:, first:].abs()) * saliency
+        scores = (
+            shared_sizes(x[:, first:], self.chances) if self.chances and shares else x[:, first:].abs()
+        ) * saliency
         keep = scores >= threshold if running is None else running & (scores >= threshold)
         self.observe(projection, scores, keep, row_bytes)
         mask = keep

@@ -1,6 +1,6 @@
 """A projection's product, from a float matrix or from a bundle's codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ class Linear(nn.Module):
             self.register_buffer("weight", weight)
         self.register_buffer("mean", mean)
         self.register_buffer("bias", bias)
+
+    @property
+    def members(self) -> Sequence["Linear"]:
+        """The products that it stands for, which are several in a stack of experts."""
+        return [self]
+
+    def with_members(self, change: Callable[["Linear"], "Linear"]) -> "Linear":
+        return change(self)
 
     def centre(self, x: Tensor) -> Tensor:
         return x if self.mean is None else x - self.mean
@@ -79,7 +87,7 @@ class PackedLinear(Linear):
     `centre` puts the inputs in their stored order, which `weight` has too. `spread` then repeats each input for each of
     its planes, and `planes_product` takes what the gate leaves of those.
 
-    It keeps its float matrices between calls until `prepare_training`. After that, it unpacks the codes for each
+    It keeps its float matrices between calls until `drop_matrices`. After that, it unpacks the codes for each
     product and again for each gradient, so that a whole model in training takes little more than its packed bytes.
 
     A mean is trained through `shift`, which the bias makes up for. So it changes only what a dropped input stands for.
@@ -148,7 +156,7 @@ class PackedLinear(Linear):
             self._matrix = matrix.T
         return matrix.T
 
-    def prepare_training(self) -> None:
+    def drop_matrices(self) -> None:
         self._keeps_matrix = False
         self._planes = None
         self._matrix = None

@@ -41,7 +41,7 @@ def state_bytes(architecture: Architecture, capacity: int, dtype: torch.dtype) -
 def is_large(architecture: Architecture) -> bool:
     """Whether export must work on this model in ways that save memory, which round a little differently."""
     tables = 1 if architecture.tied else 2
-    return architecture.layer_weights + tables * architecture.vocabulary * architecture.hidden > LARGE_WEIGHTS
+    return architecture.stored_weights + tables * architecture.vocabulary * architecture.hidden > LARGE_WEIGHTS
 
 
 def first_hidden(architecture: Architecture, tokens: Tensor, embedded: Tensor, table: LayerTable | None) -> Tensor:

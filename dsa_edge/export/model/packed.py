@@ -16,8 +16,9 @@ from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.block import BlockModule
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.layer_table import PackedTable
-from dsa_edge.export.model.linear import PackedLinear
+from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Layer, Network, OnDemand, capped, first_hidden, module_type
+from dsa_edge.export.model.stack import Stack, stacked
 from dsa_edge.progress import Progress
 
 Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
@@ -43,9 +44,13 @@ def unpack_block(tensors: Tensors, architecture: Architecture, block: Block) -> 
     """Makes the module of a block. It has no use for a router, so `tensors` need not have one."""
     names = {name: name for name in block.shared_tensors()}
     names |= {name: f"{block.prefix}.{name}" for name, spec in block.own_tensors().items() if spec.role != "router"}
-    linears = {}
+    linears = dict[str, Linear]()
     for projection in block.projections:
-        linears[projection.name] = PackedLinear(tensors, f"{block.prefix}.{projection.name}", projection.format)
+        name = f"{block.prefix}.{projection.name}"
+        if projection.experts:
+            linears[projection.name] = Stack.unpacked(tensors, name, projection)
+        else:
+            linears[projection.name] = PackedLinear(tensors, name, projection.format)
         names |= {name: f"{block.prefix}.{name}" for name, spec in projection.tensors().items() if spec.role == "norm"}
     others = {name: torch.tensor(tensors[stored]) for name, stored in names.items()}
     return module_type(block)(block, architecture, linears, others)
@@ -102,12 +107,14 @@ class PackedNetwork(Network):
         self.layers = cast(list[Layer], nn.ModuleList(self.layers))
         parameters: dict[Trainable, list[nn.Parameter]] = {kind: [] for kind in kinds}
         for _, linear, norm in self._projections():
-            linear.prepare_training()
-            if padded:
-                linear.pad_planes()
+            members = cast(Sequence[PackedLinear], linear.members)
+            for member in members:
+                member.drop_matrices()
+                if padded:
+                    member.pad_planes()
             for kind, found in parameters.items():
                 if kind != "norm":
-                    found.append(linear.unfreeze(kind))
+                    found += [member.unfreeze(kind) for member in members]
                 elif norm is not None:
                     found.append(cast(nn.Parameter, norm.requires_grad_()))
         return parameters
@@ -116,21 +123,18 @@ class PackedNetwork(Network):
         """Returns the tensors that it was made from, with the projections' as they now are."""
         tensors = dict(self._stored)
         for name, linear, norm in self._projections():
-            tensors |= prefixed(name, linear.tensors())
+            own = [cast(PackedLinear, member).tensors() for member in linear.members]
+            tensors |= prefixed(name, stacked(own) if isinstance(linear, Stack) else own[0])
             if norm is not None:
                 tensors[f"{name}.norm"] = to_numpy(norm.clone())
         return tensors
 
-    def _projections(self) -> Iterator[tuple[str, PackedLinear, Tensor | None]]:
+    def _projections(self) -> Iterator[tuple[str, Linear, Tensor | None]]:
         """Yields each projection's name, its module, and the weights of the norm before it."""
         for layer in self.layers:
             for module in layer.blocks:
                 for name, linear in module.linears.items():
-                    yield (
-                        f"{module.block.prefix}.{name}",
-                        cast(PackedLinear, linear),
-                        module.weights.get(f"{name}.norm"),
-                    )
+                    yield f"{module.block.prefix}.{name}", linear, module.weights.get(f"{name}.norm")
 
 
 def best_of_buckets(logits: Tensor, buckets: int) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import ROPE_AXES, Attention
+from dsa_edge.description.blocks.experts import GAIN, ROUTER, Experts
 from dsa_edge.description.blocks.layer_embedding import LayerEmbedding
 from dsa_edge.description.weights import Projection
 from dsa_edge.export.families.llama import LlamaConfig, Take
@@ -22,6 +23,7 @@ from dsa_edge.export.model.blocks.attention import HEAD_NORMS
 from dsa_edge.export.model.layer_table import SourceTable
 from dsa_edge.export.model.linear import Linear
 from dsa_edge.export.model.network import Layer, Network, OnDemand, module_type
+from dsa_edge.export.model.stack import Stack
 
 LAYER_ROWS = "model.embed_tokens_per_layer.weight"
 
@@ -96,6 +98,8 @@ class BlockReader:
         weights = self._config.own_weights(block, self._take)
         if isinstance(block, Attention):
             weights |= self._attention_weights(block)
+        if isinstance(block, Experts):
+            return self._experts(block, architecture, weights)
         linears = {}
         for projection in block.projections:
             read = partial(self.read, projection)
@@ -107,6 +111,35 @@ class BlockReader:
                 elif spec.role == "norm":
                     weights[name] = self._norm(name, *spec.shape)
         return module_type(block)(block, architecture, linears, weights)
+
+    def _experts(self, block: Experts, architecture: Architecture, weights: dict[str, Tensor]) -> BlockModule:
+        gate_up, down = block.projections
+        modules = self._modules
+        gates, ups = self._take(
+            f"{modules['experts']}.gate_up_proj", (block.routed, gate_up.outputs, block.hidden)
+        ).chunk(2, 1)
+        downs = self._take(f"{modules['experts']}.down_proj", (block.routed, block.hidden, block.neurons))
+        if scales := modules.get("experts.scales"):
+            downs *= self._take(str(scales), (block.routed,))[:, None, None]
+        matrices = [list(gates), list(ups), list(downs)]
+        router = self._take(f"{modules[ROUTER]}.weight", (block.routed, block.hidden))
+        if width := block.shared * block.neurons:
+            shapes = {"gate": (width, block.hidden), "up": (width, block.hidden), "down": (block.hidden, width)}
+            for found, (part, shape) in zip(matrices, shapes.items(), strict=True):
+                found += self._take(f"{modules['experts.shared']}.{part}_proj.weight", shape).chunk(
+                    block.shared, int(part == "down")
+                )
+            scores = self._take(f"{modules['experts.shared_gate']}.weight", (1, block.hidden))
+            router = torch.cat([router, scores.expand(block.shared, -1)])
+        norms = [name for name, spec in (block.own_tensors() | gate_up.tensors()).items() if spec.role == "norm"]
+        for name in (name for name in norms if name not in weights):
+            weights[name] = self._take("layer_scalar", (1,)) if name == GAIN else self._norm(name, block.hidden)
+        pairs = zip(*matrices[:2], strict=True)
+        linears = {
+            gate_up.name: Stack(Linear(torch.stack(pair, dim=1).flatten(0, 1)) for pair in pairs),
+            down.name: Stack(Linear(matrix.mul_(self._config.residual_scale())) for matrix in matrices[2]),
+        }
+        return module_type(block)(block, architecture, linears, weights | {ROUTER: router})
 
     def _norm(self, name: str, size: int) -> Tensor:
         return self._take(f"{self._modules[name]}.weight", (size,)) + self._config.norm_offset

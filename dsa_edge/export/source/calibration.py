@@ -22,7 +22,13 @@ MIN_WINDOWS = 2  # one to fit to and one to hold out
 _SAMPLES = 2  # in a window: many short samples come faster than a few long ones
 _SEED_SHARE = 8  # each starts from a passage of an eighth of a window
 _MOST_SAMPLES = 64  # that are written at once
+_MOST_HELD = 10 * 10**9  # weights of a mixture of experts that may sample text
 CACHE_BYTES = 2 * 10**9  # the most that their KV cache may take, in a large model
+
+
+def can_sample(architecture: Architecture) -> bool:
+    """Whether export may hold all of a model's layers, as it must for the model to write text."""
+    return not architecture.has_experts or architecture.stored_weights <= _MOST_HELD
 
 
 def read_calibration(
@@ -49,7 +55,7 @@ class SamplingPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return self.architecture.layer_weights * (1 if is_large(self.architecture) else 4)
+        return self.architecture.stored_weights * (1 if is_large(self.architecture) else 4)
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +81,11 @@ class SamplingPlan:
 class CalibrationSet:
     """Refuses a short text when it is made, which is before any weight is loaded."""
 
-    def __init__(self, text: UserText, tokenizer: Tokenizer, settings: CalibrationSettings, max_context: int) -> None:
+    def __init__(
+        self, text: UserText, tokenizer: Tokenizer, settings: CalibrationSettings, architecture: Architecture
+    ) -> None:
         self._tokenizer = tokenizer
-        self._size = size = min(settings.window, max_context)
+        self._size = size = min(settings.window, architecture.max_context)
         if windows_in(text.tokens, size, tokenizer.opening) < MIN_WINDOWS:
             raise DsaEdgeError(
                 f"The calibration text {text.name} is too short: {len(text.tokens):,} tokens, where "
@@ -85,11 +93,12 @@ class CalibrationSet:
             )
         split = calibration_windows(text.tokens, size, settings.windows, settings.held_out, tokenizer.opening)
         self._real, self.held_out = map(torch.as_tensor, split)
-        self._missing = settings.windows - len(self._real)
+        self._wanted = settings.windows
+        self._missing = settings.windows - len(self._real) if can_sample(architecture) else 0
         self.record = Calibration(
             name=text.name,
             sha256=text.sha256,
-            tokens=settings.windows * size,
+            tokens=(len(self._real) + self._missing) * size,
             sampled_tokens=self._missing * (size - _SAMPLES * (size // _SEED_SHARE)),
             held_out_tokens=self.held_out.numel(),
         )
@@ -106,6 +115,11 @@ class CalibrationSet:
             )
             samples = self.sampling_plan(network.architecture).write(network, self._seeds(), random, progress)
             windows.append(samples.view(self._missing, -1)[:, : self._size])
+        elif len(self._real) < self._wanted:
+            progress.note(
+                f"The calibration text fills {len(self._real)} of {self._wanted} windows, and this model is too large "
+                "to write more. A longer --calibration gives its experts better codes."
+            )
         joined = torch.cat(windows)
         return joined[torch.randperm(len(joined), generator=random)]
 
@@ -135,7 +149,7 @@ def with_all_layers(network: Network) -> Network:
 
 def _in_int8(layer: Layer) -> Layer:
     return Layer(
-        module.replace(linears={name: Int8Linear(linear) for name, linear in module.linears.items()})
+        module.replace(linears={name: linear.with_members(Int8Linear) for name, linear in module.linears.items()})
         for module in layer.blocks
     )
 

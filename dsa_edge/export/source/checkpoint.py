@@ -20,6 +20,7 @@ from dsa_edge.export.families.llama import LlamaConfig
 from dsa_edge.export.families.vision import VisionLanguageConfig
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.source.assembly import assemble
+from dsa_edge.export.source.experts import fuse, held_name, is_fused
 from dsa_edge.export.source.text import read_templates, read_tokenizer, sampling_defaults, template_tokens, turn_ends
 from dsa_edge.export.vision.encoder import read_encoder, vision_tensors
 from dsa_edge.hub import BRING_THE_ORIGINAL, ModelFiles, locate, nested_adapters, read_json, text_name, weights_folder
@@ -39,7 +40,7 @@ class TensorReader:
         self._holders = tensor_holders(folder)
         reads_images = isinstance(config, VisionLanguageConfig)
         names = ((text_name(stored, reads_images) if config.multimodal else stored, stored) for stored in self._holders)
-        self._stored = {name: stored for name, stored in names if name}
+        self._stored = {held_name(name): stored for name, stored in names if name}
         self._seen = set[str]()
         if adapted := [name for name in self._stored if ".lora_" in name or ".base_layer." in name]:
             raise DsaEdgeError(f"The checkpoint has the tensor {adapted[0]}, of a LoRA adapter. {HOW_TO_MERGE}")
@@ -54,8 +55,13 @@ class TensorReader:
 
     def take(self, name: str, shape: tuple[int, ...], mapped: bool = False) -> Tensor:
         """Returns the tensor in FP32, in memory of its own. One that is `mapped` takes no adapter."""
+        name = held_name(name)
+        if (fused := fuse(self.take, self._stored, name, shape)) is not None:
+            return fused
         tensor = self._adapter.merge(name, self._read) if self._adapter and not mapped else self._read(name, mapped)
         self._seen.add(name)  # also where the adapter has replaced it
+        if tensor.shape != shape and is_fused(name) and tensor.ndim == len(shape):
+            tensor = tensor.mT.contiguous()
         if tensor.shape != shape:
             advice = "Check that the adapter belongs to this base." if self._adapter else AGAIN
             raise DsaEdgeError(f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}. {advice}")

@@ -149,7 +149,7 @@ def bias_misfit(tensors: Tensors, source: Network) -> float:
                 name = f"{module.block.prefix}.{projection.name}"
                 linear = module.linears[projection.name]
                 bias = torch.tensor(tensors[f"{name}.bias"])
-                if projection.residual or len(bias) != projection.outputs:
+                if projection.residual or projection.experts or len(bias) != projection.outputs:
                     continue
                 if sizes := module.rescaled_outputs().get(projection.name):
                     mean = tensors[f"{name}.mean"]

@@ -107,6 +107,8 @@ def distil_gates(model: Simulation, windows: Tensor, spared: int, recipe: Recipe
 
 
 def check_blocks(settings: BypassSettings, architecture: Architecture, highest_rate: float) -> None:
+    if architecture.has_experts and (settings.use != "never" or settings.keep):
+        raise DsaEdgeError("A mixture of experts has no block bypass. Remove it from the recipe.")
     layers = _layers(architecture)
     if beyond := [layer for layer in (*settings.keep, *settings.skip) if layer not in layers]:
         raise DsaEdgeError(f"The recipe's bypass names block {beyond[0]}. Choose from {layers[0]} to {layers[-1]}.")

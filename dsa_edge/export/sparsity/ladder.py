@@ -51,6 +51,7 @@ class Quantiles(Gate):
     def __init__(self, model: Simulation, windows: Tensor) -> None:
         super().__init__(0.0)
         self.graded = model.architecture.graded
+        self._of_experts = {name for name, one in model.architecture.projections.items() if one.experts}
         self._own: list[tuple[str, int, Array]] = []
         self._shared: list[tuple[str, int, Array]] = []
         self.windows = windows[:_FIT_WINDOWS]
@@ -62,7 +63,9 @@ class Quantiles(Gate):
 
         self._own.append(sample(scores))
         if self.graded:
-            self._shared.append(sample(shared_sizes(scores, CHECK_CHANCES)))
+            self._shared.append(
+                sample(scores if projection in self._of_experts else shared_sizes(scores, CHECK_CHANCES))
+            )
 
     def curve(self, ungated: Sequence[str] = (), shared: bool = False) -> ScoreCurve:
         samples = self._shared if shared else self._own

@@ -183,7 +183,7 @@ def _train(
     compiled = (
         teacher.head.is_cuda
         and len(set(architecture.neurons)) == 1
-        and not architecture.layer_width
+        and not (architecture.layer_width or architecture.has_experts)
         and windows.size >= _WORTH_COMPILING
     )
     rates = [1.0 if mode == "dense" else recipe.modes[mode].rate for mode in TURNS]

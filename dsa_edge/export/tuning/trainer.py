@@ -57,7 +57,9 @@ class Adam:
 
     def step(self, number: int, share: float) -> None:
         """Takes step `number`, from 1, at a share of the full size, and uses up the gradients."""
-        gradient = torch.cat([cast(Tensor, p.grad).flatten() for p in self._parameters]).nan_to_num_(0, 0, 0)
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]  # an expert may be unused
+        gradient = torch.cat([part.flatten() for part in parts]).nan_to_num_(0, 0, 0)
+        del parts
         for parameter in self._parameters:
             parameter.grad = None
         length = gradient.norm()
@@ -108,8 +110,10 @@ def make_optimizers(student: Student, windows: Tensor) -> dict[Trainable, Adam]:
         centred: dict[str, Tensor] = {}
         hidden = layer(hidden, hook=centred.setdefault)
         for name, x in centred.items():
-            inputs.append(x[:, 1:].abs().mean(dim=(0, 1)))
-            outputs.append((layer.linears[name].weight.square() @ inputs[-1].square()).sqrt())
+            spread = x[:, 1:].abs().flatten(0, -2).mean(dim=0)
+            for member in layer.linears[name].members:
+                inputs.append(spread)
+                outputs.append((member.weight.square() @ spread.square()).sqrt())
     norms = nn.utils.parameters_to_vector(student.parameters["norm"]).detach().abs()
     sizes = {"mean": torch.cat(inputs), "bias": torch.cat(outputs), "norm": norms}
     # Each further bit leaves `dense` a quarter of the error, which steps that suit INT4 would outweigh.
@@ -128,7 +132,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, architecture: Architecture) -> "Schedule":
         """Chooses by size. Half a batch keeps a 3B model within 24 GB, and a large model's `dense` is harmed sooner."""
-        large = architecture.layer_weights > _LARGE
+        large = architecture.stored_weights > _LARGE
         return cls(2_000_000, FULL_BATCH // 2, 2.5, 1.5, 4) if large else cls(4_000_000, FULL_BATCH, 2.0)
 
     def batch_for(self, windows: int) -> int:

@@ -16,10 +16,10 @@ all take the root of sum(chances * (x[i] - mean[i])^2) in place of their own |x[
 """
 
 from dsa_edge.description.state import FEW_ROWS
-from dsa_edge.description.weights import ACTIVATIONS, Projection
+from dsa_edge.description.weights import Projection
 from dsa_edge.ops.launching import Launcher, Workspace
-from dsa_edge.ops.linear_kernels import GEGLU, gates_itself, launch_few_rows, launch_lone_rows, launch_many_rows
-from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix
+from dsa_edge.ops.linear_kernels import gates_itself, launch_few_rows, launch_lone_rows, launch_many_rows
+from dsa_edge.ops.linear_lowering import MATRIX_INPUTS, LoweredMatrix, glu
 from dsa_edge.ops.lowering import Lowering
 from dsa_edge.ops.operator import FLOAT, INT, Attributes, Buffers, ByAttribute, Names, Operator, Shapes
 
@@ -27,14 +27,8 @@ _IF_FINE = ByAttribute("planes", (None, None, None, "int32"))
 
 
 def projection_attributes(projection: Projection, epsilon: float) -> Attributes:
-    return {
-        "norm": int(projection.norm),
-        "residual": int(projection.residual and not projection.post_norm),  # PostNorm adds it otherwise
-        "planes": len(projection.plane_sizes),
-        "activation": ACTIVATIONS.index(projection.activation),
-        "epsilon": epsilon,
-        **projection.format.attributes(),
-    }
+    adds = projection.residual and not projection.post_norm  # PostNorm does otherwise
+    return projection.attributes(epsilon) | {"residual": int(adds)}
 
 
 def _output_shapes(t: Shapes, attributes: Attributes) -> Shapes:
@@ -55,11 +49,7 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     y = matrix.product(gated)
     if attributes["residual"]:
         y = g("Add", y, t["residual"])
-    if attributes["activation"]:
-        gate, up = (g("Slice", y, [first], [outputs], [1], [2]) for first in (0, 1))
-        gelu = attributes["activation"] == GEGLU
-        y = g("Mul", g("Gelu", gate, approximate="tanh") if gelu else g("Mul", gate, g("Sigmoid", gate)), up)
-    g.define(t["y"], y)
+    g.define(t["y"], glu(g, y, outputs, attributes["activation"]))
     g.define(t["reads_out"], reads)
 
 

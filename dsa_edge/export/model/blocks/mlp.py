@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsa_edge.description.blocks import mlp
+from dsa_edge.description.weights import GluType, Projection
 from dsa_edge.export.model.block import BlockModule, State
 from dsa_edge.export.model.gate import Gate
 
@@ -14,15 +15,24 @@ class Mlp(BlockModule):
     block: mlp.Mlp
 
     def mix(self, y: Tensor, state: State | None) -> Tensor:
-        if self.block.activation == "geglu":
-            return functional.gelu(y[..., 0::2], approximate="tanh") * y[..., 1::2]
-        return functional.silu(y[..., 0::2]) * y[..., 1::2]
+        return glu(y, self.block.activation)
+
+    def join(self, projection: Projection, hidden: Tensor, y: Tensor) -> Tensor:
+        if self.block.beside_experts and projection.name == self.projections[-1].name:
+            return hidden.slice_scatter(y.to(hidden.dtype), -1, hidden.shape[-1] - self.block.hidden)
+        return super().join(projection, hidden, y)
 
     def running_rows(self, hidden: Tensor, gate: Gate) -> Tensor | None:
         if not (self.block.bypass and gate.cutoffs):
             return None
         normed = self.inputs(self.projections[0], hidden, hidden)
         return gate.running_rows(self.block.layer, bypass_cost(self.weights, normed))
+
+
+def glu(y: Tensor, activation: GluType) -> Tensor:
+    if activation == "geglu":
+        return functional.gelu(y[..., 0::2], approximate="tanh") * y[..., 1::2]
+    return functional.silu(y[..., 0::2]) * y[..., 1::2]
 
 
 def bypass_cost(weights: Mapping[str, Tensor], normed: Tensor) -> Tensor:
