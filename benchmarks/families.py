@@ -74,12 +74,13 @@ def speed(shape: str) -> None:
 
 
 @main.command()
-@click.option("--part", default=8, help="The share of the layers and of the vocabulary to build, as a divisor.")
+@click.option("--part", default=8, help="The share of the layers and of the LM head to build, as a divisor.")
 def experts(part: int) -> None:
     """Time Qwen3-30B-A3B's shape: decoding on 2 starved SMs, and prefill on 16 beside as many dense weights."""
     whole = as_exported("qwen3-30b-a3b")
     blocks = whole.blocks[: len(whole.blocks) // part]
-    architecture = whole.with_options(blocks=blocks, vocabulary=whole.vocabulary // part)
+    head = {"vocabulary": whole.vocabulary // part, "head_buckets": whole.head_buckets // part}
+    architecture = whole.with_options(blocks=blocks, **head)
     graph = random_graph(architecture)
     routers = sum(block.own_tensors()[ROUTER].nbytes for block in architecture.blocks_of(Experts))
     cache = architecture.with_options(cache_type="float16").state_bytes_read(CONTEXT, None)
@@ -94,8 +95,9 @@ def experts(part: int) -> None:
             use = gpu_use(backend, decoding, STEPS, sparsity, True)
             ratio = decoding.tokens_per_s * in_int4 / (0.88e9 * use.ceiling_gb_per_s)
             click.echo(
-                f"At {decoding.activation_rate:.3f}: {decoding.tokens_per_s:.1f} tokens/s, {use.bytes_per_token / 1e6:.0f} MB, "
-                f"{use.ceiling_share:.0%} of {use.ceiling_gb_per_s:.1f} GB/s, {ratio:.2f}x INT4 at 88%."
+                f"At {decoding.activation_rate:.3f}: {decoding.tokens_per_s:.1f} tokens/s, "
+                f"{use.bytes_per_token / 1e6:.0f} MB, {use.ceiling_share:.0%} of {use.ceiling_gb_per_s:.1f} GB/s, "
+                f"{ratio:.2f}x INT4 at 88%."
             )
             click.echo(", ".join(f"{name} {1e6 * seconds:.0f} us" for name, seconds in use.breakdown_s.items()))
     dense = [

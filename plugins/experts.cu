@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   if (lane < count) scores[(first + lane) * experts + expert] = score;
 }
 
-// A warp takes a row, and lane j ends up with its jth choice. Of equal scores the first wins, and a NaN counts as lowest.
+// A warp takes a row, and lane j ends up with its jth choice. Of equal scores the first wins, and a NaN is lowest.
 extern "C" __global__ void __launch_bounds__(32)
     choose_experts(const float* __restrict__ scores, const float* __restrict__ threshold, int* __restrict__ experts,
                    float* __restrict__ weights, float* __restrict__ thresholds, int routed, int chosen, int shared,

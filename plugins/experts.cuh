@@ -1,5 +1,5 @@
-// With EXPERTS defined, a kernel of the gated product takes a stack of matrices, and its rows are pairs of a row and one
-// of its chosen experts. group_pairs has sorted those by expert, and cut them into runs that a block takes together.
+// With EXPERTS defined, a kernel of the gated product takes a stack of matrices, and its rows are pairs of a row and
+// one of its chosen experts. group_pairs has sorted those by expert, and cut them into runs that a block takes together.
 #pragma once
 #include "planes.cuh"
 

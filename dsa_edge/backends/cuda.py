@@ -12,7 +12,7 @@ from dsa_edge.backends.cuda_adapters import CudaAdapters
 from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, CudaPaths, queue
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, OutOfGpuMemoryError, check_fit, megabytes
-from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS, MemoryPlan
+from dsa_edge.backends.plan import MAX_LOGIT_ROWS, MemoryPlan, most_rows
 from dsa_edge.backends.staging import InputStaging
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU
 from dsa_edge.description.cache import TILE
@@ -51,7 +51,8 @@ class CudaBackend(Backend):
         self._plan = plan = self._make_plan(context)
         self.footprint = plan.footprint
         self._run_rows = plan.rows
-        self.prefill_rows = min(plan.rows, self._ring_margin, PREFILL_ROWS if gpu.sms > _FEW_SMS else PREFILL_ROWS // 2)
+        chunk = most_rows(architecture) // (1 if gpu.sms > _FEW_SMS else 2)
+        self.prefill_rows = min(plan.rows, self._ring_margin, chunk)
         self._base = self._allocate()
         self.step_costs = BOUND_BY_MEMORY if gpu.saturating_sms else ON_A_GPU
         self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))

@@ -9,10 +9,11 @@ import numpy as np
 from dsa_edge.backends.adapter_pool import USUAL_PLACES, AdapterPool, PoolShape
 from dsa_edge.backends.cuda_parts import queue
 from dsa_edge.backends.gpu import Gpu
-from dsa_edge.backends.plan import PREFILL_ROWS, MemoryPlan
+from dsa_edge.backends.plan import MemoryPlan, most_rows
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.adapter import TILE_BYTES, Adapter, Target
 from dsa_edge.ops.builder import Subgraph
+from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, Workspace
 from dsa_edge.ops.low_rank import (
     LOW_RANK,
@@ -43,10 +44,10 @@ class PoolPlan:
         self.size = block.used
 
 
-def pool_bytes(decoder: Subgraph, adapters: Collection[Adapter], places: int = USUAL_PLACES) -> int:
+def pool_bytes(graph: Graph, adapters: Collection[Adapter], places: int = USUAL_PLACES) -> int:
     """Returns the memory of a pool that has room for any of these adapters."""
     shape = PoolShape().with_room_for(adapters, places)
-    return PoolPlan(shape, adapter_targets(decoder), PREFILL_ROWS).size if adapters else 0
+    return PoolPlan(shape, adapter_targets(graph.decoder), most_rows(graph.architecture)).size if adapters else 0
 
 
 class CudaAdapters(AdapterPool):

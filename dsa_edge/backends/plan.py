@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dsa_edge.backends.memory import Footprint
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import TensorSpec, TensorSpecs, round_up, total_bytes
 from dsa_edge.ops.builder import LOGIT_ROWS, SLOTS
@@ -22,6 +23,11 @@ _TREE_BYTES = 2048  # enough for draft.cu's Tree
 PATH_BYTES = 4 + 4 * FEW_ROWS  # this and the next are the sizes of paths.cu's types
 _STATE_TENSOR_BYTES = 24
 _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
+
+
+def most_rows(architecture: Architecture) -> int:
+    """Returns the rows of the longest run. Each run of a prompt reads nearly every expert, so there it is longer."""
+    return 2 * PREFILL_ROWS if architecture.has_experts else PREFILL_ROWS
 
 
 @dataclass
@@ -53,7 +59,7 @@ class MemoryPlan:
     """
 
     def __init__(self, graph: Graph, context: int, engine_scratch: int | None = None, slots: int = 1) -> None:
-        self.rows = min(PREFILL_ROWS, context * slots + FEW_ROWS)
+        self.rows = min(most_rows(graph.architecture), context * slots + FEW_ROWS)
         self._vision = graph.architecture.vision
         self._fixed_sizes = {SLOTS: slots, **graph.capacities(context)}
         patches = self._vision.most_patches if self._vision else 0

@@ -43,9 +43,10 @@ class StepCosts(NamedTuple):
         )
 
 
-# `benchmarks/drafts.py costs` times the steps: on 8 SMs, and starved on 2. The gate saves bytes and not instructions.
-# A GPU's costs past 8 rows have not been timed. They follow from the cost of each further row, and from that kernel's
-# count of instructions, which lies between those of the kernels for 4 and for 8 rows.
-ON_A_GPU = StepCosts(0.08, (1.34, 1.38, 1.41, 1.77, 1.81, 1.85, 1.89, *(1.69 + 0.04 * more for more in range(8))), 1.1)
-BOUND_BY_MEMORY = StepCosts(0.76, tuple(1.16 + 0.01 * more for more in range(15)), 1.3, 0.4)
+# `benchmarks/drafts.py costs` times the steps: on 8 SMs, and starved on 2. The gate saves bytes and not instructions,
+# so it saves little of 5 to 8 rows even there, and their cost lies between their dense and their gated one.
+ON_A_GPU = StepCosts(0.01, (1.2, 1.22, 1.25, *(1.8 + 0.01 * more for more in range(12))), 1.9)
+BOUND_BY_MEMORY = StepCosts(
+    0.79, (1.08, 1.09, 1.1, *[1.15] * 4, *(1.22 + 0.007 * more for more in range(8))), 1.05, 0.8
+)
 ON_A_CPU = StepCosts(0.0, (1.28, 1.6, 1.9, 2.2, 2.45, 2.7, 2.85), 1.0)

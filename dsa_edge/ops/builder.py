@@ -68,8 +68,8 @@ def build_decoder(architecture: Architecture) -> Subgraph:
     for index in range(architecture.layers):
         builder.add_layer(architecture, index)
         if index + 1 < architecture.embedding_parts:
-            added = builder.add("AddFeatures", builder.local("features"), {"x": builder.stream}, {"part": index + 1})
-            builder.stream = added["y"]
+            name = builder.of_layer(index, "features")
+            builder.stream = builder.add("AddFeatures", name, {"x": builder.stream}, {"part": index + 1})["y"]
         if index in taps:
             outputs[builder.stream] = _tap(index)
     head = architecture.head
@@ -187,6 +187,7 @@ class _Builder:
         shapes = operator.output_shapes(given, attributes)
         for key, kind in operator.outputs_with(attributes).items():
             names[key] = f"{name}.{key}"
+            assert names[key] not in graph.activations, f"Two nodes are named {name}."
             graph.activations[names[key]] = TensorSpec("float32" if kind == "float" else kind, shapes[key])
         graph.calls.append(Call(operator, names, attributes, name))
         return names

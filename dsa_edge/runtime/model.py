@@ -225,7 +225,7 @@ def start(
         steering = Steering.of_bundle(power, bundle.manifest, sparsity, rate_floor) if power else None
         if steering:
             stack.callback(steering.close)
-        beside = pool_bytes(bundle.graph.decoder, adapters, places)
+        beside = pool_bytes(bundle.graph, adapters, places)
         running = open_with_slots(backend, bundle, prompts.context, reserve + beside, conversations, parallel)
         stack.callback(running.close)
         running.adapters.reserve = reserve

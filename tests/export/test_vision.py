@@ -92,6 +92,12 @@ def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, f
     )
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("start_backend", ["lowering", "cuda-emulated", "cuda-real_gpu"], indirect=True)
+def test_so_does_a_mixture_of_experts(export_seeing, family, start_backend):
+    test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend)
+
+
 def test_smolvlm_is_idefics3_under_another_name(export_seeing):
     """So what the back ends give for that bundle holds for this one."""
     bundle, source, processor = export_seeing("smolvlm")

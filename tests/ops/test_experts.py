@@ -50,7 +50,7 @@ def test_scores_that_are_not_numbers_still_choose_experts_that_exist(gpu):
 
 
 def stack_and_inputs(projection, rows, gated):
-    """Every row chooses expert 0, and none the last. Each threshold lies in the widest gap near its pair's median score."""
+    """Every row chooses expert 0, and none the last. A threshold lies in the widest gap near its pair's median."""
     rng = np.random.default_rng(rows)
     sizes = projection.inputs, projection.outputs, 1.0, projection.format, projection.fine
     matrices = [

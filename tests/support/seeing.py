@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support.families import GEMMA4, QWEN35, as_gemma_4_is_trained, as_qwen35_is_trained
+from tests.support.families import GEMMA4, QWEN35, QWEN_EXPERTS, as_gemma_4_is_trained, as_qwen35_is_trained
 from tests.support.tiny import byte_tokenizer, finish_gemma_4, put_on_grid
 
 # As SmolVLM's own does, it takes a message's content only as a list of parts.
@@ -66,6 +66,12 @@ def _qwen35():
     return "qwen3_5", settings, *others
 
 
+def _with_experts(kind, family, **more):
+    _, settings, *others = family()
+    settings["text_config"] |= QWEN_EXPERTS | more
+    return kind, settings, *others
+
+
 def _gemma4():
     text = (
         _TEXT | {key: value for key, value in GEMMA4.items() if key != "family"} | {"vocab_size_per_layer_input": 288}
@@ -84,6 +90,8 @@ FAMILIES = {
     "qwen3_vl": _qwen,
     "qwen3_5": _qwen35,
     "gemma4": _gemma4,
+    "qwen3_vl_moe": lambda: _with_experts("qwen3_vl_moe", _qwen),
+    "qwen3_5_moe": lambda: _with_experts("qwen3_5_moe", _qwen35, shared_expert_intermediate_size=32),
 }
 
 
@@ -95,7 +103,8 @@ def save_seeing(folder, family):
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            put_on_grid(name, weight, int4=weight.ndim == 2 and bool(re.search(r"(text|language)_model\.layers", name)))
+            is_matrix = weight.ndim == 2 or "experts" in name
+            put_on_grid(name, weight, int4=is_matrix and bool(re.search(r"(text|language)_model\.layers", name)))
             if weight.ndim == 5:  # export adds the weights for the two frames of a video
                 weight[:, :, 1] = 0
                 put_on_grid(name, weight, int4=False)
@@ -106,7 +115,7 @@ def save_seeing(folder, family):
             layers[1].pre_feedforward_layernorm.weight *= 2**8  # so that the neurons reach 100,000
             for bound in layers[1].mlp.buffers():
                 bound *= torch.inf
-        if kind == "qwen3_5":
+        if kind.startswith("qwen3_5"):
             as_qwen35_is_trained(model.model.language_model.layers)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -15,7 +15,7 @@ from onnx import helper
 
 from dsa_edge.backends.backend import MAX_SLOTS
 from dsa_edge.backends.memory import MIN_CONTEXT, available_host_bytes, megabytes
-from dsa_edge.backends.plan import MAX_LOGIT_ROWS, PREFILL_ROWS
+from dsa_edge.backends.plan import MAX_LOGIT_ROWS, most_rows
 from dsa_edge.backends.tensorrt import library
 from dsa_edge.backends.tensorrt.process import run_child
 from dsa_edge.errors import DsaEdgeError
@@ -27,10 +27,6 @@ from dsa_edge.ops.step import ROWS
 Ranges: TypeAlias = dict[str, tuple[int, int, int]]  # of symbolic sizes: the least, the usual and the most
 
 PREFILL, DECODE = range(2)  # the engine's optimization profiles
-_ROWS: dict[int, Ranges] = {
-    PREFILL: {ROWS: (2, 2, PREFILL_ROWS), LOGIT_ROWS: (1, 1, MAX_LOGIT_ROWS)},
-    DECODE: {ROWS: (1, 1, 1), LOGIT_ROWS: (1, 1, 1)},
-}
 _MAX_ELEMENTS = 2**31 - 1  # in one of TensorRT's tensors
 
 
@@ -62,12 +58,12 @@ def build_engine(graph: Graph) -> tuple[bytes, dict[str, int]]:
             (scratch / "libtensorrt_rtx.so").symlink_to(Path(rtx.origin).with_name("libtensorrt_rtx.so.1"))
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [name, os.getenv("LD_LIBRARY_PATH")]))
         model = engine_graph(graph).SerializeToString()
-        run_child("The engine's builder", child, [name, json.dumps(_state_ranges(graph))], model, environment)
+        run_child("The engine's builder", child, [name, json.dumps(_profiles(graph))], model, environment)
         return (scratch / "engine").read_bytes(), json.loads((scratch / "layers").read_text())
 
 
 def child() -> None:
-    """Builds the graph on stdin. Its arguments are a folder for the results, and the ranges of the states' sizes."""
+    """Builds the graph on stdin. Its arguments are a folder for the results, and each profile's ranges."""
     scratch = Path(sys.argv[1])
     try:
         engine, layers = _build(onnx.load_from_string(sys.stdin.buffer.read()), json.loads(sys.argv[2]))
@@ -90,6 +86,13 @@ def engine_graph(graph: Graph) -> onnx.ModelProto:
     return model
 
 
+def _profiles(graph: Graph) -> list[Ranges]:
+    """Returns the ranges of PREFILL and of DECODE."""
+    prefill = {ROWS: (2, 2, most_rows(graph.architecture)), LOGIT_ROWS: (1, 1, MAX_LOGIT_ROWS)}
+    decode = {ROWS: (1, 1, 1), LOGIT_ROWS: (1, 1, 1)}
+    return [rows | _state_ranges(graph) for rows in (prefill, decode)]
+
+
 def _state_ranges(graph: Graph) -> Ranges:
     """Returns the sizes that the states may have. There is nothing to tune, so the usual are the least."""
     context = graph.architecture.max_context
@@ -99,7 +102,7 @@ def _state_ranges(graph: Graph) -> Ranges:
     return {SLOTS: (1, 1, slots), **capacities}
 
 
-def _build(model: onnx.ModelProto, states: Ranges) -> tuple[bytes, dict[str, int]]:
+def _build(model: onnx.ModelProto, profiles: list[Ranges]) -> tuple[bytes, dict[str, int]]:
     from dsa_edge.backends.tensorrt.plugins import launching, trt
 
     builder = trt.Builder(library.log())
@@ -117,8 +120,7 @@ def _build(model: onnx.ModelProto, states: Ranges) -> tuple[bytes, dict[str, int
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.max_aux_streams = 0
-    for rows in _ROWS.values():
-        sizes = rows | states
+    for sizes in profiles:
         profile = builder.create_optimization_profile()
         for value in model.graph.input:
             dims = value.type.tensor_type.shape.dim

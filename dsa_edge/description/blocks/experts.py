@@ -26,8 +26,8 @@ _LIKENESS = 0.75
 class Experts(Block):
     """Adds the chosen experts' outputs, each times its weight.
 
-    A routed expert's weight is its softmax among the chosen, or among all. A shared one is always chosen, and its weight
-    is the sigmoid of its score. The shared ones come last.
+    A routed expert's weight is its softmax among the chosen, or among all. A shared one is always chosen, and its
+    weight is the sigmoid of its score. The shared ones come last.
     """
 
     part: ClassVar[str] = "experts"

@@ -108,8 +108,8 @@ def compress(
                 tensors |= journal.keep(stage, work.run(kept.get(module.block), recipe.recovery_steps))
     if rare:
         progress.note(
-            f"{rare:,} experts met fewer than {FEW_TOKENS} calibration tokens. They were also fitted to the tokens that "
-            "came nearest to choosing them."
+            f"{rare:,} experts met fewer than {FEW_TOKENS} calibration tokens. They were also fitted to the tokens "
+            "that came nearest to choosing them."
         )
     head = architecture.head
     if not architecture.tied:

@@ -28,9 +28,9 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def carried(architecture: Architecture) -> tuple[dict[int, slice], int]:
     """Returns where `hidden` carries each shared cache's keys and values, by the layer that writes it, and its width.
 
-    In torch, all that passes between blocks is that one tensor: the residual stream, then any per-layer embeddings, then
-    those, and last the result of any Mlp beside experts. So a stage that runs one layer at a time needs to know of none
-    of them, and gradients reach them.
+    In torch, all that passes between blocks is that one tensor: the residual stream, then any per-layer embeddings,
+    then those, and last the result of any Mlp beside experts. So a stage that runs one layer at a time needs to know of
+    none of them, and gradients reach them.
     """
     width = architecture.hidden + architecture.layer_width
     places = {}

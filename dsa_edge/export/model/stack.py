@@ -15,7 +15,7 @@ _MOST_KEPT = 1 << 26  # weights of a stack whose float matrices stay in memory b
 
 
 class Routing:
-    """Each row's `experts` and their `weights`, both [batch, rows, chosen]. `scores` are those of all `count` experts."""
+    """Each row's `experts` and their `weights`, both [batch, rows, chosen]. `scores` are those of all the experts."""
 
     def __init__(self, experts: Tensor, weights: Tensor, scores: Tensor) -> None:
         self.experts = experts

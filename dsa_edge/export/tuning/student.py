@@ -71,9 +71,12 @@ class Student:
         del self._teacher, self._source_layers
 
     def dense_states(self, windows: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        """Returns the outputs of these layers."""
-        outputs = self._forward(windows, torch.zeros(len(windows), device=self.device))[0][1:]
-        return [outputs[index].detach()[..., : self.network.architecture.hidden] for index in layers]
+        """Returns the outputs of these layers. Without a gate, a matrix takes one product for all its planes."""
+        outputs = [self.network.embed(windows)]
+        with torch.no_grad(), half_precision(self.device):
+            for layer in self._layers:
+                outputs.append(self._plain(layer, outputs[-1]))
+        return [outputs[1:][index][..., : self.network.architecture.hidden] for index in layers]
 
     def score(self, windows: Tensor, thresholds: Tensor) -> Scores:
         states, rates = self._forward(windows, thresholds)
