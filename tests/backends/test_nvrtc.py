@@ -19,7 +19,8 @@ from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import transformer, with_delta_layers, with_experts
 from dsa_edge.ops.graph import Graph
-from dsa_edge.ops.launching import NULL, Buffer, Kernel, Launch, copy_launch
+from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
+from dsa_edge.ops.low_rank import LOW_RANK
 from dsa_edge.ops.sample import sample_launch
 from tests.support.states import MODELS
 
@@ -29,6 +30,14 @@ ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, saturating_sms=16)
 def launches_of(architecture, rows, part="decoder"):
     graph = Graph(architecture, {})
     return MemoryPlan(graph, 4096).launches(ORIN, 0, getattr(graph, part).calls, rows)
+
+
+def adapter_launches(rows):
+    shapes = {"x": (rows, 2048), "y": (rows, 2048), "shrunk": (rows, 768), "places": (rows,)}
+    shapes |= {"ranges": (2, 64), "down": (2, 64)}
+    gpu = LaunchRecorder(ORIN.sms, ORIN.max_shared_bytes)
+    LOW_RANK.launch(gpu, {name: Buffer(0, shape) for name, shape in shapes.items()}, {"norm": 0, "epsilon": 0.0}, None)
+    return gpu.launches
 
 
 def registers(cubin, kernel):
@@ -65,7 +74,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches += [launch for rows in (1, 4, 16, 17) for launch in launches_of(mixture, rows) if head_size == 64]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
-    launches += [Launch(Kernel(source, "shrink"), (1, 1), 256, ()) for source in ("low_rank.cu", "low_rank_row.cu")]
+    launches += [*adapter_launches(1), *adapter_launches(16), *launches_of(shape.with_options(gated_head=True), 1)]
     drafting = Graph(other.with_draft(64), {})
     gpu = SimpleNamespace(
         **vars(ORIN), launch=launches.append, pinned=partial(np.zeros, dtype="B"), upload=lambda *_: 0

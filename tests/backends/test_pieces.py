@@ -84,7 +84,7 @@ def memory(monkeypatch):
 @pytest.fixture
 def jetson(monkeypatch):
     gpu = object.__new__(driver.DriverGpu)
-    vars(gpu).update(_device=cuda.CUdevice(0), _owned=ExitStack(), _enter=lambda: None)
+    vars(gpu).update(_device=cuda.CUdevice(0), _owned=ExitStack(), _allocated={}, _enter=lambda: None)
     monkeypatch.setattr(
         driver, "_attribute", lambda _, name: hasattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     )

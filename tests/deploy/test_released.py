@@ -60,6 +60,7 @@ def test_status_says_what_that_release_said(old_board, deploy):
     result = deploy("status", "--json")
     said = json.loads(result.stdout.replace(str(old_board.root), ""))
     assert said["serving"].pop("power") == "efficient:target_share=0.8"
+    assert said["current"].pop("adapters") == said["previous"].pop("adapters") == []
     assert result.exit_code == 0 and said == json.loads((RELEASED / "status.json").read_text())
 
 

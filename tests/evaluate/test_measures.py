@@ -39,9 +39,11 @@ def test_the_reference_perplexity_is_transformers_own(bundle, checkpoint):
 
 
 def test_the_shapes_have_their_models_parameters():
-    sizes = {name: model.layer_weights + model.vocabulary * model.hidden for name, model in SHAPES.items()}
+    sizes = {name: model.stored_weights + model.vocabulary * model.hidden for name, model in SHAPES.items()}
     published = {"llama-3.2-1b": 1.236e9, "smollm2-1.7b": 1.711e9, "qwen3-1.7b": 1.721e9, "gemma-3-1b": 1.0e9}
     published["qwen3.5-2b"] = 1.880e9  # without its encoder, and the 1.7 million that are kept in FP32
+    published["gemma-4-e2b"] = 2.266e9  # without its encoders, and its per-layer embeddings and their projection
+    published["qwen3-30b-a3b"] = 30.532e9 - 0.311e9 - 0.013e9  # without its untied head and its experts' routers
     assert sizes == pytest.approx(published, rel=1e-3)
 
 

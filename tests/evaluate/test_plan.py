@@ -146,11 +146,11 @@ def test_a_tuned_model_is_planned_with_its_drafts(plan, model):
     assert [mode["tokens_per_step"] for mode in dense] == [3.2, 1]
     architecture = transformer(4096, (32, 32, 128), [28672] * 6, 2048, **dict.fromkeys(("format", "head_format"), INT8))
     architecture = architecture.with_bits(5).with_draft(2048)
-    a_pass = 1.3 * architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1)
-    a_round = 1.3 + a_pass * (1 + 3 * 1.18)  # 16 rows, then one pass of a few rows and three of 4
+    a_pass = 1.05 * architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1)
+    a_round = 1.27 + a_pass * (1 + 3 * 1.1)  # 16 rows, then one pass of a few rows and three of 4
     assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * a_round / 3.2, rel=0.01)
     assert drafted["tokens_per_s"] > lone["tokens_per_s"] and drafted["first_token_s"] == lone["first_token_s"]
-    assert "2.70 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
+    assert "3.20 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
 
 
 def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):
@@ -236,7 +236,7 @@ def test_simulate_settles_at_plan_s_figures(plan, model, command):
     [
         ({"model_type": "gpt2"}, [], "architecture 'gpt2'"),
         ({"hidden_size": "wide"}, [], "hidden_size"),
-        ({"num_attention_heads": 8}, [], "size 512. It could run on a CPU"),
+        ({"num_attention_heads": 4}, [], "size 1024. It could run on a CPU"),
         ({"num_experts": 8}, [], "num_experts = 8"),
         ({"rope_scaling": {"type": "banana"}}, [], "'banana'"),
         ({}, ["--context", 40000], "the model's limit, 32,768"),

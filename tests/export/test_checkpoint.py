@@ -22,7 +22,7 @@ from tests.support.tiny import TEMPLATE, byte_tokenizer, edit_json, save_checkpo
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
-        ({"model_type": "qwen3_moe"}, "architecture 'qwen3_moe'"),
+        ({"model_type": "gpt_oss"}, "architecture 'gpt_oss'"),
         ({"sliding_window": 128}, "sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling of type 'dynamic'"),

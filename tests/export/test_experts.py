@@ -142,9 +142,9 @@ def test_an_adapter_of_attention_runs_beside_the_experts(mixture, tmp_path, comm
     save_adapter(bundle.manifest.source.model, tmp_path / "lora", size=0.1, target_modules=["q_proj", "o_proj"])
     assert command("adapter", "add", bundle.path, "one", tmp_path / "lora").exit_code == 0
     with dsa_edge.load(bundle.path) as model:
-        answers = [model.generate("Hello", max_tokens=1, adapter=name, logprobs=0) for name in ("", "one")]
-    plain, adapted = (answer.logprobs[0].logprob for answer in answers)
-    assert abs(plain - adapted) > 0.01
+        answers = [model.generate("Hello", max_tokens=8, adapter=name, logprobs=0) for name in ("", "one", "")]
+    plain, adapted, again = ([token.logprob for token in answer.logprobs] for answer in answers)
+    assert again == plain and adapted != pytest.approx(plain, abs=0.01)
 
 
 def test_what_a_mixture_cannot_have_is_refused(mixture, tmp_path, command):

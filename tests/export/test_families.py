@@ -370,7 +370,7 @@ def test_yarn_lengthens_the_context_that_the_config_gives(checkpoint_copy):
         ("gemma3_text", {"rope_parameters": {SLIDING: {"mscale": 2}}}, "sliding_attention.mscale = 2"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "must hold a section for"),
         ("gemma3", {"text_config": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping = 50"),
-        ("gemma4_text", {"hidden_size_per_layer_input": 0, "enable_moe_block": True}, "enable_moe_block = True"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "enable_moe_block": True}, "enable_moe_block without"),
         ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 1}, "no cache for layer 1"),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers of one type differ"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),

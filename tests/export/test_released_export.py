@@ -61,7 +61,8 @@ def test_a_released_quantized_folder_keeps_its_format_and_its_rates_under_todays
             export(str(folder), tmp_path / "out", name)
         return
     manifest = export(str(folder), tmp_path / "out", name and str(tmp_path / "own.yaml"), bits=4)
-    assert not manifest.architecture.graded and manifest.recipe["tuning"] == then["tuning"]
+    todays = {"draft_vocabulary": 24576} if name else {}  # which is no rate
+    assert not manifest.architecture.graded and manifest.recipe["tuning"] == then["tuning"] | todays
     assert [mode.rate for mode in manifest.modes.values()] == [1, *(mode["rate"] for mode in then["modes"].values())]
     with pytest.raises(DsaEdgeError, match="already quantized with bits 4"):
         export(str(folder), tmp_path / "out", bits=5)

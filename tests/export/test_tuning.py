@@ -116,7 +116,7 @@ def test_a_tuned_bundle_defaults_to_conservative_only_if_it_has_no_planes(tuned,
 
 def test_plan_and_tasks_count_its_drafts(tuned, command, tmp_path):
     tuning = tuned.manifest.tuning
-    assert 1 < tuning.tokens_per_step < 1 + 3.5 * tuning.draft_acceptance
+    assert 1 + tuning.draft_acceptance < tuning.tokens_per_step < 2  # a tree also holds the less likely first tokens
     planned = json.loads(command("plan", tuned.path, "--device", "orin-nano-8", "--json").stdout)
     assert f"{tuning.tokens_per_step:.2f} tokens a step, as measured in tuning" in planned["basis"]
     task = {"prompt": "Hi", "schema": {"const": "a long and wholly forced answer"}, "expected": "forced"}

@@ -116,9 +116,10 @@ def test_a_lookup_carries_on_a_guess_that_it_agrees_with_and_the_surer_one_wins_
 
 
 BRANCHING = tree_of([{1: 0.5, 2: 0.3, 3: 0.002}, {4: 0.5, 5: 0.2}, {6: 0.7}], [0, 1])
+RISING = BOUND_BY_MEMORY._replace(verify=tuple(1.08 + 0.01 * more for more in range(15)))  # no row is free
 
 
-def paths_of(answer=(7,), forced=(), most=15, deepest=9, costs=BOUND_BY_MEMORY, **options):
+def paths_of(answer=(7,), forced=(), most=15, deepest=9, costs=RISING, **options):
     """Each row's tokens from the root down, with its chance."""
     drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
     drafter.offer(answer, DraftStep(0, 2, 2), BRANCHING)

@@ -4,14 +4,16 @@ import random
 
 import pytest
 
+from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
-from dsa_edge.runtime.engine.request_state import Request, Status
+from dsa_edge.runtime.engine.request_state import Request, SparsitySelection, Status
 from dsa_edge.runtime.engine.scheduler import QUANTUM_S, STARVED_S, STARVED_SHARE, account, schedule
 
 
 def request(priority=0, slot=None, prefilled=False, overtaken_s=0.0, **others):
     status = Status.WAITING if slot is None else Status.DECODING if prefilled else Status.PREFILLING
-    return Request([], 1, None, None, None, priority, status=status, slot=slot, overtaken_s=overtaken_s, **others)
+    others |= {"status": status, "slot": slot, "overtaken_s": overtaken_s}
+    return Request([], 1, None, None, SparsitySelection(Sparsity()), priority, **others)
 
 
 def served(requests, slots, parallel, turns=4):

@@ -35,7 +35,7 @@ def metrics(served):
 
 def test_it_is_alive_before_it_is_ready(bundle, monkeypatch):
     loaded, real = threading.Event(), daemon.start
-    monkeypatch.setattr(daemon, "start", lambda *arguments: loaded.wait() and real(*arguments))
+    monkeypatch.setattr(daemon, "start", lambda *given, **named: loaded.wait() and real(*given, **named))
     with serving(bundle, ready=False) as served:
         early = served.http.get("/health"), served.http.get("/health/live"), served.post()
         loaded.set()
@@ -99,7 +99,7 @@ def test_logits_that_are_not_finite_fail_the_request_and_end_the_server(bundle, 
 
 
 def test_a_fault_exits_non_zero(bundle, command, monkeypatch):
-    def broken(*_):
+    def broken(*_, **__):
         raise DsaEdgeError("cuLaunchKernel failed.")
 
     monkeypatch.setattr(daemon, "start", broken)

@@ -36,11 +36,12 @@ def launched(gpu, operator, tensors, shapes, **attributes):
     buffers = {name: t if isinstance(t, Buffer) else put(gpu, t) for name, t in tensors.items()}
     buffers = {name: buffers[name] for name in operator.inputs_with(attributes)}
     buffers |= {name: put(gpu, np.full(shape, np.nan, np.float32)) for name, shape in shapes.items()}
+    in_place = {out: name for out, name in operator.in_place.items() if name in buffers}
+    buffers |= {out: buffers[name] for out, name in in_place.items()}
     needed = Workspace()
     operator.launch(LaunchRecorder(gpu.sms, gpu.max_shared_bytes), buffers, attributes, needed)
     operator.launch(gpu, buffers, attributes, Workspace(put(gpu, np.full(needed.used + 1, 0xFF, np.uint8)).address))
     outputs = {name: get(gpu, buffers[name], np.float32) for name in shapes}
-    in_place = {out: name for out, name in operator.in_place.items() if name in buffers}
     return outputs | {out: get(gpu, buffers[name], tensors[name].dtype) for out, name in in_place.items()}
 
 

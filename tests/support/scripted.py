@@ -4,13 +4,16 @@ import json
 import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from unittest import mock
 
 import numpy as np
 import tokenizers
 
+from dsa_edge.backends.ort_adapters import OrtAdapters
 from dsa_edge.bundle.store import TextAssets
 from dsa_edge.evaluate.shapes import as_exported
+from dsa_edge.ops.builder import Subgraph
 from dsa_edge.ops.step import NO_SPARSITY, StepResult
 from dsa_edge.runtime.grammar import Vocabulary
 from dsa_edge.runtime.model import Model
@@ -138,6 +141,10 @@ class FakeBackend:
     """A back end of one slot. A subclass has `prompt_logits` for a prefill, and `row` for a row's logits and rate."""
 
     slots, alignment, architecture = 1, 1, as_exported("llama-3.2-1b")
+
+    @cached_property
+    def adapters(self):
+        return OrtAdapters(Subgraph(), 0, None)
 
     def step(self, batch, sampling=(), draft=None, *, hidden=False, prefill=False, meanwhile=None):
         (span,) = batch
