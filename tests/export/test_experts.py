@@ -215,12 +215,12 @@ def test_a_step_is_counted_by_the_experts_that_its_rows_touch(mixture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 moe"])
-def test_a_mixture_is_tuned_and_its_drafts_change_no_dense_answer(tmp_path, quick_recipe, name):
+@pytest.mark.parametrize(("name", "tokens"), [("qwen3.5 moe", 49152), ("gemma4 moe", 16384)])
+def test_a_mixture_is_tuned_and_its_drafts_change_no_dense_answer(tmp_path, quick_recipe, name, tokens):
     save_checkpoint(tmp_path / "model", **MIXTURES[name])
     (tmp_path / "r.yaml").write_text(Path(quick_recipe).read_text().replace("windows: 3", "windows: 18"))
     pipeline.export(str(tmp_path / "model"), tmp_path / "out", str(tmp_path / "r.yaml"), max_kl=0.5)
-    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=16384, max_kl=0.5)
+    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=tokens, max_kl=0.5)
     before, tuned = (open_bundle(tmp_path / folder).graph.weights for folder in ("out", "tuned"))
     changed = (before["layers.1.expert_down.saliency"] != tuned["layers.1.expert_down.saliency"]).any(axis=1)
     assert changed.tolist()[:7] == [True] * 6 + [False]

@@ -172,7 +172,7 @@ class LlamaConfig(BaseModel, extra="allow"):
             raise unsupported(
                 f"{chosen} of {routed} experts with {neurons} neurons (those must be a multiple of {GROUP})"
             )
-        sizes = {"neurons": neurons, "routed": routed, "chosen": chosen}
+        sizes: dict[str, Any] = {"neurons": neurons, "routed": routed, "chosen": chosen}
         return Experts(layer=layer, hidden=self.hidden_size, activation=self.activation, **sizes | options)
 
     def modules_of(self, block: Block) -> dict[str, str | tuple[str, ...]]:

@@ -41,7 +41,7 @@ class GraniteMoeConfig(GraniteConfig):
 
 
 class Qwen3MoeConfig(Qwen3Config):
-    model_types: ClassVar[tuple[str, ...]] = ("qwen3_moe",)
+    model_types = ("qwen3_moe",)
     modules = LlamaConfig.modules | _QWEN_MODULES
     harmless_keys = _ROUTER_KEYS
 

@@ -1,6 +1,7 @@
 """Qwen2 and 2.5: Llama with biases on queries, keys and values. Qwen3: with a norm on each head instead."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -29,6 +30,6 @@ class Qwen2Config(_QwenConfig):
 
 
 class Qwen3Config(_QwenConfig):
-    model_types = ("qwen3",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
     head_norms = True
     head_dim: PositiveInt | None = 128

@@ -28,7 +28,7 @@ class Routing:
         """Gives each expert's function its own pairs of x, which is [batch, rows, chosen, values]."""
         parts = x.flatten(0, 2)[self._places].split(self._counts)
         results = [function(part) for function, part in zip(functions, parts, strict=True) if len(part)]
-        return torch.cat(results)[self._places.argsort()].unflatten(0, self.experts.shape)
+        return torch.unflatten(torch.cat(results)[self._places.argsort()], 0, self.experts.shape)
 
 
 class Stack(Linear):

@@ -174,7 +174,7 @@ def _lower_join(g: Lowering, t: Names, attributes: Attributes) -> None:
 def _launch_join(gpu: Launcher, t: Buffers, _: Attributes, __: Workspace) -> None:
     rows, hidden = t["y"].shape
     names = "x", "weights", "residual", "reads", "first_reads", "second_reads", "y", "reads_out"
-    arguments = (*(t.get(name, NULL) for name in names), hidden, t["weights"].shape[1])
+    arguments: tuple[Buffer | int, ...] = (*(t.get(name, NULL) for name in names), hidden, t["weights"].shape[1])
     gpu.launch(Launch(_kernel("join_experts"), (rows, ceil_div(hidden, 4 * _JOIN_THREADS)), _JOIN_THREADS, arguments))
 
 
