@@ -71,7 +71,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     delta = with_delta_layers(shape, (16, 32), (128, 128), every=2)
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     mixture = with_experts(other.with_neurons([768] * 2), 128, 8).with_bits(5)
-    launches += [launch for rows in (1, 4, 16, 17) for launch in launches_of(mixture, rows) if head_size == 64]
+    launches += [launch for rows in (1, 4, 16, 17) for launch in launches_of(mixture, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
     launches += [*adapter_launches(1), *adapter_launches(16), *launches_of(shape.with_options(gated_head=True), 1)]
