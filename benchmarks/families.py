@@ -89,7 +89,7 @@ def experts(part: int) -> None:
     )
     with closing(StarvedBackend(graph, CONTEXT + STEPS, open_gpu(2))) as backend:
         benchmark = Benchmark(backend, architecture.vocabulary, CONTEXT)
-        for rate in (default_modes()["adaptive"].rate, 1):
+        for rate in (default_modes(experts=True)["adaptive"].rate, 1):
             sparsity = benchmark.fit_sparsity(rate, STEPS, default_head_rate(rate))
             decoding = benchmark.measure(sparsity, STEPS, RUNS)
             use = gpu_use(backend, decoding, STEPS, sparsity, True)

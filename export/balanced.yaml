@@ -44,11 +44,12 @@ bypass:
 # A mode says how many bits of a weight a token reads, on average. Your recipe may give a `rate` instead, which is
 # those as a share of `bits`. It also says how many keys attention may read (null: all of them). In a long context
 # that budget grows to attention_share of the keys, unless your recipe sets the budget alone. If the rung's
-# measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung.
+# measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung. A mixture of experts
+# loses less to the gate, and so reads the bits `with_experts`, unless your recipe sets that mode's bits or rate alone.
 modes:
   conservative: {bits_per_weight: 3.6, attention_budget: 4096, attention_share: 0.5, max_added_kl: 0.03}
-  adaptive: {bits_per_weight: 3.1, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
-  aggressive: {bits_per_weight: 2.5, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
+  adaptive: {bits_per_weight: 3.1, with_experts: 3.0, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
+  aggressive: {bits_per_weight: 2.5, with_experts: 2.4, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:
@@ -57,5 +58,5 @@ tuning:
   ladder: [0.85, 0.4]
   modes:
     conservative: {bits_per_weight: 3.6, max_added_kl: 0.04}
-    adaptive: {bits_per_weight: 3.1, max_added_kl: 0.11}
+    adaptive: {bits_per_weight: 3.1, with_experts: 3.0, max_added_kl: 0.11}
     aggressive: {bits_per_weight: 2.4, max_added_kl: 0.3}

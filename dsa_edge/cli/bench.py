@@ -89,7 +89,8 @@ def bench(
     opened = open_bundle(bundle, cache) if bundle else None
     architecture = opened.manifest.architecture if opened else as_exported(str(shape), cache)
     mode = mode or (opened.manifest.default_mode if opened else DEFAULT_MODE)
-    chosen = choose_mode(opened.manifest.modes if opened else default_modes(), mode, rate, attention_budget)
+    modes = opened.manifest.modes if opened else default_modes(experts=architecture.has_experts)
+    chosen = choose_mode(modes, mode, rate, attention_budget)
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile) if opened else None
     lengths = [
         prompt_length(n, tokens, architecture.max_context) for n in contexts or [min(512, architecture.max_context)]

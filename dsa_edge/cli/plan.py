@@ -100,8 +100,10 @@ def open_outline(
 ) -> ModelOutline:
     folder = Path(model).expanduser()
     if (folder / CONFIG_FILE).exists() or not any((folder / name).exists() for name in (BUNDLE.index, WEIGHTS_FILE)):
-        settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
-        outline = preview(source_architecture(model, ConsoleProgress()), settings, tune, cache)
+        load_recipe(recipe or DEFAULT_RECIPE, keep, bits)  # which refuses a bad one before any download
+        architecture = source_architecture(model, ConsoleProgress())
+        settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits, experts=architecture.has_experts)
+        outline = preview(architecture, settings, tune, cache)
         outline = outline.with_drafts() if drafts else outline
     elif recipe is not None or keep is not None or bits is not None or tune:
         raise DsaEdgeError(

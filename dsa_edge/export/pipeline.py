@@ -30,7 +30,7 @@ from dsa_edge.export.preview import groups_to_keep, preview
 from dsa_edge.export.recipe import Recipe, load_recipe, pick_modes
 from dsa_edge.export.source.assembly import within_fp16
 from dsa_edge.export.source.calibration import CalibrationSet, can_sample, read_calibration
-from dsa_edge.export.source.checkpoint import open_checkpoint
+from dsa_edge.export.source.checkpoint import Checkpoint, open_checkpoint
 from dsa_edge.export.source.origin import open_source
 from dsa_edge.export.source.parity import check_parity
 from dsa_edge.export.sparsity.bypass import Trial, check_blocks, distil_gates
@@ -70,9 +70,11 @@ def quantize(
 ) -> Provenance:
     """Does the slow stages, and saves what `export` needs to finish without the checkpoint."""
     output = output.expanduser().resolve()
-    settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits)
+    load_recipe(recipe or DEFAULT_RECIPE, keep, bits)  # which refuses a bad one before any download
     with writing(output, QUANTIZED, max_kl) as folder, computing(progress):
-        quantized = _quantize(model, base, settings, calibration, images, output, folder, progress)
+        checkpoint = _open(model, base, progress)
+        settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits, experts=checkpoint.architecture.has_experts)
+        quantized = _quantize(checkpoint, settings, calibration, images, output, folder, progress)
         pick_modes(settings, quantized.provenance.rungs, max_kl, progress)
         replace(quantized, router=make_router(quantized, settings, progress)).save(folder)
     return quantized.provenance
@@ -117,7 +119,10 @@ def export(
                 if not tune:  # which checks the source itself, and has its own text for the router
                     quantized = _with_router_text(_with_digest(quantized), settings, text, tokenizer, progress)
             else:
-                quantized = _quantize(model, base, settings, calibration, images, output, folder, progress, tune)
+                checkpoint = _open(model, base, progress)
+                has_experts = checkpoint.architecture.has_experts
+                settings = load_recipe(recipe or DEFAULT_RECIPE, keep, bits, experts=has_experts)
+                quantized = _quantize(checkpoint, settings, calibration, images, output, folder, progress, tune)
         if tune:
             check_tuning_fits(quantized.provenance.architecture)
             quantized = tune_model(quantized, settings, request, progress)
@@ -177,9 +182,15 @@ def _carry_profiles(old: Bundle, tuned: Bundle, windows: Array | None, progress:
         )
 
 
+def _open(model: str, base: str | None, progress: Progress) -> Checkpoint:
+    checkpoint = open_checkpoint(model, progress, base=Source(model=base, revision=None) if base else None)
+    if base and not checkpoint.adapter:
+        raise _needs_no_base(model)
+    return checkpoint
+
+
 def _quantize(
-    model: str,
-    base: str | None,
+    checkpoint: Checkpoint,
     recipe: Recipe,
     calibration: Path | None,
     images: Path | None,
@@ -188,9 +199,6 @@ def _quantize(
     progress: Progress,
     to_tune: bool = False,
 ) -> Quantized:
-    checkpoint = open_checkpoint(model, progress, base=Source(model=base, revision=None) if base else None)
-    if base and not checkpoint.adapter:
-        raise _needs_no_base(model)
     architecture = checkpoint.architecture
     _note_kernel_limits(architecture, progress)
     groups = groups_to_keep(architecture, recipe.keep)
@@ -291,7 +299,8 @@ def _recipe_for_folder(
         raise _already_quantized(model, f"bits {then.bits or MIN_BITS:g}")
     if name is None:
         return then.model_copy(update={"keep": float(keep or then.keep)})
-    recipe = load_recipe(name, keep, bits if then.bits else MIN_BITS, None if then.bits else then)
+    has_experts = done.architecture.has_experts
+    recipe = load_recipe(name, keep, bits if then.bits else MIN_BITS, None if then.bits else then, has_experts)
     older = {key: getattr(then, key) for key in _FORMATS if done.recipe.get(key) is None}
     if any(getattr(recipe, key) != value for key, value in older.items()):
         progress.note(f"{model} is from an earlier release, so the bundle keeps that release's formats.")

@@ -20,6 +20,7 @@ Ladder = Annotated[list[Annotated[float, Field(ge=LOWEST_RATE, lt=1)]], Field(mi
 Bits = Annotated[float, Field(ge=MIN_BITS, le=MAX_BITS)]
 DEFAULT_MAX_KL = 0.3  # about one likeliest token in three then differs from the source's
 _READ_BITS = "bits_per_weight"
+_WITH_EXPERTS = "with_experts"  # takes its place in a mixture
 _RATES: dict[str, Any] = {
     "ladder": True,
     "head": True,
@@ -154,11 +155,16 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(
-    name: str = DEFAULT_RECIPE, keep: float | None = None, bits: float | None = None, older: Recipe | None = None
+    name: str = DEFAULT_RECIPE,
+    keep: float | None = None,
+    bits: float | None = None,
+    older: Recipe | None = None,
+    experts: bool = False,
 ) -> Recipe:
     """Reads a shipped recipe or a file, over the default recipe's values. `keep` and `bits` override both.
 
     `older` is the recipe of a quantized folder without planes. Its rates then take the place of the default's.
+    With `experts`, the modes are those for a mixture.
     """
     shipped = shipped_recipes()
     path = shipped.get(name, Path(name))
@@ -176,9 +182,9 @@ def load_recipe(
     values = {"name": path.stem, **values, **{key: given for key, given in (("keep", keep), ("bits", bits)) if given}}
     try:
         stored = _StoredBits.model_validate(values, strict=True).bits
-        values = _with_rates(values, stored, "")
+        values = _with_rates(values, stored, experts, "")
         if isinstance(values["tuning"], dict):
-            values["tuning"] = _with_rates(values["tuning"], stored, "tuning.")
+            values["tuning"] = _with_rates(values["tuning"], stored, experts, "tuning.")
         return Recipe.model_validate(values, strict=True)
     except ValueError as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
@@ -196,7 +202,7 @@ class _StoredBits(BaseModel):
         return bits
 
 
-def _with_rates(section: dict[str, Any], bits: float, place: str) -> dict[str, Any]:
+def _with_rates(section: dict[str, Any], bits: float, experts: bool, place: str) -> dict[str, Any]:
     """Turns each mode's `bits_per_weight` into a rate, and puts every mode's rate on the ladder."""
     if not (isinstance(section["modes"], dict) and isinstance(section["ladder"], list)):
         return section  # which validation refuses
@@ -206,10 +212,10 @@ def _with_rates(section: dict[str, Any], bits: float, place: str) -> dict[str, A
         if not isinstance(mode, dict):
             continue
         if _READ_BITS in mode:
-            read = mode[_READ_BITS]
+            read = mode[_WITH_EXPERTS if experts and _WITH_EXPERTS in mode else _READ_BITS]
             if "rate" in mode or type(read) not in (int, float) or not 1 <= read <= MAX_BITS:
                 raise ValueError(f"{place}modes.{name} needs either a rate, or {_READ_BITS} from 1 to {MAX_BITS}")
-            others = {key: value for key, value in mode.items() if key != _READ_BITS}
+            others = {key: value for key, value in mode.items() if key not in (_READ_BITS, _WITH_EXPERTS)}
             modes[name] = others | {"rate": _in_order(name, rate_for(read, bits), section["modes"])}
         rate = modes[name].get("rate")
         if type(rate) is float and LOWEST_RATE <= rate < 1 and rate not in ladder:
@@ -239,7 +245,7 @@ def _merge(base: Any, changes: Any) -> Any:
         if "attention_budget" in changes:
             base = {key: value for key, value in base.items() if key != "attention_share"}
         if "rate" in changes or _READ_BITS in changes:
-            base = {key: value for key, value in base.items() if key not in ("rate", _READ_BITS)}
+            base = {key: value for key, value in base.items() if key not in ("rate", _READ_BITS, _WITH_EXPERTS)}
         return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
     return changes
 
