@@ -59,6 +59,13 @@ struct Stage {
 
 DEVICE int level_slot(int output, int piece) { return 2 * output + (piece ^ (output / 4 % 2)); }
 
+// Loads one half of a group's inputs, for each 16 of a warp's 64 rows.
+DEVICE void load_warp_rows(u32 (&a)[4][4], const uint4* x, int warp_row, int half) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int m = 0; m < 4; ++m) load_matrices(a[m], &x[slot(warp_row + 16 * m + lane % 16, 2 * half + lane / 16)]);
+}
+
 DEVICE float activated(float value) {
   if (GELU == 2) return 0.5f * value * (1.f + erff(0.7071067811865476f * value));
   return GELU ? times_sigmoid(value, gelu_logit(value)) : value;

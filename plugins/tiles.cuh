@@ -2,7 +2,7 @@
 #pragma once
 #include "glu.cuh"
 
-constexpr int BLOCK = 128;  // rows and columns of a block; each of its four warps has 64 x 64
+constexpr int BLOCK = 128;  // the columns of a block of four warps, and the most rows
 constexpr int STAGES = 4;   // each holds one group of inputs, which is four 16-byte pieces of a row
 
 // Returns where a piece of a row lies. The XOR spreads 8 rows' pieces over all the banks of shared memory.
@@ -26,10 +26,3 @@ struct RowCopier {
       copy_async(&x[slot(threadIdx.x / 4, threadIdx.x % 4) + 4 * 32 * i], row_at(own_rows[i], group, 2 * GROUP));
   }
 };
-
-// Loads one half of a group's inputs, for each 16 of a warp's 64 rows.
-DEVICE void load_warp_rows(u32 (&a)[4][4], const uint4* x, int warp_row, int half) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int m = 0; m < 4; ++m) load_matrices(a[m], &x[slot(warp_row + 16 * m + lane % 16, 2 * half + lane / 16)]);
-}

@@ -8,7 +8,7 @@ from dsa_edge.description.tensors import Array
 from dsa_edge.ops.builder import HEAD_THRESHOLD
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import SAMPLING, Sampling
-from dsa_edge.ops.step import PADDING, ROPE_POSITION, ROW_INPUTS, Profile, Span, row_values
+from dsa_edge.ops.step import PADDING, PROMPT, ROPE_POSITION, ROW_INPUTS, Profile, Span, row_values
 
 
 class InputStaging:
@@ -47,10 +47,12 @@ class InputStaging:
             self._load_profile(run[0].sparsity.profile)
 
     def write_padded(self, span: Span, rows: int) -> None:
-        """Writes a span, and after it as much padding as makes `rows`."""
+        """Writes a span of a prompt, and after it as much padding as makes `rows`."""
         real = len(span.tokens)
         self.write([span, Span([0] * (rows - real), 1)] if rows > real else [span], profiled=False)
         mark_padding(self._view("control").reshape(self._plan.rows, -1)[:rows], real)
+        if not (span.sparsity.threshold or span.sparsity.cutoffs):
+            self._view("threshold")[:rows] = PROMPT
 
     def write_head(self, rows: Sequence[int], thresholds: Sequence[float], sampling: Sequence[Sampling] = ()) -> None:
         """Writes which rows the head takes, and what it and the sampler do with each."""

@@ -1,7 +1,7 @@
 """A model as a manifest stores it: a list of blocks between an embedding and a head."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
@@ -220,6 +220,20 @@ class Architecture(Record):
         return self.with_options(
             blocks=tuple(b.model_copy(update={"fine": own if any(own) else ()}) for b, own in pairs)
         )
+
+    def with_int8_prefill(self, names: Collection[str]) -> "Architecture":
+        """Returns a copy in which just these projections, named as in `projections`, take a prompt in INT8."""
+
+        def changed(block: Block) -> Block:
+            own = tuple(one.name for one in block.projections if f"{block.prefix}.{one.name}" in names)
+            return block.model_copy(update={"int8_prefill": own})
+
+        return self.with_options(blocks=tuple(map(changed, self.blocks)))
+
+    @property
+    def int8_share(self) -> float:
+        """The share of a token's weights whose products for a prompt are in INT8."""
+        return sum(one.active_weights for one in self.projections.values() if one.int8_prefill) / self.layer_weights
 
     def with_bits(self, bits: float) -> "Architecture":
         """Returns a graded copy that stores about so many bits, with the same share of fine inputs in each projection.

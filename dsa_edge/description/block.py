@@ -54,6 +54,7 @@ class Block(Record, ABC):
     post_norm: bool = False  # its result passes through RMSNorm before it joins the stream
     gain: bool = False  # with that norm, it then multiplies the whole stream by a learnt number
     fine: tuple[NonNegativeInt, ...] = ()  # for each projection, the inputs that have a third plane. Empty is none
+    int8_prefill: tuple[str, ...] = ()  # the projections whose products for a prompt a GPU may take in INT8
 
     @model_validator(mode="after")
     def _check_fine(self) -> "Block":
@@ -61,6 +62,12 @@ class Block(Record, ABC):
             raise ValueError("fine needs a graded format, and one count for each projection")
         if any(one.fine % GROUP or one.fine > one.inputs for one in self.projections):
             raise ValueError(f"fine must count whole groups of {GROUP} of a projection's inputs")
+        return self
+
+    @model_validator(mode="after")
+    def _check_int8_prefill(self) -> "Block":
+        if not set(self.int8_prefill) <= {one.name for one in self.matrices() if one.format.scale_type == "int8"}:
+            raise ValueError("int8_prefill must name projections of the block, and they need INT8 scales")
         return self
 
     @property
@@ -75,9 +82,11 @@ class Block(Record, ABC):
     @property
     def projections(self) -> tuple[Projection, ...]:
         """Its matrices as they are stored."""
-        if not self.fine:
-            return self.matrices()
-        return tuple(replace(matrix, fine=fine) for matrix, fine in zip(self.matrices(), self.fine, strict=True))
+        matrices = self.matrices()
+        if not (self.fine or self.int8_prefill):
+            return matrices
+        pairs = zip(matrices, self.fine or [0] * len(matrices), strict=True)
+        return tuple(replace(one, fine=fine, int8_prefill=one.name in self.int8_prefill) for one, fine in pairs)
 
     def output_parts(self, projection: Projection) -> list[int]:
         """Returns the sizes of the runs of a projection's outputs for which a checkpoint has separate matrices."""

@@ -156,6 +156,7 @@ class Projection:
     fine: int = 0  # inputs that have a third plane
     experts: int = 0
     chosen: int = 1
+    int8_prefill: bool = False
 
     @property
     def plane_sizes(self) -> tuple[int, ...]:
@@ -184,6 +185,7 @@ class Projection:
             "norm": int(self.norm),
             "planes": len(self.plane_sizes),
             "activation": ACTIVATIONS.index(self.activation),
+            "int8_prefill": int(self.int8_prefill),
         }
         return {**own, "epsilon": epsilon, **self.format.attributes()}
 

@@ -12,7 +12,7 @@ from dsa_edge.ops.launching import NULL, WARP, Argument, Buffer, Kernel, Launch,
 from dsa_edge.ops.operator import Attributes, Buffers
 
 GEGLU = ACTIVATIONS.index("geglu")
-BLOCK = 128  # the rows and the columns of one block of tiles.cuh
+BLOCK = 128  # the columns of one block of tiles.cuh, and its most rows
 WIDE = 256  # the columns that make an input's codes a whole cache line of 128 bytes
 
 _DIGITS_BYTES = 2 * GROUP  # this and the next are the sizes of digits.cuh's types
@@ -20,6 +20,7 @@ _SUMMARY_BYTES = 16
 _OPERANDS_BYTES = FEW_ROWS * (2 * GROUP + 8) + 2 * GROUP  # this and the next are those of halves.cuh's
 _HEADER_BYTES = 4 * FEW_ROWS + 16
 _ROOMS = 4, 8, FEW_ROWS  # the rows that the kernels for several have room for
+_BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
 _STATIC_BYTES = 256
 _GATE_THREADS = 256
 _MOST_FOR_GATE = 0.6  # of shared memory
@@ -200,12 +201,15 @@ def launch_many_rows(
     sizes = product.inputs, product.fine, product.outputs
     masks = workspace.take(rows * product.mask_bytes) if product.graded else NULL
     staged = workspace.take(2 * rows * product.inputs), workspace.take(4 * rows), masks
-    kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)),))
+    in_int8 = "INT8_PREFILL", attributes["int8_prefill"]
+    kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)), in_int8))
     arguments = (t["x"], *_gate(t, attributes), *_tensors(t, "reads", "reads_out"), *staged, *sizes)
-    gpu.launch(_for_pairs(Launch(kernel, (rows, 1), _GATE_THREADS, arguments), pairs))
-    kernel = Kernel("matmul.cu", "matmul", _defines(product, attributes))
+    row_bytes = 2 * product.inputs if attributes["int8_prefill"] else 0
+    gpu.launch(_for_pairs(Launch(kernel, (rows, 1), _GATE_THREADS, arguments, row_bytes), pairs))
+    block_rows = pairs.room if pairs else next((most for most in _BLOCK_ROWS if rows <= most), BLOCK)
+    kernel = Kernel("matmul.cu", "matmul", (*_defines(product, attributes), in_int8, ("BLOCK_ROWS", block_rows)))
     arguments = (*staged, t["threshold"], *_matrix(t), rows, *sizes, _is_glu(attributes))
-    grid = pairs.most_runs if pairs else ceil_div(rows, BLOCK), ceil_div(product.outputs, BLOCK)
+    grid = pairs.most_runs if pairs else ceil_div(rows, block_rows), ceil_div(product.outputs, BLOCK)
     gpu.launch(_for_pairs(Launch(kernel, grid, BLOCK, arguments), pairs))
 
 

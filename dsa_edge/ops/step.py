@@ -33,6 +33,7 @@ SLOT, POSITION, ROPE_POSITION, BUDGET = range(CONTROL_WIDTH)  # the columns of i
 PADDING = -1  # as the ROPE_POSITION of a row that only fills a run. Such a row writes no state
 ALWAYS = 1e38  # as a cutoff, the block is always bypassed. As a threshold, it drops every input
 NEVER = -1e38
+PROMPT = -1.0  # as the threshold of every row of a run, it drops no input and allows products in INT8
 NEAR_BEST = 8.0  # a draft's rows scan the whole head, and rescore only the logits within this of their best
 CHECK_CHANCES = (1.0, 0.62, 0.38, 0.24)  # that each row of a typical draft is accepted
 ROWS = "rows"  # a symbolic size of the graph

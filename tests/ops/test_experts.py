@@ -1,5 +1,7 @@
 """The operators of a mixture of experts, against their definitions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from dsa_edge.description.weights import Projection, WeightFormat
 from dsa_edge.evaluate.shapes import random_projection, random_saliency
 from dsa_edge.export.model.stack import stacked
 from dsa_edge.ops.operators.experts import EXPERT_LINEAR, JOIN_EXPERTS, ROUTE_EXPERTS
-from tests.support.operators import assert_close, launched, lowered, put
+from dsa_edge.ops.step import PROMPT
+from tests.support.operators import assert_close, clear_of_ties, int8_product, launched, lowered, put, untie_weights
 
 
 def normed(x, norm):
@@ -104,6 +107,22 @@ def test_each_pair_gets_its_own_experts_gated_product(gpu, projection, rows, gat
     for found, tolerance in ((by_lowering, 1e-5), (by_kernels, 2e-3)):
         assert_close(found["y"], expected, tolerance)
         np.testing.assert_array_equal(found["reads_out"], reads)
+
+
+def test_a_prompt_s_pairs_take_their_experts_in_int8(gpu):
+    projection = replace(GATE_UP, activation="none", int8_prefill=True)
+    weights, inputs, exact, reads = stack_and_inputs(projection, 70, False)
+    inputs["threshold"][:] = PROMPT
+    inputs["x"] = clear_of_ties(70, projection.inputs) / weights["norm"]
+    untie_weights(weights)
+    shapes = {"y": exact.shape, "reads_out": reads.shape}
+    found = launched(gpu, EXPERT_LINEAR, inputs | weights, shapes, **projection.attributes(1e-6))["y"]
+    for expert in range(projection.experts - 1):
+        own = {f"m.{name}": values[expert] for name, values in weights.items() if name != "norm"}
+        rows, places = np.nonzero(inputs["experts"] == expert)
+        centred = normed(inputs["x"][rows], weights["norm"])[:, own["m.order"]]
+        expected = int8_product(centred, INT8, own, "m") + own["m.bias"]
+        assert_close(found.reshape(70, projection.chosen, -1)[rows, places], expected, 5e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 8])

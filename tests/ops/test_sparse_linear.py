@@ -11,9 +11,9 @@ from dsa_edge.ops import linear_kernels
 from dsa_edge.ops.launching import Buffer
 from dsa_edge.ops.linear_kernels import Product, Tiling, choose_tiling
 from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
-from dsa_edge.ops.step import ALWAYS
+from dsa_edge.ops.step import ALWAYS, PROMPT
 from tests.support.emulated_gpu import EmulatedGpu
-from tests.support.operators import assert_close, launched, lowered, put
+from tests.support.operators import assert_close, clear_of_ties, int8_product, launched, lowered, put, untie_weights
 
 EPSILON = 1e-5
 ORIN_SHARED_BYTES = 163 * 1024
@@ -82,13 +82,21 @@ class Case:
             (step * c.astype(float) - zero) * scales[: len(c)] for c, (step, zero) in zip(codes, levels, strict=False)
         ]
         keep = self.scores() >= np.array(thresholds)[:, None]
-        y = (self.spread() * keep) @ np.concatenate(planes) + self.weights["bias"]
+        return self.finished((self.spread() * keep) @ np.concatenate(planes)), keep
+
+    def in_int8(self):
+        """The outputs for a prompt, where each row and each output's weights are rounded to INT8."""
+        stored = prefixed("p", self.weights)
+        return self.finished(int8_product(self.spread()[:, : self.spec.inputs], self.spec.format, stored, "p"))
+
+    def finished(self, product):
+        y = product + self.weights["bias"]
         gate, up = y[:, 0::2], y[:, 1::2]
         if self.spec.activation == "swiglu":
             y = gate / (1 + np.exp(-gate)) * up
         if self.spec.activation == "geglu":
             y = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
-        return y + self.inputs.get("residual", 0), keep
+        return y + self.inputs.get("residual", 0)
 
     def given(self, thresholds):
         return self.inputs | {"threshold": np.full(self.rows, thresholds, np.float32)[:, None]}
@@ -354,3 +362,56 @@ def test_geglu_kernels_equal_the_lowering_for_gates_of_any_size(gpu, rows):
     case.check(gpu, 0)
     case.weights["bias"][:8] = -1e15, 10, -50, 10, 50, 10, 1e15, 10  # gate and up, for four neurons
     case.check(gpu, 0)
+
+
+IN_INT8 = {"int8_prefill": True}
+
+
+@any_format
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "options"),
+    [(17, 32, 32, {}), (131, 224, 288, NORM_SWIGLU), (47, 1056, 96, RESIDUAL), (70, 128, 160, NORM_GEGLU)],
+)
+def test_a_prompt_s_rows_and_weights_are_rounded_to_int8(gpu, rows, inputs, outputs, options, planes):
+    case = Case(inputs, outputs, options | IN_INT8, rows, "int8", planes)
+    assert_close(case.launched(gpu, PROMPT)["y"], case.lowered(PROMPT)["y"], 3e-2)
+    untie_weights(case.weights)
+    case.inputs["x"] = clear_of_ties(rows, inputs) / case.weights.get("norm", 1)
+    got = case.launched(gpu, PROMPT)
+    assert_close(got["y"], case.in_int8(), 5e-4)
+    assert (got["reads_out"] == 64 + case.spec.code_bytes).all()
+
+
+@plain_and_graded
+def test_only_a_prompt_and_only_a_chosen_projection_takes_int8(gpu, planes):
+    chosen = Case(96, 64, NORM | IN_INT8, 20, "int8", planes)
+    other = Case(96, 64, NORM, 20, "int8", planes)
+    in_fp16 = other.check(gpu, 0)["y"]
+    np.testing.assert_array_equal(other.launched(gpu, PROMPT)["y"], in_fp16)
+    np.testing.assert_array_equal(chosen.launched(gpu, 0)["y"], in_fp16)
+    assert (chosen.launched(gpu, PROMPT)["y"] != in_fp16).mean() > 0.9
+    chosen.check(gpu, chosen.mixed_thresholds())
+
+
+@pytest.mark.parametrize("options", [{}, IN_INT8])
+def test_a_prompt_s_row_has_the_same_bits_in_a_run_of_any_length(gpu, options):
+    case = Case(160, 96, NORM_SWIGLU | options, 150, "int8", planes=3)
+    whole = case.launched(gpu, PROMPT)["y"]
+    for rows in (64, 17):
+        case.rows = rows
+        case.inputs = {name: values[-rows:] for name, values in case.inputs.items()}
+        np.testing.assert_array_equal(case.launched(gpu, PROMPT)["y"], whole[-rows:])
+
+
+@plain_and_graded
+@pytest.mark.parametrize("code", [0, -1])
+def test_int8_holds_the_largest_weights_and_rows_of_any_size(gpu, code, planes):
+    case = Case(128, 64, IN_INT8, 17, "int8", planes)
+    case.weights["mean"][:] = case.weights["bias"][:] = 0
+    case.weights["scales"].view(np.int8)[:] = np.resize([127, -127, 1], 64)
+    for name in {"codes", "fine_codes"} & set(case.weights):
+        case.weights[name][:] = code
+    case.inputs["x"][:4] = np.array([0, 1e-7, -1e7, np.nan])[:, None]
+    got = case.launched(gpu, PROMPT)["y"]
+    np.testing.assert_allclose(got[:3], case.in_int8()[:3], rtol=1e-3)
+    assert np.isnan(got[3]).all() and np.isfinite(got[4:]).all()

@@ -49,4 +49,27 @@ def assert_close(got, expected, tolerance=2e-3):
     """Row by row, relative to the row's size. FP16 operands alone cost about 4e-4."""
     errors = np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert got.shape == expected.shape
-    assert errors.max() < tolerance
+    assert errors.max() < tolerance, errors.max()
+
+
+def int8_product(centred, form, tensors, name):
+    """The product of rows in the stored order, each rounded to INT8, with a matrix rounded to INT8."""
+    units = np.maximum(np.abs(centred).max(axis=1, keepdims=True), 1e-30) / 127
+    levels = tensors[f"{name}.scale_units"].astype(float) * 256 / 28
+    weights = np.round(form.matrix(tensors, name) / levels)
+    return np.round(centred / units) * units @ (weights * levels)
+
+
+def clear_of_ties(rows, inputs):
+    """Rows that INT8 rounds by up to 0.4 of a level, so that no earlier rounding changes a code."""
+    random = np.random.default_rng(rows)
+    levels = random.integers(-120, 120, (rows, inputs)) + random.uniform(-0.4, 0.4, (rows, inputs))
+    levels[np.arange(rows), random.integers(inputs, size=rows)] = 127
+    return (levels * random.uniform(0.01, 0.02, (rows, 1))).astype(np.float32)
+
+
+def untie_weights(weights):
+    """Gives a matrix scales with which no weight lies near a tie in INT8, and no mean."""
+    scales = weights["scales"].view(np.int8)
+    scales[:] = np.random.default_rng(0).choice([37, 73, 110, -37, -73, -110], scales.shape)
+    weights["mean"][:] = 0

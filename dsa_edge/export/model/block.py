@@ -98,10 +98,13 @@ class BlockModule(nn.Module, ABC):
                 x = hook(projection.name, x)
             if gate and isinstance(linear, PackedLinear) and linear.saliency:
                 name = f"{self.block.prefix}.{projection.name}"
-                kept = gate.apply(name, linear.spread(x), linear.saliency(), projection.row_bytes, first, running)
+                saliency = linear.saliency()
+                gate.see_inputs(name, x, saliency, projection.row_bytes)
+                kept = gate.apply(name, linear.spread(x), saliency, projection.row_bytes, first, running)
                 threshold = gate.threshold_in(name)
                 keeps_all = running is None and not isinstance(threshold, Tensor) and threshold == 0
-                y = linear.product(x) if keeps_all else linear.planes_product(kept)
+                whole = linear.int8_product if name in gate.in_int8 else linear.product
+                y = whole(x) if keeps_all else linear.planes_product(kept)
             else:
                 y = linear.product(x)
             hidden = self.join(projection, hidden, y)

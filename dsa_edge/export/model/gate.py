@@ -16,7 +16,7 @@ class Gate:
     The gate is always hard. Its gradient is that of sigmoid((log score - log threshold) / 0.25), and reaches the
     inputs, the saliencies and a threshold that is a tensor. `cutoffs` holds one for each layer that can be bypassed.
     `head_threshold` is for whoever turns this run's final states into logits. With `chances`, each run of so many rows
-    shares one choice, as the rows of a draft do.
+    shares one choice, as the rows of a draft do. The projections `in_int8` round as a GPU does for a prompt.
     """
 
     def __init__(
@@ -26,12 +26,14 @@ class Gate:
         cutoffs: Sequence[float] = (),
         head_threshold: float = 0.0,
         chances: Sequence[float] = (),
+        in_int8: Collection[str] = (),
     ) -> None:
         self.threshold = threshold
         self.only = only
         self.cutoffs = cutoffs
         self.head_threshold = head_threshold
         self.chances = chances
+        self.in_int8 = in_int8
         self.reset()
 
     def reset(self) -> None:
@@ -45,6 +47,9 @@ class Gate:
 
     def observe(self, projection: str, scores: Tensor, keep: Tensor, row_bytes: int) -> None:
         """Lets a subclass gather statistics."""
+
+    def see_inputs(self, projection: str, x: Tensor, saliency: Tensor, row_bytes: int) -> None:
+        """Lets a subclass see a projection's centred inputs, before they are spread over the planes."""
 
     def activation_rate(self) -> Tensor:
         """Returns the share of the codes that the gated rows read since `reset`, with the surrogate's gradient."""

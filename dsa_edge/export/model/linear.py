@@ -13,6 +13,13 @@ from dsa_edge.description.weights import GROUP, INT8_LIMIT, WeightFormat
 from dsa_edge.export.device import to_numpy
 
 _WIDENED = 1 << 20  # weights; few enough to stay in the processor's cache
+_BYTE_UNIT = 256 / 28  # a level of a weight in INT8 prefill, in its output's units of scale, as in tile_bytes.cuh
+
+
+def rounded_rows(x: Tensor) -> Tensor:
+    """Rounds each row to INT8, in which its largest value is 127."""
+    units = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / INT8_LIMIT
+    return (x / units).round_().mul_(units)
 
 
 class Linear(nn.Module):
@@ -197,6 +204,11 @@ class PackedLinear(Linear):
 
     def product(self, centred: Tensor) -> Tensor:
         return self._unpacking(super().product, centred if self.shift is None else centred + self.shift)
+
+    def int8_product(self, centred: Tensor) -> Tensor:
+        """Returns the product as a GPU takes it for a prompt, with the rows and the weights rounded to INT8."""
+        units = self.scales().abs().amax(dim=0)[:, None] * (_BYTE_UNIT / INT8_LIMIT)
+        return functional.linear(rounded_rows(centred), (self.weight / units).round_().mul_(units), self.bias)
 
     def planes_product(self, spread: Tensor) -> Tensor:
         spread = spread if self.shift is None else spread + self.spread(self.shift)

@@ -184,8 +184,9 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 def _alike(network: Network) -> list[Layer]:
     """Returns the same layers, all numbered 0, so that those with equal sizes share one compiled graph."""
+    plain = {"layer": 0, "fine": (), "int8_prefill": ()}
     return [
-        Layer(module.replace(module.block.model_copy(update={"layer": 0, "fine": ()})) for module in layer.blocks)
+        Layer(module.replace(module.block.model_copy(update=plain)) for module in layer.blocks)
         for layer in network.layers
     ]
 

@@ -200,7 +200,7 @@ EXPERT_LINEAR = Operator(
         "norm": ByAttribute("norm", (None, "float")),
     },
     outputs={"y": "float", "reads_out": "float"},
-    attributes={**dict.fromkeys(("planes", "norm", "activation", "scale_type"), INT), "epsilon": FLOAT},
+    attributes={**dict.fromkeys(("planes", "norm", "activation", "scale_type", "int8_prefill"), INT), "epsilon": FLOAT},
     output_shapes=_linear_shapes,
     lower=_lower_linear,
     launch=_launch_linear,

@@ -11,6 +11,8 @@ its own `threshold`. `reads_out` is `reads` plus the bytes of codes that each ro
     residual    1: `residual` is added to the product, before any activation
     scale_type  0: FP16. 1: INT8, in multiples of each output's `scale_units`
 
+With `int8_prefill`, a run of many rows whose thresholds are negative may round each row of x - mean, and W, to INT8.
+
 With several planes, 2 to 16 rows may share a choice. Those have `chances` that sum to 1, and any other row has 0. They
 all take the root of sum(chances * (x[i] - mean[i])^2) in place of their own |x[i] - mean[i]|.
 """
@@ -76,7 +78,10 @@ SPARSE_LINEAR = Operator(
         "residual": ByAttribute("residual", (None, "float")),
     },
     outputs={"y": "float", "reads_out": "float"},
-    attributes={**dict.fromkeys(("planes", "norm", "activation", "residual", "scale_type"), INT), "epsilon": FLOAT},
+    attributes={
+        **dict.fromkeys(("planes", "norm", "activation", "residual", "scale_type", "int8_prefill"), INT),
+        "epsilon": FLOAT,
+    },
     output_shapes=_output_shapes,
     lower=_lower,
     launch=_launch,

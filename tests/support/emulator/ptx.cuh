@@ -26,6 +26,7 @@ inline float to_tf32(float x) { return std::isfinite(x) ? __uint_as_float((__flo
 void mma_tf32(float (&c)[4], const float (&a)[4], float2 b);
 void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b);
 void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
+void mma(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 

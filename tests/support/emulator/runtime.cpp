@@ -209,8 +209,9 @@ void mma_int8(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
               int8_t(lanes[4 * (2 * t + i % 2) + k / 4].b >> k % 4 * 8);
 }
 
-void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  struct Operands { uint8_t a[4][4]; int8_t b[2][4]; };
+template <typename Byte, typename Sum>
+static void add_bytes(Sum (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  struct Operands { Byte a[4][4]; int8_t b[2][4]; };
   const u32 words[] = {a0, a1, a2, a3, b0, b1};
   const Operands* lanes = exchange(__builtin_bit_cast(Operands, words));
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -219,6 +220,9 @@ void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       c[i] += lanes[4 * g + k % 16 / 4].a[i / 2 + k / 16 * 2][k % 4] *
               lanes[4 * (2 * t + i % 2) + k % 16 / 4].b[k / 16][k % 4];
 }
+
+void mma_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { add_bytes<uint8_t>(c, a0, a1, a2, a3, b0, b1); }
+void mma(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { add_bytes<int8_t>(c, a0, a1, a2, a3, b0, b1); }
 
 static void load_any_matrices(u32 (&m)[4], const void* row, bool transposed) {
   struct Row { u16 element[8]; } mine;

@@ -66,6 +66,9 @@ class Experts(BlockModule):
         saliencies = torch.stack([member.saliency() for member in members if member.saliency])
         # Not through the weights' gradient, or the router would learn to save bytes by weakening its choices.
         worth = saliencies[routing.experts[:, first:]] * routing.weights[:, first:, :, None].detach()
+        gate.see_inputs(name, x, worth, projection.row_bytes)
+        if name in gate.in_int8:
+            return routing.each(x, (member.int8_product for member in members))
         spread = members[0].spread(x)
         kept = gate.apply(name, spread.flatten(2), worth.flatten(2), projection.row_bytes, first, None, shares=False)
         threshold = gate.threshold_in(name)
