@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -190,6 +191,23 @@ def starved(name: str, contexts: tuple[int, ...], sms: int) -> None:
                 rows.append([f"{context:,}", decoder, rates, f"{read / 1e6:.0f}", *speeds, share])
             del peer_run  # its graph must go before its stream does
     print_table(rows, ("Context", "Decoder", "Rates", "MB a token", "Tokens/s", "Runs", "Ratio", "Of the ceiling"))
+
+
+@main.command()
+@click.option("--shape", "name", type=click.Choice(list(SHAPES)), default="llama-3.2-1b")
+@click.option("--sms", type=int, multiple=True, default=[8, 16])
+def prefill(name: str, sms: tuple[int, ...]) -> None:
+    """Time a prompt with every product in FP16, and with every one in INT8."""
+    architecture = as_exported(name)
+    weights = random_graph(architecture).weights
+    rows = []
+    for count, names in product(sms, ((), architecture.projections)):
+        graph = Graph(architecture.with_int8_prefill(names), weights)
+        with closing(CudaBackend(graph, PREFILL + STEPS, open_gpu(count))) as backend:
+            runs = (Benchmark(backend, architecture.vocabulary, PREFILL).measure(Sparsity(), 1, 1) for _ in range(3))
+            speed = median(run.prefill_tokens_per_s for run in runs)
+        rows.append([str(count), "INT8" if names else "FP16", f"{speed:,.0f}"])
+    print_table(rows, ("SMs", "Products", "Tokens/s"))
 
 
 @main.command()

@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +18,8 @@ import numpy as np
 import torch
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.running import advance
-from dsa_edge.backends.select import open_on_bundle
+from dsa_edge.backends.running import advance, prefill
+from dsa_edge.backends.select import open_backend, open_on_bundle
 from dsa_edge.bundle.manifest import MODES, Source
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import ConsoleProgress
@@ -119,6 +120,22 @@ def score_checks(path: Path, source: Reference, text: Path, mode: str) -> Figure
     return {"bundle": path.name, "text": text.name, "setting": f"{mode}/check", **read, **measured}
 
 
+def score_after_prefill(bundle: Bundle, source: Reference, text: Path, in_int8: bool) -> float:
+    """Returns the KL of each window's second half in `dense`, after its first half as a prompt."""
+    graph = bundle.graph
+    graph = graph if in_int8 else replace(graph, architecture=graph.architecture.with_int8_prefill(()))
+    windows = text_windows(bundle, text)
+    total = Divergence()
+    with closing(open_backend("auto", graph, windows.shape[1])) as backend:
+        for window in windows:
+            inputs = window[:-1].tolist()
+            half = len(window) // 2
+            prefill(backend, inputs[:half])
+            found = advance(backend, Span(inputs[half:], half, logits=range(len(inputs) - half))).logits
+            total.add(source.logits(source.hidden(inputs)[half:]), found, window[half + 1 :])
+    return total.kl
+
+
 def count_recalled(
     path: Path, text: Path, cache_name: str, window: int, windows: int, budget: int | None, rate: float | None
 ) -> Figures:
@@ -199,6 +216,18 @@ def quality(bundles: Sequence[Path], texts: Sequence[Path], settings: Sequence[s
         for text in texts:
             for setting in settings:
                 report(score_setting(bundle, source, text, setting))
+
+
+@main.command()
+@click.argument("path", type=PATH)
+@click.option("--text", type=PATH, required=True)
+def prompts(path: Path, text: Path) -> None:
+    """Report what a prompt's products in INT8 add to the KL of the tokens after it. Only a GPU takes them."""
+    bundle = open_bundle(path)
+    architecture = bundle.manifest.architecture
+    source = RememberingReference(bundle.manifest.source, architecture)
+    kls = {f"kl_{name}": score_after_prefill(bundle, source, text, name == "int8") for name in ("fp16", "int8")}
+    report({"bundle": path.name, "int8_share": architecture.int8_share, **kls})
 
 
 @main.command()

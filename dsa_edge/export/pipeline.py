@@ -20,6 +20,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
 from dsa_edge.export.compression.importance import measure_sensitivity
+from dsa_edge.export.compression.int8_prefill import choose_int8_prefill
 from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.gate import Gate
@@ -52,7 +53,7 @@ from dsa_edge.ops.mapping import in_memory
 from dsa_edge.progress import SILENT, Progress
 from dsa_edge.runtime.tokenizer import Tokenizer
 
-_FORMATS = ("bits", "scales", "cache", "max_cache_kl", "head")
+_FORMATS = ("bits", "scales", "cache", "max_cache_kl", "max_prefill_kl", "head")
 _SETTLED_BY_QUANTIZE = ("seed", "keep", "recovery_steps", "calibration", "pictures", "ladder", *_FORMATS)
 
 
@@ -256,6 +257,7 @@ def _quantize(
     del simulation  # it holds the tables in FP32
     architecture, tensors = fit_head(tensors, architecture, quantiles.hidden[0][0], recipe.head)
     simulation = Simulation(tensors, architecture, progress)
+    in_int8 = choose_int8_prefill(simulation, windows, recipe.max_prefill_kl)
     gates = [(1.0, Gate(0.0))]
     for rate, threshold in thresholds.items():
         head = head_threshold(simulation, quantiles, recipe.head.rate_at(rate))
@@ -270,7 +272,7 @@ def _quantize(
             tensors = gated.tensors
     provenance = Provenance(
         source=source,
-        architecture=architecture,
+        architecture=architecture.with_int8_prefill(in_int8),
         recipe=recipe.model_dump(),
         calibration=record,
         stop_tokens=checkpoint.stop_tokens,

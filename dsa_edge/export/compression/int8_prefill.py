@@ -5,7 +5,6 @@ from collections.abc import Collection
 import numpy as np
 from torch import Tensor
 
-from dsa_edge.description.architecture import Architecture
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.linear import rounded_rows
 from dsa_edge.export.model.packed import Simulation
@@ -28,15 +27,15 @@ class _Costs(Gate):
         self.costs[projection] = self.costs.get(projection, 0.0) + row_bytes * float(errors.square().sum())
 
 
-def choose_int8_prefill(model: Simulation, windows: Tensor, max_kl: float) -> Architecture:
-    """Gives INT8 to as many weights as move the model by at most `max_kl`, were every row a prompt's.
+def choose_int8_prefill(model: Simulation, windows: Tensor, max_kl: float) -> list[str]:
+    """Returns as many projections as move the model by at most `max_kl` in INT8, were every row a prompt's.
 
     A row has one scale, so a few outliers leave its other inputs few levels. Projections are ranked by what that should
     cost for each weight, and the KL is then measured.
     """
     architecture = model.architecture
     if architecture.blocks[0].format.scale_type != "int8" or not max_kl:
-        return architecture
+        return []
     windows = windows[:_WINDOWS, :_TOKENS]
     exact = _Costs()
     model.run(windows, [exact], "Ranking projections for INT8 prefill")
@@ -55,4 +54,4 @@ def choose_int8_prefill(model: Simulation, windows: Tensor, max_kl: float) -> Ar
     share = 1.0 if is_close(ranked) else 0.0
     for step in 0.5 ** np.arange(1, 1 + _HALVINGS) if share < 1 else ():
         share += step * is_close(first(share + step))
-    return architecture.with_int8_prefill(first(share))
+    return first(share)
