@@ -34,7 +34,7 @@ from dsa_edge.runtime.options import Detail
 
 PROCESS_BYTES = 600 * 10**6  # an allowance for Python, the tokenizer and CUDA's own context
 # With a draft layer whose own figure is not known. These are what a tuned SmolLM2-1.7B's gives in the usual drafts.
-TYPICAL_TOKENS_OF_TREES = 3.2
+TYPICAL_TOKENS_OF_TREES = 2.9
 TYPICAL_TOKENS_OF_CHAINS = 2.1
 _KEEPS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)  # the shares of the FFN neurons that are worth suggesting
 _BITS = (5.75, 5.5, 5.25, 5.0, 4.75, 4.5, 4.25, 4.0)

@@ -115,7 +115,7 @@ class Recipe(Record):
     scales: ScaleType = "float16"
     cache: Literal["fp16", "int8"] = "fp16"
     max_cache_kl: float = Field(default=0.005, ge=0)
-    max_prefill_kl: float = Field(default=0.0, ge=0)
+    max_prefill_kl: float = Field(default=0.0, ge=0, le=0.02)  # past that, an engine could fail its check
     max_kl: float | None = Field(default=None, ge=0, exclude_if=lambda limit: limit is None)
     head: HeadSettings = HeadSettings()
     pictures: int = Field(default=24, ge=0, le=1024)

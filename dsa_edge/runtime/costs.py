@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU, StepCosts
+from dsa_edge.backends.step_costs import ON_A_GPU, TIMED_STARVED, StepCosts
 from dsa_edge.bundle.manifest import Provenance
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import skipped_tiles
@@ -80,7 +80,7 @@ def model_cost(
         prefill_megacycles=cycles.prefill_product * products / 1e6,
         stall_gb=cycles.split_byte * split / 1e9,
         check_rates=tuple(read.check for read in shares),
-        round_of_memory=_round_cost(architecture, BOUND_BY_MEMORY),
+        round_of_memory=_round_cost(architecture, TIMED_STARVED),
         round_of_cycles=_round_cost(architecture, ON_A_GPU),
     )
 

@@ -72,6 +72,9 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     mixture = with_experts(other.with_neurons([768] * 2), 128, 8).with_bits(5)
     launches += [launch for rows in (1, 4, 16, 17) for launch in launches_of(mixture, rows)]
+    for each in (other.with_bits(5), mixture):
+        in_int8 = each.with_int8_prefill(each.projections)
+        launches += [launch for rows in (17, 64, 128) for launch in launches_of(in_int8, rows)]
     launches += [sample_launch(Buffer(0, (64,)), NULL, NULL, NULL), read_all_launch(ORIN.sms, 0, 64, 0)]
     launches.append(copy_launch(0, 64, 1, 64, 40))
     launches += [*adapter_launches(1), *adapter_launches(16), *launches_of(shape.with_options(gated_head=True), 1)]

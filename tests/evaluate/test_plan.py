@@ -143,14 +143,14 @@ def test_simulate_gives_no_speeds_for_what_does_not_fit(command, model):
 def test_a_tuned_model_is_planned_with_its_drafts(plan, model):
     drafted, lone = (plan(model(num_hidden_layers=6), "--tune", *words) for words in ([], ["--no-drafts"]))
     dense = [found["modes"]["dense"] for found in (drafted, lone)]
-    assert [mode["tokens_per_step"] for mode in dense] == [3.2, 1]
+    assert [mode["tokens_per_step"] for mode in dense] == [2.9, 1]
     architecture = transformer(4096, (32, 32, 128), [28672] * 6, 2048, **dict.fromkeys(("format", "head_format"), INT8))
     architecture = architecture.with_bits(5).with_draft(2048)
     a_pass = 1.05 * architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1)
     a_round = 1.27 + a_pass * (1 + 3 * 1.1)  # 16 rows, then one pass of a few rows and three of 4
-    assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * a_round / 3.2, rel=0.01)
+    assert dense[0]["mb_per_token"] == pytest.approx(dense[1]["mb_per_token"] * a_round / 2.9, rel=0.01)
     assert drafted["tokens_per_s"] > lone["tokens_per_s"] and drafted["first_token_s"] == lone["first_token_s"]
-    assert "3.20 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
+    assert "2.90 tokens a step, which is typical" in drafted["basis"] and "drafts" not in lone["basis"]
 
 
 def test_fewer_bytes_are_faster_and_a_slower_board_is_slower(plan, model):

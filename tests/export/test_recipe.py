@@ -20,6 +20,12 @@ def test_a_mode_reads_the_same_bits_however_many_are_stored(bits, rates):
     assert [mode.rate for mode in recipe.modes.values()] == rates and set(recipe.ladder) == {0.85, 0.4, *rates}
 
 
+def test_a_mixture_reads_fewer_bits_unless_the_recipe_sets_that_mode(tmp_path):
+    (tmp_path / "r.yaml").write_text("modes: {adaptive: {bits_per_weight: 3.3}}")
+    recipes = load_recipe(experts=True), load_recipe(str(tmp_path / "r.yaml"), experts=True)
+    assert [[mode.rate for mode in one.modes.values()] for one in recipes] == [[0.72, 0.6, 0.48], [0.72, 0.66, 0.48]]
+
+
 def test_a_mode_takes_a_rate_or_bits_and_joins_the_ladder(tmp_path):
     text = "bits: 4.5\nladder: [0.9]\nmodes: {conservative: {bits_per_weight: 5}, adaptive: {rate: 0.7}}"
     (tmp_path / "r.yaml").write_text(text)
@@ -61,6 +67,7 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
         ("router: {steps: 0}", r"router\.steps"),
         ("scales: int4", "scales: Input should be 'float16' or 'int8'"),
         ("modes: {adaptive: {rate: 0.05}}", "modes.adaptive has the rate 0.05. Choose from 0.1 to 1"),
+        ("max_prefill_kl: 0.1", "max_prefill_kl: Input should be less than or equal to 0.02"),
         ("bits: 3", "bits: .*choose from 4 to 6"),
         ("bits: null", "bits: Input should be a valid number"),
         (

@@ -1,5 +1,7 @@
 """The parts of tuning: the text, the gradients and the optimizer."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,15 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(tokenizer):
     sampled = [0] * dictated + [0 if token == 256 else token for token in expected[dictated:]]
     assert [chat.next_token(token) for token in sampled] == expected
     assert ["".join(tokenizer.decode_stream(turn)) for turn in chat.turns] == ["Why so?", "Because.", "Oh", ""]
+
+
+def test_only_what_the_assistant_says_counts_as_an_answer(tokenizer):
+    turns = [("user", "Why?"), ("assistant", "So."), ("user", "Oh"), ("assistant", "It is a long story")]
+    chat = tokenizer.encode_chat([{"role": role, "content": text} for role, text in turns])
+    sample = chat[: len(chat) - chat[::-1].index(257) - 1 - len(" long story")]
+    window = np.array([sample * 2])
+    found = Corpus(tokenizer, [257], None, window.size, 0).in_answers(window)
+    assert window[found].tolist() == [*tokenizer.encode_plain("So."), 257, *tokenizer.encode_plain("It is a")] * 2
 
 
 def test_a_question_that_never_ends_is_ended(tokenizer):
@@ -152,7 +163,9 @@ def test_the_stored_draft_layer_predicts_as_the_trained_one_did(bundle, teacher)
 
 def test_a_step_gives_the_draft_tokens_before_its_first_miss():
     hits = np.array([[[1, 1, 0], [1, 0, 0], [0, 0, 0], [0, 1, 1], [1, 1, 1], [1, 1, 1]]], bool)
-    assert DraftQuality.of_proposals(np.full((1, 6, 3, 1), 0.5), hits[..., None], 3) == (4 / 6, (3 + 1 + 4) / 3)
+    measure = partial(DraftQuality.of_proposals, np.full((1, 6, 3, 1), 0.5), hits[..., None], 3)
+    assert measure(np.ones((1, 6), bool)) == (4 / 6, (3 + 1 + 4) / 3)
+    assert measure(np.array([[0, 1, 1, 1, 0, 0]], bool)) == (1 / 3, (2 + 1) / 2)
 
 
 @pytest.mark.parametrize(("tokens", "gain"), [(2, 1), (3, 2), (4, 3), (9, 3)])
@@ -160,4 +173,4 @@ def test_a_step_gives_the_right_tokens_that_are_likely_enough_for_its_tree(token
     """The nodes' chances are 0.6, 0.42, 0.3, 0.21, 0.06 and 0.03. The right path has the third and the fourth."""
     probabilities = np.array([[[[0.6, 0.3], [0.7, 0.1]]]])
     is_right = np.array([[[[0, 1], [1, 0]]]], bool)
-    assert DraftQuality.of_proposals(probabilities, is_right, tokens) == (0, gain)
+    assert DraftQuality.of_proposals(probabilities, is_right, tokens, np.ones((1, 1), bool)) == (0, gain)

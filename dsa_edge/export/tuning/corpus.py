@@ -204,6 +204,18 @@ class Corpus:
             raise DsaEdgeError("This model has no chat template, so it cannot write chats.")
         return Conversation(self._frame, self._opening(CHATS), self._stops)
 
+    def in_answers(self, chats: Array) -> Array:
+        """Returns which tokens of these windows are an assistant's, and not the template's or a user's."""
+        assert self._frame
+        mark = self._frame.to_assistant
+        length = ceil_div(self._window, _SAMPLES)
+        answering = np.zeros(chats.shape, bool)
+        for window, found in zip(chats.tolist(), answering, strict=True):
+            for at in range(1, len(window)):
+                goes_on = found[at - 1] and at % length > 0 and window[at - 1] not in self._stops
+                found[at] = goes_on or window[max(at - len(mark), 0) : at] == mark
+        return answering
+
     def _hold_out(self, most: int) -> tuple[Array, Array]:
         """Takes windows from all over the user's text, and returns the remaining tokens too."""
         available = len(self._tokens) // self._body

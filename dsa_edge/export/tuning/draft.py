@@ -155,10 +155,11 @@ class DraftQuality(NamedTuple):
     tokens_per_step: float
 
     @classmethod
-    def of_proposals(cls, probabilities: Array, is_right: Array, tokens: int) -> "DraftQuality":
+    def of_proposals(cls, probabilities: Array, is_right: Array, tokens: int, counted: Array) -> "DraftQuality":
         """Steps through [windows, rows, depths, ranks] as decoding would, with trees of the likeliest `tokens`.
 
         The proposals are those along the right path. A node off that path is taken to have the same probabilities.
+        Steps start only at the [windows, rows] that are `counted`.
         """
         level = np.ones((*probabilities.shape[:2], 1), probabilities.dtype)
         levels = []
@@ -169,12 +170,13 @@ class DraftQuality(NamedTuple):
         least = np.sort(np.concatenate(levels, axis=-1))[..., -tokens:][..., :1]
         chances = (probabilities * is_right).sum(axis=-1).cumprod(axis=-1)
         gains = []
-        for accepted in ((chances >= least) & (chances > 0)).sum(axis=-1):
-            row = 0
-            while row < len(accepted):
-                gains.append(1 + int(accepted[row]))
-                row += gains[-1]
-        return cls(float(is_right[..., 0, 0].mean()), sum(gains) / len(gains))
+        for accepted, starts in zip(((chances >= least) & (chances > 0)).sum(axis=-1), counted, strict=True):
+            reached = 0
+            for row in np.flatnonzero(starts):
+                if row >= reached:
+                    gains.append(1 + int(accepted[row]))
+                    reached = row + gains[-1]
+        return cls(float(is_right[..., 0, 0][counted].mean()), sum(gains) / len(gains))
 
 
 class DraftTrainer:
@@ -208,8 +210,11 @@ class DraftTrainer:
             vectors.step()
             vectors.zero_grad()
 
-    def measure(self, windows: Array) -> DraftQuality:
-        """Measures the layer by how often a usual draft has the model's likeliest tokens, after the windows' own."""
+    def measure(self, windows: Array, in_answers: Array | None = None) -> DraftQuality:
+        """Measures the layer by how often a usual draft has the model's likeliest tokens, after the windows' own.
+
+        In chats that got as far as an answer, only answers count. A template's own text is learnt by heart.
+        """
         branches = self._architecture.takes_branches
         rows, step = usual_draft(branches)
         probabilities = []
@@ -223,7 +228,11 @@ class DraftTrainer:
             wanted = torch.stack(likeliest).unfold(1, step.passes, 1)
             probabilities.append(torch.stack([found.values for found in best], dim=2))
             is_right.append(self._choices[torch.stack([found.indices for found in best], dim=2)] == wanted[..., None])
-        return DraftQuality.of_proposals(to_numpy(torch.cat(probabilities)), to_numpy(torch.cat(is_right)), rows - 1)
+        counted = np.ones((len(windows), windows.shape[1] - step.passes), bool)
+        if in_answers is not None and (answered := in_answers[:, 1:][:, : counted.shape[1]]).any():
+            counted = answered
+        found = to_numpy(torch.cat(probabilities)), to_numpy(torch.cat(is_right))
+        return DraftQuality.of_proposals(*found, rows - 1, counted)
 
     def tensors(self, windows: Array) -> Tensors:
         """Returns the layer as a bundle stores it. GPTQ rounds by the inputs on the first of these windows."""

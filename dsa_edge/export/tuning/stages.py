@@ -122,7 +122,8 @@ def tune_model(model: Quantized, recipe: Recipe, request: TuningRequest, progres
             choices = commonest(own, corpus.users_tokens, architecture.vocabulary, architecture.draft.vocabulary)
             trainer = DraftTrainer(student, architecture, choices, batch, recipe.seed)
             trainer.train(own, progress)
-            quality = trainer.measure(texts.get(CHATS, texts["prose"]))
+            in_answers = corpus.in_answers(texts[CHATS]) if CHATS in texts else None
+            quality = trainer.measure(texts.get(CHATS, texts["prose"]), in_answers)
             progress.note(
                 f"On held-out text, {quality.acceptance:.0%} of the draft layer's first tokens are the likeliest, "
                 f"and a step gives {quality.tokens_per_step:.2f} tokens."

@@ -19,6 +19,8 @@ _MATCHES = (1, 2, 3, 5, 8)  # the shortest match of each kind whose acceptance i
 _FIRST_ACCEPTANCE = (0.2, 0.35, 0.5, 0.65, 0.8)  # of each kind, before the request has shown its own
 _LAYERS_ACCEPTANCE = 0.6  # the same for the draft layer's first choice
 _LATER_RANKS = (0.3, 0.14, 0.08, 0.05)  # the shares of that choice's misses that its next ones typically catch
+_IN_A_RUN = 1.25  # times the mean acceptance, deep in a tree: tokens that are easy to draft come together
+_MOST_IN_A_RUN = 0.95
 _ACCEPTANCE_STEPS = 20  # in which that acceptance is rounded, so that plans repeat
 _FIRST_WEIGHT = 3.0  # that prior counts as so many tokens
 _MEMORY = 0.9  # each new token fades the earlier ones by this
@@ -153,7 +155,8 @@ class Drafter:
         if self._rest:
             self._rest -= 1
             return 0, 1
-        acceptance = round(self._of_layer.value * _ACCEPTANCE_STEPS) / _ACCEPTANCE_STEPS
+        in_a_run = min(_IN_A_RUN * self._of_layer.value, _MOST_IN_A_RUN)
+        acceptance = round(in_a_run * _ACCEPTANCE_STEPS) / _ACCEPTANCE_STEPS
         return _best_work(self.costs, acceptance, self._branches)
 
     def _search(
