@@ -142,6 +142,7 @@ def text_name(name: str, reads_images: bool = False) -> str | None:
     towers = "" if reads_images else "|vision_tower|multi_modal_projector|embed_vision"
     if re.match(rf"(model\.)?(audio_tower|embed_audio{towers})\.|mtp\.", name):
         return None
+    name = re.sub(r"^visual\.", "model.visual.", name)  # as Qwen2.5-VL is published
     return re.sub(r"^model\.(language|text)_model\.", "model.", name).removeprefix("language_model.")
 
 

@@ -1,5 +1,5 @@
 // DenseLinear, in two kernels: one prepares each row in FP16, and the other multiplies by the INT8 matrix.
-// Defines: GELU (0 is none, 1 the tanh form and 2 the exact one).
+// Defines: GELU (0 is none, 1 the tanh form, 2 the exact one, and 3 SiLU).
 #include "tiles.cuh"
 
 DEVICE float clipped(float value, float2 range) { return fminf(fmaxf(value, range.x), range.y); }
@@ -68,7 +68,7 @@ DEVICE void load_warp_rows(u32 (&a)[4][4], const uint4* x, int warp_row, int hal
 
 DEVICE float activated(float value) {
   if (GELU == 2) return 0.5f * value * (1.f + erff(0.7071067811865476f * value));
-  return GELU ? times_sigmoid(value, gelu_logit(value)) : value;
+  return GELU ? times_sigmoid(value, GELU == 3 ? value : gelu_logit(value)) : value;
 }
 
 extern "C" __global__ void __launch_bounds__(128, 2)

@@ -19,10 +19,11 @@ VISION = "vision"  # the prefix of its tensors and its nodes
 POSITION_TABLE = "positions.table"
 AXIS_FREQUENCIES = "rope.frequencies"
 LAYER_INPUTS = "layer_inputs"  # the product that gives a token's per-layer embeddings
+MAX_WINDOW = 8  # patches along a side
 
-# LayerNorm on each row that is given, or on the joined row, or else RMSNorm.
+# LayerNorm on each row that is given, or on the joined row, or else RMSNorm on each row.
 NormPlace: TypeAlias = Literal["none", "rows", "joined", "rms"]
-Gelu: TypeAlias = Literal["none", "tanh", "erf"]
+Gelu: TypeAlias = Literal["none", "tanh", "erf", "silu"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class DenseSpec:
     post_norm: bool = False  # its result joins the stream through RMSNorm
 
     def tensors(self) -> TensorSpecs:
-        width = self.inputs // self.joins if self.norm == "rows" else self.inputs
+        width = self.inputs if self.norm == "joined" else self.inputs // self.joins
         norms = {"none": (), "rms": ("norm",)}.get(self.norm, ("norm", "norm_bias"))
         specs = {name: floats(width) for name in norms}
         specs |= {"levels": ints(self.outputs, self.inputs // 4, role="levels"), "units": floats(self.outputs)}
@@ -91,6 +92,9 @@ class Vision(Record):
     # Its layers have RMSNorm on both sides of a block and on each head, a GLU, and clipped products. A position is the
     # sum of one for the row and one for the column, and the connector begins with the mean of a token's patches.
     gemma_layers: bool = False
+    swiglu_layers: bool = False  # with RMSNorm before each block, and before the connector
+    window: int = Field(default=0, ge=0, le=MAX_WINDOW)  # patches along the side of the squares that attention keeps to
+    full_layers: tuple[NonNegativeInt, ...] = ()  # that attend across those
     layer_inputs: tuple[PositiveInt, PositiveInt] | None = None  # the per-layer embeddings of a token, and their width
     taps: tuple[NonNegativeInt, ...] = ()  # for DeepStack: layers whose outputs are added after the model's first ones
     token: NonNegativeInt  # stands for an image in the chat template, and for each of its tokens in a prompt
@@ -122,15 +126,25 @@ class Vision(Record):
         """The product that embeds a patch. Its residual is the patch's position embedding."""
         return DenseSpec("patches", self.patch_values, self.hidden, residual=True)
 
+    @property
+    def _norm(self) -> NormPlace:
+        return "rms" if self.swiglu_layers else "rows"
+
+    def window_of(self, layer: int) -> int:
+        """Returns the side of a layer's windows, or 0 if it attends to the whole frame."""
+        return 0 if layer in self.full_layers else self.window
+
     def layer_parts(self, index: int) -> tuple[list[DenseSpec], DenseSpec, list[DenseSpec], DenseSpec]:
         """Returns a layer's products: those before attention, the one after it, and the same for its neurons."""
         name = f"layers.{index}"
         mixed = self.heads * self.head_size
         if not self.gemma_layers:
+            to_neurons = partial(DenseSpec, inputs=self.hidden, outputs=self.ffn, norm=self._norm)
+            swiglu = [to_neurons(f"{name}.gate", gelu="silu"), to_neurons(f"{name}.up", factor=True)]
             return (
-                [DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, norm="rows")],
+                [DenseSpec(f"{name}.qkv", self.hidden, 3 * mixed, self._norm)],
                 DenseSpec(f"{name}.out", mixed, self.hidden, residual=True),
-                [DenseSpec(f"{name}.up", self.hidden, self.ffn, norm="rows", gelu="tanh")],
+                swiglu if self.swiglu_layers else [to_neurons(f"{name}.up", gelu="tanh")],
                 DenseSpec(f"{name}.down", self.ffn, self.hidden, residual=True),
             )
         clipped = partial(DenseSpec, clipped=True)
@@ -153,7 +167,7 @@ class Vision(Record):
         connectors = []
         for index, layer in enumerate((self.layers - 1, *self.taps)):
             name = f"connectors.{index}"
-            norm: NormPlace = "joined" if index else "rows"
+            norm: NormPlace = "joined" if index else self._norm
             if self.gemma_layers:
                 pool = DenseSpec(f"{name}.pool", wide, self.hidden, joins=joins)
                 connectors.append((layer, [pool, DenseSpec(f"{name}.out", self.hidden, outputs, "rms")]))
@@ -178,7 +192,8 @@ class Vision(Record):
         joined = self._products_of_tokens(outputs)
         rows = {spec: tokens if spec in joined else patches for spec in self.products(outputs)}
         products = sum(count * spec.inputs * spec.outputs for spec, count in rows.items())
-        return products + self.layers * 2 * self.heads * self.head_size * patches**2
+        keys = sum(min(self.window_of(layer) ** 2, patches) or patches for layer in range(self.layers))
+        return products + 2 * self.heads * self.head_size * patches * keys
 
     def tensors(self, outputs: int) -> TensorSpecs:
         """Returns the encoder's weights, for a model whose hidden size is `outputs`."""

@@ -133,9 +133,8 @@ def build_encoder(architecture: Architecture) -> Subgraph:
         wiring = {name: product(spec, stream) for name, spec in zip(("qkv", "keys", "values"), to_heads, strict=False)}
         wiring["frequencies"] = builder.shared(AXIS_FREQUENCIES)
         name = builder.shared(f"layers.{index}.attention")
-        stream = joined(
-            out, builder.add("FullAttention", name, wiring, heads | {"epsilon": builder.epsilon})["y"], stream
-        )
+        attributes = heads | {"window": vision.window_of(index), "merge": vision.merge, "epsilon": builder.epsilon}
+        stream = joined(out, builder.add("FullAttention", name, wiring, attributes)["y"], stream)
         neurons = ""
         for spec in to_neurons:
             neurons = product(spec, stream, residual=neurons)

@@ -80,7 +80,7 @@ def assert_follows(answer, expected, tolerance):
         np.testing.assert_allclose(got, wanted[list(tokens)], atol=tolerance)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"])
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
     backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)
@@ -131,6 +131,26 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
     in_torch = Encoder.of_bundle(bundle.graph.weights, architecture)(frames[0]).flatten(1).numpy()
     assert_close(in_torch, exact[:, : architecture.embedding_width - architecture.layer_width], 1e-4)
     assert_close(quick, exact, 0.05)
+
+
+def test_qwen2_5_vl_is_read_as_it_is_published(export_seeing, tmp_path):
+    """Its config is flat, and has an older name for RoPE's kind."""
+    bundle = export_seeing("qwen2_5_vl")[0]
+    folder = shutil.copytree(Path(bundle.manifest.source.model).expanduser(), tmp_path / "flat")
+    nested = open_checkpoint(str(folder))
+    settings = json.loads((folder / "config.json").read_text())
+    text = settings.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text |= {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    (folder / "config.json").write_text(json.dumps(text | settings))
+    flat = open_checkpoint(str(folder))
+    assert "visual.merger.ln_q.weight" in load_file(folder / "model.safetensors")
+    assert flat.architecture == nested.architecture and flat.config.unknown_keys() == []
+    assert flat.config.rope_axes() == nested.config.rope_axes()
+    check_parity(flat, flat.load())
 
 
 def test_the_graph_passes_the_checker_and_builds_an_engine(export_seeing):

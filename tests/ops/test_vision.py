@@ -21,6 +21,7 @@ def normal(*shape, seed=0):
         (70, DenseSpec("", 576, 96, "rows", gelu="tanh"), 1e5),
         (5, DenseSpec("", 128, 64, "rows", 4, "erf"), 1),
         (5, DenseSpec("", 128, 64, "joined", 4), 1),
+        (5, DenseSpec("", 128, 64, "rms", 4, "silu"), 1),
     ],
 )
 def test_a_dense_product_equals_its_lowering_for_inputs_of_any_size(gpu, rows, spec, gain):
@@ -38,7 +39,26 @@ def test_a_dense_product_equals_its_lowering_for_inputs_of_any_size(gpu, rows, s
 @pytest.mark.parametrize(("rows", "size", "rope"), [(4, 32, 1), (150, 32, 0), (70, 80, 1)])
 def test_full_attention_equals_its_lowering(gpu, rows, size, rope):
     weights, attributes = {"frequencies": normal(2, size // 2)}, {"heads": 2, "head_size": size, "rope": rope}
-    attributes |= {"apart": 0, "epsilon": 1e-6}
+    attributes |= {"apart": 0, "window": 0, "merge": 1, "epsilon": 1e-6}
     inputs = {"qkv": normal(rows, 6 * size), "places": np.abs(9 * normal(rows, 4)).round()}
     got = launched(gpu, FULL_ATTENTION, weights | inputs, {"y": (rows, 2 * size)}, **attributes)["y"]
     assert_close(got, lowered(FULL_ATTENTION, weights, inputs, **attributes)["y"])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "window", "merge", "size"),
+    [((5, 6), 8, 2, 80), ((1, 9), 8, 2, 32), ((4, 1), 6, 2, 32), ((2, 3), 3, 3, 16)],
+)
+def test_attention_in_windows_is_full_attention_in_each(gpu, tokens, window, merge, size):
+    grid = np.indices((tokens[0], merge, tokens[1], merge)).transpose(1, 3, 2, 4, 0).reshape(-1, 4)
+    places = np.pad(grid[:, ::2] * merge + grid[:, 1::2], ((0, 0), (0, 2))).astype(np.float32)
+    weights, inputs = {"frequencies": normal(2, size // 2)}, {"qkv": normal(len(grid), 6 * size), "places": places}
+    attributes = {"heads": 2, "head_size": size, "rope": 1, "apart": 0, "merge": merge, "epsilon": 1e-6}
+    expected = np.empty((len(grid), 2 * size), np.float32)
+    for square in np.unique(places // window, axis=0):
+        own = (places // window == square).all(axis=1)
+        alone = {name: rows[own] for name, rows in inputs.items()}
+        expected[own] = lowered(FULL_ATTENTION, weights, alone, **attributes, window=0)["y"]
+    assert_close(lowered(FULL_ATTENTION, weights, inputs, **attributes, window=window)["y"], expected, 1e-5)
+    got = launched(gpu, FULL_ATTENTION, weights | inputs, {"y": expected.shape}, **attributes, window=window)["y"]
+    assert_close(got, expected)

@@ -57,6 +57,15 @@ def _qwen():
     return "qwen3_vl", settings, processor, "<|vision_start|><|image_pad|><|vision_end|>", marks
 
 
+def _qwen25():
+    _, settings, *others = _qwen()
+    settings["text_config"] |= {"num_attention_heads": 3, "head_dim": 32}
+    settings["text_config"]["rope_parameters"].pop("mrope_interleaved")
+    encoder = {**_ENCODER, "num_heads": 4, "depth": 3, "out_hidden_size": 96}
+    settings["vision_config"] = encoder | {"window_size": 36, "fullatt_block_indexes": [1]}
+    return "qwen2_5_vl", settings, *others
+
+
 def _qwen35():
     _, settings, *others = _qwen()
     rope = settings["text_config"]["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
@@ -87,6 +96,7 @@ def _gemma4():
 FAMILIES = {
     "idefics3": lambda: _smolvlm("idefics3"),
     "smolvlm": lambda: _smolvlm("smolvlm"),
+    "qwen2_5_vl": _qwen25,
     "qwen3_vl": _qwen,
     "qwen3_5": _qwen35,
     "gemma4": _gemma4,

@@ -23,7 +23,7 @@ class _QwenConfig(LlamaConfig):
 
 
 class Qwen2Config(_QwenConfig):
-    model_types = ("qwen2",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
 
     def biased(self) -> set[str]:
         return {"qkv"}

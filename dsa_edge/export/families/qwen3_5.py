@@ -13,7 +13,7 @@ from dsa_edge.description.blocks.short_conv import MAX_TAPS
 from dsa_edge.description.weights import GROUP
 from dsa_edge.export.families.keys import Neutral, each, unsupported
 from dsa_edge.export.families.llama import LlamaConfig, PartialRopeConfig, Take
-from dsa_edge.export.families.qwen3_vl import Qwen3VlConfig, QwenEncoder, with_mrope_section
+from dsa_edge.export.families.qwen3_vl import Qwen3Encoder, Qwen3VlConfig, with_mrope_section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,7 +103,7 @@ class Qwen35TextConfig(PartialRopeConfig):
         return super().neutral_values() | each("attn_output_gate", True) | each("output_gate_type", "swish", "silu")
 
 
-class _Encoder(QwenEncoder):
+class _Encoder(Qwen3Encoder):
     deepstack_visual_indexes: tuple[()] = ()
 
 

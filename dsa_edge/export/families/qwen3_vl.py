@@ -16,16 +16,23 @@ _TAP = "model.visual.deepstack_merger_list.{}."
 
 
 class QwenEncoder(EncoderSizes):
-    intermediate_size: PositiveInt = 4304
     num_attention_heads: PositiveInt = Field(default=16, validation_alias="num_heads")
-    num_hidden_layers: PositiveInt = Field(default=27, validation_alias="depth")
     num_channels: PositiveInt = Field(default=3, validation_alias="in_channels")
-    patch_size: PositiveInt = 16
     spatial_merge_size: PositiveInt = 2
     temporal_patch_size: PositiveInt = 2
+    rope_parameters: dict[str, Any] | None = None
+
+    @property
+    def theta(self) -> float:
+        return float((self.rope_parameters or {}).get("rope_theta", 1e4))
+
+
+class Qwen3Encoder(QwenEncoder):
+    intermediate_size: PositiveInt = 4304
+    num_hidden_layers: PositiveInt = Field(default=27, validation_alias="depth")
+    patch_size: PositiveInt = 16
     num_position_embeddings: PositiveInt = 2304
     deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
-    rope_parameters: dict[str, Any] | None = None
 
 
 class _Areas(BaseModel):
@@ -33,13 +40,18 @@ class _Areas(BaseModel):
     longest_edge: PositiveInt = Field(default=1280 * 28**2, validation_alias=AliasChoices("longest_edge", "max_pixels"))
 
 
-class _Processor(ProcessorSettings):
+class QwenProcessor(ProcessorSettings):
     resample: int = Field(default=3, ge=0, le=5)
     image_mean: Channels = (0.48145466, 0.4578275, 0.40821073)
     image_std: Channels = (0.26862954, 0.26130258, 0.27577711)
     size: _Areas = _Areas()
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
+
+    def framing(self, sizes: QwenEncoder) -> WholeImage:
+        token = (sizes.patch_size * sizes.spatial_merge_size) ** 2
+        most = max(min(self.max_pixels or self.size.longest_edge, MOST_TOKENS * token), token)
+        return WholeImage(least_pixels=min(self.min_pixels or self.size.shortest_edge, most), most_pixels=most)
 
 
 def with_mrope_section(settings: dict[str, Any]) -> dict[str, Any]:
@@ -73,8 +85,8 @@ class Qwen3VlConfig(VisionLanguageConfig):
         },
     }
 
-    vision_config: QwenEncoder = QwenEncoder()
-    image_processor: _Processor | None = None
+    vision_config: Qwen3Encoder = Qwen3Encoder()
+    image_processor: QwenProcessor | None = None
     image_token_id: NonNegativeInt = 151655
     num_key_value_heads: PositiveInt | None = 32
     head_dim: PositiveInt | None = 128
@@ -92,23 +104,18 @@ class Qwen3VlConfig(VisionLanguageConfig):
         return [[pair % 3 == axis and pair < 3 * self.mrope_section[axis] for pair in pairs] for axis in (1, 2)]
 
     def encoder_theta(self) -> float | None:
-        return float((self.vision_config.rope_parameters or {}).get("rope_theta", 1e4))
+        return self.vision_config.theta
 
     def _encoder_options(self) -> dict[str, Any]:
         sizes = self.vision_config
-        processor = self.image_processor or _Processor()
+        processor = self.image_processor or QwenProcessor()
         taps = sizes.deepstack_visual_indexes
-        token = (sizes.patch_size * sizes.spatial_merge_size) ** 2
         if (
             list(taps) != sorted(set(taps))
             or len(taps) > self.num_hidden_layers
             or max(taps, default=0) >= sizes.num_hidden_layers
         ):
             raise unsupported(f"deepstack_visual_indexes = {list(taps)}")
-        most = max(min(processor.max_pixels or processor.size.longest_edge, MOST_TOKENS * token), token)
-        framing = WholeImage(
-            least_pixels=min(processor.min_pixels or processor.size.shortest_edge, most), most_pixels=most
-        )
-        options = {"rope": True, "two_stage_connector": True, "taps": taps, "framing": framing}
+        options = {"rope": True, "two_stage_connector": True, "taps": taps, "framing": processor.framing(sizes)}
         table_side = math.isqrt(sizes.num_position_embeddings)
         return {"merge": sizes.spatial_merge_size, "table_side": table_side, **options, **processor.of_pixels()}

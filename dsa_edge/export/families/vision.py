@@ -28,6 +28,7 @@ def read_processor(folder: Path) -> dict[str, Any] | None:
 class EncoderSizes(BaseModel, extra="allow"):
     """The vision_config. A family's subclass has its names and its defaults."""
 
+    activations: ClassVar[tuple[str, ...]] = TANH_GELU  # the values of hidden_act that its layers have
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt = 16
@@ -100,7 +101,7 @@ class VisionLanguageConfig(LlamaConfig):
         sizes = self.vision_config
         head_size = round_up(sizes.head_size, 16)
         for what, wrong in (
-            (f"hidden_act = {sizes.hidden_act!r}", sizes.hidden_act not in TANH_GELU),
+            (f"hidden_act = {sizes.hidden_act!r}", sizes.hidden_act not in sizes.activations),
             (f"{sizes.num_channels} channels", sizes.num_channels != 3),
             (f"hidden_size = {sizes.hidden_size} (it must be a multiple of {GROUP})", sizes.hidden_size % GROUP),
             (

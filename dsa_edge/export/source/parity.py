@@ -196,7 +196,9 @@ def _features(model: Any, config: VisionLanguageConfig, frame: Array) -> Tensor:
     parts: dict[object, Tensor] = {}
     for name in names:
         model.get_submodule(name).register_forward_hook(lambda _, __, y, name=name: parts.update({name: y}))
-    model.model.get_image_features(*_image_inputs(config, vision, frame))
+    result = model.model.get_image_features(*_image_inputs(config, vision, frame))
+    if vision.window:  # its connector has the tokens in the order of their windows
+        parts[names[0]] = result.pooler_output[0]
     return torch.stack([parts[name].flatten(0, -2) for name in names], dim=1)
 
 

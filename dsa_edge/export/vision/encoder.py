@@ -66,7 +66,9 @@ class _Source:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         vision = self.vision
-        table = self._take(f"{self.names('positions')[0]}.weight", (vision.table_side**2, vision.hidden))
+        table = torch.zeros(vision.table_side**2, vision.hidden)
+        if "positions" in self._config.encoder_names:
+            table = self._take(f"{self.names('positions')[0]}.weight", (len(table), vision.hidden))
         yield POSITION_TABLE, table.view(vision.table_side, vision.table_side, -1)
         for spec in vision.products(self._config.hidden_size):
             yield from prefixed(spec.name, self.padded(spec)).items()
@@ -83,10 +85,10 @@ class _Source:
         weight, bias = self._patches() if spec == self.vision.patch_projection else self._product(spec)
         weight = functional.pad(weight, (0, spec.inputs - weight.shape[1], 0, spec.outputs - len(weight)))
         tensors = {"weight": weight, "bias": functional.pad(bias, (0, spec.outputs - len(bias)))}
-        for ours, theirs in {"norm": "weight", "norm_bias": "bias"}.items() if spec.norm != "none" else ():
-            name = self.names(f"{spec.name}.norm")[0]
-            size = spec.tensors()[f"{spec.name}.norm"].shape
-            tensors[ours] = self._take(f"{name}.{theirs}", size)
+        for ours, theirs in ("norm", "weight"), ("norm_bias", "bias"):
+            if stored := spec.tensors().get(f"{spec.name}.{ours}"):
+                name = self.names(f"{spec.name}.norm")[0]
+                tensors[ours] = self._take(f"{name}.{theirs}", stored.shape)
         return tensors
 
     def _patches(self) -> tuple[Tensor, Tensor]:
@@ -97,14 +99,16 @@ class _Source:
         count = getattr(self._config.vision_config, "temporal_patch_size", None)
         frames = [count] if count else []
         weight = self._take(f"{name}.weight", (hidden, 3, *frames, side, side)).view(hidden, 3, -1, side**2).sum(dim=2)
-        return weight.transpose(1, 2).flatten(1), self._take(f"{name}.bias", (hidden,))
+        bias = torch.zeros(hidden) if self.vision.swiglu_layers else self._take(f"{name}.bias", (hidden,))
+        return weight.transpose(1, 2).flatten(1), bias
 
     def _product(self, spec: DenseSpec) -> tuple[Tensor, Tensor]:
         hidden = self.vision.hidden
         ffn = self._config.vision_config.intermediate_size
         names = self.names(spec.name)
         kind = spec.name.rpartition(".")[2] if spec.name.startswith("layers") else "connector"
-        sizes = {"qkv": (3 * hidden, hidden), "out": (hidden, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}
+        sizes = {"qkv": (3 * hidden, hidden), "out": (hidden, hidden), "down": (hidden, ffn)}
+        sizes |= dict.fromkeys(("gate", "up"), (ffn, hidden))
         outputs, inputs = sizes.get(kind, (spec.outputs, spec.inputs))
         weight = torch.cat([self._take(f"{name}.weight", (outputs // len(names), inputs)) for name in names])
         if kind == "connector" and not self.vision.two_stage_connector:
@@ -181,7 +185,9 @@ class Encoder:
         y = functional.linear(x.view(-1, spec.inputs), own("weight"), own("bias"))
         if spec.clipped:
             y = y.clamp(*own("ranges")[2:])
-        if spec.gelu != "none":
+        if spec.gelu == "silu":
+            y = functional.silu(y)
+        elif spec.gelu != "none":
             y = functional.gelu(y, approximate="tanh" if spec.gelu == "tanh" else "none")
         return rms_norm(y, own("post_norm"), epsilon) if spec.post_norm else y
 
@@ -196,7 +202,11 @@ class Encoder:
             angles = places[:, :2] @ self._weights[AXIS_FREQUENCIES]
             queries = rope(queries, angles)
             keys = rope(keys, angles)
-        return functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1)
+        mask = None
+        if side := self._vision.window_of(layer):
+            windows = places[:, :2] // side
+            mask = (windows[:, None] == windows).all(dim=-1)
+        return functional.scaled_dot_product_attention(queries, keys, values, mask)[0].transpose(0, 1).flatten(1)
 
 
 def expected_frame(tensors: Tensors, architecture: Architecture) -> EncodedFrame | None:

@@ -8,8 +8,8 @@ DenseLinear gives y = GELU(LayerNorm(x) @ W + bias) + residual. W is stored outp
 levels plus 128. A weight is its level times its output's unit.
 
     joins     so many neighbouring rows of x are read as one
-    norm      0: none. 1: on each row of x. 2: on each joined row. 3: RMSNorm, which has no bias
-    gelu      0: none. 1: the tanh form. 2: the exact one
+    norm      0: none. 1: on each row of x. 2: on each joined row. 3: RMSNorm on each row of x, which has no bias
+    gelu      0: none. 1: the tanh form. 2: the exact one. 3: SiLU in its place
     residual  1: it has that input. 2: that input multiplies, and is not added
     clipped   1: `ranges` has the least and the most of the normed inputs, and then of the product with its bias
 
@@ -18,8 +18,11 @@ In FullAttention every row attends to every row. `qkv` has the queries, keys and
     rope      1: queries and keys first get RoPE, by the angles places[:, :2] @ frequencies
     apart     1: `qkv` has only the queries, beside `keys` and `values`. Before RoPE, each head of the three passes
               through RMSNorm, with its row of `head_norms` and `epsilon`
+    window    with RoPE, a row attends only within its square of so many patches on a side. 0 is the whole frame. The
+              frame's rows are in the order of their tokens, each of which has `merge` patches on a side
 """
 
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -27,7 +30,7 @@ from onnx import TensorProto
 
 from dsa_edge.description.cache import CacheLayout
 from dsa_edge.description.tensors import Array, ceil_div
-from dsa_edge.description.vision import DenseSpec, Gelu, NormPlace
+from dsa_edge.description.vision import MAX_WINDOW, DenseSpec, Gelu, NormPlace
 from dsa_edge.description.weights import GROUP, unpack_levels
 from dsa_edge.ops.attention_kernels import cache_defines, flash_launch
 from dsa_edge.ops.frames import FRAME_TOKENS
@@ -40,6 +43,7 @@ from dsa_edge.ops.step import CONTROL_WIDTH
 
 _NORMS: tuple[NormPlace, ...] = get_args(NormPlace)
 _GELUS: tuple[Gelu, ...] = get_args(Gelu)
+_MASKED = -1e30
 
 
 def dense_attributes(spec: DenseSpec, epsilon: float) -> Attributes:
@@ -79,7 +83,9 @@ def _lower_dense(g: Lowering, t: Names, attributes: Attributes) -> None:
     else:
         y = g("MatMul", x, g.weight(t["levels"], lambda packed: unpack_levels(packed, g.weights[t["units"]]).T))
     y = clipped(g("Add", y, g.weight(t["bias"])), 2)
-    if (gelu := _GELUS[attributes["gelu"]]) != "none":
+    if (gelu := _GELUS[attributes["gelu"]]) == "silu":
+        y = g("Mul", y, g("Sigmoid", y))
+    elif gelu != "none":
         y = g("FastGelu" if gelu == "tanh" else "Gelu", y, domain="com.microsoft")
     g.define(t["y"], g("Add" if attributes["residual"] == 1 else "Mul", y, t["residual"]) if "residual" in t else y)
 
@@ -140,8 +146,26 @@ def _lower_attention(g: Lowering, t: Names, attributes: Attributes) -> None:
     if attributes["rope"]:
         angles = g("MatMul", g("Gather", t["places"], [0, 1], axis=1), g.weight(t["frequencies"]))
         parts = [*(rope(g, g("Reshape", part, [0, heads, size]), angles, size) for part in parts[:2]), parts[2]]
-    batches = (g("Reshape", part, [1, -1, heads * size]) for part in parts)
-    g.define(t["y"], g("Squeeze", g("MultiHeadAttention", *batches, domain="com.microsoft", num_heads=heads), [0]))
+    attend = partial(g, "MultiHeadAttention", domain="com.microsoft", num_heads=heads)
+    if not (side := attributes["window"]):
+        g.define(t["y"], g("Squeeze", attend(*(g("Reshape", part, [1, -1, heads * size]) for part in parts)), [0]))
+        return
+    slots, rows = _in_windows(g, t["places"], side)
+    batches = (g("Gather", g("Reshape", part, [0, -1]), rows) for part in parts)
+    is_inside = g("Cast", g("GreaterOrEqual", rows, 0), to=TensorProto.INT32)
+    mixed = attend(*batches, "", is_inside, mask_filter_value=_MASKED)
+    g.define(t["y"], g("GatherND", g("Reshape", mixed, [-1, heads * size]), slots))
+
+
+def _in_windows(g: Lowering, places: str, side: int) -> tuple[str, str]:
+    """Returns each row's slot among all the windows', [rows, 1], and the [windows, slots] rows, with -1 for none."""
+    down, right = (g("Cast", g("Gather", places, [axis], axis=1), to=TensorProto.INT64) for axis in (0, 1))
+    band, column = (g("Div", place, side) for place in (down, right))
+    window = g("Add", g("Mul", band, g("Add", g("ReduceMax", column), 1)), column)
+    slots = g("Add", g("Mul", g("Add", g("Mul", window, side), g("Mod", down, side)), side), g("Mod", right, side))
+    count = g("Mul", g("Add", g("ReduceMax", window, [0], keepdims=0), 1), side**2)
+    numbers = g("Range", 0, g("Size", slots), 1)
+    return slots, g("Reshape", g("ScatterND", g("Expand", [-1], count), slots, numbers), [-1, side**2])
 
 
 def _launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: Workspace) -> None:
@@ -157,7 +181,16 @@ def _launch_attention(gpu: Launcher, t: Buffers, attributes: Attributes, workspa
     )
     inputs: Arguments = *given, t["qkv"].shape[1], t.get("head_norms", NULL), attributes["epsilon"], *angles
     gpu.launch(Launch(kernel, (rows, 1), 192, (*inputs, queries, keys, values, control, heads), 4 * 3 * heads))
-    gpu.launch(flash_launch(layout, (queries, control, keys, values, NULL, t["y"]), rows, rows))
+    if not (side := attributes["window"]):
+        gpu.launch(flash_launch(layout, (queries, control, keys, values, NULL, t["y"]), rows, rows))
+        return
+    merge = attributes["merge"]
+    most_windows = ceil_div(rows, side * merge)  # as in a frame of one line of tokens
+    slots = MAX_WINDOW**2
+    shared = slots * (4 * (layout.head_size + 8) + 4)
+    kernel = Kernel("window_attention.cu", "window_attention", cache_defines(layout))
+    arguments = queries, keys, values, t["places"], t["y"], rows, side, merge
+    gpu.launch(Launch(kernel, (most_windows, heads), 2 * slots, arguments, shared))
 
 
 FULL_ATTENTION = Operator(
@@ -169,7 +202,7 @@ FULL_ATTENTION = Operator(
         **dict.fromkeys(("keys", "values", "head_norms"), ByAttribute("apart", (None, "float"))),
     },
     outputs={"y": "float"},
-    attributes={**dict.fromkeys(("heads", "head_size", "rope", "apart"), INT), "epsilon": FLOAT},
+    attributes={**dict.fromkeys(("heads", "head_size", "rope", "apart", "window", "merge"), INT), "epsilon": FLOAT},
     output_shapes=lambda t, attributes: {"y": (t["qkv"][0], attributes["heads"] * attributes["head_size"])},
     lower=_lower_attention,
     launch=_launch_attention,
