@@ -130,22 +130,6 @@ def quantized_file(tools: Path, gguf: Path, name: str, calibration: str, work: P
     )
 
 
-def gguf_bytes(path: Path) -> int:
-    """Returns the bytes that a token reads: every tensor, except an embedding that is not also the head."""
-    from gguf import GGUFReader
-
-    sizes = {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(path).tensors}
-    return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
-
-
-def gguf_logits(path: Path) -> Callable[[list[int]], Array]:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
-    return torch.no_grad()(lambda tokens: model(torch.tensor([tokens]), use_cache=False).logits[0].numpy())
-
-
 scoring_options = together(
     click.option("--text", type=FILE, required=True),
     click.option("--windows", type=POSITIVE, default=DEFAULT_WINDOWS),
@@ -174,6 +158,8 @@ def llama_cpp(
 
     It needs the gguf and accelerate packages.
     """
+    from gguf_models import gguf_bytes, gguf_logits
+
     from dsa_edge.export.source.checkpoint import open_checkpoint
 
     version = run_tool(tools / "llama-imatrix", "--version").partition("version: ")[2].partition("\n")[0]
@@ -190,7 +176,8 @@ def llama_cpp(
             continue
         path = quantized_file(tools, gguf, name, seen, work)
         truths = source_logits(checkpoint.source, architecture, tokens, work)
-        series.rows.append(Point(name=name, bytes=gguf_bytes(path), **score(gguf_logits(path), tokens, truths)))
+        figures = score(gguf_logits(path, checkpoint.weights_folder()), tokens, truths)
+        series.rows.append(Point(name=name, bytes=gguf_bytes(path), **figures))
         save(output, series)
         note(f"Scored {name}.")
     show(series)

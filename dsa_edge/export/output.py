@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from safetensors.torch import load_file
 
 from dsa_edge.bundle.adapters import ADAPTERS
 from dsa_edge.bundle.added import content_of
@@ -74,14 +77,21 @@ class Quantized:
     def save(self, folder: Path) -> None:
         assert self.router
         kls = np.array([self.router.report.initial_kl, self.router.report.distilled_kl])
-        (folder / _TENSORS_FILE).write_bytes(save({**self.tensors, **self.router.tensors, _ROUTER_KLS: kls}))
         self.text.save(folder)
+        try:
+            save_file({**self.tensors, **self.router.tensors, _ROUTER_KLS: kls}, folder / _TENSORS_FILE)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        shutil.copymode(folder / TOKENIZER_FILE, folder / _TENSORS_FILE)  # which safetensors makes private
         QUANTIZED.seal(folder, self.provenance)
 
     @classmethod
     def load(cls, folder: Path) -> "Quantized":
         provenance, files = QUANTIZED.open(folder)
-        tensors = load_file(folder / _TENSORS_FILE)
+        with torch.device("cpu"):
+            mapped = {name: tensor.numpy() for name, tensor in load_file(folder / _TENSORS_FILE).items()}
+        # The experts' stacks stay in the file, since a mixture may be larger than memory.
+        tensors = {name: array if array.ndim > 2 else array.copy() for name, array in mapped.items()}
         windows = tensors.pop(_WINDOWS, None)
         router = _pop_router(tensors, provenance.architecture) if _ROUTER_KLS in tensors else None
         provenance = lift(provenance, tensors)

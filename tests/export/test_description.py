@@ -11,7 +11,7 @@ from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.tensors import prefixed
 from dsa_edge.description.weights import WeightFormat, pack_codes, unpack_codes
 from dsa_edge.export import pipeline
-from dsa_edge.export.compression.gptq import gptq
+from dsa_edge.export.compression.gptq import Rounding, gptq
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.output import Quantized
 from dsa_edge.export.source.checkpoint import open_checkpoint
@@ -98,14 +98,15 @@ def test_codes_are_rounded_against_the_int8_scales_that_ship():
     def shipped(codes, scales):
         return prefixed("w", {"codes": pack_codes(codes[0].numpy()), **INT8.pack_scales(scales.numpy())})
 
-    codes, scales = gptq(weight, hessian, INT8)
+    def rounded(form):
+        rounding = Rounding.of(weight, hessian, form)
+        return gptq([rounding], form)[0], rounding.scales
+
+    codes, scales = rounded(INT8)
     tensors = shipped(codes, scales)
     np.testing.assert_array_equal(INT8.unpack_scales(tensors, "w"), scales)
     nearest = (weight.T / scales.repeat_interleave(32, dim=0)).round().clamp(-8, 7) + 8
     np.testing.assert_array_equal(unpack_codes(tensors["w.codes"]), nearest)
     assert 0.3 < (scales < 0).float().mean() < 0.7
-    errors = [
-        (INT8.matrix(t, "w") - weight.T.numpy())[32:].var()
-        for t in (tensors, shipped(*gptq(weight, hessian, WeightFormat())))
-    ]
+    errors = [(INT8.matrix(t, "w") - weight.T.numpy())[32:].var() for t in (tensors, shipped(*rounded(WeightFormat())))]
     assert errors[0] < 0.7 * errors[1]

@@ -12,7 +12,7 @@ from dsa_edge.description.weights import Projection, WeightFormat
 from dsa_edge.evaluate.quality import text_windows
 from dsa_edge.evaluate.shapes import transformer
 from dsa_edge.export.compression.compress import _BlockWork, _Stream, quantize_linear
-from dsa_edge.export.compression.gptq import Moments, gptq, refit
+from dsa_edge.export.compression.gptq import Moments, Rounding, gptq, refit
 from dsa_edge.export.compression.importance import choose_neurons, recover
 from dsa_edge.export.compression.planes import plane_saliency, share_out_fine
 from dsa_edge.export.model.blocks.mlp import Mlp
@@ -35,9 +35,17 @@ def correlated(rows, width):
 
 
 def rounded(weight, hessian, form=PLAIN, fine=0):
-    planes, scales = gptq(weight, hessian, form, fine)
+    rounding = Rounding.of(weight, hessian, form, fine)
+    [planes], scales = gptq([rounding], form, fine), rounding.scales
     tensors = form.pack_planes([plane.numpy() for plane in planes]) | form.pack_scales(scales.numpy())
     return torch.from_numpy(form.matrix(prefixed("w", tensors), "w")).T
+
+
+def test_matrices_that_are_rounded_together_get_the_codes_that_each_gets_alone():
+    hessians = [Moments.of([rows[None] * torch.rand(96)]).damped() for rows in correlated(900, 96).chunk(3)]
+    roundings = [Rounding.of(torch.randn(32, 96), hessian, GRADED, 32) for hessian in hessians]
+    for rounding, planes in zip(roundings, gptq(roundings, GRADED, 32), strict=True):
+        torch.testing.assert_close(planes, gptq([rounding], GRADED, 32)[0], atol=0, rtol=0)
 
 
 def test_gptq_beats_rounding_each_weight_alone():

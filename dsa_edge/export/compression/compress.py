@@ -6,7 +6,7 @@ rounded. So it makes up for pruned neurons, and for the rounding of everything b
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from tempfile import TemporaryFile
 
 import numpy as np
@@ -20,7 +20,7 @@ from dsa_edge.description.blocks.mlp import Mlp
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed, round_up
 from dsa_edge.description.weights import GROUP, Head, Projection, WeightFormat, pack_table
 from dsa_edge.export.compression.experts import FEW_TOKENS, RARE, compress_experts
-from dsa_edge.export.compression.gptq import Moments, gptq, refit, relative_weights
+from dsa_edge.export.compression.gptq import Moments, Rounding, gptq, refit, relative_weights
 from dsa_edge.export.compression.importance import choose_neurons, expert_gradients, recover
 from dsa_edge.export.compression.planes import fine_first, plane_saliency, share_out_fine
 from dsa_edge.export.device import to_numpy
@@ -144,12 +144,15 @@ def _on_disk(tensors: Tensors) -> Tensors:
     return moved
 
 
-def _rounded(projection: Projection, linear: Linear, moments: Moments, gradients: Tensor) -> tuple[Tensors, Linear]:
-    """Returns the tensors of one matrix, and the product that they make."""
-    tensors = quantize_linear(linear, moments, projection.format, projection.fine)
-    packed = PackedLinear(prefixed("matrix", tensors), "matrix", projection.format)
-    weight = linear.weight if packed.order is None else linear.weight[:, packed.order]
-    return tensors | {"saliency": to_numpy(plane_saliency(projection, weight, packed.planes, gradients))}, packed
+def _rounded(
+    projection: Projection, fits: Sequence[tuple[Linear, Moments]], gradients: Tensor
+) -> Iterator[tuple[Tensors, Linear]]:
+    """Yields the tensors of each matrix, and the product that they make. `gradients` has a row for each."""
+    quantized = _quantize_together(fits, projection.format, projection.fine)
+    for (linear, _), tensors, squares in zip(fits, quantized, gradients, strict=True):
+        packed = PackedLinear(prefixed("matrix", tensors), "matrix", projection.format)
+        weight = linear.weight if packed.order is None else linear.weight[:, packed.order]
+        yield tensors | {"saliency": to_numpy(plane_saliency(projection, weight, packed.planes, squares))}, packed
 
 
 class _BlockWork:
@@ -226,22 +229,33 @@ class _BlockWork:
         return refit(weight, moments, inputs, targets), moments, inputs
 
     def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
-        tensors, packed = _rounded(projection, linear, moments, self._gradients[projection.name])
+        [(tensors, packed)] = _rounded(projection, [(linear, moments)], self._gradients[projection.name][None])
         self._tensors |= prefixed(projection.name, tensors)
         self._compressed.project(self._module, projection, packed, inputs)
 
 
 def quantize_linear(linear: Linear, moments: Moments, form: WeightFormat, fine: int = 0) -> Tensors:
     """Returns a projection's tensors, but for its saliency. The `fine` inputs that vary most get a third plane."""
-    tensors = {"mean": to_numpy(moments.input_mean), "bias": to_numpy(linear(moments.input_mean))}
-    weight = linear.weight
-    order = None
-    if fine:
-        order = fine_first(moments.hessian.diagonal(), fine)
-        tensors |= {"mean": to_numpy(moments.input_mean[order]), "order": to_numpy(order.int())}
-        weight = weight[:, order]
-    planes, scales = gptq(weight, moments.damped(order), form, fine)
-    return tensors | form.pack_planes(list(map(to_numpy, planes))) | form.pack_scales(to_numpy(scales))
+    return _quantize_together([(linear, moments)], form, fine)[0]
+
+
+def _quantize_together(fits: Sequence[tuple[Linear, Moments]], form: WeightFormat, fine: int) -> list[Tensors]:
+    results = []
+    roundings = []
+    for linear, moments in fits:
+        tensors = {"mean": to_numpy(moments.input_mean), "bias": to_numpy(linear(moments.input_mean))}
+        weight = linear.weight
+        order = None
+        if fine:
+            order = fine_first(moments.hessian.diagonal(), fine)
+            tensors |= {"mean": to_numpy(moments.input_mean[order]), "order": to_numpy(order.int())}
+            weight = weight[:, order]
+        roundings.append(Rounding.of(weight, moments.damped(order), form, fine))
+        results.append(tensors | form.pack_scales(to_numpy(roundings[-1].scales)))
+    codes = gptq(roundings, form, fine)
+    return [
+        tensors | form.pack_planes(list(map(to_numpy, planes))) for tensors, planes in zip(results, codes, strict=True)
+    ]
 
 
 def _quantize_scan(tensors: Tensors, head: Head, moments: Moments, runs: list[slice]) -> Tensors:

@@ -1,6 +1,7 @@
-"""Fitting and rounding a mixture's experts, one at a time, each on the rows that chose it."""
+"""Fitting and rounding a mixture's experts, a few at a time, each on the rows that chose it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,10 +18,11 @@ from dsa_edge.export.model.stack import stacked
 FEW_TOKENS = 32
 RARE = "rare"  # the name under which a block counts its experts that met fewer
 _LEAST_ROWS = 256  # that an expert is fitted to. It borrows those that came nearest to choosing it
+_HESSIAN_ENTRIES = 1 << 25  # of the experts that are rounded together
 _BORROWED = 0.5  # the weight of such a row, beside that of the average choice
 
-# Rounds a fitted matrix, given its outputs' squared gradients. It returns the tensors, and the product that they make.
-Rounder = Callable[[Projection, Linear, Moments, Tensor], tuple[Tensors, Linear]]
+# Rounds fitted matrices, given their outputs' squared gradients. It gives each one's tensors and their product.
+Rounder = Callable[[Projection, Sequence[tuple[Linear, Moments]], Tensor], Iterable[tuple[Tensors, Linear]]]
 
 
 class _Rows(NamedTuple):
@@ -31,6 +33,26 @@ class _Rows(NamedTuple):
 
     def of(self, values: Tensor) -> list[Tensor]:
         return [values[places][None] for places in self.places]
+
+
+@dataclass
+class _Work:
+    """One expert's rows on their way through its projections, in the source and in the compressed model."""
+
+    rows: _Rows
+    exact: list[Tensor]
+    inputs: list[Tensor]
+    row_weights: list[Tensor]
+
+    def fit(self, original: Linear) -> tuple[Linear, Moments]:
+        self.exact = [original(x) for x in self.exact]
+        moments = Moments.of(self.inputs, 1, self.row_weights)
+        return refit(original.weight, moments, self.inputs, self.exact), moments
+
+    def pass_neurons(self, module: Experts, rounded: Linear, relative: Tensor) -> None:
+        self.exact = [module.mix(y, None) for y in self.exact]
+        self.inputs = [module.mix(rounded(x), None) for x in self.inputs]
+        self.row_weights = [one * relative[at] for at, one in zip(self.rows.places, self.rows.weights, strict=True)]
 
 
 def compress_experts(
@@ -53,27 +75,25 @@ def compress_experts(
     is_first = torch.cat([torch.arange(hidden.shape[1]) == 0 for hidden in compressed])
     relative = torch.cat(relative_weights([module(hidden) for hidden in source]))
     packed: dict[str, list[Tensors]] = {gate_up.name: [], down.name: []}
-    rare = 0
-    for expert in range(gate_up.experts):
-        own = (weights * (experts == expert)).sum(dim=-1)
-        rare += int(own.count_nonzero()) < FEW_TOKENS
-        rows = _rows_of(own, nearness[:, expert], is_first, _BORROWED * float(weights.mean()))
-        exact = rows.of(wanted)
-        inputs = rows.of(given)
-        row_weights = rows.weights
+    counts = torch.bincount(experts[weights > 0], minlength=gate_up.experts)
+    together = max(_HESSIAN_ENTRIES // max(gate_up.inputs, down.inputs) ** 2, 1)
+    for start in range(0, gate_up.experts, together):
+        some = range(start, min(start + together, gate_up.experts))
+        works = []
+        for expert in some:
+            own = (weights * (experts == expert)).sum(dim=-1)
+            rows = _rows_of(own, nearness[:, expert], is_first, _BORROWED * float(weights.mean()))
+            works.append(_Work(rows, rows.of(wanted), rows.of(given), rows.weights))
         for projection in (gate_up, down):
-            original = module.linears[projection.name].members[expert]
-            targets = [original(x) for x in exact]
-            moments = Moments.of(inputs, 1, row_weights)
-            fitted = refit(original.weight, moments, inputs, targets)
-            tensors, rounded = rounder(projection, fitted, moments, gradients[projection.name][expert])
-            packed[projection.name].append(tensors)
-            if projection is gate_up:
-                exact = [module.mix(y, None) for y in targets]
-                inputs = [module.mix(rounded(x), None) for x in inputs]
-                row_weights = [one * relative[at] for at, one in zip(rows.places, rows.weights, strict=True)]
+            originals = module.linears[projection.name].members
+            fits = [work.fit(originals[expert]) for work, expert in zip(works, some, strict=True)]
+            results = rounder(projection, fits, gradients[projection.name][start : some.stop])
+            for work, (tensors, rounded) in zip(works, results, strict=True):
+                packed[projection.name].append(tensors)
+                if projection is gate_up:
+                    work.pass_neurons(module, rounded, relative)
     tensors = prefixed(gate_up.name, stacked(packed[gate_up.name])) | prefixed(down.name, stacked(packed[down.name]))
-    return tensors | {RARE: torch.tensor([rare]).numpy(force=True)}
+    return tensors | {RARE: (counts < FEW_TOKENS).sum()[None].numpy(force=True)}
 
 
 def _rows_of(own: Tensor, nearness: Tensor, is_first: Tensor, borrowed: float) -> _Rows:

@@ -4,19 +4,22 @@ GPTQ (Frantar et al., 2022) rounds one input at a time, and lets the inputs not 
 Here inputs go in order of their variance, and scales are fixed beforehand so that groups stay contiguous.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_edge.description.tensors import ceil_div
 from dsa_edge.description.weights import GROUP, INT8_LIMIT, ZERO_POINT, WeightFormat
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.linear import Linear
 
 _DAMPING = 0.01  # of the mean variance, as in GPTQ
 _MASSIVE = 4  # times the median row's size
+_GPU_WEIGHTS = 1 << 24  # whose scales are searched at once
+_CPU_WEIGHTS = 1 << 16  # the same, within a processor's cache
 _BLOCK = 64  # inputs rounded between two updates of all the rest
 
 
@@ -110,42 +113,59 @@ def _products(
     return later, first_left.T @ first_right
 
 
-def gptq(weight: Tensor, hessian: Tensor, form: WeightFormat, fine: int = 0) -> tuple[list[Tensor], Tensor]:
-    """Rounds [outputs, inputs] to the uint8 [rows, outputs] codes of each plane, and scales [inputs / GROUP, outputs].
+class Rounding(NamedTuple):
+    """A matrix that is ready for GPTQ. But for the scales, its inputs are in the order in which they are rounded."""
 
-    The first `fine` inputs get 6 bits. `hessian` is the damped float64 [inputs, inputs] second moment of the inputs.
-    The scales are values that `form` stores exactly: float16, or for INT8 scales float32 multiples of a unit.
+    matrix: Tensor  # [inputs, outputs]
+    scales: Tensor  # [inputs / GROUP, outputs]
+    order: Tensor
+    spread: Tensor  # row i is how the later inputs best make up for a unit of error at input i
+
+    @classmethod
+    def of(cls, weight: Tensor, hessian: Tensor, form: WeightFormat, fine: int = 0) -> "Rounding":
+        """Takes [outputs, inputs], and the damped float64 [inputs, inputs] second moment of the inputs.
+
+        The scales are values that `form` stores exactly: float16, or for INT8 scales float32 multiples of a unit.
+        """
+        matrix = weight.T.contiguous()
+        scales = _choose_scales(matrix, hessian.diagonal().float(), form, fine)
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        order = order[(order < fine).argsort(stable=True)]  # fine inputs go last, and absorb the others' errors
+        reverse = order.flip(0)
+        hessian = hessian[reverse[:, None], reverse]  # these matrices are export's largest, so each replaces the last
+        hessian = torch.linalg.cholesky(hessian)
+        spread = torch.eye(len(hessian), dtype=hessian.dtype).mT
+        torch.linalg.solve_triangular(hessian, spread, upper=False, out=spread)
+        del hessian
+        spread = spread.div_(spread.diagonal()[:, None].clone()).float().flip(0, 1)
+        return cls(matrix[order], scales, order, spread)
+
+
+def gptq(roundings: Sequence[Rounding], form: WeightFormat, fine: int = 0) -> list[list[Tensor]]:
+    """Rounds matrices of one shape, and returns the uint8 [rows, outputs] codes of each one's planes.
+
+    The first `fine` inputs get 6 bits. All take each step together, since on a GPU a step costs only its launches.
     """
-    matrix = weight.T.contiguous()
-    scales = _choose_scales(matrix, hessian.diagonal().float(), form, fine)
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    order = order[(order < fine).argsort(stable=True)]  # fine inputs go last, and absorb the others' errors
-    # Row i of `spread` is how the later inputs best make up for a unit of error at input i.
-    reverse = order.flip(0)
-    hessian = hessian[reverse[:, None], reverse]  # these matrices are export's largest, so each replaces the last
-    hessian = torch.linalg.cholesky(hessian)
-    spread = torch.eye(len(hessian), dtype=hessian.dtype).mT
-    torch.linalg.solve_triangular(hessian, spread, upper=False, out=spread)
-    del hessian
-    spread = spread.div_(spread.diagonal()[:, None].clone()).float().flip(0, 1)
-
-    remaining = matrix[order]
+    remaining, scales, orders, spreads = map(torch.stack, zip(*roundings, strict=True))
+    count, inputs, _ = remaining.shape
     steps = scales.float().clone()
-    steps[: fine // GROUP] *= _FINE.spacing
-    inputs = order.tolist()
+    steps[:, : fine // GROUP] *= _FINE.spacing
     codes = torch.empty_like(remaining, dtype=torch.uint8)
-    for start in range(0, len(order), _BLOCK):
-        end = min(start + _BLOCK, len(order))
-        for row in range(start, end):  # each row is left holding its own error
-            grid = _FINE if inputs[row] < fine else _COARSE
-            step = steps[inputs[row] // GROUP]
-            error = remaining[row]
-            error -= spread[start:row, row] @ remaining[start:row]
-            code = grid.nearest(error, step)
-            codes[row] = code
-            error.addcmul_(code.sub_(grid.zero), step, value=-1)
-        remaining[end:].addmm_(spread[start:end, end:].T, remaining[start:end], alpha=-1)
-    return _as_planes(codes[order.argsort()], form, fine), scales
+    for start in range(0, inputs, _BLOCK):
+        end = min(start + _BLOCK, inputs)
+        block = remaining[:, start:end]
+        own_steps = steps[torch.arange(count)[:, None], orders[:, start:end] // GROUP].split(1, dim=1)
+        own_spreads = spreads[:, start:end, start:end].mT.contiguous().split(1, dim=1)
+        rounded = []
+        # Each row is left holding its own error.
+        for row, (error, step, spread) in enumerate(zip(block.split(1, dim=1), own_steps, own_spreads, strict=True)):
+            grid = _FINE if start + row >= inputs - fine else _COARSE
+            error -= spread[..., :row] @ block[:, :row]
+            rounded.append(grid.nearest(error, step))
+            error.addcmul_(rounded[-1] - grid.zero, step, value=-1)
+        codes[:, start:end] = torch.cat(rounded, dim=1)
+        remaining[:, end:].baddbmm_(spreads[:, start:end, end:].mT, block, alpha=-1)
+    return [_as_planes(own[order.argsort()], form, fine) for own, order in zip(codes, orders, strict=True)]
 
 
 def _as_planes(codes: Tensor, form: WeightFormat, fine: int) -> list[Tensor]:
@@ -162,7 +182,8 @@ def _choose_scales(matrix: Tensor, importance: Tensor, form: WeightFormat, fine:
         return _search_scales(matrix, importance, _in_fp16, fine).half()
     widest = matrix.abs().unflatten(0, (-1, GROUP)).amax(dim=1).argmax(dim=0, keepdim=True)
     rows = GROUP * widest + torch.arange(GROUP)[:, None]
-    coarse, finer = (_best_scales(matrix.gather(0, rows), importance[rows], _in_fp16, on) for on in (_COARSE, _FINE))
+    group = matrix.gather(0, rows)[None]
+    coarse, finer = (_best_scales(group, importance[rows][None], _in_fp16, on) for on in (_COARSE, _FINE))
     largest = torch.where(GROUP * widest < fine, finer, coarse)
     units = torch.as_tensor(form.pack_scales(to_numpy(largest))["scale_units"])
 
@@ -179,22 +200,26 @@ def _in_fp16(scales: Tensor) -> Tensor:
 
 
 def _search_scales(matrix: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], fine: int) -> Tensor:
+    groups = matrix.unflatten(0, (-1, GROUP)).tensor_split([fine // GROUP])
+    variances = importance.view(-1, GROUP, 1).tensor_split([fine // GROUP])
+    count = ceil_div(_GPU_WEIGHTS if matrix.is_cuda else _CPU_WEIGHTS, GROUP * matrix.shape[1])
     scales = []
-    for start in range(0, len(matrix), GROUP):
-        group = slice(start, start + GROUP)
-        scales.append(_best_scales(matrix[group], importance[group], storable, _FINE if start < fine else _COARSE))
-    return torch.stack(scales)
+    for own, variance, grid in zip(groups, variances, (_FINE, _COARSE), strict=True):
+        for start in range(0, len(own), count):
+            scales.append(_best_scales(own[start : start + count], variance[start : start + count], storable, grid))
+    return torch.cat(scales)
 
 
-def _best_scales(group: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], grid: _Grid) -> Tensor:
-    """Finds each output's scale for one group with the least rounding error, weighted by the inputs' variance.
+def _best_scales(groups: Tensor, importance: Tensor, storable: Callable[[Tensor], Tensor], grid: _Grid) -> Tensor:
+    """Finds the [groups, outputs] scales with the least rounding error, weighted by the inputs' variance.
 
-    `importance` is that variance: [GROUP], or [GROUP, outputs] if each output has other inputs.
+    `groups` are [groups, GROUP, outputs]. `importance` is that variance, for each output or with one for them all.
     """
-    largest = group.gather(0, group.abs().argmax(dim=0, keepdim=True))[0]
+    largest = groups.gather(1, groups.abs().argmax(dim=1, keepdim=True))
     candidates = storable(largest / torch.tensor(grid.landings)[:, None])
     errors = []
-    for steps in candidates * grid.spacing:
-        squares = torch.addcmul(group, grid.nearest(group, steps).sub_(grid.zero), steps, value=-1).square_()
-        errors.append(importance @ squares if importance.ndim == 1 else (importance * squares).sum(dim=0))
-    return candidates.gather(0, torch.stack(errors).argmin(dim=0, keepdim=True))[0]
+    for steps in (candidates * grid.spacing).split(1, dim=1):
+        squares = torch.addcmul(groups, grid.nearest(groups, steps).sub_(grid.zero), steps, value=-1).square_()
+        is_shared = importance.shape[2] == 1
+        errors.append(importance.mT @ squares if is_shared else (importance * squares).sum(dim=1, keepdim=True))
+    return candidates.gather(1, torch.cat(errors, dim=1).argmin(dim=1, keepdim=True))[:, 0]
