@@ -24,6 +24,7 @@ MAX_SCHEMA_BYTES = 32_000  # of all the schemas of a request
 # Free whitespace would let a small model pad for ever. This also replaces a schema's own options.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _DEAD_END = "no JSON text can satisfy it, as when a $ref leads only back to itself"
+_SPECIAL_BYTE = "applying '\xff'"  # llguidance begins a special token's bytes with that one
 _STOP_REASONS = {  # that llguidance gives by their names alone
     "NoExtension": _DEAD_END,
     "NoExtensionBias": _DEAD_END,
@@ -89,6 +90,8 @@ def reason_of(error: str) -> str:
     """Returns an error of llguidance's without the grammar that it quotes."""
     reason = (re.findall(r"^error: (.*)", error, re.MULTILINE) or [error.strip().partition("\n")[0]])[0]
     reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?| in regex /.*", "", reason)[:300]
+    if _SPECIAL_BYTE in error:
+        return "one of its fixed texts spells a special token of the model's"
     if "regex parse error" in error:
         return f"a pattern does not parse ({reason})"
     return _STOP_REASONS.get(reason, reason)

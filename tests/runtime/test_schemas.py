@@ -196,6 +196,11 @@ def test_a_malformed_keyword_is_refused_by_name(models, part, named):
         assert (refusal.value.param, refusal.value.code) == (param, "invalid_schema")
 
 
+def test_a_constant_that_spells_a_special_token_is_refused_by_that_cause(models):
+    with pytest.raises(DsaEdgeError, match="spells a special token"):
+        said(models["tagged"], "", schema={"const": "a<|s|>b"})
+
+
 @pytest.mark.parametrize(
     ("part", "good", "bad"),
     [
