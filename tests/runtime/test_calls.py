@@ -17,6 +17,7 @@ from tests.support.scripted import (
     rewritten,
     said,
     scripted_model,
+    template,
     tokenizer_of,
     written,
 )
@@ -41,6 +42,7 @@ def models(bundle):
         ("tagged", f'<tool_call>{{"arguments":{ARGUMENTS},"name":"lamp"}}</tool_call>', ""),
         ("tagged", f"<tool_call>[{NAMED}]</tool_call> Done.", "Done."),
         ("tagged", f"<tool_call>{NAMED}", ""),
+        ("tagged", f"<tool_call>{NAMED}}}</tool_call>", ""),
         ("bare", NAMED, ""),
         ("bare", f'\n{{ "type" : "function", "name":"lamp","parameters":{ARGUMENTS} }}', ""),
         ("bare", f'{{"type": "function", "function": {NAMED}}}', ""),
@@ -68,6 +70,14 @@ def models(bundle):
 def test_a_call_is_known_however_it_is_spelled(models, form, text, words):
     answer = said(models[form], text, tools=TOOLS)
     assert (answer, made(answer.tool_calls)) == (words, [("lamp", HALL)])
+
+
+@pytest.mark.parametrize("tag", ["<|tool_call|>", "<tool_call>"])
+def test_granite_may_open_with_either_tag_and_close_a_brace_too_many(bundle, tag):
+    model = scripted_model(rewritten(bundle, "Answer with <|tool_call|> followed by a JSON list." + template()))
+    call = f'{{"arguments": {ARGUMENTS}, "name": "lamp"}}}}'
+    answer = said(model, f"{tag}[{call}, {call}]", tools=TOOLS)
+    assert (answer, made(answer.tool_calls)) == ("", [("lamp", HALL)] * 2)
 
 
 @pytest.mark.parametrize(

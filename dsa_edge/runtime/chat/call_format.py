@@ -37,6 +37,7 @@ class ToolCallFormat:
     xml: XmlTags | None = None
     quote: str | None = None  # the tag on both sides of a string, in arguments whose keys are bare
     pythonic: bool = False  # the arguments are key=value, and their parentheses belong to the text around them
+    other_tag: str | None = None  # with which its models also open a list of calls
 
     @property
     def first_closer(self) -> str:
@@ -48,6 +49,7 @@ class ToolCallFormat:
 Words = tuple[str, ...]
 
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may open a call with it, though its template does not
+SPARE_BRACE = "}"  # a small model may close one object more than it opened
 _OTHER_KEYS = ("type", "id")
 
 
@@ -108,7 +110,9 @@ class CallSyntax:
         openings = [words(form.opening[: json_start.start()])]
         if _PYTHON_TAG in special and not openings[0]:
             openings.append(words(_PYTHON_TAG))
-        closers = ("]", *words(form.closing.rpartition("}")[2]))
+        if form.other_tag:
+            openings.append(words(form.other_tag))
+        closers = ("]", SPARE_BRACE, *words(form.closing.rpartition("}")[2]))
         between = re.search(r"\}([^{}]*)\{", joint)
         head = f"{form.opening}\0{form.middle}\0"
         return cls(

@@ -7,7 +7,7 @@ from copy import copy
 from functools import partial
 from typing import Protocol
 
-from dsa_edge.runtime.chat.call_format import PROBE_ID, CallHead, CallSyntax, ToolCallFormat, Words
+from dsa_edge.runtime.chat.call_format import PROBE_ID, SPARE_BRACE, CallHead, CallSyntax, ToolCallFormat, Words
 from dsa_edge.runtime.chat.json_arguments import JsonArguments, Rules, quoted
 from dsa_edge.runtime.chat.literal_arguments import PythonArguments, PythonReader, QuotedArguments, QuotedReader
 from dsa_edge.runtime.chat.markup import ANY_ID, MARK, Cursor, IncompleteError, MismatchError, marked
@@ -253,7 +253,8 @@ class CallScanner:
             cursor.takes(",")
         cursor.need(word)
         self._held = self._held[cursor.at :]
-        self._closed = word != "]" or self._syntax.bare
+        if word != SPARE_BRACE:
+            self._closed = word != "]" or self._syntax.bare
         self.ended = word in self._syntax.handover
 
     def _arguments(self, last: bool) -> str | Json:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dsa_edge.errors import DsaEdgeError
@@ -44,7 +44,7 @@ _PHI = _listed("<|tool_call|>", "<|/tool_call|>")
 _TAGGED = ToolCallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )
-_GRANITE = _listed("<|tool_call|>")
+_GRANITE = replace(_listed("<|tool_call|>"), other_tag="<tool_call>")  # as 3.1 writes it, whatever it is told
 _LFM2 = ToolCallFormat("<|tool_call_start|>[", "(", "), ", ")]<|tool_call_end|>", 'PARAMETER="VALUE"', pythonic=True)
 _BY_INSTRUCTION = {
     r"<tool_call>\s*\{": _TAGGED,
