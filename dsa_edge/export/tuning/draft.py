@@ -172,7 +172,7 @@ class DraftQuality(NamedTuple):
         gains = []
         for accepted, starts in zip(((chances >= least) & (chances > 0)).sum(axis=-1), counted, strict=True):
             reached = 0
-            for row in np.flatnonzero(starts):
+            for row in np.flatnonzero(starts).tolist():
                 if row >= reached:
                     gains.append(1 + int(accepted[row]))
                     reached = row + gains[-1]
