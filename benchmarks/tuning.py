@@ -27,7 +27,7 @@ from dsa_edge.cli.options import PATH
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array
 from dsa_edge.evaluate.divergence import Divergence
-from dsa_edge.evaluate.quality import DEFAULT_WINDOW, ask, make_quizzes, score_windows, text_windows
+from dsa_edge.evaluate.quality import DEFAULT_WINDOW, score_windows, text_windows
 from dsa_edge.evaluate.reference import Reference
 from dsa_edge.evaluate.shapes import as_exported, random_tensors, transformer, with_default_draft
 from dsa_edge.evaluate.tasks import read_tasks, score_tasks
@@ -136,18 +136,6 @@ def score_after_prefill(bundle: Bundle, source: Reference, text: Path, in_int8: 
     return total.kl
 
 
-def count_recalled(
-    path: Path, text: Path, cache_name: str, window: int, windows: int, budget: int | None, rate: float | None
-) -> Figures:
-    bundle = open_bundle(path, cache_name)
-    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
-    quizzes = make_quizzes(text_windows(bundle, text, window, windows), tokenizer)
-    sparsity = bundle.manifest.sparsity(rate=rate, attention_budget=budget)
-    with closing(open_on_bundle("auto", bundle, window)) as backend:
-        found = [hit for quiz in quizzes for hit in ask(backend, quiz, sparsity)]
-    return {"bundle": path.name, "cache": cache_name, "recalled": sum(found), "facts": len(found)}
-
-
 def score_modes(bundle: Bundle, modes: Iterable[str]) -> Iterator[Figures]:
     prompts = Prompts(bundle, None)
     tasks = read_tasks(TASKS, prompts)
@@ -228,19 +216,6 @@ def prompts(path: Path, text: Path) -> None:
     source = RememberingReference(bundle.manifest.source, architecture)
     kls = {f"kl_{name}": score_after_prefill(bundle, source, text, name == "int8") for name in ("fp16", "int8")}
     report({"bundle": path.name, "int8_share": architecture.int8_share, **kls})
-
-
-@main.command()
-@click.argument("bundle", type=PATH)
-@click.option("--text", type=PATH, required=True)
-@click.option("--window", default=8192)
-@click.option("--windows", default=8, help="Each holds five facts.")
-@click.option("--budget", type=int, help="In place of the mode's.")
-@click.option("--rate", type=float, help="In place of the mode's. 1, with the window as the budget, is dense.")
-def recall(bundle: Path, text: Path, window: int, windows: int, budget: int | None, rate: float | None) -> None:
-    """Count the planted facts that the default mode recalls, with each type of cache."""
-    for cache_name in ("int8", "fp16"):
-        report(count_recalled(bundle, text, cache_name, window, windows, budget, rate))
 
 
 @main.command()

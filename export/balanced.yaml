@@ -43,14 +43,37 @@ bypass:
   skip: []            # and those skipped on every rung but 1.0
 
 # A mode says how many bits of a weight a token reads, on average. Your recipe may give a `rate` instead, which is
-# those as a share of `bits`. It also says how many keys attention may read (null: all of them). In a long context
-# that budget grows to attention_share of the keys, unless your recipe sets the budget alone. If the rung's
-# measured KL is more than max_added_kl above the dense model's, the mode takes a higher rung. A mixture of experts
-# loses less to the gate, and so reads the bits `with_experts`, unless your recipe sets that mode's bits or rate alone.
+# those as a share of `bits`. If the rung's measured KL is more than max_added_kl above the dense model's, the mode takes
+# a higher rung. A mixture of experts loses less to the gate, and so reads the bits `with_experts`, unless your recipe
+# sets that mode's bits or rate alone.
+#
+# A context within attention_budget is read whole (null: any is). In a longer one a head reads attention_coverage of its
+# attention, which export raises until no fact is lost. Export then counts attention_share, the share of the keys that
+# this takes. Past 8,192 tokens, prefill reads prefill_coverage (0: every key), if that loses no fact either.
+# If your recipe sets a budget and no coverage, every head reads that budget, or your attention_share if that is more.
 modes:
-  conservative: {bits_per_weight: 3.6, attention_budget: 4096, attention_share: 0.5, max_added_kl: 0.03}
-  adaptive: {bits_per_weight: 3.1, with_experts: 3.0, attention_budget: 2048, attention_share: 0.25, max_added_kl: 0.1}
-  aggressive: {bits_per_weight: 2.5, with_experts: 2.4, attention_budget: 1024, attention_share: 0.125, max_added_kl: 0.3}
+  conservative:
+    bits_per_weight: 3.6
+    max_added_kl: 0.03
+    attention_budget: 4096
+    attention_share: 0.5
+    attention_coverage: 0.99
+  adaptive:
+    bits_per_weight: 3.1
+    with_experts: 3.0
+    max_added_kl: 0.1
+    attention_budget: 2048
+    attention_share: 0.25
+    attention_coverage: 0.97
+    prefill_coverage: 0.85
+  aggressive:
+    bits_per_weight: 2.5
+    with_experts: 2.4
+    max_added_kl: 0.3
+    attention_budget: 1024
+    attention_share: 0.125
+    attention_coverage: 0.9
+    prefill_coverage: 0.85
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:

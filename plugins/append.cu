@@ -99,7 +99,7 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
     store_halves(queries + query * PAIRS, rotated, LOG2_E * rsqrtf(HEAD_SIZE));
   else
     store_cached(keys + cached * CACHED_WORDS, cache_scales + 2 * cached, rotated);
-  if (is_query ? !step.routed() : ROUTER != PROJECTED_ROUTER) return;  // only a routed row needs probes
+  if (is_query ? !step.votes() : ROUTER != PROJECTED_ROUTER) return;  // only a row that votes needs probes
 
 #if ROUTER == POOLED_ROUTER
   auto probe = [&](int i) { return rotated[i] * router_query[head * HEAD_SIZE + i]; };

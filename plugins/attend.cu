@@ -5,17 +5,19 @@
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     attend(const u32* __restrict__ queries, const Control* __restrict__ control, const u32* __restrict__ ancestry,
            const u32* __restrict__ keys, const u32* __restrict__ values, const u32* __restrict__ cache_scales,
-           const int* __restrict__ chosen, Partial* by_block, int* tickets, float* __restrict__ y, int capacity,
-           int stride, int rows, int sms) {
+           const int* __restrict__ chosen, const int* __restrict__ listed, Partial* by_block, int* tickets,
+           float* __restrict__ y, int capacity, int stride, int rows, int sms) {
   each_share<KV_HEADS>(control, ancestry, rows, sms, [&](Share share) {
     const Run run = share.run;
+    const int task = share.task, list = TREES && ancestry[0] ? share.kv : task;
+    const int count = (run.root().routed() ? listed[list] : run.root().tiles()) + run.later_tiles();
     // Merging blocks costs about as much as two more turns, so a short list goes to one block.
-    const int task = share.task, count = run.tiles_to_read(), teams = Teams(run).count;
+    const int teams = Teams(run).count;
     const int blocks = count <= 3 * 2 * teams ? 1 : min(share.blocks, ceil_div(count, 2 * teams));
     const HeadCache cache(keys, values, cache_scales, run.last.cache_start(share.kv, KV_HEADS, capacity), capacity);
-    const int* list = chosen + size_t(TREES && ancestry[0] ? share.kv : task) * stride;
     if (share.block < blocks)
-      attend_run(run, queries + task * GROUP_HEADS * PAIRS, cache, list, by_block + share.first_head() * share.blocks,
-                 tickets + 2 * task + 1, y + task * GROUP_HEADS * HEAD_SIZE, share.block, blocks);
+      attend_run(run, queries + task * GROUP_HEADS * PAIRS, cache, chosen + size_t(list) * stride, count,
+                 by_block + share.first_head() * share.blocks, tickets + 2 * task + 1,
+                 y + task * GROUP_HEADS * HEAD_SIZE, share.block, blocks);
   });
 }

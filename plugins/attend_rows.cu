@@ -5,9 +5,10 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_rows(const u32* __restrict__ queries, const u32* __restrict__ probes, const float* __restrict__ probe_steps,
-                const Control* __restrict__ control, const u32* __restrict__ keys, const u32* __restrict__ values,
-                const u32* __restrict__ cache_scales, const char* __restrict__ sketches, float* masses, Mass* sums,
-                u32* ranks, int* chosen, float* __restrict__ y, int rows, int capacity, int stride) {
+                const Control* __restrict__ control, const float* __restrict__ coverage, const u32* __restrict__ keys,
+                const u32* __restrict__ values, const u32* __restrict__ cache_scales,
+                const char* __restrict__ sketches, float* masses, Mass* sums, u32* ranks, int* chosen,
+                float* __restrict__ y, int rows, int capacity, int stride) {
   // A prompt has no such rows, so all the threads look for one at once.
   bool any = false;
   for (int row = blockIdx.x + threadIdx.x * gridDim.x; row < rows; row += THREADS * gridDim.x)
@@ -24,11 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Control step = control[row];
     const size_t start = step.cache_start(kv, kv_heads, capacity), head = size_t(row * kv_heads + kv) * GROUP_HEADS;
     const Run run = {step, kv_heads};
+    int count = step.tiles();
     if (step.routed())
-      route_run(run, sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4), probe_steps + head, scratch,
-                chosen, 0, 1);
+      count = route_run(run, coverage[row], sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4),
+                        probe_steps + head, scratch, chosen, 0, 1);
     __syncthreads();  // the list is whole, and the previous row's results have been merged
     const HeadCache cache(keys, values, cache_scales, start, capacity);
-    attend_run(run, queries + head * PAIRS, cache, chosen, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);
+    attend_run(run, queries + head * PAIRS, cache, chosen, count, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);
   }
 }

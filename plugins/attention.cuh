@@ -62,15 +62,15 @@ struct HeadCache {
         capacity(capacity) {}
 };
 
-// One of `blocks` blocks takes its share of the tiles, and each team leaves a partial result for every head.
-DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* results, int block,
-                         int blocks) {
+// One of `blocks` blocks takes its share of the `count` tiles, and each team leaves a partial result for every head.
+DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int* chosen, int count, Partial* results,
+                         int block, int blocks) {
   const Control step = run.last;
   const Teams teams(run);
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), g = lane / 4, t = lane % 4;
   const int team = warp / teams.warps, head = warp % teams.warps / VALUE_PARTS * 8 + g, part = warp % VALUE_PARTS;
   if (TREES && team >= teams.count) return;
-  const int count = run.tiles_to_read(), oldest = run.root().oldest();
+  const int oldest = run.root().oldest();
   const int own_position = run.position(run.row_of(head)), own_oldest = run.oldest(run.row_of(head));
   const u32 unseen = run.unseen(run.row_of(head));
   const bool routed = run.root().routed();
@@ -168,12 +168,12 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
 }
 
 // Writes the outputs of the KV head's query heads to `y`. A lone block needs neither `by_block` nor `ticket`.
-DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, Partial* by_block, int* ticket,
-                       float* y, int block, int blocks) {
+DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, int count, Partial* by_block,
+                       int* ticket, float* y, int block, int blocks) {
   __shared__ Partial by_team[TREES ? 8 * WARPS / VALUE_PARTS : MOST_TEAMS * GROUP_HEADS];
   const int heads = run.heads();
   auto output = [&](int i) -> float& { return y[run.place(i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE]; };
-  attend_tiles(run, queries, cache, chosen, by_team, block, blocks);
+  attend_tiles(run, queries, cache, chosen, count, by_team, block, blocks);
   __syncthreads();
 
   for (int i = threadIdx.x; i < heads * HEAD_SIZE; i += blockDim.x) {

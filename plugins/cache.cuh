@@ -21,7 +21,8 @@ constexpr int SPAN = POOLED ? POOL : 1;                          // keys that on
 constexpr int WIDTH = POOLED ? HEAD_SIZE : RANK;                 // bytes in a sketch, and in a probe
 constexpr int PAIRS = HEAD_SIZE / 2;                             // u32 in an FP16 vector
 constexpr int CACHED_WORDS = HEAD_SIZE / (INT8_CACHE ? 4 : 2);   // u32 in a cached key or value
-constexpr int BLOCK_ROWS = 128;                                  // rows in a block of flash_attention.cu
+constexpr int BLOCK_ROWS = 128;                                  // rows in a block of flash_attention.cu, and in a prompt's tile
+constexpr int VOTER_GAP = 8;                                     // the last of every so many of those rows votes
 
 constexpr float LARGEST_HALF = 65504.f;
 
@@ -32,8 +33,10 @@ DEVICE float saturated(float value) { return fminf(fmaxf(value, -LARGEST_HALF), 
 struct Control : RowControl {
   DEVICE int oldest() const { return WINDOW ? max(position - WINDOW + 1, 0) : 0; }
   DEVICE int tiles() const { return position / TILE + 1 - oldest() / TILE; }
-  DEVICE int tiles_to_read() const { return ROUTER ? min(tiles(), budget / TILE + FORCED_TILES) : tiles(); }
-  DEVICE bool routed() const { return tiles_to_read() < tiles(); }
+  DEVICE int least_tiles() const { return min(tiles(), budget / TILE + FORCED_TILES); }
+  DEVICE bool in_prompt_tile() const { return ROUTER && budget < 0; }
+  DEVICE bool routed() const { return ROUTER && budget >= 0 && least_tiles() < tiles(); }
+  DEVICE bool votes() const { return routed() || (in_prompt_tile() && position % VOTER_GAP == VOTER_GAP - 1); }
 
   // Returns where this row's slot of a KV head begins, counted in positions.
   DEVICE size_t cache_start(int kv, int kv_heads, int capacity) const {

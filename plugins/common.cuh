@@ -15,7 +15,7 @@ constexpr float SUBNORMAL = 1.f / (1 << 24);  // a small integer, read as the bi
 // This is one row of the graph's `control` input. It lives on the device, so one captured graph serves every step.
 struct alignas(16) RowControl {
   int slot, position, rope_position;
-  int budget;  // keys that attention reads, beyond the forced tiles
+  int budget;  // the least keys that attention reads, beyond the forced tiles. It is negated in a routed prompt
 
   // Padding only fills a run, after its real rows. It has the slot and the position of the last, and writes no state.
   DEVICE bool padding() const { return rope_position < 0; }

@@ -1,5 +1,5 @@
-// This is causal attention for the rows of a large step that share a slot and read all their keys, as a prompt's do.
-// Defines: those of cache.cuh, KEYS and PARTS.
+// This is causal attention for the rows of a large step that share a slot and read the same keys, as a prompt's do.
+// Defines: those of cache.cuh, KEYS, PARTS and LISTED, which is 0 where no prompt is routed.
 //
 // A block has 128 rows of one head, 16 for each warp, and walks the cache KEYS keys at a time with an online softmax.
 // Those turns start at multiples of KEYS, so a row gets the same bits however its prompt is cut.
@@ -17,12 +17,21 @@ struct Stage {  // four words of padding spread 8 rows over all the banks of sha
   u32 values[KEYS][PAIRS + 4];
 };
 
+// A tile of a routed prompt walks a shorter cache, which has the tiles that route_prompt.cu listed and then its own rows.
+struct Listing {
+  const int* tiles = nullptr;
+  int keys = 0, skipped = 0;
+
+  DEVICE int position(int at) const { return LISTED && at < keys ? TILE * tiles[at / TILE] + at % TILE : at + skipped; }
+};
+
 // The loader fills two stages in turn, with FP16 keys and values. An INT8 cache is first copied as it is, and each
 // thread then converts the pieces that it copied, so the conversion needs no barrier of its own.
 struct Loader {
   static constexpr int TURNS = (KEYS * CACHED_WORDS + 4 * THREADS - 1) / (4 * THREADS);
   const u32 *keys, *values, *scales;
   Reach reach;
+  Listing listing;
   u32 own_scales[TURNS];
 
   DEVICE Stage& stage_of(int first) const { return reinterpret_cast<Stage*>(dynamic_shared())[first / KEYS % 2]; }
@@ -34,7 +43,7 @@ struct Loader {
     for (int turn = 0; turn < TURNS; ++turn) {
       const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, word = i % CACHED_WORDS;
       if (key >= KEYS) break;
-      const int source = reach.entry(first + key);
+      const int source = listing.position(reach.entry(first + key));
       copy_async(INT8_CACHE ? copied(i) : &stage.keys[key][word], keys + source * CACHED_WORDS + word);
       copy_async(INT8_CACHE ? copied(KEYS * CACHED_WORDS + i) : &stage.values[key][word],
                  values + source * CACHED_WORDS + word);
@@ -71,17 +80,23 @@ struct Loader {
 extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
     flash_attention(const u32* __restrict__ queries, const Control* __restrict__ control,
                     const u32* __restrict__ keys, const u32* __restrict__ values,
-                    const u32* __restrict__ cache_scales, float* __restrict__ y, int rows, int capacity) {
+                    const u32* __restrict__ cache_scales, float* __restrict__ y, const int* __restrict__ chosen,
+                    const int* __restrict__ listed, int stride, int rows, int capacity) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.x / PARTS, heads = gridDim.x / PARTS;
   const int first_slice = blockIdx.x % PARTS * SLICES;
   const int block_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
   const int warp_row = block_row + threadIdx.x / 32 * 16;
+  Listing listing;
+  if (LISTED && control[block_row].in_prompt_tile()) {
+    const size_t list = (block_row / BLOCK_ROWS * heads + head) / GROUP_HEADS;
+    listing = {chosen + list * stride, TILE * listed[list], control[block_row].position - TILE * listed[list]};
+  }
   int positions[2];            // of rows g and g + 8
   float farthest = LOWEST;     // the oldest key that either of them reads, negated
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = warp_row + 8 * r + g;
-    positions[r] = row < rows && shares_the_pass(control, row) ? control[row].position : ABSENT;
+    positions[r] = row < rows && shares_the_pass(control, row) ? control[row].position - listing.skipped : ABSENT;
     if (WINDOW && positions[r] != ABSENT) farthest = fmaxf(farthest, -control[row].oldest());
   }
   const int warp_newest = lane_max(max(positions[0], positions[1])), newest = block_max(warp_newest);
@@ -89,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
   const int warp_earliest = -lane_max(-min(positions[0], positions[1])), oldest = WINDOW ? -block_max(farthest) : 0;
   const size_t start = control[block_row].cache_start(head / GROUP_HEADS, heads / GROUP_HEADS, capacity);
   Loader loader = {keys + start * CACHED_WORDS, values + start * CACHED_WORDS, cache_scales + start,
-                   Reach(oldest, newest, capacity)};
+                   Reach(oldest, newest, capacity), listing};
   loader.start(oldest / KEYS * KEYS);
 
   u32 q[HEAD_SIZE / 16][4];

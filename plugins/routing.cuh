@@ -70,9 +70,26 @@ DEVICE void rank_tiles(Pass pass, u32* ranks, const float* masses, int stride, c
   }
 }
 
-// Lists the `count` tiles of the lowest rank, in the order of their positions. Of equal tiles, the earliest is taken.
-DEVICE void list_tiles(const u32* ranks, int tiles, int count, int* chosen) {
-  const u64 last = cut_after<THREADS>(count, tiles, [=](int tile) { return place_of(ranks[tile], tile); });
+// Returns the place of the last tile that must be read, so that the worse ones hold at most 1 - coverage of the
+// attention of so many heads. The shares are summed as integers, so their order does not matter.
+DEVICE u64 covering_place(const u32* ranks, int tiles, int heads, float coverage) {
+  constexpr float WHOLE = 1 << 30;
+  const u32 missed = (1 - coverage) * WHOLE;
+  const float unit = WHOLE / heads;
+  auto item_at = [=](int tile) {  // the first tile's weight ends the search there, if the forced ones are enough
+    const u32 rank = ranks[tile];
+    return Item{place_of(rank, tile), rank ? u32(__uint_as_float(~rank >> 1) * unit) : tile ? 0 : missed + 1};
+  };
+  return select<THREADS, false>(tiles, item_at, [=](u32 total) { return total - missed; }).place;
+}
+
+// Lists the tiles of the lowest rank, in the order of their positions, and returns how many. They are as many as the
+// root's budget and the coverage both ask for. Of equal tiles, the earliest is taken.
+DEVICE int list_tiles(Run run, float coverage, const u32* ranks, int* chosen) {
+  const int tiles = run.root().tiles();
+  u64 last = cut_after<THREADS>(run.root().least_tiles(), tiles, [=](int tile) { return place_of(ranks[tile], tile); });
+  if (coverage > 0) last = max(last, covering_place(ranks, tiles, run.heads(), coverage));
+  int listed = 0;
   const int span = min(32, 4 * ceil_div(tiles, 4 * THREADS));  // tiles for a thread, as bits of `taken`
   for (int start = 0; start < tiles; start += span * THREADS) {
     const int first = start + threadIdx.x * span;
@@ -83,9 +100,10 @@ DEVICE void list_tiles(const u32* ranks, int tiles, int count, int* chosen) {
       taken |= (bit(four.x, 0) | bit(four.y, 1) | bit(four.z, 2) | bit(four.w, 3)) << (tile - first);
     }
     const Scan scan = block_scan(__popc(taken));
-    for (int* entry = chosen + scan.before; taken; taken &= taken - 1) *entry++ = first + __ffs(taken) - 1;
-    chosen += scan.total;
+    for (int* entry = chosen + listed + scan.before; taken; taken &= taken - 1) *entry++ = first + __ffs(taken) - 1;
+    listed += scan.total;
   }
+  return listed;
 }
 
 // This is the scratch memory of one run and KV head. `stride` is the capacity in tiles, rounded up to whole batches.
@@ -122,9 +140,10 @@ DEVICE void score_tiles(Scorer scorer, int tiles, float* masses, int stride, Mas
   }
 }
 
-// Up to 16 `blocks` share the scoring, and the last of them to finish writes the list to `chosen`.
-DEVICE void route_run(Run run, const char* sketches, const u32* probes, const float* probe_steps,
-                      RouterScratch scratch, int* chosen, int block, int blocks) {
+// Up to 16 `blocks` share the scoring, and the last of them to finish writes the list to `chosen`. That one returns the
+// tiles that it listed for the root, and the others return 0.
+DEVICE int route_run(Run run, float coverage, const char* sketches, const u32* probes, const float* probe_steps,
+                     RouterScratch scratch, int* chosen, int block, int blocks) {
   const int tiles = run.root().tiles(), stride = scratch.stride, passes = ceil_div(run.heads(), PASS_HEADS);
   auto sums_of = [=](int index) { return scratch.by_block + index * blocks * ROUNDS * 4; };
   for (int index = 0; index < passes; ++index) {
@@ -132,13 +151,13 @@ DEVICE void route_run(Run run, const char* sketches, const u32* probes, const fl
     const Scorer scorer(run, pass.first, pass.heads, sketches, probes, probe_steps);
     score_tiles(scorer, tiles, scratch.masses + pass.first * stride, stride, sums_of(index), block, blocks);
   }
-  if (!last_block_to_arrive(scratch.ticket, blocks)) return;
+  if (!last_block_to_arrive(scratch.ticket, blocks)) return 0;
 
   for (int index = 0; index < passes; ++index) {
     const Pass pass(run, index);
     rank_tiles(pass, scratch.ranks, scratch.masses + pass.first * stride, stride, sums_of(index), blocks, tiles);
   }
-  const int listed = run.root().tiles_to_read();
-  list_tiles(scratch.ranks, tiles, listed, chosen);
+  const int listed = list_tiles(run, coverage, scratch.ranks, chosen);
   if (TREES && threadIdx.x < run.later_tiles()) chosen[listed + threadIdx.x] = tiles + threadIdx.x;
+  return listed;
 }

@@ -33,9 +33,8 @@ struct Run {
     return root;
   }
 
-  // A run reads as many tiles as its root would, and then those that only the root's descendants lie in.
+  // A run reads the tiles that are listed for its root, and then those that only the root's descendants lie in.
   DEVICE int later_tiles() const { return last.position / TILE - root().position / TILE; }
-  DEVICE int tiles_to_read() const { return root().tiles_to_read() + later_tiles(); }
 
   // Returns a bit for each position that a row does not see, counted back from its own.
   DEVICE u32 unseen(int row) const {

@@ -11,20 +11,31 @@ struct Item {
 DEVICE u64 place_of(u32 rank, int index) { return u64(rank) << 32 | u32(index); }
 DEVICE int index_at(u64 place) { return u32(place); }
 
+constexpr int BITS = 11, BINS = 1 << BITS;
+
+template <int THREADS>
+struct alignas(4 * BINS / THREADS) Bins {
+  u32 at[BINS / THREADS];
+};
+
+// All of a kernel's selections share one histogram.
+template <int THREADS>
+DEVICE Bins<THREADS>* shared_histogram() {
+  __shared__ Bins<THREADS> histogram[THREADS];
+  return histogram;
+}
+
 // Returns the place of the first item at which the running weight reaches wanted_of(the whole weight), and the running
 // weight there. The wanted weight must lie from 1 to the whole. Each pass narrows the search by 11 bits of the place,
 // until one item has all the weight that is left. With ANY_CUT, it may return any place from that item up to the next.
 template <int THREADS, bool ANY_CUT, typename Items, typename Wanted>
 DEVICE Item select(int count, Items item_at, Wanted wanted_of) {
-  constexpr int BITS = 11, BINS = 1 << BITS, SPAN = BINS / THREADS;
+  constexpr int SPAN = BINS / THREADS;
   struct Search {
     u64 low;             // the first place that is still in question
     u32 before, within;  // the weight before those places, and in them
   };
-  struct alignas(4 * SPAN) Bins {
-    u32 at[SPAN];
-  };
-  __shared__ Bins histogram[THREADS];
+  Bins<THREADS>* const histogram = shared_histogram<THREADS>();
   __shared__ Search narrowed;
   Search search = {};
   u32 wanted = 0, bins_in_question = BINS;
@@ -46,7 +57,7 @@ DEVICE Item select(int count, Items item_at, Wanted wanted_of) {
       return {narrowed.low, search.before + search.within};
     }
 
-    const Bins bins = histogram[threadIdx.x];
+    const Bins<THREADS> bins = histogram[threadIdx.x];
     histogram[threadIdx.x] = {};
     u32 mine = 0;
 #pragma unroll

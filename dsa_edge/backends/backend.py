@@ -10,7 +10,7 @@ from dsa_edge.backends.adapter_pool import AdapterPool
 from dsa_edge.backends.ledger import Ledger
 from dsa_edge.backends.memory import Footprint
 from dsa_edge.backends.step_costs import StepCosts
-from dsa_edge.description.cache import TILE
+from dsa_edge.description.cache import DENSE_PROMPT, PROMPT_TILE, TILE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, round_up
 from dsa_edge.errors import DsaEdgeError
@@ -36,7 +36,7 @@ class Backend(ABC):
     footprint: Footprint
     step_costs: StepCosts
     adapters: AdapterPool
-    prefill_rows: int  # a prefill is cut at each multiple of these, so a caller loses nothing by stopping there
+    prefill_rows: int  # in one run of a prompt
     alignment = 1  # a prompt's rows have the same bits however it is cut, if it is cut at multiples of this
     _run_rows: int  # the most in one run of the graph
     _mixes_slots: bool  # whether a run may have rows of several slots, or of several adapters
@@ -80,7 +80,7 @@ class Backend(ABC):
         A back end that waits for a GPU calls `meanwhile` first, once the rows are queued.
         """
         self._meanwhile = meanwhile
-        rows = self._check(batch)
+        rows = self._check(batch, prefill)
         if draft:
             self._check_draft(draft, rows)
         if adapters := [span.adapter for span in batch if span.adapter]:
@@ -129,6 +129,11 @@ class Backend(ABC):
             self._draftable = rows
             if not (in_place or self._moved):
                 self._keep_path(tree, rows)
+
+    def run_end(self, position: int, routed: bool = False) -> int:
+        """Returns where a prefill from `position` is next cut, so that a caller loses nothing by stopping there."""
+        rows = max(self.prefill_rows // PROMPT_TILE, 1) * PROMPT_TILE if routed else self.prefill_rows
+        return round_up(position + 1, rows)
 
     def resume_point(self, slot: int, length: int) -> int:
         """Returns the longest start of a slot, up to `length`, from which a prefill can go on with the same bits."""
@@ -227,7 +232,7 @@ class Backend(ABC):
         results = []
         done = 0
         while done < len(span.tokens):
-            part = span.part(done, round_up(span.position + done + 1, self.prefill_rows) - span.position)
+            part = span.part(done, self.run_end(span.position + done, bool(span.prefill_coverage)) - span.position)
             ledger.write(len(part.tokens))
             results.append(self._run_prompt(part))
             done += len(part.tokens)
@@ -295,13 +300,18 @@ class Backend(ABC):
                 f"within a context of {self.context}."
             )
 
-    def _check(self, batch: Sequence[Span]) -> int:
+    def _check(self, batch: Sequence[Span], prefill: bool = False) -> int:
         """Counts a step's rows. A kernel trusts its inputs, so a row that is out of range would reach other memory."""
         rows = 0
         ends = dict[int, int]()
         for index, span in enumerate(batch):
             if fault := self._fault(span, ends.get(span.slot, span.position)):
                 raise DsaEdgeError(f"Span {index} of the step has {fault}.")
+            if span.prefill_coverage and not (prefill and self._is_whole_tiles(span)):
+                raise DsaEdgeError(
+                    f"Span {index} of the step is routed as a prompt. That takes a prefill of whole tiles of "
+                    f"{PROMPT_TILE} rows, from position {DENSE_PROMPT:,} on, which want no logits."
+                )
             if span.parents and len(batch) > 1:
                 raise DsaEdgeError(f"Span {index} of the step is a tree, which must have the step to itself.")
             ends[span.slot] = span.position + len(span.tokens)
@@ -310,8 +320,12 @@ class Backend(ABC):
             raise DsaEdgeError("A step has no rows. Give it at least one.")
         return rows
 
+    def _is_whole_tiles(self, span: Span) -> bool:
+        is_aligned = span.position % PROMPT_TILE == len(span.tokens) % PROMPT_TILE == 0
+        return is_aligned and span.position >= DENSE_PROMPT and not span.logits and self._ring_margin >= PROMPT_TILE
+
     def _fault(self, span: Span, expected: int) -> str | None:
-        tokens, position, sparsity, slot, logits, rope_shift, images, _, parents, _ = span
+        tokens, position, sparsity, slot, logits, rope_shift, images, _, parents, _, prefill_coverage = span
         architecture = self.architecture
         end = position + len(tokens)
         if not tokens:
@@ -328,6 +342,8 @@ class Backend(ABC):
             return "logits wanted of a row that it lacks"
         if sparsity.attention_budget and not TILE <= sparsity.attention_budget <= MAX_BUDGET:
             return f"the budget {sparsity.attention_budget}, which is not from {TILE} to {MAX_BUDGET:,}"
+        if not (0 <= sparsity.attention_coverage < 1 and 0 <= prefill_coverage < 1):
+            return "a coverage that is not from 0 to under 1"
         if sparsity.cutoffs and len(sparsity.cutoffs) != architecture.layers:
             return f"{len(sparsity.cutoffs)} cutoffs, and the model has {architecture.layers} layers"
         if sparsity.chances and not (len(sparsity.chances) == len(tokens) <= FEW_ROWS and min(sparsity.chances) > 0):

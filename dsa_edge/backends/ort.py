@@ -11,7 +11,7 @@ import numpy as np
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE, Footprint, available_host_bytes, check_fit
 from dsa_edge.backends.ort_adapters import OrtAdapters
-from dsa_edge.backends.ort_session import COVERAGE, Session, has_cuda_provider
+from dsa_edge.backends.ort_session import ATTENTION_READS, Session, has_cuda_provider
 from dsa_edge.backends.step_costs import ON_A_CPU
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.cache import POOL
@@ -128,7 +128,8 @@ class OrtBackend(Backend):
         observe: Callable[[int, Tensors], None] | None = None,
         slots: int = 1,
     ) -> None:
-        """With `measure_coverage`, `coverage` holds the share of each position's true attention that was read.
+        """With `measure_coverage`, `coverage` holds the share of each position's true attention that was read, and
+        `keys_read` the mean keys of a routed layer's head.
 
         `observe` gets each run's first position, and its projections' centred inputs by the names of their means.
         """
@@ -136,6 +137,7 @@ class OrtBackend(Backend):
         check_fit(partial(footprint, graph, slots=slots), context, available_host_bytes(), reserve)
         self.footprint = footprint(graph, context, slots)
         self.coverage = np.ones(context)
+        self.keys_read = np.arange(1.0, context + 1)
         self._graph = graph
         self._observe = observe
         self._stores = _allocate(*_state_specs(graph, slots, context))
@@ -164,7 +166,7 @@ class OrtBackend(Backend):
         self._observed = means if observe else []
         wanted = [HIDDEN, READS, *self._appended, *self._observed, *self._taps]
         if measure_coverage:
-            wanted.append(COVERAGE)
+            wanted.append(ATTENTION_READS)
 
         def start_layers(adapted: Collection[str]) -> None:
             factors = [tensor_of(name, key) for name in adapted for key in ("down", "up")]
@@ -235,7 +237,9 @@ class OrtBackend(Backend):
         if self._observe:
             self._observe(position, {name: outputs[name] for name in self._observed})
         states = outputs[HIDDEN]
-        self.coverage[position : position + len(states)] = outputs.get(COVERAGE, 1)
+        if ATTENTION_READS in outputs:
+            rows = slice(position, position + len(states))
+            self.coverage[rows], self.keys_read[rows] = outputs[ATTENTION_READS][:, 0]
         wanted, thresholds = wanted_logits(run)
         logits, head_rates = self._run_head(states[wanted], thresholds)
         rates = [reads / self._code_bytes for reads in outputs[READS][:, 0].tolist()]

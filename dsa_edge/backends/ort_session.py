@@ -12,7 +12,7 @@ from dsa_edge.ops.operator import Call
 with signals_deferred():
     import onnxruntime
 
-COVERAGE = "coverage"
+ATTENTION_READS = "attention_reads"
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 
@@ -45,7 +45,7 @@ class Session:
     """Some calls, lowered and ready to run.
 
     A run may be given other values for the `replaceable` weights. An output named after a mean is the input that it was
-    taken from, centred. COVERAGE is left out where no call has a router.
+    taken from, centred. ATTENTION_READS is left out where no call has a router.
     """
 
     def __init__(
@@ -57,12 +57,12 @@ class Session:
         exact: bool,
         replaceable: Sequence[str] = (),
     ) -> None:
-        lowering = Lowering(weights, exact, COVERAGE in outputs)
+        lowering = Lowering(weights, exact, ATTENTION_READS in outputs)
         for call in calls:
             call.operator.lower(lowering, call.tensors, call.attributes)
-        if lowering.coverage:
-            lowering.define(COVERAGE, lowering("Mean", *lowering.coverage))
-        self._outputs = [name for name in dict.fromkeys(outputs) if name != COVERAGE or lowering.coverage]
+        if lowering.attention_reads:
+            lowering.define(ATTENTION_READS, lowering("Mean", *lowering.attention_reads))
+        self._outputs = [name for name in dict.fromkeys(outputs) if name != ATTENTION_READS or lowering.attention_reads]
         self._names = [lowering.centred.get(name, name) for name in self._outputs]
         whole = _whole_numbers(calls)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.description.tensors import Array
-from dsa_edge.ops.step import PromptRows, Span, Sparsity, StepResult
+from dsa_edge.ops.step import PromptRows, Span, Sparsity, StepResult, routed_rows
 
 
 def advance(backend: Backend, *batch: Span, hidden: bool = False, prefill: bool = False) -> StepResult:
@@ -25,11 +25,22 @@ def prefill(
     slot: int = 0,
     next_token: int | None = None,
     images: PromptRows | None = None,
+    coverage: float = 0.0,
 ) -> Array:
-    """Runs a prompt, of which the slot holds the first `cached` tokens, and returns the last one's logits."""
+    """Runs a prompt, of which the slot holds the first `cached` tokens, and returns the last one's logits.
+
+    With a `coverage`, the prefill is sparse.
+    """
     start = backend.resume_point(slot, cached)
     last = [len(tokens) - start - 1]
     span = Span(tokens[start:], start, slot=slot, logits=last, images=images, next_token=next_token)
+    routed = routed_rows(len(tokens))
+    if coverage and routed and start < routed.stop:
+        first = max(routed.start - start, 0)
+        if first:
+            advance(backend, span.part(0, first), prefill=True)
+        advance(backend, span.part(first, routed.stop - start)._replace(prefill_coverage=coverage), prefill=True)
+        span = span.part(routed.stop - start, len(span.tokens))
     logits: Array = advance(backend, span, prefill=True).logits[0]
     return logits
 

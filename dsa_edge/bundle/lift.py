@@ -7,8 +7,13 @@ from dsa_edge.description.tensors import Tensors
 
 Content = TypeVar("Content", bound=Provenance)
 
-# Each mode's default budget in formats 1 and 2, and the share of a long context to which that budget grows.
-_SHARES = {("conservative", 4096): 0.5, ("adaptive", 2048): 0.25, ("aggressive", 1024): 0.125}
+# Each mode's default budget and share in formats 1 to 3, of which only the last stored the share. No export checked
+# their recall, so the coverage that they get is higher than a recipe's.
+_DEFAULT_MODES = {
+    "conservative": Mode(rate=1, attention_budget=4096, attention_share=0.5, attention_coverage=0.995),
+    "adaptive": Mode(rate=1, attention_budget=2048, attention_share=0.25, attention_coverage=0.99),
+    "aggressive": Mode(rate=1, attention_budget=1024, attention_share=0.125, attention_coverage=0.97),
+}
 _OF_ATTENTION = "heads", "kv_heads", "head_size", "head_norms", "window_margin", "router", "cache_type", "rope_axes"
 _OF_MLP = "activation", "bypass"
 
@@ -32,26 +37,32 @@ def lift_index(index: dict[str, Any]) -> dict[str, Any]:
 
 
 def lift(content: Content, tensors: Tensors) -> Content:
-    """Completes a manifest or a quantized folder's provenance of format 1 or 2.
+    """Completes a manifest or a quantized folder's provenance of formats 1 to 3.
 
-    These stored the sizes alone, and left the options to be told from the tensors.
+    Formats 1 and 2 stored the sizes alone, and left the options to be told from the tensors.
     """
-    if content.format_version > 2:
+    version = content.format_version
+    if version > 3:
         return content
-    query = tensors.get("layers.0.router.query")  # a quantized folder has no router yet
-    architecture = content.architecture.with_options(
-        head_norms="layers.0.attention.head_norms" in tensors,
-        router="pooled" if query is not None and query.ndim == 2 else "projected",
-        bypass="layers.0.bypass.first" in tensors,
-    )
-    recipe = content.recipe | {"modes": {name: _growing(name, mode) for name, mode in content.recipe["modes"].items()}}
-    changes: dict[str, Any] = {"architecture": architecture, "recipe": recipe}
+    modes = {name: _covering(name, mode, version) for name, mode in content.recipe["modes"].items()}
+    changes: dict[str, Any] = {"recipe": content.recipe | {"modes": modes}}
     if isinstance(content, Manifest):
-        changes["modes"] = {name: Mode(**_growing(name, mode.model_dump())) for name, mode in content.modes.items()}
+        stored = content.modes.items()
+        changes["modes"] = {name: Mode(**_covering(name, mode.model_dump(), version)) for name, mode in stored}
+    if version < 3:
+        query = tensors.get("layers.0.router.query")  # a quantized folder has no router yet
+        changes["architecture"] = content.architecture.with_options(
+            head_norms="layers.0.attention.head_norms" in tensors,
+            router="pooled" if query is not None and query.ndim == 2 else "projected",
+            bypass="layers.0.bypass.first" in tensors,
+        )
     return content.model_copy(update=changes)
 
 
-def _growing(name: str, mode: dict[str, Any]) -> dict[str, Any]:
-    """Lets a default budget grow, since a fixed one loses facts past 8,192 tokens. A chosen one stays fixed."""
-    share = _SHARES.get((name, mode["attention_budget"]))
-    return mode | {"attention_share": share} if share else mode
+def _covering(name: str, mode: dict[str, Any], version: int) -> dict[str, Any]:
+    """Gives a default budget a coverage, since by itself it loses facts in a long context. A chosen one stays."""
+    default = _DEFAULT_MODES.get(name)
+    if not default or mode["attention_budget"] != default.attention_budget:
+        return mode
+    is_default = version < 3 or mode.get("attention_share") == default.attention_share
+    return mode | default.model_dump(exclude={"rate"}) if is_default else mode

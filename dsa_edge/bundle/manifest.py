@@ -12,7 +12,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.cache import TILE
 from dsa_edge.description.weights import BUCKETS
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.step import ALWAYS, MAX_BUDGET, NEVER, CheckFit, Profile, Sparsity, grown_budget
+from dsa_edge.ops.step import ALWAYS, COVERED_FLOOR, MAX_BUDGET, NEVER, CheckFit, Profile, Sparsity, grown_budget
 from dsa_edge.records import Record
 
 FORMAT_VERSION = 4
@@ -138,6 +138,13 @@ class Mode(Record):
     rate: float
     attention_budget: int | None  # None reads every key
     attention_share: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda share: not share)
+    # With it, a head reads as much of a longer context as it needs. The two above then only say what that should cost.
+    attention_coverage: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda coverage: not coverage)
+    prefill_coverage: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda coverage: not coverage)
+
+    @property
+    def attention_floor(self) -> float:
+        return COVERED_FLOOR if self.attention_coverage else 1.0
 
     def budget_at(self, position: int) -> int | None:
         return grown_budget(self.attention_budget, self.attention_share, position)
@@ -250,10 +257,8 @@ class Manifest(Provenance):
     def for_calls(self, usual: Sparsity) -> Sparsity:
         """Returns the default sparsity of an answer's tool calls. A call may move something, so it is a careful one."""
         mode = self.modes["conservative" if self.architecture.graded else "dense"]
-        budget = mode.attention_budget and usual.attention_budget and max(mode.attention_budget, usual.attention_budget)
-        share = max(mode.attention_share, usual.attention_share) if budget else 0.0
         sparsity = self.sparsity(rate=max(mode.rate, usual.rate), profile=usual.profile)
-        return replace(sparsity, attention_budget=budget, attention_share=share)
+        return sparsity.routed_as(usual).routed_also_as(mode)
 
     def ladder_under(self, floor: float = 0, profile: Profile | None = None) -> list[Sparsity]:
         """Returns each rung down to `floor`, for a governor to choose among."""
@@ -268,7 +273,7 @@ def _check_at(rate: float, rising: Sequence[Rung]) -> CheckFit | None:
 
 
 def choose_mode(modes: Mapping[str, Mode], name: str, rate: float | None, attention_budget: int | None) -> Mode:
-    """Looks a mode up and applies the user's overrides to it. A budget that the user gives does not grow."""
+    """Looks a mode up and applies the user's overrides to it. A budget that the user gives is fixed."""
     if name not in modes:
         raise DsaEdgeError(f"There is no mode {name!r}. Choose one of {', '.join(modes)}.")
     if rate is not None and not 0 < rate <= 1:

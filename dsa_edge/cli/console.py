@@ -30,6 +30,9 @@ def note(message: str) -> None:
 def budget_words(routing: Routing) -> str:
     budget = routing.attention_budget
     share = routing.attention_share
+    if budget and routing.attention_coverage:
+        prefill = ", with sparse prefill" if routing.prefill_coverage else ""
+        return f"{budget} keys, then {100 * routing.attention_coverage:g}% of the attention{prefill}"
     return f"{budget or 'all'} keys" + (f", or {100 * share:g}% of a longer context" if budget and share else "")
 
 

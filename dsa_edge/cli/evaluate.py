@@ -126,11 +126,13 @@ def _print_quality(quality: Quality, settings: dict[str, Any], as_json: bool) ->
         ("Head rate", f"{quality.head_rate:.3f}"),
     ]
     if found := quality.recall:
-        mass = found.attention_mass
+        covered = "not measured without the 'cpu' extra"
+        if found.attention_mass is not None:
+            covered = f"{found.attention_mass:.1%}, by {found.keys_read:,.0f} keys a head"
         rows += [
             ("Recall", f"{found.recall:.1%} of {found.facts} facts (the source: {found.reference_recall:.1%})"),
             ("By depth", ", ".join(f"{share:.0%} at {depth}" for depth, share in found.recall_by_depth.items())),
-            ("Attention covered", "not measured without the 'cpu' extra" if mass is None else f"{mass:.1%}"),
+            ("Attention covered", covered),
         ]
     scored = f"{quality.windows} windows of {quality.window} tokens, {settings['mode']}, on {quality.backend}"
     print_table([*rows, ("Scored", scored)])

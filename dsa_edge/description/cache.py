@@ -12,6 +12,9 @@ from dsa_edge.errors import DsaEdgeError
 
 TILE = 8  # keys that the router takes or leaves together
 FORCED_TILES = 3  # the first tile and the last two are read on top of the budget
+PROMPT_TILE = 128  # rows of a long prompt that share one choice of tiles. Each such run begins at a multiple of it
+VOTER_GAP = 8  # the last of every so many of those rows has a say in that choice
+DENSE_PROMPT = 8192  # positions of a prompt that read every key in every mode
 POOL = 4  # keys that the pooled router averages into one sketch
 RANK = 16  # INT8 values in a sketch of the projected router
 MARGIN = 1024  # positions that a sliding layer's cache holds beyond its window

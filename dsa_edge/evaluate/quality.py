@@ -10,12 +10,13 @@ import numpy as np
 
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.running import advance, prefill, score
+from dsa_edge.backends.running import advance, prefill
 from dsa_edge.backends.select import check_backend, open_on_bundle
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.evaluate.divergence import Divergence
+from dsa_edge.evaluate.quiz import DEPTHS, Quiz, make_quizzes
 from dsa_edge.evaluate.windows import UserText, spread_windows, windows_in
 from dsa_edge.ops.step import Span, Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -29,15 +30,6 @@ DEFAULT_WINDOWS = 16
 _ROWS = 256  # whose logits are held at once
 _LONG_WINDOW = 8192
 _SCORED_IN_LONG = 2048  # positions of a longer window, with `recall`
-# Few, and unlike each other: many similar facts confuse the source model itself.
-_SUBJECTS = (
-    "The access code of the loading dock is",
-    "The serial number of the left motor is",
-    "The extension of the night supervisor is",
-    "The ticket for the broken camera is",
-    "The weight of the blue crate in grams is",
-)
-DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)  # as shares of the text before the questions
 
 
 @dataclass(frozen=True)
@@ -47,6 +39,7 @@ class Recall:
     facts: int
     recall_by_depth: dict[float, float]
     attention_mass: float | None  # that the router covers, on the first window's questions
+    keys_read: float | None  # there, by a head of a routed layer on average
 
 
 @dataclass(frozen=True)
@@ -151,79 +144,46 @@ def measure_quality(
         state = Tensors()
         for quiz in progress.track(quizzes, "Asking for facts"):
             ours.append(ask(running, quiz, sparsity))
-            state = state or state_before_questions(running, quiz)
+            state = state or state_before_questions(running, quiz, sparsity)
             theirs.append(quiz.recalled(source.logits(source.hidden(quiz.tokens)[quiz.questions_from :])))
     del source
     by_depth = dict(zip(DEPTHS, np.mean(ours, axis=0).tolist(), strict=True))
-    covered = attention_covered(bundle, quizzes[0], sparsity, reserve, state)
-    found = Recall(float(np.mean(ours)), float(np.mean(theirs)), np.size(ours), by_depth, covered)
+    covered, keys = attention_reads(bundle, quizzes[0], sparsity, reserve, state)
+    found = Recall(float(np.mean(ours)), float(np.mean(theirs)), np.size(ours), by_depth, covered, keys)
     return replace(quality, recall=found)
 
 
-@dataclass(frozen=True)
-class Quiz:
-    """A window of text with the facts in it, and then each fact again as the start of a sentence."""
+def ask(backend: Backend, quiz: Quiz, sparsity: Sparsity, cached: bool = False) -> list[bool]:
+    """Runs the text as a prompt and the questions as an answer, since a prompt's could fetch the facts.
 
-    tokens: list[int]
-    questions_from: int
-    answers: list[slice]  # where each depth's value stands among the questions
-
-    def recalled(self, logits: Array) -> list[bool]:
-        """Says whether the logits of the questions' rows predict every token of each value."""
-        predicted = [0, *logits.argmax(axis=1).tolist()]
-        questions = self.tokens[self.questions_from :]
-        return [predicted[answer] == questions[answer] for answer in self.answers]
+    With `cached`, the back end has just been asked this quiz with the same prefill.
+    """
+    first = quiz.questions_from
+    prefill(backend, quiz.tokens[:first], first - 1 if cached else 0, coverage=sparsity.prefill_coverage)
+    questions = Span(quiz.tokens[first:], first, sparsity, logits=range(len(quiz.tokens) - first))
+    return quiz.recalled(advance(backend, questions).logits)
 
 
-def make_quizzes(windows: Array, tokenizer: Tokenizer) -> list[Quiz]:
-    """Plants facts in the start of each window, which keeps its length."""
-    random = np.random.default_rng(0)
-    encode = tokenizer.encode_plain
-    quizzes = []
-    for window in windows.tolist():
-        stems = [f"\n{subject}" for subject in random.permutation(_SUBJECTS)]
-        sentences = [f"{stem} {random.integers(1000, 10000)}" for stem in stems]
-        facts = [encode(f"{sentence}.\n") for sentence in sentences]
-        room = len(window) - 2 * sum(map(len, facts))
-        if room < len(window) // 4:
-            needed = (len(window) - room) * 3 // 2
-            raise DsaEdgeError(f"A window of {len(window)} has no room for --recall. Use --window {needed} or more.")
-        tokens = window[:room]
-        for depth, fact in zip(DEPTHS[::-1], facts[::-1], strict=True):
-            tokens[int(depth * room) : int(depth * room)] = fact
-        questions = list[int]()
-        answers = [slice(0)] * len(facts)
-        for index in random.permutation(len(facts)):
-            start = len(questions)
-            answers[index] = slice(start + len(encode(stems[index])), start + len(encode(sentences[index])))
-            questions += facts[index]
-        quizzes.append(Quiz(tokens + questions, len(tokens), answers))
-    return quizzes
-
-
-def ask(backend: Backend, quiz: Quiz, sparsity: Sparsity) -> list[bool]:
-    """Runs the text dense and the questions sparse, since dense questions could fetch the answers."""
-    hidden, _ = score(backend, quiz.tokens, quiz.questions_from, sparsity)
-    return quiz.recalled(backend.logits(hidden[quiz.questions_from :], sparsity.head_threshold))
-
-
-def state_before_questions(backend: Backend, quiz: Quiz) -> Tensors:
+def state_before_questions(backend: Backend, quiz: Quiz, sparsity: Sparsity) -> Tensors:
     """Returns the state that the text leaves. The back end must have just been asked this quiz."""
-    prefill(backend, quiz.tokens[: quiz.questions_from], quiz.questions_from - 1)
+    first = quiz.questions_from
+    prefill(backend, quiz.tokens[:first], first - 1, coverage=sparsity.prefill_coverage)
     return backend.state_entries()
 
 
-def attention_covered(bundle: Bundle, quiz: Quiz, sparsity: Sparsity, reserve: int, state: Tensors) -> float | None:
-    """Measures the share of the questions' true attention that falls on the keys read.
+def attention_reads(
+    bundle: Bundle, quiz: Quiz, sparsity: Sparsity, reserve: int, state: Tensors
+) -> tuple[float | None, float | None]:
+    """Measures the share of the questions' true attention that falls on the keys read, and how many those are.
 
     Only the lowering knows both. A long text could take it hours, so it starts from the text's `state`.
     """
     if not find_spec("onnxruntime"):
-        return None
+        return None, None
     from dsa_edge.backends.ort import OrtBackend
 
     first = quiz.questions_from
     with closing(OrtBackend(bundle.graph, len(quiz.tokens), reserve=reserve, measure_coverage=True)) as backend:
         backend.load_state(state, first)
         backend.step([Span(quiz.tokens[first:], first, sparsity)])
-        return float(backend.coverage[first:].mean())
+        return float(backend.coverage[first:].mean()), float(backend.keys_read[first:].mean())

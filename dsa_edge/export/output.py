@@ -39,6 +39,7 @@ from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import Recipe, pick_modes
 from dsa_edge.export.source.text import names_a_token, turn_ends
 from dsa_edge.export.sparsity.ladder import expected_outputs
+from dsa_edge.export.sparsity.recall import with_coverages
 from dsa_edge.export.sparsity.router import distil_router
 from dsa_edge.export.vision.encoder import expected_frame
 from dsa_edge.ops.graph import make_graph
@@ -105,7 +106,7 @@ def _pop_router(tensors: Tensors, architecture: Architecture) -> Router:
 
 
 def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float | None, progress: Progress) -> Manifest:
-    """Picks the modes, distils the router unless the model has one, and fills the folder."""
+    """Picks the modes, distils the router unless the model has one, checks recall, and fills the folder."""
     before = model.provenance  # which an earlier release may have written
     changes = {
         "source": before.source.relative_to_home(),
@@ -119,14 +120,17 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
     aims = recipe.once_tuned(provenance.tuning.default_rate) if provenance.tuning else recipe
     modes = pick_modes(aims, provenance.rungs, max_kl, progress, provenance.default_mode)
     router = model.router or make_router(model, recipe, progress)
-    manifest = Manifest(**dict(provenance), modes=modes, router=router.report)
-    tensors = model.tensors
+    tensors = model.tensors | router.tensors
     architecture = provenance.architecture
     tokenizer = Tokenizer(model.text, provenance.template_tokens)
-    expected = expected_outputs(Simulation(tensors, architecture, progress), tokenizer, manifest.sparsity().threshold)
+    simulation = Simulation(tensors, architecture, progress)
+    modes = with_coverages(modes, aims.modes, simulation, tokenizer)
+    manifest = Manifest(**dict(provenance), modes=modes, router=router.report)
+    expected = expected_outputs(simulation, tokenizer, manifest.sparsity().threshold)
+    del simulation  # it holds the tables in FP32
     expected = expected.model_copy(update={"frame": expected_frame(tensors, architecture)})
     for _ in progress.track(range(1), "Writing the bundle"):
-        write_bundle(folder, manifest, make_graph(architecture, tensors | router.tensors), model.text, expected)
+        write_bundle(folder, manifest, make_graph(architecture, tensors), model.text, expected)
     return manifest
 
 

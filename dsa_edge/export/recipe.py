@@ -40,7 +40,14 @@ class CalibrationSettings(Record):
 class ModeSettings(Mode):
     max_added_kl: float = Field(ge=0)
 
+    @model_validator(mode="after")
+    def _prefill_can_be_checked(self) -> "ModeSettings":
+        if self.prefill_coverage and not self.attention_coverage:
+            raise ValueError("prefill_coverage needs an attention_coverage")
+        return self
+
     def at_rate(self, rate: float) -> Mode:
+        """Returns the mode with a fixed budget, which costs about what it will once export has set its coverage."""
         return Mode(rate=rate, attention_budget=self.attention_budget, attention_share=self.attention_share)
 
 
@@ -241,10 +248,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merge(base: Any, changes: Any) -> Any:
-    """Merges nested settings. A file that sets a mode's budget alone means that budget in every context."""
+    """Merges nested settings. A file's budget neither grows nor has a coverage, unless the file says so too."""
     if isinstance(base, dict) and isinstance(changes, dict):
         if "attention_budget" in changes:
             base = {key: value for key, value in base.items() if key != "attention_share"}
+        sets_keys = changes.keys() & {"attention_budget", "attention_share", "attention_coverage"}
+        if sets_keys and not changes.get("attention_coverage"):
+            base = {key: value for key, value in base.items() if key not in ("attention_coverage", "prefill_coverage")}
         if "rate" in changes or _READ_BITS in changes:
             base = {key: value for key, value in base.items() if key not in ("rate", _READ_BITS, _WITH_EXPERTS)}
         return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}

@@ -1,13 +1,12 @@
 """SparseAttention's launcher."""
 
-from dsa_edge.description.cache import LARGE_HEAD, TILE, WARP_HEADS, CacheLayout
+from dsa_edge.description.cache import DENSE_PROMPT, LARGE_HEAD, PROMPT_TILE, TILE, VOTER_GAP, WARP_HEADS, CacheLayout
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.launching import NULL, WARP, Arguments, Buffer, Kernel, Launch, Launcher, Workspace
 from dsa_edge.ops.operator import Attributes, Buffers
 
-_FLASH_ROWS = 128  # in one block of flash_attention.cu
 _ROUTE_BYTES = 10240  # route.cu's static shared memory
 _PARTIALS_BYTES = 36 << 10  # the static shared memory that the router leaves for attention.cuh's partial results
 _MAX_BLOCKS = 16  # that share a KV head
@@ -54,17 +53,22 @@ def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
     return tuple((sizes | kinds).items())
 
 
-def flash_launch(layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int) -> Launch:
-    """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output."""
+def flash_launch(
+    layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int, lists: Arguments = ()
+) -> Launch:
+    """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output.
+
+    `lists` are the tiles that route_prompt.cu chose, their counts, and the stride between two lists.
+    """
     keys = 64 if layout.head_size <= LARGE_HEAD else 32 // layout.value_parts  # in a stage
     parts = layout.value_parts**2  # the blocks that share a head's values
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
     if layout.dtype == "int8":
         shared += 2 * keys * layout.head_size
-    kernel = Kernel("flash_attention.cu", "flash_attention", (("KEYS", keys), ("PARTS", parts), *cache_defines(layout)))
-    return Launch(
-        kernel, (layout.heads * parts, ceil_div(rows, _FLASH_ROWS)), 8 * WARP, (*buffers, rows, capacity), shared
-    )
+    defines = ("KEYS", keys), ("PARTS", parts), ("LISTED", int(bool(lists))), *cache_defines(layout)
+    grid = layout.heads * parts, ceil_div(rows, PROMPT_TILE)
+    arguments = *buffers, *(lists or (NULL, NULL, 0)), rows, capacity
+    return Launch(Kernel("flash_attention.cu", "flash_attention", defines), grid, 8 * WARP, arguments, shared)
 
 
 class _Attention:
@@ -79,6 +83,7 @@ class _Attention:
         self.stride = round_up(ceil_div(self.capacity, TILE), WARP)  # of anything that is kept for each tile
         self.cache = t["keys"], t["values"], t.get("cache_scales", NULL)
         self.sketches = t.get("sketches", NULL)
+        self.coverage = t.get("coverage", NULL)
         queries = self.rows * layout.heads
         self.queries = self.take(2 * queries * layout.head_size)
         self.probes = self.take(queries * layout.sketch_width), self.take(4 * queries)  # and their units
@@ -106,15 +111,16 @@ class _Attention:
         """Gives each KV head of each run of rows to one block, or to several."""
         layout = self.layout
         chosen = self.take(4 * self.rows * layout.kv_heads * self.stride)
+        listed = self.take(4 * self.rows * layout.kv_heads)
         if layout.router != "none":
-            self._route(chosen)
+            self._route(chosen, listed)
         blocks = self._blocks(layout.kv_heads)
         partials = self.take(4 * self.rows * layout.heads * blocks * (layout.head_size + 2))
         # A block that has an SM to itself takes as many warps as there are registers for.
         most = 16 if layout.head_size <= 64 and layout.kv_heads <= self.gpu.sms else 8
         warps = self._attending_warps(most, layout.group if self.rows == 1 else WARP_HEADS)
-        tensors = self.queries, self.t["control"], self.t["ancestry"], *self.cache, chosen, partials, self.tickets
-        arguments = *tensors, self.t["y"], self.capacity, self.stride, self.rows, self.gpu.sms
+        tensors = self.queries, self.t["control"], self.t["ancestry"], *self.cache, chosen, listed, partials
+        arguments = *tensors, self.tickets, self.t["y"], self.capacity, self.stride, self.rows, self.gpu.sms
         defines = {
             "WARPS": warps,
             "KV_HEADS": layout.kv_heads,
@@ -127,18 +133,19 @@ class _Attention:
         kv_heads = self.layout.kv_heads
         control = self.t["control"]
         buffers = self.queries, control, *self.cache, self.t["y"]
-        self.gpu.launch(flash_launch(self.layout, buffers, self.rows, self.capacity))
+        lists = self._route_prompt() if self.layout.router != "none" and self.capacity > DENSE_PROMPT else ()
+        self.gpu.launch(flash_launch(self.layout, buffers, self.rows, self.capacity, lists))
 
         blocks = self._blocks(kv_heads)
         masses = self.take(4 * blocks * self.layout.heads * self.stride)
         sums = self.take(self.sums_bytes * blocks * kv_heads)
         ranks, chosen = (self.take(4 * blocks * kv_heads * self.stride) for _ in range(2))
-        inputs = self.queries, *self.probes, control, *self.cache, self.sketches
+        inputs = self.queries, *self.probes, control, self.coverage, *self.cache, self.sketches
         arguments = *inputs, masses, sums, ranks, chosen, self.t["y"], self.rows, self.capacity, self.stride
         warps = self._attending_warps(8, self.layout.group)
         self._launch("attend_rows.cu", "attend_rows", (blocks, kv_heads), warps, arguments, WARPS=warps, RUN_ROWS=1)
 
-    def _route(self, chosen: Buffer) -> None:
+    def _route(self, chosen: Buffer, listed: Buffer) -> None:
         layout = self.layout
         most = (self.gpu.max_shared_bytes - _ROUTE_BYTES) // (4 * WARP) * WARP
         if self.stride > most:
@@ -146,13 +153,32 @@ class _Attention:
         blocks = self._blocks(layout.kv_heads)
         masses = self.take(4 * self.rows * layout.heads * self.stride)
         sums = self.take(self.sums_bytes * self.rows * layout.kv_heads * blocks)
-        tensors = *self.probes, self.t["control"], self.t["ancestry"], self.sketches, masses, sums, chosen, self.tickets
+        inputs = *self.probes, self.t["control"], self.t["ancestry"], self.coverage, self.sketches
+        tensors = *inputs, masses, sums, chosen, listed, self.tickets
         arguments = *tensors, self.capacity, self.stride, self.rows, self.gpu.sms
-        most_heads = WARP_HEADS if self.rows == 1 else WARP_HEADS // 2  # for which 16 warps have registers
-        warps = 16 if layout.group <= most_heads and layout.sketch_width <= LARGE_HEAD else 8
+        warps = self._routing_warps()
         grid = self._grid(min(blocks, ceil_div(self.stride, warps * WARP // 4)))
         defines = {"WARPS": warps, "KV_HEADS": layout.kv_heads, "RUN_ROWS": FEW_ROWS if self.rows > 1 else 1}
         self._launch("route.cu", "route", grid, warps, arguments, 4 * self.stride, **defines)
+
+    def _route_prompt(self) -> Arguments:
+        """Lists the keys for each tile of rows that is routed, and returns what flash attention needs of the lists."""
+        grid = ceil_div(self.rows, PROMPT_TILE), self.layout.kv_heads
+        lists = grid[0] * grid[1]
+        masses = self.take(4 * lists * round_up(self.layout.group, 4) * self.stride)
+        sums = self.take(self.sums_bytes * lists)
+        ranks, chosen = (self.take(4 * lists * self.stride) for _ in range(2))
+        listed = self.take(4 * lists)
+        inputs = *self.probes, self.t["control"], self.coverage, self.sketches
+        arguments = *inputs, masses, sums, ranks, chosen, listed, self.capacity, self.stride
+        warps = self._routing_warps()
+        voters = PROMPT_TILE // VOTER_GAP
+        self._launch("route_prompt.cu", "route_prompt", grid, warps, arguments, WARPS=warps, RUN_ROWS=voters)
+        return chosen, listed, self.stride
+
+    def _routing_warps(self) -> int:
+        most_heads = WARP_HEADS if self.rows == 1 else WARP_HEADS // 2  # for which 16 warps have registers
+        return 16 if self.layout.group <= most_heads and self.layout.sketch_width <= LARGE_HEAD else 8
 
     def _blocks(self, tasks: int) -> int:
         return min(max(self.gpu.sms // tasks, 1), _MAX_BLOCKS)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from dsa_edge.description.cache import FORCED_TILES, POOL, TILE, CacheLayout
+from dsa_edge.description.cache import FORCED_TILES, POOL, PROMPT_TILE, TILE, VOTER_GAP, CacheLayout
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.ops.lowering import Lowering, control_entry, rope, row_positions
@@ -84,29 +84,34 @@ def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: di
 
     if layout.router == "none":
         return masked(causal)
-    roots = g("Sub", positions, ancestry.behind_root)
-    router = Router(g, t, layout, length, roots)
+    router = Router(g, t, layout, length, positions, ancestry)
     keys.vectors()  # made here, outside any branch, these two are views and not copies
     values.vectors()
-    any_routed = g("ReduceMax", g("Cast", routed_rows(g, t["control"], roots), to=TensorProto.INT32), keepdims=0)
-    any_routed = g("Cast", any_routed, to=TensorProto.BOOL)
-    alone = g("Equal", g("Size", positions), 1)
 
     def routed_mask() -> str:
         return g("Add", router.mask(queries, cached["sketches"]), causal)
 
     def gathered() -> str:
-        """Reads only a lone row's tiles. Several rows would read most of the cache between them."""
-        chosen = router.tiles(queries, cached["sketches"]), router.newest_tile
-        return values.of_tiles(*chosen).mix(g("Softmax", keys.of_tiles(*chosen).scores(scaled)))
+        """Reads only the tiles of rows that share a choice. Others would read most of the cache between them."""
+        tiles, taken = router.tiles(queries, cached["sketches"])
+        chosen = tiles, g("Add", router.newest_start, 1)
+        newest = g("Slice", causal, router.newest_start, [np.iinfo(np.int64).max], [1])
+        spread = g("Concat", [layout.kv_heads, 1], g("Shape", causal, end=1), [1], axis=0)
+        mask = g("Concat", g("Expand", taken, spread), g("Expand", newest, spread), axis=3)
+        scores = keys.of_tiles(*chosen).scores(scaled)
+        by_head = g("Reshape", scores, g("Concat", [layout.kv_heads, -1], g("Shape", mask, start=2), axis=0))
+        return values.of_tiles(*chosen).mix(g("Reshape", g("Softmax", g("Add", by_head, mask)), g("Shape", scores)))
 
-    if g.measures_coverage:  # the share of each row's true attention that falls on the keys read
-        mask = g.choose(any_routed, routed_mask, lambda: g("Unsqueeze", causal, [0, 1]))
-        covered = g("ReduceSum", g("Mul", weights(causal), g("Exp", mask)), [3], keepdims=0)
-        g.coverage.append(g("ReduceMean", covered, [0, 1], keepdims=0))
+    if g.measures_reads:  # the share of each row's true attention that falls on the keys read, and their number
+        mask = g.choose(router.any_routed, routed_mask, lambda: g("Unsqueeze", causal, [0, 1]))
+        read = g("Exp", mask)
+        sums = (g("ReduceSum", part, [3], keepdims=0) for part in (g("Mul", weights(causal), read), read))
+        g.attention_reads.append(g("Concat", *(g("ReduceMean", one, [0, 1]) for one in sums), axis=0))
         return masked(mask)
     return g.choose(
-        any_routed, lambda: g.choose(alone, gathered, lambda: masked(routed_mask())), lambda: masked(causal)
+        router.any_routed,
+        lambda: g.choose(router.one_choice, gathered, lambda: masked(routed_mask())),
+        lambda: masked(causal),
     )
 
 
@@ -204,7 +209,7 @@ class Cached:
 
 
 class Gathered(Cached):
-    """A cache whose past is the tiles that one row reads, as [KV heads, entries, width] with no spare entry."""
+    """A cache whose past is the tiles of one choice, as [KV heads, entries, width] with no spare entry."""
 
     def scores(self, queries: str) -> str:
         of_new = self.g("MatMul", queries, self.g("Transpose", self.new, perm=[1, 2, 0]))
@@ -215,16 +220,6 @@ class Gathered(Cached):
 
     def _times_past(self, x: str, **attributes: int) -> str:
         return self.g("FusedMatMul", x, self.past, domain="com.microsoft", **attributes)
-
-
-def tile_limit(g: Lowering, control: str) -> str:
-    """Returns the most tiles that each row reads, as int64 [rows, 1]."""
-    return g("Add", g("Div", control_entry(g, control, BUDGET), TILE), FORCED_TILES)
-
-
-def routed_rows(g: Lowering, control: str, roots: str) -> str:
-    """Returns whether each row's root has more tiles than it reads, as bool [rows, 1]."""
-    return g("GreaterOrEqual", g("Div", roots, TILE), tile_limit(g, control))
 
 
 def round_to_int8(g: Lowering, x: str) -> str:
@@ -257,55 +252,87 @@ def pooled_sketches(keys: Array, router_key: Array, router_bias: Array) -> Array
 class Router:
     """Chooses the keys to read. What depends on the rows alone is made outside any branch, so all layers share it."""
 
-    def __init__(self, g: Lowering, t: Names, layout: CacheLayout, length: str, roots: str) -> None:
-        """`roots` has the position of each row's root. A row that is in no tree is its own."""
+    def __init__(
+        self, g: Lowering, t: Names, layout: CacheLayout, length: str, positions: str, ancestry: Ancestry
+    ) -> None:
         self.g = g
         self.t = t
         self.layout = layout
         self._length = g("Unsqueeze", length, [0])
         span = layout.sketch_span
-        self._same_tree = g("Cast", g("Equal", roots, g("Transpose", roots)), to=TensorProto.FLOAT)
+        budgets = control_entry(g, t["control"], BUDGET)
+        in_tile = g("Less", budgets, 0)
+        # Rows with the same root share a choice. That of a prompt's tile is the position before it.
+        behind_root = g("Where", in_tile, g("Add", g("Mod", positions, PROMPT_TILE), 1), ancestry.behind_root)
+        roots = g("Sub", positions, behind_root)
+        votes = g("Or", g("Not", in_tile), g("Equal", g("Mod", positions, VOTER_GAP), VOTER_GAP - 1))
+        self._voters = g("Reshape", g("NonZero", g("Reshape", votes, [-1])), [-1])
+        voters_roots = g("Gather", roots, self._voters)
+        same_root = g("Cast", g("Equal", roots, g("Transpose", voters_roots)), to=TensorProto.FLOAT)
+        self._votes = g("Div", same_root, g("ReduceSum", same_root, [1]))  # [rows, voters]
         newest = g("Range", span - 1, length, span)  # the last key in each sketch
         # A row that is not routed may see no sketch at all, so its mask must stay finite.
-        self._unseen = g("Where", g("LessOrEqual", newest, roots), 0.0, -1e30)
-        self._by_row = g("Concat", [layout.kv_heads, -1], g("Shape", self._unseen), axis=0)
+        self._unseen = g("Where", g("LessOrEqual", newest, voters_roots), 0.0, -1e30)
+        self._by_voter = g("Concat", [layout.kv_heads, -1], g("Shape", self._unseen), axis=0)
         tile_count = g("Div", g("Add", self._length, TILE - 1), TILE)
         missing = g("Sub", g("Mul", tile_count, TILE // span), g("Div", self._length, span))
         self._to_whole_tiles = g("Concat", [0] * 7, missing, axis=0)
 
+        own_tiles = g("Div", roots, TILE)
         tiles = g("Range", 0, g("Squeeze", tile_count), 1)
-        behind = g("Sub", g("Div", roots, TILE), tiles)
+        behind = g("Sub", own_tiles, tiles)
         forced = g("Where", g("Or", g("Equal", tiles, 0), g("Less", behind, 2)), np.inf, 0.0)
         self._is_later = g("Less", behind, 0)
         self._preference = g("Where", self._is_later, -np.inf, forced)
-        # The tiles are sorted as far as the largest limit, and each row takes as many as its own allows.
-        limits = g("Min", tile_limit(g, t["control"]), tile_count)
-        self._most = g("ReduceMax", limits, [0], keepdims=0)
-        self._taken = g("Where", g("Less", g("Range", 0, g("Squeeze", self._most), 1), limits), 0.0, -np.inf)
-        self._whole_tiles = g("Sub", tile_count, 1)
-        self._all_but_newest = g("Sub", self._most, 1)
-        self.newest_tile = g("Add", g("Mul", self._whole_tiles, TILE), 1)  # its first entry in a lone row's past
+        self._least = g("Add", g("Div", g("Abs", budgets), TILE), FORCED_TILES)
+        self._missed = g("Sub", 1.0, t["coverage"])
+        # Without a coverage, the tiles need be sorted only as far as the largest budget.
+        most = g("Where", g("Greater", t["coverage"], 0.0), tile_count, g("Min", self._least, tile_count))
+        self._most = g("ReduceMax", most, [0], keepdims=0)
+        self._own_tile = g("ReduceMax", own_tiles, [0], keepdims=0)
+        self.any_routed = g("GreaterOrEqual", g("ReduceMax", g("Sub", own_tiles, self._least), keepdims=0), 0)
+        self.one_choice = g("Equal", g("ReduceMin", roots, keepdims=0), g("ReduceMax", roots, keepdims=0))
+        self.newest_start = g("Mul", self._own_tile, TILE)  # where the root's tile begins, if all rows have one root
 
     def mask(self, queries: str, sketches: Cached) -> str:
         """Returns [KV heads, 1, rows, length]: 0 on the keys that each row reads, and minus infinity on the others."""
         g = self.g
-        mass = self._mass(queries, sketches)
-        best, indices = g.several("TopK", 2, mass, self._most)
-        taken = g("Expand", self._taken, g("Shape", best))
-        by_tile = g("ScatterElements", g("Expand", -np.inf, g("Shape", mass)), indices, taken, axis=3)
-        by_tile = g("Where", self._is_later, 0.0, by_tile)
-        by_key = g("Reshape", g("Expand", g("Unsqueeze", by_tile, [4]), [TILE]), [0, 0, 0, -1])
-        return g("Slice", by_key, [0], self._length, [3])
+        mass = g("Add", g("MatMul", self._votes, self._mass(queries, sketches)), self._preference)
+        indices, taken = self._best(mass, self._most, self._least, self._missed)
+        unread = g("Expand", -np.inf, g("Shape", mass))
+        by_tile = g("ScatterElements", unread, indices, g("Where", taken, 0.0, -np.inf), axis=3)
+        return g("Slice", self._by_key(g("Where", self._is_later, 0.0, by_tile)), [0], self._length, [3])
 
-    def tiles(self, queries: str, sketches: Cached) -> str:
-        """Returns the tiles that a lone row reads, but for its own, as [KV heads, count]."""
-        mass = self.g("Slice", self._mass(queries, sketches), [0], self._whole_tiles, [3])
-        return self.g("Reshape", self.g.several("TopK", 2, mass, self._all_but_newest, sorted=0)[1], [0, -1])
+    def tiles(self, queries: str, sketches: Cached) -> tuple[str, str]:
+        """Returns the tiles before their root's that rows with one choice read, as [KV heads, count], and their mask.
+
+        A head that reads fewer than another has its list filled up with the first tile, masked.
+        """
+        g = self.g
+        preference, least, missed = (g("Slice", one, [0], [1]) for one in (self._preference, self._least, self._missed))
+        mass = g("Add", g("ReduceMean", self._mass(queries, sketches), [2]), preference)
+        most = g("Min", g("Sub", self._most, 1), self._own_tile)
+        indices, taken = self._best(g("Slice", mass, [0], self._own_tile, [3]), most, g("Sub", least, 1), missed)
+        count = g("ReduceMax", g("ReduceSum", g("Cast", taken, to=TensorProto.INT64), [3]), [0, 1, 2], keepdims=0)
+        indices, taken = (g("Slice", one, [0], count, [3]) for one in (indices, taken))
+        return g("Reshape", g("Where", taken, indices, 0), [0, -1]), self._by_key(g("Where", taken, 0.0, -np.inf))
+
+    def _best(self, mass: str, most: str, least: str, missed: str) -> tuple[str, str]:
+        """Returns the `most` best tiles in order, and whether the budget or the coverage asks for each."""
+        g = self.g
+        best, indices = g.several("TopK", 2, mass, most)
+        left = g("CumSum", g("Where", g("IsInf", best), 0.0, best), 3, reverse=1)
+        within_budget = g("Less", g("Range", 0, g("Squeeze", most), 1), least)
+        return indices, g("Or", within_budget, g("Greater", left, missed))
+
+    def _by_key(self, by_tile: str) -> str:
+        return self.g("Reshape", self.g("Expand", self.g("Unsqueeze", by_tile, [4]), [TILE]), [0, 0, 0, -1])
 
     def _mass(self, queries: str, sketches: Cached) -> str:
-        """Estimates each tile's softmax mass, as [KV heads, 1, rows, tiles]. A forced tile's is infinite."""
+        """Estimates the share of a KV head's attention on each tile, as [KV heads, 1, voters, tiles]."""
         g = self.g
         layout = self.layout
+        queries = g("Gather", queries, self._voters, axis=1)
         if layout.router == "pooled":
             probes = g("Mul", queries, g.weight(self.t["router_query"], lambda weight: weight[:, None]))
         else:
@@ -314,7 +341,6 @@ class Router:
         rounded = g(
             "Reshape", g("Mul", g("Round", g("Div", probes, unit)), unit), [layout.kv_heads, -1, layout.sketch_width]
         )
-        estimates = g("Reshape", sketches.scores(rounded), self._by_row)
-        mass = g("Pad", g("ReduceSum", g("Softmax", g("Add", estimates, self._unseen)), [1]), self._to_whole_tiles)
-        mass = g("ReduceSum", g("Reshape", mass, [0, 0, 0, -1, TILE // layout.sketch_span]), [4], keepdims=0)
-        return g("Add", g("MatMul", self._same_tree, mass), self._preference)
+        estimates = g("Reshape", sketches.scores(rounded), self._by_voter)
+        mass = g("Pad", g("ReduceMean", g("Softmax", g("Add", estimates, self._unseen)), [1]), self._to_whole_tiles)
+        return g("ReduceSum", g("Reshape", mass, [0, 0, 0, -1, TILE // layout.sketch_span]), [4], keepdims=0)

@@ -22,11 +22,11 @@ IR_VERSION = 11
 class Lowering:
     """Collects nodes. Equal nodes are made once, so all layers share their masks and RoPE tables."""
 
-    def __init__(self, weights: Tensors, exact: bool, measures_coverage: bool = False) -> None:
+    def __init__(self, weights: Tensors, exact: bool, measures_reads: bool = False) -> None:
         """Unless `exact`, the gated products round their inputs to INT8, which nearly halves a CPU's time."""
         self.accuracy_level = 0 if exact else 4
-        self.measures_coverage = measures_coverage
-        self.coverage: list[str] = []  # if so, a value from each SparseAttention
+        self.measures_reads = measures_reads
+        self.attention_reads: list[str] = []  # if so, [2, 1, rows] from each SparseAttention
         self.centred: dict[str, str] = {}  # each SparseLinear's centred input, by the name of its mean
         self.pasts: dict[str, str] = {}  # for each output of a cache, the input that it extends
         self.weights = weights  # the bundle's

@@ -2,7 +2,8 @@
 
 Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive
 rows of one slot. A row sees the positions of its slot up to its own, or in a tree only its ancestors' among the
-span's. No other row changes its result beyond rounding, unless its span has chances or is a routed tree.
+span's. No other row changes its result beyond rounding, unless its span has chances or is a routed tree
+or prompt.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE
+from dsa_edge.description.cache import DENSE_PROMPT, PROMPT_TILE, TILE, skipped_tiles
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
 from dsa_edge.description.weights import unpack_table
@@ -23,6 +25,8 @@ from dsa_edge.ops.tree import Parents, ancestry, depths
 
 MAX_BUDGET = 1 << 24
 BUDGET_STEP = 256  # keys by which a budget grows with the context
+COVERED_FLOOR = 0.25  # the share of its budget that a head reads, however sharp it is
+PROMPT_BUDGET = 1024  # the least keys that a tile of a routed prompt reads
 TREE_BUDGETS = 2  # that a tree's rows share. With one, they would be twice as far from dense as each is alone
 MAX_DRAFT_PASSES = 6  # of the draft layer after one step
 MAX_DRAFT_WIDTH = 4  # rows in each of its passes after the first
@@ -44,6 +48,14 @@ def grown_budget(budget: int | None, share: float, position: int) -> int | None:
     return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
+def routed_rows(length: int, start: int = DENSE_PROMPT) -> range:
+    """Returns the rows of a prompt that sparse prefill routes. They are whole tiles, and leave at least one at its end.
+
+    The question is usually there, and only a few rows of a tile have a say in what it reads.
+    """
+    return range(start, (length // PROMPT_TILE - 1) * PROMPT_TILE)
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     """The gate, recalibrated for one kind of text."""
@@ -55,13 +67,22 @@ class Profile:
 
 
 class Routing(Protocol):
-    """The attention budget of a mode, or of a row's sparsity."""
+    """What attention reads in a mode, or under a row's sparsity."""
 
     @property
     def attention_budget(self) -> int | None: ...
 
     @property
     def attention_share(self) -> float: ...
+
+    @property
+    def attention_coverage(self) -> float: ...
+
+    @property
+    def attention_floor(self) -> float: ...
+
+    @property
+    def prefill_coverage(self) -> float: ...
 
 
 class CheckFit(NamedTuple):
@@ -96,12 +117,36 @@ class Sparsity:
     attention_share: float = 0.0  # of a long context, to which the budget grows
     chances: tuple[float, ...] = ()  # with one for each row of its span, those rows share one choice of planes
     check: CheckFit | None = field(default=None, compare=False)  # without it, a draft is verified in dense
+    attention_coverage: float = 0.0  # in a context past the budget, a head reads on until it has this of its attention
+    attention_floor: float = 1.0  # the share of the budget that it reads in any case
+    prefill_coverage: float = 0.0  # for the long prompt of a request that has this sparsity. 0 reads every key
 
     def budget_at(self, position: int) -> int | None:
         return grown_budget(self.attention_budget, self.attention_share, position)
 
     def routed_as(self, other: Routing) -> "Sparsity":
-        return replace(self, attention_budget=other.attention_budget, attention_share=other.attention_share)
+        return replace(
+            self,
+            attention_budget=other.attention_budget,
+            attention_share=other.attention_share,
+            attention_coverage=other.attention_coverage,
+            attention_floor=other.attention_floor,
+            prefill_coverage=other.prefill_coverage,
+        )
+
+    def routed_also_as(self, other: Routing) -> "Sparsity":
+        """Returns the same gate, with attention that reads all that this one's and the other's do."""
+        if not (self.attention_budget and other.attention_budget):
+            return self.routed_as(NO_SPARSITY)
+        prefills = self.prefill_coverage, other.prefill_coverage
+        return replace(
+            self,
+            attention_budget=max(self.attention_budget, other.attention_budget),
+            attention_share=max(self.attention_share, other.attention_share),
+            attention_coverage=max(self.attention_coverage, other.attention_coverage),
+            attention_floor=max(self.attention_floor, other.attention_floor),
+            prefill_coverage=min(prefills) and max(prefills),
+        )
 
     def for_draft(self, chances: Sequence[float]) -> "Sparsity":
         """Returns the sparsity of this quality for rows that verify a draft, which count with these chances."""
@@ -144,6 +189,7 @@ class Span(NamedTuple):
     next_token: int | None = None  # the one after its last. With it, a prefill also fills the draft layer's cache
     parents: Parents = ()  # with one for each row, they are a tree, and share one choice of the cache's tiles
     adapter: Adapter | None = None
+    prefill_coverage: float = 0.0  # with it, the rows are some of a prompt's `routed_rows`, in whole tiles
 
     @property
     def positions(self) -> range:
@@ -160,6 +206,14 @@ class Span(NamedTuple):
             return self.sparsity.budget_at(position)
         budget = self.sparsity.budget_at(self.position)
         return budget and min(TREE_BUDGETS * budget, MAX_BUDGET)
+
+    def least_keys(self, position: int) -> int:
+        """Returns the budget in the graph's `control`: the keys that one of its rows reads, whatever its coverage."""
+        if self.prefill_coverage:
+            return -PROMPT_BUDGET
+        budget = self.budget_at(position) or MAX_BUDGET
+        floor = self.sparsity.attention_floor
+        return max(int(floor * budget), TILE) if floor < 1 and skipped_tiles(position, budget) else budget
 
     def part(self, start: int, stop: int) -> "Span":
         """Returns the rows from `start` to `stop`, counted from its first."""
@@ -245,12 +299,12 @@ def _chances(span: Span, _: Model) -> list[float]:
 
 
 def _control(span: Span, _: Model) -> list[int]:
-    tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents, _adapter = span
+    tokens, position, sparsity, slot, _logits, rope_shift, images, _next, parents, _adapter, routes_prompt = span
     if len(tokens) == 1 and images is None:  # as for every decoded token
-        return [slot, position, position + rope_shift, sparsity.budget_at(position) or MAX_BUDGET]
+        return [slot, position, position + rope_shift, span.least_keys(position)]
     positions = span.positions
     if parents:
-        budget = span.budget_at(position) or MAX_BUDGET
+        budget = span.least_keys(position)
         places = zip(positions, span.depths, strict=True)
         return [number for at, depth in places for number in (slot, at, position + depth + rope_shift, budget)]
     control = [slot, 0, 0, MAX_BUDGET] * len(tokens)
@@ -259,9 +313,13 @@ def _control(span: Span, _: Model) -> list[int]:
         control[ROPE_POSITION::CONTROL_WIDTH] = [images.rope[at][0] for at in positions]
     else:
         control[ROPE_POSITION::CONTROL_WIDTH] = range(positions.start + rope_shift, positions.stop + rope_shift)
-    if sparsity.attention_budget:
-        control[BUDGET::CONTROL_WIDTH] = [sparsity.budget_at(at) or MAX_BUDGET for at in positions]
+    if sparsity.attention_budget or routes_prompt:
+        control[BUDGET::CONTROL_WIDTH] = map(span.least_keys, positions)
     return control
+
+
+def _coverage(span: Span, _: Model) -> list[float]:
+    return [span.prefill_coverage or span.sparsity.attention_coverage] * len(span.tokens)
 
 
 def _ancestry(span: Span, _: Model) -> list[int]:
@@ -320,6 +378,7 @@ ROW_INPUTS = {
     "threshold": RowInput(lambda _: floats(ROWS, 1), _threshold),
     "chances": RowInput(lambda _: floats(ROWS, 1), _chances),
     "ancestry": RowInput(lambda _: ints(ROWS, 1), _ancestry),
+    "coverage": RowInput(lambda _: floats(ROWS, 1), _coverage),
     "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
     "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),
     "cutoffs": RowInput(lambda architecture: floats(ROWS, architecture.layers), _cutoffs),

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
+from dsa_edge.ops import attention_kernels
 from dsa_edge.ops.tree import chain
 from tests.support.attention import EVERY_KEY, Case, check_kernels, spec_of
 from tests.support.emulated_gpu import EmulatedGpu
@@ -56,6 +57,60 @@ def test_one_row_loads_only_the_chosen_tiles(gpu, spec, position, budget):
     unread = case.by_definition(0)[1]
     assert (~unread).sum(axis=1).tolist() == [budget + 16 + position % 8 + 1] * case.kv_heads
     check_kernels(gpu, case, unread=unread)
+
+
+@each_routed
+def test_lowering_follows_the_definition_with_a_coverage_for_each_row(spec):
+    case = Case(spec, 150, rows=24, budgets=[8, 8, 80] * 8, coverage=[0, 0.5, 0.6, 0.95] * 6)
+    assert_close(case.lowered()["y"], np.array([case.by_definition(row)[0] for row in range(24)]), 1e-4)
+
+
+@each_routed
+@pytest.mark.parametrize("parents", [(), TREE[:6]], ids=["row", "tree"])
+def test_each_head_loads_tiles_until_its_attention_is_covered(gpu, spec, parents):
+    rows = len(parents) or 1
+    case = Case.clear_of_ties(spec, 603, rows, budgets=16, coverage=0.8, parents=parents)
+    unread = np.all([case.by_definition(row)[1] for row in range(rows)], axis=0)
+    read = (~unread).sum(axis=1).tolist()
+    assert len(set(read)) == len(read) and 36 + rows < max(read) < 560  # the budget alone gives 35 and the rows
+    expected = np.array([case.by_definition(row)[0] for row in range(rows)])
+    check_kernels(gpu, case, unread=unread)
+    for name in ("keys", "values") if not case.pooled else ("values",):
+        case.past[name][unread[:, :603].T] = np.nan
+    assert_close(case.lowered()["y"], expected, 1e-4)
+
+
+@pytest.mark.parametrize(("budget", "coverage", "keys"), [(400, 0.3, 420), (8, 1e-4, 28), (8, 1 - 1e-6, 604)])
+def test_a_head_reads_from_its_budget_up_to_every_key(gpu, budget, coverage, keys):
+    case = Case(SPECS["int8"], 603, budgets=budget, coverage=coverage)
+    unread = case.by_definition(0)[1]
+    assert (~unread).sum() == keys
+    check_kernels(gpu, case, unread=unread)
+
+
+@pytest.mark.parametrize("rows", [3, 18])
+def test_few_or_many_rows_each_keep_their_own_coverage(gpu, rows):
+    coverages = [0.9, 0, 0.5] * (rows // 3)
+    check_kernels(gpu, Case.clear_of_ties(SPECS["small"], 120, rows, budgets=8, coverage=coverages))
+
+
+@pytest.mark.parametrize("name", ["grouped", "int8-pooled-odd", "group-16"])
+def test_a_prompts_tile_loads_only_the_keys_that_its_voters_chose(gpu, monkeypatch, name):
+    monkeypatch.setattr(attention_kernels, "DENSE_PROMPT", 0)
+    case = Case.clear_of_ties(SPECS[name], 384, 128, budgets=-16, coverage=0.5)
+    unread = case.by_definition(127)[1]
+    assert unread.sum(axis=1).min() > 100 and not unread[:, 384 - 16 :].any()
+    rows = [0, 7, 64, 127]
+    assert_close(case.lowered()["y"][rows], np.array([case.by_definition(row)[0] for row in rows]), 1e-4)
+    check_kernels(gpu, case, unread=unread)
+
+
+def test_each_tile_of_a_prompt_has_its_own_choice_and_other_rows_have_none(gpu, monkeypatch):
+    monkeypatch.setattr(attention_kernels, "DENSE_PROMPT", 0)
+    case = Case.clear_of_ties(SPECS["grouped"], 128, 260, budgets=[-16] * 256 + [EVERY_KEY] * 4, coverage=0.5)
+    rows = [0, 127, 128, 255, 259]
+    assert_close(case.lowered()["y"][rows], np.array([case.by_definition(row)[0] for row in rows]), 1e-4)
+    check_kernels(gpu, case)
 
 
 def test_one_row_loads_nothing_before_its_window(gpu):

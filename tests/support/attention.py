@@ -34,8 +34,8 @@ def int8_levels(vectors):
 class Case:
     """Consecutive rows of one sequence, after a random past. Cases of one spec share their weights."""
 
-    def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0, parents=()):
-        self.parents = parents
+    def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0, parents=(), coverage=0):
+        self.parents, self.coverage = parents, np.full(rows, coverage, "f")[:, None]
         self.spec, self.layout, self.position, self.rows = spec, spec.cache, position, rows
         self.heads, self.kv_heads, self.size = heads, kv_heads, size = (
             spec.cache.heads,
@@ -61,6 +61,9 @@ class Case:
             self.weights["router_query"] = (1 + normal(heads, size) / 5) / np.float32(32 * size**0.5)
             self.weights["router_key"] = np.rint(64 + 8 * normal(kv_heads, size))
             self.weights["router_bias"] = normal(kv_heads, size) * 10
+        if np.any(coverage):  # by the router's estimate, the KV heads' attention is sharp in different degrees
+            gains = np.repeat(2 + 2 * np.arange(kv_heads, dtype="f"), heads // kv_heads)
+            self.weights["router_query"] = (self.weights["router_query"].T * gains).T
         random = np.random.default_rng(seed)
         self.qkv = normal(rows, (heads + 2 * kv_heads) * size)
         self.past = {n: self.as_cached(normal(position, kv_heads, size).astype("e")) for n in ("keys", "values")}
@@ -70,7 +73,7 @@ class Case:
 
     @classmethod
     def clear_of_ties(cls, spec, position, rows=1, **options):
-        voting = range(1 if options.get("parents") else rows)
+        voting = [0] if options.get("parents") else range(0, rows, 128 if np.min(options.get("budgets", 0)) < 0 else 1)
         cases = (cls(spec, position, rows, seed, **options) for seed in range(200))
         return next(case for case in cases if all(case.by_definition(row)[2] > 1e-3 for row in voting))
 
@@ -111,6 +114,9 @@ class Case:
         seen = self.seen(row)[-(self.layout.window or len(keys)) :]
         unread, margin = np.tile(~np.isin(np.arange(len(keys)), seen), (self.kv_heads, 1)), np.inf
         root, voters = (0, queries) if self.parents else (row, queries[row : row + 1])
+        if budget < 0:
+            root, budget = row // 128 * 128 - 1, -budget
+            voters = queries[root + 8 : root + 129 : 8]
         length = self.position + root + 1
         if "sketches" in self.past and (length - 1) // 8 >= budget // 8 + 3:
             votes = [self.sketches_and_probes(keys[:length], new_keys[: root + 1], voter) for voter in voters]
@@ -119,8 +125,13 @@ class Case:
                 mass = sum(softmax(probes[own] @ sketches[:, kv].T).sum(axis=0) for sketches, probes in votes)
                 free = np.bincount(np.arange(len(mass)) // (2 if self.pooled else 8), mass, -(-length // 8))[1:-2]
                 order = np.argsort(-free, kind="stable")
-                unread[kv] |= np.isin(np.arange(len(keys)) // 8, order[budget // 8 :] + 1)
-                margin = min(margin, free[order[budget // 8 - 1]] / free[order[budget // 8]] - 1)
+                left = free[order][::-1].cumsum()[::-1] / (len(voters) * group) / (1 - self.coverage[row, 0])
+                count = max(budget // 8, np.count_nonzero(left > 1))
+                unread[kv] |= np.isin(np.arange(len(keys)) // 8, order[count:] + 1)
+                if count < len(order):
+                    margin = min(margin, free[order[count - 1]] / free[order[count]] - 1)
+                if self.coverage[row, 0]:
+                    margin = min(margin, np.abs(left - 1).min())
         scores = queries[row].reshape(self.kv_heads, group, -1) @ keys.transpose(1, 2, 0) / self.size**0.5
         return (softmax(np.where(unread[:, None], -np.inf, scores)) @ values.swapaxes(0, 1)).ravel(), unread, margin
 
@@ -137,7 +148,7 @@ class Case:
     def lowered(self):
         past = {name: np.pad(entries, [(1, 0), (0, 0), (0, 0)]) for name, entries in self.past.items()}
         inputs, outputs = {"qkv": self.qkv, "control": self.control(), **past}, [f"{n}_out" for n in self.past]
-        inputs["ancestry"] = self.ancestry()
+        inputs |= {"ancestry": self.ancestry(), "coverage": self.coverage}
         return lowered(SPARSE_ATTENTION, self.weights, inputs, ["y", *outputs], **self.attributes)
 
     def slot(self, capacity, unread):
@@ -189,6 +200,7 @@ def check_kernels(gpu, *cases, unread=None):
     tensors["qkv"] = np.concatenate([case.qkv for case in cases])
     tensors["control"] = np.concatenate([case.control(len(cases) - 1 - at) for at, case in enumerate(cases)])
     tensors["ancestry"] = np.concatenate([case.ancestry() for case in cases])
+    tensors["coverage"] = np.concatenate([case.coverage for case in cases])
     shapes = {"y": (len(tensors["qkv"]), first.heads * first.size)}
     got = launched(gpu, SPARSE_ATTENTION, tensors, shapes, **first.attributes)
     outputs = np.split(got["y"], np.cumsum([case.rows for case in cases]))

@@ -7,12 +7,16 @@ change in place.
 Each key is cached with a sketch: clip(round(key @ router_key + router_bias)), 16 INT8 values. When a row has more keys
 than its budget, each query head scores every sketch with query @ router_query, rounded to INT8. The softmax mass is
 summed by tile of 8 keys over the heads that share a KV head. Attention then reads the first tile, the last two, and the
-best budget / 8 of the rest.
+best budget / 8 of the rest. It reads the next best too, until the unread ones hold at most 1 - `coverage` of that mass.
 
-`ancestry` is 0, unless the step is 2 to 16 consecutive rows of one tree, with one budget. Bit j of a row's is then set
-if the position j before its own holds itself or an ancestor. So the highest is the root's, and it is at most bit 30. Of
-the positions from the root's on, the row sees only those, and a window counts no others. The rows read the tiles that
-the root would if all their heads were its own, and every later tile.
+`ancestry` is 0, unless the step is 2 to 16 consecutive rows of one tree, with one budget and coverage. Bit j of a row's
+is then set if the position j before its own holds itself or an ancestor. So the highest is the root's, and it is at
+most bit 30. Of the positions from the root's on, the row sees only those, and a window counts no others. The rows read
+the tiles that the root would if all their heads were its own, and every later tile.
+
+A negated budget marks a tile of a prompt: 128 rows that begin at a multiple of 128, both in the step and in the slot,
+and not before position 8,192. They read the tiles that the position before them would if the heads of every eighth row
+were its own, and every later tile.
 
     heads, kv_heads, head_size
     head_norms  1: each query and each key passes through RMSNorm first, with `head_norms` and `epsilon`
@@ -56,6 +60,7 @@ SPARSE_ATTENTION = Operator(
         "ancestry": "int32",
         "frequencies": "float",
         **_CACHE_INPUTS,
+        "coverage": ByAttribute("router", (None, "float", "float")),
         "head_norms": ByAttribute("head_norms", (None, "float", "float")),
         **dict.fromkeys(("router_query", "router_key", "router_bias"), ByAttribute("router", (None, "float", "float"))),
         **dict.fromkeys(("rope_offsets", "rope_axes"), ByAttribute("rope_axes", (None, "float"))),

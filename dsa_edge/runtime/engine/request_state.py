@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from dsa_edge.description.cache import PROMPT_TILE
 from dsa_edge.ops.adapter import Adapter
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.step import Sparsity, routed_rows
 from dsa_edge.ops.tree import Parents
 from dsa_edge.runtime.drift import Drift
 from dsa_edge.runtime.engine.drafting import Drafter
@@ -182,9 +183,21 @@ class Request:
         return self.images.settled if self.images else None
 
     @property
+    def routed_rows(self) -> range:
+        """The rows of its prompt that do not read every key."""
+        return routed_rows(len(self.prompt)) if self.selection.sparsity.prefill_coverage else range(0)
+
+    @property
     def cache_keys(self) -> Sequence[Hashable]:
-        """A key for each row of the prompt. Two prompts may share a prefix in which these are equal."""
-        keys = self.multimodal.keys if self.multimodal else self.prompt
+        """A key for each row of the prompt. Two prompts may share a prefix in which these are equal.
+
+        The rows of a routed tile all depend on each other, so the first one's key holds them all.
+        """
+        keys: Sequence[Hashable] = self.multimodal.keys if self.multimodal else self.prompt
+        if routed := self.routed_rows:
+            keys = list(keys)
+            for first in routed[::PROMPT_TILE]:
+                keys[first] = self.selection.sparsity.prefill_coverage, *keys[first : first + PROMPT_TILE]
         return [(self.adapter.digest, keys[0]), *keys[1:]] if self.adapter else keys
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dsa_edge.backends.backend import Backend
-from dsa_edge.description.tensors import Array, round_up
+from dsa_edge.description.tensors import Array
 from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import Span, Sparsity, StepResult
 from dsa_edge.ops.tree import child_with
@@ -54,14 +54,20 @@ class TurnRunner:
 
     def chunk_end(self, request: Request) -> int:
         """Returns where the request's next chunk of prefill ends."""
-        stop = request.branch if request.position < request.branch else len(request.prompt)
-        return min(stop, round_up(request.position + 1, self._backend.prefill_rows)) if request.chunked else stop
+        routed = request.routed_rows
+        ends = [request.branch, len(request.prompt)]
+        if routed:
+            ends += [routed.start, routed.stop]
+        if request.chunked:
+            ends.append(self._backend.run_end(request.position, request.position in routed))
+        return min((end for end in ends if end > request.position), default=request.position)
 
     def prefill(self, request: Request) -> None:
         """Runs a chunk of the prompt. After the last, it samples the first token."""
         prompt = request.prompt
         stop = self.chunk_end(request)
         is_last = stop == len(prompt)
+        is_routed = request.position in request.routed_rows
         span = Span(
             prompt[request.position : stop],
             request.position,
@@ -71,6 +77,7 @@ class TurnRunner:
             # After the last chunk any token holds the place, until the first one is sampled.
             next_token=prompt[-1 if is_last else stop] if self._has_draft_layer else None,
             adapter=request.adapter,
+            prefill_coverage=request.selection.sparsity.prefill_coverage if is_routed else 0.0,
         )
         result = self._backend.step([span], prefill=True)
         self._backend.commit(span.slot, range(len(span.tokens)))

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from dsa_edge.bundle.adapters import open_adapters
+from dsa_edge.bundle.manifest import DENSE, Mode
 from dsa_edge.bundle.profiles import read_profiles
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.adapter import Adapter
-from dsa_edge.ops.step import MAX_BUDGET, Profile, Routing, Sparsity
+from dsa_edge.ops.step import Profile, Routing, Sparsity
 from dsa_edge.runtime.drift import Drift, DriftLimits
 from dsa_edge.runtime.engine.request_state import SparsitySelection
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -102,12 +104,11 @@ class SparsitySelector:
         adapter = _first_named(adapters, wish.adapter, match.adapter, self._usual.adapter)
         drift = drifts[profile.name if profile else ""]
         floor = policy.floor(rule) if policy else 0
-        least_budget = MAX_BUDGET if floor == 1 else match.least_budget
-        least_share = 0.0
+        least_routings = [DENSE] if floor == 1 else []
+        if match.least_budget:
+            least_routings.append(Mode(rate=1, attention_budget=match.least_budget))
         if isinstance(rule.rate_floor, str) and not rule.attention_budget:
-            floor_mode = manifest.modes[rule.rate_floor]
-            least_budget = max(least_budget, floor_mode.attention_budget or MAX_BUDGET)
-            least_share = floor_mode.attention_share
+            least_routings.append(manifest.modes[rule.rate_floor])
         rate = max(wished.rate, floor)
         named = wish.mode is not None or wish.rate is not None
         stepped_up = drift.drifting and self._step_on_drift and rate < 1 and not (named or adapter)
@@ -121,10 +122,8 @@ class SparsitySelector:
             return sparsity.forcing(rule.keep_blocks, rule.skip_blocks, manifest.architecture.layers)
 
         def floored(rate: float, routing: Routing) -> Sparsity:
-            budget = max(routing.attention_budget or MAX_BUDGET, least_budget)
-            share = max(routing.attention_share, least_share)
             sparsity = forced(manifest.sparsity(rate=max(rate, floor), profile=profile))
-            return replace(sparsity, attention_budget=None if budget == MAX_BUDGET else budget, attention_share=share)
+            return reduce(Sparsity.routed_also_as, least_routings, sparsity.routed_as(routing))
 
         # As with a rule's own mode, a client's choice replaces a segment's, unless that is dense.
         modes = {name: manifest.modes[mode] for name, mode in (policy.segment_modes(rule) if policy else {}).items()}
@@ -169,8 +168,8 @@ class SparsitySelector:
                 raise ApiError(str(error), param) from error
         profile = profiles.get(name or "")
         sparsity = manifest.sparsity(mode, rate, budget, profile)
-        if budget == rule.attention_budget:  # a rule's budget is a floor, so a long context still gets the mode's share
-            sparsity = replace(sparsity, attention_share=manifest.modes[mode].attention_share)
+        if budget and budget == rule.attention_budget:  # it is a floor, so a long context still gets the mode's keys
+            sparsity = replace(sparsity.routed_as(manifest.modes[mode]), attention_budget=budget)
         return sparsity, profile
 
     def _load(self) -> _Loaded:

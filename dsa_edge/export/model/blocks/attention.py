@@ -1,6 +1,7 @@
 """Causal attention in torch: over all keys or a window of them, held exactly or in INT8."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,8 @@ class KVCache(State):
 
     keys: Tensor
     values: Tensor
+    # From the rotated queries and all the keys, it marks the [KV heads, rows, keys] to read. None is all of them.
+    route: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Stores rows after those that it has seen, and returns all that it holds."""
@@ -43,7 +46,8 @@ class Attention(BlockModule):
     @staticmethod
     def new_state(block: Block, batch: int, capacity: int, like: Tensor) -> KVCache:
         assert isinstance(block, attention.Attention)
-        return KVCache(*like.new_empty(2, batch, block.kv_heads, capacity, block.head_size))
+        keys, values = like.new_empty(2, batch, block.kv_heads, capacity, block.head_size)
+        return KVCache(keys, values)
 
     def mix(self, y: Tensor, state: State | None) -> Tensor:
         assert state is None or isinstance(state, KVCache)
@@ -59,7 +63,8 @@ class Attention(BlockModule):
             values = round_to_int8(values)
         if state:
             keys, values = state.extend(keys, values)
-        mixed = _attend(queries, keys, values, self.block.window).transpose(1, 2).flatten(2)
+        chosen = state.route(queries, keys) if state and state.route else None
+        mixed = _attend(queries, keys, values, self.block.window, chosen).transpose(1, 2).flatten(2)
         return mixed * y[..., -mixed.shape[-1] :].sigmoid() if self.block.output_gate else mixed
 
     def inputs(self, projection: Projection, hidden: Tensor, previous: Tensor, state: State | None = None) -> Tensor:
@@ -158,16 +163,18 @@ def round_to_int8(vectors: Tensor) -> Tensor:
     return levels * scales + (vectors - exact)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None, chosen: Tensor | None) -> Tensor:
     """Attends from the last rows of a text to all of it. Each tensor is [batch, heads, rows, head_size]."""
     rows = queries.shape[2]
     length = keys.shape[2]
     window = window or length
     mask = None
-    if window < length or 1 < rows < length:  # torch's own causal mask fits neither case
+    if window < length or 1 < rows < length or chosen is not None:  # torch's own causal mask fits none of these
         positions = torch.arange(length, device=keys.device)
         behind = positions[-rows:, None] - positions
         mask = (behind >= 0) & (behind < window)
+        if chosen is not None:
+            mask = (mask & chosen).repeat_interleave(queries.shape[1] // len(chosen), dim=0)[None]
     causal = mask is None and rows == length
     return functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, enable_gqa=True)
 

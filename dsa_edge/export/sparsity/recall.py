@@ -1,0 +1,150 @@
+"""Setting each mode's coverage, and whether its prefill is sparse, by the recall of planted facts."""
+
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsa_edge.bundle.manifest import Mode
+from dsa_edge.description.blocks.attention import Attention
+from dsa_edge.description.cache import PROMPT_TILE, skipped_tiles
+from dsa_edge.evaluate.quiz import Quiz, make_quizzes
+from dsa_edge.evaluate.windows import BUILT_IN_TEXT
+from dsa_edge.export.model.block import BlockModule, State
+from dsa_edge.export.model.blocks.attention import KVCache
+from dsa_edge.export.model.packed import Simulation
+from dsa_edge.export.model.router import KeyChoice, Router
+from dsa_edge.export.recipe import ModeSettings
+from dsa_edge.export.sparsity.router import routed_blocks
+from dsa_edge.ops.step import routed_rows
+from dsa_edge.runtime.tokenizer import Tokenizer
+
+# The quiz is a longer context in small: a head reads at least a sixteenth, and prefill is sparse after a quarter.
+LENGTH = 4096
+_BUDGET_SHARE = 16
+_DENSE_SHARE = 4
+_SHORTEST = 1024  # that has room for the facts with any tokenizer
+_COVERAGES = (0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
+_MAX_DROP = 0.1  # in the probability of any fact's value
+_RUN_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Answers:
+    """How the questions went under one routing, against reading every key."""
+
+    drop: float  # the most by which a fact's probability fell
+    kl: float
+    share: float  # of the keys that were read
+
+
+def with_coverages(
+    modes: Mapping[str, Mode], aims: Mapping[str, ModeSettings], model: Simulation, tokenizer: Tokenizer
+) -> dict[str, Mode]:
+    """Gives each mode that asks for one the lowest coverage, from its recipe's up, that loses no fact.
+
+    A mode for which none does reads every key. One that keeps a fixed budget, or never routes, is left as it is.
+    """
+    context = model.architecture.max_context
+    asking = {
+        name: aim
+        for name, aim in aims.items()
+        if aim.attention_coverage and skipped_tiles(context - 1, aim.attention_budget)
+    }
+    if not (asking and routed_blocks(model.architecture) and context >= _SHORTEST):
+        return dict(modes)
+    least = {aim.attention_coverage for aim in asking.values()}
+    coverages = sorted(least | {coverage for coverage in _COVERAGES if coverage > min(least)})
+    prefills = {aim.prefill_coverage for aim in asking.values()} if routed_rows(context) else set()
+    text = np.resize(tokenizer.encode_plain(BUILT_IN_TEXT.read_text(encoding="utf-8")), min(LENGTH, context))
+    text[: len(tokenizer.opening)] = tokenizer.opening
+    answers = answer(model, make_quizzes(text[None], tokenizer)[0], sorted(prefills | {0.0}), coverages)
+    checked = {name: _covered(modes[name], aim, answers) for name, aim in asking.items()}
+    for name, mode in checked.items():
+        if mode.attention_coverage != asking[name].attention_coverage:
+            reads = f"{mode.attention_coverage:.1%} of its attention" if mode.attention_budget else "every key"
+            model.progress.note(f"The mode {name} reads {reads}: with less, this model loses facts in a long context.")
+        if asking[name].prefill_coverage and prefills and not mode.prefill_coverage:
+            model.progress.note(f"The mode {name} gets no sparse prefill, which costs this model too much.")
+    return {**modes, **checked}
+
+
+def _covered(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float], Answers]) -> Mode:
+    holding = [
+        coverage
+        for (prefill, coverage), found in answers.items()
+        if not prefill and coverage >= aim.attention_coverage and found.drop <= _MAX_DROP
+    ]
+    if not holding:
+        return Mode(rate=mode.rate, attention_budget=None)
+    coverage = min(holding)
+    sparse = answers.get((aim.prefill_coverage, coverage))
+    prefill_holds = sparse and sparse.drop <= _MAX_DROP and sparse.kl <= aim.max_added_kl
+    return Mode(
+        rate=mode.rate,
+        attention_budget=mode.attention_budget,
+        attention_share=round(answers[0.0, coverage].share, 2),
+        attention_coverage=coverage,
+        prefill_coverage=aim.prefill_coverage if prefill_holds else 0.0,
+    )
+
+
+def answer(
+    model: Simulation, quiz: Quiz, prefills: Collection[float], coverages: Collection[float]
+) -> dict[tuple[float, float], Answers]:
+    """Runs a quiz with each coverage for its prefill, of which one is 0, and each for its questions."""
+    network = model.network
+    budget = len(quiz.tokens) // _BUDGET_SHARE
+    embedded = network.embed(torch.tensor([quiz.tokens]))
+    texts = dict.fromkeys(prefills, embedded[:, : quiz.questions_from])
+    every_key = 0.0, 0.0
+    choices = {(prefill, coverage): KeyChoice(budget, coverage) for prefill in prefills for coverage in coverages}
+    questions = dict.fromkeys([every_key, *choices], embedded[:, quiz.questions_from :])
+    for layer in model.progress.track(network.layers, "Checking recall"):
+        for module in layer.blocks:
+            block = module.block
+            router = Router(model.tensors, block) if isinstance(block, Attention) and block.router_tensors() else None
+            states = {prefill: module.new_state(block, 1, len(quiz.tokens), network.head) for prefill in prefills}
+            for prefill, state in states.items():
+                choice = KeyChoice(budget, prefill, shared=True) if prefill else None
+                texts[prefill] = _prefill(module, texts[prefill], state, router, choice)
+            for key, hidden in questions.items():
+                questions[key] = module(hidden, _routed(deepcopy(states[key[0]]), router, choices.get(key)))
+
+    values = torch.tensor(quiz.tokens[quiz.questions_from + 1 :])[:, None]
+
+    def chances(log_probabilities: Tensor) -> Tensor:
+        of_values = log_probabilities[:-1].gather(1, values)
+        return torch.stack([of_values[at.start - 1 : at.stop - 1].sum() for at in quiz.answers]).exp()
+
+    expected = network.logits(questions[every_key][0]).log_softmax(dim=-1)
+    answers = {}
+    for key, choice in choices.items():
+        found = network.logits(questions[key][0]).log_softmax(dim=-1)
+        kl = (expected.exp() * (expected - found)).sum(dim=-1).mean()
+        drop = (chances(expected) - chances(found)).max()
+        answers[key] = Answers(float(drop), float(kl), choice.read / choice.offered)
+    return answers
+
+
+def _prefill(
+    module: BlockModule, text: Tensor, state: State, router: Router | None, choice: KeyChoice | None
+) -> Tensor:
+    length = text.shape[1]
+    dense_start = length // _DENSE_SHARE // PROMPT_TILE * PROMPT_TILE
+    routed = routed_rows(length, dense_start) if router and choice else range(0)
+    rows = PROMPT_TILE if routed else _RUN_ROWS
+    parts = []
+    for start in range(0, length, rows):
+        parts.append(module(text[:, start : start + rows], _routed(state, router, choice if start in routed else None)))
+    return torch.cat(parts, dim=1)
+
+
+def _routed(state: State, router: Router | None, choice: KeyChoice | None) -> State:
+    if router and isinstance(state, KVCache):
+        state.route = partial(router.choose, choice) if choice else None
+    return state
