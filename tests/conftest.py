@@ -101,6 +101,14 @@ def start_backend(request, monkeypatch):
     return lambda *model, slots=1: engine_backend(monkeypatch, *model, gpu, slots)
 
 
+@pytest.fixture
+def early_routing(monkeypatch):
+    """Sparse prefill begins at position 128, and a tile reads as few as 16 keys."""
+    for module in ("ops.step", "ops.attention_kernels", "backends.backend"):
+        monkeypatch.setattr(f"dsa_edge.{module}.DENSE_PROMPT", 128)
+    monkeypatch.setattr("dsa_edge.ops.step.PROMPT_BUDGET", 16)
+
+
 @pytest.fixture(scope="session")
 def recipe(tmp_path_factory):
     from tests.support.tiny import RECIPE

@@ -48,12 +48,12 @@ def grown_budget(budget: int | None, share: float, position: int) -> int | None:
     return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
-def routed_rows(length: int, start: int = DENSE_PROMPT) -> range:
+def routed_rows(length: int, start: int | None = None) -> range:
     """Returns the rows of a prompt that sparse prefill routes. They are whole tiles, and leave at least one at its end.
 
     The question is usually there, and only a few rows of a tile have a say in what it reads.
     """
-    return range(start, (length // PROMPT_TILE - 1) * PROMPT_TILE)
+    return range(start or DENSE_PROMPT, (length // PROMPT_TILE - 1) * PROMPT_TILE)
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,9 +27,9 @@ from tests.support.states import MODELS
 ORIN = LaunchRecorder(sms=16, max_shared_bytes=163 * 1024, saturating_sms=16)
 
 
-def launches_of(architecture, rows, part="decoder"):
+def launches_of(architecture, rows, part="decoder", context=4096):
     graph = Graph(architecture, {})
-    return MemoryPlan(graph, 4096).launches(ORIN, 0, getattr(graph, part).calls, rows)
+    return MemoryPlan(graph, context).launches(ORIN, 0, getattr(graph, part).calls, rows)
 
 
 def adapter_launches(rows):
@@ -68,6 +68,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         for rows in (1, 4, 8, 16, 17)
         for launch in launches_of(each, rows)
     ]
+    launches += [*launches_of(shape, 17, context=32768), *launches_of(other.with_bits(5), 17, context=32768)]
     delta = with_delta_layers(shape, (16, 32), (128, 128), every=2)
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     mixture = with_experts(other.with_neurons([768] * 2), 128, 8).with_bits(5)

@@ -99,9 +99,10 @@ def test_lifting_changes_no_weight_and_no_file(name, tmp_path):
 
 
 @each_bundle
-def test_an_older_bundles_budget_is_as_stored_up_to_8192_tokens_and_grows_beyond(name):
+def test_an_older_bundle_reads_its_budget_whole_and_covers_a_longer_context(name):
     sparsity = open_bundle(RELEASED / name).manifest.sparsity()
     assert [sparsity.budget_at(position) for position in (100, 8191, 32767)] == [2048, 2048, 8192]
+    assert sparsity.attention_coverage in (0.99, 0.995) and not sparsity.prefill_coverage
 
 
 def test_a_bundle_of_format_1_takes_a_new_profile(tmp_path, command):

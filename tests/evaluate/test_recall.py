@@ -9,15 +9,13 @@ from dsa_edge.backends.running import score
 from dsa_edge.evaluate import quality
 from dsa_edge.evaluate.divergence import log_softmax
 from dsa_edge.evaluate.quality import (
-    DEPTHS,
-    Quiz,
     ask,
-    attention_covered,
-    make_quizzes,
+    attention_reads,
     measure_quality,
     state_before_questions,
     text_windows,
 )
+from dsa_edge.evaluate.quiz import DEPTHS, Quiz, make_quizzes
 from dsa_edge.evaluate.reference import Reference
 from dsa_edge.evaluate.shapes import random_graph
 from dsa_edge.ops.step import Sparsity, StepResult
@@ -48,18 +46,19 @@ def test_each_answer_was_planted_at_its_depth(quiz, tokenizer):
 
 def test_the_questions_run_sparse_and_one_wrong_digit_loses_the_fact(quiz):
     class Knowing:
-        def step(self, batch, **_):
-            dense, sparse = batch
-            assert (dense.sparsity, sparse.sparsity, sparse.position) == (Sparsity(), Sparsity(1), quiz.questions_from)
-            following = np.roll(dense.tokens + sparse.tokens, -1)
-            following[quiz.questions_from + quiz.answers[3].stop - 2] += 1
-            return StepResult(None, following, [])
+        def step(self, batch, prefill, **_):
+            (span,) = batch
+            asked = (Sparsity(), 0) if prefill else (Sparsity(1), quiz.questions_from)
+            assert (span.sparsity, span.position) == asked
+            following = np.roll(span.tokens, -1)
+            following[quiz.answers[3].stop - 2] += 1
+            return StepResult(np.eye(259)[following[span.logits]], None, [])
 
         def commit(self, slot, rows):
             pass
 
-        def logits(self, following, head_threshold):
-            return np.eye(259)[following]
+        def resume_point(self, slot, length):
+            return length
 
     assert ask(Knowing(), quiz, Sparsity(1)) == [True, True, True, False, True]
 
@@ -73,10 +72,11 @@ def test_the_attention_covered_comes_from_the_running_back_ends_state(start_back
     expected = alone.coverage[79:].mean()
     backend = start_backend(graph, 90)
     ask(backend, quiz, sparsity)
-    state = state_before_questions(backend, quiz)
+    state = state_before_questions(backend, quiz, sparsity)
     monkeypatch.setattr(OrtBackend, "_run_prompt", None)
-    covered = attention_covered(replace(bundle, graph=graph), quiz, sparsity, 0, state)
+    covered, keys = attention_reads(replace(bundle, graph=graph), quiz, sparsity, 0, state)
     assert covered == pytest.approx(expected, abs=0.01) and 0.3 < expected < 0.9
+    assert keys == pytest.approx(np.mean([24 + position % 8 + 1 for position in range(79, 90)]))
 
 
 def test_a_long_window_runs_whole_and_is_scored_at_evenly_spaced_positions(bundle, monkeypatch):
@@ -99,3 +99,4 @@ def test_the_command_reports_recall_and_the_attention_covered(command, bundle):
     assert (whole["facts"], whole["window"]) == (10, text_windows(bundle, TEXT, 640).shape[1])
     assert whole["recall"] == whole["reference_recall"] == 0  # random weights copy nothing
     assert 88 / 640 < routed["attention_mass"] < 0.6 and whole["attention_mass"] == pytest.approx(1)
+    assert 81 <= routed["keys_read"] <= 88 and whole["keys_read"] > 400

@@ -23,9 +23,9 @@ RECIPES, FOLDERS = Path(__file__).parent / "released", Path(__file__).parent.par
 @pytest.mark.parametrize("name", ["balanced", "compact", "keep40"])
 def test_a_released_recipe_loads_with_the_same_values(name):
     then = json.loads((RECIPES / "values.json").read_text())[name]
-    # Only balanced.yaml sets its budgets. The others take the default modes, whose budgets grow with the context.
-    shares = {} if name == "balanced" else {"conservative": 0.5, "adaptive": 0.25, "aggressive": 0.125}
-    modes = then["modes"] | {mode: then["modes"][mode] | {"attention_share": share} for mode, share in shares.items()}
+    # Only balanced.yaml sets its budgets. The others take the default modes' attention.
+    keys = {"attention_share", "attention_coverage", "prefill_coverage"} if name != "balanced" else set()
+    modes = {mode: then["modes"][mode] | aim.model_dump(include=keys) for mode, aim in load_recipe().modes.items()}
     expected = then | {"modes": modes}
     if name != "balanced":  # and they take the default rates
         default = load_recipe()

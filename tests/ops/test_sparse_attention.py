@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from dsa_edge import DsaEdgeError
-from dsa_edge.ops import attention_kernels
 from dsa_edge.ops.tree import chain
 from tests.support.attention import EVERY_KEY, Case, check_kernels, spec_of
 from tests.support.emulated_gpu import EmulatedGpu
@@ -95,8 +94,7 @@ def test_few_or_many_rows_each_keep_their_own_coverage(gpu, rows):
 
 
 @pytest.mark.parametrize("name", ["grouped", "int8-pooled-odd", "group-16"])
-def test_a_prompts_tile_loads_only_the_keys_that_its_voters_chose(gpu, monkeypatch, name):
-    monkeypatch.setattr(attention_kernels, "DENSE_PROMPT", 0)
+def test_a_prompts_tile_loads_only_the_keys_that_its_voters_chose(gpu, early_routing, name):
     case = Case.clear_of_ties(SPECS[name], 384, 128, budgets=-16, coverage=0.5)
     unread = case.by_definition(127)[1]
     assert unread.sum(axis=1).min() > 100 and not unread[:, 384 - 16 :].any()
@@ -105,8 +103,7 @@ def test_a_prompts_tile_loads_only_the_keys_that_its_voters_chose(gpu, monkeypat
     check_kernels(gpu, case, unread=unread)
 
 
-def test_each_tile_of_a_prompt_has_its_own_choice_and_other_rows_have_none(gpu, monkeypatch):
-    monkeypatch.setattr(attention_kernels, "DENSE_PROMPT", 0)
+def test_each_tile_of_a_prompt_has_its_own_choice_and_other_rows_have_none(gpu, early_routing):
     case = Case.clear_of_ties(SPECS["grouped"], 128, 260, budgets=[-16] * 256 + [EVERY_KEY] * 4, coverage=0.5)
     rows = [0, 127, 128, 255, 259]
     assert_close(case.lowered()["y"][rows], np.array([case.by_definition(row)[0] for row in rows]), 1e-4)

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.files import REQUEST_POLICIES
+from dsa_edge.ops.step import Span
 from dsa_edge.power.dvfs.governor import PowerSettings
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.runtime.tokenizer import Tokenizer
@@ -106,6 +108,30 @@ def test_a_rules_floor_holds_in_a_long_context_too(bundle, tmp_path):
         return selector.select(SparsityParams(**wish), RequestFeatures([[text]], 1, 0))[0].sparsity.budget_at(32767)
 
     assert [budget("a", attention_budget=8), budget("b"), budget("c", attention_budget=8)] == [16384, 8192, 8]
+
+
+def test_a_rules_floor_and_a_call_read_all_that_both_of_their_settings_would(bundle, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        "rules:\n- {name: a, when: {patterns: a}, rate_floor: conservative}\n"
+        "- {name: b, when: {patterns: b}, attention_budget: 3072}"
+    )
+    coverages = {"conservative": (0.99, 0), "adaptive": (0.97, 0.85)}
+    modes = bundle.manifest.modes | {
+        name: bundle.manifest.modes[name].model_copy(update={"attention_coverage": own, "prefill_coverage": prefill})
+        for name, (own, prefill) in coverages.items()
+    }
+    covering = replace(bundle, manifest=bundle.manifest.model_copy(update={"modes": modes}))
+    tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
+    selector = SparsitySelector(covering, tokenizer, SparsityParams(), str(tmp_path / "r.yaml"))
+
+    def reads(text, segment=None, **wish):
+        selection = selector.select(SparsityParams(**wish), RequestFeatures([[text]], 1, 0))[0]
+        sparsity = selection.segments.get(segment, selection.sparsity)
+        return Span([0], 0, sparsity).least_keys(8191), sparsity.attention_coverage, sparsity.prefill_coverage
+
+    assert [reads("c"), reads("c", "call"), reads("a")] == [(512, 0.97, 0.85), (1024, 0.99, 0), (1024, 0.99, 0)]
+    assert [reads("b"), reads("c", attention_budget=64)] == [(3072, 0.97, 0), (64, 0, 0)]
+    assert reads("c", "call", attention_budget=6000) == (6000, 0.99, 0)
 
 
 def test_a_pattern_that_would_backtrack_for_ever_does_not(ruled):

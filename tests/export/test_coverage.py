@@ -1,0 +1,106 @@
+"""Export's check of recall, which sets each mode's coverage."""
+
+import numpy as np
+import pytest
+import torch
+
+from dsa_edge.backends.ort import OrtBackend
+from dsa_edge.backends.running import advance, prefill
+from dsa_edge.bundle.manifest import DENSE, Mode
+from dsa_edge.bundle.store import open_bundle
+from dsa_edge.evaluate.divergence import log_softmax
+from dsa_edge.evaluate.quiz import Quiz
+from dsa_edge.evaluate.shapes import like_gemma_4, random_graph, transformer
+from dsa_edge.export.model.packed import Simulation
+from dsa_edge.export.recipe import load_recipe
+from dsa_edge.export.sparsity import recall
+from dsa_edge.export.sparsity.recall import Answers, answer, with_coverages
+from dsa_edge.ops.step import Span, Sparsity
+from dsa_edge.progress import SILENT
+from dsa_edge.runtime.tokenizer import Tokenizer
+from tests.support.states import MODELS
+from tests.support.tiny import Listening, export_tiny
+
+TOKENS = np.random.default_rng(0).integers(45, size=544).tolist()
+AIMS = load_recipe().modes
+MODES = {"dense": DENSE} | {name: aim.at_rate(aim.rate) for name, aim in AIMS.items()}
+SHAPES = {
+    "projected": transformer(64, (4, 2, 16), [32, 32], 45),
+    "pooled": transformer(64, (4, 2, 16), [32, 32], 45, router="pooled"),
+    "delta": MODELS["delta"],
+    "shared": like_gemma_4(transformer(64, (2, 1, 16), [32] * 4, 45, {0: 6, 2: 6}), 32, 2, 32),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_check_measures_what_the_lowering_gives(early_routing, monkeypatch, name):
+    graph, quiz = random_graph(SHAPES[name]), Quiz(TOKENS, 520, [slice(3, 4), slice(9, 11)])
+    monkeypatch.setattr("dsa_edge.ops.step.PROMPT_BUDGET", 34)
+    with torch.no_grad():
+        answers = answer(Simulation(graph.weights, graph.architecture, SILENT), quiz, [0, 0.3], [0.5])
+    backend = OrtBackend(graph, 544, exact=True, measure_coverage=True)
+
+    def ask(coverage, sparsity):
+        prefill(backend, quiz.tokens[:520], coverage=coverage)
+        return log_softmax(advance(backend, Span(quiz.tokens[520:], 520, sparsity, logits=range(24))).logits)
+
+    def chances(found):
+        return np.exp([found[2, TOKENS[523]], found[8, TOKENS[529]] + found[9, TOKENS[530]]])
+
+    expected = ask(0, Sparsity())
+    for (prefill_coverage, coverage), measured in answers.items():
+        found = ask(prefill_coverage, Sparsity(attention_budget=34, attention_coverage=coverage))
+        assert measured.share == pytest.approx(backend.keys_read[520:].mean() / 532.5, abs=0.002)
+        assert measured.kl == pytest.approx((np.exp(expected) * (expected - found)).sum(axis=1).mean(), rel=0.1)
+        assert measured.drop == pytest.approx((chances(expected) - chances(found)).max(), rel=0.1, abs=1e-4)
+
+
+@pytest.fixture
+def choose(bundle, monkeypatch):
+    def choose(outcome, context=32768, aims=AIMS):
+        def answer(model, quiz, prefills, coverages):
+            assert len(quiz.tokens) == min(context, 4096)
+            return {(one, other): Answers(*outcome(one, other), other / 2) for one in prefills for other in coverages}
+
+        monkeypatch.setattr(recall, "answer", answer)
+        architecture = bundle.manifest.architecture.with_options(max_context=context)
+        model = Simulation(bundle.graph.weights, architecture, Listening())
+        modes = with_coverages(MODES, aims, model, Tokenizer(bundle.text, bundle.manifest.template_tokens))
+        return [(mode.attention_coverage, mode.prefill_coverage) for mode in modes.values()][1:], modes, model.progress
+
+    return choose
+
+
+def test_a_model_that_loses_nothing_keeps_the_recipes_coverages(choose):
+    chosen, modes, progress = choose(lambda *_: (0.0, 0.0))
+    assert chosen == [(0.99, 0), (0.97, 0.85), (0.9, 0.85)] and not progress.notes
+    assert (modes["dense"], modes["aggressive"].attention_share) == (DENSE, 0.45)
+
+
+def test_a_mode_that_loses_a_fact_covers_more_or_reads_every_key(choose):
+    chosen, _, progress = choose(lambda _, coverage: (0.3 * (coverage < 0.98), 0.0))
+    assert chosen == [(0.99, 0), (0.98, 0.85), (0.98, 0.85)] and "adaptive reads 98.0% of" in progress.notes[0]
+    _, modes, progress = choose(lambda *_: (0.3, 0.0))
+    assert modes["adaptive"] == Mode(rate=0.62, attention_budget=None) and "reads every key" in progress.notes[0]
+
+
+def test_a_mode_gets_sparse_prefill_only_if_that_holds(choose):
+    assert choose(lambda prefill, _: (0.3 * bool(prefill), 0.0))[0] == [(0.99, 0), (0.97, 0), (0.9, 0)]
+    assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.97, 0), (0.9, 0.85)]
+    assert choose(lambda *_: (0.0, 0.0), context=8192)[0] == [(0.99, 0), (0.97, 0), (0.9, 0)]
+
+
+def test_a_fixed_budget_stays_and_so_does_one_that_holds_the_whole_context(choose):
+    fixed = AIMS | {"aggressive": AIMS["aggressive"].model_copy(update={"attention_coverage": 0})}
+    _, modes, _ = choose(lambda *_: (0.0, 0.0), 4096, fixed)
+    assert [modes[name] == MODES[name] for name in AIMS] == [True, False, True]
+
+
+def test_an_exported_mode_reads_a_short_context_whole_and_a_long_one_by_its_coverage(tmp_path):
+    export_tiny(tmp_path / "long", max_position_embeddings=1280)
+    bundle = open_bundle(tmp_path / "long")
+    mode = bundle.manifest.modes["aggressive"]
+    assert mode.attention_coverage >= 0.9 and not bundle.manifest.modes["adaptive"].attention_coverage
+    keys = Span([0], 0, bundle.manifest.sparsity("aggressive")).least_keys
+    assert (keys(1000), keys(1279)) == (1024, 256)
+    assert Span([0], 0, bundle.manifest.sparsity("aggressive", attention_budget=512)).least_keys(1279) == 512
