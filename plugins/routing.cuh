@@ -73,12 +73,16 @@ DEVICE void rank_tiles(Pass pass, u32* ranks, const float* masses, int stride, c
 // Returns the place of the last tile that must be read, so that the worse ones hold at most 1 - coverage of the
 // attention of so many heads. The shares are summed as integers, so their order does not matter.
 DEVICE u64 covering_place(const u32* ranks, int tiles, int heads, float coverage) {
-  constexpr float WHOLE = 1 << 30;
-  const u32 missed = (1 - coverage) * WHOLE;
-  const float unit = WHOLE / heads;
-  auto item_at = [=](int tile) {  // the first tile's weight ends the search there, if the forced ones are enough
-    const u32 rank = ranks[tile];
-    return Item{place_of(rank, tile), rank ? u32(__uint_as_float(~rank >> 1) * unit) : tile ? 0 : missed + 1};
+  auto share_of = [](u32 rank) { return rank ? __uint_as_float(~rank >> 1) : 0.f; };
+  float unforced = 0;
+  for (int tile = threadIdx.x; tile < tiles; tile += THREADS) unforced += share_of(ranks[tile]);
+  unforced = block_sum(unforced);
+  if (!(unforced > (1 - coverage) * heads)) return 0;
+
+  const float unit = (1 << 30) / unforced;
+  const u32 missed = (1 - coverage) * heads * unit;
+  auto item_at = [=](int tile) {  // the first tile's weight keeps the wanted sum above 0, however the others round
+    return Item{place_of(ranks[tile], tile), tile ? u32(share_of(ranks[tile]) * unit) : missed + 1};
   };
   return select<THREADS, false>(tiles, item_at, [=](u32 total) { return total - missed; }).place;
 }

@@ -87,6 +87,15 @@ def test_a_head_reads_from_its_budget_up_to_every_key(gpu, budget, coverage, key
     check_kernels(gpu, case, unread=unread)
 
 
+def test_equal_scores_too_large_to_sum_still_end_the_search_for_a_coverage(gpu):
+    case = Case(SPECS["int8"], 603, budgets=8, coverage=0.9)
+    case.past["sketches"][:] = 100
+    case.past["values"][:] = case.past["values"][0]
+    case.qkv[:, -64:] = case.past["values"][0].ravel()
+    case.weights["router_query"] *= 1e12
+    check_kernels(gpu, case)
+
+
 @pytest.mark.parametrize("rows", [3, 18])
 def test_few_or_many_rows_each_keep_their_own_coverage(gpu, rows):
     coverages = [0.9, 0, 0.5] * (rows // 3)
