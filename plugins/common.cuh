@@ -49,6 +49,12 @@ DEVICE uint2 bytes_to_halves(u32 bytes) {
           fma_halves(__byte_perm(bytes, HIGH_BYTES, 0x4342), ONE, MINUS_1152)};
 }
 
+// Rounds two values times a factor to INT8, as the low two bytes of the result. They must then lie within its range.
+DEVICE u32 two_bytes(float low, float high, float factor) {
+  constexpr float ROUNDS = 3 << 22;  // a float of this size has a whole number in its low bits
+  return __byte_perm(__float_as_uint(fmaf(low, factor, ROUNDS)), __float_as_uint(fmaf(high, factor, ROUNDS)), 0x40);
+}
+
 // Tells the compiler that every lane holds this value, so that branches on it need no reconvergence.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 

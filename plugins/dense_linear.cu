@@ -1,6 +1,8 @@
-// DenseLinear, in two kernels: one prepares each row in FP16, and the other multiplies by the INT8 matrix.
-// Defines: GELU (0 is none, 1 the tanh form, 2 the exact one, and 3 SiLU).
+// DenseLinear, in two kernels: one prepares each row in FP16 or INT8, and the other multiplies by the INT8 matrix.
+// Defines: GELU (0 is none, 1 the tanh form, 2 the exact one, and 3 SiLU), and INT8.
 #include "tiles.cuh"
+
+constexpr int STAGE_INPUTS = INT8 ? 2 * GROUP : GROUP;  // which are four 16-byte pieces of a row
 
 DEVICE float clipped(float value, float2 range) { return fminf(fmaxf(value, range.x), range.y); }
 
@@ -8,14 +10,15 @@ DEVICE float clipped(float value, float2 range) { return fminf(fmaxf(value, rang
 // without `norm_bias` through RMSNorm. `ranges` may be null.
 //
 // One ldmatrix gives lane (g, t) the weights 4t to 4t + 3 of an output, where the mma expects 2t, 2t + 1, 2t + 8 and
-// 2t + 9. So each 16 inputs are stored here in the order that puts the right ones against those weights.
+// 2t + 9. So each 16 FP16 inputs are stored here in the order that puts the right ones against those weights.
 extern "C" __global__ void stage_dense(const float* __restrict__ x, const float* __restrict__ norm,
                                        const float* __restrict__ norm_bias, float epsilon,
-                                       const float2* __restrict__ ranges, u32* __restrict__ halves,
+                                       const float2* __restrict__ ranges, u32* __restrict__ staged,
                                        float* __restrict__ row_scales, int inputs, int norm_width) {
   float* row = reinterpret_cast<float*>(dynamic_shared());
   const int first = 4 * threadIdx.x, apart = 4 * blockDim.x;
-  x += size_t(blockIdx.x) * inputs, halves += size_t(blockIdx.x) * inputs / 2;
+  const int steps = ceil_div(inputs, STAGE_INPUTS);
+  x += size_t(blockIdx.x) * inputs, staged += size_t(blockIdx.x) * steps * 16;
   float largest = 0;
   for (int start = 0; start < inputs; start += norm_width) {  // a thread meets the same values in each of these loops
     float* run = row + start;
@@ -42,28 +45,71 @@ extern "C" __global__ void stage_dense(const float* __restrict__ x, const float*
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
     }
   }
-  const float factor = half_range_factor(block_max(largest));  // whose barriers also make the row whole
-  for (int i = first; i < inputs; i += apart) {
-    const float4 v = load<float4>(row + i);
-    u32* target = halves + i / 16 * 8 + i % 16 / 4;
-    target[0] = pack_halves(v.x * factor, v.y * factor), target[4] = pack_halves(v.z * factor, v.w * factor);
+  largest = block_max(largest);  // whose barriers also make the row whole
+  const float factor = INT8 ? 127 / fmaxf(largest, 1e-20f) : half_range_factor(largest);
+  for (int i = first; i < steps * STAGE_INPUTS; i += apart) {
+    const float4 v = i < inputs ? load<float4>(row + i) : float4{};
+    if (INT8) {
+      staged[i / 4] = __byte_perm(two_bytes(v.x, v.y, factor), two_bytes(v.z, v.w, factor), 0x5410);
+    } else {
+      u32* target = staged + i / 16 * 8 + i % 16 / 4;
+      target[0] = pack_halves(v.x * factor, v.y * factor), target[4] = pack_halves(v.z * factor, v.w * factor);
+    }
   }
   if (threadIdx.x == 0) row_scales[blockIdx.x] = 1.f / factor;
 }
 
-// A stage holds 32 inputs: four 16-byte pieces of each row, and two of each output's weights.
+constexpr int PIECES = STAGE_INPUTS / 16;  // of an output's weights in a stage
+constexpr int RING = STAGES - INT8;        // as many stages as static shared memory holds
+
 struct Stage {
   uint4 x[BLOCK * 4];
-  uint4 levels[BLOCK * 2];
+  uint4 levels[BLOCK * PIECES];
 };
 
-DEVICE int level_slot(int output, int piece) { return 2 * output + (piece ^ (output / 4 % 2)); }
+DEVICE int level_slot(int output, int piece) { return INT8 ? slot(output, piece) : 2 * output + (piece ^ (output / 4 % 2)); }
 
-// Loads one half of a group's inputs, for each 16 of a warp's 64 rows.
+// Loads one half of a stage's inputs, for each 16 of a warp's 64 rows.
 DEVICE void load_warp_rows(u32 (&a)[4][4], const uint4* x, int warp_row, int half) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int m = 0; m < 4; ++m) load_matrices(a[m], &x[slot(warp_row + 16 * m + lane % 16, 2 * half + lane / 16)]);
+}
+
+// c[m][n] is the mma of a warp's mth 16 rows and its nth 8 outputs.
+template <typename T>
+using Sums = T[4][8][4];
+
+// Adds the product of one half of a stage.
+DEVICE void add_half(Sums<float>& c, const Stage& stage, int warp_row, int warp_column, int half) {
+  u32 a[4][4], words[2][4];
+  load_warp_rows(a, stage.x, warp_row, half);
+#pragma unroll
+  for (int p = 0; p < 2; ++p)
+    load_matrices(words[p], &stage.levels[level_slot(warp_column + 32 * p + threadIdx.x % 32, half)]);
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    const uint2 b = bytes_to_halves(words[n / 4][n % 4]);
+#pragma unroll
+    for (int m = 0; m < 4; ++m) mma(c[m][n], a[m][0], a[m][1], a[m][2], a[m][3], b.x, b.y);
+  }
+}
+
+DEVICE void add_half(Sums<int>& c, const Stage& stage, int warp_row, int warp_column, int half) {
+  constexpr u32 OFFSETS = 0x80808080;
+  u32 a[4][4], words[2][2][4];
+  load_warp_rows(a, stage.x, warp_row, half);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int output = warp_column + 32 * (i / 2) + threadIdx.x % 32;
+    load_matrices(words[i / 2][i % 2], &stage.levels[level_slot(output, 2 * half + i % 2)]);
+  }
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    const u32 early = words[n / 4][0][n % 4] ^ OFFSETS, late = words[n / 4][1][n % 4] ^ OFFSETS;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) mma(c[m][n], a[m][0], a[m][1], a[m][2], a[m][3], early, late);
+  }
 }
 
 DEVICE float activated(float value) {
@@ -72,52 +118,47 @@ DEVICE float activated(float value) {
 }
 
 extern "C" __global__ void __launch_bounds__(128, 2)
-    dense_product(const u16* __restrict__ halves, const float* __restrict__ row_scales, const char* __restrict__ levels,
+    dense_product(const u16* __restrict__ staged, const float* __restrict__ row_scales, const char* __restrict__ levels,
                   const float* __restrict__ units, const float* __restrict__ bias, const float2* __restrict__ ranges,
                   const float* __restrict__ residual, float* __restrict__ y, int rows, int inputs, int outputs,
                   int multiplies) {
-  __shared__ Stage stages[STAGES];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4, groups = inputs / GROUP;
+  __shared__ Stage stages[RING];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+  const int steps = ceil_div(inputs, STAGE_INPUTS);
   const int block_row = blockIdx.x * BLOCK, block_column = blockIdx.y * BLOCK;
   const int warp_row = warp / 2 * 64, warp_column = warp % 2 * 64;
 
-  const RowCopier x_copier(halves, block_row, rows, inputs);
-  const char* own_levels[2];
+  const RowCopier x_copier(staged, block_row, rows, GROUP * steps);
+  constexpr int APART = BLOCK / PIECES;  // the outputs that the block's threads copy at once
+  const int line = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+  const char* own_levels[PIECES];
 #pragma unroll
-  for (int i = 0; i < 2; ++i)
-    own_levels[i] = levels + size_t(min(block_column + int(threadIdx.x) / 2 + 64 * i, outputs - 1)) * inputs + 16 * (t % 2);
-  auto fetch = [&](int group) {
-    if (group < groups) {
-      Stage& stage = stages[u32(group) % STAGES];
-      x_copier.start(stage.x, group);
+  for (int i = 0; i < PIECES; ++i) own_levels[i] = levels + size_t(min(block_column + line + APART * i, outputs - 1)) * inputs;
+  auto fetch = [&](int step) {
+    if (step < steps) {
+      Stage& stage = stages[u32(step) % RING];
+      x_copier.start(stage.x, step);
+      const int at = min(PIECES * step + piece, inputs / 16 - 1);  // past the last piece, the rows have zeros
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        copy_async(&stage.levels[level_slot(threadIdx.x / 2, t % 2) + 2 * 64 * i], row_at(own_levels[i], group, GROUP));
+      for (int i = 0; i < PIECES; ++i)
+        copy_async(&stage.levels[level_slot(line, piece) + BLOCK * i], row_at(own_levels[i], at, 16));
     }
     commit_copies();
   };
-  for (int group = 0; group < STAGES - 1; ++group) fetch(group);
+  for (int step = 0; step < RING - 1; ++step) fetch(step);
 
-  float c[4][8][4] = {};  // the mma of the warp's mth 16 rows and its nth 8 outputs
-  for (int group = 0; group < groups; ++group) {
-    wait_for_copies<STAGES - 2>();
+#if INT8
+  Sums<int> c = {};
+#else
+  Sums<float> c = {};
+#endif
+  for (int step = 0; step < steps; ++step) {
+    wait_for_copies<RING - 2>();
     __syncthreads();
-    fetch(group + STAGES - 1);
+    fetch(step + RING - 1);
     if (block_row + warp_row >= rows) continue;
-    const Stage& stage = stages[u32(group) % STAGES];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u32 a[4][4], words[2][4];
-      load_warp_rows(a, stage.x, warp_row, half);
-#pragma unroll
-      for (int p = 0; p < 2; ++p) load_matrices(words[p], &stage.levels[level_slot(warp_column + 32 * p + lane, half)]);
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const uint2 b = bytes_to_halves(words[n / 4][n % 4]);
-#pragma unroll
-        for (int m = 0; m < 4; ++m) mma(c[m][n], a[m][0], a[m][1], a[m][2], a[m][3], b.x, b.y);
-      }
-    }
+    for (int half = 0; half < 2; ++half) add_half(c, stages[u32(step) % RING], warp_row, warp_column, half);
   }
 
   const float2 range = ranges ? ranges[1] : float2{};

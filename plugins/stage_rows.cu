@@ -13,17 +13,13 @@ DEVICE u32 larger_half(u32 two) { return max(two & 0x7fff, two >> 16 & 0x7fff); 
 // Each 16 inputs are stored in the order in which tile_bytes.cuh has their weights, and zeros fill the last two groups.
 DEVICE float round_row(const u16* halves, u32 largest, u16* pairs, int inputs) {
   const float unit = half_to_float(u16(block_max(largest))) / 127, factor = 1 / fmaxf(unit, 1e-30f);
-  auto two_bytes = [=](u32 two) {
-    constexpr float ROUNDS = 3 << 22;  // a float of this size has a whole number in its low bits
-    const float low = fmaf(low_half(two), factor, ROUNDS), high = fmaf(high_half(two), factor, ROUNDS);
-    return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x40);
-  };
+  auto rounded = [=](u32 two) { return two_bytes(low_half(two), high_half(two), factor); };
   const int padded = ceil_div(inputs, 2 * GROUP) * 2 * GROUP;
   for (int place = 16 * threadIdx.x; place < padded; place += 16 * blockDim.x) {
     Four<u32> first = {}, second = {}, words;
     if (place < inputs) first = load<Four<u32>>(halves + place), second = load<Four<u32>>(halves + place + 8);
 #pragma unroll
-    for (int t = 0; t < 4; ++t) words.at[t] = __byte_perm(two_bytes(first.at[t]), two_bytes(second.at[t]), 0x5410);
+    for (int t = 0; t < 4; ++t) words.at[t] = __byte_perm(rounded(first.at[t]), rounded(second.at[t]), 0x5410);
     store(pairs + place / 2, words);
   }
   return unit;

@@ -170,7 +170,7 @@ def export_seeing(tmp_path_factory):
     def exported(family):
         folder = tmp_path_factory.mktemp(family)
         source = save_seeing(folder / "model", family)
-        (folder / "recipe.yaml").write_text(RECIPE + "scales: float16\ncache: fp16\n")
+        (folder / "recipe.yaml").write_text(RECIPE + "scales: float16\ncache: fp16\nmax_prefill_kl: 0\n")
         export(str(folder / "model"), folder / "tiny", str(folder / "recipe.yaml"))
         return open_bundle(folder / "tiny"), *source
 

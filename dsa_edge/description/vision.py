@@ -5,7 +5,7 @@ of one token are neighbours, and a connector joins them by reading several rows 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -40,6 +40,7 @@ class DenseSpec:
     factor: bool = False  # its result is multiplied by another's
     clipped: bool = False  # its inputs and its product are each kept within a range
     post_norm: bool = False  # its result joins the stream through RMSNorm
+    int8_rows: bool = False  # a GPU rounds each row of its inputs to INT8
 
     def tensors(self) -> TensorSpecs:
         width = self.inputs if self.norm == "joined" else self.inputs // self.joins
@@ -95,6 +96,7 @@ class Vision(Record):
     swiglu_layers: bool = False  # with RMSNorm before each block, and before the connector
     window: int = Field(default=0, ge=0, le=MAX_WINDOW)  # patches along the side of the squares that attention keeps to
     full_layers: tuple[NonNegativeInt, ...] = ()  # that attend across those
+    int8_rows: tuple[str, ...] = ()  # the products of its layers whose inputs a GPU rounds to INT8
     layer_inputs: tuple[PositiveInt, PositiveInt] | None = None  # the per-layer embeddings of a token, and their width
     taps: tuple[NonNegativeInt, ...] = ()  # for DeepStack: layers whose outputs are added after the model's first ones
     token: NonNegativeInt  # stands for an image in the chat template, and for each of its tokens in a prompt
@@ -136,6 +138,14 @@ class Vision(Record):
 
     def layer_parts(self, index: int) -> tuple[list[DenseSpec], DenseSpec, list[DenseSpec], DenseSpec]:
         """Returns a layer's products: those before attention, the one after it, and the same for its neurons."""
+
+        def marked(spec: DenseSpec) -> DenseSpec:
+            return replace(spec, int8_rows=spec.name in self.int8_rows)
+
+        to_heads, out, to_neurons, down = self._plain_parts(index)
+        return list(map(marked, to_heads)), marked(out), list(map(marked, to_neurons)), marked(down)
+
+    def _plain_parts(self, index: int) -> tuple[list[DenseSpec], DenseSpec, list[DenseSpec], DenseSpec]:
         name = f"layers.{index}"
         mixed = self.heads * self.head_size
         if not self.gemma_layers:

@@ -20,7 +20,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.export.compression.compress import compress
 from dsa_edge.export.compression.importance import measure_sensitivity
-from dsa_edge.export.compression.int8_prefill import choose_int8_prefill
+from dsa_edge.export.compression.int8_prefill import choose_int8_prefill, with_int8_encoder
 from dsa_edge.export.device import computing, generator, to_numpy
 from dsa_edge.export.journal import Journal
 from dsa_edge.export.model.gate import Gate
@@ -243,6 +243,9 @@ def _quantize(
         multimodal += torch.tensor(journal.once("pictures", show)["embedded"]).split(1)
     architecture, tensors = compress(network, windows, multimodal, scores, groups, recipe, journal, progress)
     tensors |= encoder
+    if architecture.vision and recipe.max_prefill_kl:
+        (frame,) = (pictures or Pictures(architecture.vision, None, 1, progress)).frames(1, recipe.seed)
+        architecture = with_int8_encoder(encoder, architecture, frame, progress)
 
     simulation = Simulation(tensors, architecture, progress)
     rates = sorted(set(recipe.ladder), reverse=True)

@@ -107,7 +107,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     vision = Vision(**sizes, **pixels, norm_epsilon=1e-6, token=1, rope=True, two_stage_connector=True, taps=[0])
     seeing = shape.with_options(vision=vision, rope_axes=True)
     launches += [*launches_of(seeing, 16, "encoder"), *launches_of(seeing, 1)]
-    in_windows = vision.model_copy(update={"swiglu_layers": True, "window": 8})
+    in_windows = vision.model_copy(update={"swiglu_layers": True, "window": 8, "int8_rows": ("layers.0.gate",)})
     launches += launches_of(shape.with_options(vision=in_windows), 16, "encoder")
     kernels = {launch.kernel for launch in launches}
     written = {

@@ -8,10 +8,12 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import advance, prefill
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import random_graph, random_tensors
-from dsa_edge.export.compression.int8_prefill import choose_int8_prefill
+from dsa_edge.export.compression.int8_prefill import choose_int8_prefill, with_int8_encoder
 from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.sparsity.ladder import divergences
+from dsa_edge.export.vision.encoder import Encoder, frame_side
+from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Span
 from dsa_edge.progress import SILENT
 from tests.support.states import CONTEXT, MODELS
@@ -70,3 +72,32 @@ def test_a_prompt_in_int8_is_close_and_has_the_same_bits_at_any_cut(kind, start_
 
     scored = Span(TOKENS[:20], 0, logits=[19])  # as `eval` runs its rows
     np.testing.assert_array_equal(advance(backend, scored).logits, advance(exact, scored).logits)
+
+
+@pytest.fixture(scope="module")
+def encoder(seeing):
+    """A vision-language model's tensors and description, and a frame for it."""
+    architecture = seeing.manifest.architecture
+    side = frame_side(architecture.vision)
+    frame = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+    return {name: array.copy() for name, array in seeing.graph.weights.items()}, architecture, frame
+
+
+def test_an_encoder_in_int8_is_close_on_a_gpu_and_exact_in_the_lowering(encoder, start_backend):
+    tensors, architecture, frame = encoder
+    rounding = with_int8_encoder(tensors, architecture, frame, SILENT)
+    assert len(rounding.vision.int8_rows) == 4 * architecture.vision.layers
+    backend = start_backend(make_graph(rounding, tensors), 64)
+    expected = Encoder.of_bundle(tensors, architecture)(frame).flatten(1).numpy()
+    error = np.linalg.norm(backend.encode(frame) - expected) / np.linalg.norm(expected)
+    assert error < 1e-4 if isinstance(backend, OrtBackend) else 2e-3 < error < 0.06
+
+
+def test_an_encoders_product_whose_outlier_drowns_its_other_inputs_keeps_fp16(encoder):
+    tensors, architecture, frame = encoder
+    name = "vision.layers.0.up"
+    tensors = tensors | {f"{name}.{key}": tensors[f"{name}.{key}"].copy() for key in ("norm_bias", "levels")}
+    tensors[f"{name}.norm_bias"][0] = 1000
+    tensors[f"{name}.levels"].view(np.uint8)[:, 0] = 128  # so that the exact product ignores it
+    chosen = with_int8_encoder(tensors, architecture, frame, SILENT).vision.int8_rows
+    assert "layers.0.up" not in chosen and len(chosen) >= 4 * architecture.vision.layers - 2

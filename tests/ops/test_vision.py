@@ -6,7 +6,7 @@ import pytest
 from dsa_edge.description.vision import DenseSpec
 from dsa_edge.description.weights import pack_levels
 from dsa_edge.ops.operators.vision import DENSE_LINEAR, FULL_ATTENTION, dense_attributes
-from tests.support.operators import assert_close, launched, lowered
+from tests.support.operators import assert_close, clear_of_ties, launched, lowered
 
 
 def normal(*shape, seed=0):
@@ -34,6 +34,17 @@ def test_a_dense_product_equals_its_lowering_for_inputs_of_any_size(gpu, rows, s
     attributes = dense_attributes(spec, 1e-6)
     got = launched(gpu, DENSE_LINEAR, weights | inputs, {"y": (rows, spec.outputs)}, **attributes)["y"]
     assert_close(got, lowered(DENSE_LINEAR, weights, inputs, **attributes)["y"])
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "gain"), [(131, 288, 160, 1), (3, 32, 32, 1e7), (5, 128, 64, 1)])
+def test_a_product_in_int8_is_that_of_its_rounded_rows(gpu, rows, inputs, outputs, gain):
+    weights = pack_levels(normal(outputs, inputs) / inputs**0.5) | {"bias": normal(outputs)}
+    x, residual = gain * clear_of_ties(rows, inputs), normal(rows, outputs)
+    attributes = dense_attributes(DenseSpec("", inputs, outputs, residual=True, int8_rows=True), 1e-6)
+    got = launched(gpu, DENSE_LINEAR, weights | {"x": x, "residual": residual}, {"y": residual.shape}, **attributes)
+    units = np.abs(x).max(axis=1, keepdims=True) / 127
+    rounded = {"x": np.rint(x / units) * units, "residual": residual}
+    assert_close(got["y"], lowered(DENSE_LINEAR, weights, rounded, **attributes)["y"], 1e-5)
 
 
 @pytest.mark.parametrize(("rows", "size", "rope"), [(4, 32, 1), (150, 32, 0), (70, 80, 1)])

@@ -6,7 +6,7 @@ so DeepStack's features are added to the embeddings at once, and RoPE takes ever
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,21 +63,24 @@ class Pictures:
             raise DsaEdgeError("--images is for a vision-language model, and this one reads text only. Drop it.")
         return cls(architecture.vision, folder, count, progress) if architecture.vision and count else None
 
-    def encode(self, tensors: Tensors, architecture: Architecture, seed: int, progress: Progress) -> Array:
-        """Returns [pictures, tokens, hidden]: each image whole, and then parts of them, as tiles would be."""
+    def frames(self, count: int, seed: int) -> Iterator[Array]:
+        """Yields each image whole, and then parts of them, as tiles would be."""
         from dsa_edge.export.vision.drawing import draw_picture
 
-        encoder = Encoder.of_bundle(tensors, architecture)
         random = np.random.default_rng(seed)
-        embeddings = []
-        for index in progress.track(range(self._count), "Encoding pictures"):
+        for index in range(count):
             image = self._images[index % len(self._images)] if self._images else draw_picture(random)
             share = random.uniform(0.25, 0.8) if 0 < len(self._images) <= index else 1
             corner = random.uniform(0, 1 - share, 2) * image.size
             box = np.concatenate([corner, corner + share * np.array(image.size)]).tolist()
-            frame = np.asarray(image.resize((self._side, self._side), box=tuple(box)))
-            embeddings.append(to_numpy(encoder(frame).sum(dim=1)))
-        return np.stack(embeddings)
+            yield np.asarray(image.resize((self._side, self._side), box=tuple(box)))
+
+    def encode(self, tensors: Tensors, architecture: Architecture, seed: int, progress: Progress) -> Array:
+        """Returns [pictures, tokens, hidden]."""
+        encoder = Encoder.of_bundle(tensors, architecture)
+        frames = self.frames(self._count, seed)
+        rounds = progress.track(range(self._count), "Encoding pictures")
+        return np.stack([to_numpy(encoder(next(frames)).sum(dim=1)) for _ in rounds])
 
 
 def _image_files(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import torch
@@ -129,6 +129,8 @@ class _Source:
 class Encoder:
     def __init__(self, weights: dict[str, Tensor], architecture: Architecture) -> None:
         assert architecture.vision
+        # Sees a product's name, inputs and matrix, and returns the inputs to use in their place.
+        self.hook: Callable[[str, Tensor, Tensor], Tensor] | None = None
         self._weights = weights
         self._vision = architecture.vision
         self._connectors = architecture.vision.connectors(architecture.hidden)
@@ -182,7 +184,8 @@ class Encoder:
             )
         if spec.clipped:
             x = x.clamp(*own("ranges")[:2])
-        y = functional.linear(x.view(-1, spec.inputs), own("weight"), own("bias"))
+        x = x.view(-1, spec.inputs)
+        y = functional.linear(self.hook(spec.name, x, own("weight")) if self.hook else x, own("weight"), own("bias"))
         if spec.clipped:
             y = y.clamp(*own("ranges")[2:])
         if spec.gelu == "silu":

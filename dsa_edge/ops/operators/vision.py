@@ -12,6 +12,7 @@ levels plus 128. A weight is its level times its output's unit.
     gelu      0: none. 1: the tanh form. 2: the exact one. 3: SiLU in its place
     residual  1: it has that input. 2: that input multiplies, and is not added
     clipped   1: `ranges` has the least and the most of the normed inputs, and then of the product with its bias
+    int8_rows 1: the kernels round each row of those inputs to INT8, with one scale. The lowering does not
 
 In FullAttention every row attends to every row. `qkv` has the queries, keys and values side by side.
 
@@ -52,7 +53,8 @@ def dense_attributes(spec: DenseSpec, epsilon: float) -> Attributes:
         "gelu": _GELUS.index(spec.gelu),
         "residual": 2 if spec.factor else int(spec.residual),
     }
-    return {"joins": spec.joins, **choices, "clipped": int(spec.clipped), "epsilon": epsilon}
+    flags = {"clipped": int(spec.clipped), "int8_rows": int(spec.int8_rows)}
+    return {"joins": spec.joins, **choices, **flags, "epsilon": epsilon}
 
 
 def _dense_shapes(t: Shapes, attributes: Attributes) -> Shapes:
@@ -98,7 +100,9 @@ def _launch_dense(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: 
     ranges = t.get("ranges", NULL)
     width = t["norm"].shape[0] if "norm" in t else inputs
     stage = (t["x"], *norm, float(attributes["epsilon"]), ranges, *staged, inputs, width)
-    gpu.launch(Launch(Kernel("dense_linear.cu", "stage_dense", (("GELU", 0),)), (rows, 1), 128, stage, 4 * inputs))
+    rounding = "INT8", attributes["int8_rows"]
+    kernel = Kernel("dense_linear.cu", "stage_dense", (("GELU", 0), rounding))
+    gpu.launch(Launch(kernel, (rows, 1), 128, stage, 4 * inputs))
     product = (
         *staged,
         t["levels"],
@@ -113,7 +117,8 @@ def _launch_dense(gpu: Launcher, t: Buffers, attributes: Attributes, workspace: 
         int(attributes["residual"] == 2),
     )
     grid = ceil_div(rows, BLOCK), ceil_div(outputs, BLOCK)
-    gpu.launch(Launch(Kernel("dense_linear.cu", "dense_product", (("GELU", attributes["gelu"]),)), grid, 128, product))
+    kernel = Kernel("dense_linear.cu", "dense_product", (("GELU", attributes["gelu"]), rounding))
+    gpu.launch(Launch(kernel, grid, 128, product))
 
 
 DENSE_LINEAR = Operator(
@@ -127,7 +132,7 @@ DENSE_LINEAR = Operator(
         "ranges": ByAttribute("clipped", (None, "float")),
     },
     outputs={"y": "float"},
-    attributes={**dict.fromkeys(("joins", "norm", "gelu", "residual", "clipped"), INT), "epsilon": FLOAT},
+    attributes={**dict.fromkeys(("joins", "norm", "gelu", "residual", "clipped", "int8_rows"), INT), "epsilon": FLOAT},
     output_shapes=_dense_shapes,
     lower=_lower_dense,
     launch=_launch_dense,
