@@ -8,7 +8,8 @@ bits: 5               # stored for a weight, on average, from 4 to 6. Over 4, so
 scales: int8          # the type of each group's scale; float16 takes twice the bytes
 cache: int8           # the type of the KV cache, unless a command's --cache says otherwise; or fp16
 max_cache_kl: 0.005   # with `cache: int8`, a model that it moves by more than this keeps FP16
-max_prefill_kl: 0.005 # a GPU takes a prompt in INT8 in as many projections as cost this, up to 0.02. 0 is all FP16
+max_prefill_kl: 0.005 # a GPU takes a prompt in INT8 in as many projections as cost this, up to 0.02. 0 is all FP16,
+                      # in a vision encoder too
 max_kl: null          # as --max-kl. With null, the default mode's KL may be 0.3, and tuning may not make dense worse
 
 # The head scans the vocabulary in INT4, and scores the best token of each bucket again in INT8.
@@ -65,7 +66,7 @@ modes:
     attention_budget: 2048
     attention_share: 0.25
     attention_coverage: 0.97
-    prefill_coverage: 0.85
+    prefill_coverage: 0.95
   aggressive:
     bits_per_weight: 2.5
     with_experts: 2.4

@@ -59,10 +59,10 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ("rate: 0.7", (0.97, 0.85)),
+        ("rate: 0.7", (0.97, 0.95)),
         ("attention_share: 0.5", (0, 0)),
         ("attention_coverage: 0", (0, 0)),
-        ("attention_budget: 512, attention_coverage: 0.9", (0.9, 0.85)),
+        ("attention_budget: 512, attention_coverage: 0.9", (0.9, 0.95)),
         ("prefill_coverage: 0", (0.97, 0)),
     ],
 )
