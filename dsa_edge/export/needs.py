@@ -17,6 +17,7 @@ from dsa_edge.export.model.block import carried
 from dsa_edge.export.model.network import Network, is_large
 from dsa_edge.export.recipe import Recipe
 from dsa_edge.export.source.calibration import SamplingPlan
+from dsa_edge.export.sparsity.recall import check_flops
 from dsa_edge.export.sparsity.router import routed_blocks
 from dsa_edge.export.vision.chats import CHAT_TOKENS
 from dsa_edge.export.vision.encoder import frame_tokens
@@ -122,6 +123,7 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
     )
     flops = passes * row_flops + scored * architecture.vocabulary * _LOGIT_FLOPS
     flops += 2 * architecture.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
+    flops += check_flops(architecture, recipe.modes)
     if architecture.vision:
         patches = frame_tokens(architecture.vision) * architecture.vision.merge**2
         flops += (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dsa_edge.bundle.manifest import Mode
+from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.cache import PROMPT_TILE, skipped_tiles
 from dsa_edge.evaluate.quiz import Quiz, make_quizzes
@@ -24,7 +25,7 @@ from dsa_edge.ops.step import routed_rows
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 # The quiz is a longer context in small: a head reads at least a sixteenth, and prefill is sparse after a quarter.
-LENGTH = 4096
+_LENGTH = 4096
 _BUDGET_SHARE = 16
 _DENSE_SHARE = 4
 _SHORTEST = 1024  # that has room for the facts with any tokenizer
@@ -49,28 +50,45 @@ def with_coverages(
 
     A mode for which none does reads every key. One that keeps a fixed budget, or never routes, is left as it is.
     """
-    context = model.architecture.max_context
-    asking = {
-        name: aim
-        for name, aim in aims.items()
-        if aim.attention_coverage and skipped_tiles(context - 1, aim.attention_budget)
-    }
-    if not (asking and routed_blocks(model.architecture) and context >= _SHORTEST):
+    asking = _asking(model.architecture, aims)
+    if not asking:
         return dict(modes)
     least = {aim.attention_coverage for aim in asking.values()}
     coverages = sorted(least | {coverage for coverage in _COVERAGES if coverage > min(least)})
-    prefills = {aim.prefill_coverage for aim in asking.values()} if routed_rows(context) else set()
-    text = np.resize(tokenizer.encode_plain(BUILT_IN_TEXT.read_text(encoding="utf-8")), min(LENGTH, context))
+    prefills = _prefills(model.architecture, asking)
+    length = min(_LENGTH, model.architecture.max_context)
+    text = np.resize(tokenizer.encode_plain(BUILT_IN_TEXT.read_text(encoding="utf-8")), length)
     text[: len(tokenizer.opening)] = tokenizer.opening
-    answers = answer(model, make_quizzes(text[None], tokenizer)[0], sorted(prefills | {0.0}), coverages)
+    answers = answer(model, make_quizzes(text[None], tokenizer)[0], prefills, coverages)
     checked = {name: _covered(modes[name], aim, answers) for name, aim in asking.items()}
     for name, mode in checked.items():
         if mode.attention_coverage != asking[name].attention_coverage:
             reads = f"{mode.attention_coverage:.1%} of its attention" if mode.attention_budget else "every key"
             model.progress.note(f"The mode {name} reads {reads}: with less, this model loses facts in a long context.")
-        if asking[name].prefill_coverage and prefills and not mode.prefill_coverage:
+        if asking[name].prefill_coverage in prefills[1:] and not mode.prefill_coverage:
             model.progress.note(f"The mode {name} gets no sparse prefill, which costs this model too much.")
     return {**modes, **checked}
+
+
+def check_flops(architecture: Architecture, aims: Mapping[str, ModeSettings]) -> float:
+    """Counts the arithmetic of `with_coverages`, nearly all of which is the quiz's text under each kind of prefill."""
+    asking = _asking(architecture, aims)
+    length = min(_LENGTH, architecture.max_context)
+    rows = length * len(_prefills(architecture, asking)) if asking else 0
+    return 2 * rows * sum(block.prefill_products(length) for block in architecture.blocks)
+
+
+def _asking(architecture: Architecture, aims: Mapping[str, ModeSettings]) -> dict[str, ModeSettings]:
+    context = architecture.max_context
+    if context < _SHORTEST or not routed_blocks(architecture):
+        return {}
+    covering = ((name, aim) for name, aim in aims.items() if aim.attention_coverage)
+    return {name: aim for name, aim in covering if skipped_tiles(context - 1, aim.attention_budget)}
+
+
+def _prefills(architecture: Architecture, aims: Mapping[str, ModeSettings]) -> list[float]:
+    """Returns the coverages to try in prefill, of which the first is 0."""
+    return sorted({0.0, *(aim.prefill_coverage for aim in aims.values() if routed_rows(architecture.max_context))})
 
 
 def _covered(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float], Answers]) -> Mode:
@@ -82,12 +100,13 @@ def _covered(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float]
     if not holding:
         return Mode(rate=mode.rate, attention_budget=None)
     coverage = min(holding)
+    plain = answers[0.0, coverage]
     sparse = answers.get((aim.prefill_coverage, coverage))
-    prefill_holds = sparse and sparse.drop <= _MAX_DROP and sparse.kl <= aim.max_added_kl
+    prefill_holds = sparse and sparse.drop <= _MAX_DROP and sparse.kl - plain.kl <= aim.max_added_kl
     return Mode(
         rate=mode.rate,
         attention_budget=mode.attention_budget,
-        attention_share=round(answers[0.0, coverage].share, 2),
+        attention_share=round(plain.share, 2),
         attention_coverage=coverage,
         prefill_coverage=aim.prefill_coverage if prefill_holds else 0.0,
     )
