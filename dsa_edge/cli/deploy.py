@@ -77,7 +77,7 @@ def install(kit: Path | None, power: str | None, dry_run: bool, reinstall: bool,
             raise click.UsageError("This dsa-edge is not in a kit. Name the kit's folder.")
         folder = host.path(f"{HOME}/bundle")
     if dry_run:
-        _print_steps(report.dry_run(host, folder, installing, reinstall, power), as_json)
+        _print_steps(report.dry_run(host, folder, installing, reinstall, power, checks), as_json)
     else:
         action = Rollout.install if installing else Rollout.update
         _roll_out(lambda rollout: action(rollout, folder, reinstall), checks, as_json, power)
@@ -91,7 +91,9 @@ def update(source: Path, dry_run: bool, reinstall: bool, as_json: bool, **test: 
     """Verify a kit or a bundle, check its outputs, start it and ask it a question. If that fails, go back."""
     checks = _smoke_test(**test)
     if dry_run:
-        _print_steps(report.dry_run(Host(), source, installing=False, reinstall=reinstall, power=None), as_json)
+        _print_steps(
+            report.dry_run(Host(), source, installing=False, reinstall=reinstall, power=None, test=checks), as_json
+        )
     else:
         _roll_out(lambda rollout: rollout.update(source, reinstall), checks, as_json)
 

@@ -121,10 +121,17 @@ power_options = together(
     click.option("--power-log", type=PATH, help="Append the board's power and each decision to this CSV file."),
     click.option("--allow-mode-switch", is_flag=True, help="Let the policy switch the nvpmodel mode."),
 )
+image_rate_option = click.option(
+    "--image-rate", type=float, metavar="SHARE", help="Of each image's tokens, to keep.  [default: 1]"
+)
+image_detail_option = click.option(
+    "--image-detail",
+    type=click.Choice(["auto", "low"]),
+    default="auto",
+    help="low sees an image in one piece, which is far faster.",
+)
 image_options = together(
-    click.option("--image-rate", type=float, metavar="SHARE", help="Of each image's tokens, to keep.  [default: 1]"),
-    click.option(
-        "--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="low sees an image in one piece."
-    ),
+    image_rate_option,
+    image_detail_option,
     click.option("--image-bits", type=int, metavar="BITS", help="The depth of images stored in 16 bits, such as 12."),
 )

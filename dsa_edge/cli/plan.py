@@ -20,6 +20,7 @@ from dsa_edge.cli.options import (
     as_json,
     cache_option,
     embedder_option,
+    image_detail_option,
     reserve_memory,
     together,
     with_names,
@@ -166,7 +167,7 @@ setup_options = together(
 @conversations_option
 @embedder_option
 @click.option("--image", metavar="WIDTHxHEIGHT", callback=_image_size, help="Give the first token's time for one too.")
-@click.option("--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="As for `run`.")
+@image_detail_option
 @outline_options
 @click.option("--no-drafts", is_flag=True, help="Give a tuned model's speeds as with `--speculate off`.")
 @reserve_memory

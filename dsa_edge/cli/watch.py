@@ -16,6 +16,8 @@ from dsa_edge.cli.options import (
     FiniteRange,
     adapter_option,
     context_option,
+    image_detail_option,
+    image_rate_option,
     model_options,
     power_options,
     speculate_option,
@@ -55,8 +57,8 @@ def _choices(_: click.Context, __: click.Parameter, given: str | None) -> list[s
 @click.option("--url", help="A running daemon, such as http://127.0.0.1:8000, in place of BUNDLE.")
 @click.option("--api-key", envvar="DSA_EDGE_API_KEY", show_envvar=True, help="That daemon's.")
 @click.option("--max-tokens", type=POSITIVE, default=DEFAULT_MAX_TOKENS, help="The longest answer.")
-@click.option("--image-rate", type=float, metavar="SHARE", help="Of each frame's tokens, to keep.  [default: 1]")
-@click.option("--image-detail", type=click.Choice(["auto", "low"]), default="auto", help="low sees it in one piece.")
+@image_rate_option
+@image_detail_option
 @model_options
 @adapter_option
 @speculate_option

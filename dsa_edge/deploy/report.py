@@ -11,7 +11,7 @@ from dsa_edge.deploy import bundles, system
 from dsa_edge.deploy.kit import Kit
 from dsa_edge.deploy.layout import Host, Layout, Version
 from dsa_edge.deploy.rollout import check_installed
-from dsa_edge.deploy.service import Client, Service
+from dsa_edge.deploy.service import Client, Service, SmokeTest
 from dsa_edge.deploy.staging import Merge, evict_read, inspect, is_deployed, read_source
 from dsa_edge.errors import DsaEdgeError
 
@@ -83,7 +83,9 @@ def status(host: Host) -> Status:
     )
 
 
-def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: str | None) -> list[str]:
+def dry_run(
+    host: Host, folder: Path, installing: bool, reinstall: bool, power: str | None, test: SmokeTest
+) -> list[str]:
     """Verify the kit or bundle as the real command does, and list that command's steps."""
     layout = Layout(host)
     system.check_host(host, for_real=False)
@@ -119,6 +121,9 @@ def dry_run(host: Host, folder: Path, installing: bool, reinstall: bool, power: 
         for name in system.SHIPPED_AS:
             steps.append(f"Keep {name}, which was edited." if name in edited else f"Write {name}, if it differs.")
         steps.append("Check the new version's stored outputs, start it and ask it a question. If that fails, go back.")
+        if gate := test.tasks:
+            asked = f"Ask it the {len(gate.tasks)} tasks of {gate.path}."
+            steps.append(f"{asked} If it gets under {gate.min_accuracy:.0%} right, go back.")
     if installing:
         steps.append(f"Link {system.COMMAND}, unless it exists, and start the service at every boot.")
     return steps

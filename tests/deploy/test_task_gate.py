@@ -25,6 +25,8 @@ def task_file(folder, *tasks):
 def test_a_model_that_misses_too_many_tasks_is_rolled_back(installed, deploy, tmp_path):
     before = installed.running
     tasks = task_file(tmp_path, *[RIGHT] * 7, *[WRONG] * 3)
+    steps = deploy("update", BUNDLE_1, "--tasks", tasks, "--min-accuracy", 0.7, "--dry-run").stdout
+    assert f"the 10 tasks of {tasks}. If it gets under 70% right" in steps
     for options, lines in (([], "8"), (["--min-accuracy", 0.71], "8, 9, 10")):
         result = deploy("update", BUNDLE_1, "--tasks", tasks, *options)
         assert (result.exit_code, installed.running, installed.boot()) == (1, before, before)
