@@ -28,6 +28,7 @@ SHAPES = {
     "projected": transformer(64, (4, 2, 16), [32, 32], 45),
     "pooled": transformer(64, (4, 2, 16), [32, 32], 45, router="pooled"),
     "delta": MODELS["delta"],
+    "experts": MODELS["experts"],
     "shared": like_gemma_4(transformer(64, (2, 1, 16), [32] * 4, 45, {0: 6, 2: 6}), 32, 2, 32),
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +33,8 @@ _SHORTEST = 1024  # that has room for the facts with any tokenizer
 _COVERAGES = (0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
 _MAX_DROP = 0.1  # in the probability of any fact's value
 _RUN_ROWS = 512
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,10 @@ def answer(
     for layer in model.progress.track(network.layers, "Checking recall"):
         for module in layer.blocks:
             block = module.block
+            if not block.read_state:
+                texts = _all_at_once(module, texts)
+                questions = _all_at_once(module, questions)
+                continue
             router = Router(model.tensors, block) if isinstance(block, Attention) and block.router_tensors() else None
             states = {prefill: module.new_state(block, 1, len(quiz.tokens), network.head) for prefill in prefills}
             for prefill, state in states.items():
@@ -148,6 +155,12 @@ def answer(
         drop = (chances(expected) - chances(found)).max()
         answers[key] = Answers(float(drop), float(kl), choice.read / choice.offered)
     return answers
+
+
+def _all_at_once(module: BlockModule, runs: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    """Runs a block without state in few calls, since a large mixture unpacks its experts for each."""
+    pieces = torch.cat(list(runs.values()), dim=1).split(_LENGTH, dim=1)
+    return dict(zip(runs, torch.cat(list(map(module, pieces)), dim=1).chunk(len(runs), dim=1), strict=True))
 
 
 def _prefill(
