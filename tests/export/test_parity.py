@@ -73,7 +73,7 @@ def test_a_vision_encoder_is_compared_too(export_seeing, family, tmp_path, monke
     )
     encoder = json.loads((folder / "config.json").read_text())["vision_config"]
     edit_json(folder / "config.json", vision_config=encoder | {"hidden_act": "relu"})
-    monkeypatch.setattr("dsa_edge.export.families.vision.TANH_GELU", ["relu"])
+    monkeypatch.setattr("dsa_edge.export.families.vision.EncoderSizes.activations", ("relu",))
     with pytest.raises(DsaEdgeError, match="their image features differ"):
         check(folder)
 

@@ -20,7 +20,7 @@ from dsa_edge.export import pipeline
 from dsa_edge.export.compression import compress
 from dsa_edge.export.recipe import load_recipe, pick_modes
 from dsa_edge.export.source.calibration import CalibrationSet, read_calibration
-from dsa_edge.ops.graph import Graph
+from dsa_edge.ops.graph import Graph, make_graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.operators import assert_close
@@ -91,7 +91,8 @@ def test_pruning_removes_a_quarter_of_the_ffn(pruned, bundle):
 
 
 def test_a_pruned_bundle_runs_alike_on_both_back_ends(pruned, gpu):
-    graph = open_bundle(pruned.path, "fp16").graph  # INT8 would round some keys apart
+    bundle = open_bundle(pruned.path, "fp16")  # INT8 would round some keys apart
+    graph = make_graph(bundle.manifest.architecture.with_int8_prefill([]), bundle.graph.weights)  # as the lowering
     got, expected = CudaBackend(graph, 8, gpu), OrtBackend(graph, 8, exact=True)
     assert_close(prefill(got, [5, 6, 7]), prefill(expected, [5, 6, 7]), 3e-3)
 

@@ -33,6 +33,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=30).tolist()
 def drafting(bundle):
     """The tiny bundle with a narrow, random draft layer, whose window is shorter than the tests' prompts."""
     shape = bundle.manifest.architecture.with_draft(96).with_options(cache_type="float16")
+    shape = shape.with_int8_prefill([])  # as `by_torch` multiplies
     narrowing = Narrowing(width=64, kv_heads=1, rank=32)
     shape = shape.model_copy(update={"draft": shape.draft.model_copy(update={"window": 11, "narrowing": narrowing})})
     graph = make_graph(shape, bundle.graph.weights | random_draft(shape))

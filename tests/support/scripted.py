@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import tokenizers
 
+from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.ort_adapters import OrtAdapters
 from dsa_edge.bundle.store import TextAssets
 from dsa_edge.evaluate.shapes import as_exported
@@ -153,6 +154,8 @@ class FakeBackend:
 
     def commit(self, slot, path):
         pass
+
+    run_end = Backend.run_end
 
     def resume_point(self, slot, length):
         return length
