@@ -29,8 +29,17 @@ from dsa_edge.runtime.tokenizer import Tokenizer
 @click.option("--window", default=8192)
 @click.option("--windows", default=16, help="Each holds five facts.")
 @click.option("--budget", type=int, multiple=True, help="A fixed budget to compare with.")
+@click.option("--coverage", "coverages", type=float, multiple=True, help="Another coverage to compare with.")
 @click.option("--sms", type=int)
-def main(path: Path, text: Path, window: int, windows: int, budget: tuple[int, ...], sms: int | None) -> None:
+def main(
+    path: Path,
+    text: Path,
+    window: int,
+    windows: int,
+    budget: tuple[int, ...],
+    coverages: tuple[float, ...],
+    sms: int | None,
+) -> None:
     bundle = open_bundle(path)
     tokenizer = Tokenizer(bundle.text, bundle.manifest.template_tokens)
     quizzes = make_quizzes(text_windows(bundle, text, window, windows), tokenizer)
@@ -38,6 +47,7 @@ def main(path: Path, text: Path, window: int, windows: int, budget: tuple[int, .
     settings = {"every key": default.routed_as(NO_SPARSITY)}
     settings |= {f"budget {keys}": bundle.manifest.sparsity(attention_budget=keys) for keys in budget}
     settings["default"] = default if routed_rows(window) else replace(default, prefill_coverage=0.0)
+    settings |= {f"coverage {share}": replace(settings["default"], attention_coverage=share) for share in coverages}
     recalled = Counter[str]()
     reads = {}
     with closing(open_backend("auto", bundle.graph, window, bundle=bundle, sms=sms)) as backend:

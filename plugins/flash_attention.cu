@@ -1,5 +1,6 @@
 // This is causal attention for the rows of a large step that share a slot and read the same keys, as a prompt's do.
-// Defines: those of cache.cuh, KEYS, PARTS and LISTED, which is 0 where no prompt is routed.
+// Defines: those of cache.cuh, KEYS, PARTS, LISTED, which is 0 where no prompt is routed, and LOOKAHEAD, which is 1
+// where the rows of an image see its later ones.
 //
 // A block has 128 rows of one head, 16 for each warp, and walks the cache KEYS keys at a time with an online softmax.
 // Those turns start at multiples of KEYS, so a row gets the same bits however its prompt is cut.
@@ -81,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
     flash_attention(const u32* __restrict__ queries, const Control* __restrict__ control,
                     const u32* __restrict__ keys, const u32* __restrict__ values,
                     const u32* __restrict__ cache_scales, float* __restrict__ y, const int* __restrict__ chosen,
-                    const int* __restrict__ listed, int stride, int rows, int capacity) {
+                    const int* __restrict__ listed, int stride, int rows, int capacity,
+                    const int* __restrict__ lookahead) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.x / PARTS, heads = gridDim.x / PARTS;
   const int first_slice = blockIdx.x % PARTS * SLICES;
   const int block_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
@@ -91,12 +93,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
     const size_t list = (block_row / BLOCK_ROWS * heads + head) / GROUP_HEADS;
     listing = {chosen + list * stride, TILE * listed[list], control[block_row].position - TILE * listed[list]};
   }
-  int positions[2];            // of rows g and g + 8
+  int positions[2];            // of the newest keys that rows g and g + 8 read
+  int ahead[2] = {};           // how far those lie past the rows' own
   float farthest = LOWEST;     // the oldest key that either of them reads, negated
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = warp_row + 8 * r + g;
     positions[r] = row < rows && shares_the_pass(control, row) ? control[row].position - listing.skipped : ABSENT;
+    if (LOOKAHEAD && positions[r] != ABSENT) positions[r] += ahead[r] = lookahead[row];
     if (WINDOW && positions[r] != ABSENT) farthest = fmaxf(farthest, -control[row].oldest());
   }
   const int warp_newest = lane_max(max(positions[0], positions[1])), newest = block_max(warp_newest);
@@ -144,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
 #pragma unroll
         for (int i = 0; i < KEYS / 4; ++i) {
           const int behind = positions[r] - (first + i / 2 * 8 + 2 * t + i % 2);
-          if (behind < 0 || (WINDOW && behind >= WINDOW)) scores[i] = LOWEST;
+          if (behind < 0 || (WINDOW && behind >= WINDOW + ahead[r])) scores[i] = LOWEST;
         }
       }
       const float decay = softmax[r].weigh(scores);

@@ -17,7 +17,16 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.frames import frame_inputs
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import MAX_BUDGET, MAX_DRAFT_PASSES, MAX_DRAFT_WIDTH, DraftResult, DraftStep, Span, StepResult
+from dsa_edge.ops.step import (
+    MAX_BUDGET,
+    MAX_DRAFT_PASSES,
+    MAX_DRAFT_WIDTH,
+    DraftResult,
+    DraftStep,
+    Span,
+    StepResult,
+    last_cut,
+)
 from dsa_edge.ops.tree import NO_PARENT, has_branches, is_path, is_tree
 
 MAX_SLOTS = 64
@@ -51,6 +60,7 @@ class Backend(ABC):
         self._head_bytes = architecture.head.code_bytes
         self._ledgers = [Ledger(graph.decoder.states.values(), context) for _ in range(slots)]
         self._ring_margin = self._ledgers[0].rings.margin  # a run writes all its keys first, so it is no longer
+        self._image_rows = min(architecture.bidirectional_rows, self._ring_margin)
         self._takes_branches = architecture.takes_branches
         self._draftable: Sequence[int] = ()  # the rows of the latest run that the draft layer can be given
         self._tree: Span | None = None  # the latest step, if it was one
@@ -137,9 +147,10 @@ class Backend(ABC):
 
     def resume_point(self, slot: int, length: int) -> int:
         """Returns the longest start of a slot, up to `length`, from which a prefill can go on with the same bits."""
-        point = self._ledgers[slot].resume_point(length)
-        while point % self.alignment:
-            point = self._ledgers[slot].resume_point(point - point % self.alignment)
+        ledger = self._ledgers[slot]
+        point = ledger.resume_point(length)
+        while (cut := last_cut(point, self.alignment, ledger.images)) < point:
+            point = ledger.resume_point(cut)
         return point
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
@@ -202,7 +213,10 @@ class Backend(ABC):
 
     @abstractmethod
     def _run_prompt(self, span: Span) -> StepResult:
-        """Runs up to `prefill_rows` of a prompt, gives them to the draft layer if asked, and sets `_draftable`."""
+        """Runs a chunk of a prompt, gives it to the draft layer if asked, and sets `_draftable`.
+
+        The chunk has up to `prefill_rows`, or is one bidirectional image.
+        """
 
     @abstractmethod
     def _draft(self, following: Sequence[int], step: DraftStep, slot: int) -> DraftResult: ...
@@ -232,8 +246,10 @@ class Backend(ABC):
         results = []
         done = 0
         while done < len(span.tokens):
-            part = span.part(done, self.run_end(span.position + done, bool(span.prefill_coverage)) - span.position)
-            ledger.write(len(part.tokens))
+            start = span.position + done
+            stop = self.run_end(start, bool(span.prefill_coverage))
+            part = span.part(done, (span.images.run_end(start, stop) if span.images else stop) - span.position)
+            ledger.write(len(part.tokens), part.bidirectional)
             results.append(self._run_prompt(part))
             done += len(part.tokens)
             if (span.position + done) % self.alignment == 0 and (place := ledger.take_snapshot()):
@@ -312,6 +328,11 @@ class Backend(ABC):
                     f"Span {index} of the step is routed as a prompt. That takes a prefill of whole tiles of "
                     f"{PROMPT_TILE} rows, from position {DENSE_PROMPT:,} on, which want no logits."
                 )
+            if span.images and span.bidirectional and not (prefill and self._is_whole_images(span)):
+                raise DsaEdgeError(
+                    f"Span {index} of the step has rows of a bidirectional image. That takes a prefill of the whole "
+                    f"image, with every key read and at most {self._image_rows} rows in the image."
+                )
             if span.parents and len(batch) > 1:
                 raise DsaEdgeError(f"Span {index} of the step is a tree, which must have the step to itself.")
             ends[span.slot] = span.position + len(span.tokens)
@@ -323,6 +344,12 @@ class Backend(ABC):
     def _is_whole_tiles(self, span: Span) -> bool:
         is_aligned = span.position % PROMPT_TILE == len(span.tokens) % PROMPT_TILE == 0
         return is_aligned and span.position >= DENSE_PROMPT and not span.logits and self._ring_margin >= PROMPT_TILE
+
+    def _is_whole_images(self, span: Span) -> bool:
+        images = span.bidirectional
+        is_whole = span.position <= images[0].start and images[-1].stop <= span.positions.stop
+        is_routed = span.sparsity.attention_budget or span.prefill_coverage
+        return is_whole and not is_routed and max(map(len, images)) <= self._image_rows
 
     def _fault(self, span: Span, expected: int) -> str | None:
         tokens, position, sparsity, slot, logits, rope_shift, images, _, parents, _, prefill_coverage = span

@@ -25,7 +25,7 @@ from dsa_edge.ops.launching import Buffer, Launch, copy_launch
 from dsa_edge.ops.linear_kernels import room_for
 from dsa_edge.ops.operators.draft import draft_inputs, prompt_sources
 from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample_launch
-from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, wanted_logits
+from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, image_across, wanted_logits
 from dsa_edge.ops.tree import chain, has_branches
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
@@ -149,6 +149,8 @@ class CudaBackend(Backend):
         """Skips the layers that write no state for the rows before the first that wants logits, where that pays."""
         real = len(span.tokens)
         ahead = min(span.logits, default=real) if self._prompt_calls and not span.sparsity.threshold else 0
+        if image := image_across(span.bidirectional, span.position + ahead):
+            ahead = image.start - span.position
         if ahead == real or ahead < _WORTH_A_RUN:
             return self._run_padded(span, ahead == real)
         self._run_padded(span.part(0, ahead), True)

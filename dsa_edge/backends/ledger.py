@@ -1,10 +1,11 @@
 """The books of a slot: how far it is filled, and to which positions every block's state can go back."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from dsa_edge.description.state import StateLayout
+from dsa_edge.ops.step import image_across
 
 
 class Rings(NamedTuple):
@@ -35,7 +36,7 @@ class Ledger:
     """Keeps one slot's books. It touches no tensor.
 
     A KV cache can go back to any position, and a ring by its margin. A recurrent state has a margin of a few rows,
-    and beyond that only its snapshots.
+    and beyond that only its snapshots. None can go back into a bidirectional image, whose rows depend on later ones.
     """
 
     def __init__(self, states: Collection[StateLayout], context: int) -> None:
@@ -48,6 +49,7 @@ class Ledger:
     def clear(self) -> None:
         self.length = 0  # the positions that are committed
         self.tentative = 0  # the rows after them that the latest step wrote
+        self.images = list[range]()  # the bidirectional ones among all those
         self._reached = 0  # one past the highest position that the rings have held since the slot was empty
         self._recurrent_reached = 0
         self._snapshots: dict[int, Snapshot] = {}  # by their place, counted from 1
@@ -55,6 +57,8 @@ class Ledger:
     def resume_point(self, length: int) -> int:
         """Returns the longest start, up to `length`, that every state can give back."""
         length = min(length, self.length)
+        if image := image_across(self.images, length):
+            length = image.start
         if not self._recurrent.hold(length, self._recurrent_reached):
             length = max((min(length, self._snapshots[place].length) for place in self._usable(length)), default=0)
         return length if self.rings.hold(length, self._reached) else 0
@@ -71,8 +75,12 @@ class Ledger:
         self._recurrent_reached = self._snapshots[place].reached
         return place
 
-    def write(self, rows: int) -> None:
-        """Notes further rows that are about to be written. Going back restores nothing that they overwrite."""
+    def write(self, rows: int, images: Iterable[range] = ()) -> None:
+        """Notes further rows that are about to be written, and any bidirectional images among them.
+
+        Going back restores nothing that they overwrite.
+        """
+        self.images += images
         self.tentative += rows
         end = self.length + self.tentative
         if end > self._reached:
@@ -108,6 +116,7 @@ class Ledger:
         self._reached = source._reached
         self._recurrent_reached = source._recurrent_reached
         self._snapshots = source._snapshots
+        self.images = source.images
         self._cut(length)
 
     def _usable(self, length: int) -> list[int]:
@@ -118,6 +127,7 @@ class Ledger:
     def _cut(self, length: int) -> None:
         self.length = length
         self.tentative = 0
+        self.images = [image for image in self.images if image.start < length]
         kept = ((place, self._snapshots[place]) for place in self._usable(length))
         self._snapshots = {place: Snapshot(min(length, own), reached) for place, (own, reached) in kept}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dsa_edge.backends.memory import Footprint
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.cache import PROMPT_TILE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import TensorSpec, TensorSpecs, round_up, total_bytes
 from dsa_edge.ops.builder import LOGIT_ROWS, SLOTS
@@ -26,8 +27,12 @@ _SCRATCH_ALIGNMENT = 512  # what TensorRT asks of the memory that it is lent
 
 
 def most_rows(architecture: Architecture) -> int:
-    """Returns the rows of the longest run. Each run of a prompt reads nearly every expert, so there it is longer."""
-    return 2 * PREFILL_ROWS if architecture.has_experts else PREFILL_ROWS
+    """Returns the rows of the longest run, which holds a whole bidirectional image.
+
+    Each run of a prompt reads nearly every expert, so there it is longer.
+    """
+    usual = 2 * PREFILL_ROWS if architecture.has_experts else PREFILL_ROWS
+    return max(usual, round_up(architecture.bidirectional_rows, 2 * PROMPT_TILE))
 
 
 @dataclass

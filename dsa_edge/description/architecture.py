@@ -150,6 +150,12 @@ class Architecture(Record):
         return any(block.rope_axes for block in self.blocks_of(Attention))
 
     @property
+    def bidirectional_rows(self) -> int:
+        """The most rows of an image that attend to each other in both directions, or 0 if its rows are causal."""
+        looks_ahead = any(block.bidirectional_images for block in self.blocks_of(Attention))
+        return self.vision.most_tokens if self.vision and looks_ahead else 0
+
+    @property
     def states(self) -> dict[str, StateLayout]:
         """Each block's state, by the prefix of its tensors."""
         return {f"{block.prefix}.{block.kind}": state for block in self.blocks if (state := block.state)}

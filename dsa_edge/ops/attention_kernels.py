@@ -54,7 +54,12 @@ def cache_defines(layout: CacheLayout) -> tuple[tuple[str, int], ...]:
 
 
 def flash_launch(
-    layout: CacheLayout, buffers: tuple[Buffer, ...], rows: int, capacity: int, lists: Arguments = ()
+    layout: CacheLayout,
+    buffers: tuple[Buffer, ...],
+    rows: int,
+    capacity: int,
+    lists: Arguments = (),
+    lookahead: Buffer | None = None,
 ) -> Launch:
     """Returns flash attention's launch. `buffers` are queries, control, keys, values, their scales and the output.
 
@@ -65,9 +70,10 @@ def flash_launch(
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
     if layout.dtype == "int8":
         shared += 2 * keys * layout.head_size
-    defines = ("KEYS", keys), ("PARTS", parts), ("LISTED", int(bool(lists))), *cache_defines(layout)
+    options = ("LISTED", int(bool(lists))), ("LOOKAHEAD", int(lookahead is not None))
+    defines = ("KEYS", keys), ("PARTS", parts), *options, *cache_defines(layout)
     grid = layout.heads * parts, ceil_div(rows, PROMPT_TILE)
-    arguments = *buffers, *(lists or (NULL, NULL, 0)), rows, capacity
+    arguments = *buffers, *(lists or (NULL, NULL, 0)), rows, capacity, lookahead or NULL
     return Launch(Kernel("flash_attention.cu", "flash_attention", defines), grid, 8 * WARP, arguments, shared)
 
 
@@ -134,7 +140,7 @@ class _Attention:
         control = self.t["control"]
         buffers = self.queries, control, *self.cache, self.t["y"]
         lists = self._route_prompt() if self.layout.router != "none" and self.capacity > DENSE_PROMPT else ()
-        self.gpu.launch(flash_launch(self.layout, buffers, self.rows, self.capacity, lists))
+        self.gpu.launch(flash_launch(self.layout, buffers, self.rows, self.capacity, lists, self.t.get("lookahead")))
 
         blocks = self._blocks(kv_heads)
         masses = self.take(4 * blocks * self.layout.heads * self.stride)

@@ -68,7 +68,8 @@ def _attend(g: Lowering, t: Names, layout: CacheLayout, queries: str, cached: di
     held = _ring_positions(g, keys.past, positions) if layout.window else g("Range", 0, length, 1)
     behind = g("Sub", positions, held)
     ancestry = Ancestry(g, t["ancestry"])
-    visible = g("And", g("GreaterOrEqual", behind, 0), ancestry.sees(behind))
+    least_behind = g("Neg", g("Cast", t["lookahead"], to=TensorProto.INT64)) if "lookahead" in t else 0
+    visible = g("And", g("GreaterOrEqual", behind, least_behind), ancestry.sees(behind))
     if layout.window:
         visible = g("And", visible, g("Less", ancestry.distance(behind), layout.window))
     causal = g("Where", visible, 0.0, -np.inf)

@@ -2,8 +2,8 @@
 
 Prefill, decode, verifying a draft and a batch are all steps. A step is a list of spans, each of which is consecutive
 rows of one slot. A row sees the positions of its slot up to its own, or in a tree only its ancestors' among the
-span's. No other row changes its result beyond rounding, unless its span has chances or is a routed tree
-or prompt.
+span's. A row of a bidirectional image also sees the rest of that image. No other row changes its result beyond
+rounding, unless its span has chances or is a routed tree or prompt.
 """
 
 import math
@@ -17,7 +17,7 @@ from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.layer_embedding import LAYER_TABLE
 from dsa_edge.description.cache import DENSE_PROMPT, PROMPT_TILE, TILE, skipped_tiles
 from dsa_edge.description.state import FEW_ROWS
-from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints
+from dsa_edge.description.tensors import Array, Tensors, TensorSpec, floats, ints, round_up
 from dsa_edge.description.weights import unpack_table
 from dsa_edge.ops.adapter import Adapter
 from dsa_edge.ops.mapping import read_rows
@@ -54,6 +54,18 @@ def routed_rows(length: int, start: int | None = None) -> range:
     The question is usually there, and only a few rows of a tile have a say in what it reads.
     """
     return range(start or DENSE_PROMPT, (length // PROMPT_TILE - 1) * PROMPT_TILE)
+
+
+def image_across(images: Sequence[range], cut: int) -> range | None:
+    """Returns the image that has rows both before this position and from it on."""
+    return next((image for image in images if image.start < cut < image.stop), None)
+
+
+def last_cut(length: int, multiple: int, images: Sequence[range]) -> int:
+    """Rounds a length down to where a run of prefill ends: at a multiple, or after a bidirectional image across it."""
+    cut = length - length % multiple
+    image = image_across(images, cut)
+    return image.stop if image and image.stop <= length else cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +186,19 @@ class PromptRows(NamedTuple):
 
     embeddings: Mapping[int, Array]  # in place of the token there, each of the model's `embedding_width`
     rope: Sequence[tuple[int, int, int]]  # the position for RoPE, and an image token's row and column
+    bidirectional: Sequence[range] = ()  # the images whose rows all see each other, in order. Each takes one run
+
+    def run_end(self, start: int, stop: int) -> int:
+        """Moves the end of a run out of a bidirectional image: to its start, unless the run begins there."""
+        image = image_across(self.bidirectional, stop)
+        if not image:
+            return stop
+        return image.start if start < image.start else image.stop
+
+    def routed_rows(self, length: int) -> range:
+        """Returns a prompt's `routed_rows`. They follow every bidirectional image, which their tiles would cut."""
+        end = round_up(self.bidirectional[-1].stop, PROMPT_TILE) if self.bidirectional else 0
+        return routed_rows(length, max(end, DENSE_PROMPT))
 
 
 class Span(NamedTuple):
@@ -199,6 +224,12 @@ class Span(NamedTuple):
     def depths(self) -> Sequence[int]:
         """How many of its rows come before each one in the text."""
         return depths(self.parents) if self.parents else range(len(self.tokens))
+
+    @property
+    def bidirectional(self) -> list[range]:
+        """The bidirectional images of which it has rows."""
+        images = self.images.bidirectional if self.images else ()
+        return [image for image in images if image.start < self.positions.stop and self.position < image.stop]
 
     def budget_at(self, position: int) -> int | None:
         """Returns the keys that one of its rows may read. A tree's rows share theirs, and so get more."""
@@ -326,6 +357,13 @@ def _ancestry(span: Span, _: Model) -> list[int]:
     return ancestry(span.parents) if span.parents else [0] * len(span.tokens)
 
 
+def _lookahead(span: Span, _: Model) -> list[int]:
+    later = [0] * len(span.tokens)
+    for image in span.bidirectional:
+        later[image.start - span.position : image.stop - span.position] = reversed(range(len(image)))
+    return later
+
+
 def _rope_offsets(span: Span, _: Model) -> list[int]:
     if span.images is None:
         return [0, 0] * len(span.tokens)
@@ -378,6 +416,7 @@ ROW_INPUTS = {
     "threshold": RowInput(lambda _: floats(ROWS, 1), _threshold),
     "chances": RowInput(lambda _: floats(ROWS, 1), _chances),
     "ancestry": RowInput(lambda _: ints(ROWS, 1), _ancestry),
+    "lookahead": RowInput(lambda _: ints(ROWS, 1), _lookahead),
     "coverage": RowInput(lambda _: floats(ROWS, 1), _coverage),
     "control": RowInput(lambda _: ints(ROWS, CONTROL_WIDTH), _control),
     "rope_offsets": RowInput(lambda _: floats(ROWS, 2), _rope_offsets),

@@ -8,7 +8,7 @@ from dsa_edge.backends.adapter_pool import AdapterError
 from dsa_edge.backends.backend import Backend
 from dsa_edge.description.cache import PROMPT_TILE
 from dsa_edge.ops.adapter import Adapter
-from dsa_edge.ops.step import Sparsity
+from dsa_edge.ops.step import Sparsity, last_cut
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.prefix_cache import PrefixCache
@@ -187,7 +187,8 @@ class Generator:
         busy = [other.slot for other in self.requests if other.slot is not None]
         slot, source, shared = self._cache.place(request.cache_keys, busy, request.reuse, request.priority)
         shared = max(shared - self._rerun, 0)
-        branch = shared - shared % (PROMPT_TILE if shared in request.routed_rows else self.backend.alignment)
+        multiple = PROMPT_TILE if shared in request.routed_rows else self.backend.alignment
+        branch = last_cut(shared, multiple, request.multimodal.bidirectional if request.multimodal else ())
         start = self.backend.resume_point(source, branch)
         self._cache.fill(slot, [])  # which is true even if the copy is interrupted
         if start and source != slot:

@@ -69,6 +69,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
         for launch in launches_of(each, rows)
     ]
     launches += [*launches_of(shape, 17, context=32768), *launches_of(other.with_bits(5), 17, context=32768)]
+    launches += launches_of(other.with_options(bidirectional_images=True), 17)
     delta = with_delta_layers(shape, (16, 32), (128, 128), every=2)
     launches += [*launches_of(delta, 1), *launches_of(MODELS["shared"], 1)]
     mixture = with_experts(other.with_neurons([768] * 2), 128, 8).with_bits(5)

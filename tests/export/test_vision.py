@@ -38,6 +38,7 @@ pytestmark = pytest.mark.usefixtures("one_draft_pass")
 IMAGES = [picture(131, 77), picture(40, 150, seed=1)]
 PARTS = [{"type": "image", "image": IMAGES[0]}, {"type": "text", "text": "and"}, {"type": "image", "image": IMAGES[1]}]
 MESSAGES = [{"role": "user", "content": [*PARTS, {"type": "text", "text": "Which is red?"}]}]
+TYPED_BY = {"image_grid_thw", "image_position_ids"}  # the inputs of the families that are told which tokens are images
 
 
 def source_inputs(bundle, processor):
@@ -65,7 +66,7 @@ def source_inputs(bundle, processor):
 @torch.no_grad()
 def source_logprobs(source, inputs, answer):
     tokens = torch.cat([inputs["input_ids"], torch.tensor([answer[:-1]])], dim=1)
-    kinds = {"mm_token_type_ids": (tokens == 258).int()} if "image_grid_thw" in inputs else {}
+    kinds = {"mm_token_type_ids": (tokens == 258).int()} if inputs.keys() & TYPED_BY else {}
     return source(**inputs | {"input_ids": tokens} | kinds).logits[0, -len(answer) :].log_softmax(dim=-1).numpy()
 
 
@@ -80,7 +81,7 @@ def assert_follows(answer, expected, tolerance):
         np.testing.assert_allclose(got, wanted[list(tokens)], atol=tolerance)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4", "gemma4_bidirectional"])
 def test_two_images_of_different_sizes_give_transformers_logits(export_seeing, family, start_backend):
     bundle, source, processor = export_seeing(family)
     backend, inputs = start_backend(bundle.graph, 400), source_inputs(bundle, processor)
@@ -161,21 +162,20 @@ def test_the_graph_passes_the_checker_and_builds_an_engine(export_seeing):
     assert layers == {"Embed": 1, "SparseLinear": 8, "SparseAttention": 2, "AddFeatures": 2, "Head": 1}
 
 
-@pytest.mark.parametrize("attention", [None, "vision"])
-def test_what_gemma_4_has_beside_text_and_causal_images_is_left_out_and_named(tmp_path, attention):
+@pytest.mark.parametrize("sees", [True, False])
+def test_gemma_4s_sound_is_left_out_and_named(tmp_path, sees):
     source, _ = save_seeing(tmp_path, "gemma4")
     unused = "model.audio_tower.output_proj.weight", "model.language_model.layers.3.self_attn.k_proj.weight"
     save_file(load_file(tmp_path / "model.safetensors") | {name: torch.ones(2, 2) for name in unused}, tmp_path / "new")
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
-    text = json.loads((tmp_path / "config.json").read_text())["text_config"] | {
-        "use_bidirectional_attention": attention
-    }
-    edit_json(tmp_path / "config.json", text_config=text, audio_config={"num_hidden_layers": 1, "hidden_size": 64})
+    edit_json(tmp_path / "config.json", audio_config={"num_hidden_layers": 1, "hidden_size": 64})
+    if not sees:
+        edit_json(tmp_path / "config.json", vision_config=None)
     opened = open_checkpoint(str(tmp_path), progress := Listening())
     network = opened.load()
     check_parity(opened, network)
-    assert [note.split()[4].strip(",.") for note in progress.notes] == ["images", "sound"][attention is None :]
-    assert (network.architecture.vision is None) == bool(attention) and opened.config.unknown_keys() == []
+    assert progress.notes == ["The export leaves out sound."]
+    assert bool(network.architecture.vision) == sees and opened.config.unknown_keys() == []
     tokens = torch.arange(40)[None]
     torch.testing.assert_close(network.logits(network(tokens)), source(tokens).logits, atol=1e-4, rtol=0)
 

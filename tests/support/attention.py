@@ -44,7 +44,7 @@ class Case:
         )
         self.pooled, self.budgets, self.rope_shift = spec.cache.router == "pooled", np.full(rows, budgets), rope_shift
         self.attributes = spec.cache.attributes() | {"head_norms": int(spec.head_norms), "rope_axes": 0}
-        self.attributes |= {"epsilon": EPSILON, "output_gate": 0}
+        self.attributes |= {"epsilon": EPSILON, "output_gate": 0, "lookahead": 0}
         random = np.random.default_rng(99)
 
         def normal(*dims):

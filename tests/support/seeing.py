@@ -81,10 +81,9 @@ def _with_experts(kind, family, **more):
     return kind, settings, *others
 
 
-def _gemma4():
-    text = (
-        _TEXT | {key: value for key, value in GEMMA4.items() if key != "family"} | {"vocab_size_per_layer_input": 288}
-    )
+def _gemma4(**changes):
+    text = _TEXT | {key: value for key, value in GEMMA4.items() if key != "family"}
+    text |= {"vocab_size_per_layer_input": 288, **changes}
     encoder = {**_ENCODER, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24, "num_hidden_layers": 2}
     encoder |= {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 140}
     encoder |= {"use_clipped_linears": True, "standardize": True}
@@ -100,6 +99,7 @@ FAMILIES = {
     "qwen3_vl": _qwen,
     "qwen3_5": _qwen35,
     "gemma4": _gemma4,
+    "gemma4_bidirectional": lambda: _gemma4(use_bidirectional_attention="vision"),
     "qwen3_vl_moe": lambda: _with_experts("qwen3_vl_moe", _qwen),
     "qwen3_5_moe": lambda: _with_experts("qwen3_5_moe", _qwen35, shared_expert_intermediate_size=32),
 }

@@ -27,6 +27,7 @@ class Attention(Block):
     output_gate: bool = False  # `qkv` has a further output for each of the result's channels, whose sigmoid scales it
     rope_table: RopeTable = "frequencies"
     rope_axes: bool = False  # multimodal RoPE: some pairs of channels also rotate by an image token's row or column
+    bidirectional_images: bool = False  # a row of an image also attends to that image's later rows
     window: PositiveInt | None = None  # of sliding attention, which has no router
     window_margin: int = Field(default=MARGIN, ge=64)  # positions that the cache holds beyond the window
     router: Literal["projected", "pooled"] = "projected"
@@ -67,9 +68,8 @@ class Attention(Block):
         wiring["frequencies"] = builder.shared(self.frequencies)
         wiring["rope_axes"] = builder.shared(ROPE_AXES)
         flags = {"head_norms": self.head_norms + self.value_norm, "rope_axes": int(self.rope_axes)}
-        attributes = (
-            self.read_state.attributes() | flags | {"output_gate": int(self.output_gate), "epsilon": builder.epsilon}
-        )
+        flags |= {"output_gate": int(self.output_gate), "lookahead": int(self.bidirectional_images)}
+        attributes = self.read_state.attributes() | flags | {"epsilon": builder.epsilon}
         operator = "SparseAttention"
         if self.shared_cache is not None and not self.writes_cache:
             operator = "SharedAttention"

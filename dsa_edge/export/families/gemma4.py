@@ -10,6 +10,7 @@ from dsa_edge.description.block import Block
 from dsa_edge.description.blocks.attention import Attention, RopeTable
 from dsa_edge.description.blocks.experts import ROUTER_NORM, Experts
 from dsa_edge.description.blocks.layer_embedding import LayerEmbedding
+from dsa_edge.description.cache import MARGIN
 from dsa_edge.description.vision import FilledFrame
 from dsa_edge.description.weights import GROUP
 from dsa_edge.export.families.gemma3 import Gemma3TextConfig
@@ -169,9 +170,9 @@ class Gemma4TextConfig(Gemma3TextConfig):
 
 
 class _WithoutImages(Gemma4TextConfig):
-    """A whole checkpoint of which only the text model is exported."""
+    """A whole checkpoint that has no vision encoder."""
 
-    vision_config: dict[str, Any] | None = None
+    vision_config: None = None
     audio_config: dict[str, Any] | None = None
 
     @classmethod
@@ -183,8 +184,7 @@ class _WithoutImages(Gemma4TextConfig):
         return super().normalized(others | text_section(settings) | outer)
 
     def left_out(self) -> list[str]:
-        images = ["images, since this model's attend in both directions"] if self.vision_config else []
-        return images + ["sound"] * (self.audio_config is not None)
+        return ["sound"] * (self.audio_config is not None)
 
 
 class _Encoder(EncoderSizes):
@@ -233,10 +233,7 @@ class Gemma4Config(VisionLanguageConfig, Gemma4TextConfig):
 
     @classmethod
     def variant_for(cls, settings: dict[str, Any]) -> type[LlamaConfig]:
-        """A step is causal, so it cannot give an image's rows the attention that the larger models have for them."""
-        text = settings.get("text_config")
-        is_causal = not (isinstance(text, dict) and text.get("use_bidirectional_attention"))
-        return cls if is_causal and settings.get("vision_config") is not None else _WithoutImages
+        return _WithoutImages if settings.get("vision_config") is None else cls
 
     @classmethod
     def normalized(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -244,6 +241,14 @@ class Gemma4Config(VisionLanguageConfig, Gemma4TextConfig):
 
     def left_out(self) -> list[str]:
         return ["sound"] * (self.audio_config is not None)
+
+    def mixer(self, layer: int) -> Block:
+        """In the larger models, an image is bidirectional in the sliding layers. Their rings then hold all of it."""
+        block = super().mixer(layer)
+        if not self.use_bidirectional_attention or self.rope_table(layer) != "sliding":
+            return block
+        margin = max((self.image_processor or _Processor()).max_soft_tokens, MARGIN)
+        return block.model_copy(update={"bidirectional_images": True, "window_margin": margin})
 
     def encoder_theta(self) -> float:
         return float((self.vision_config.rope_parameters or {}).get("rope_theta", 100))

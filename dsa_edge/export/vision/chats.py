@@ -1,7 +1,8 @@
 """Pictures for calibration and tuning, and the chats that the source model writes about them.
 
 In a window, a token past the vocabulary stands for a row of `embeddings`. Only the statistics of these windows matter,
-so DeepStack's features are added to the embeddings at once, and RoPE takes every row's plain position.
+so DeepStack's features are added to the embeddings at once, RoPE takes every row's plain position, and attention is
+causal even in a bidirectional image.
 """
 
 import hashlib

@@ -27,6 +27,8 @@ were its own, and every later tile.
                 The cache is then a ring, with position p at p % capacity. It must have room for the window and the rows
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
     rope_axes   1: each pair of channels rotates by its row's position for RoPE plus rope_offsets @ rope_axes
+    lookahead   1: a row also attends to the `lookahead` positions after its own, which a window does not count. They
+                are rows of the same step. If any row has some, the step is over 16 rows of one slot, with no budget
     output_gate 1: `qkv` ends with a gate for each channel of the result, which is multiplied by its sigmoid
 
 SharedAttention reads the cache that an earlier SparseAttention gives out, and writes nothing. Its `qkv` has no keys or
@@ -61,6 +63,7 @@ SPARSE_ATTENTION = Operator(
         "frequencies": "float",
         **_CACHE_INPUTS,
         "coverage": ByAttribute("router", (None, "float", "float")),
+        "lookahead": ByAttribute("lookahead", (None, "int32")),
         "head_norms": ByAttribute("head_norms", (None, "float", "float")),
         **dict.fromkeys(("router_query", "router_key", "router_bias"), ByAttribute("router", (None, "float", "float"))),
         **dict.fromkeys(("rope_offsets", "rope_axes"), ByAttribute("rope_axes", (None, "float"))),
@@ -68,7 +71,7 @@ SPARSE_ATTENTION = Operator(
     outputs={"y": "float", **{f"{name}_out": kind for name, kind in _CACHE_INPUTS.items()}},
     attributes={
         **dict.fromkeys(("heads", "kv_heads", "head_size", "router", "window", "cache_type"), INT),
-        **dict.fromkeys(("head_norms", "rope_axes", "output_gate"), INT),
+        **dict.fromkeys(("head_norms", "rope_axes", "lookahead", "output_gate"), INT),
         "epsilon": FLOAT,
     },
     output_shapes=_output_shapes,

@@ -185,7 +185,10 @@ class Request:
     @property
     def routed_rows(self) -> range:
         """The rows of its prompt that do not read every key."""
-        return routed_rows(len(self.prompt)) if self.selection.sparsity.prefill_coverage else range(0)
+        if not self.selection.sparsity.prefill_coverage:
+            return range(0)
+        length = len(self.prompt)
+        return self.multimodal.rows.routed_rows(length) if self.multimodal else routed_rows(length)
 
     @property
     def cache_keys(self) -> Sequence[Hashable]:

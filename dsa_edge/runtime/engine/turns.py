@@ -60,7 +60,8 @@ class TurnRunner:
             ends += [routed.start, routed.stop]
         if request.chunked:
             ends.append(self._backend.run_end(request.position, request.position in routed))
-        return min((end for end in ends if end > request.position), default=request.position)
+        stop = min((end for end in ends if end > request.position), default=request.position)
+        return request.multimodal.rows.run_end(request.position, stop) if request.multimodal else stop
 
     def prefill(self, request: Request) -> None:
         """Runs a chunk of the prompt. After the last, it samples the first token."""

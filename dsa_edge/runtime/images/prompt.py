@@ -84,10 +84,11 @@ class SettledPrompt:
     embeddings: dict[int, Array] = field(default_factory=dict)
     rope: list[tuple[int, int, int]] = field(default_factory=list)
     next_rope: int = 0
+    bidirectional: list[range] = field(default_factory=list)
 
     @property
     def rows(self) -> PromptRows:
-        return PromptRows(self.embeddings, self.rope)
+        return PromptRows(self.embeddings, self.rope, self.bidirectional)
 
     def add_token(self, token: int) -> None:
         self._add(token, token, (self.next_rope, 0, 0))
@@ -103,6 +104,12 @@ class SettledPrompt:
             rope = (self.next_rope, row, column) if has_axes else (self.next_rope + group[0], 0, 0)
             self._add(token, (key, group), rope)
         self.next_rope += max(rows, columns) if has_axes else rows * columns
+
+    def make_bidirectional(self, count: int) -> None:
+        """Lets the last rows see each other. The first then depends on them all, so its key holds them all."""
+        rows = range(len(self.tokens) - count, len(self.tokens))
+        self.bidirectional.append(rows)
+        self.keys[rows.start] = tuple(self.keys[rows.start :])
 
     def _add(self, token: int, key: Hashable, rope: tuple[int, int, int]) -> None:
         self.tokens.append(token)
@@ -125,6 +132,7 @@ class ImagePrompt:
         assert architecture.vision
         self._vision = architecture.vision
         self._has_axes = architecture.rope_axes
+        self._is_bidirectional = bool(architecture.bidirectional_rows)
         self._tokenizer = tokenizer
         self._template = tokens
         self._pictures = pictures
@@ -200,3 +208,5 @@ class ImagePrompt:
                 prompt.add_frame(token, (yield from encoded(waiting.pop())), whole, self._has_axes)
             else:
                 prompt.add_frame(token, last, groups, self._has_axes)
+                if self._is_bidirectional:
+                    prompt.make_bidirectional(len(groups))
