@@ -65,7 +65,7 @@ modes:
     max_added_kl: 0.1
     attention_budget: 2048
     attention_share: 0.25
-    attention_coverage: 0.97
+    attention_coverage: 0.98
     prefill_coverage: 0.95
   aggressive:
     bits_per_weight: 2.5

@@ -74,21 +74,21 @@ def choose(bundle, monkeypatch):
 
 def test_a_model_that_loses_nothing_keeps_the_recipes_coverages(choose):
     chosen, modes, progress = choose(lambda *_: (0.0, 0.0))
-    assert chosen == [(0.99, 0), (0.97, 0.95), (0.9, 0.85)] and not progress.notes
+    assert chosen == [(0.99, 0), (0.98, 0.95), (0.9, 0.85)] and not progress.notes
     assert (modes["dense"], modes["aggressive"].attention_share) == (DENSE, 0.45)
 
 
 def test_a_mode_that_loses_a_fact_covers_more_or_reads_every_key(choose):
-    chosen, _, progress = choose(lambda _, coverage: (0.3 * (coverage < 0.98), 0.0))
-    assert chosen == [(0.99, 0), (0.98, 0.95), (0.98, 0.85)] and "adaptive reads 98.0% of" in progress.notes[0]
+    chosen, _, progress = choose(lambda _, coverage: (0.3 * (coverage < 0.99), 0.0))
+    assert chosen == [(0.99, 0), (0.99, 0.95), (0.99, 0.85)] and "adaptive reads 99.0% of" in progress.notes[0]
     _, modes, progress = choose(lambda *_: (0.3, 0.0))
     assert modes["adaptive"] == Mode(rate=0.62, attention_budget=None) and "reads every key" in progress.notes[0]
 
 
 def test_a_mode_gets_sparse_prefill_only_if_that_holds(choose):
-    assert choose(lambda prefill, _: (0.3 * bool(prefill), 0.0))[0] == [(0.99, 0), (0.97, 0), (0.9, 0)]
-    assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.97, 0), (0.9, 0.85)]
-    assert choose(lambda *_: (0.0, 0.0), context=8192)[0] == [(0.99, 0), (0.97, 0), (0.9, 0)]
+    assert choose(lambda prefill, _: (0.3 * bool(prefill), 0.0))[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
+    assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.98, 0), (0.9, 0.85)]
+    assert choose(lambda *_: (0.0, 0.0), context=8192)[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
 
 
 def test_a_fixed_budget_stays_and_so_does_one_that_holds_the_whole_context(choose):

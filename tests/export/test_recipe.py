@@ -59,11 +59,11 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ("rate: 0.7", (0.97, 0.95)),
+        ("rate: 0.7", (0.98, 0.95)),
         ("attention_share: 0.5", (0, 0)),
         ("attention_coverage: 0", (0, 0)),
         ("attention_budget: 512, attention_coverage: 0.9", (0.9, 0.95)),
-        ("prefill_coverage: 0", (0.97, 0)),
+        ("prefill_coverage: 0", (0.98, 0)),
     ],
 )
 def test_a_files_budget_has_a_coverage_only_if_the_file_says_so(tmp_path, settings, expected):
