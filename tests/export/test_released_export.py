@@ -24,8 +24,13 @@ RECIPES, FOLDERS = Path(__file__).parent / "released", Path(__file__).parent.par
 def test_a_released_recipe_loads_with_the_same_values(name):
     then = json.loads((RECIPES / "values.json").read_text())[name]
     # Only balanced.yaml sets its budgets. The others take the default modes' attention.
-    keys = {"attention_share", "attention_coverage", "prefill_coverage"} if name != "balanced" else set()
-    modes = {mode: then["modes"][mode] | aim.model_dump(include=keys) for mode, aim in load_recipe().modes.items()}
+    attention = {
+        "conservative": {"attention_share": 0.5, "attention_coverage": 0.99},
+        "adaptive": {"attention_share": 0.25, "attention_coverage": 0.98, "prefill_coverage": 0.95},
+        "aggressive": {"attention_share": 0.125, "attention_coverage": 0.9, "prefill_coverage": 0.85},
+    }
+    added = {} if name == "balanced" else attention
+    modes = then["modes"] | {mode: then["modes"][mode] | keys for mode, keys in added.items()}
     expected = then | {"modes": modes}
     if name != "balanced":  # and they take the default rates
         default = load_recipe()
