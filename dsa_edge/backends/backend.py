@@ -26,6 +26,7 @@ from dsa_edge.ops.step import (
     Span,
     StepResult,
     last_cut,
+    next_cut,
 )
 from dsa_edge.ops.tree import NO_PARENT, has_branches, is_path, is_tree
 
@@ -247,8 +248,8 @@ class Backend(ABC):
         done = 0
         while done < len(span.tokens):
             start = span.position + done
-            stop = self.run_end(start, bool(span.prefill_coverage))
-            part = span.part(done, (span.images.run_end(start, stop) if span.images else stop) - span.position)
+            stop = next_cut(start, self.run_end(start, bool(span.prefill_coverage)), span.bidirectional)
+            part = span.part(done, stop - span.position)
             ledger.write(len(part.tokens), part.bidirectional)
             results.append(self._run_prompt(part))
             done += len(part.tokens)

@@ -34,7 +34,7 @@ def prefill(
     start = backend.resume_point(slot, cached)
     last = [len(tokens) - start - 1]
     span = Span(tokens[start:], start, slot=slot, logits=last, images=images, next_token=next_token)
-    routed = images.routed_rows(len(tokens)) if images else routed_rows(len(tokens))
+    routed = routed_rows(len(tokens), images.bidirectional if images else ())
     if coverage and routed and start < routed.stop:
         first = max(routed.start - start, 0)
         if first:

@@ -48,17 +48,27 @@ def grown_budget(budget: int | None, share: float, position: int) -> int | None:
     return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
-def routed_rows(length: int, start: int | None = None) -> range:
+def routed_rows(length: int, images: Sequence[range] = ()) -> range:
     """Returns the rows of a prompt that sparse prefill routes. They are whole tiles, and leave at least one at its end.
 
-    The question is usually there, and only a few rows of a tile have a say in what it reads.
+    The question is usually there, and only a few rows of a tile have a say in what it reads. They follow every
+    bidirectional image, which their tiles would cut.
     """
-    return range(start or DENSE_PROMPT, (length // PROMPT_TILE - 1) * PROMPT_TILE)
+    after_images = round_up(images[-1].stop, PROMPT_TILE) if images else 0
+    return range(max(after_images, DENSE_PROMPT), (length // PROMPT_TILE - 1) * PROMPT_TILE)
 
 
 def image_across(images: Sequence[range], cut: int) -> range | None:
     """Returns the image that has rows both before this position and from it on."""
     return next((image for image in images if image.start < cut < image.stop), None)
+
+
+def next_cut(start: int, stop: int, images: Sequence[range]) -> int:
+    """Moves the end of a run out of a bidirectional image: to its start, unless the run begins there."""
+    image = image_across(images, stop)
+    if not image:
+        return stop
+    return image.start if start < image.start else image.stop
 
 
 def last_cut(length: int, multiple: int, images: Sequence[range]) -> int:
@@ -187,18 +197,6 @@ class PromptRows(NamedTuple):
     embeddings: Mapping[int, Array]  # in place of the token there, each of the model's `embedding_width`
     rope: Sequence[tuple[int, int, int]]  # the position for RoPE, and an image token's row and column
     bidirectional: Sequence[range] = ()  # the images whose rows all see each other, in order. Each takes one run
-
-    def run_end(self, start: int, stop: int) -> int:
-        """Moves the end of a run out of a bidirectional image: to its start, unless the run begins there."""
-        image = image_across(self.bidirectional, stop)
-        if not image:
-            return stop
-        return image.start if start < image.start else image.stop
-
-    def routed_rows(self, length: int) -> range:
-        """Returns a prompt's `routed_rows`. They follow every bidirectional image, which their tiles would cut."""
-        end = round_up(self.bidirectional[-1].stop, PROMPT_TILE) if self.bidirectional else 0
-        return routed_rows(length, max(end, DENSE_PROMPT))
 
 
 class Span(NamedTuple):

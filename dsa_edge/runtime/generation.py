@@ -188,7 +188,7 @@ class Generator:
         slot, source, shared = self._cache.place(request.cache_keys, busy, request.reuse, request.priority)
         shared = max(shared - self._rerun, 0)
         multiple = PROMPT_TILE if shared in request.routed_rows else self.backend.alignment
-        branch = last_cut(shared, multiple, request.multimodal.bidirectional if request.multimodal else ())
+        branch = last_cut(shared, multiple, request.bidirectional)
         start = self.backend.resume_point(source, branch)
         self._cache.fill(slot, [])  # which is true even if the copy is interrupted
         if start and source != slot:

@@ -8,7 +8,7 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.plan import most_rows
 from dsa_edge.backends.running import advance, prefill
 from dsa_edge.export.source.checkpoint import open_checkpoint
-from dsa_edge.ops.step import PromptRows, Span, Sparsity
+from dsa_edge.ops.step import PromptRows, Span, Sparsity, routed_rows
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.seeing import picture, save_seeing
@@ -67,7 +67,7 @@ def test_a_step_that_would_not_give_an_image_its_attention_is_refused(bundle, st
 
 def test_sparse_prefill_begins_after_the_last_image():
     def routed(*images):
-        return PromptRows({}, [], images).routed_rows(10_000)
+        return routed_rows(10_000, images)
 
     assert routed() == routed(range(5, 285)) == range(8192, 9856)
     assert routed(range(5, 285), range(8100, 8380)) == range(8448, 9856)

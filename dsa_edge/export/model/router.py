@@ -10,6 +10,7 @@ from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.cache import FORCED_TILES, POOL, TILE, VOTER_GAP
 from dsa_edge.description.tensors import Tensors, ceil_div
 from dsa_edge.description.weights import INT8_LIMIT
+from dsa_edge.export.model.linear import rounded_rows
 
 
 @dataclass
@@ -59,8 +60,7 @@ class Router:
             sketches = keys @ self._key
             probes = queries @ self._query
         sketches = (sketches + self._bias[:, None]).round().clamp(-INT8_LIMIT, INT8_LIMIT)
-        units = probes.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / INT8_LIMIT
-        scores = ((probes / units).round() * units).unflatten(0, (len(keys), -1)) @ sketches.mT[:, None]
+        scores = rounded_rows(probes).unflatten(0, (len(keys), -1)) @ sketches.mT[:, None]
         unseen = span * torch.arange(1, sketches.shape[1] + 1) - 1 > roots[:, None]
         masses = scores.masked_fill_(unseen, -torch.inf).softmax(dim=-1).mean(dim=1)
         missing = ceil_div(keys.shape[1], TILE) * (TILE // span) - masses.shape[-1]

@@ -168,7 +168,7 @@ def _prefill(
 ) -> Tensor:
     length = text.shape[1]
     dense_start = length // _DENSE_SHARE // PROMPT_TILE * PROMPT_TILE
-    routed = routed_rows(length, dense_start) if router and choice else range(0)
+    routed = range(dense_start, routed_rows(length).stop) if router and choice else range(0)
     rows = PROMPT_TILE if routed else _RUN_ROWS
     parts = []
     for start in range(0, length, rows):

@@ -183,12 +183,16 @@ class Request:
         return self.images.settled if self.images else None
 
     @property
+    def bidirectional(self) -> Sequence[range]:
+        """The rows of its bidirectional images."""
+        return self.multimodal.bidirectional if self.multimodal else ()
+
+    @property
     def routed_rows(self) -> range:
         """The rows of its prompt that do not read every key."""
         if not self.selection.sparsity.prefill_coverage:
             return range(0)
-        length = len(self.prompt)
-        return self.multimodal.rows.routed_rows(length) if self.multimodal else routed_rows(length)
+        return routed_rows(len(self.prompt), self.bidirectional)
 
     @property
     def cache_keys(self) -> Sequence[Hashable]:

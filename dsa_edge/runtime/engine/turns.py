@@ -7,7 +7,7 @@ from dataclasses import replace
 from dsa_edge.backends.backend import Backend
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.sample import Sampling
-from dsa_edge.ops.step import Span, Sparsity, StepResult
+from dsa_edge.ops.step import Span, Sparsity, StepResult, next_cut
 from dsa_edge.ops.tree import child_with
 from dsa_edge.runtime.costs import TrafficMeter
 from dsa_edge.runtime.engine.drafting import Sources
@@ -61,7 +61,7 @@ class TurnRunner:
         if request.chunked:
             ends.append(self._backend.run_end(request.position, request.position in routed))
         stop = min((end for end in ends if end > request.position), default=request.position)
-        return request.multimodal.rows.run_end(request.position, stop) if request.multimodal else stop
+        return next_cut(request.position, stop, request.bidirectional)
 
     def prefill(self, request: Request) -> None:
         """Runs a chunk of the prompt. After the last, it samples the first token."""
