@@ -1,17 +1,21 @@
 """Compares families whose real weights are not at hand: by their speed, and by small models that are trained alike."""
 
 import json
+import resource
 import sysconfig
 from contextlib import closing
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import click
+from tokenizers import ByteLevelBPETokenizer
 
 from dsa_edge.backends.cuda import CudaBackend, StarvedBackend
 from dsa_edge.backends.select import open_gpu
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.cli.console import ConsoleProgress
 from dsa_edge.cli.options import PATH
 from dsa_edge.description.blocks.experts import ROUTER, Experts
 from dsa_edge.description.blocks.mlp import Mlp
@@ -30,6 +34,11 @@ SIZES = {
     **{"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "vocab_size": 2048},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 512},
     **{"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 0},
+}
+MIXTURE = {
+    **{"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 40960},
+    **{"vocab_size": 151936, "norm_topk_prob": True, "eos_token_id": 0},
 }
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -112,6 +121,35 @@ def experts(part: int) -> None:
 
 
 @main.command()
+@click.argument("text", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True)
+@click.option("--layers", default=3, help="With fewer, export would not save memory as it does for the whole.")
+def memory(text: Path, output: Path, layers: int) -> None:
+    """Export a few layers of Qwen3-30B-A3B with random weights, calibrated on a long TEXT, and report the peaks."""
+    import torch
+
+    from dsa_edge.export.pipeline import export
+
+    output.mkdir(parents=True)
+    saving = get_context("spawn").Process(target=_save_mixture, args=(text, output / "model", layers))
+    saving.start()
+    saving.join()
+    export(str(output / "model"), output / "bundle", calibration=text, progress=ConsoleProgress(), max_kl=10)
+    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    click.echo(json.dumps({"host_gb": host / 1e9, "gpu_gb": torch.cuda.max_memory_reserved() / 1e9}))
+
+
+def _save_mixture(text: Path, folder: Path, layers: int) -> None:
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model("qwen3_moe", **MIXTURE, num_hidden_layers=layers)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    _tokenizer([text.read_text()]).save(str(folder / "tokenizer.json"))
+
+
+@main.command()
 @click.argument("family", type=click.Choice(list(FAMILIES)))
 @click.option("-o", "--output", type=PATH, required=True)
 @click.option("--steps", default=4000)
@@ -139,17 +177,21 @@ def quality(family: str, output: Path, steps: int, batch: int) -> None:
         )
 
 
+def _tokenizer(texts: list[str]) -> ByteLevelBPETokenizer:
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, SIZES["vocab_size"], show_progress=False, special_tokens=["<|end|>"])
+    return tokenizer
+
+
 def _train(family: str, texts: list[str], folder: Path, steps: int, batch: int) -> None:
     import torch
     import transformers
-    from tokenizers import ByteLevelBPETokenizer
 
     from dsa_edge.export.device import half_precision
     from dsa_edge.export.tuning.trainer import Muon
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, SIZES["vocab_size"], show_progress=False, special_tokens=["<|end|>"])
+    tokenizer = _tokenizer(texts)
     tokens = torch.tensor([token for one in tokenizer.encode_batch(texts) for token in one.ids], device=device)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
