@@ -1,11 +1,11 @@
 // This is exact attention for one KV head, over the tiles that the router listed. No other tile is loaded.
-// Defines: those of runs.cuh, and WARPS.
+// Defines: those of runs.cuh, WARPS, and OWN_HEADS, which is 1 or 2.
 //
 // A warp takes two tiles at a time. The rows of its mma are the query heads that share the KV head, for each row of a
 // run. The warps' results are merged in shared memory, and the last block to finish merges the blocks' results.
 //
-// A warp serves up to 8 heads. More heads take a team of warps, which read the same tiles at the same time. So do
-// the parts of the largest values.
+// A warp serves 8 heads, or with OWN_HEADS 2 another 8 in the lower rows of its mma. More heads take a team of warps,
+// which read the same tiles at the same time. So do the parts of the largest values.
 #pragma once
 #include "cache_reads.cuh"
 #include "runs.cuh"
@@ -13,18 +13,20 @@
 
 constexpr int AHEAD = 2;          // turns by which a warp's prefetches lead its loads
 constexpr float VALUE_GAIN = 64;  // keeps a weight times an INT8 value's scale clear of both ends of FP16's range
-constexpr int MOST_TEAMS = WARPS / VALUE_PARTS / ((GROUP_HEADS + 7) / 8);
+constexpr int WARP_HEADS = 8 * OWN_HEADS;
+constexpr int MOST_TEAMS = WARPS / VALUE_PARTS / ((GROUP_HEADS + WARP_HEADS - 1) / WARP_HEADS);
 constexpr int SLICES = VALUE_SIZE / 8;  // of 8 channels, each of which is the columns of one mma
 // A large head saves registers in two ways. It loads its values only when it is done with its keys. And the lower 8
 // rows of its results, which are otherwise idle, sum the later slices.
 constexpr bool LARGE_HEAD = HEAD_SIZE > 128;
 constexpr int RESULTS = LARGE_HEAD ? SLICES / 2 : SLICES;
+static_assert(OWN_HEADS == 1 || !LARGE_HEAD);
 
 // This is how a block's warps divide for a run. Any that are left over idle.
 struct Teams {
   int warps, count;
 
-  DEVICE Teams(Run run) : warps(ceil_div(run.heads(), 8) * VALUE_PARTS), count(WARPS / warps) {}
+  DEVICE Teams(Run run) : warps(ceil_div(run.heads(), WARP_HEADS) * VALUE_PARTS), count(WARPS / warps) {}
 };
 
 // This is one head's attention over some of the keys.
@@ -62,28 +64,44 @@ struct HeadCache {
         capacity(capacity) {}
 };
 
+// This is what a lane keeps of one query head.
+struct OwnHead {
+  int index, position, oldest;
+  u32 unseen;
+  u32 q[PAIRS / 4] = {};
+  float key_offset = 0;  // what the bytes' offset adds to a dot product, negated
+  OnlineSoftmax softmax;
+
+  DEVICE void start(Run run, const u32* queries, int head) {
+    const int row = run.row_of(head);
+    index = head, position = run.position(row), oldest = run.oldest(row), unseen = run.unseen(row);
+    if (head < run.heads()) load_query(q, queries + run.place(head) * PAIRS);
+    if (!INT8_CACHE) return;
+#pragma unroll
+    for (const u32 pair : q) key_offset += low_half(pair) + high_half(pair);
+    key_offset = -128 * SUBNORMAL * lane_sum<4>(key_offset);
+  }
+
+  DEVICE bool sees(int key) const {
+    const bool in_reach = key <= position && (!WINDOW || key >= oldest);
+    return in_reach && !(unseen >> min(u32(position - key), 31u) & 1);
+  }
+};
+
 // One of `blocks` blocks takes its share of the `count` tiles, and each team leaves a partial result for every head.
 DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int* chosen, int count, Partial* results,
                          int block, int blocks) {
   const Control step = run.last;
   const Teams teams(run);
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), g = lane / 4, t = lane % 4;
-  const int team = warp / teams.warps, head = warp % teams.warps / VALUE_PARTS * 8 + g, part = warp % VALUE_PARTS;
+  const int team = warp / teams.warps, part = warp % VALUE_PARTS;
   if (TREES && team >= teams.count) return;
   const int oldest = run.root().oldest();
-  const int own_position = run.position(run.row_of(head)), own_oldest = run.oldest(run.row_of(head));
-  const u32 unseen = run.unseen(run.row_of(head));
   const bool routed = run.root().routed();
-  u32 q[PAIRS / 4] = {};
-  if (head < run.heads()) load_query(q, queries + run.place(head) * PAIRS);
-  float key_offset = 0;  // what the bytes' offset adds to a dot product, negated
-  if (INT8_CACHE) {
+  OwnHead own[2];  // of the rows g and g + 8. One that is not started stays zero
 #pragma unroll
-    for (const u32 pair : q) key_offset += low_half(pair) + high_half(pair);
-    key_offset = -128 * SUBNORMAL * lane_sum<4>(key_offset);
-  }
+  for (int h = 0; h < OWN_HEADS; ++h) own[h].start(run, queries, warp % teams.warps / VALUE_PARTS * WARP_HEADS + 8 * h + g);
 
-  OnlineSoftmax softmax;
   float c[RESULTS][4] = {};    // column n of slice j is channel n * SLICES + j
   float value_offset[4] = {};  // what the bytes' offset adds to every channel
   constexpr int ROW_BYTES = 4 * CACHED_WORDS;
@@ -120,57 +138,64 @@ DEVICE void attend_tiles(Run run, const u32* queries, HeadCache cache, const int
       if (INT8_CACHE) scales[i] = *row_at(cache.scales, within(own_key(i)), 4);
     }
     prefetch_pair(entry + AHEAD * entries_apart);
-    float scores[4];
+    float scores[2][4] = {}, decays[2] = {1, 1};
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      float dots[4] = {key_offset, key_offset};
+    for (int tile = 0; tile < 2; ++tile) {
+      float dots[4] = {own[0].key_offset, own[0].key_offset, own[1].key_offset, own[1].key_offset};
 #pragma unroll
-      for (int i = 0; i < PAIRS / 4; i += 2) mma(dots, q[i], 0, q[i + 1], 0, k[h].pair(i), k[h].pair(i + 1));
+      for (int i = 0; i < PAIRS / 4; i += 2)
+        mma(dots, own[0].q[i], own[1].q[i], own[0].q[i + 1], own[1].q[i + 1], k[tile].pair(i), k[tile].pair(i + 1));
 #pragma unroll
-      for (int i = 2 * h; i < 2 * h + 2; ++i) {
-        const float score = INT8_CACHE ? dots[i % 2] / SUBNORMAL * low_half(scales[i]) : dots[i % 2];
-        const bool in_reach = own_key(i) <= own_position && (!WINDOW || own_key(i) >= own_oldest);
-        scores[i] = in_reach && !(unseen >> min(u32(own_position - own_key(i)), 31u) & 1) ? score : LOWEST;
+      for (int at = 0; at < 2 * OWN_HEADS; ++at) {
+        const int i = 2 * tile + at % 2;
+        const float score = INT8_CACHE ? dots[at] / SUBNORMAL * low_half(scales[i]) : dots[at];
+        scores[at / 2][i] = own[at / 2].sees(own_key(i)) ? score : LOWEST;
       }
     }
 #pragma unroll
     for (int i = 0; LARGE_HEAD && i < 4; ++i) v[i].load_from(row_at(own_values, within(own_key(i)), ROW_BYTES));
-    const float decay = softmax.weigh(scores);
+    u32 early[2] = {}, late[2] = {};
 #pragma unroll
-    for (int i = 0; INT8_CACHE && i < 4; ++i) scores[i] *= VALUE_GAIN * high_half(scales[i]);
-    if (__any_sync(ALL_LANES, decay != 1)) {  // after the first few turns, a new highest score is rare
+    for (int h = 0; h < OWN_HEADS; ++h) {
+      decays[h] = own[h].softmax.weigh(scores[h]);
 #pragma unroll
-      for (float(&sums)[4] : c) {
-        sums[0] *= decay, sums[1] *= decay;
-        if (LARGE_HEAD) sums[2] *= decay, sums[3] *= decay;
-      }
-      value_offset[0] *= decay;
+      for (int i = 0; INT8_CACHE && i < 4; ++i) scores[h][i] *= VALUE_GAIN * high_half(scales[i]);
+      early[h] = pack_halves(scores[h][0], scores[h][1]), late[h] = pack_halves(scores[h][2], scores[h][3]);
     }
-    const u32 early = pack_halves(scores[0], scores[1]), late = pack_halves(scores[2], scores[3]);
+    if (__any_sync(ALL_LANES, decays[0] != 1 || decays[1] != 1)) {  // after the first turns, a new highest score is rare
+      const float lower = decays[LARGE_HEAD ? 0 : 1];
+#pragma unroll
+      for (float(&sums)[4] : c) sums[0] *= decays[0], sums[1] *= decays[0], sums[2] *= lower, sums[3] *= lower;
+      value_offset[0] *= decays[0], value_offset[2] *= decays[1];
+    }
 #pragma unroll
     for (int j = 0; j < SLICES; ++j) {
       const u32 b0 = v[0].channel(j, v[1]), b1 = v[2].channel(j, v[3]);
-      if (j < RESULTS) mma(c[j % RESULTS], early, 0, late, 0, b0, b1);
-      if (j >= RESULTS) mma(c[j % RESULTS], 0, early, 0, late, b0, b1);
+      if (j < RESULTS) mma(c[j % RESULTS], early[0], early[1], late[0], late[1], b0, b1);
+      if (j >= RESULTS) mma(c[j % RESULTS], 0, early[0], 0, late[0], b0, b1);
     }
-    if (INT8_CACHE) mma(value_offset, early, 0, late, 0, 0x00800080, 0x00800080);
+    if (INT8_CACHE) mma(value_offset, early[0], early[1], late[0], late[1], 0x00800080, 0x00800080);
   }
 
-  const float total = lane_sum<4>(softmax.total), unit = 1 / (SUBNORMAL * VALUE_GAIN);
-  if (head >= run.heads()) return;
-  Partial& mine = results[team * run.heads() + head];
-  if (t == 0 && part == 0) mine.top = softmax.top, mine.total = total;
 #pragma unroll
-  for (int i = 0; i < VALUE_SIZE / 4; ++i) {
-    const float sum = c[i / 2 % RESULTS][i / 2 / RESULTS * 2 + i % 2];
-    mine.mixed[part * VALUE_SIZE + (2 * t + i % 2) * SLICES + i / 2] = INT8_CACHE ? (sum - value_offset[0]) * unit : sum;
+  for (int h = 0; h < OWN_HEADS; ++h) {
+    const float total = lane_sum<4>(own[h].softmax.total), unit = 1 / (SUBNORMAL * VALUE_GAIN);
+    if (own[h].index >= run.heads()) continue;
+    Partial& mine = results[team * run.heads() + own[h].index];
+    if (t == 0 && part == 0) mine.top = own[h].softmax.top, mine.total = total;
+#pragma unroll
+    for (int i = 0; i < VALUE_SIZE / 4; ++i) {
+      const float sum = c[i / 2 % RESULTS][(h + i / 2 / RESULTS) * 2 + i % 2];
+      const int channel = part * VALUE_SIZE + (2 * t + i % 2) * SLICES + i / 2;
+      mine.mixed[channel] = INT8_CACHE ? (sum - value_offset[2 * h]) * unit : sum;
+    }
   }
 }
 
 // Writes the outputs of the KV head's query heads to `y`. A lone block needs neither `by_block` nor `ticket`.
 DEVICE void attend_run(Run run, const u32* queries, HeadCache cache, const int* chosen, int count, Partial* by_block,
                        int* ticket, float* y, int block, int blocks) {
-  __shared__ Partial by_team[TREES ? 8 * WARPS / VALUE_PARTS : MOST_TEAMS * GROUP_HEADS];
+  __shared__ Partial by_team[TREES ? WARP_HEADS * WARPS / VALUE_PARTS : MOST_TEAMS * GROUP_HEADS];
   const int heads = run.heads();
   auto output = [&](int i) -> float& { return y[run.place(i / HEAD_SIZE) * HEAD_SIZE + i % HEAD_SIZE]; };
   attend_tiles(run, queries, cache, chosen, count, by_team, block, blocks);

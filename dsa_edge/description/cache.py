@@ -19,6 +19,7 @@ POOL = 4  # keys that the pooled router averages into one sketch
 RANK = 16  # INT8 values in a sketch of the projected router
 MARGIN = 1024  # positions that a sliding layer's cache holds beyond its window
 WARP_HEADS = 8  # query heads that one warp of the attention kernels serves
+SMALL_HEAD = 64  # up to this size, a warp has room for twice as many heads of a large tree
 LARGE_HEAD = 128  # past this size, or past WARP_HEADS, a block of those kernels has room for fewer warps
 WHOLE_HEAD = 256  # past this size, those kernels deal out the channels of a head's values
 _MAX_GROUP = 16  # this and the next are the limits of attention.cuh
@@ -88,8 +89,13 @@ class CacheLayout(StateLayout):
         return min(warps * WARP_HEADS // self.group, FEW_ROWS)
 
     @property
+    def own_heads(self) -> int:
+        """The heads that one lane serves in a step of over 8 rows."""
+        return 2 if self.head_size <= SMALL_HEAD else 1
+
+    @property
     def rows_at_once(self) -> int:
-        return max(WARP_HEADS // self.group, 1)
+        return max(self.own_heads * WARP_HEADS // self.group, 1)
 
     @property
     def takes_branches(self) -> bool:

@@ -1,6 +1,15 @@
 """SparseAttention's launcher."""
 
-from dsa_edge.description.cache import DENSE_PROMPT, LARGE_HEAD, PROMPT_TILE, TILE, VOTER_GAP, WARP_HEADS, CacheLayout
+from dsa_edge.description.cache import (
+    DENSE_PROMPT,
+    LARGE_HEAD,
+    PROMPT_TILE,
+    SMALL_HEAD,
+    TILE,
+    VOTER_GAP,
+    WARP_HEADS,
+    CacheLayout,
+)
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import ceil_div, round_up
 from dsa_edge.errors import DsaEdgeError
@@ -123,12 +132,14 @@ class _Attention:
         blocks = self._blocks(layout.kv_heads)
         partials = self.take(4 * self.rows * layout.heads * blocks * (layout.head_size + 2))
         # A block that has an SM to itself takes as many warps as there are registers for.
-        most = 16 if layout.head_size <= 64 and layout.kv_heads <= self.gpu.sms else 8
-        warps = self._attending_warps(most, layout.group if self.rows == 1 else WARP_HEADS)
+        most = 16 if layout.head_size <= SMALL_HEAD and layout.kv_heads <= self.gpu.sms else 8
+        own_heads = layout.own_heads if self.rows > WARP_HEADS else 1
+        warps = self._attending_warps(most, layout.group if self.rows == 1 else WARP_HEADS, own_heads)
         tensors = self.queries, self.t["control"], self.t["ancestry"], *self.cache, chosen, listed, partials
         arguments = *tensors, self.tickets, self.t["y"], self.capacity, self.stride, self.rows, self.gpu.sms
         defines = {
             "WARPS": warps,
+            "OWN_HEADS": own_heads,
             "KV_HEADS": layout.kv_heads,
             "RUN_ROWS": layout.rows_per_read if self.rows > 1 else 1,
         }
@@ -149,7 +160,8 @@ class _Attention:
         inputs = self.queries, *self.probes, control, self.coverage, *self.cache, self.sketches
         arguments = *inputs, masses, sums, ranks, chosen, self.t["y"], self.rows, self.capacity, self.stride
         warps = self._attending_warps(8, self.layout.group)
-        self._launch("attend_rows.cu", "attend_rows", (blocks, kv_heads), warps, arguments, WARPS=warps, RUN_ROWS=1)
+        defines = {"WARPS": warps, "OWN_HEADS": 1, "RUN_ROWS": 1}
+        self._launch("attend_rows.cu", "attend_rows", (blocks, kv_heads), warps, arguments, **defines)
 
     def _route(self, chosen: Buffer, listed: Buffer) -> None:
         layout = self.layout
@@ -196,10 +208,11 @@ class _Attention:
             return blocks, kv_heads
         return min(self.rows * kv_heads * self._blocks(kv_heads), _BLOCKS_FOR_AN_SM * self.gpu.sms), 1
 
-    def _attending_warps(self, most: int, heads: int) -> int:
+    def _attending_warps(self, most: int, heads: int, own_heads: int = 1) -> int:
         """Returns the warps that shared memory allows, where each team keeps partial results for so many heads."""
         teams = most // (ceil_div(heads, WARP_HEADS) * self.layout.value_parts)
-        return most if teams * heads * 4 * (self.layout.head_size + 2) <= _PARTIALS_BYTES else most // 2
+        partials = teams * heads * own_heads
+        return most if partials * 4 * (self.layout.head_size + 2) <= _PARTIALS_BYTES else most // 2
 
     def _launch(
         self,
