@@ -22,6 +22,7 @@ _HEADER_BYTES = 4 * FEW_ROWS + 16
 _ROOMS = 4, 8, FEW_ROWS  # the rows that the kernels for several have room for
 _BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
 _STATIC_BYTES = 256
+_RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for a further block
 _GATE_THREADS = 256
 _MOST_FOR_GATE = 0.6  # of shared memory
 
@@ -154,7 +155,13 @@ def choose_run_tiling(product: Product, runs: int, sms: int, shared_bytes: int, 
     def cost(tiling: Tiling) -> float:
         return ceil_div(runs * tiling.blocks, sms) * (tiling.cost(product) + _BLOCK_COST)
 
-    return min(map(on, range(1, min(sms, ceil_div(product.outputs, min(_STEP_COST))) + 1)), key=cost)
+    best = min(map(on, range(1, min(sms, ceil_div(product.outputs, min(_STEP_COST))) + 1)), key=cost)
+    if product.rows > 1 or runs * best.blocks <= sms:
+        return best
+    # Two blocks of half the size share an SM, so that one streams its codes while the other gates its row.
+    halves = tilings(product, best.blocks, (shared_bytes - _RESERVED_BYTES) // 2)
+    alike = (half for half in halves if (half.columns, 2 * half.warps) == (best.columns, best.warps))
+    return min(alike, key=lambda half: half.cost(product), default=best)
 
 
 def room_for(rows: int) -> int:
