@@ -84,4 +84,4 @@ tuning:
   modes:
     conservative: {bits_per_weight: 3.6, max_added_kl: 0.04}
     adaptive: {bits_per_weight: 3.1, with_experts: 3.0, max_added_kl: 0.11}
-    aggressive: {bits_per_weight: 2.4, max_added_kl: 0.3}
+    aggressive: {bits_per_weight: 2.43, with_experts: 2.4, max_added_kl: 0.3}

@@ -27,7 +27,7 @@ def default_mode_of(architecture: Architecture, tuned: bool) -> str:
 
 def rate_for(bits_per_weight: float, stored_bits: float) -> float:
     """Returns the activation rate at which a token reads about so many bits of a weight."""
-    return min(round(bits_per_weight / stored_bits, 2), 1.0)
+    return min(round(bits_per_weight / stored_bits, 3), 1.0)
 
 
 def _stored_if_set() -> Any:

@@ -71,7 +71,7 @@ def test_a_released_quantized_folder_still_takes_a_recipe_and_keeps_its_formats(
 def test_random_shapes_take_the_default_recipe_s_formats_and_rates():
     assert as_exported("llama-3.2-1b").cache_type == "int8"
     assert (default_modes()["adaptive"].rate, default_modes(tuned=True)["adaptive"].rate) == (0.62, 0.62)
-    assert default_ladder(tuned=True) == [1, 0.85, 0.72, 0.62, 0.48, 0.4]
+    assert default_ladder(tuned=True) == [1, 0.85, 0.72, 0.62, 0.486, 0.4]
     assert (default_head_rate(0.45), default_head_rate(1)) == (0.4, 1)
 
 

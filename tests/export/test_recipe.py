@@ -14,7 +14,9 @@ def test_the_pruning_recipes():
     assert (compact.keep, compact.router.kind, smallest.keep, smallest.router.kind) == (0.9, "projected", 0.4, "pooled")
 
 
-@pytest.mark.parametrize(("bits", "rates"), [(4, [0.9, 0.78, 0.62]), (None, [0.72, 0.62, 0.5]), (6, [0.6, 0.52, 0.42])])
+@pytest.mark.parametrize(
+    ("bits", "rates"), [(4, [0.9, 0.775, 0.625]), (None, [0.72, 0.62, 0.5]), (6, [0.6, 0.517, 0.417])]
+)
 def test_a_mode_reads_the_same_bits_however_many_are_stored(bits, rates):
     recipe = load_recipe(bits=bits)
     assert [mode.rate for mode in recipe.modes.values()] == rates and set(recipe.ladder) == {0.85, 0.4, *rates}
@@ -30,7 +32,7 @@ def test_a_mode_takes_a_rate_or_bits_and_joins_the_ladder(tmp_path):
     text = "bits: 4.5\nladder: [0.9]\nmodes: {conservative: {bits_per_weight: 5}, adaptive: {rate: 0.7}}"
     (tmp_path / "r.yaml").write_text(text)
     recipe = load_recipe(str(tmp_path / "r.yaml"))
-    assert [mode.rate for mode in recipe.modes.values()] == [1, 0.7, 0.56] and recipe.ladder == [0.9, 0.7, 0.56]
+    assert [mode.rate for mode in recipe.modes.values()] == [1, 0.7, 0.556] and recipe.ladder == [0.9, 0.7, 0.556]
     assert Recipe.model_validate(recipe.model_dump()) == recipe
 
 

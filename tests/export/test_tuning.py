@@ -68,9 +68,9 @@ def test_a_tuned_bundle_is_closer_at_its_new_rates_and_keeps_its_codes(tuned, bu
         (1, None),
         (0.72, 4096),
         (0.62, 2048),
-        (0.48, 1024),
+        (0.486, 1024),
     ]
-    assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.72, 0.62, 0.48, 0.4]
+    assert [rung.rate for rung in manifest.ladder] == [1, 0.85, 0.72, 0.62, 0.486, 0.4]
     assert (manifest.tuning.tokens, manifest.tuning.text) == (TOKENS, "calibration.txt")
     after = measure_quality(tuned, windows, manifest.sparsity("adaptive"), "onnxruntime")
     rates = [[getattr(r, key) for r in bundle.manifest.ladder[::-1]] for key in ("counted_rate", "rate")]
@@ -90,7 +90,7 @@ def test_its_expected_outputs_are_its_own_and_it_takes_a_profile(tuned, tmp_path
     copy = open_bundle(shutil.copytree(tuned.path, tmp_path / "copy"))
     (tmp_path / "text").write_text(TEXT.read_text()[:1100])
     add_profile(copy, "mine", tmp_path / "text")
-    assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.4, 0.48, 0.62, 0.72, 0.85, 1]
+    assert sorted(read_profile(copy, "mine")[1].thresholds) == [0.4, 0.486, 0.62, 0.72, 0.85, 1]
 
 
 @pytest.mark.parametrize(("gain", "rate"), [(0.0, 0.74), (0.07, 0.7), (0.1, 0.65)])
