@@ -43,7 +43,7 @@ class Router:
         else:
             roots = positions
             masses = self._masses(queries[0], keys[0], roots)
-        chosen = _best_tiles(masses, roots, choice).repeat_interleave(TILE, dim=-1)[..., :length]
+        chosen = best_tiles(masses, roots, choice).repeat_interleave(TILE, dim=-1)[..., :length]
         chosen = chosen & (torch.arange(length) <= positions[:, None])
         choice.read += float(chosen.sum())
         choice.offered += float(len(chosen) * (positions + 1).sum())
@@ -63,12 +63,18 @@ class Router:
         scores = rounded_rows(probes).unflatten(0, (len(keys), -1)) @ sketches.mT[:, None]
         unseen = span * torch.arange(1, sketches.shape[1] + 1) - 1 > roots[:, None]
         masses = scores.masked_fill_(unseen, -torch.inf).softmax(dim=-1).mean(dim=1)
-        missing = ceil_div(keys.shape[1], TILE) * (TILE // span) - masses.shape[-1]
-        by_tile: Tensor = functional.pad(masses, (0, missing)).unflatten(-1, (-1, TILE // span)).sum(dim=-1)
-        return by_tile
+        return by_tile(masses, keys.shape[1], span)
 
 
-def _best_tiles(masses: Tensor, roots: Tensor, choice: KeyChoice) -> Tensor:
+def by_tile(masses: Tensor, keys: int, span: int = 1) -> Tensor:
+    """Sums the last axis over the tiles of so many keys. Each of its entries stands for `span` of them."""
+    missing = ceil_div(keys, TILE) * (TILE // span) - masses.shape[-1]
+    whole = functional.pad(masses, (0, missing)) if missing else masses
+    sums: Tensor = whole.unflatten(-1, (-1, TILE // span)).sum(dim=-1)
+    return sums
+
+
+def best_tiles(masses: Tensor, roots: Tensor, choice: KeyChoice) -> Tensor:
     """Marks the forced tiles, those after the root, and the best others up to the budget and the coverage."""
     tiles = torch.arange(masses.shape[-1])
     forced = (tiles == 0) | (tiles > roots[:, None] // TILE + 1 - FORCED_TILES)

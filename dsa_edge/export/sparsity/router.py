@@ -17,6 +17,7 @@ from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.blocks.attention import Attention
 from dsa_edge.export.model.packed import embed_packed, unpack_block
+from dsa_edge.export.model.router import KeyChoice, best_tiles, by_tile
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.progress import Progress
 
@@ -24,16 +25,21 @@ _QUERIES = 64  # in one step
 _SAMPLES = 8  # batches for the statistics; half as many more give the reported KL
 _LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
+_SOFTENINGS = (0.7, 0.5, 0.35, 0.25)  # factors for the scores of a head whose router is too sure
+_TRIAL_COVERAGE = 0.98  # this and the next stand for a default mode in a long context
+_TRIAL_FLOOR = 1 / 16  # of the keys
+_MOST_MISSED = 0.5  # of any query's true attention
 
 
 @dataclass(frozen=True)
 class _Batch:
     queries: Tensor  # [kv_heads, group, queries, head_size], rotated and scaled
     keys: Tensor  # [kv_heads, length, head_size], rotated
+    rows: Tensor  # the queries' places among the keys
     mask: Tensor  # [queries, length]: 0, or _MASKED for a key after the query
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (queries.flatten(1, 2) @ keys.mT).view(*queries.shape[:3], -1) + self.mask
+        return (queries.flatten(1, 2) @ keys.mT).view(*queries.shape[:3], -1).add_(self.mask)
 
     def kl(self, scores: Tensor) -> Tensor:
         """Returns the KL from the true attention to the softmax of these scores."""
@@ -80,6 +86,7 @@ class _Teacher:
         return _Batch(
             self._module.rotate(self._queries[:, :, rows], positions[rows], context),
             self._module.rotate(self._keys, positions, context),
+            rows,
             torch.where(index > rows[:, None], _MASKED, 0.0),
         )
 
@@ -118,8 +125,10 @@ def distil_router(
                 teacher = _Teacher(
                     module, torch.cat(waiting.pop(readers[0].layer), dim=1), keys[0], random, POOL if pooled else 1
                 )
-                student = (_Pooled if pooled else _Projected)([teacher.sample() for _ in range(_SAMPLES)])
+                batches = [teacher.sample() for _ in range(_SAMPLES)]
+                student = (_Pooled if pooled else _Projected)(batches)
                 kls += _train(student, teacher, settings.steps) * len(readers) / len(routed)
+                student.weights[0] = student.weights[0] * _softening(student, batches)[:, None, None, None]
                 router |= _by_reader(student.frozen(), readers)
         hidden = module(hidden)
     parameters = sum(tensor.size for tensor in router.values())
@@ -229,6 +238,27 @@ def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tens
         optimizer.step()
         schedule.step()
     return torch.stack([before, kl()])
+
+
+def _softening(student: _Projected | _Pooled, batches: list[_Batch]) -> Tensor:
+    """Returns a factor for each KV head's scores, under which a coverage misses most of no query's attention.
+
+    A sketch cannot follow a head that copies. It ranks the right key fairly high, but may give it a millionth of the
+    mass, and a coverage then stops short of it. With softer scores, such a head reads on.
+    """
+    length = batches[0].keys.shape[1]
+    choice = KeyChoice(round(_TRIAL_FLOOR * length), _TRIAL_COVERAGE)
+    factors = torch.ones(len(batches[0].keys))
+    for batch in batches:
+        truth = by_tile(batch.scores(batch.queries, batch.keys).softmax(dim=-1), length)
+        scores = student.scores(batch)
+        for softer in _SOFTENINGS:
+            estimate = by_tile((scores * factors[:, None, None, None]).softmax(dim=-1), length).mean(dim=1)
+            missed = (truth * ~best_tiles(estimate, batch.rows, choice)[:, None]).sum(dim=-1).amax(dim=(1, 2))
+            if not (missed > _MOST_MISSED).any():
+                break
+            factors = torch.where(missed > _MOST_MISSED, factors.clamp_max(softer), factors)
+    return factors
 
 
 def _int8_step(sketches: Tensor) -> Tensor:
