@@ -20,7 +20,7 @@ from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.export.sparsity.ladder import Quantiles, find_cliffs, fit_thresholds
-from dsa_edge.export.sparsity.router import distil_router
+from dsa_edge.export.sparsity.router import _Batch, _softening, distil_router
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT
@@ -122,6 +122,38 @@ def test_the_refit_makes_up_for_dropped_inputs():
     fitted = refit(weight[:, :96], moments, [kept[None]], [y[None]])
     unfitted = Linear(weight[:, :96], fitted.mean, fitted.bias)
     assert (fitted(kept) - y).square().mean() < 0.02 * (unfitted(kept) - y).square().mean()
+
+
+def test_a_refit_through_a_product_equals_one_to_its_outputs():
+    torch.manual_seed(0)
+    theirs, source = correlated(512, 32)[None] + 1, Linear(torch.randn(96, 32), bias=torch.randn(96))
+    ours = theirs + 0.1 * torch.randn(1, 512, 32)
+    moments = Moments.of([ours])
+    direct = refit(source.weight, moments, [ours], [source(theirs)])
+    through = refit(source.weight, moments, [ours], [theirs], source)
+    torch.testing.assert_close(through.weight, direct.weight, atol=1e-3, rtol=0)
+    torch.testing.assert_close(through.bias, direct.bias, atol=1e-4, rtol=0)
+
+
+def test_a_hessian_that_is_summed_in_bands_is_the_whole_one():
+    torch.manual_seed(0)
+    windows = list(torch.randn(2, 1, 40, 416))
+    moments = Moments.of(windows)
+    centred = torch.cat(windows, dim=1)[0].double() - moments.input_mean
+    torch.testing.assert_close(moments.hessian, centred.T @ centred, atol=1e-3, rtol=0)
+
+
+def test_only_a_head_whose_router_is_too_sure_of_the_wrong_key_gets_softer_scores():
+    """Each head attends to key 100 alone. In two, more tiles than the floor precede it, and it needs 2% of the mass."""
+    keys = torch.zeros(3, 512, 1)
+    keys[:, 100] = 30
+    batch = _Batch(torch.ones(3, 1, 1, 1), keys, torch.tensor([511]), torch.zeros(1, 512))
+    scores = torch.full((3, 1, 1, 512), -100.0)
+    scores[..., 0] = 0
+    scores[1:, ..., 200:240:8] = torch.tensor([-5.0, -8.0]).view(2, 1, 1, 1)
+    scores[..., 100] = torch.tensor([-30.0, -6.0, -9.0]).view(3, 1, 1)
+    student = SimpleNamespace(scores=lambda _: scores)
+    assert _softening(student, [batch]).tolist() == pytest.approx([1, 0.5, 0.35])
 
 
 @pytest.mark.parametrize("position", [0, 1])

@@ -9,7 +9,7 @@ from dsa_edge.description.weights import GROUP, Projection, WeightFormat
 from dsa_edge.evaluate.shapes import random_projection, random_saliency
 from dsa_edge.ops import linear_kernels
 from dsa_edge.ops.launching import Buffer
-from dsa_edge.ops.linear_kernels import Product, Tiling, choose_tiling
+from dsa_edge.ops.linear_kernels import Product, Tiling, choose_run_tiling, choose_tiling
 from dsa_edge.ops.operators.sparse_linear import SPARSE_LINEAR, projection_attributes
 from dsa_edge.ops.step import ALWAYS, PROMPT
 from tests.support.emulated_gpu import EmulatedGpu
@@ -185,6 +185,13 @@ def test_a_tiling_spreads_the_outputs_over_any_boards_sms(sms, inputs, outputs):
 def test_a_tile_reads_whole_lines_unless_sms_would_idle_that_are_needed(outputs, sms, saturating_sms, is_wide):
     tiling = choose_tiling(Product(2048, outputs, 1024, True), sms, ORIN_SHARED_BYTES, saturating_sms)
     assert (tiling.columns == 256) == is_wide
+
+
+@pytest.mark.parametrize(("sms", "warps"), [(4, 4), (8, 8)])
+def test_two_experts_share_an_sm_only_where_they_outnumber_the_sms(sms, warps):
+    product = Product(768, 2048, 384, True)
+    tiling = choose_run_tiling(product, 8, sms, ORIN_SHARED_BYTES, sms)
+    assert tiling.warps == warps and 8 // warps * (tiling.shared_bytes(product) + 1024) <= ORIN_SHARED_BYTES + 1024
 
 
 def test_a_lone_row_too_wide_for_shared_memory_equals_the_lowering(gpu):

@@ -174,9 +174,7 @@ class _BlockWork:
             self._prune(kept, recovery_steps)
         else:
             for projection in self._block.projections:
-                self._source.advance(self._module, projection)
-                weight = self._module.linears[projection.name].weight
-                self._round(projection, *self._fit(projection, weight, self._targets(projection)))
+                self._round(projection, *self._fit_whole(projection))
         shared = {name: self._tensors.pop(name) for name in self._block.shared_tensors()}
         return shared | prefixed(self._block.prefix, self._tensors)
 
@@ -221,12 +219,22 @@ class _BlockWork:
         normed_next = source.outputs if projection.post_norm else source.hidden
         return Moments.of(inputs, source.texts, relative_weights(normed_next))
 
+    def _fit_whole(self, projection: Projection) -> tuple[Linear, Moments, list[Tensor]]:
+        """Takes the source through a projection that loses no neuron, and fits it."""
+        linear = self._module.linears[projection.name]
+        theirs = self._source.feed(self._module, projection)
+        self._source.project(self._module, projection, linear, theirs)
+        if not projection.residual and projection.outputs > 2 * projection.inputs:
+            return self._fit(projection, linear.weight, theirs, linear)
+        del theirs
+        return self._fit(projection, linear.weight, self._targets(projection))
+
     def _fit(
-        self, projection: Projection, weight: Tensor, targets: list[Tensor]
+        self, projection: Projection, weight: Tensor, targets: list[Tensor], through: Linear | None = None
     ) -> tuple[Linear, Moments, list[Tensor]]:
         inputs = self._compressed.feed(self._module, projection)
         moments = self._moments(projection, inputs)
-        return refit(weight, moments, inputs, targets), moments, inputs
+        return refit(weight, moments, inputs, targets, through), moments, inputs
 
     def _round(self, projection: Projection, linear: Linear, moments: Moments, inputs: list[Tensor]) -> None:
         [(tensors, packed)] = _rounded(projection, [(linear, moments)], self._gradients[projection.name][None])

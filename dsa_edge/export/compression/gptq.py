@@ -20,6 +20,7 @@ _DAMPING = 0.01  # of the mean variance, as in GPTQ
 _MASSIVE = 4  # times the median row's size
 _GPU_WEIGHTS = 1 << 24  # whose scales are searched at once
 _CPU_WEIGHTS = 1 << 16  # the same, within a processor's cache
+_BAND = 192  # rows of a Hessian that a CPU sums in one product
 _BLOCK = 64  # inputs rounded between two updates of all the rest
 
 
@@ -79,12 +80,21 @@ def relative_weights(windows: list[Tensor]) -> list[Tensor]:
     return [torch.where(size > limit, limit / size, 1).square() for size in sizes]
 
 
-def refit(weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor]) -> Linear:
-    """Fits `targets` by least squares, damped towards `weight` and not towards zero."""
+def refit(
+    weight: Tensor, moments: Moments, inputs: list[Tensor], targets: list[Tensor], through: Linear | None = None
+) -> Linear:
+    """Fits `targets` by least squares, damped towards `weight` and not towards zero.
+
+    With `through`, it fits that product's outputs for `targets`, which takes less work where they are wider.
+    """
     bias = _mean(targets[: moments.texts], moments.row_weights)
     wanted, first = _products(inputs, moments.input_mean, targets, bias, moments.row_weights)
-    wanted.add_(first).add_(moments.damping[:, None] * weight.T)
+    wanted.add_(first)
     del first  # the factorization below needs the room
+    if through:
+        wanted = wanted @ through.weight.T.double()
+        bias = through(bias)
+    wanted.add_(moments.damping[:, None] * weight.T)
     return Linear(
         torch.cholesky_solve(wanted, torch.linalg.cholesky(moments.damped())).T.float(), moments.input_mean, bias
     )
@@ -104,8 +114,15 @@ def _products(
     Position 0 holds values thousands of times the usual, whose squares would drown the rest in FP32.
     """
     later = torch.zeros(len(left_mean), len(right_mean))
+    band = _BAND if left is right and later.is_cpu else len(later)  # of a symmetric matrix, half is enough
+    starts = range(0, len(later), band)
     for a, b, weights in zip(left, right, row_weights, strict=True):
-        later.addmm_((a[0, 1:] - left_mean).mul_(weights[1:]).T, b[0, 1:] - right_mean)
+        weighted = (a[0, 1:] - left_mean).mul_(weights[1:]).T
+        centred = b[0, 1:] - right_mean
+        for start in starts:
+            later[start : start + band, start:].addmm_(weighted[start : start + band], centred[:, start:])
+    for start in starts[1:]:
+        later[start : start + band, :start] = later[:start, start : start + band].T
     first_left = torch.cat([a[:, 0] for a in left]).double() - left_mean
     first_left *= torch.stack([weights[0] for weights in row_weights])
     first_right = torch.cat([b[:, 0] for b in right]).double() - right_mean

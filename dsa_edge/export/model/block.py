@@ -97,20 +97,34 @@ class BlockModule(nn.Module, ABC):
             if hook:
                 x = hook(projection.name, x)
             if gate and isinstance(linear, PackedLinear) and linear.saliency:
-                name = f"{self.block.prefix}.{projection.name}"
-                saliency = linear.saliency()
-                gate.see_inputs(name, x, saliency, projection.row_bytes)
-                kept = gate.apply(name, linear.spread(x), saliency, projection.row_bytes, first, running)
-                threshold = gate.threshold_in(name)
-                keeps_all = running is None and not isinstance(threshold, Tensor) and threshold == 0
-                whole = linear.int8_product if name in gate.in_int8 else linear.product
-                y = whole(x) if keeps_all else linear.planes_product(kept)
+                y = self._gated_product(projection, linear, x, linear.saliency(), gate, first, running)
             else:
                 y = linear.product(x)
             hidden = self.join(projection, hidden, y)
         if state:
             state.length += hidden.shape[1]
         return hidden
+
+    def _gated_product(
+        self,
+        projection: Projection,
+        linear: PackedLinear,
+        x: Tensor,
+        saliency: Tensor,
+        gate: Gate,
+        first: int,
+        running: Tensor | None,
+    ) -> Tensor:
+        name = f"{self.block.prefix}.{projection.name}"
+        gate.see_inputs(name, x, saliency, projection.row_bytes)
+        is_whole = gate.passes_whole(name, running)
+        if is_whole and not (gate.observes_whole or saliency.requires_grad or x.requires_grad):
+            gate.count_whole(len(x) * (x.shape[1] - first) * len(saliency) * projection.row_bytes)
+        else:
+            kept = gate.apply(name, linear.spread(x), saliency, projection.row_bytes, first, running)
+            if not is_whole:
+                return linear.planes_product(kept)
+        return linear.int8_product(x) if name in gate.in_int8 else linear.product(x)
 
     @abstractmethod
     def mix(self, y: Tensor, state: State | None) -> Tensor:

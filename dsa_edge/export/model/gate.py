@@ -19,6 +19,8 @@ class Gate:
     shares one choice, as the rows of a draft do. The projections `in_int8` round as a GPU does for a prompt.
     """
 
+    observes_whole = False  # whether `observe` is wanted even where nothing can be skipped
+
     def __init__(
         self,
         threshold: float | Tensor,
@@ -71,6 +73,16 @@ class Gate:
 
     def threshold_in(self, projection: str) -> float | Tensor:
         return self.threshold if self.only is None or projection in self.only else 0.0
+
+    def passes_whole(self, projection: str, running: Tensor | None = None) -> bool:
+        """Whether a projection reads every plane, with no gradient for the gate."""
+        threshold = self.threshold_in(projection)
+        return running is None and not isinstance(threshold, Tensor) and threshold == 0
+
+    def count_whole(self, size: int) -> None:
+        """Counts so many bytes of codes as read, in place of `apply`."""
+        self.read = self.read + torch.tensor(size, dtype=torch.float64)
+        self._offered += size
 
     def apply(
         self,

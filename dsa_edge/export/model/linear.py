@@ -13,6 +13,7 @@ from dsa_edge.description.weights import GROUP, INT8_LIMIT, WeightFormat
 from dsa_edge.export.device import to_numpy
 
 _WIDENED = 1 << 20  # weights; few enough to stay in the processor's cache
+_FEW_ROWS = 64
 _BYTE_UNIT = 256 / 28  # a level of a weight in INT8 prefill, in its output's units of scale, as in tile_bytes.cuh
 
 
@@ -20,6 +21,14 @@ def rounded_rows(x: Tensor) -> Tensor:
     """Rounds each row to INT8, in which its largest value is 127."""
     units = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / INT8_LIMIT
     return (x / units).round_().mul_(units)
+
+
+def linear_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `functional.linear`'s result. For a few rows, as in sampling, a CPU is faster with the matrix first."""
+    if not x.is_cpu or x.numel() > _FEW_ROWS * x.shape[-1]:
+        return functional.linear(x, weight, bias)
+    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], len(weight))
+    return y if bias is None else y + bias
 
 
 class Linear(nn.Module):
@@ -49,7 +58,7 @@ class Linear(nn.Module):
         return x if self.mean is None else x - self.mean
 
     def product(self, centred: Tensor) -> Tensor:
-        return functional.linear(centred, self.weight, self.bias)
+        return linear_product(centred, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(self.centre(x))

@@ -15,7 +15,7 @@ from dsa_edge.errors import DsaEdgeError
 from dsa_edge.export.model import blocks
 from dsa_edge.export.model.block import BlockModule, Hook, State, carried, rms_norm
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.model.linear import Linear
+from dsa_edge.export.model.linear import Linear, linear_product
 
 LARGE_WEIGHTS = 2 * 10**9
 LayerTable: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from tokens and their embeddings to the per-layer ones
@@ -132,4 +132,4 @@ class Network(nn.Module):
         return rms_norm(hidden[..., : self.architecture.hidden], self.norm, self.architecture.norm_epsilon)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return capped(functional.linear(self.head_inputs(hidden), self.head), self.architecture.soft_cap)
+        return capped(linear_product(self.head_inputs(hidden), self.head), self.architecture.soft_cap)

@@ -48,12 +48,15 @@ class ScoreCurve(NamedTuple):
 class Quantiles(Gate):
     """An ungated run, which samples the scores: the rows' own, and those of rows that share a choice."""
 
+    observes_whole = True
+
     def __init__(self, model: Simulation, windows: Tensor) -> None:
         super().__init__(0.0)
         self.graded = model.architecture.graded
         self._of_experts = {name for name, one in model.architecture.projections.items() if one.experts}
         self._own: list[tuple[str, int, Array]] = []
         self._shared: list[tuple[str, int, Array]] = []
+        self._curves: dict[tuple[tuple[str, ...], bool], ScoreCurve] = {}
         self.windows = windows[:_FIT_WINDOWS]
         model.run(self.windows, [self], "Calibrating the gate")
 
@@ -68,13 +71,20 @@ class Quantiles(Gate):
             )
 
     def curve(self, ungated: Sequence[str] = (), shared: bool = False) -> ScoreCurve:
-        samples = self._shared if shared else self._own
+        key = tuple(ungated), shared
+        if key not in self._curves:
+            self._curves[key] = self._sorted(self._shared if shared else self._own, ungated)
+        return self._curves[key]
+
+    @staticmethod
+    def _sorted(samples: list[tuple[str, int, Array]], ungated: Sequence[str]) -> ScoreCurve:
         total = sum(row_bytes * len(sample) for _, row_bytes, sample in samples)
         gated = [(row_bytes, sample) for name, row_bytes, sample in samples if name not in ungated]
-        scores = np.concatenate([sample for _, sample in gated]).astype(np.float64)
+        scores = np.concatenate([sample for _, sample in gated])
         order = scores.argsort()
+        scores = scores[order].astype(np.float64)
         shares = np.concatenate([np.full(len(sample), row_bytes / total) for row_bytes, sample in gated])[order]
-        return ScoreCurve(scores[order], shares.cumsum(), (shares * scores[order] ** 2).cumsum())
+        return ScoreCurve(scores, shares.cumsum(), (shares * scores**2).cumsum())
 
     def thresholds(self, rates: Sequence[float], ungated: Sequence[str] = ()) -> list[float]:
         """Returns the thresholds that would give the rates, if no gate changed another's inputs."""

@@ -71,8 +71,7 @@ class Experts(BlockModule):
             return routing.each(x, (member.int8_product for member in members))
         spread = members[0].spread(x)
         kept = gate.apply(name, spread.flatten(2), worth.flatten(2), projection.row_bytes, first, None, shares=False)
-        threshold = gate.threshold_in(name)
-        if not isinstance(threshold, Tensor) and threshold == 0:
+        if gate.passes_whole(name):
             return stack.pairs_product(x, routing)
         return routing.each(kept.view(spread.shape), (member.planes_product for member in members))
 

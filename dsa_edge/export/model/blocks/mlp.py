@@ -30,9 +30,9 @@ class Mlp(BlockModule):
 
 
 def glu(y: Tensor, activation: GluType) -> Tensor:
-    if activation == "geglu":
-        return functional.gelu(y[..., 0::2], approximate="tanh") * y[..., 1::2]
-    return functional.silu(y[..., 0::2]) * y[..., 1::2]
+    gates = y[..., 0::2].contiguous()  # a CPU has vector instructions only for neighbours
+    activated = functional.gelu(gates, approximate="tanh") if activation == "geglu" else functional.silu(gates)
+    return activated * y[..., 1::2]
 
 
 def bypass_cost(weights: Mapping[str, Tensor], normed: Tensor) -> Tensor:
