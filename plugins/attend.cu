@@ -1,14 +1,11 @@
 // This is attention for a step of few rows. Defines: those of attention.cuh, and KV_HEADS.
 #include "attention.cuh"
 
-#if OWN_HEADS == 1
-#define BOUNDS __launch_bounds__(32 * WARPS)
-#else  // left to itself, the compiler takes a few registers too many for two blocks on an SM
-#define BOUNDS __launch_bounds__(32 * WARPS, 2)
-#endif
+// With two heads a lane, the compiler would take a few registers too many for two blocks on an SM. 0 leaves it free.
+constexpr int LEAST_BLOCKS = OWN_HEADS == 2 ? 2 : 0;
 
 // A tree has one list of tiles for each KV head, in the place of its first row's.
-extern "C" __global__ void BOUNDS
+extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS)
     attend(const u32* __restrict__ queries, const Control* __restrict__ control, const u32* __restrict__ ancestry,
            const u32* __restrict__ keys, const u32* __restrict__ values, const u32* __restrict__ cache_scales,
            const int* __restrict__ chosen, const int* __restrict__ listed, Partial* by_block, int* tickets,
