@@ -290,7 +290,7 @@ def test_a_family_is_planned_gated_profiled_and_tuned_with_a_draft_layer(tmp_pat
     assert command("plan", tmp_path / "model", "--device", "orin-nano-8").exit_code == 0
     add_profile(open_bundle(tmp_path / "out"), "mine", tmp_path / "text")
 
-    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=TUNING_TOKENS, max_kl=0.5)
+    pipeline.tune(tmp_path / "out", tmp_path / "tuned", tokens=3 * TUNING_TOKENS, max_kl=0.5)
     before, tuned = (open_bundle(tmp_path / folder) for folder in ("out", "tuned"))
     for projection in manifest.architecture.projections:
         assert (before.graph.weights[f"{projection}.saliency"] != tuned.graph.weights[f"{projection}.saliency"]).any()
