@@ -73,6 +73,7 @@ class Quantiles(Gate):
     def curve(self, ungated: Sequence[str] = (), shared: bool = False) -> ScoreCurve:
         key = tuple(ungated), shared
         if key not in self._curves:
+            self._curves.clear()  # one takes 24 bytes a sample, and the same one is asked for in a row
             self._curves[key] = self._sorted(self._shared if shared else self._own, ungated)
         return self._curves[key]
 
