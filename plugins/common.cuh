@@ -26,7 +26,7 @@ DEVICE int ceil_div(int count, int size) { return (count + size - 1) / size; }
 // A run of a prompt's ungated rows has negative thresholds. They skip as little as 0 does, and allow products in INT8.
 DEVICE bool is_prompt(const float* threshold) { return threshold[0] < 0; }
 
-DEVICE float sigmoid(float x) { return 1 / (1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-LOG2_E * x)); }
 
 template <typename T>
 DEVICE T load(const void* address) {

@@ -114,7 +114,7 @@ DEVICE void add_half(Sums<int>& c, const Stage& stage, int warp_row, int warp_co
 
 DEVICE float activated(float value) {
   if (GELU == 2) return 0.5f * value * (1.f + erff(0.7071067811865476f * value));
-  return GELU ? times_sigmoid(value, GELU == 3 ? value : gelu_logit(value)) : value;
+  return GELU ? value * sigmoid(GELU == 3 ? value : gelu_logit(value)) : value;
 }
 
 extern "C" __global__ void __launch_bounds__(128, 2)

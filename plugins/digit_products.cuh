@@ -113,6 +113,9 @@ DEVICE void gate_row(const Gated& out, const Gate& gate, const float* x, float e
 }
 #else
 template <bool FINE>
+DEVICE void reweigh(Sums&) {}  // a level is worth the same in every group
+
+template <bool FINE>
 DEVICE void add_group(Sums& sums, const Stage& stage) {
   constexpr int STORED_PLANES = FINE ? 3 : GRADED ? 2 : 1;
   const int lane = threadIdx.x % 32;

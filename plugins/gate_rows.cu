@@ -69,6 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Four<float> sizes = shares[row] > 0 ? shared_sizes : values[row];
     if (row < rows) chosen |= gate_four(out, gate, own, place, row, values[row], sizes, limits[row]);
   }
+  gate.store_masks(out.masks, place, chosen);
 #else
   const bool alike = lane >= rows || (limits[lane] == limits[0] && (limits[0] <= 0 || shares[lane] > 0));
   const bool joins = !__any_sync(ALL_LANES, !alike);
@@ -101,9 +102,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       store_four(out.of_sweep(sweep, gate), gate, place, row, scaled(row), its & planes_of(sweep));
   }
   for (int sweep = 0; sweep < (joins ? 1 : PLANES); ++sweep)
-    store_fields(out.of_sweep(sweep, gate), gate, place, joins ? chosen : chosen & planes_of(sweep));
+    gate.store_masks(out.of_sweep(sweep, gate).masks, place, joins ? chosen : chosen & planes_of(sweep));
   if (place < 4 * ROWS) out.header->units[place / 4] = 1 / factors[place / 4];
   if (place == 0) out.header->sweeps = joins ? 1 : PLANES;
 #endif
-  gate.store_masks(out.masks, place, chosen);
 }

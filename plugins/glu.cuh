@@ -4,6 +4,5 @@
 
 // SiLU is x * sigmoid(x). The tanh form of GELU is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 * x^3)).
 DEVICE float gelu_logit(float x) { return 1.5957691216057308f * x * fmaf(0.044715f * x, x, 1.f); }
-DEVICE float times_sigmoid(float x, float logit) { return x / (1.f + fast_exp2(-LOG2_E * logit)); }
 
-DEVICE float glu_of(float gate, float up) { return times_sigmoid(gate, GELU ? gelu_logit(gate) : gate) * up; }
+DEVICE float glu_of(float gate, float up) { return gate * sigmoid(GELU ? gelu_logit(gate) : gate) * up; }

@@ -1,17 +1,13 @@
 // Gated activations as matvec.cu takes 9 to 16 rows: in FP16, with a unit for each row. Defines: ROWS.
 //
 // Rows that all have one choice of planes take one sweep over the matrix, in which a weight's planes are joined. Any
-// others take a sweep for each plane, in which an input that skips the plane is zero.
+// others take a sweep for each plane, which loads only that plane, and in which an input that skips it is zero.
 #pragma once
 #include "gate.cuh"
-
-// Returns the bits that a plane has in a byte of joined codes. That byte is 16 times the weight's level, plus a constant.
-DEVICE constexpr u32 field_of(int plane) { return GRADED ? 0xc0 >> 2 * plane : 0xf0; }
 
 // This is what one sweep takes for one group.
 struct alignas(16) GroupOperands {
   u16 halves[ROWS][GROUP];
-  u16 fields[GROUP];  // of the planes that count for each input
   // This is minus the product that codes of weight zero would give. Two rows have it twice over, as an mma's C does.
   Four<float> offsets[ROWS / 2];
 };
@@ -26,7 +22,7 @@ struct Gated {
   Header* header;
   GroupOperands* operands;  // [PLANES][groups]
   int* counts;              // [groups][ROWS]: the rows of codes that were chosen
-  u32* masks;               // [plane groups]: a bit for each row of codes that any row of activations chose
+  u32* masks;               // [PLANES][plane groups]: a bit for each row of codes that the sweep loads
 
   DEVICE Gated(char* memory, const Gate& gate)
       : header(reinterpret_cast<Header*>(memory)),
@@ -40,6 +36,7 @@ struct Gated {
   DEVICE Gated of_sweep(int sweep, const Gate& gate) const {
     Gated moved = *this;
     moved.operands += sweep * (gate.inputs / GROUP);
+    moved.masks += sweep * gate.plane_groups();
     return moved;
   }
 
@@ -72,15 +69,4 @@ DEVICE void store_four(const Gated& out, const Gate& gate, int place, int row, F
   GroupOperands& group = out.operands[u32(place) / GROUP];
   store(group.halves[row] + u32(place) % GROUP, packed);
   if (place % 16 == 0) group.offsets[row / 2].at[place % GROUP / 8 + row % 2] = -at_zero * SUBNORMAL;
-}
-
-// Stores which planes of four inputs count in one sweep.
-DEVICE void store_fields(const Gated& out, const Gate& gate, int place, u32 chosen) {
-  u32 pairs[2] = {};
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-#pragma unroll
-    for (int plane = 0; plane < PLANES; ++plane)
-      if (chosen >> (8 * plane + i) & 1) pairs[i / 2] |= field_of(plane) << 16 * (i % 2);
-  if (place < gate.inputs) store(out.operands[u32(place) / GROUP].fields + place % GROUP, uint2{pairs[0], pairs[1]});
 }

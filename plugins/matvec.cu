@@ -15,6 +15,7 @@
 #endif
 
 constexpr int MOST_WARPS = COLUMNS == 256 ? 8 : COLUMNS == 128 && ROWS >= 8 ? 12 : 16;  // that have registers
+constexpr int SWEEPS = ROWS > 8 ? PLANES : 1;  // at most
 static_assert(sizeof(Stage[STAGES]) >= sizeof(float[ROWS][COLUMNS]), "a warp's sums take the place of its ring");
 
 // A pointer is null where the operator has no such input. `x_rows` picks the rows of x, and a row of y has `stored`
@@ -52,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
   if (limit >= ALWAYS) matrix.groups = 0;  // no input passes, so not even the scales are read
 #else
   u32* masks = reinterpret_cast<u32*>(after_rings);
-  for (int i = threadIdx.x; i < gate.plane_groups(); i += blockDim.x) masks[i] = gated.masks[i];
+  for (int i = threadIdx.x; i < SWEEPS * gate.plane_groups(); i += blockDim.x) masks[i] = gated.masks[i];
 #endif
   __syncthreads();
 
@@ -64,7 +65,8 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
     if (tile < tiles) {
       Sums sums = {};
       for (int sweep = 0; sweep < sweeps; ++sweep) {
-        Stream stream(matrix, gated.of_sweep(sweep, gate), masks, rings + warp * STAGES, tile, member, team);
+        const u32* own_masks = masks + sweep * gate.plane_groups();
+        Stream stream(matrix, gated.of_sweep(sweep, gate), own_masks, rings + warp * STAGES, tile, member, team);
         if (const int column = tile * COLUMNS + 32 * lane; member == 0 && lane < COLUMNS / 32 && column < outputs) {
           prefetch(bias + column);
           if (INT8_SCALES) prefetch(scale_units + column);
@@ -74,7 +76,9 @@ extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, 1)
         for (; group < matrix.groups; group += team * PASS) add_pass(sums, stream, matrix, gated, group);
 #else
         // In one loop with a branch, the compiler would join the two last additions, and hold every product until then.
+        if (GRADED) reweigh<true>(sums);
         for (; GRADED && group < matrix.fine_groups; group += team) add_group<GRADED>(sums, stream.next());
+        if (GRADED) reweigh<false>(sums);
         for (; group < matrix.groups; group += team) add_group<false>(sums, stream.next());
 #endif
         __syncwarp();  // the ring is spent

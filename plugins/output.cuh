@@ -34,22 +34,27 @@ struct Output {
       }
 #pragma unroll 1
       for (int first = ROWS == 1 ? 0 : OWN_ROWS * member; first < (ROWS == 1 ? 1 : rows); first += OWN_ROWS * team) {
-        float2 added[OWN_ROWS][OWN_SLICES] = {}, sums[OWN_ROWS][OWN_SLICES] = {};
+        float2 added[OWN_ROWS][OWN_SLICES] = {}, sums[OWN_ROWS][OWN_SLICES];
         if (residual)
           each_own([&](int row, int i) {
             added[row][i] = load<float2>(residual + min(first + row, rows - 1) * outputs + within(column + i * SLICE));
           });
+        const float* own = partials + first * COLUMNS + at;
+        each_own([&](int row, int i) { sums[row][i] = load<float2>(own + row * COLUMNS + i * SLICE); });
 #pragma unroll ROWS == 1 ? 4 : 1
-        for (int other = 0; other < team; ++other)
+        for (int other = 1; other < team; ++other)
           each_own([&](int row, int i) {
-            const float2 partial = load<float2>(partials + other * apart + (first + row) * COLUMNS + at + i * SLICE);
+            const float2 partial = load<float2>(own + other * apart + row * COLUMNS + i * SLICE);
             sums[row][i] = {sums[row][i].x + partial.x, sums[row][i].y + partial.y};
           });
         each_own([&](int row, int i) {
           const float2 sum = sums[row][i];
-          store_pair(first + row, column + i * SLICE, biases[i].x + sum.x * units[i].x + added[row][i].x,
-                     biases[i].y + sum.y * units[i].y + added[row][i].y);
+          sums[row][i] = {biases[i].x + sum.x * units[i].x + added[row][i].x,
+                          biases[i].y + sum.y * units[i].y + added[row][i].y};
         });
+#pragma unroll
+        for (int row = 0; row < OWN_ROWS; ++row)
+          if (first + row < rows) store_row(y + row_of(first + row) * stored, column, sums[row]);
       }
     }
   }
@@ -64,11 +69,20 @@ struct Output {
   // Past the last pair of columns, that one is read again and never stored.
   DEVICE int within(int column) const { return min(column, outputs - 2); }
 
-  DEVICE void store_pair(int row, int column, float first, float second) const {
-    if (row >= rows || column >= outputs) return;
-    row = row_of(row);
-    if (glu) y[row * stored + column / 2] = glu_of(first, second);
-    if (!glu && column < stored) y[row * stored + column] = first;
-    if (!glu && column + 1 < stored) y[row * stored + column + 1] = second;
+  // Stores a lane's pairs of one row, of which the first is at `column`.
+  DEVICE void store_row(float* row, int column, const float2* pairs) const {
+    if (glu) {
+      float* const own = opaque(row + column / 2);
+#pragma unroll
+      for (int i = 0; i < OWN_SLICES; ++i)
+        store_if(column + i * SLICE < outputs, own + i * SLICE / 2, glu_of(pairs[i].x, pairs[i].y));
+      return;
+    }
+    float* const own = opaque(row + column);
+#pragma unroll
+    for (int i = 0; i < OWN_SLICES; ++i) {
+      store_if(column + i * SLICE < stored, own + i * SLICE, pairs[i].x);
+      store_if(column + i * SLICE + 1 < stored, own + i * SLICE + 1, pairs[i].y);
+    }
   }
 };

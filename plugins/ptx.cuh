@@ -48,6 +48,12 @@ DEVICE float fast_exp2(float x) {
   return result;
 }
 
+DEVICE float fast_inverse(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 DEVICE float fast_log2(float x) {
   float result;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -121,10 +127,18 @@ DEVICE const T* row_at(const T* table, u32 index, u32 row_bytes) {
 
 // Hides how an address in global memory was made, so that the compiler keeps it and does not make it again in a loop.
 template <typename T>
-DEVICE const T* opaque(const T* address) {
+DEVICE T* opaque(T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+// Stores to global memory with no branch, so that the work for several stores overlaps.
+DEVICE void store_if(bool wanted, float* address, float value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1;}"
+               :
+               : "l"(address), "f"(value), "r"(u32(wanted))
+               : "memory");
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -151,12 +165,20 @@ DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Starts that copy only if it is wanted, by one predicated instruction and no branch.
-DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
-               ::"r"(shared_address(to)),
-               "l"(from), "r"(u32(wanted))
-               : "memory");
+// Starts that copy only if `wanted` is not 0, with no branch. With OR_ZEROS it otherwise stores zeros, and loads nothing.
+// The target lies OFFSET bytes past `to`. The compiler would not fold that into the instruction, but hold each address.
+template <bool OR_ZEROS = false, int OFFSET = 0>
+DEVICE void copy_async_if(u32 wanted, void* to, const void* from) {
+  if (OR_ZEROS)
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0 + %3], [%1], 16, p;}"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(wanted), "n"(OFFSET)
+                 : "memory");
+  else
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0 + %3], [%1], 16;}"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(wanted), "n"(OFFSET)
+                 : "memory");
 }
 
 // Starts bringing a line of 128 bytes into the L2 cache.

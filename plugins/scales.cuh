@@ -10,6 +10,8 @@ typedef u32 FourScales;
 
 DEVICE uint2 as_halves(FourScales four) { return bytes_to_halves(four ^ 0x80808080); }
 
+DEVICE float scale_at(const u32* words, int index) { return Scale(words[index / 4] >> 8 * (index % 4)); }
+
 // Returns one of some packed scales, times a power of two. A byte in the low bits of the float 2^23 adds itself to it.
 DEVICE float scale_times(const u32* words, int index, float power) {
   const float biased = __uint_as_float(__byte_perm(words[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4));
@@ -21,7 +23,6 @@ typedef uint2 FourScales;
 
 DEVICE uint2 as_halves(FourScales four) { return four; }
 
-DEVICE float scale_times(const u32* words, int index, float power) {
-  return (index % 2 ? high_half(words[index / 2]) : low_half(words[index / 2])) * power;
-}
+DEVICE float scale_at(const u32* words, int index) { return half_to_float(words[index / 2] >> 16 * (index % 2)); }
+DEVICE float scale_times(const u32* words, int index, float power) { return scale_at(words, index) * power; }
 #endif

@@ -7,6 +7,7 @@ constexpr int PIECES = COLUMNS / PIECE_COLUMNS;  // in a tile's row of one plane
 constexpr int LINE = COLUMNS / 32;               // in its row of `codes`, which has two planes if it is graded
 constexpr int OWN = 2 * FIELDS;                  // outputs that a lane has in each piece
 constexpr int PASS = ROWS == 1 ? 4 : 1;          // groups
+constexpr bool CLEARS = ROWS > 8;                // whether a row of codes that is not loaded becomes zeros
 constexpr int SCALE_PIECES = COLUMNS * sizeof(Scale) / 16;
 
 // A stage holds one group. It has the group's activations too, unless the block keeps all of those for a lone row.
@@ -40,11 +41,13 @@ struct PlaneCopier {
 
   // Starts copying those of a group's rows that were chosen.
   DEVICE void start(uint4* target, int group) const {
-    const u32 lane = threadIdx.x % 32, mask = masks[group] >> lane / WIDTH * WIDTH;
-    const char* source = row_at(first, group, GROUP * stride);
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i, source += stride)
-      copy_async_if(mask & 1 << i, target + copy_slot(lane, i % 2) + i / 2 * 64, source);
+    start_from<0>(target, row_at(first, group, GROUP * stride), masks[group] >> threadIdx.x % 32 / WIDTH * WIDTH);
+  }
+
+  template <int I>
+  DEVICE void start_from(uint4* target, const char* source, u32 chosen) const {
+    copy_async_if<CLEARS, I / 2 * sizeof(uint4[64])>(chosen & 1 << I, target + copy_slot(threadIdx.x % 32, I % 2), source);
+    if constexpr (I + 1 < WIDTH) start_from<I + 1>(target, opaque(source + stride), chosen);
   }
 };
 

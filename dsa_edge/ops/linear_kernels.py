@@ -17,7 +17,7 @@ WIDE = 256  # the columns that make an input's codes a whole cache line of 128 b
 
 _DIGITS_BYTES = 2 * GROUP  # this and the next are the sizes of digits.cuh's types
 _SUMMARY_BYTES = 16
-_OPERANDS_BYTES = FEW_ROWS * (2 * GROUP + 8) + 2 * GROUP  # this and the next are those of halves.cuh's
+_OPERANDS_BYTES = FEW_ROWS * (2 * GROUP + 8)  # this and the next are those of halves.cuh's
 _HEADER_BYTES = 4 * FEW_ROWS + 16
 _ROOMS = 4, 8, FEW_ROWS  # the rows that the kernels for several have room for
 _BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
@@ -69,10 +69,16 @@ class Product(NamedTuple):
         return ((2 if self.graded else 1) * self.inputs + self.fine) // 8
 
     @property
+    def swept_mask_bytes(self) -> int:
+        """The size of the masks of every sweep that several rows may take."""
+        return self.mask_bytes * (self.planes if self.rows == FEW_ROWS else 1)
+
+    @property
     def gated_bytes(self) -> int:
         """The size of the gate's results."""
         if self.rows == FEW_ROWS:
-            return _HEADER_BYTES + self.groups * (self.planes * _OPERANDS_BYTES + 4 * self.rows) + self.mask_bytes
+            by_group = self.planes * _OPERANDS_BYTES + 4 * self.rows
+            return _HEADER_BYTES + self.groups * by_group + self.swept_mask_bytes
         return self.mask_bytes + self.rows * (_DIGITS_BYTES * self.mask_bytes // 4 + _SUMMARY_BYTES * self.groups)
 
     def stage_bytes(self, columns: int) -> int:
@@ -111,7 +117,7 @@ class Tiling(NamedTuple):
     def shared_bytes(self, product: Product) -> int:
         """Returns matvec.cu's dynamic shared memory."""
         rings = self.warps * self.stages * product.stage_bytes(self.columns)
-        return rings + (product.gated_bytes if product.rows == 1 else product.mask_bytes)
+        return rings + (product.gated_bytes if product.rows == 1 else product.swept_mask_bytes)
 
     def cost(self, product: Product) -> float:
         """Returns the time of the busiest SM, in no particular unit."""

@@ -19,6 +19,7 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 inline float fast_log2(float x) { return log2f(x); }
 
 void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
@@ -30,16 +31,20 @@ void mma(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 
-void copy_async(void* to, const void* from);
-inline void copy_async_if(bool wanted, void* to, const void* from) {
-  if (wanted) copy_async(to, from);
+void copy_async(void* to, const void* from);  // from null, it copies zeros
+template <bool OR_ZEROS = false, int OFFSET = 0>
+void copy_async_if(u32 wanted, void* to, const void* from) {
+  if (wanted || OR_ZEROS) copy_async(static_cast<char*>(to) + OFFSET, wanted ? from : nullptr);
 }
 template <typename T>
 const T* row_at(const T* table, u32 index, u32 row_bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(table) + size_t(index) * row_bytes);
 }
 template <typename T>
-const T* opaque(const T* address) { return address; }
+T* opaque(T* address) { return address; }
+inline void store_if(bool wanted, float* address, float value) {
+  if (wanted) *address = value;
+}
 inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
 void commit_copies();
 template <int PENDING>

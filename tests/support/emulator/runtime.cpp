@@ -238,11 +238,12 @@ void load_matrices_transposed(u32 (&m)[4], const void* row) { load_any_matrices(
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait gives wrong numbers.
 void copy_async(void* to, const void* from) {
+  static const uint4 zeros = {};
   std::memset(to, 0xff, 16);
-  if (copy_log) copy_log[++copy_log[0]] = reinterpret_cast<uintptr_t>(from);
+  if (copy_log && from) copy_log[++copy_log[0]] = reinterpret_cast<uintptr_t>(from);
   Thread& thread = self();
   if (thread.copies_begun - thread.copies_landed == MOST_COPIES) std::abort();
-  thread.copies[thread.copies_begun++ % MOST_COPIES] = {to, from, thread.commits};
+  thread.copies[thread.copies_begun++ % MOST_COPIES] = {to, from ? from : &zeros, thread.commits};
 }
 void commit_copies() { ++self().commits; }
 
