@@ -1,7 +1,10 @@
-// SparseAttention begins here, with RoPE, the cache write and the router's projections. There is one block for each
-// row and KV head. It has a warp for each query, then one for the key and one for the value.
-// Defines: those of cache.cuh, HEAD_NORMS, ROPE_AXES and WRITES, which is 0 for SharedAttention.
+// SparseAttention begins here, with RoPE, the cache write and the router's projections. A warp takes one vector of
+// one row. A KV head's vectors are its queries, its key and its value. A block takes the same one in a few rows, so that
+// its warps finish together. Defines: those of cache.cuh, HEAD_NORMS, ROPE_AXES and WRITES, which is 0 for SharedAttention.
 #include "cache.cuh"
+
+constexpr int VECTORS = GROUP_HEADS + 2;
+constexpr int MOST_WARPS = 4;
 
 DEVICE int to_int8(float value) { return fminf(fmaxf(rintf(value), -127.f), 127.f); }
 
@@ -33,12 +36,15 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
                                   float epsilon, const float* __restrict__ router_query,
                                   const float* __restrict__ router_key, const float* __restrict__ router_bias,
                                   u32* keys, u32* values, u16* cache_scales, signed char* sketches, u32* queries,
-                                  signed char* probes, float* probe_steps, int* tickets, int capacity, int width) {
+                                  signed char* probes, float* probe_steps, int* tickets, int rows, int capacity,
+                                  int width) {
   constexpr int TURNS = (PAIRS + 31) / 32;
-  const int lane = threadIdx.x % 32, vector = threadIdx.x / 32, kv = blockIdx.y, kv_heads = gridDim.y;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, vector = blockIdx.x % VECTORS;
+  const int kv = blockIdx.y, kv_heads = gridDim.y;
   const int heads = kv_heads * GROUP_HEADS, head = kv * GROUP_HEADS + vector;
   const bool is_query = vector < GROUP_HEADS;
-  const size_t row = blockIdx.x, query = row * heads + head;
+  const size_t row = blockIdx.x / VECTORS * MOST_WARPS + warp, query = row * heads + head;
+  if (row >= rows) return;
   const int in_row = is_query ? head : heads + (vector - GROUP_HEADS) * kv_heads + kv;
   qkv += row * width + in_row * HEAD_SIZE;
   if (vector > GROUP_HEADS) {
@@ -57,10 +63,10 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
 #if ROUTER == PROJECTED_ROUTER
   // Lane l sums for axis l % 16, over the even channels or the odd ones. The matrix is loaded before the row's control
   // has arrived, to overlap the two waits. Only the queries of a larger step wait to see whether they need it.
-  // The largest blocks have too few registers to hold it, and read it as they use it.
-  constexpr bool HOLDS_MATRIX = HEAD_SIZE <= 128 && GROUP_HEADS <= 8;
+  // The largest heads' is too large to hold, and is read as it is used.
+  constexpr bool HOLDS_MATRIX = HEAD_SIZE <= 128;
   const float* matrix = (is_query ? router_query : router_key) + (is_query ? head : kv) * HEAD_SIZE * RANK;
-  const bool loads_early = !is_query || gridDim.x == 1;
+  const bool loads_early = !is_query || rows == 1;
   float projection[PAIRS];
 #pragma unroll
   for (int i = 0; HOLDS_MATRIX && i < PAIRS; ++i) projection[i] = loads_early ? matrix[32 * i + lane] : 0.f;
@@ -76,8 +82,8 @@ extern "C" __global__ void append(const float* __restrict__ qkv, const Control* 
   }
   const Control step = control[row];
   const float rms_scale = HEAD_NORMS ? rsqrtf(lane_sum(squares) / HEAD_SIZE + epsilon) : 1.f;
-  __shared__ float vectors[GROUP_HEADS + 1][HEAD_SIZE];
-  float* rotated = vectors[vector];
+  __shared__ float vectors[MOST_WARPS][HEAD_SIZE];
+  float* rotated = vectors[warp];
 #pragma unroll
   for (int i = 0, pair = lane; i < TURNS; ++i, pair += 32) {
     if (pair >= PAIRS) break;

@@ -1,11 +1,14 @@
 """A GPU as the `cuda` back end sees it: memory, one stream, and captured graphs."""
 
-import ctypes
+import struct
+from array import array
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from dsa_edge.description.tensors import Array
 from dsa_edge.ops.launching import Buffer, Launch, Launcher
+
+_FORMATS = {Buffer: "Q", int: "i4x", float: "f4x"}
 
 
 class Gpu(Launcher, Protocol):
@@ -48,10 +51,10 @@ class PackedArguments:
     """A launch's arguments as the array of pointers that cuLaunchKernel takes."""
 
     def __init__(self, launch: Launch) -> None:
-        kinds: dict[type, Any] = {int: ctypes.c_int32, float: ctypes.c_float}
-        self._values = [
-            ctypes.c_uint64(value.address) if isinstance(value, Buffer) else kinds[type(value)](value)
-            for value in launch.arguments
-        ]
-        self._pointers = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
-        self.address = ctypes.addressof(self._pointers)
+        """Gives each argument 8 bytes. A prompt packs hundreds of launches, so this is on its critical path."""
+        layout = "".join([_FORMATS[type(value)] for value in launch.arguments])
+        values = [value.address if isinstance(value, Buffer) else value for value in launch.arguments]
+        self._values = array("Q", struct.pack(layout, *values))
+        first = self._values.buffer_info()[0]
+        self._pointers = array("Q", range(first, first + 8 * len(values), 8))
+        self.address = self._pointers.buffer_info()[0]

@@ -18,6 +18,7 @@ from dsa_edge.ops.operator import Attributes, Buffers
 
 _ROUTE_BYTES = 10240  # route.cu's static shared memory
 _PARTIALS_BYTES = 36 << 10  # the static shared memory that the router leaves for attention.cuh's partial results
+_APPENDING_WARPS = 4  # the most in a block of append.cu
 _MAX_BLOCKS = 16  # that share a KV head
 _BLOCKS_FOR_AN_SM = 4  # in a grid that deals out the runs of several rows
 
@@ -106,20 +107,14 @@ class _Attention:
 
     def append(self, attributes: Attributes) -> None:
         t = self.t
-        grid = self.rows, self.layout.kv_heads
+        grid = ceil_div(self.rows, _APPENDING_WARPS) * (self.layout.group + 2), self.layout.kv_heads
         inputs = [t.get(name, NULL) for name in ("qkv", "control", "frequencies", "rope_offsets", "rope_axes")]
         norms = t.get("head_norms", NULL), attributes["epsilon"]
         router = [t.get(f"router_{part}", NULL) for part in ("query", "key", "bias")]
         written = *self.cache, self.sketches, self.queries, *self.probes, self.tickets
-        arguments = *inputs, *norms, *router, *written, self.capacity, t["qkv"].shape[1]
-        self._launch(
-            "append.cu",
-            "append",
-            grid,
-            self.layout.group + 2,
-            arguments,
-            **_append_defines(attributes, "keys_out" in t),
-        )
+        arguments = *inputs, *norms, *router, *written, self.rows, self.capacity, t["qkv"].shape[1]
+        defines = _append_defines(attributes, "keys_out" in t)
+        self._launch("append.cu", "append", grid, min(self.rows, _APPENDING_WARPS), arguments, **defines)
         launch_pool(self.gpu, t, attributes)
 
     def attend_few_rows(self) -> None:

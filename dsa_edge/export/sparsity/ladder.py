@@ -10,7 +10,6 @@ from torch import Tensor
 from dsa_edge.bundle.manifest import Expected, HeadSettings, Rung
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
-from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate, shared_sizes
@@ -133,24 +132,25 @@ def measure_rungs(
     states = list(source.embed(windows).split(1))
     for layer in source.layers:
         states = [layer(hidden) for hidden in states]
-    sums = [Divergence() for _ in gates]
+    kls = np.zeros(len(gates))
+    agreed = np.zeros(len(gates))
     for index in model.progress.track(range(len(windows)), "Scoring the rungs"):
-        reference = to_numpy(source.logits(states[index][0, :-1]))
-        targets = to_numpy(windows[index, 1:])
-        for total, gate in zip(sums, gates, strict=True):
+        truth = source.logits(states[index][0, :-1]).log_softmax(dim=-1)
+        for number, gate in enumerate(gates):
             logits = model.network.two_stage_logits(gate.hidden[index][0, :-1], gate.head_threshold)
-            total.add(reference, to_numpy(logits), targets)
+            kls[number] += _kl(truth, logits) / len(windows)
+            agreed[number] += int((truth.argmax(dim=-1) == logits.argmax(dim=-1)).sum())
     return [
         Rung(
             rate=rate,
             threshold=float(gate.threshold),
             counted_rate=gate.rate,
-            kl=max(total.kl, 0),
-            top1=total.top1,
+            kl=max(kl, 0),
+            top1=count / windows[:, 1:].numel(),
             head_threshold=gate.head_threshold,
             head_rate=float((model.network.head_scores(torch.cat(gate.hidden)) >= gate.head_threshold).double().mean()),
         )
-        for (rate, gate), total in zip(by_rate, sums, strict=True)
+        for (rate, gate), kl, count in zip(by_rate, kls.tolist(), agreed.tolist(), strict=True)
     ]
 
 
@@ -212,11 +212,14 @@ def divergences(model: Simulation, dense: Gate, probes: Sequence[Gate]) -> Array
     costs = np.zeros(len(probes))
     for index, hidden in enumerate(dense.hidden):
         truth = torch.log_softmax(model.network.logits(hidden[0]), dim=-1)
-        chances = truth.exp()
         for number, probe in enumerate(probes):
-            got = torch.log_softmax(model.network.logits(probe.hidden[index][0]), dim=-1)
-            costs[number] += float((chances * (truth - got)).sum(dim=-1).mean()) / len(dense.hidden)
+            costs[number] += _kl(truth, model.network.logits(probe.hidden[index][0])) / len(dense.hidden)
     return costs
+
+
+def _kl(truth: Tensor, logits: Tensor) -> float:
+    """Returns the rows' mean KL from `truth`, which has the logarithms of probabilities."""
+    return float((truth - logits.log_softmax(dim=-1)).mul_(truth.exp()).sum(dim=-1).mean())
 
 
 def fit_head(
