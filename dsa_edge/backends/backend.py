@@ -14,7 +14,7 @@ from dsa_edge.description.cache import DENSE_PROMPT, PROMPT_TILE, TILE
 from dsa_edge.description.state import FEW_ROWS
 from dsa_edge.description.tensors import Array, Tensors, round_up
 from dsa_edge.errors import DsaEdgeError
-from dsa_edge.ops.frames import frame_inputs
+from dsa_edge.ops.frames import Patches, cut_patches
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.sample import Sampling
 from dsa_edge.ops.step import (
@@ -181,7 +181,7 @@ class Backend(ABC):
         """Runs the vision encoder on uint8 [height, width, 3], and returns an embedding for each token."""
         if not self.architecture.vision:
             raise DsaEdgeError("This model has no vision encoder. Export a vision-language model.")
-        return np.concatenate(self._encode(frame_inputs(self.architecture.vision, frame)), axis=1)
+        return np.concatenate(self._encode(cut_patches(self.architecture.vision, frame)), axis=1)
 
     def warm_up(self, parallel: int, drafts: bool) -> None:
         """Makes batches of so many rows, and any step with `drafts`, nearly as quick the first time as later.
@@ -227,7 +227,7 @@ class Backend(ABC):
         """Moves the state of a path through the latest step's tree into consecutive positions."""
 
     @abstractmethod
-    def _encode(self, inputs: Tensors) -> list[Array]: ...
+    def _encode(self, patches: Patches) -> list[Array]: ...
 
     @abstractmethod
     def _copy_prefix(self, source: int, target: int, length: int) -> None: ...
@@ -382,12 +382,13 @@ class Backend(ABC):
             return "branches, and a model with recurrent state can only verify a chain"
         if not (images or rope_shift):
             return None
+        width = architecture.embedding_width
         for at in span.positions:
             rope_position = images.rope[at][0] if images else at + rope_shift
             if not 0 <= rope_position <= _MAX_ROPE_POSITION:
                 return f"the rotary position {rope_position}, which is not from 0 to {_MAX_ROPE_POSITION:,}"
-            if images and at in images.embeddings and images.embeddings[at].shape != (architecture.embedding_width,):
-                return f"an embedding that does not have {architecture.embedding_width} values"
+            if images and at in images.embeddings and images.embeddings[at].shape != (width,):
+                return f"an embedding that does not have {width} values"
         return None
 
 

@@ -20,6 +20,7 @@ from dsa_edge.description.state import FEW_ROWS, StateLayout
 from dsa_edge.description.tensors import Array, Tensors, TensorSpec, prefixed, round_up
 from dsa_edge.errors import DsaEdgeError
 from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS
+from dsa_edge.ops.frames import Patches
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, copy_launch
 from dsa_edge.ops.linear_kernels import room_for
@@ -266,8 +267,8 @@ class CudaBackend(Backend):
         self._paths.write(path)
         self._paths.queue_keep(len(span.tokens))
 
-    def _encode(self, inputs: Tensors) -> list[Array]:
-        return self._encoder.encode(inputs)
+    def _encode(self, patches: Patches) -> list[Array]:
+        return self._encoder.encode(patches)
 
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
         """Copies whole tiles, since a sketch may span several keys."""

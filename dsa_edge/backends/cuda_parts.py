@@ -14,7 +14,7 @@ from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.description.vision import Vision
 from dsa_edge.ops.attention_kernels import launch_pool
 from dsa_edge.ops.builder import Subgraph
-from dsa_edge.ops.frames import PIXELS, frame_inputs
+from dsa_edge.ops.frames import PIXELS, PLACES, Patches, cut_patches, normalise_launch
 from dsa_edge.ops.launching import NULL, WARP, Buffer, Kernel, Launch
 from dsa_edge.ops.operators import draft
 from dsa_edge.ops.operators.sparse_attention import SPARSE_ATTENTION
@@ -164,15 +164,16 @@ class CudaEncoder:
         self._base = base
         self._plan = plan
         self._encoder = encoder
+        self._vision = vision
         self._captured: dict[int, Callable[[], None]] = {}
         side = vision.token_side
-        self.encode(frame_inputs(vision, np.zeros((side, side, 3), np.uint8)))  # which loads the kernels
+        self.encode(cut_patches(vision, np.zeros((side, side, 3), np.uint8)))  # which loads the kernels
         self._captured[vision.most_patches] = gpu.capture(partial(self._queue, vision.most_patches))
 
-    def encode(self, inputs: Tensors) -> list[Array]:
-        patches = len(inputs[PIXELS])
-        for name, array in inputs.items():
-            self._gpu.upload(self._base + self._plan.offsets[name], array)
+    def encode(self, given: Patches) -> list[Array]:
+        patches = len(given.levels)
+        self._gpu.upload(self._base + self._plan.frame_levels, np.ascontiguousarray(given.levels))
+        self._gpu.upload(self._base + self._plan.offsets[PLACES], given.places)
         self._captured.get(patches, partial(self._queue, patches))()
         features: Tensors = {name: np.empty(self._plan.shape(name, patches), "f") for name in self._encoder.outputs}
         for name, array in features.items():
@@ -181,4 +182,8 @@ class CudaEncoder:
         return list(features.values())
 
     def _queue(self, patches: int) -> None:
+        levels = Buffer(self._base + self._plan.frame_levels)
+        self._gpu.launch(
+            normalise_launch(self._vision, levels, Buffer(self._base + self._plan.offsets[PIXELS]), patches)
+        )
         queue(self._gpu, self._plan.launches(self._gpu, self._base, self._encoder.calls, patches))

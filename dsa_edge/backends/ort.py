@@ -19,6 +19,7 @@ from dsa_edge.description.tensors import Array, Tensors, TensorSpecs, floats, to
 from dsa_edge.description.weights import GROUP
 from dsa_edge.ops.attention_lowering import pooled_sketches
 from dsa_edge.ops.builder import HEAD_READS, HEAD_THRESHOLD, HIDDEN, LOGITS, READS, Subgraph
+from dsa_edge.ops.frames import Patches
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.low_rank import tensor_of, with_adapters
 from dsa_edge.ops.mapping import in_memory
@@ -319,9 +320,9 @@ class OrtBackend(Backend):
             cached = self._stores[keys].past(span.slot, span.position + len(path))[1 + start :]
             self._stores[sketches].append(span.slot, start, pooled_sketches(cached, *router))
 
-    def _encode(self, inputs: Tensors) -> list[Array]:
-        assert self._encoder
-        return list(self._encoder.run(inputs).values())
+    def _encode(self, patches: Patches) -> list[Array]:
+        assert self._encoder and self.architecture.vision
+        return list(self._encoder.run(patches.as_inputs(self.architecture.vision)).values())
 
     def _copy_prefix(self, source: int, target: int, length: int) -> None:
         for array, span in self._stores.values():

@@ -85,6 +85,7 @@ class MemoryPlan:
         self.draft_tree = block.take(_TREE_BYTES).address
         self.path = block.take(PATH_BYTES).address
         self.state_tensors = block.take(_STATE_TENSOR_BYTES * len(graph.decoder.in_place)).address
+        self.frame_levels = block.take(patches * 3 * self._vision.patch**2 if self._vision else 0).address
         self.first_weight = block.used
         self.offsets |= {name: block.take(self._size(name)).address for name in weights}
         profiled = () if graph.architecture.has_experts else graph.architecture.projections

@@ -1,10 +1,13 @@
 """A frame as the vision encoder's inputs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dsa_edge.description.tensors import Array, Tensors
 from dsa_edge.description.vision import VISION, Vision
 from dsa_edge.errors import DsaEdgeError
+from dsa_edge.ops.launching import Arguments, Buffer, Kernel, Launch
 
 PATCHES = "patches"  # this and the next are symbolic sizes of the graph
 FRAME_TOKENS = "frame_tokens"
@@ -12,8 +15,28 @@ PIXELS = f"{VISION}.pixels"
 PLACES = f"{VISION}.places"
 
 
-def frame_inputs(vision: Vision, frame: Array) -> Tensors:
-    """Cuts uint8 [height, width, 3] into patches, and gives each its row and column in the frame and in the table."""
+class Patches(NamedTuple):
+    levels: Array  # uint8, with each patch's pixels in a row
+    places: Array  # each one's row and column in the frame, and then in the table of positions
+
+    def as_inputs(self, vision: Vision) -> Tensors:
+        """Returns the encoder's inputs, whose pixels are normalised."""
+        pixels = np.zeros((len(self.levels), vision.patch_values), np.float32)
+        values = pixels[:, : self.levels.shape[1]]
+        np.multiply(self.levels, np.tile(np.array(vision.pixel_scale, np.float32), vision.patch**2), out=values)
+        values += np.tile(np.array(vision.pixel_offset, np.float32), vision.patch**2)
+        return {PIXELS: pixels, PLACES: self.places}
+
+
+def normalise_launch(vision: Vision, levels: Buffer, pixels: Buffer, patches: int) -> Launch:
+    """Returns the launch that does on a GPU what `as_inputs` does to the pixels."""
+    numbers = map(float, (*vision.pixel_scale, *vision.pixel_offset))
+    arguments: Arguments = levels, pixels, *numbers, 3 * vision.patch**2, vision.patch_values
+    return Launch(Kernel("normalise.cu", "normalise"), (patches, 1), 256, arguments)
+
+
+def cut_patches(vision: Vision, frame: Array) -> Patches:
+    """Cuts uint8 [height, width, 3] into patches, in the order of their tokens."""
     side = vision.token_side
     patch = vision.patch
     merge = vision.merge
@@ -32,12 +55,7 @@ def frame_inputs(vision: Vision, frame: Array) -> Tensors:
         blocks = grid.reshape(len(grid) // (merge * span), merge, span, -1, merge, span * grid.shape[2])
         return blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, span**2 * grid.shape[2])
 
-    levels = by_token(frame, patch)
-    pixels = np.zeros((len(levels), vision.patch_values), np.float32)
-    values = pixels[:, : levels.shape[1]]
-    np.multiply(levels, np.tile(np.array(vision.pixel_scale, np.float32), patch**2), out=values)
-    values += np.tile(np.array(vision.pixel_offset, np.float32), patch**2)
     sizes = np.array(frame.shape[:2]) // patch
     places = by_token(np.indices(sizes).transpose(1, 2, 0), 1)
     in_table = places * (vision.table_side - 1) / np.maximum(sizes - 1, 1)
-    return {PIXELS: pixels, PLACES: np.concatenate([places, in_table], axis=1).astype(np.float32)}
+    return Patches(by_token(frame, patch), np.concatenate([places, in_table], axis=1).astype(np.float32))

@@ -16,6 +16,7 @@ from dsa_edge.runtime.engine.request_state import Request
 from dsa_edge.runtime.errors import RequestError, UnavailableError
 from dsa_edge.runtime.grammar import Grammar, Matcher, Vocabulary
 from dsa_edge.runtime.images.parts import ImageInput
+from dsa_edge.runtime.images.reader import ImageWork
 from dsa_edge.runtime.options import Json, Overflow, without_nulls
 from dsa_edge.runtime.prompts import Prompts
 from dsa_edge.serve.protocol.errors import ApiError
@@ -151,9 +152,10 @@ class Intake:
             self.token_bytes = _InWorkers(self, aborted).call(RequestParser.token_bytes)
         return parsed, request
 
-    def decode_image(self, aborted: Aborted, function: Callable[..., Any], image: ImageInput, pixels: int) -> Any:
-        """Runs a function on an image, in the workers that decode a few at a time."""
+    def decode_image(self, aborted: Aborted, work: ImageWork) -> Any:
+        """Does some work on an image, with the workers that decode a few at a time."""
         assert self.image_pool
+        decode, image, pixels, finish = work
         seconds = self.prepare_s + SECONDS_PER_MEGAPIXEL * pixels / 1e6
         wait = Deadline.after(_IMAGE_WAIT_S, aborted, grace=False)
         self._began[threading.get_ident()] = wait.at + seconds  # so that this thread is not overdue meanwhile
@@ -163,7 +165,8 @@ class Intake:
                 raise no_worker("other images are being decoded")
         try:
             with self.image_pool.lease() as worker:
-                return worker.call(Deadline.after(seconds, aborted), _blaming_the_image, function, image)
+                decoded = worker.call(Deadline.after(seconds, aborted), _blaming_the_image, decode, image)
+            return finish(decoded)
         except WorkLimitError as error:
             raise ApiError(f"Decoding {image.name.lower()} {error}. Scale it down.", "messages", error.code) from None
         finally:
@@ -198,9 +201,9 @@ class _InWorkers:
     def compile(self, grammar: Grammar) -> Matcher:
         return self._intake.grammars.compile(grammar, self._deadline)
 
-    def decode_image(self, function: Callable[..., Any], image: ImageInput, pixels: int) -> Any:
+    def decode_image(self, work: ImageWork) -> Any:
         with self._uncounted():
-            return self._intake.decode_image(self._deadline.aborted, function, image, pixels)
+            return self._intake.decode_image(self._deadline.aborted, work)
 
     def preload(self, name: str, function: Callable[[Any], Any]) -> None:
         with self._uncounted():

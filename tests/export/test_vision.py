@@ -25,7 +25,7 @@ from dsa_edge.export.source.parity import check_parity
 from dsa_edge.export.vision.encoder import Encoder
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.runtime.images.parts import ImageInput
-from dsa_edge.runtime.images.scaling import make_picture
+from dsa_edge.runtime.images.scaling import make_picture, read_pixels
 from dsa_edge.runtime.model import Model
 from dsa_edge.runtime.prompts import Prompts
 from tests.support.operators import assert_close
@@ -115,7 +115,8 @@ def test_frames_have_the_processors_pixels_and_every_encoder_agrees(export_seein
     architecture = bundle.manifest.architecture
     for size in [(48, 48), (1, 1), (300, 4), (143, 145), *random.integers(5, 400, (12, 2)).tolist()]:
         image = picture(*size)
-        frames = make_picture(architecture.vision, ImageInput(image, "it", "auto")).frames
+        cut = make_picture(architecture.vision, *read_pixels(architecture.vision, ImageInput(image, "it", "auto")))
+        frames = [frame.result().pixels for frame in cut.frames]
         theirs = processor([image], do_rescale=False, do_normalize=False, return_tensors="np")
         if family == "qwen3_vl":
             _, rows, columns = theirs["image_grid_thw"][0]

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 
 import dsa_edge
 from dsa_edge import DsaEdgeError
-from dsa_edge.runtime.images import selection
+from dsa_edge.runtime.images import scaling, selection
 from dsa_edge.runtime.images.prompt import Encodings, SettledPrompt, largest_change
 from dsa_edge.runtime.options import Options
 from dsa_edge.runtime.prompts import Prompts
@@ -52,6 +53,34 @@ def test_every_form_of_an_image_gives_the_same_answer_and_is_encoded_once(model,
     assert [scores(answer) for answer in answers] == [scores(answers[0])] * 7
     assert [answer.usage.encoded_frames for answer in answers] == [7, 0, 0, 0, 0, 0, 0]
     assert ask(model, PHOTO, image_detail="low").usage.image_tokens == 16
+
+
+def test_each_frame_is_encoded_before_the_next_one_is_made(model, shared_model, monkeypatch):
+    wanted = scores(ask(shared_model, PHOTO))
+    split, encode, encoded, in_time = scaling._split, model.backend.encode, threading.Semaphore(0), []
+
+    def in_step(*arguments):
+        for frame in split(*arguments):
+            yield frame
+            in_time.append(encoded.acquire(timeout=20))
+
+    monkeypatch.setattr(scaling, "_split", in_step)
+    monkeypatch.setattr(model.backend, "encode", lambda frame: encoded.release() or encode(frame))
+    assert scores(ask(model, PHOTO, mode=shared_model.manifest.default_mode)) == wanted
+    assert in_time[:6] == [True] * 6
+
+
+def test_a_file_whose_scaling_failed_midway_is_scaled_again(model, monkeypatch):
+    split = scaling._split
+
+    def failing(*arguments):
+        yield next(split(*arguments))
+        raise MemoryError("no room for a tile")
+
+    with monkeypatch.context() as patched, pytest.raises(Exception, match="no room for a tile"):
+        patched.setattr(scaling, "_split", failing)
+        ask(model, [saved(PHOTO)])
+    assert ask(model, [saved(PHOTO)]).usage.encoded_frames == 6
 
 
 def test_a_frame_whose_depth_and_order_are_stated_gives_the_same_answer(model):

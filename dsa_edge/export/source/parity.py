@@ -31,7 +31,7 @@ from dsa_edge.export.source.checkpoint import Checkpoint
 from dsa_edge.export.vision.encoder import Encoder, frame_side, read_encoder
 from dsa_edge.hub import read_json, text_name
 from dsa_edge.lora.merge import HEAD
-from dsa_edge.ops.frames import PIXELS, PLACES, frame_inputs
+from dsa_edge.ops.frames import PIXELS, PLACES, cut_patches
 from dsa_edge.runtime.tokenizer import Tokenizer
 
 MAX_ERROR = 1e-3  # as a share of the outputs' size. Rounding in FP32 gives about a thousandth of this
@@ -208,7 +208,7 @@ def _image_inputs(config: VisionLanguageConfig, vision: Vision, frame: Array) ->
     if isinstance(vision.framing, Tiles):
         return [pixels[None, None]]
     if isinstance(vision.framing, FilledFrame):
-        inputs = frame_inputs(vision, frame)
+        inputs = cut_patches(vision, frame).as_inputs(vision)
         levels = torch.tensor(inputs[PIXELS][None, :, : 3 * vision.patch**2] + 1) / 2
         return [levels, torch.tensor(inputs[PLACES][None, :, [1, 0]]).long()]
     across = len(frame) // vision.token_side

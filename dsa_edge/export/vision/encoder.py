@@ -23,7 +23,7 @@ from dsa_edge.export.model.block import rms_norm
 from dsa_edge.export.model.blocks.attention import rope
 from dsa_edge.export.model.layer_table import PackedTable
 from dsa_edge.export.vision.gemma import GemmaSource
-from dsa_edge.ops.frames import PIXELS, PLACES, frame_inputs
+from dsa_edge.ops.frames import PIXELS, PLACES, cut_patches
 
 _TOKENS_ACROSS = 8  # of a frame, where the model leaves that open
 
@@ -146,7 +146,7 @@ class Encoder:
     def __call__(self, frame: Array) -> Tensor:
         """Encodes a frame as [tokens, parts, hidden]."""
         vision = self._vision
-        inputs = frame_inputs(self._vision, frame)
+        inputs = cut_patches(self._vision, frame).as_inputs(self._vision)
         places = torch.tensor(inputs[PLACES])
         hidden = self._product(vision.patch_projection, torch.tensor(inputs[PIXELS])) + self._positions(places)
         parts: dict[int, Tensor] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from concurrent.futures import Future
 from typing import NamedTuple, TypeAlias
 
 from dsa_edge.description.tensors import Array, round_up
@@ -16,16 +17,25 @@ _LOW_DETAIL_TOKENS = 70  # of a filled frame: the fewest that Gemma was trained 
 _LONGEST_SIDE = 4096  # SmolVLM's processor goes no higher
 
 
-class Picture(NamedTuple):
-    """An image as the encoder takes it. The last frame shows all of it, and any others are its tiles, row by row."""
+class Frame(NamedTuple):
+    pixels: Array
+    key: bytes  # of those pixels
 
-    frames: list[Array]
-    keys: list[bytes]  # of each frame's pixels
+
+class Picture(NamedTuple):
+    """An image as the encoder takes it. The last frame shows all of it, and any others are its tiles, row by row.
+
+    The tiles get ready column by column, and the last frame after them.
+    """
+
+    frames: list[Future[Frame]]
+    frame_tokens: int
     columns: int  # of tiles
+    nbytes: int
 
     @property
-    def nbytes(self) -> int:
-        return sum(frame.nbytes for frame in self.frames)
+    def failed(self) -> bool:
+        return self.frames[-1].done() and self.frames[-1].exception() is not None
 
 
 class Framing(NamedTuple):

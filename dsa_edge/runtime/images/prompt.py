@@ -98,8 +98,9 @@ class SettledPrompt:
         """Adds one token for each group, at the RoPE position that the group's first would have if all were kept."""
         (_, embeddings), key = frame
         rows, columns, width = embeddings.shape
+        in_order = embeddings.reshape(-1, width)
         for group in groups:
-            self.embeddings[len(self.tokens)] = selection.merged(embeddings.reshape(-1, width)[list(group)])
+            self.embeddings[len(self.tokens)] = selection.merged(in_order, group)
             row, column = divmod(group[0], columns)
             rope = (self.next_rope, row, column) if has_axes else (self.next_rope + group[0], 0, 0)
             self._add(token, (key, group), rope)
@@ -159,7 +160,7 @@ class ImagePrompt:
 
     def _counts(self, picture: Picture) -> tuple[int, int, int]:
         """Counts the tokens in a frame, the tiles that are kept, and the tokens that are kept of the last frame."""
-        each = picture.frames[-1].size // (3 * self._vision.token_side**2)
+        each = picture.frame_tokens
         return each, *selection.kept_counts(len(picture.frames), each, self.rate)
 
     def _most_tokens(self, picture: Picture) -> int:
@@ -181,9 +182,9 @@ class ImagePrompt:
         self, prompt: SettledPrompt, encodings: Encodings, number: int, picture: Picture
     ) -> Iterator[None]:
         def encoded(index: int) -> Generator[None, None, _Frame]:
-            pixels = picture.frames[index]
+            pixels, key = picture.frames[index].result()
             side = self._vision.token_side
-            embeddings, key, ran = encodings.encode(pixels, picture.keys[index], (number, index), self._tolerance)
+            embeddings, key, ran = encodings.encode(pixels, key, (number, index), self._tolerance)
             if ran:
                 self.encoded_frames += 1
                 yield
@@ -191,22 +192,26 @@ class ImagePrompt:
 
         each, count, of_last = self._counts(picture)
         every = len(picture.frames) - 1
-        last = yield from encoded(every)
-        view = last[0]._replace(embeddings=last[0].embeddings[..., : self._question.shape[1]])
+        frames = dict[int, _Frame]()
         tiles = list(range(count))
         whole: list[tuple[int, ...]] = [(token,) for token in range(each)]
-        if 0 < count < every:
-            tiles = selection.choose_tiles(view, self._question, every // picture.columns, picture.columns, count)
         groups = whole
-        if of_last < each:
-            groups = selection.group_tokens(view, selection.choose_tokens(view, self._question, of_last))
+        if count < every or of_last < each:
+            frames[every] = overview, _ = yield from encoded(every)
+            view = overview._replace(embeddings=overview.embeddings[..., : self._question.shape[1]])
+            if 0 < count < every:
+                tiles = selection.choose_tiles(view, self._question, every // picture.columns, picture.columns, count)
+            if of_last < each:
+                groups = selection.group_tokens(view, selection.choose_tokens(view, self._question, of_last))
+        for index in (*sorted(tiles, key=lambda tile: tile % picture.columns), every):
+            frames[index] = frames.get(index) or (yield from encoded(index))
         waiting = tiles[::-1]
         for token in layout(self._vision, self._tokenizer, picture.columns, tiles):
             if token != self._vision.token:
                 prompt.add_token(token)
             elif waiting:
-                prompt.add_frame(token, (yield from encoded(waiting.pop())), whole, self._has_axes)
+                prompt.add_frame(token, frames[waiting.pop()], whole, self._has_axes)
             else:
-                prompt.add_frame(token, last, groups, self._has_axes)
+                prompt.add_frame(token, frames[every], groups, self._has_axes)
                 if self._is_bidirectional:
                     prompt.make_bidirectional(len(groups))

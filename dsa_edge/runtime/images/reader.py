@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dsa_edge.bundle.store import Bundle
+from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Vision
 from dsa_edge.description.weights import unpack_table
 from dsa_edge.errors import DsaEdgeError, require
 from dsa_edge.ops.mapping import read_rows
 from dsa_edge.runtime.chat.overflow import context_exceeded
 from dsa_edge.runtime.errors import RequestError
-from dsa_edge.runtime.images.framing import Picture, Size, framing_of
+from dsa_edge.runtime.images.framing import Framing, Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
 from dsa_edge.runtime.images.prompt import ImagePrompt, most_tokens
 from dsa_edge.runtime.images.selection import kept_counts
@@ -29,7 +30,17 @@ MAX_FRAME_PIXELS = 64 << 20  # of their frames, which bounds the memory. It is 2
 NO_IMAGES = "This model reads text only, and was given an image. Export a vision-language model, such as SmolVLM."
 _QUESTION_CHARACTERS = 1024  # at the end of a long question, which are compared with an image
 
-Run: TypeAlias = Callable[[Callable[[Vision, ImageInput], Any], ImageInput, int], Any]  # the last is the image's pixels
+
+class ImageWork(NamedTuple):
+    """Work on one image. A server runs `decode` in another process, and `finish` on its result in its own."""
+
+    decode: Callable[[Vision, ImageInput], Any]
+    image: ImageInput
+    pixels: int = 0  # that are decoded
+    finish: Callable[[Any], Any] = lambda result: result
+
+
+Run: TypeAlias = Callable[[ImageWork], Any]
 
 
 class Shown(NamedTuple):
@@ -46,10 +57,10 @@ def size_of(_: Vision, image: ImageInput) -> Size:
     return measure(image.source, image.name)
 
 
-def picture_of(vision: Vision, image: ImageInput) -> Picture:
-    from dsa_edge.runtime.images.scaling import make_picture
+def pixels_of(vision: Vision, image: ImageInput) -> tuple[Array, Framing]:
+    from dsa_edge.runtime.images.scaling import read_pixels
 
-    return make_picture(vision, image)
+    return read_pixels(vision, image)
 
 
 class ImageReader:
@@ -85,7 +96,7 @@ class ImageReader:
         self._check_length(least, shown.can_drop, "at least ")
         if from_client:
             self._check_pixels(sum(map(math.prod, sizes)), frame_tokens, vision.token_side**2)
-        pictures = [self._picture(image, size, run) for image, size in zip(images, sizes, strict=True)]
+        pictures = [self._picture(image, size, rate, run) for image, size in zip(images, sizes, strict=True)]
         words = self._tokenizer.encode_plain(shown.question[-_QUESTION_CHARACTERS:]) if rate < 1 else []
         question = np.zeros((0, self._architecture.hidden), np.float32)
         if words:
@@ -108,19 +119,29 @@ class ImageReader:
             added[image.message] += max(counts) - 1
         return dict(added)
 
-    def _run_here(self, function: Callable[[Vision, ImageInput], Any], image: ImageInput, _: int) -> Any:
-        return function(self._vision, image)
+    def _run_here(self, work: ImageWork) -> Any:
+        return work.finish(work.decode(self._vision, work.image))
 
     def _measured(self, shown: Shown, run: Run) -> tuple[list[ImageInput], list[Size]]:
         require("vision", "Reading an image", "PIL")
         images = [one._replace(detail=self.auto_detail) if one.detail == "auto" else one for one in shown.images]
-        return images, [run(size_of, image, 0) for image in images]
+        return images, [run(ImageWork(size_of, image)) for image in images]
 
-    def _picture(self, image: ImageInput, size: Size, run: Run) -> Picture:
+    def _picture(self, image: ImageInput, size: Size, rate: float, run: Run) -> Picture:
         """Decodes an image, unless it is a known file. An array or a Pillow image may have changed in place."""
+        from dsa_edge.runtime.images.scaling import make_picture
+
+        def finish(decoded: tuple[Array, Framing]) -> Picture:
+            """Waits for the frame that is encoded first, so that the engine need not."""
+            picture = make_picture(self._vision, *decoded)
+            picture.frames[-1 if rate < 1 else 0].result()
+            return picture
+
         is_file = isinstance(image.source, bytes)
         key = (hashlib.sha256(image.source).digest(), image.detail, image.bits) if is_file else None
-        picture: Picture = self._pictures.get(key) or run(picture_of, image, size[0] * size[1])
+        picture = self._pictures.get(key)
+        if not picture or picture.failed:
+            picture = run(ImageWork(pixels_of, image, math.prod(size), finish))
         return self._pictures.put(key, picture) if key else picture
 
     def _check_pixels(self, given: int, frame_tokens: int, token_pixels: int) -> None:

@@ -1,8 +1,15 @@
-"""Scaling an image and cutting it into frames, with the same pixels as the checkpoint's processor gives."""
+"""Scaling an image and cutting it into frames, with the same pixels as the checkpoint's processor gives.
+
+A split image takes about as long to scale as a GPU takes to encode it. So its frames are made while the encoder runs.
+"""
 
 import hashlib
 import os
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from itertools import count
+from threading import Lock, Thread
 
 import numpy as np
 from PIL import Image
@@ -10,38 +17,79 @@ from PIL import Image
 from dsa_edge.description.tensors import Array
 from dsa_edge.description.vision import Vision
 from dsa_edge.runtime.images.decoding import upright_rgb
-from dsa_edge.runtime.images.framing import Picture, Size, framing_of
+from dsa_edge.runtime.images.framing import Frame, Framing, Picture, Size, framing_of
 from dsa_edge.runtime.images.parts import ImageInput
 
 _MOST_THREADS = 8
+_CUTTING = Lock()  # one image at a time has all the cores, which also bounds the memory
 
 
-def make_picture(vision: Vision, given: ImageInput) -> Picture:
-    """Scales and cuts an image on all cores, since one would take longer than a GPU takes to encode the frames."""
+def read_pixels(vision: Vision, given: ImageInput) -> tuple[Array, Framing]:
+    """Decodes an image, and scales it to its one frame. One that will be split is only made small enough."""
     image = upright_rgb(given.source, given.name, given.bits, given.channels)
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     framing = framing_of(vision, image.size, given.detail)
-    resample = Image.Resampling(vision.resample)
-    with ThreadPoolExecutor(threads) as pool:
-        for size in framing.steps:
-            image = _scaled(image, size, resample, pool, threads)
-        if not framing.overview:
-            frame, key = _keyed(image)
-            return Picture([frame], [key], 0)
-        side = framing.overview[0]
-        corners = [(left, top) for top in range(0, image.height, side) for left in range(0, image.width, side)]
-        overview = _scaled(image, framing.overview, resample, pool, threads)
-        tiles = pool.map(lambda at: _keyed(image.crop((*at, at[0] + side, at[1] + side))), corners)
-        frames, keys = zip(*tiles, _keyed(overview), strict=True)
-    return Picture(list(frames), list(keys), framing.columns)
+    first = framing.steps[0]
+    shrinks = image.width > first[0] or image.height > first[1]
+    with ThreadPoolExecutor(_threads()) as pool:
+        for size in framing.steps[: int(shrinks)] if framing.overview else framing.steps:
+            image = _scaled(image, size, Image.Resampling(vision.resample), pool)
+    return np.asarray(image), framing
 
 
-def _keyed(image: Image.Image) -> tuple[Array, bytes]:
-    frame = np.asarray(image)
-    return frame, hashlib.sha256(frame.data).digest() + repr(frame.shape).encode()
+def make_picture(vision: Vision, pixels: Array, framing: Framing) -> Picture:
+    """Cuts what `read_pixels` gave into frames. Those of a split image come later, from a thread."""
+    frame_count, tokens = framing.tokens(vision)
+    frames = [Future[Frame]() for _ in range(frame_count)]
+
+    def cut() -> None:
+        try:
+            with _CUTTING, ThreadPoolExecutor(_threads()) as pool:
+                for index, frame in _split(pixels, framing, Image.Resampling(vision.resample), pool):
+                    frames[index].set_result(frame)
+        except Exception as error:
+            for waiting in (frame for frame in frames if not frame.done()):
+                waiting.set_exception(error)
+
+    if framing.overview:
+        Thread(target=cut, name="scaling").start()
+    else:
+        frames[0].set_result(_keyed(pixels))
+    return Picture(frames, tokens, framing.columns, 3 * frame_count * tokens * vision.token_side**2)
 
 
-def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Executor, strips: int) -> Image.Image:
+def _split(pixels: Array, framing: Framing, resample: Image.Resampling, pool: Executor) -> Iterator[tuple[int, Frame]]:
+    """Yields each tile with its index, column by column, and then the overview. It scales one column at a time."""
+    assert framing.overview
+    side = framing.overview[0]
+    width, height = framing.steps[-1]
+    image = Image.fromarray(pixels)
+    for size in (size for size in framing.steps if size[0] != width):
+        image = _scaled(image, size, resample, pool)
+    image = _scaled(image, (width, image.height), resample, pool)
+    whole = Image.new("RGB", (width, height), None)
+    for column, left in enumerate(range(0, width, side)):
+        strip = image.crop((left, 0, left + side, image.height))
+        for size in (size for size in framing.steps if size[0] == width):
+            strip = _scaled(strip, (side, size[1]), resample, pool)
+        tiles = pool.map(partial(_tile, strip), range(0, height, side))
+        whole.paste(strip, (left, 0))
+        yield from zip(count(column, framing.columns), tiles)
+    yield -1, _keyed(np.asarray(_scaled(whole, framing.overview, resample, pool)))
+
+
+def _threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+
+def _tile(strip: Image.Image, top: int) -> Frame:
+    return _keyed(np.asarray(strip.crop((0, top, strip.width, top + strip.width))))
+
+
+def _keyed(pixels: Array) -> Frame:
+    return Frame(pixels, hashlib.sha256(pixels.data).digest() + repr(pixels.shape).encode())
+
+
+def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Executor) -> Image.Image:
     """Scales an image in strips of rows, and then of columns, which gives the pixels that Pillow does.
 
     Where the height shrinks by far more than the width, the order depends on Pillow's version, so it is left to Pillow.
@@ -53,6 +101,7 @@ def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Ex
         if source.size[axis] == size[axis]:
             return source
         breadth = source.size[1 - axis]
+        strips = _threads()
         edges = sorted({breadth * index // strips for index in range(strips + 1)})
 
         def oriented(length: int, across: int) -> Size:

@@ -37,10 +37,11 @@ def group_tokens(view: View, kept: Sequence[int]) -> list[tuple[int, ...]]:
     return list(map(tuple, groups))
 
 
-def merged(embeddings: Array) -> Array:
-    """Averages embeddings, and gives the result their mean length."""
-    if len(embeddings) == 1:
-        return np.asarray(embeddings[0])
+def merged(of_frame: Array, group: Sequence[int]) -> Array:
+    """Averages the embeddings of a group of a frame's tokens, and gives the result their mean length."""
+    if len(group) == 1:
+        return np.asarray(of_frame[group[0]])
+    embeddings = of_frame[list(group)]
     return np.asarray(_unit(embeddings.mean(axis=0, keepdims=True))[0] * np.linalg.norm(embeddings, axis=1).mean())
 
 
