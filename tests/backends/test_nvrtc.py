@@ -18,6 +18,7 @@ from dsa_edge.description.tensors import round_up
 from dsa_edge.description.vision import Tiles, Vision
 from dsa_edge.description.weights import WeightFormat
 from dsa_edge.evaluate.shapes import transformer, with_delta_layers, with_experts
+from dsa_edge.ops.frames import normalise_launch
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import NULL, Buffer, Kernel, copy_launch
 from dsa_edge.ops.low_rank import LOW_RANK
@@ -110,6 +111,7 @@ def test_every_kernel_compiles_for_orin(heads, kv_heads, head_size):
     launches += [*launches_of(seeing, 16, "encoder"), *launches_of(seeing, 1)]
     in_windows = vision.model_copy(update={"swiglu_layers": True, "window": 8, "int8_rows": ("layers.0.gate",)})
     launches += launches_of(shape.with_options(vision=in_windows), 16, "encoder")
+    launches.append(normalise_launch(vision, NULL, NULL, 16))
     kernels = {launch.kernel for launch in launches}
     written = {
         (source.name, name)
