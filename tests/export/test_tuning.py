@@ -235,7 +235,7 @@ def test_export_tunes_a_pruned_base_model_in_the_formats_of_the_first_release(co
     edit_json(tmp_path / "model/tokenizer_config.json", chat_template=None)
     older = "scales: float16\ncache: fp16\nhead: {buckets: 1024, rate: 1.0}\n"
     (tmp_path / "r.yaml").write_text(Path(quick_recipe).read_text() + older)
-    words = ["-o", tmp_path / "out", "--recipe", tmp_path / "r.yaml", "--keep", 0.7, "--tune", "--tokens", 640]
+    words = ["-o", tmp_path / "out", "--recipe", tmp_path / "r.yaml", "--keep", 0.7, "--tune", "--tokens", 12800]
     result = command("export", tmp_path / "model", *words)
     manifest = open_bundle(tmp_path / "out").manifest
     assert "dsa-edge tune" not in result.stderr and "KL before tuning" in result.stdout
