@@ -24,6 +24,9 @@ _BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
 _STATIC_BYTES = 256
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for a further block
 _GATE_THREADS = 256
+_STAGED_BY_THREAD = 32  # the inputs that a thread of stage_rows.cu has registers for
+_LEAST_STAGING = 128  # this and the next are threads for a row
+_MOST_STAGING = 1024
 _MOST_FOR_GATE = 0.6  # of shared memory
 
 # What tilings are compared by. The first three were fitted to timings on 2, 8 and 16 SMs.
@@ -215,10 +218,11 @@ def launch_many_rows(
     masks = workspace.take(rows * product.mask_bytes) if product.graded else NULL
     staged = workspace.take(2 * rows * product.inputs), workspace.take(4 * rows), masks
     in_int8 = "INT8_PREFILL", attributes["int8_prefill"]
-    kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)), in_int8))
+    threads = min(max(round_up(product.inputs // _STAGED_BY_THREAD, WARP), _LEAST_STAGING), _MOST_STAGING)
+    shape = ("THREADS", threads), ("TURNS", ceil_div(product.inputs, 4 * threads))
+    kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)), in_int8, *shape))
     arguments = (t["x"], *_gate(t, attributes), *_tensors(t, "reads", "reads_out"), *staged, *sizes)
-    row_bytes = 2 * product.inputs if attributes["int8_prefill"] else 0
-    gpu.launch(_for_pairs(Launch(kernel, (rows, 1), _GATE_THREADS, arguments, row_bytes), pairs))
+    gpu.launch(_for_pairs(Launch(kernel, (rows, 1), threads, arguments), pairs))
     block_rows = pairs.room if pairs else next((most for most in _BLOCK_ROWS if rows <= most), BLOCK)
     kernel = Kernel("matmul.cu", "matmul", (*_defines(product, attributes), in_int8, ("BLOCK_ROWS", block_rows)))
     arguments = (*staged, t["threshold"], *_matrix(t), rows, *sizes, _is_glu(attributes))

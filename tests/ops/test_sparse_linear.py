@@ -390,6 +390,16 @@ def test_a_prompt_s_rows_and_weights_are_rounded_to_int8(gpu, rows, inputs, outp
 
 
 @plain_and_graded
+@pytest.mark.parametrize(("inputs", "options"), [(4128, NORM), (32800, RESIDUAL)])
+def test_a_long_row_is_staged_whole_by_more_threads_and_then_more_turns(gpu, inputs, options, planes):
+    case = Case(inputs, 32, options | IN_INT8, 17, "int8", planes)
+    case.check(gpu, case.mixed_thresholds())
+    untie_weights(case.weights)
+    case.inputs["x"] = clear_of_ties(17, inputs) / case.weights.get("norm", 1)
+    assert_close(case.launched(gpu, PROMPT)["y"], case.in_int8(), 5e-4)
+
+
+@plain_and_graded
 def test_only_a_prompt_and_only_a_chosen_projection_takes_int8(gpu, planes):
     chosen = Case(96, 64, NORM | IN_INT8, 20, "int8", planes)
     other = Case(96, 64, NORM, 20, "int8", planes)
