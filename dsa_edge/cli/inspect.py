@@ -128,7 +128,7 @@ def _print_bundle(bundle: Bundle, faults: dict[str, str], of_adapters: dict[str,
     )
     click.echo()
     modes = [
-        (name, f"{mode.rate:.2f}", f"{mode.rate * architecture.bits:.2f}", budget_words(mode))
+        (name, f"{mode.rate:g}", f"{mode.rate * architecture.bits:.2f}", budget_words(mode))
         for name, mode in manifest.modes.items()
     ]
     print_table(modes, ("Mode", "Rate", "Bits a weight", "Attention budget"))
@@ -156,13 +156,13 @@ def _draft_layer(model: Provenance) -> str:
 
 def print_ladder(model: Provenance) -> None:
     if model.tuning:
-        compared = [(c.text, f"{c.rate:.2f}", f"{c.before:.3f}", f"{c.after:.3f}") for c in model.tuning.comparisons]
+        compared = [(c.text, f"{c.rate:g}", f"{c.before:.3f}", f"{c.after:.3f}") for c in model.tuning.comparisons]
         print_table(compared, ("Held-out text", "Rate", "KL before tuning", "KL after"))
         click.echo()
     bits = model.architecture.bits
     rows = [
         (
-            f"{rung.rate:.2f}",
+            f"{rung.rate:g}",
             f"{rung.counted_rate:.3f}",
             f"{rung.counted_rate * bits:.2f}",
             f"{rung.head_rate:.3f}",
@@ -174,7 +174,7 @@ def print_ladder(model: Provenance) -> None:
     print_table(rows, ("Rung", "Counted rate", "Bits a weight", "Head rate", "KL from the source", "Same top token"))
     if model.bypass:
         bypassed = [
-            (f"{r.rate:.2f}", f"{r.share:.1%}", f"{r.kl:.3f}", f"{r.plain_kl:.3f}", "yes" if r.used else "no")
+            (f"{r.rate:g}", f"{r.share:.1%}", f"{r.kl:.3f}", f"{r.plain_kl:.3f}", "yes" if r.used else "no")
             for r in model.bypass.ladder
         ]
         print_table(bypassed, ("With bypass", "Blocks skipped", "KL", "Without, at equal bytes", "Used"))

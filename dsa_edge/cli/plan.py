@@ -276,7 +276,7 @@ def _print_speeds(speeds: Forecast, setup: BoardSetup, prompt: int) -> None:
     click.echo(f"\n{where} ({clocks}), after a prompt of {prompt:,} tokens:")
     rows = []
     for name, mode in speeds.modes.items():
-        row = [name, f"{mode.rate:.2f}", f"{mode.bits_per_weight:.2f}", f"{mode.mb_per_token:,.0f}"]
+        row = [name, f"{mode.rate:g}", f"{mode.bits_per_weight:.2f}", f"{mode.mb_per_token:,.0f}"]
         row += [f"{mode.tokens_per_s:,.1f}", f"{speeds.first_token_s:,.3f} s", f"{mode.gpu_mhz:.0f}"]
         row += [f"{mode.watts:.1f}", f"{mode.joules_per_token:.3f}"] if mode.watts else ["?", "?"]
         rows.append(row)

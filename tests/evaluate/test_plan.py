@@ -114,6 +114,11 @@ def test_what_does_not_fit_gets_no_speeds_and_each_suggestion_fits(plan, model, 
     assert "does not fit" in text and "--cache int8" in text and "Tokens/s" not in text
 
 
+def test_plan_prints_a_rate_as_it_can_be_given_again(command, model):
+    table = command("plan", model(), "--device", "agx-orin-64", "--bits", 4.5).stdout
+    assert ["aggressive", "0.556"] in [line.split()[:2] for line in table.splitlines()]
+
+
 def test_plan_counts_the_bits_and_names_the_most_that_fit(plan, model):
     found = [plan(model(), "--bits", bits) for bits in (4, 4.5, 5, 6)]
     weights = [each["weights_mb"] for each in found]
