@@ -25,7 +25,7 @@ _QUERIES = 64  # in one step
 _SAMPLES = 8  # batches for the statistics; half as many more give the reported KL
 _LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
-_SOFTENINGS = (0.7, 0.5, 0.35, 0.25)  # factors for the scores of a head whose router is too sure
+_SOFTENINGS = (1.0, 0.7, 0.5, 0.35, 0.25)  # factors for the scores of a head whose router is too sure
 _TRIAL_COVERAGE = 0.98  # this and the next stand for a default mode in a long context
 _TRIAL_FLOOR = 1 / 16  # of the keys
 _MOST_MISSED = 0.5  # of any query's true attention
@@ -248,17 +248,19 @@ def _softening(student: _Projected | _Pooled, batches: list[_Batch]) -> Tensor:
     """
     length = batches[0].keys.shape[1]
     choice = KeyChoice(round(_TRIAL_FLOOR * length), _TRIAL_COVERAGE)
-    factors = torch.ones(len(batches[0].keys))
+    factors = torch.tensor(_SOFTENINGS)
+    levels = torch.zeros(len(batches[0].keys), dtype=torch.long)
     for batch in batches:
         truth = by_tile(batch.scores(batch.queries, batch.keys).softmax(dim=-1), length)
         scores = student.scores(batch)
-        for softer in _SOFTENINGS:
-            estimate = by_tile((scores * factors[:, None, None, None]).softmax(dim=-1), length).mean(dim=1)
+        while True:
+            estimate = by_tile((scores * factors[levels, None, None, None]).softmax(dim=-1), length).mean(dim=1)
             missed = (truth * ~best_tiles(estimate, batch.rows, choice)[:, None]).sum(dim=-1).amax(dim=(1, 2))
-            if not (missed > _MOST_MISSED).any():
+            softens = (missed > _MOST_MISSED) & (levels < len(factors) - 1)
+            if not softens.any():
                 break
-            factors = torch.where(missed > _MOST_MISSED, factors.clamp_max(softer), factors)
-    return factors
+            levels += softens
+    return factors[levels]
 
 
 def _int8_step(sketches: Tensor) -> Tensor:
