@@ -39,7 +39,8 @@ class _Batch:
     mask: Tensor  # [queries, length]: 0, or _MASKED for a key after the query
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (queries.flatten(1, 2) @ keys.mT).view(*queries.shape[:3], -1).add_(self.mask)
+        mask = self.mask.repeat(queries.shape[1], 1)
+        return torch.baddbmm(mask, queries.flatten(1, 2), keys.mT).view(*queries.shape[:3], -1)
 
     def kl(self, scores: Tensor) -> Tensor:
         """Returns the KL from the true attention to the softmax of these scores."""
