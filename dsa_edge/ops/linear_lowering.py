@@ -27,56 +27,73 @@ class LoweredMatrix:
         self._inputs = len(g.weights[t["codes"]])
         self._fine = len(g.weights[t["fine_codes"]]) if "fine_codes" in t else 0
         self._outputs = g.weights[t["bias"]].size
+        self._stored = {f"matrix.{key}": in_memory(g.weights[t[key]]) for key in STORED if key in t}
 
-    def gate(self, centred: str) -> tuple[str, str]:
-        """Returns an input for each row of codes, or zero if it is skipped, and the bytes read, as [rows, 1]."""
-        g = self._g
-        t = self._t
-        spread = self._spread(centred)
-        sizes = self._spread(self._shared_sizes(centred)) if self._format.graded else g("Abs", centred)
-        scores = g("Mul", sizes, g.weight(t["saliency"]))
-        keep = g("Cast", g("GreaterOrEqual", scores, t["threshold"]), to=TensorProto.FLOAT)
-        row_bytes = np.full((1, g.weights[t["saliency"]].size), self._format.row_bytes(self._outputs), np.float32)
-        earlier = [t["reads"]] if "reads" in t else []
-        return g("Mul", spread, keep), g("Gemm", keep, row_bytes, *earlier, transB=1)
+    def product(self, x: str) -> str:
+        """Returns an INT4 matrix's product plus the bias, by MatMulNBits, which wants 4-bit codes output-major.
 
-    def product(self, gated: str) -> str:
-        """Returns the planes' products plus the bias, by MatMulNBits, which wants 4-bit codes output-major.
+        The bias is a separate Add, since the CUDA provider of ONNX Runtime 1.23 refuses it as an input. The CPU
+        provider fuses the two again.
+        """
+        (codes,), scales = _unpacked(self._format, self._stored, self._outputs)
+        return self._biased_product(x, codes, scales)
 
-        The first two planes are joined. A second product then takes the second plane out again where an input skips it,
-        and has no rows unless some row is gated. The bias is a separate Add, since the CUDA provider of ONNX Runtime
-        1.23 refuses it as an input. The CPU provider fuses the two again.
+    def gated_product(self, centred: str) -> tuple[str, str]:
+        """Returns the product without the rows of codes that the gate skips, and the bytes read, as [rows, 1].
+
+        The first two planes are joined. A second product then takes the second plane out again where an input skips it.
+        A run with no gated row needs neither that nor the gate.
         """
         g = self._g
         t = self._t
-        stored = {f"matrix.{key}": in_memory(g.weights[t[key]]) for key in STORED if key in t}
         if not self._format.graded:
-            (codes,), scales = _unpacked(self._format, stored, self._outputs)
-            return g("Add", nbits_product(g, f"{t['codes']}.joined", gated, codes, scales), g.weight(t["bias"]))
+            keep = self._keep(g("Abs", centred))
+            return self.product(g("Mul", centred, keep)), self._reads(keep)
+        whole, of_second = graded_operands(self._format, self._stored, self._outputs)
+        shares = g("Greater", t["chances"], 0.0)  # outside the branch, so that all layers have one
 
-        sizes = self._format.plane_sizes(self._inputs, self._fine)
-        first, second, *third = g.several("Split", len(sizes), gated, sizes, axis=1)
-        whole, of_second = graded_operands(self._format, stored, self._outputs)
-        joined = nbits_product(g, f"{t['codes']}.joined", g("Concat", first, *third, axis=1), *whole)
-        rows = g("Shape", t["chances"], end=1)
+        def gated() -> list[str]:
+            keep = self._keep(self._spread(self._shared_sizes(centred, shares), 2))
+            sizes = self._format.plane_sizes(self._inputs, self._fine)
+            first, second, *third = g.several(
+                "Split", len(sizes), g("Mul", self._spread(centred, 2), keep), sizes, axis=1
+            )
+            correction = nbits_product(g, f"{t['codes']}.second", g("Sub", second, first), *of_second)
+            return [g("Concat", first, *third, axis=1), correction, self._reads(keep)]
+
+        def ungated() -> list[str]:
+            size = float(g.weights[t["saliency"]].size * self._format.row_bytes(self._outputs))
+            return [self._spread(centred, 1), g("Identity", 0.0), g("Add", t["reads"], size)]
+
         is_gated = g("Greater", g("ReduceMax", t["threshold"], [0, 1], keepdims=0), 0.0)
-        gated_rows = g("Where", is_gated, rows, [0])
-        skipped = g("Slice", g("Sub", second, first), [0], gated_rows, [0])
-        padding = g("Concat", [0, 0], g("Sub", rows, gated_rows), [0], axis=0)
-        correction = g("Pad", nbits_product(g, f"{t['codes']}.second", skipped, *of_second), padding)
-        return g("Add", g("Add", joined, g.weight(t["bias"])), correction)
+        joined, correction, reads = g.choose_several(is_gated, gated, ungated)
+        return g("Add", self._biased_product(joined, *whole), correction), reads
 
-    def _spread(self, x: str) -> str:
-        if not self._format.graded:
-            return x
-        third = [self._g("Slice", x, [0], [self._fine], [1])] if self._fine else []
-        return self._g("Concat", x, x, *third, axis=1)
-
-    def _shared_sizes(self, centred: str) -> str:
+    def _biased_product(self, x: str, codes: Array, scales: Array) -> str:
         g = self._g
-        chances = self._t["chances"]
-        shared = g("Sqrt", g("Gemm", chances, g("Mul", centred, centred), transA=1))
-        return g("Where", g("Greater", chances, 0.0), shared, g("Abs", centred))
+        return g("Add", nbits_product(g, f"{self._t['codes']}.joined", x, codes, scales), g.weight(self._t["bias"]))
+
+    def _keep(self, sizes: str) -> str:
+        """Returns 1 for each row of codes that is read, and 0 for the others."""
+        g = self._g
+        scores = g("Mul", sizes, g.weight(self._t["saliency"]))
+        return g("Cast", g("GreaterOrEqual", scores, self._t["threshold"]), to=TensorProto.FLOAT)
+
+    def _reads(self, keep: str) -> str:
+        t = self._t
+        row_bytes = np.full((1, self._g.weights[t["saliency"]].size), self._format.row_bytes(self._outputs), np.float32)
+        earlier = [t["reads"]] if "reads" in t else []
+        return self._g("Gemm", keep, row_bytes, *earlier, transB=1)
+
+    def _spread(self, x: str, copies: int) -> str:
+        """Returns so many copies of the inputs, and then those that have a third plane."""
+        third = [self._g("Slice", x, [0], [self._fine], [1])] if self._fine else []
+        return self._g("Concat", *[x] * copies, *third, axis=1)
+
+    def _shared_sizes(self, centred: str, shares: str) -> str:
+        g = self._g
+        shared = g("Sqrt", g("Gemm", self._t["chances"], g("Mul", centred, centred), transA=1))
+        return g("Where", shares, shared, g("Abs", centred))
 
 
 def graded_operands(

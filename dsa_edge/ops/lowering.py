@@ -67,9 +67,15 @@ class Lowering:
 
     def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
         """Adds an If between two float values; only the chosen branch is computed."""
-        then_branch = self._subgraph("then", {}, lambda: [then()], [None])
-        else_branch = self._subgraph("else", {}, lambda: [otherwise()], [None])
-        return self("If", condition, then_branch=then_branch, else_branch=else_branch)
+        return self.choose_several(condition, lambda: [then()], lambda: [otherwise()])[0]
+
+    def choose_several(
+        self, condition: str, then: Callable[[], Sequence[str]], otherwise: Callable[[], Sequence[str]]
+    ) -> list[str]:
+        """Adds an If whose branches each give several float values."""
+        then_branch = self._subgraph("then", {}, then)
+        else_branch = self._subgraph("else", {}, otherwise)
+        return self.several("If", len(then_branch.output), condition, then_branch=then_branch, else_branch=else_branch)
 
     def scan(
         self,
@@ -98,13 +104,13 @@ class Lowering:
         )
 
     def _subgraph(
-        self, name: str, inputs: Mapping[str, Shape], build: Callable[[], Sequence[str]], shapes: Sequence[Shape | None]
+        self, name: str, inputs: Mapping[str, Shape], build: Callable[[], Sequence[str]], shapes: Sequence[Shape] = ()
     ) -> onnx.GraphProto:
-        """Returns a graph of the nodes that `build` adds, whose float results have these shapes."""
+        """Returns a graph of the nodes that `build` adds, whose float results have these shapes, or any."""
         outer = self._nodes, self._made
         self._nodes = []
         self._made = dict(self._made)
-        results = zip([self("Identity", result) for result in build()], shapes, strict=True)
+        results = itertools.zip_longest([self("Identity", result) for result in build()], shapes)
         given, made = (
             [helper.make_tensor_value_info(value, TensorProto.FLOAT, shape) for value, shape in side]
             for side in (inputs.items(), results)

@@ -19,6 +19,13 @@ from tests.support.rows import decode
 TOKENS = np.random.default_rng(0).integers(256, size=300).tolist()
 
 
+def all_nodes(model):
+    nodes = list(model.graph.node)
+    for node in nodes:  # which grows by each branch's nodes
+        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    return nodes
+
+
 def test_scoring_a_window_equals_decoding_it(bundle):
     """In an INT8 cache, rounding could move a key by a whole level."""
     backend = OrtBackend(open_bundle(bundle.path, "fp16").graph, 300, exact=True)
@@ -46,7 +53,7 @@ def test_a_bias_is_added_after_the_product_and_the_cpu_fuses_it_again(bundle, mo
         (given, 3),
         ([onnx.load(path, load_external_data=False) for path in tmp_path.glob("*.onnx")], 6),
     ):
-        products = [node for model in models for node in model.graph.node if node.op_type == "MatMulNBits"]
+        products = [node for model in models for node in all_nodes(model) if node.op_type == "MatMulNBits"]
         # Each projection has a second product, for the inputs that skip their second plane. That one has no bias.
         assert Counter(len(node.input) for node in products) == Counter([inputs] * 9 + [3] * 8)
 
@@ -62,9 +69,7 @@ def test_the_cache_is_read_in_place_and_no_operator_takes_it_whole_but_a_product
 
     lowering, call = Lowering(bundle.graph.weights, False), next(c for c in bundle.graph.decoder.calls if c.in_place)
     call.operator.lower(lowering, call.tensors, call.attributes)
-    nodes = list(lowering.model([], []).graph.node)
-    for node in nodes:  # which grows by each branch's nodes
-        nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
+    nodes = all_nodes(lowering.model([], []))
     assert {node.op_type for node in nodes if set(node.input) & set(backend._stores)} == {
         "FusedMatMul",
         "Shape",

@@ -44,9 +44,11 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     centred = g("Sub", x, g.weight(t["mean"]))
     matrix = LoweredMatrix(g, t, attributes)
     if attributes["gated"]:
-        centred, reads = matrix.gate(centred)
+        product, reads = matrix.gated_product(centred)
         g.define(t["reads_out"], reads)
-    scan = g("Slice", matrix.product(centred), [0], [vocabulary], [1])
+    else:
+        product = matrix.product(centred)
+    scan = g("Slice", product, [0], [vocabulary], [1])
     by_bucket = g("Reshape", g("Pad", scan, [0, 0, 0, -vocabulary % buckets], -np.inf), [0, -1, buckets])
     best = g("Add", g("Mul", g("ArgMax", by_bucket, axis=1, keepdims=0), buckets), np.arange(buckets))
     products = g("Squeeze", g("MatMul", table_rows(g, t["rows"], best), g("Unsqueeze", x, [2])), [2])

@@ -44,11 +44,10 @@ def _lower(g: Lowering, t: Names, attributes: Attributes) -> None:
     if attributes["norm"]:
         x = g("RMSNormalization", x, g.weight(t["norm"]), epsilon=attributes["epsilon"])
     if "order" in t:
-        x = g("Gather", x, g.weight(t["order"]), axis=1)
+        order = g("Expand", g.weight(t["order"]), g("Shape", t["threshold"]))
+        x = g("GatherElements", x, order, axis=1)  # Gather would copy each value by a call of its own
     centred = g.centred[t["mean"]] = g("Sub", x, g.weight(t["mean"]))
-    matrix = LoweredMatrix(g, t, attributes)
-    gated, reads = matrix.gate(centred)
-    y = matrix.product(gated)
+    y, reads = LoweredMatrix(g, t, attributes).gated_product(centred)
     if attributes["residual"]:
         y = g("Add", y, t["residual"])
     g.define(t["y"], glu(g, y, outputs, attributes["activation"]))
