@@ -1,7 +1,6 @@
 """The ladder: the thresholds that give each activation rate, what must stay ungated, and what each rung costs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from dsa_edge.export.model.gate import Gate, shared_sizes
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork, Simulation, best_of_buckets
 from dsa_edge.export.recipe import Recipe
+from dsa_edge.export.sparsity.histogram import ScoreHistogram
 from dsa_edge.ops.step import CHECK_CHANCES
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -36,14 +36,6 @@ _CACHE_WINDOWS = 1
 _CACHE_TOKENS = 256
 
 
-class ScoreCurve(NamedTuple):
-    """What a threshold skips, by the sorted scores of an ungated run."""
-
-    scores: Array
-    skipped: Array  # the share of the codes with at most that score
-    costs: Array  # the KL that skipping those should cost, up to a factor
-
-
 class Quantiles(Gate):
     """An ungated run, which samples the scores: the rows' own, and those of rows that share a choice."""
 
@@ -53,42 +45,20 @@ class Quantiles(Gate):
         super().__init__(0.0)
         self.graded = model.architecture.graded
         self._of_experts = {name for name, one in model.architecture.projections.items() if one.experts}
-        self._own: list[tuple[str, int, Array]] = []
-        self._shared: list[tuple[str, int, Array]] = []
-        self._curves: dict[tuple[tuple[str, ...], bool], ScoreCurve] = {}
+        self.own = ScoreHistogram()
+        self.shared = ScoreHistogram()
         self.windows = windows[:_FIT_WINDOWS]
         model.run(self.windows, [self], "Calibrating the gate")
 
     def observe(self, projection: str, scores: Tensor, keep: Tensor, row_bytes: int) -> None:
-        def sample(values: Tensor) -> tuple[str, int, Array]:
-            return projection, row_bytes, values.flatten()[::_SAMPLE_STRIDE].to("cpu", copy=True).numpy()
-
-        self._own.append(sample(scores))
+        self.own.add(projection, to_numpy(scores.flatten()[::_SAMPLE_STRIDE]), row_bytes)
         if self.graded:
-            self._shared.append(
-                sample(scores if projection in self._of_experts else shared_sizes(scores, CHECK_CHANCES))
-            )
-
-    def curve(self, ungated: Sequence[str] = (), shared: bool = False) -> ScoreCurve:
-        key = tuple(ungated), shared
-        if key not in self._curves:
-            self._curves.clear()  # one takes 24 bytes a sample, and the same one is asked for in a row
-            self._curves[key] = self._sorted(self._shared if shared else self._own, ungated)
-        return self._curves[key]
-
-    @staticmethod
-    def _sorted(samples: list[tuple[str, int, Array]], ungated: Sequence[str]) -> ScoreCurve:
-        total = sum(row_bytes * len(sample) for _, row_bytes, sample in samples)
-        gated = [(row_bytes, sample) for name, row_bytes, sample in samples if name not in ungated]
-        scores = np.concatenate([sample for _, sample in gated])
-        order = scores.argsort()
-        scores = scores[order].astype(np.float64)
-        shares = np.concatenate([np.full(len(sample), row_bytes / total) for row_bytes, sample in gated])[order]
-        return ScoreCurve(scores, shares.cumsum(), (shares * scores**2).cumsum())
+            shared = scores if projection in self._of_experts else shared_sizes(scores, CHECK_CHANCES)
+            self.shared.add(projection, to_numpy(shared.flatten()[::_SAMPLE_STRIDE]), row_bytes)
 
     def thresholds(self, rates: Sequence[float], ungated: Sequence[str] = ()) -> list[float]:
         """Returns the thresholds that would give the rates, if no gate changed another's inputs."""
-        curve = self.curve(ungated)
+        curve = self.own.curve(ungated)
         return [float(value) for value in np.interp(1 - np.array(rates), curve.skipped, curve.scores)]
 
 
@@ -100,8 +70,8 @@ def with_checks(ladder: Sequence[Rung], quantiles: Quantiles, ungated: Sequence[
     """
     if not quantiles.graded:
         return list(ladder)
-    own = quantiles.curve(ungated)
-    shared = quantiles.curve(ungated, shared=True)
+    own = quantiles.own.curve(ungated)
+    shared = quantiles.shared.curve(ungated)
     fitted = [ladder[0]]
     for rung in ladder[1:]:
         cost = np.interp(rung.threshold, own.scores, own.costs)
