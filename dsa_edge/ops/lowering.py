@@ -110,7 +110,9 @@ class Lowering:
         outer = self._nodes, self._made
         self._nodes = []
         self._made = dict(self._made)
-        results = itertools.zip_longest([self("Identity", result) for result in build()], shapes)
+        values = [self("Identity", result) for result in build()]
+        declared: Sequence[Shape | None] = shapes or [None for _ in values]
+        results = zip(values, declared, strict=True)
         given, made = (
             [helper.make_tensor_value_info(value, TensorProto.FLOAT, shape) for value, shape in side]
             for side in (inputs.items(), results)
