@@ -12,6 +12,7 @@ from dsa_edge.bundle.profiles import ProfileRecord, bias_shift, bundle_digest, s
 from dsa_edge.bundle.store import Bundle
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
 from dsa_edge.errors import DsaEdgeError, require
+from dsa_edge.evaluate.histogram import ScoreCurve, ScoreHistogram
 from dsa_edge.evaluate.windows import UserText, spread_windows
 from dsa_edge.ops.step import Profile, Sparsity
 from dsa_edge.progress import SILENT, Progress
@@ -23,7 +24,7 @@ MOST_TOKENS = 4096  # of a longer text, windows are spread over the whole
 _WINDOW = 512
 _STRIDE = 13  # between the rows that are kept for the scores' quantiles
 _PROBED_WINDOWS = 2  # for each of two rates, which are then run with the gate on
-_LOG_SCORES = np.arange(-40, 20, 0.02)  # the edges of the histogram, in powers of two
+_ALL_PROJECTIONS = ""  # one name for them in a histogram, which then takes the memory of one
 _HALF = float(np.finfo(np.float16).max)
 
 
@@ -64,24 +65,22 @@ def add_profile(
         states = [score(backend, tokens, 1, Sparsity())[0][1:] for tokens in progress.track(texts, "Reading the text")]
         seen.recording = False
         shifts = _shifts(bundle, seen, windows[:, 1:].size)
-        skipped = _skipped_shares(bundle, seen, shifts, len(windows))
-
-        def threshold_for(rate: float) -> float:
-            return float(2 ** np.interp(1 - rate, skipped.mean(axis=0), _LOG_SCORES))
+        whole, *by_window = _score_curves(bundle, seen, shifts, len(windows))
 
         # Earlier gates shift the later ones' inputs. The same rows, run both ways, show by how much.
         trial = Profile(name, {}, {key: bundle.graph.weights[key] + shifts[key] for key in shifts}, np.zeros(0))
         probes = sorted({min(rates), float(np.median(rates))})
         excesses = []
         for probe in progress.track(probes, "Fitting the ladder"):
-            threshold = threshold_for(probe)
+            threshold = whole.threshold_for(probe)
             excess = []
             for index in np.linspace(0, len(windows) - 1, _PROBED_WINDOWS + 2).astype(int)[1:-1]:
                 counted = score(backend, texts[index], 1, Sparsity(threshold, profile=trial))[1][1::_STRIDE]
-                excess.append(counted.mean() - 1 + np.interp(np.log2(threshold), _LOG_SCORES, skipped[index]))
+                excess.append(counted.mean() - by_window[index].rate_at(threshold))
             excesses.append(np.mean(excess))
     counted_at = [*np.add(probes, excesses), 1]
-    thresholds = {rate: threshold_for(rate - float(np.interp(rate, counted_at, [*excesses, 0]))) for rate in rates}
+    aims = np.subtract(rates, np.interp(rates, counted_at, [*excesses, 0]))
+    thresholds = dict(zip(rates, map(whole.threshold_for, aims), strict=True))
     record = ProfileRecord(
         bundle=bundle_digest(bundle), text=text.name, tokens=windows.size, thresholds={1: 0} | thresholds
     )
@@ -107,17 +106,14 @@ def _shifts(bundle: Bundle, seen: _Activations, rows: int) -> Tensors:
     return shifts
 
 
-def _skipped_shares(bundle: Bundle, seen: _Activations, shifts: Tensors, windows: int) -> Array:
-    """Returns [windows, edges]: the share of the codes that each threshold skips, if no gate affects another."""
-    weights = bundle.graph.weights
-    edges = len(_LOG_SCORES)
-    counts = np.zeros((windows, edges + 1))
+def _score_curves(bundle: Bundle, seen: _Activations, shifts: Tensors, windows: int) -> list[ScoreCurve]:
+    """Returns what a threshold skips of the whole text, and then of each window, if no gate affects another."""
+    whole = ScoreHistogram()
+    by_window = [ScoreHistogram() for _ in range(windows)]
     for name, projection in bundle.manifest.architecture.projections.items():
         rows = np.concatenate(seen.samples.pop(f"{name}.mean")).astype(np.float32) - shifts[f"{name}.mean"]
         rows = np.concatenate([rows[:, :size] for size in projection.plane_sizes], axis=1)
-        logs = np.log2(np.abs(rows) * weights[f"{name}.saliency"] + 1e-30)
-        bins = ((logs - _LOG_SCORES[0]) / (_LOG_SCORES[1] - _LOG_SCORES[0]) + 1).clip(0, edges).astype(np.int32)
-        for total, part in zip(counts, bins.reshape(windows, -1), strict=True):
-            total += np.bincount(part, minlength=edges + 1) * projection.row_bytes
-    shares: Array = counts.cumsum(axis=1)[:, :-1] / counts.sum(axis=1, keepdims=True)
-    return shares
+        scores = rows * bundle.graph.weights[f"{name}.saliency"]
+        for histogram, part in zip([whole, *by_window], [scores, *np.split(scores, windows)], strict=True):
+            histogram.add(_ALL_PROJECTIONS, part, projection.row_bytes)
+    return [histogram.curve() for histogram in (whole, *by_window)]

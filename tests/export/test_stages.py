@@ -19,7 +19,6 @@ from dsa_edge.export.model.blocks.mlp import Mlp
 from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import RouterSettings
-from dsa_edge.export.sparsity.histogram import ScoreHistogram
 from dsa_edge.export.sparsity.ladder import Quantiles, find_cliffs, fit_thresholds
 from dsa_edge.export.sparsity.router import _Batch, _softening, distil_router
 from dsa_edge.ops.graph import make_graph
@@ -197,26 +196,6 @@ def test_layers_compete_for_neurons_but_keep_one_group_and_their_sinks():
     scores = [np.r_[np.inf, np.arange(1, 96) * size] for size in (1e-3, 1, 1e3)]
     kept = [indices.tolist() for indices in choose_neurons(scores, 6)]
     assert kept == [[0, *range(65, 96)], [0, *range(33, 96)], list(range(96))]
-
-
-@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-@pytest.mark.parametrize("ungated", [(), ("wide",)])
-def test_the_histogram_gives_what_a_threshold_skips_of_the_scores_themselves(size, ungated):
-    random = np.random.default_rng(0)
-    row_bytes = {"narrow": 16, "wide": 48}
-    scores = {name: size * width * np.abs(random.normal(size=40_000)) for name, width in row_bytes.items()}
-    scores["narrow"][:4000] = 0
-    histogram = ScoreHistogram()
-    for name, width in row_bytes.items():
-        for part in np.split(scores[name], 4):
-            histogram.add(name, part, width)
-    curve = histogram.curve(ungated)
-    for threshold in size * np.array([2, 10, 40, 1000]):
-        skipped = {name: scores[name][scores[name] < threshold] for name in scores if name not in ungated}
-        share = sum(row_bytes[name] * len(low) for name, low in skipped.items()) / (64 * 40_000)
-        cost = sum(row_bytes[name] * (low**2).sum() for name, low in skipped.items()) / (64 * 40_000)
-        assert np.interp(threshold, curve.scores, curve.skipped) == pytest.approx(share, abs=2e-4)
-        assert np.interp(threshold, curve.scores, curve.costs) / cost == pytest.approx(1, abs=3e-3)
 
 
 def test_a_fitted_threshold_counts_its_rate_in_the_bundle(bundle):

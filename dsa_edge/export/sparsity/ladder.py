@@ -9,13 +9,13 @@ from torch import Tensor
 from dsa_edge.bundle.manifest import Expected, HeadSettings, Rung
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.tensors import Array, Tensors, ceil_div
+from dsa_edge.evaluate.histogram import ScoreHistogram
 from dsa_edge.evaluate.windows import passage_tokens
 from dsa_edge.export.device import to_numpy
 from dsa_edge.export.model.gate import Gate, shared_sizes
 from dsa_edge.export.model.network import Network
 from dsa_edge.export.model.packed import PackedNetwork, Simulation, best_of_buckets
 from dsa_edge.export.recipe import Recipe
-from dsa_edge.export.sparsity.histogram import ScoreHistogram
 from dsa_edge.ops.step import CHECK_CHANCES
 from dsa_edge.runtime.tokenizer import Tokenizer
 
@@ -58,8 +58,7 @@ class Quantiles(Gate):
 
     def thresholds(self, rates: Sequence[float], ungated: Sequence[str] = ()) -> list[float]:
         """Returns the thresholds that would give the rates, if no gate changed another's inputs."""
-        curve = self.own.curve(ungated)
-        return [float(value) for value in np.interp(1 - np.array(rates), curve.skipped, curve.scores)]
+        return list(map(self.own.curve(ungated).threshold_for, rates))
 
 
 def with_checks(ladder: Sequence[Rung], quantiles: Quantiles, ungated: Sequence[str]) -> list[Rung]:
@@ -76,8 +75,7 @@ def with_checks(ladder: Sequence[Rung], quantiles: Quantiles, ungated: Sequence[
     for rung in ladder[1:]:
         cost = np.interp(rung.threshold, own.scores, own.costs)
         threshold = min(float(np.interp(cost, shared.costs, shared.scores)), rung.threshold)
-        rate = 1 - float(np.interp(threshold, shared.scores, shared.skipped))
-        fitted.append(rung.model_copy(update={"check_threshold": threshold, "check_rate": rate}))
+        fitted.append(rung.model_copy(update={"check_threshold": threshold, "check_rate": shared.rate_at(threshold)}))
     return fitted
 
 

@@ -19,6 +19,12 @@ class ScoreCurve(NamedTuple):
     skipped: Array  # the share of the codes with a lower score
     costs: Array  # the KL that skipping those should cost, up to a factor
 
+    def threshold_for(self, rate: float) -> float:
+        return float(np.interp(1 - rate, self.skipped, self.scores))
+
+    def rate_at(self, threshold: float) -> float:
+        return 1 - float(np.interp(threshold, self.scores, self.skipped))
+
 
 class ScoreHistogram:
     """Counts each projection's bytes of codes by their score."""
