@@ -16,7 +16,7 @@ import yaml
 from dsa_edge.backends.backend import Backend
 from dsa_edge.backends.plan import MemoryPlan
 from dsa_edge.backends.running import advance, prefill
-from dsa_edge.backends.select import open_backend
+from dsa_edge.backends.select import open_backend, open_gpu
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.console import print_table
@@ -132,8 +132,15 @@ def costs(model: str, backend: str, position: int, rate: float, budget: int | No
 @click.option("--baseline", type=PATH, help="Another bundle, for the first way of each case.")
 @click.option("--document", type=PATH, help="A text whose start fills the context before each prompt.")
 @click.option("--context", default=CONTEXT)
+@click.option("--peer", is_flag=True, help="Also time the PyTorch decoder in this model's shape, on the same SMs.")
 def speed(
-    path: Path, cases: tuple[str, ...], baseline: Path | None, document: Path | None, context: int, **where: Any
+    path: Path,
+    cases: tuple[str, ...],
+    baseline: Path | None,
+    document: Path | None,
+    context: int,
+    peer: bool,
+    **where: Any,
 ) -> None:
     """Compare the speed and the answers of several ways to answer, which take turns at each prompt.
 
@@ -174,6 +181,17 @@ def speed(
                 asked = {number: tokenizer.encode_chat(chats[number]) for number in first.keys() & second.keys()}
                 gaps = [_gap(running(path), prompt, first[n].tokens, second[n].tokens) for n, prompt in asked.items()]
                 click.echo(f"Where those two part, their tokens' logits differ by at most {max(gaps):.3f}.")
+    if peer:
+        theirs = peer_speed(bundle, len(start_of_it) + TOKENS, where["sms"], where["starved"])
+        click.echo(f"PyTorch: {theirs:.1f} tokens/s")
+
+
+def peer_speed(bundle: Bundle, position: int, sms: int | None, starved: bool) -> float:
+    """Returns the PyTorch decoder's tokens/s at one position."""
+    from torch_peer import TorchPeer
+
+    with closing(open_gpu(sms)) as gpu:
+        return TorchPeer(bundle.manifest.architecture, starved).tokens_per_s(position, gpu.stream)
 
 
 class AcceptedRows:
