@@ -26,10 +26,15 @@ class StepCosts(NamedTuple):
         return self.draft * (1 + (passes - 1) * (self.verify[width - 2] if width > 1 else 1))
 
     def with_experts(self, share: float, touched: Callable[[int], float]) -> "StepCosts":
-        """Returns the costs where experts are this share of a lone row, and some rows touch so many times its own."""
-        by_rows = enumerate(self.verify, 2)
-        verify = tuple((1 - share) * cost + share * max(cost, touched(rows) * self.verify[0]) for rows, cost in by_rows)
-        return self._replace(verify=verify)
+        """Returns the costs where experts are this share of a lone row, and some rows touch so many times its own.
+
+        An expert takes from a few of the rows to all of them, so it costs the mean of those two steps.
+        """
+        verify = []
+        for rows, cost in enumerate(self.verify, 2):
+            of_experts = max(cost, touched(rows) * (self.verify[0] + cost) / 2)
+            verify.append((1 - share) * cost + share * of_experts)
+        return self._replace(verify=tuple(verify))
 
     def in_context(self, cache: float, rows_at_once: int, draft: float) -> "StepCosts":
         """Returns the costs where the cache and the draft layer are these shares of a lone row's bytes.

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -116,6 +116,7 @@ class TrafficMeter:
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
         self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
         self._draft_window = architecture.draft.window if architecture.draft else 0
+        self._with_experts = cache(partial(_with_experts, architecture=architecture))
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
@@ -165,8 +166,7 @@ class TrafficMeter:
         state = self._state_bytes(position, budget)
         whole = self._dense + state
         rows_at_once = max(self._rows_at_once // 2, 1) if skipped_tiles(position, budget) else self._rows_at_once
-        costs = _with_experts(costs, self._architecture)
-        return costs.in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
+        return self._with_experts(costs).in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
 
     def _state_bytes(self, position: int, budget: int | None) -> int:
         return sum([blocks * state.bytes_read(position, budget) for state, blocks in self._states])

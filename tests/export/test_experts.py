@@ -15,7 +15,7 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.plan import LaunchRecorder, MemoryPlan
 from dsa_edge.backends.running import score
-from dsa_edge.backends.step_costs import BOUND_BY_MEMORY
+from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.description.blocks.experts import Experts
 from dsa_edge.description.tensors import total_bytes
@@ -212,6 +212,21 @@ def test_a_step_is_counted_by_the_experts_that_its_rows_touch(mixture):
     )
     costs = meter.costs_at(BOUND_BY_MEMORY, batch[0])
     assert costs.verify[2] > BOUND_BY_MEMORY.verify[2] + 0.2
+
+
+@pytest.mark.parametrize(
+    ("costs", "timed_ms"),
+    [
+        (ON_A_GPU, {1: 1.28, 4: 3.07, 8: 4.70, 16: 5.76}),  # Granite 1B-A400M in `adaptive`, on 16 SMs
+        (BOUND_BY_MEMORY, {1: 6.24, 4: 15.39, 8: 21.14, 16: 26.77}),  # and on 2 starved ones
+    ],
+)
+def test_the_costs_of_a_mixtures_checks_are_those_that_were_timed(costs, timed_ms):
+    granite = Experts(layer=0, hidden=1024, neurons=512, routed=32, chosen=8)
+    costs = costs.with_experts(0.7, lambda rows: granite.touched(rows, True))
+    for rows in (4, 8, 16):
+        expected = timed_ms[rows] / timed_ms[1]
+        assert costs.of_draft(rows - 1, 0.625) / costs.of_one_row(0.6) == pytest.approx(expected, rel=0.06)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_CPU, ON_A_GPU, St
 from dsa_edge.evaluate.shapes import SHAPES
 from dsa_edge.ops.step import DRAFT_RANKS, CheckFit, DraftResult, DraftStep, Sparsity
 from dsa_edge.ops.tree import chain, depths, is_tree
-from dsa_edge.runtime.engine.drafting import Drafter, Sources, choose_speculate
+from dsa_edge.runtime.engine.drafting import Candidate, Drafter, Sources, choose_speculate
 from dsa_edge.runtime.engine.lookup import LONGEST_MATCH, Lookup
 
 TEXT = list(range(100, 400))
@@ -23,7 +23,7 @@ def match_before(tokens, place):
 def test_a_lookup_follows_a_longest_match_as_a_search_of_every_place_finds_it(seed):
     draw = random.Random(seed)
     tokens = draw.choices(range(2 + seed), k=draw.randint(1, 40))
-    lookup = Lookup(tokens, 150)
+    lookup = Lookup(tokens)
     for _ in range(150):
         lengths = {place: match_before(tokens, place) for place in range(len(tokens))}
         assert lookup.matched == max(lengths.values())
@@ -33,9 +33,17 @@ def test_a_lookup_follows_a_longest_match_as_a_search_of_every_place_finds_it(se
         lookup.append(tokens[-1])
 
 
+def test_a_lookup_takes_any_token_of_the_largest_vocabulary():
+    tokens = [0, 255, 0xD83D, 0xDE00, 0xFFFF, 262_143]
+    lookup = Lookup([*tokens, 7])
+    assert lookup.propose(3) == []
+    lookup.append(0)
+    assert lookup.propose(5) == tokens[1:]
+
+
 def test_a_copy_keeps_to_its_place_though_a_later_one_matches_as_well():
     refrain = list(range(50, 80))
-    lookup = Lookup([1, 2, *refrain, 3, 4, *refrain, 5, 1, 2], 40)
+    lookup = Lookup([1, 2, *refrain, 3, 4, *refrain, 5, 1, 2])
     for token in refrain:
         lookup.append(token)
     assert lookup.propose(2) == [3, 4]
@@ -62,7 +70,7 @@ def chain_of(tokens, chances):
 
 @pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU])
 def test_a_copy_is_drafted_in_full_and_never_past_the_limit(costs):
-    drafter = Drafter(TEXT, 100, costs)
+    drafter = Drafter(TEXT, costs)
     assert drafted(drafter, TEXT[:30], [], 50, 0.65) == TEXT[30 : 30 + len(costs.verify)]
     assert drafted(drafter, TEXT[:31], [], 2, 1.0) == TEXT[31:33]
     assert drafted(drafter, TEXT[:32], [], 0, 1.0) == []
@@ -71,32 +79,32 @@ def test_a_copy_is_drafted_in_full_and_never_past_the_limit(costs):
 def test_a_request_whose_matches_mislead_stops_drafting_and_starts_again_when_they_hold():
     costs = StepCosts(0.0, (1.2, 1.3, 1.4))
     misleading = [token for first in range(0, 120, 6) for token in (*TEXT[first : first + 3], 1000 + first)]
-    assert drafted(Drafter(TEXT, 300, costs), TEXT[200:203], [], 7, 1.0)
-    drafter = Drafter(TEXT, 300, costs)
+    assert drafted(Drafter(TEXT, costs), TEXT[200:203], [], 7, 1.0)
+    drafter = Drafter(TEXT, costs)
     assert drafted(drafter, misleading + TEXT[200:203], [], 7, 1.0) == []
     assert drafted(drafter, misleading + TEXT[200:220], [], 7, 1.0) == TEXT[220:223]
 
 
 def test_a_cheaper_lone_row_needs_a_likelier_draft():
     costs = StepCosts(0.9, (1.3, 1.35, 1.4))
-    lengths = [len(drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
+    lengths = [len(drafted(Drafter(TEXT, costs), TEXT[:4], [], 7, rate)) for rate in (1.0, 0.5)]
     assert lengths[0] > lengths[1] == 0
 
 
 def test_a_gated_check_pays_where_a_dense_one_would_not():
     costs = StepCosts(0.9, (1.3, 1.35, 1.4), skippable_in_draft=0.9)
-    assert drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, 0.5) == []
-    assert drafted(Drafter(TEXT, 9, costs), TEXT[:4], [], 7, 0.5, CheckFit(0.6, 0.6)) == TEXT[4:7]
+    assert drafted(Drafter(TEXT, costs), TEXT[:4], [], 7, 0.5) == []
+    assert drafted(Drafter(TEXT, costs), TEXT[:4], [], 7, 0.5, CheckFit(0.6, 0.6)) == TEXT[4:7]
 
 
 def test_forced_tokens_are_drafted_without_a_match_and_in_the_place_of_one():
-    assert drafted(Drafter(TEXT, 9, ON_A_GPU), [7], [8, 9, 10], 7, 0.65) == [8, 9, 10]
-    assert drafted(Drafter(TEXT, 40, ON_A_GPU), TEXT[:30], [8, 9, 10], 7, 0.65) == [8, 9, 10]
-    assert drafted(Drafter(TEXT, 40, ON_A_GPU), TEXT[:30], TEXT[30:32], 7, 0.65) == TEXT[30:37]
+    assert drafted(Drafter(TEXT, ON_A_GPU), [7], [8, 9, 10], 7, 0.65) == [8, 9, 10]
+    assert drafted(Drafter(TEXT, ON_A_GPU), TEXT[:30], [8, 9, 10], 7, 0.65) == [8, 9, 10]
+    assert drafted(Drafter(TEXT, ON_A_GPU), TEXT[:30], TEXT[30:32], 7, 0.65) == TEXT[30:37]
 
 
 def with_guess(tokens, chances, answer=(7,), costs=ON_A_GPU, **options):
-    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **{"branches": False} | options)
+    drafter = Drafter(TEXT, costs.in_context(0, 8, 0.04), **{"branches": False} | options)
     drafter.offer(answer, *chain_of(tokens, chances))
     return drafted(drafter, answer, [], 7, 1.0)
 
@@ -121,7 +129,7 @@ RISING = BOUND_BY_MEMORY._replace(verify=tuple(1.08 + 0.01 * more for more in ra
 
 def paths_of(answer=(7,), forced=(), most=15, deepest=9, costs=RISING, **options):
     """Each row's tokens from the root down, with its chance."""
-    drafter = Drafter(TEXT, 300, costs.in_context(0, 8, 0.04), **options)
+    drafter = Drafter(TEXT, costs.in_context(0, 8, 0.04), **options)
     drafter.offer(answer, DraftStep(0, 2, 2), BRANCHING)
     paths, draft = [()], drafter.draft(answer, forced, most, deepest, Sparsity())
     for candidate in draft:
@@ -146,7 +154,7 @@ def test_lookup_and_forced_tokens_are_branches_of_the_layers_tree():
 
 
 def test_what_is_left_of_a_tree_after_some_tokens_is_still_drafted():
-    drafter = Drafter([], 9, BOUND_BY_MEMORY, lookup=False)
+    drafter = Drafter([], BOUND_BY_MEMORY, lookup=False)
     drafter.offer([7], DraftStep(0, 2, 2), BRANCHING)
     assert drafted(drafter, [7, 2], [], 7, 1.0) == [6]
     assert drafted(drafter, [7, 2, 6], [], 7, 1.0) == []
@@ -155,7 +163,7 @@ def test_what_is_left_of_a_tree_after_some_tokens_is_still_drafted():
 @pytest.mark.parametrize("seed", range(20))
 def test_any_draft_is_a_tree_within_its_limits_whose_siblings_differ(seed):
     draw = random.Random(seed)
-    answer, drafter = [0], Drafter(draw.choices(range(4), k=30), 99, BOUND_BY_MEMORY)
+    answer, drafter = [0], Drafter(draw.choices(range(4), k=30), BOUND_BY_MEMORY)
     for _ in range(30):
         nodes = [{token: draw.random() / 2 for token in draw.sample(range(6), 4)} for _ in range(5)]
         drafter.offer(answer, DraftStep(0, 2, 4), tree_of(nodes, [0, 1, 2, 3]))
@@ -170,11 +178,32 @@ def test_any_draft_is_a_tree_within_its_limits_whose_siblings_differ(seed):
 
 def test_the_layer_grows_a_wide_tree_only_where_rows_are_cheap_and_may_branch():
     def work(costs, **options):
-        return Drafter([], 9, costs.in_context(0, 8, 0.04), **options).work_wanted()
+        return Drafter([], costs.in_context(0, 8, 0.04), **options).work_wanted()
 
     assert work(BOUND_BY_MEMORY)[1] == 4
     assert work(BOUND_BY_MEMORY, branches=False)[1] == work(ON_A_CPU)[1] == 1
     assert work(BOUND_BY_MEMORY, temperature=1.5)[0] < work(BOUND_BY_MEMORY)[0]
+
+
+@pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU, BOUND_BY_MEMORY])
+def test_a_search_that_stops_early_chooses_what_trying_every_size_would(costs):
+    draw = random.Random(0)
+    sparsity = Sparsity(rate=0.62, check=CheckFit(0.6, 0.78))
+    drafter = Drafter([], costs)
+    most = len(costs.verify)
+    chosen = set()
+    for _ in range(300):
+        ceiling = draw.random()
+        power = draw.choice([0.1, 1, 8])
+        chances = [1.0, *sorted((ceiling * draw.random() ** power for _ in range(most)), reverse=True)]
+        speeds = [1.05 / costs.of_one_row(sparsity.rate)]
+        for size in range(1, most + 1):
+            rows = chances[: size + 1]
+            speeds.append(sum(rows) / costs.of_draft(size, sparsity.check_rate(rows)))
+        draft, _ = drafter._best((Candidate(9, 0, chance) for chance in chances[1:]), most, sparsity, 0.0)
+        assert len(draft) == speeds.index(max(speeds))
+        chosen.add(len(draft))
+    assert {0, 3, most} <= chosen
 
 
 def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
@@ -189,7 +218,7 @@ def test_a_long_context_makes_a_check_dearer_once_its_rows_are_routed():
 @pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU, BOUND_BY_MEMORY])
 def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it_is_right(costs):
     costs, answer = costs.in_context(0, 8, 0.04), [1000]
-    drafter = Drafter([], 2000, costs, lookup=False)
+    drafter = Drafter([], costs, lookup=False)
 
     def cost_of_a_token(right, tokens):
         start, spent = len(answer), 0.0

@@ -15,12 +15,13 @@ from dsa_edge.backends.cuda import CudaBackend
 from dsa_edge.bundle.store import open_bundle
 from dsa_edge.ops.step import NO_SPARSITY
 from dsa_edge.runtime.answer import READ_AHEAD
+from dsa_edge.runtime.engine.drafting import Sources
 from dsa_edge.runtime.engine.request_state import Request, SparsitySelection
 from dsa_edge.runtime.generation import Generator
 from dsa_edge.runtime.sampling import Sampler
 from tests.support.jetson import eventually
 from tests.support.released import BUNDLE_1
-from tests.support.sharing import model_of, spy
+from tests.support.sharing import draft_with, model_of, spy
 
 LETTERS = dict.fromkeys(range(64, 90), 100)  # each token is then a piece of text
 ANSWER = {"max_tokens": 30, "temperature": 1, "seed": 1, "logit_bias": LETTERS}
@@ -186,8 +187,12 @@ def test_python_takes_the_ranges_that_http_does_and_none_is_the_default(model):
     assert model.generate("Hi", max_tokens=4, priority=None, temperature=None, call_mode=None) == greedy
 
 
-def test_a_reader_hears_of_a_token_from_the_gpu_while_the_next_is_made_or_once_it_pauses(bundle, gpu, monkeypatch):
-    generator, events = Generator(CudaBackend(bundle.graph, 16, gpu)), []
+@pytest.mark.parametrize("drafts", [Sources(), Sources(lookup=True)])
+def test_a_reader_hears_of_a_token_from_the_gpu_while_the_next_is_made_or_once_it_pauses(
+    bundle, gpu, monkeypatch, drafts
+):
+    generator, events = Generator(CudaBackend(bundle.graph, 16, gpu), drafts=drafts), []
+    draft_with(monkeypatch, lambda *_: [])
     request = Request([1, 2], 9, Sampler(), None, SparsitySelection(NO_SPARSITY), read_ahead=3)
     request.wake, wait = lambda: events.append(len(request.outputs)), gpu.synchronize
     monkeypatch.setattr(gpu, "synchronize", lambda: events.append("wait") or wait())

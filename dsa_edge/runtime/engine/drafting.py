@@ -2,9 +2,9 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count, islice
 from typing import NamedTuple
 
 from dsa_edge.backends.step_costs import StepCosts
@@ -96,7 +96,6 @@ class Drafter:
     def __init__(
         self,
         prompt: Sequence[int],
-        room: int,
         costs: StepCosts,
         lookup: bool = True,
         temperature: float = 0.0,
@@ -107,7 +106,7 @@ class Drafter:
         self.costs = costs
         self._branches = branches
         self._seen = 0  # tokens of the answer
-        self._lookup = Lookup(prompt, room) if lookup else None
+        self._lookup = Lookup(prompt) if lookup else None
         self._of_matches = [_Ratio(trust * first) for first in _FIRST_ACCEPTANCE]
         self._of_layer = _Ratio(trust * _LAYERS_ACCEPTANCE)
         self._calibrations = _Ratio(trust), _Ratio(trust)  # of the layer's first choices, and of its others
@@ -138,10 +137,10 @@ class Drafter:
         most = min(most, len(self.costs.verify))
         looked_up = self._looked_up(most)
         root = _Place(0, True, True, None)
-        draft, speed = self._best(self._search(root, forced, looked_up, most, deepest), sparsity, 0.0)
+        draft, speed = self._best(self._search(root, forced, looked_up, deepest), most, sparsity, 0.0)
         if self._node is not None:
-            candidates = self._search(root._replace(node=self._node), forced, looked_up, most, deepest)
-            draft, faster = self._best(candidates, sparsity, self._paid)
+            candidates = self._search(root._replace(node=self._node), forced, looked_up, deepest)
+            draft, faster = self._best(candidates, most, sparsity, self._paid)
             if self._paid:
                 self._judge(faster / speed)
         self._paid = 0.0
@@ -160,23 +159,21 @@ class Drafter:
         return _best_work(self.costs, acceptance, self._branches)
 
     def _search(
-        self, root: _Place, forced: Sequence[int], looked_up: Sequence[tuple[int, float]], most: int, deepest: int
-    ) -> list[Candidate]:
-        """Returns the likeliest tokens of all the sources, from the likeliest down. So each follows its parent."""
-        found = list[Candidate]()
+        self, root: _Place, forced: Sequence[int], looked_up: Sequence[tuple[int, float]], deepest: int
+    ) -> Iterator[Candidate]:
+        """Yields the tokens of all the sources, from the likeliest down. So each follows its parent."""
         waiting = list[tuple[float, int, int, _Place]]()
         place = root
         chance = 1.0
-        while len(found) < most:
+        for row in count():
             if place.depth < deepest:
                 for token, probability, child in self._children(place, forced, looked_up):
-                    heapq.heappush(waiting, (-chance * probability, len(found), token, child))
+                    heapq.heappush(waiting, (-chance * probability, row, token, child))
             if not waiting:
-                break
+                return
             negated, parent, token, place = heapq.heappop(waiting)
             chance = -negated
-            found.append(Candidate(token, parent, chance))
-        return found
+            yield Candidate(token, parent, chance)
 
     def _children(
         self, place: _Place, forced: Sequence[int], looked_up: Sequence[tuple[int, float]]
@@ -208,18 +205,29 @@ class Drafter:
                 break
         return children
 
-    def _best(self, candidates: list[Candidate], sparsity: Sparsity, spent: float) -> tuple[list[Candidate], float]:
-        """Returns the start of the candidates that gives the most tokens for its cost, and that speed."""
+    def _best(
+        self, candidates: Iterable[Candidate], most: int, sparsity: Sparsity, spent: float
+    ) -> tuple[list[Candidate], float]:
+        """Returns the start of the candidates that gives the most tokens for its cost, and that speed.
+
+        The GPU waits for this. So it stops once the rest would not pay even if free, and as likely as the last.
+        """
         best = 0
         best_speed = 1 / (self.costs.of_one_row(sparsity.rate) + spent)
+        to_beat = _MARGIN * best_speed
+        seen = list[Candidate]()
         chances = [1.0]
-        for count, candidate in enumerate(candidates, 1):
+        for candidate in islice(candidates, most):
+            seen.append(candidate)
             chances.append(candidate.chance)
-            speed = sum(chances) / (self.costs.of_draft(count, sparsity.check_rate(chances)) + spent)
-            if speed > best_speed * (1 if best else _MARGIN):
-                best = count
-                best_speed = speed
-        return candidates[:best], best_speed
+            tokens = sum(chances)
+            cost = self.costs.of_draft(len(seen), sparsity.check_rate(chances)) + spent
+            if tokens / cost > to_beat:
+                best = len(seen)
+                best_speed = to_beat = tokens / cost
+            elif (tokens + (most - len(seen)) * candidate.chance) / cost <= to_beat:
+                break
+        return seen[:best], best_speed
 
     def _judge(self, gain: float) -> None:
         """Notes how much faster the layer has made a step, its own cost included, and rests it if it does not pay."""

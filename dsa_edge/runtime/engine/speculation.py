@@ -93,8 +93,7 @@ class Speculator:
     def _drafter(self, request: Request, span: Span) -> Drafter:
         costs = self._backend.step_costs
         if not request.drafter:
-            room = self._backend.context - len(request.prompt) + 1
             temperature = request.sampler.temperature
-            request.drafter = Drafter(request.prompt, room, costs, self._sources.lookup, temperature, self._branches)
+            request.drafter = Drafter(request.prompt, costs, self._sources.lookup, temperature, self._branches)
         request.drafter.costs = self._meter.costs_at(costs, span) if self._meter else costs
         return request.drafter

@@ -34,8 +34,8 @@ class TurnRunner:
     def wake_readers(self) -> None:
         """Tells the callers of any tokens that they have not heard of.
 
-        A woken reader takes the interpreter from this thread. So after a plain step on a GPU, that waits until the next
-        step is queued. Call this first if the next turn is any other.
+        A woken reader takes the interpreter from this thread. So after a step that a GPU ran whole, that waits until
+        the next step is queued. Call this first if the next turn is any other.
         """
         while self._unwoken:
             request = self._unwoken.pop()
@@ -124,7 +124,7 @@ class TurnRunner:
             logits_row += len(span.logits)
             given.append(len(path) if span.logits else 0)
             request.usage.set_rate_sum += own_rows[row].sparsity.rate * given[-1]
-        if self._speculator or not result.tokens:
+        if not result.tokens or (draft_step and not result.draft):
             self.wake_readers()
         drafted = 0
         if speculator and draft_step:
