@@ -31,6 +31,7 @@ from dsa_edge.ops.tree import chain, has_branches
 
 _FEW_SMS = 8  # half a chunk of prefill keeps so few busy, and an urgent request then waits half as long
 _WORTH_A_RUN = 128  # rows. Fewer take the kernels about as long as one does
+_SHORT_RUNS = (FEW_ROWS + 1, 32, 64, 96, _WORTH_A_RUN)  # the host takes longer to launch these than a GPU to run them
 
 
 class CudaBackend(Backend):
@@ -41,6 +42,7 @@ class CudaBackend(Backend):
     adapters: CudaAdapters
     _runs_some_layers = True
     _is_starved = False
+    _captures_prompts = True
 
     def __init__(self, graph: Graph, context: int, gpu: Gpu, reserve: int = DEFAULT_RESERVE, slots: int = 1) -> None:
         super().__init__(graph, context, slots)
@@ -54,6 +56,8 @@ class CudaBackend(Backend):
         self._run_rows = plan.rows
         chunk = most_rows(architecture) // (1 if gpu.sms > _FEW_SMS else 2)
         self.prefill_rows = min(plan.rows, self._ring_margin, chunk)
+        self._short_runs = [rows for rows in _SHORT_RUNS if rows <= plan.rows and self._captures_prompts]
+        self._captured_runs = {*self._short_runs, self.prefill_rows} if self._captures_prompts else set()
         self._base = self._allocate()
         self.step_costs = BOUND_BY_MEMORY if gpu.saturating_sms else ON_A_GPU
         self._launches = lru_cache(16)(partial(plan.launches, gpu, self._base, graph.decoder.calls))
@@ -159,9 +163,12 @@ class CudaBackend(Backend):
         return last._replace(rates=[1.0] * ahead + last.rates)
 
     def _run_padded(self, span: Span, only_states: bool) -> StepResult:
-        """Pads a short run, since only the kernels for many rows give a row the same bits whatever runs with it."""
+        """Pads a short run to a size that is captured.
+
+        That is over FEW_ROWS, since only the kernels for many rows give a row the same bits whatever runs with it.
+        """
         real = len(span.tokens)
-        count = max(real, FEW_ROWS + 1)
+        count = next((rows for rows in self._short_runs if rows >= real), max(real, FEW_ROWS + 1))
         self._inputs.write_padded(span, count)
         self._write_adapters([span], count)
         if only_states and self._prompt_calls:
@@ -204,10 +211,11 @@ class CudaBackend(Backend):
         self._inputs.write_head((wanted + [0] * head_rows)[:head_rows], (thresholds + [0.0] * head_rows)[:head_rows])
         states = np.empty((count if hidden else 0, self.architecture.hidden), np.float32)
         if count <= FEW_ROWS:
-            self._replay(self._queue_few_rows, count)
+            self._replay(self._queue_unsampled, count, head_rows, True)
+        elif count in self._captured_runs and head_rows == 1:
+            self._replay(self._queue_unsampled, count, head_rows, profiled)
         else:
-            self._queue_run(count, head_rows, profiled)
-            self._queue_results(count, head_rows)
+            self._queue_unsampled(count, head_rows, profiled)
         if hidden:
             self._gpu.download(states, self._address(HIDDEN))
         self._wait()
@@ -322,9 +330,9 @@ class CudaBackend(Backend):
         if self.architecture.gated_head:
             self._gpu.download(self._head_reads[:logit_rows], self._address(HEAD_READS))
 
-    def _queue_few_rows(self, rows: int) -> None:
-        self._queue_run(rows, rows, True)
-        self._queue_results(rows, rows)
+    def _queue_unsampled(self, rows: int, logit_rows: int, profiled: bool) -> None:
+        self._queue_run(rows, logit_rows, profiled)
+        self._queue_results(rows, logit_rows)
 
     def _queue_sampled(self, rows: int, moves: bool, draft_rows: int = 0, passes: int = 0, width: int = 0) -> None:
         self._queue_run(rows, rows, True)

@@ -69,6 +69,21 @@ def test_a_short_prompt_leaves_the_same_rows_as_the_start_of_a_long_one(backend,
     np.testing.assert_array_equal(prefill(backend, TOKENS[:30], length), whole)
 
 
+def test_short_prompts_of_any_length_share_a_few_captured_graphs_and_keep_their_bits(gpu, monkeypatch):
+    def prompts(backend):
+        results = []
+        for cached, length in (0, 18), (0, 31), (31, 64), (3, 60), (40, 60), (59, 60):
+            results.append(prefill(backend, TOKENS[:length], cached))
+        return results
+
+    backend = CudaBackend(GRAPH, 64, gpu)
+    at_the_start = len(backend._captured)
+    captured = prompts(backend)
+    assert len(backend._captured) == at_the_start + 2  # for 32 rows and for 64
+    monkeypatch.setattr(CudaBackend, "_captures_prompts", False)
+    np.testing.assert_array_equal(captured, prompts(CudaBackend(GRAPH, 64, gpu)))
+
+
 def test_one_captured_graph_serves_every_rate_and_repeats_exactly(backend):
     prefill(backend, TOKENS[:50], 0)
     steps = [decode(backend, 7, 50, Sparsity(threshold, 8)) for threshold in (0.2, 0.6, 0.2)]

@@ -83,6 +83,19 @@ def test_a_file_whose_scaling_failed_midway_is_scaled_again(model, monkeypatch):
     assert ask(model, [saved(PHOTO)]).usage.encoded_frames == 6
 
 
+def test_an_array_is_split_once_unless_it_has_changed_in_place(model, monkeypatch):
+    splits, split = [], scaling._split
+    monkeypatch.setattr(scaling, "_split", lambda *arguments: splits.append(1) or split(*arguments))
+    frame = np.array(PHOTO)
+    first = scores(ask(model, frame))
+    assert scores(ask(model, frame)) == scores(ask(model, PHOTO)) == first
+    assert len(splits) == 1
+    frame[:40, :40] = 255 - frame[:40, :40]
+    assert scores(ask(model, frame)) != first
+    assert scores(ask(model, frame.reshape(144, 96, 3))) != scores(ask(model, frame))
+    assert len(splits) == 3
+
+
 def test_a_frame_whose_depth_and_order_are_stated_gives_the_same_answer(model):
     wanted, twelve_bits = scores(ask(model, PHOTO)), np.asarray(PHOTO, np.uint16) << 4
     bgrx = np.dstack([twelve_bits[..., ::-1], np.full((96, 144), 77, np.uint16)])

@@ -27,6 +27,7 @@ class TensorrtBackend(CudaBackend):
 
     name = "tensorrt"
     _runs_some_layers = False  # an engine runs all its nodes
+    _captures_prompts = False  # they share an execution context
 
     def __init__(
         self,

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,7 +65,7 @@ def pixels_of(vision: Vision, image: ImageInput) -> tuple[Array, Framing]:
 
 
 class ImageReader:
-    """Reads images, and keeps the latest files decoded, since a conversation sends them again with each question."""
+    """Reads images, and keeps the latest ones as frames, since a conversation sends them again with each question."""
 
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, context: int) -> None:
         self._architecture = bundle.manifest.architecture
@@ -128,21 +129,33 @@ class ImageReader:
         return images, [run(ImageWork(size_of, image)) for image in images]
 
     def _picture(self, image: ImageInput, size: Size, rate: float, run: Run) -> Picture:
-        """Decodes an image, unless it is a known file. An array or a Pillow image may have changed in place."""
+        """Decodes an image, unless it is a known file, and cuts it, unless its pixels are known.
+
+        An array or a Pillow image may have changed in place, so only its pixels tell.
+        """
         from dsa_edge.runtime.images.scaling import make_picture
 
         def finish(decoded: tuple[Array, Framing]) -> Picture:
             """Waits for the frame that is encoded first, so that the engine need not."""
-            picture = make_picture(self._vision, *decoded)
+            pixels, framing = decoded
+            cut = partial(make_picture, self._vision, pixels, framing)
+            if framing.overview and not is_file:
+                picture = self._kept((hashlib.sha256(pixels.data).digest(), pixels.shape, *framing.steps), cut)
+            else:
+                picture = cut()
             picture.frames[-1 if rate < 1 else 0].result()
             return picture
 
         is_file = isinstance(image.source, bytes)
-        key = (hashlib.sha256(image.source).digest(), image.detail, image.bits) if is_file else None
+        read = partial(run, ImageWork(pixels_of, image, math.prod(size), finish))
+        if is_file:
+            return self._kept((hashlib.sha256(image.source).digest(), image.detail, image.bits), read)
+        picture: Picture = read()
+        return picture
+
+    def _kept(self, key: Hashable, make: Callable[[], Picture]) -> Picture:
         picture = self._pictures.get(key)
-        if not picture or picture.failed:
-            picture = run(ImageWork(pixels_of, image, math.prod(size), finish))
-        return self._pictures.put(key, picture) if key else picture
+        return picture if picture and not picture.failed else self._pictures.put(key, make())
 
     def _check_pixels(self, given: int, frame_tokens: int, token_pixels: int) -> None:
         """Bounds a client's pixels. A small file may hold many, and at a low image rate the context does not."""
