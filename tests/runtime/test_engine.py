@@ -139,8 +139,10 @@ def test_an_unread_stream_pauses_and_gives_way_and_still_finishes_as_it_would_al
     alone = [model.generate(prompt, **ANSWER) for prompt in PROMPTS[:2]]
     stream = model.stream(PROMPTS[0], **ANSWER)
     first = next(stream)
+    written = []  # by the time it gives way. Once the other has ended, it runs on without a pause
+    spy(model, "prefill", lambda _: written.append(len(stream.usage.tokens)))
     assert model.generate(PROMPTS[1], **ANSWER) == alone[1]
-    assert len(stream.usage.tokens) <= 1 + READ_AHEAD
+    assert written[0] <= 1 + READ_AHEAD
     assert first + "".join(stream) == alone[0]
 
 
