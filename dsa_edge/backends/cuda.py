@@ -210,9 +210,7 @@ class CudaBackend(Backend):
         head_rows = count if count <= FEW_ROWS else min(max(len(wanted), 1), MAX_LOGIT_ROWS)
         self._inputs.write_head((wanted + [0] * head_rows)[:head_rows], (thresholds + [0.0] * head_rows)[:head_rows])
         states = np.empty((count if hidden else 0, self.architecture.hidden), np.float32)
-        if count <= FEW_ROWS:
-            self._replay(self._queue_unsampled, count, head_rows, True)
-        elif count in self._captured_runs and head_rows == 1:
+        if count <= FEW_ROWS or (count in self._captured_runs and head_rows == 1):
             self._replay(self._queue_unsampled, count, head_rows, profiled)
         else:
             self._queue_unsampled(count, head_rows, profiled)

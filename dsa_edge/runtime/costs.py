@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -88,13 +88,10 @@ def model_cost(
 def _round_cost(architecture: Architecture, costs: StepCosts) -> float:
     """Returns the cost of making a usual draft and verifying it, in lone dense rows."""
     rows, step = usual_draft(architecture.takes_branches)
-    share = architecture.draft_bytes_read(1, 0) / architecture.weight_bytes_read(1.0)
-    return _with_experts(costs, architecture).verify[rows - 2] + share * costs.of_layer(step.passes, step.width)
-
-
-def _with_experts(costs: StepCosts, architecture: Architecture) -> StepCosts:
-    share = architecture.expert_bytes()[0] / architecture.weight_bytes_read(1.0)
-    return costs.with_experts(share, partial(architecture.experts_touched, successive=True)) if share else costs
+    dense = architecture.weight_bytes_read(1.0)
+    touched = partial(architecture.experts_touched, successive=True)
+    check = costs.with_experts(architecture.expert_bytes()[0] / dense, touched).verify[rows - 2]
+    return check + architecture.draft_bytes_read(1, 0) / dense * costs.of_layer(step.passes, step.width)
 
 
 class TrafficMeter:
@@ -116,7 +113,6 @@ class TrafficMeter:
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
         self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
         self._draft_window = architecture.draft.window if architecture.draft else 0
-        self._with_experts = cache(partial(_with_experts, architecture=architecture))
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
@@ -166,7 +162,8 @@ class TrafficMeter:
         state = self._state_bytes(position, budget)
         whole = self._dense + state
         rows_at_once = max(self._rows_at_once // 2, 1) if skipped_tiles(position, budget) else self._rows_at_once
-        return self._with_experts(costs).in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
+        costs = costs.with_experts(self._experts / self._dense, partial(self._touched, successive=True))
+        return costs.in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
 
     def _state_bytes(self, position: int, budget: int | None) -> int:
         return sum([blocks * state.bytes_read(position, budget) for state, blocks in self._states])

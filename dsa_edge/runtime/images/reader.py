@@ -133,14 +133,14 @@ class ImageReader:
 
         An array or a Pillow image may have changed in place, so only its pixels tell.
         """
-        from dsa_edge.runtime.images.scaling import make_picture
+        from dsa_edge.runtime.images.scaling import keyed, make_picture
 
         def finish(decoded: tuple[Array, Framing]) -> Picture:
             """Waits for the frame that is encoded first, so that the engine need not."""
             pixels, framing = decoded
             cut = partial(make_picture, self._vision, pixels, framing)
             if framing.overview and not is_file:
-                picture = self._kept((hashlib.sha256(pixels.data).digest(), pixels.shape, *framing.steps), cut)
+                picture = self._kept((keyed(pixels).key, *framing.steps), cut)
             else:
                 picture = cut()
             picture.frames[-1 if rate < 1 else 0].result()

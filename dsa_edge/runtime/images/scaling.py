@@ -53,7 +53,7 @@ def make_picture(vision: Vision, pixels: Array, framing: Framing) -> Picture:
     if framing.overview:
         Thread(target=cut, name="scaling").start()
     else:
-        frames[0].set_result(_keyed(pixels))
+        frames[0].set_result(keyed(pixels))
     return Picture(frames, tokens, framing.columns, 3 * frame_count * tokens * vision.token_side**2)
 
 
@@ -74,7 +74,7 @@ def _split(pixels: Array, framing: Framing, resample: Image.Resampling, pool: Ex
         tiles = pool.map(partial(_tile, strip), range(0, height, side))
         whole.paste(strip, (left, 0))
         yield from zip(count(column, framing.columns), tiles)
-    yield -1, _keyed(np.asarray(_scaled(whole, framing.overview, resample, pool)))
+    yield -1, keyed(np.asarray(_scaled(whole, framing.overview, resample, pool)))
 
 
 def _threads() -> int:
@@ -82,10 +82,10 @@ def _threads() -> int:
 
 
 def _tile(strip: Image.Image, top: int) -> Frame:
-    return _keyed(np.asarray(strip.crop((0, top, strip.width, top + strip.width))))
+    return keyed(np.asarray(strip.crop((0, top, strip.width, top + strip.width))))
 
 
-def _keyed(pixels: Array) -> Frame:
+def keyed(pixels: Array) -> Frame:
     return Frame(pixels, hashlib.sha256(pixels.data).digest() + repr(pixels.shape).encode())
 
 
