@@ -92,14 +92,14 @@ class WeightFormat(Record):
         return packed
 
     def packed_planes(self, tensors: Tensors, name: str) -> list[Array]:
-        """Returns each plane of the matrix `name` by itself, as uint8 [rows, row bytes]."""
+        """Returns each plane of the matrix or stack `name` by itself, as uint8 [..., rows, row bytes]."""
         codes = tensors[f"{name}.codes"].view(np.uint8)
         if not self.graded:
             return [codes]
-        pairs = np.split(codes, range(2 * _RUN_BYTES, codes.shape[1], 2 * _RUN_BYTES), axis=1)
-        halves = zip(*(np.split(pair, 2, axis=1) for pair in pairs), strict=True)
+        pairs = np.split(codes, range(2 * _RUN_BYTES, codes.shape[-1], 2 * _RUN_BYTES), axis=-1)
+        halves = zip(*(np.split(pair, 2, axis=-1) for pair in pairs), strict=True)
         fine = tensors.get(f"{name}.fine_codes")
-        return [np.concatenate(runs, axis=1) for runs in halves] + ([] if fine is None else [fine.view(np.uint8)])
+        return [np.concatenate(runs, axis=-1) for runs in halves] + ([] if fine is None else [fine.view(np.uint8)])
 
     def unpack_plane(self, packed: Array) -> Array:
         """Returns the uint8 codes of one of `packed_planes`, with any padding past the last output."""
@@ -112,17 +112,17 @@ class WeightFormat(Record):
         return {"scale_type": SCALE_TYPES.index(self.scale_type)}
 
     def pack_scales(self, scales: Array) -> Tensors:
-        """Rounds float [groups, outputs] scales to the stored type."""
+        """Rounds float [..., groups, outputs] scales to the stored type."""
         if self.scale_type == "int8":
-            levels, units = to_int8(scales.astype(np.float32), axis=0)
+            levels, units = to_int8(scales.astype(np.float32), axis=-2)
             return {"scales": np.ascontiguousarray(levels).view(np.int32), "scale_units": units}
         return {"scales": scales.astype(np.float16)}
 
     def unpack_scales(self, tensors: Tensors, name: str) -> Array:
-        """Returns the float32 [groups, outputs] scales of the matrix `name`."""
+        """Returns the float32 [..., groups, outputs] scales of the matrix or stack `name`."""
         scales = tensors[f"{name}.scales"]
         if self.scale_type == "int8":
-            scales = scales.view(np.int8) * tensors[f"{name}.scale_units"]
+            scales = scales.view(np.int8) * tensors[f"{name}.scale_units"][..., None, :]
         return scales.astype(np.float32)
 
     def matrix(self, tensors: Tensors, name: str) -> Array:

@@ -33,6 +33,7 @@ def test_only_the_last_row_runs_the_later_layers_and_no_bit_changes(graph, gpu, 
 
     backend._prompt_calls = skipping
     monkeypatch.setattr(cuda, "_WORTH_A_RUN", 8)
+    monkeypatch.setattr(backend, "_captured_runs", set())  # a graph's launches cannot be counted
     launches, launch = [], gpu.launch
     monkeypatch.setattr(gpu, "launch", lambda one: (launches.append(one), launch(one)))
     logits, draft, following = ending(backend)

@@ -23,6 +23,7 @@ from dsa_edge.evaluate.shapes import as_exported
 from dsa_edge.export import needs, pipeline
 from dsa_edge.export.model import network, stack
 from dsa_edge.export.model.gate import Gate
+from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import PackedNetwork
 from dsa_edge.export.preview import preview, source_architecture
 from dsa_edge.export.recipe import load_recipe
@@ -55,14 +56,62 @@ def mixture(tmp_path_factory, recipe):
     return open_bundle(folder / "bundle"), model, progress.notes
 
 
+def apart(bundle, name):
+    """Returns a stack's experts, each as a matrix by itself."""
+    projection = bundle.manifest.architecture.projections[name]
+    stored = {key: bundle.graph.weights[f"{name}.{key}"] for key in projection.matrix_tensors()}
+    return [
+        PackedLinear({f"w.{key}": array[expert] for key, array in stored.items()}, "w", projection.format)
+        for expert in range(projection.experts)
+    ]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("product", ["product", "planes_product", "int8_product"])
+def test_a_stack_gives_what_its_experts_do_one_by_one(mixture, monkeypatch, product, trained):
+    name = "layers.1.expert_gate_up"
+    bundle = mixture[0]
+    projection = bundle.manifest.architecture.projections[name]
+    monkeypatch.setattr(stack, "_UNPACKED", 2 * projection.inputs * projection.outputs)
+    whole, experts = stack.PackedStack(bundle.graph.weights, name, projection), apart(bundle, name)
+    random = torch.Generator().manual_seed(0)
+    kinds = ("scales", "mean", "bias") if trained else ()
+    for kind in kinds:
+        values = whole.unfreeze(kind).data
+        values += 0.1 * torch.randn(values.shape, generator=random)
+        for expert, own in zip(experts, values, strict=True):
+            expert.unfreeze(kind).data.copy_(own)
+    for linear in (whole, *experts) if trained else ():
+        linear.drop_matrices()
+    chosen = torch.tensor([[[6, 0], [1, 6], [5, 0], [0, 6]]])  # of one run of experts none, and of another only one
+    routing = stack.Routing(chosen, torch.ones(1, 4, 2), torch.zeros(1, 4, 7))
+    x = torch.randn(1, 4, 2, projection.inputs, generator=random)
+
+    def taken(linear, centred):
+        return linear.spread(centred) if product == "planes_product" else centred
+
+    found = getattr(whole, f"pairs_{product}")(taken(whole, whole.centre_pairs(x, routing)), routing).flatten(0, 2)
+    pairs = zip([experts[index] for index in chosen.flatten()], x.flatten(0, 2), strict=True)
+    expected = torch.stack([getattr(one, product)(taken(one, one.centre(row))) for one, row in pairs])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for index, expert in enumerate(experts):
+        for key, array in expert.tensors().items():
+            np.testing.assert_allclose(whole.tensors()[key][index], array, atol=1e-5)
+    if trained and product != "int8_product":
+        (found.square().sum() + expected.square().sum()).backward()
+        for kind in ("scales", "bias"):
+            own = [expert.unfreeze(kind) for expert in experts]
+            gradients = torch.stack([torch.zeros_like(one) if one.grad is None else one.grad for one in own])
+            torch.testing.assert_close(whole.unfreeze(kind).grad, gradients, atol=1e-3, rtol=1e-4)
+
+
 def test_an_expert_that_met_no_token_is_counted_and_still_gets_sound_codes(mixture):
     bundle, _, notes = mixture
     assert any(note.startswith("2 experts met fewer than 32 calibration tokens") for note in notes)
     source = open_checkpoint(bundle.manifest.source.model).load().layers[0]
-    packed = PackedNetwork(bundle.graph.weights, bundle.manifest.architecture).layers[0]
     x = torch.randn(200, 96, generator=torch.Generator().manual_seed(0))
     for name in ("expert_gate_up", "expert_down"):
-        pairs = zip(source.linears[name].members, packed.linears[name].members, strict=True)
+        pairs = zip(source.linears[name].members, apart(bundle, f"layers.0.{name}"), strict=True)
         errors = [
             (ours(own) - theirs(own)).norm() / theirs(own).norm()
             for theirs, ours in pairs

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from dsa_edge.description.weights import Projection
 from dsa_edge.export.compression.gptq import Moments, refit, relative_weights
 from dsa_edge.export.model.blocks.experts import Experts
 from dsa_edge.export.model.linear import Linear
-from dsa_edge.export.model.stack import stacked
+from dsa_edge.export.model.stack import Stack, stacked
 
 FEW_TOKENS = 32
 RARE = "rare"  # the name under which a block counts its experts that met fewer
@@ -85,7 +85,7 @@ def compress_experts(
             rows = _rows_of(own, nearness[:, expert], is_first, _BORROWED * float(weights.mean()))
             works.append(_Work(rows, rows.of(wanted), rows.of(given), rows.weights))
         for projection in (gate_up, down):
-            originals = module.linears[projection.name].members
+            originals = cast(Stack, module.linears[projection.name]).members
             fits = [work.fit(originals[expert]) for work, expert in zip(works, some, strict=True)]
             results = rounder(projection, fits, gradients[projection.name][start : some.stop])
             for work, (tensors, rounded) in zip(works, results, strict=True):

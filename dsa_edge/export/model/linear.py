@@ -1,6 +1,6 @@
 """A projection's product, from a float matrix or from a bundle's codes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ def rounded_rows(x: Tensor) -> Tensor:
     """Rounds each row to INT8, in which its largest value is 127."""
     units = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / INT8_LIMIT
     return (x / units).round_().mul_(units)
+
+
+def rounded_weight(weight: Tensor, scales: Tensor) -> Tensor:
+    """Rounds [..., outputs, inputs] to the INT8 of prefill, whose unit follows from each output's largest scale."""
+    units = scales.abs().amax(dim=-2)[..., None] * (_BYTE_UNIT / INT8_LIMIT)
+    return (weight / units).round_().mul_(units)
 
 
 def linear_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,12 +52,8 @@ class Linear(nn.Module):
         self.register_buffer("mean", mean)
         self.register_buffer("bias", bias)
 
-    @property
-    def members(self) -> Sequence["Linear"]:
-        """The products that it stands for, which are several in a stack of experts."""
-        return [self]
-
     def with_members(self, change: Callable[["Linear"], "Linear"]) -> "Linear":
+        """Changes each product that it stands for. Those are several in a stack of experts."""
         return change(self)
 
     def centre(self, x: Tensor) -> Tensor:
@@ -124,9 +126,9 @@ class PackedLinear(Linear):
         self.format = form
         self._keeps_matrix = True
         planes = form.packed_planes(tensors, name)
-        self._sizes = [len(plane) for plane in planes]
+        self._sizes = [plane.shape[-2] for plane in planes]
         self._stored_rows = sum(self._sizes)
-        self.register_buffer("codes", torch.tensor(np.concatenate(planes)))
+        self.register_buffer("codes", torch.tensor(np.concatenate(planes, axis=-2)))
         order = tensors.get(f"{name}.order")
         self.register_buffer("order", None if order is None else torch.tensor(order).long())
         by_group = np.repeat(form.planes[: len(planes)], np.array(self._sizes) // GROUP, axis=0)
@@ -145,15 +147,7 @@ class PackedLinear(Linear):
         """What each row of each plane adds to the outputs, as [rows, outputs]."""
         if self._planes is not None:
             return self._planes
-        scales: Tensor = self.scales()
-        if torch.compiler.is_compiling():  # the compiler fuses shifts with what follows; without it, a lookup is faster
-            bits = 8 // self._by_byte.shape[1]
-            codes = (self.codes[..., None] >> torch.arange(0, 8, bits, device=scales.device)) & ((1 << bits) - 1)
-        else:
-            codes = self._by_byte.index_select(0, self.codes.flatten().int())
-        levels = codes.view(len(self._steps), GROUP, -1)[..., : scales.shape[1]].to(scales.dtype).sub_(self._zeros)
-        scales = torch.cat([scales[: size // GROUP] for size in self._sizes])[:, None] * self._steps
-        planes = (levels * scales if scales.requires_grad else levels.mul_(scales)).flatten(0, 1)
+        planes = self._unpacked(self.codes, self.scales())
         if self._keeps_matrix:
             self._planes = planes
         return planes
@@ -162,15 +156,10 @@ class PackedLinear(Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         if self._matrix is not None:
             return self._matrix
-        matrix: Tensor
-        matrix, *lower = self.planes.split(self._sizes)
-        if lower:
-            matrix = matrix.clone()
-        for plane in lower:
-            matrix[: len(plane)] += plane
+        matrix = self._joined(self.planes)
         if self._keeps_matrix:
-            self._matrix = matrix.T
-        return matrix.T
+            self._matrix = matrix
+        return matrix
 
     def drop_matrices(self) -> None:
         self._keeps_matrix = False
@@ -216,8 +205,7 @@ class PackedLinear(Linear):
 
     def int8_product(self, centred: Tensor) -> Tensor:
         """Returns the product as a GPU takes it for a prompt, with the rows and the weights rounded to INT8."""
-        units = self.scales().abs().amax(dim=0)[:, None] * (_BYTE_UNIT / INT8_LIMIT)
-        return functional.linear(rounded_rows(centred), (self.weight / units).round_().mul_(units), self.bias)
+        return functional.linear(rounded_rows(centred), rounded_weight(self.weight, self.scales()), self.bias)
 
     def planes_product(self, spread: Tensor) -> Tensor:
         spread = spread if self.shift is None else spread + self.spread(self.shift)
@@ -227,11 +215,31 @@ class PackedLinear(Linear):
         """Returns what training can change as a bundle stores it, with the scales rounded to the format."""
         parts = {"mean": self.mean, "bias": self.bias}
         if self.shift is not None:
-            parts = {"mean": self.mean + self.shift, "bias": self.bias + self.weight @ self.shift}
+            parts = {"mean": self.mean + self.shift, "bias": self.bias + (self.weight @ self.shift[..., None])[..., 0]}
         if self.saliency:
-            parts["saliency"] = self.saliency()[: self._stored_rows]
+            parts["saliency"] = self.saliency()[..., : self._stored_rows]
         scales = self.format.pack_scales(to_numpy(self.scales()))
         return {name: to_numpy(tensor.clone()) for name, tensor in parts.items()} | scales
+
+    def _unpacked(self, codes: Tensor, scales: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler fuses shifts with what follows; without it, a lookup is faster
+            bits = 8 // self._by_byte.shape[1]
+            fields = (codes[..., None] >> torch.arange(0, 8, bits, device=scales.device)) & ((1 << bits) - 1)
+        else:
+            fields = self._by_byte.index_select(0, codes.flatten().int())
+        fields = fields.view(*codes.shape[:-2], len(self._steps), GROUP, -1)[..., : scales.shape[-1]]
+        levels = fields.to(scales.dtype).sub_(self._zeros)
+        scales = torch.cat([scales[..., : size // GROUP, None, :] for size in self._sizes], dim=-3) * self._steps
+        return (levels * scales if scales.requires_grad else levels.mul_(scales)).flatten(-3, -2)
+
+    def _joined(self, planes: Tensor) -> Tensor:
+        matrix: Tensor
+        matrix, *lower = planes.split(self._sizes, dim=-2)
+        if lower:
+            matrix = matrix.clone()
+        for plane in lower:
+            matrix[..., : plane.shape[-2], :] += plane
+        return matrix.mT
 
     def _unpacking(self, product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Runs a product. In training, its gradient unpacks the codes again."""

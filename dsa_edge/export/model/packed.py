@@ -18,7 +18,7 @@ from dsa_edge.export.model.gate import Gate
 from dsa_edge.export.model.layer_table import PackedTable
 from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.network import Layer, Network, OnDemand, capped, first_hidden, module_type
-from dsa_edge.export.model.stack import Stack, stacked
+from dsa_edge.export.model.stack import PackedStack
 from dsa_edge.progress import Progress
 
 Trainable: TypeAlias = Literal["scales", "mean", "bias", "saliency", "norm"]
@@ -48,7 +48,7 @@ def unpack_block(tensors: Tensors, architecture: Architecture, block: Block) -> 
     for projection in block.projections:
         name = f"{block.prefix}.{projection.name}"
         if projection.experts:
-            linears[projection.name] = Stack.unpacked(tensors, name, projection)
+            linears[projection.name] = PackedStack(tensors, name, projection)
         else:
             linears[projection.name] = PackedLinear(tensors, name, projection.format)
         names |= {name: f"{block.prefix}.{name}" for name, spec in projection.tensors().items() if spec.role == "norm"}
@@ -107,14 +107,12 @@ class PackedNetwork(Network):
         self.layers = cast(list[Layer], nn.ModuleList(self.layers))
         parameters: dict[Trainable, list[nn.Parameter]] = {kind: [] for kind in kinds}
         for _, linear, norm in self._projections():
-            members = cast(Sequence[PackedLinear], linear.members)
-            for member in members:
-                member.drop_matrices()
-                if padded:
-                    member.pad_planes()
+            linear.drop_matrices()
+            if padded:
+                linear.pad_planes()
             for kind, found in parameters.items():
                 if kind != "norm":
-                    found += [member.unfreeze(kind) for member in members]
+                    found.append(linear.unfreeze(kind))
                 elif norm is not None:
                     found.append(cast(nn.Parameter, norm.requires_grad_()))
         return parameters
@@ -123,18 +121,21 @@ class PackedNetwork(Network):
         """Returns the tensors that it was made from, with the projections' as they now are."""
         tensors = dict(self._stored)
         for name, linear, norm in self._projections():
-            own = [cast(PackedLinear, member).tensors() for member in linear.members]
-            tensors |= prefixed(name, stacked(own) if isinstance(linear, Stack) else own[0])
+            tensors |= prefixed(name, linear.tensors())
             if norm is not None:
                 tensors[f"{name}.norm"] = to_numpy(norm.clone())
         return tensors
 
-    def _projections(self) -> Iterator[tuple[str, Linear, Tensor | None]]:
+    def _projections(self) -> Iterator[tuple[str, PackedLinear, Tensor | None]]:
         """Yields each projection's name, its module, and the weights of the norm before it."""
         for layer in self.layers:
             for module in layer.blocks:
                 for name, linear in module.linears.items():
-                    yield f"{module.block.prefix}.{name}", linear, module.weights.get(f"{name}.norm")
+                    yield (
+                        f"{module.block.prefix}.{name}",
+                        cast(PackedLinear, linear),
+                        module.weights.get(f"{name}.norm"),
+                    )
 
 
 def best_of_buckets(logits: Tensor, buckets: int) -> Tensor:

@@ -14,6 +14,7 @@ from dsa_edge.description.tensors import Array, Tensors, prefixed
 from dsa_edge.description.weights import MIN_BITS
 from dsa_edge.export.device import product_type, to_numpy
 from dsa_edge.export.journal import Journal
+from dsa_edge.export.model.linear import PackedLinear
 from dsa_edge.export.model.packed import Trainable
 from dsa_edge.export.tuning.student import Student
 from dsa_edge.progress import Progress
@@ -57,9 +58,7 @@ class Adam:
 
     def step(self, number: int, share: float) -> None:
         """Takes step `number`, from 1, at a share of the full size, and uses up the gradients."""
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]  # an expert may be unused
-        gradient = torch.cat([part.flatten() for part in parts]).nan_to_num_(0, 0, 0)
-        del parts
+        gradient = torch.cat([cast(Tensor, one.grad).flatten() for one in self._parameters]).nan_to_num_(0, 0, 0)
         for parameter in self._parameters:
             parameter.grad = None
         length = gradient.norm()
@@ -111,9 +110,9 @@ def make_optimizers(student: Student, windows: Tensor) -> dict[Trainable, Adam]:
         hidden = layer(hidden, hook=centred.setdefault)
         for name, x in centred.items():
             spread = x[:, 1:].abs().flatten(0, -2).mean(dim=0)
-            for member in layer.linears[name].members:
-                inputs.append(spread)
-                outputs.append((member.weight.square() @ spread.square()).sqrt())
+            linear = cast(PackedLinear, layer.linears[name])
+            inputs.append(spread.expand_as(linear.mean).flatten())
+            outputs.append((linear.weight.square() @ spread.square()).sqrt().flatten())
     norms = nn.utils.parameters_to_vector(student.parameters["norm"]).detach().abs()
     sizes = {"mean": torch.cat(inputs), "bias": torch.cat(outputs), "norm": norms}
     # Each further bit leaves `dense` a quarter of the error, which steps that suit INT4 would outweigh.

@@ -12,8 +12,7 @@ from dsa_edge.description.weights import Projection
 from dsa_edge.export.model.block import BlockModule, Hook, State
 from dsa_edge.export.model.blocks.mlp import glu
 from dsa_edge.export.model.gate import Gate
-from dsa_edge.export.model.linear import PackedLinear
-from dsa_edge.export.model.stack import Routing, Stack
+from dsa_edge.export.model.stack import PackedStack, Routing, Stack
 
 
 class Experts(BlockModule):
@@ -55,25 +54,24 @@ class Experts(BlockModule):
     def _project(
         self, projection: Projection, x: Tensor, routing: Routing, first: int, gate: Gate | None, hook: Hook | None
     ) -> Tensor:
-        stack = cast(Stack, self.linears[projection.name])
-        x = stack.centre_pairs(x, routing)
+        stack = cast(Stack | PackedStack, self.linears[projection.name])
+        if isinstance(stack, PackedStack):
+            x = stack.centre_pairs(x, routing)
         if hook:
             x = hook(projection.name, x)
-        members = [member for member in stack.members if isinstance(member, PackedLinear)]
-        if not (gate and members):
+        if not (gate and isinstance(stack, PackedStack) and stack.saliency):
             return stack.pairs_product(x, routing)
         name = f"{self.block.prefix}.{projection.name}"
-        saliencies = torch.stack([member.saliency() for member in members if member.saliency])
         # Not through the weights' gradient, or the router would learn to save bytes by weakening its choices.
-        worth = saliencies[routing.experts[:, first:]] * routing.weights[:, first:, :, None].detach()
+        worth = routing.rows_of(stack.saliency())[:, first:] * routing.weights[:, first:, :, None].detach()
         gate.see_inputs(name, x, worth, projection.row_bytes)
         if name in gate.in_int8:
-            return routing.each(x, (member.int8_product for member in members))
-        spread = members[0].spread(x)
+            return stack.pairs_int8_product(x, routing)
+        spread = stack.spread(x)
         kept = gate.apply(name, spread.flatten(2), worth.flatten(2), projection.row_bytes, first, None, shares=False)
         if gate.passes_whole(name):
             return stack.pairs_product(x, routing)
-        return routing.each(kept.view(spread.shape), (member.planes_product for member in members))
+        return stack.pairs_planes_product(kept.view(spread.shape), routing)
 
     def _join(self, hidden: Tensor, y: Tensor) -> Tensor:
         block = self.block
