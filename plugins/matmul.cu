@@ -28,20 +28,23 @@ struct Matrix {
   const Scale* scales;
   int groups, fine_groups, outputs;
 
-  DEVICE void start_copy(GroupTile& tile, int group) const {
+  // Past the last group, a tile keeps what it held. That is never multiplied, or only in integers and by zeros.
+  DEVICE void start_copy(GroupTile& tile, int group, bool wanted) const {
     const int line = threadIdx.x / 4, t = threadIdx.x % 4;
     const u32 stride = GROUP * codes_stride(outputs);
-    copy_async(&tile.codes[slot(line, t)], row_at(codes, group, stride));
+    wanted &= group < groups;
+    copy_async_if(wanted, &tile.codes[slot(line, t)], row_at(codes, group, stride));
     if (GRADED)
       copy_async_if(group < fine_groups && t < 2, &tile.codes[fine_slot(line, t % 2)],
                     row_at(fine_codes, group, stride / 2));
-    copy_async_if(threadIdx.x < BLOCK / SCALES_IN_PIECE, &tile.scales[threadIdx.x % (BLOCK / SCALES_IN_PIECE)],
+    copy_async_if(wanted && threadIdx.x < BLOCK / SCALES_IN_PIECE, &tile.scales[threadIdx.x % (BLOCK / SCALES_IN_PIECE)],
                   row_at(scales, group, outputs * sizeof(Scale)));
   }
 };
 
-// Streams the first `steps` stages of the rows and the matrix through shared memory.
-template <int GROUPS>
+// Streams the first `steps` stages of the rows and the matrix through shared memory. The matrix is LEAD groups ahead of the
+// rows, so that a group can be unpacked during the previous one's product.
+template <int GROUPS, int LEAD = 0>
 class Ring {
  public:
   static constexpr int LENGTH = STAGES + 1 - GROUPS;
@@ -49,34 +52,39 @@ class Ring {
 
   DEVICE Ring(void* memory, const RowCopier& rows, const Matrix& matrix, int steps)
       : stages(static_cast<Stage<GROUPS>*>(memory)), rows(rows), matrix(matrix), steps(steps) {
+    if (LEAD) matrix.start_copy(stages[taken].groups[0], 0, true);
     for (int index = 0; index < LENGTH - 1; ++index) fetch(stages[index]);
   }
 
-  // Returns the oldest stage once it has arrived, and refills the one before it.
+  // Returns the group that no stage has, before the first `next`.
+  DEVICE const GroupTile& leading_group() const { return arrived().groups[0]; }
+
+  // Returns the oldest stage. One `refill` must follow.
   DEVICE Stage<GROUPS>& next() {
-    const int spent = taken;
+    spent = taken;
     taken = spent == LENGTH - 1 ? 0 : spent + 1;
-    wait_for_copies<LENGTH - 2>();
-    __syncthreads();
-    fetch(stages[spent]);
-    return stages[taken];
+    return arrived();
   }
+
+  DEVICE void refill() { fetch(stages[spent]); }
 
  private:
   Stage<GROUPS>* const stages;
   const RowCopier rows;
   const Matrix matrix;
   const int steps;
-  int ahead = 0, taken = LENGTH - 1;
+  int ahead = 0, taken = LENGTH - 1, spent = 0;
 
-  // Past the last group, that one is read again. The rows have zeros there.
+  DEVICE Stage<GROUPS>& arrived() const {
+    wait_for_copies<LENGTH - 2>();
+    __syncthreads();
+    return stages[taken];
+  }
+
   DEVICE void fetch(Stage<GROUPS>& stage) {
-    if (ahead < steps) {
-      rows.start<BLOCK_ROWS>(stage.x, ahead);
+    rows.start<BLOCK_ROWS>(stage.x, ahead, ahead < steps);
 #pragma unroll
-      for (int i = 0; i < GROUPS; ++i)
-        matrix.start_copy(stage.groups[i], i ? min(GROUPS * ahead + i, matrix.groups - 1) : GROUPS * ahead);
-    }
+    for (int i = 0; i < GROUPS; ++i) matrix.start_copy(stage.groups[i], GROUPS * ahead + LEAD + i, ahead < steps);
     ++ahead;
     commit_copies();
   }
@@ -96,28 +104,31 @@ DEVICE void add_half(Sums<T>& c, const uint4* x, int half, const u32 (&b)[OWN][2
     if (m && m % 2 == 0 && 16 * m >= rows) break;
 #endif
     u32 a[4];
-    load_matrices(a, &x[slot(16 * m + lane % 16, 2 * half + lane / 16)]);
+    load_matrices(a, &x[slot(lane % 16, 2 * half + lane / 16)] + 4 * 16 * m);
 #pragma unroll
     for (int j = 0; j < OWN; ++j) mma(c[m][j], a[0], a[1], a[2], a[3], b[j][0], b[j][1]);
   }
 }
 
-DEVICE void add_group(Sums<float>& c, const Stage<1>& stage, const GroupHalves& b, int rows) {
-  add_half(c, stage.x, 0, b[0], rows);
-  add_half(c, stage.x, 1, b[1], rows);
-}
-
+// Adds the product of the group in `b`, and replaces it with the following one, which has a third plane if FINE.
 template <bool FINE>
-DEVICE void add_joined(Sums<float>& c, const Stage<1>& stage, int rows) {
-  GroupHalves b;
-  joined_halves<FINE>(b, stage.groups[0]);
-  add_group(c, stage, b, rows);
+DEVICE void add_joined(Sums<float>& c, Ring<1, 1>& ring, GroupHalves& b, int rows) {
+  const Stage<1>& stage = ring.next();
+  GroupHalves following;
+  joined_halves<FINE>(following, stage.groups[0]);
+  add_half(c, stage.x, 0, b[0], rows);
+  ring.refill();
+  add_half(c, stage.x, 1, b[1], rows);
+#pragma unroll
+  for (int i = 0; i < 4 * OWN; ++i) b[i / (2 * OWN)][i / 2 % OWN][i % 2] = following[i / (2 * OWN)][i / 2 % OWN][i % 2];
 }
 
 #if INT8_PREFILL
-// The first of the stage's two groups has a third plane if FINE, and then the second may too.
+// The first of the stage's two groups has a third plane if FINE, and then the second may too. A lead is slower here.
 template <bool FINE>
-DEVICE void add_joined(Sums<int>& c, const Stage<2>& stage, int rows, bool are_both_fine) {
+DEVICE void add_joined(Sums<int>& c, Ring<2>& ring, int rows, bool are_both_fine) {
+  const Stage<2>& stage = ring.next();
+  ring.refill();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     u32 b[OWN][2];
@@ -133,6 +144,35 @@ DEVICE void drop_inputs(Stage<1>& stage, u32 mask) {
     if (!(mask >> input & 1)) reinterpret_cast<u16*>(&stage.x[slot(threadIdx.x, input / 8)])[input % 8] = 0;
 }
 
+// A lane's sums lie far apart in their rows, so storing them would write each sector of memory in several parts. They
+// pass through shared memory instead, a few rows at a time, and each warp then has whole rows.
+class Exchange {
+ public:
+  static constexpr int ROWS = 32, OWN_ROWS = ROWS / (BLOCK / 32);
+
+  DEVICE void put(const Sums<float>& c, int first_row) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ROWS / 8 * 2; ++i) {
+      const int eighth = i / 2, n = i % 2, e = eighth % 2 * 2 + n;
+      const float(&own)[OWN][4] = c[first_row / 16 + eighth / 2];
+      (&at(g, first_output(2 * t + n) / OWN))[8 * eighth * PIECES] = {own[0][e], own[1][e], own[2][e], own[3][e]};
+    }
+    __syncthreads();
+  }
+
+  // A warp takes OWN_ROWS rows in a run, and each of its lanes OWN outputs of them.
+  DEVICE float4 get(int own_row) { return (&at(own_row, threadIdx.x % 32))[threadIdx.x / 32 * OWN_ROWS * PIECES]; }
+
+ private:
+  static constexpr int PIECES = BLOCK / OWN;
+  float4 sums[ROWS * PIECES];
+
+  // The XOR spreads the pieces that 8 lanes put over all the banks.
+  DEVICE float4& at(int row, int piece) { return sums[row * PIECES + (piece ^ (piece / 8 % 2 * 2 + row % 2))]; }
+};
+
 extern "C" __global__ void __launch_bounds__(BLOCK, BLOCK_ROWS == BLOCK ? 2 : 3)
     matmul(const u16* __restrict__ staged, const float* __restrict__ row_scales, const u32* __restrict__ masks,
            const float* __restrict__ threshold, const char* __restrict__ codes, const char* __restrict__ fine_codes,
@@ -142,8 +182,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCK_ROWS == BLOCK ? 2 : 3)
   __shared__ union {
     Ring<1>::Stages of_halves;
     Ring<1 + INT8_PREFILL>::Stages of_bytes;
+    Exchange exchange;
   } memory;
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int t = threadIdx.x % 4;
 #if EXPERTS
   const Run run = runs[blockIdx.x];
   if (!run.count) return;
@@ -175,11 +216,13 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCK_ROWS == BLOCK ? 2 : 3)
       Ring<1> ring(&memory, RowCopier(staged, block_row, rows, inputs), matrix, end);
       for (int group = 0; group < end; ++group) {
         Stage<1>& stage = ring.next();
+        ring.refill();
         if (is_gated) drop_inputs(stage, masks[own_row * (2 * groups + fine_groups) + plane * groups + group]);
         __syncthreads();
         GroupHalves b;
         plane_halves(b, stage.groups[0], plane);
-        add_group(c, stage, b, own_rows);
+        add_half(c, stage.x, 0, b[0], own_rows);
+        add_half(c, stage.x, 1, b[1], own_rows);
       }
     }
 #if INT8_PREFILL
@@ -188,49 +231,61 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCK_ROWS == BLOCK ? 2 : 3)
     Ring<2> ring(&memory, RowCopier(staged, block_row, rows, GROUP * steps), matrix, steps);
     Sums<int> exact = {};
     int group = 0;
-    for (; group < fine_groups; group += 2) add_joined<GRADED>(exact, ring.next(), own_rows, group + 1 < fine_groups);
-    for (; group < groups; group += 2) add_joined<false>(exact, ring.next(), own_rows, false);
+    for (; group < fine_groups; group += 2) add_joined<GRADED>(exact, ring, own_rows, group + 1 < fine_groups);
+    for (; group < groups; group += 2) add_joined<false>(exact, ring, own_rows, false);
 #pragma unroll
     for (int i = 0; i < TILES * OWN * 4; ++i) c[i / (OWN * 4)][i / 4 % OWN][i % 4] = exact[i / (OWN * 4)][i / 4 % OWN][i % 4];
     weight_unit = BYTE_UNIT;
 #endif
   } else {
-    Ring<1> ring(&memory, RowCopier(staged, block_row, rows, inputs), matrix, groups);
-    for (int group = 0; group < fine_groups; ++group) add_joined<GRADED>(c, ring.next(), own_rows);
-    for (int group = fine_groups; group < groups; ++group) add_joined<false>(c, ring.next(), own_rows);
+    Ring<1, 1> ring(&memory, RowCopier(staged, block_row, rows, inputs), matrix, groups);
+    GroupHalves b;
+    if (fine_groups)
+      joined_halves<GRADED>(b, ring.leading_group());
+    else
+      joined_halves<false>(b, ring.leading_group());
+    int following = 1;
+    for (; following < fine_groups; ++following) add_joined<GRADED>(c, ring, b, own_rows);
+    for (; following <= groups; ++following) add_joined<false>(c, ring, b, own_rows);
   }
 
+  const int column = block_column + threadIdx.x % 32 * OWN, read_column = min(column, outputs - OWN);
+  const float4 offset = load<float4>(bias + read_column);
+  const float4 u = INT8_SCALES ? load<float4>(scale_units + read_column) : float4{1, 1, 1, 1};
 #pragma unroll
-  for (int n = 0; n < 2; ++n) {
-    const int column = block_column + first_output(2 * t + n);
-    if (column >= outputs) continue;
-    const float4 offset = load<float4>(bias + column);
-    const float4 u = INT8_SCALES ? load<float4>(scale_units + column) : float4{1, 1, 1, 1};
+  for (int first = 0; first < BLOCK_ROWS; first += Exchange::ROWS) {
+    if (first >= own_rows) break;
+    constexpr int COUNT = Exchange::OWN_ROWS;  // all of whose loads come before any use, so that their waits overlap
+    const int warp_row = block_row + first + threadIdx.x / 32 * COUNT, stored = column < outputs ? rows - warp_row : 0;
+    u32 sources[COUNT];
+    float units[COUNT];
+    float4 v[COUNT] = {};
 #pragma unroll
-    for (int first = 0; first < 2 * TILES; first += 4) {
-      size_t row[4];  // of these four, all are loaded before any is used, so that their waits overlap
-      float unit[4];
-      float4 held[4];
+    for (int i = 0; i < COUNT; ++i) {
+      const int staged_row = min(warp_row + i, rows - 1);
+      sources[i] = source_of(staged_row);
+      units[i] = weight_unit * row_scales[staged_row];
+    }
+    if (residual) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int staged_row = min(block_row + 8 * (first + i) + g, rows - 1);
-        row[i] = source_of(staged_row);
-        unit[i] = weight_unit * row_scales[staged_row];
-        held[i] = residual ? load<float4>(residual + row[i] * outputs + column) : float4{};
-      }
+      for (int i = 0; i < COUNT; ++i) v[i] = load<float4>(row_at(residual + read_column, sources[i], 4 * outputs));
+    }
+    memory.exchange.put(c, first);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int m = (first + i) / 2, e = i % 2 * 2 + n;
-        const float4 v = {fmaf(unit[i] * u.x, c[m][0][e], offset.x) + held[i].x,
-                          fmaf(unit[i] * u.y, c[m][1][e], offset.y) + held[i].y,
-                          fmaf(unit[i] * u.z, c[m][2][e], offset.z) + held[i].z,
-                          fmaf(unit[i] * u.w, c[m][3][e], offset.w) + held[i].w};
-        if (8 * (first + i) + g >= own_rows) continue;
-        if (glu)
-          store(y + (row[i] * outputs + column) / 2, float2{glu_of(v.x, v.y), glu_of(v.z, v.w)});
-        else
-          store(y + row[i] * outputs + column, v);
-      }
+    for (int i = 0; i < COUNT; ++i) {
+      const float4 sums = memory.exchange.get(i);
+      v[i] = {fmaf(units[i] * u.x, sums.x, offset.x) + v[i].x, fmaf(units[i] * u.y, sums.y, offset.y) + v[i].y,
+              fmaf(units[i] * u.z, sums.z, offset.z) + v[i].z, fmaf(units[i] * u.w, sums.w, offset.w) + v[i].w};
+    }
+    if (glu) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        store_if(i < stored, row_at(y + column / 2, sources[i], 2 * outputs),
+                 float2{glu_of(v[i].x, v[i].y), glu_of(v[i].z, v[i].w)});
+    } else {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (i < stored) store(row_at(y + column, sources[i], 4 * outputs), v[i]);
     }
   }
 }

@@ -118,8 +118,8 @@ DEVICE void mma(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 // Returns the address of row `index` of a table in global memory, by one instruction. Left to itself, the compiler
 // rebuilds each address from the kernel's arguments, by four or more.
 template <typename T>
-DEVICE const T* row_at(const T* table, u32 index, u32 row_bytes) {
-  const T* row;
+DEVICE T* row_at(T* table, u32 index, u32 row_bytes) {
+  T* row;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(index), "r"(row_bytes), "l"(table));
   __builtin_assume(__isGlobal(row));
   return row;
@@ -138,6 +138,13 @@ DEVICE void store_if(bool wanted, float* address, float value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1;}"
                :
                : "l"(address), "f"(value), "r"(u32(wanted))
+               : "memory");
+}
+
+DEVICE void store_if(bool wanted, float* address, float2 values) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2};}"
+               :
+               : "l"(address), "f"(values.x), "f"(values.y), "r"(u32(wanted))
                : "memory");
 }
 

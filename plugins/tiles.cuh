@@ -20,9 +20,9 @@ struct RowCopier {
   }
 
   template <int ROWS = BLOCK>
-  DEVICE void start(uint4* x, int group) const {
+  DEVICE void start(uint4* x, int group, bool wanted = true) const {
 #pragma unroll
     for (int i = 0; i < ROWS / 32; ++i)
-      copy_async(&x[slot(threadIdx.x / 4, threadIdx.x % 4) + 4 * 32 * i], row_at(own_rows[i], group, 2 * GROUP));
+      copy_async_if(wanted, &x[slot(threadIdx.x / 4, threadIdx.x % 4) + 4 * 32 * i], row_at(own_rows[i], group, 2 * GROUP));
   }
 };

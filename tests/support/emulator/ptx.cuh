@@ -37,13 +37,16 @@ void copy_async_if(u32 wanted, void* to, const void* from) {
   if (wanted || OR_ZEROS) copy_async(static_cast<char*>(to) + OFFSET, wanted ? from : nullptr);
 }
 template <typename T>
-const T* row_at(const T* table, u32 index, u32 row_bytes) {
-  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(table) + size_t(index) * row_bytes);
+T* row_at(T* table, u32 index, u32 row_bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<size_t>(table) + size_t(index) * row_bytes);
 }
 template <typename T>
 T* opaque(T* address) { return address; }
 inline void store_if(bool wanted, float* address, float value) {
   if (wanted) *address = value;
+}
+inline void store_if(bool wanted, float* address, float2 values) {
+  if (wanted) *reinterpret_cast<float2*>(address) = values;
 }
 inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
 void commit_copies();
