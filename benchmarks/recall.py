@@ -13,15 +13,19 @@ from pathlib import Path
 import click
 
 from dsa_edge.backends.memory import DEFAULT_RESERVE
-from dsa_edge.backends.running import prefill
+from dsa_edge.backends.running import advance, prefill
 from dsa_edge.backends.select import open_backend
 from dsa_edge.bundle.store import Bundle, open_bundle
 from dsa_edge.cli.options import PATH, together
 from dsa_edge.description.cache import PROMPT_TILE
+from dsa_edge.description.tensors import Array
+from dsa_edge.evaluate.divergence import Divergence
 from dsa_edge.evaluate.quality import ask, attention_reads, state_before_questions, text_windows
 from dsa_edge.evaluate.quiz import Quiz, make_quizzes
-from dsa_edge.ops.step import NO_SPARSITY, Sparsity, routed_rows
+from dsa_edge.ops.step import NO_SPARSITY, Span, Sparsity, routed_rows
 from dsa_edge.runtime.tokenizer import Tokenizer
+
+SCORED = 256  # tokens
 
 long_text = together(
     click.argument("path", type=PATH),
@@ -103,6 +107,30 @@ def speed(path: Path, text: Path, window: int, prefills: tuple[float, ...], sms:
             started = time.perf_counter()
             prefill(backend, tokens, coverage=coverage)
             click.echo(json.dumps({"prefill_coverage": coverage, "seconds": time.perf_counter() - started}))
+
+
+@main.command()
+@long_text
+@click.option("--windows", default=4)
+@prefill_option
+def quality(path: Path, text: Path, window: int, windows: int, prefills: tuple[float, ...]) -> None:
+    """Score each window's last tokens after a sparse prefill of the rest, against a prefill with every key."""
+    bundle = open_bundle(path)
+    coverages = {bundle.manifest.sparsity().prefill_coverage, *prefills} - {0.0}
+    found = {coverage: Divergence() for coverage in sorted(coverages)}
+    first = window - SCORED
+    with closing(open_backend("auto", bundle.graph, window, bundle=bundle)) as backend:
+
+        def logits(tokens: list[int], coverage: float) -> Array:
+            prefill(backend, tokens[:first], coverage=coverage)
+            return advance(backend, Span(tokens[first:], first, logits=range(SCORED))).logits
+
+        for tokens in text_windows(bundle, text, window, windows).tolist():
+            expected = logits(tokens, 0.0)
+            for coverage, divergence in found.items():
+                divergence.add(expected, logits(tokens, coverage), expected.argmax(axis=1))
+    for coverage, divergence in found.items():
+        click.echo(json.dumps({"prefill_coverage": coverage, "kl": divergence.kl}))
 
 
 if __name__ == "__main__":

@@ -222,11 +222,12 @@ class PackedLinear(Linear):
         return {name: to_numpy(tensor.clone()) for name, tensor in parts.items()} | scales
 
     def _unpacked(self, codes: Tensor, scales: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # the compiler fuses shifts with what follows; without it, a lookup is faster
-            bits = 8 // self._by_byte.shape[1]
-            fields = (codes[..., None] >> torch.arange(0, 8, bits, device=scales.device)) & ((1 << bits) - 1)
-        else:
+        if codes.is_cpu and not torch.compiler.is_compiling():  # on a GPU, a lookup takes a whole block for each byte
             fields = self._by_byte.index_select(0, codes.flatten().int())
+        else:
+            bits = 8 // self._by_byte.shape[1]
+            shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+            fields = (codes[..., None] >> shifts) & ((1 << bits) - 1)
         fields = fields.view(*codes.shape[:-2], len(self._steps), GROUP, -1)[..., : scales.shape[-1]]
         levels = fields.to(scales.dtype).sub_(self._zeros)
         scales = torch.cat([scales[..., : size // GROUP, None, :] for size in self._sizes], dim=-3) * self._steps
