@@ -31,7 +31,7 @@ ladder: [0.85, 0.4]
 
 router:
   kind: projected     # a rank-16 sketch of each key; or pooled, the small one: the mean of four keys
-  length: 2048        # tokens of the text that it is distilled on
+  length: 2048        # tokens of the text that it is distilled on; twice as many if a layer has no RoPE
   steps: 100          # Adam steps for each layer
 
 # Small learned gates that replace a whole FFN block by its mean output, token by token.
@@ -49,8 +49,9 @@ bypass:
 # sets that mode's bits or rate alone.
 #
 # A context within attention_budget is read whole (null: any is). In a longer one a head reads attention_coverage of its
-# attention, which export raises until no fact is lost. Export then counts attention_share, the share of the keys that
-# this takes. Past 8,192 tokens, prefill reads prefill_coverage (0: every key), if that loses no fact either.
+# attention, which export raises until no fact is lost. Past 8,192 tokens, prefill reads prefill_coverage (0: every key),
+# if that loses no fact either. There the coverage also falls, as far as long_coverage (0: not at all), while it takes
+# more than attention_share of the keys and no fact is lost.
 # If your recipe sets a budget and no coverage, every head reads that budget, or your attention_share if that is more.
 modes:
   conservative:
@@ -59,6 +60,7 @@ modes:
     attention_budget: 4096
     attention_share: 0.5
     attention_coverage: 0.99
+    long_coverage: 0.95
   adaptive:
     bits_per_weight: 3.1
     with_experts: 3.0
@@ -66,7 +68,8 @@ modes:
     attention_budget: 2048
     attention_share: 0.25
     attention_coverage: 0.98
-    prefill_coverage: 0.95
+    long_coverage: 0.85
+    prefill_coverage: 0.9
   aggressive:
     bits_per_weight: 2.5
     with_experts: 2.4
@@ -74,6 +77,7 @@ modes:
     attention_budget: 1024
     attention_share: 0.125
     attention_coverage: 0.9
+    long_coverage: 0.8
     prefill_coverage: 0.85
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.

@@ -370,7 +370,7 @@ class Backend(ABC):
             return "logits wanted of a row that it lacks"
         if sparsity.attention_budget and not TILE <= sparsity.attention_budget <= MAX_BUDGET:
             return f"the budget {sparsity.attention_budget}, which is not from {TILE} to {MAX_BUDGET:,}"
-        if not (0 <= sparsity.attention_coverage < 1 and 0 <= prefill_coverage < 1):
+        if not (0 <= sparsity.attention_coverage < 1 and 0 <= sparsity.long_coverage < 1 and 0 <= prefill_coverage < 1):
             return "a coverage that is not from 0 to under 1"
         if sparsity.cutoffs and len(sparsity.cutoffs) != architecture.layers:
             return f"{len(sparsity.cutoffs)} cutoffs, and the model has {architecture.layers} layers"

@@ -141,13 +141,20 @@ class Mode(Record):
     # With it, a head reads as much of a longer context as it needs. The two above then only say what that should cost.
     attention_coverage: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda coverage: not coverage)
     prefill_coverage: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda coverage: not coverage)
+    # Where a long context would take too many keys, the coverage falls to the first, which reads about the second.
+    long_coverage: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda coverage: not coverage)
+    long_share: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda share: not share)
 
     @property
     def attention_floor(self) -> float:
         return COVERED_FLOOR if self.attention_coverage else 1.0
 
     def budget_at(self, position: int) -> int | None:
-        return grown_budget(self.attention_budget, self.attention_share, position)
+        return grown_budget(self, position)
+
+    def without_coverage(self) -> "Mode":
+        """Returns the mode for random tokens, of which a coverage would read nearly all. Heads read the usual keys."""
+        return self.model_copy(update={"attention_coverage": 0.0, "long_coverage": 0.0, "prefill_coverage": 0.0})
 
 
 DENSE = Mode(rate=1, attention_budget=None)

@@ -90,9 +90,7 @@ def bench(
     architecture = opened.manifest.architecture if opened else as_exported(str(shape), cache)
     mode = mode or (opened.manifest.default_mode if opened else DEFAULT_MODE)
     modes = opened.manifest.modes if opened else default_modes(experts=architecture.has_experts)
-    chosen = choose_mode(modes, mode, rate, attention_budget)
-    # A coverage would read nearly all of a random prompt, so every head reads as many keys as a real text takes.
-    chosen = chosen.model_copy(update={"attention_coverage": 0.0, "prefill_coverage": 0.0})
+    chosen = choose_mode(modes, mode, rate, attention_budget).without_coverage()
     sparsity = choose_sparsity(opened, mode, rate, attention_budget, profile) if opened else None
     lengths = [
         prompt_length(n, tokens, architecture.max_context) for n in contexts or [min(512, architecture.max_context)]

@@ -15,7 +15,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
-from dsa_edge.ops.step import Routing
+from dsa_edge.ops.step import LONG_CONTEXT, Routing
 from dsa_edge.progress import Item, Progress
 
 _LOG_INTERVAL_S = 15
@@ -32,7 +32,8 @@ def budget_words(routing: Routing) -> str:
     share = routing.attention_share
     if budget and routing.attention_coverage:
         prefill = ", with sparse prefill" if routing.prefill_coverage else ""
-        return f"{budget} keys, then {100 * routing.attention_coverage:g}% of the attention{prefill}"
+        long = f" ({100 * routing.long_coverage:g}% from {LONG_CONTEXT:,} tokens)" if routing.long_coverage else ""
+        return f"{budget} keys, then {100 * routing.attention_coverage:g}% of the attention{long}{prefill}"
     return f"{budget or 'all'} keys" + (f", or {100 * share:g}% of a longer context" if budget and share else "")
 
 

@@ -150,14 +150,15 @@ def default_bits() -> float:
 
 
 def default_modes(tuned: bool = False, experts: bool = False) -> dict[str, Mode]:
-    """Returns the default recipe's modes, at which random weights are timed."""
+    """Returns the default recipe's modes, at which random weights are timed. Their budgets are fixed."""
     recipe = read_yaml(_RECIPE)
     changes = recipe["tuning"]["modes"] if tuned else {}
     modes = {name: mode | changes.get(name, {}) for name, mode in recipe["modes"].items()}
     key = "with_experts" if experts else "bits_per_weight"
     read = {name: mode.get(key, mode["bits_per_weight"]) for name, mode in modes.items()}
     rates = {name: {"rate": rate_for(bits, recipe["bits"])} for name, bits in read.items()}
-    return {"dense": DENSE, **{name: Mode.model_validate(modes[name] | rates[name], extra="ignore") for name in modes}}
+    covering = {name: Mode.model_validate(modes[name] | rates[name], extra="ignore") for name in modes}
+    return {"dense": DENSE, **{name: mode.without_coverage() for name, mode in covering.items()}}
 
 
 def default_ladder(tuned: bool = False) -> list[float]:

@@ -122,7 +122,7 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
         _SAMPLING_SLOWDOWN * sampling.samples * sampling.length + 3 * settings.gradient_windows * window + 2 * scored
     )
     flops = passes * row_flops + scored * architecture.vocabulary * _LOGIT_FLOPS
-    flops += 2 * architecture.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length)
+    flops += 2 * architecture.layer_weights * (3 * rows + _GATED_WINDOWS * window + router.length_for(architecture))
     flops += check_flops(architecture, recipe.modes)
     if architecture.vision:
         patches = frame_tokens(architecture.vision) * architecture.vision.merge**2
@@ -137,13 +137,7 @@ def count_work(architecture: Architecture, recipe: Recipe, sampling: SamplingPla
     flops += sum(_FP64_SLOWDOWN * 2 * inputs**2 * outputs for inputs, outputs in matrices)
     routed = routed_blocks(architecture)
     steps = router.steps * len(routed)
-    flops += (
-        router.steps
-        * sum(block.heads for block in routed)
-        * 64
-        * min(router.length, architecture.max_context)
-        * _SCORE_FLOPS
-    )
+    flops += router.steps * sum(block.heads for block in routed) * 64 * router.length_for(architecture) * _SCORE_FLOPS
     sampled = ceil_div(sampling.samples, sampling.batch) * sampling.length * architecture.layers
     return flops, _ROUNDING_CALLS * sum(size[0] for size in matrices) + _ROUTER_CALLS * steps + _LAYER_CALLS * sampled
 

@@ -347,7 +347,8 @@ def _with_router_text(
             f"one. To use {done.calibration.name}, give it as --calibration."
         )
     window = min(recipe.calibration.window, done.architecture.max_context, len(text.tokens))
-    windows = spread_windows(text.tokens, window, ceil_div(recipe.router.length, window), tokenizer.opening)
+    count = ceil_div(recipe.router.length_for(done.architecture), window)
+    windows = spread_windows(text.tokens, window, count, tokenizer.opening)
     return replace(model, windows=windows, router=None)
 
 

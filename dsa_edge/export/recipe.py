@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator, model_v
 
 from dsa_edge.bundle.manifest import DEFAULT_MODE, DENSE, MODES, HeadSettings, Mode, Rung, choose_mode, rate_for
 from dsa_edge.description.architecture import Architecture
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.description.weights import GROUP, MAX_BITS, MIN_BITS, ScaleType, WeightFormat
 from dsa_edge.errors import DsaEdgeError, explain
 from dsa_edge.files import DEFAULT_RECIPE, RECIPES, read_yaml
@@ -41,9 +42,13 @@ class ModeSettings(Mode):
     max_added_kl: float = Field(ge=0)
 
     @model_validator(mode="after")
-    def _prefill_can_be_checked(self) -> "ModeSettings":
+    def _coverages_can_be_checked(self) -> "ModeSettings":
         if self.prefill_coverage and not self.attention_coverage:
             raise ValueError("prefill_coverage needs an attention_coverage")
+        if self.long_coverage > self.attention_coverage:
+            raise ValueError("long_coverage needs an attention_coverage that is at least as high")
+        if self.long_share:
+            raise ValueError("export counts long_share itself. Set attention_share, which it aims for")
         return self
 
     def at_rate(self, rate: float) -> Mode:
@@ -55,6 +60,11 @@ class RouterSettings(Record):
     kind: Literal["projected", "pooled"]
     length: int = Field(ge=32, le=32768)
     steps: int = Field(ge=1, le=10000)
+
+    def length_for(self, architecture: Architecture) -> int:
+        """Returns the tokens to distil on. Without RoPE, far keys cannot be made from near ones, so it takes more."""
+        lacks_rope = any(block.rope_table == "none" and not block.window for block in architecture.blocks_of(Attention))
+        return min(2 * self.length if lacks_rope else self.length, architecture.max_context)
 
 
 class BypassSettings(Record):
@@ -248,11 +258,16 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _merge(base: Any, changes: Any) -> Any:
-    """Merges nested settings. A file's budget neither grows nor has a coverage, unless the file says so too."""
+    """Merges nested settings. A file's budget neither grows nor has a coverage, and a file's coverage does not fall.
+
+    The file can ask for each of those too.
+    """
     if isinstance(base, dict) and isinstance(changes, dict):
         if "attention_budget" in changes:
             base = {key: value for key, value in base.items() if key != "attention_share"}
         sets_keys = changes.keys() & {"attention_budget", "attention_share", "attention_coverage"}
+        if sets_keys:
+            base = {key: value for key, value in base.items() if key != "long_coverage"}
         if sets_keys and not changes.get("attention_coverage"):
             base = {key: value for key, value in base.items() if key not in ("attention_coverage", "prefill_coverage")}
         if "rate" in changes or _READ_BITS in changes:

@@ -26,6 +26,7 @@ from dsa_edge.ops.tree import Parents, ancestry, depths
 MAX_BUDGET = 1 << 24
 BUDGET_STEP = 256  # keys by which a budget grows with the context
 COVERED_FLOOR = 0.25  # the share of its budget that a head reads, however sharp it is
+LONG_CONTEXT = 32768  # from DENSE_PROMPT tokens to so many, a mode's coverage falls to its `long_coverage`
 PROMPT_BUDGET = 1024  # the least keys that a tile of a routed prompt reads
 TREE_BUDGETS = 2  # that a tree's rows share. With one, they would be twice as far from dense as each is alone
 MAX_DRAFT_PASSES = 6  # of the draft layer after one step
@@ -41,11 +42,6 @@ PROMPT = -1.0  # as the threshold of every row of a run, it drops no input and a
 NEAR_BEST = 8.0  # a draft's rows scan the whole head, and rescore only the logits within this of their best
 CHECK_CHANCES = (1.0, 0.62, 0.38, 0.24)  # that each row of a typical draft is accepted
 ROWS = "rows"  # a symbolic size of the graph
-
-
-def grown_budget(budget: int | None, share: float, position: int) -> int | None:
-    """Returns the keys that the row at `position` may read: `budget`, or that share of its context if it is more."""
-    return budget and max(budget, round(share * (position + 1) / BUDGET_STEP) * BUDGET_STEP)
 
 
 def routed_rows(length: int, images: Sequence[range] = ()) -> range:
@@ -106,6 +102,21 @@ class Routing(Protocol):
     @property
     def prefill_coverage(self) -> float: ...
 
+    @property
+    def long_coverage(self) -> float: ...
+
+    @property
+    def long_share(self) -> float: ...
+
+
+def grown_budget(routing: Routing, position: int) -> int | None:
+    """Returns the keys that the row at `position` may read: the budget, or a share of its context if that is more."""
+    budget = routing.attention_budget
+    keys = routing.attention_share * (position + 1)
+    if routing.long_share and position >= DENSE_PROMPT:
+        keys = max(routing.attention_share * DENSE_PROMPT, routing.long_share * (position + 1))
+    return budget and max(budget, round(keys / BUDGET_STEP) * BUDGET_STEP)
+
 
 class CheckFit(NamedTuple):
     """What keeps a lone row's KL when rows with CHECK_CHANCES share one choice of planes."""
@@ -142,9 +153,17 @@ class Sparsity:
     attention_coverage: float = 0.0  # in a context past the budget, a head reads on until it has this of its attention
     attention_floor: float = 1.0  # the share of the budget that it reads in any case
     prefill_coverage: float = 0.0  # for the long prompt of a request that has this sparsity. 0 reads every key
+    long_coverage: float = 0.0  # this and the next replace attention's own in a long context, unless they are 0
+    long_share: float = 0.0
 
     def budget_at(self, position: int) -> int | None:
-        return grown_budget(self.attention_budget, self.attention_share, position)
+        return grown_budget(self, position)
+
+    def coverage_at(self, position: int) -> float:
+        if position < DENSE_PROMPT or not self.long_coverage:
+            return self.attention_coverage
+        way = min((position - DENSE_PROMPT) / (LONG_CONTEXT - DENSE_PROMPT), 1)
+        return self.attention_coverage + way * (self.long_coverage - self.attention_coverage)
 
     def routed_as(self, other: Routing) -> "Sparsity":
         return replace(
@@ -154,6 +173,8 @@ class Sparsity:
             attention_coverage=other.attention_coverage,
             attention_floor=other.attention_floor,
             prefill_coverage=other.prefill_coverage,
+            long_coverage=other.long_coverage,
+            long_share=other.long_share,
         )
 
     def routed_also_as(self, other: Routing) -> "Sparsity":
@@ -161,6 +182,8 @@ class Sparsity:
         if not (self.attention_budget and other.attention_budget):
             return self.routed_as(NO_SPARSITY)
         prefills = self.prefill_coverage, other.prefill_coverage
+        both: tuple[Routing, Routing] = self, other
+        falls = any(one.long_coverage for one in both)
         return replace(
             self,
             attention_budget=max(self.attention_budget, other.attention_budget),
@@ -168,6 +191,8 @@ class Sparsity:
             attention_coverage=max(self.attention_coverage, other.attention_coverage),
             attention_floor=max(self.attention_floor, other.attention_floor),
             prefill_coverage=min(prefills) and max(prefills),
+            long_coverage=max(one.long_coverage or one.attention_coverage for one in both) if falls else 0.0,
+            long_share=max(one.long_share or one.attention_share for one in both) if falls else 0.0,
         )
 
     def for_draft(self, chances: Sequence[float]) -> "Sparsity":
@@ -348,7 +373,9 @@ def _control(span: Span, _: Model) -> list[int]:
 
 
 def _coverage(span: Span, _: Model) -> list[float]:
-    return [span.prefill_coverage or span.sparsity.attention_coverage] * len(span.tokens)
+    if span.prefill_coverage or span.parents or not span.sparsity.long_coverage:
+        return [span.prefill_coverage or span.sparsity.coverage_at(span.position)] * len(span.tokens)
+    return list(map(span.sparsity.coverage_at, span.positions))
 
 
 def _ancestry(span: Span, _: Model) -> list[int]:

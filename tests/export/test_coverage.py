@@ -1,5 +1,7 @@
 """Export's check of recall, which sets each mode's coverage."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,8 @@ from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import load_recipe
 from dsa_edge.export.sparsity import recall
 from dsa_edge.export.sparsity.recall import Answers, answer, with_coverages
-from dsa_edge.ops.step import Span, Sparsity
+from dsa_edge.ops.step import ROW_INPUTS, Span, Sparsity
+from dsa_edge.ops.tree import chain
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.states import MODELS
@@ -58,10 +61,12 @@ def test_the_check_measures_what_the_lowering_gives(early_routing, monkeypatch, 
 
 @pytest.fixture
 def choose(bundle, monkeypatch):
-    def choose(outcome, context=32768, aims=AIMS):
+    def choose(outcome, context=32768, aims=AIMS, share=lambda coverage: coverage / 8):
         def answer(model, quiz, prefills, coverages):
             assert len(quiz.tokens) == min(context, 4096)
-            return {(one, other): Answers(*outcome(one, other), other / 2) for one in prefills for other in coverages}
+            return {
+                (one, other): Answers(*outcome(one, other), share(other)) for one in prefills for other in coverages
+            }
 
         monkeypatch.setattr(recall, "answer", answer)
         architecture = bundle.manifest.architecture.with_options(max_context=context)
@@ -74,13 +79,14 @@ def choose(bundle, monkeypatch):
 
 def test_a_model_that_loses_nothing_keeps_the_recipes_coverages(choose):
     chosen, modes, progress = choose(lambda *_: (0.0, 0.0))
-    assert chosen == [(0.99, 0), (0.98, 0.95), (0.9, 0.85)] and not progress.notes
-    assert (modes["dense"], modes["aggressive"].attention_share) == (DENSE, 0.45)
+    assert chosen == [(0.99, 0), (0.98, 0.9), (0.9, 0.85)] and not progress.notes
+    assert (modes["dense"], modes["aggressive"].attention_share) == (DENSE, 0.11)
+    assert not any(mode.long_coverage for mode in modes.values())
 
 
 def test_a_mode_that_loses_a_fact_covers_more_or_reads_every_key(choose):
     chosen, _, progress = choose(lambda _, coverage: (0.3 * (coverage < 0.99), 0.0))
-    assert chosen == [(0.99, 0), (0.99, 0.95), (0.99, 0.85)] and "adaptive reads 99.0% of" in progress.notes[0]
+    assert chosen == [(0.99, 0), (0.99, 0.9), (0.99, 0.85)] and "adaptive reads 99.0% of" in progress.notes[0]
     _, modes, progress = choose(lambda *_: (0.3, 0.0))
     assert modes["adaptive"] == Mode(rate=0.62, attention_budget=None) and "reads every key" in progress.notes[0]
 
@@ -88,7 +94,53 @@ def test_a_mode_that_loses_a_fact_covers_more_or_reads_every_key(choose):
 def test_a_mode_gets_sparse_prefill_only_if_that_holds(choose):
     assert choose(lambda prefill, _: (0.3 * bool(prefill), 0.0))[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
     assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.98, 0), (0.9, 0.85)]
+    assert choose(lambda prefill, _: (0.3 * (prefill == 0.85), 0.0))[0] == [(0.99, 0), (0.98, 0.9), (0.9, 0.9)]
     assert choose(lambda *_: (0.0, 0.0), context=8192)[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
+
+
+def diffuse(coverage):
+    return float(np.interp(coverage, [0.8, 0.9, 0.97, 0.98, 0.99], [0.2, 0.33, 0.55, 0.61, 0.71]))  # as SmolLM3-3B
+
+
+@pytest.mark.parametrize(
+    ("outcome", "context", "expected"),
+    [
+        (lambda *_: (0.0, 0.0), 65536, [(0.98, 0.46), (0.9, 0.25), (0.8, 0.15)]),
+        (lambda *_: (0.0, 0.0), 8192, [(0, 0)] * 3),
+        (lambda prefill, own: (0.3 * (prefill and own < 0.95), 0.0), 65536, [(0.98, 0.46), (0.95, 0.37), (0.8, 0.15)]),
+        (lambda _, own: (0.0, 0.2 * (own < 0.98)), 65536, [(0.98, 0.46), (0, 0), (0.8, 0.15)]),
+        (lambda _, own: (0.3 * (own == 0.95), 0.0), 65536, [(0.98, 0.46), (0.97, 0.41), (0.8, 0.15)]),
+    ],
+)
+def test_a_long_contexts_coverage_falls_to_the_recipes_share_unless_that_does_harm(choose, outcome, context, expected):
+    modes = choose(outcome, context, share=diffuse)[1]
+    assert [(modes[name].long_coverage, modes[name].long_share) for name in AIMS] == expected
+
+
+def test_rows_get_the_coverage_and_the_floor_of_their_position():
+    mode = Mode(
+        rate=1, attention_budget=2048, attention_share=0.5, attention_coverage=0.98, long_coverage=0.9, long_share=0.25
+    )
+    sparsity = Sparsity().routed_as(Mode.model_validate_json(mode.model_dump_json()))
+
+    def coverages(position, sparsity=sparsity, **more):
+        return ROW_INPUTS["coverage"].values(Span([0, 0], position, sparsity, **more), None)
+
+    assert coverages(8190) == [0.98] * 2 and coverages(32768) == coverages(60000) == pytest.approx([0.9] * 2)
+    first, second = coverages(20480)
+    assert (first, second) == pytest.approx((0.94, 0.94 - 0.08 / 24576), abs=1e-9)
+    assert coverages(20480, parents=chain(2)) == [first] * 2
+    assert [Span([0], 0, sparsity).least_keys(at) for at in (8191, 12000, 32767)] == [1024, 1024, 2048]
+    floored = sparsity.routed_also_as(Mode(rate=1, attention_budget=1024, attention_share=0.3, attention_coverage=0.95))
+    assert (coverages(8000, floored)[0], coverages(32768, floored)[0]) == pytest.approx((0.98, 0.95))
+    assert floored.budget_at(32767) == 9728
+
+
+def test_a_model_without_rope_distils_its_router_on_twice_the_text():
+    plain = SHAPES["projected"]
+    without = plain.with_options(rope_table="none")
+    lengths = map(load_recipe().router.length_for, (plain, without, without.with_options(max_context=3000)))
+    assert list(lengths) == [2048, 4096, 3000]
 
 
 def test_a_fixed_budget_stays_and_so_does_one_that_holds_the_whole_context(choose):

@@ -61,17 +61,18 @@ def test_a_file_changes_only_what_it_lists_and_the_option_wins(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ("rate: 0.7", (0.98, 0.95)),
-        ("attention_share: 0.5", (0, 0)),
-        ("attention_coverage: 0", (0, 0)),
-        ("attention_budget: 512, attention_coverage: 0.9", (0.9, 0.95)),
-        ("prefill_coverage: 0", (0.98, 0)),
+        ("rate: 0.7", (0.98, 0.9, 0.85)),
+        ("attention_share: 0.5", (0, 0, 0)),
+        ("attention_coverage: 0", (0, 0, 0)),
+        ("attention_budget: 512, attention_coverage: 0.95", (0.95, 0.9, 0)),
+        ("attention_coverage: 0.95, long_coverage: 0.9", (0.95, 0.9, 0.9)),
+        ("prefill_coverage: 0", (0.98, 0, 0.85)),
     ],
 )
 def test_a_files_budget_has_a_coverage_only_if_the_file_says_so(tmp_path, settings, expected):
     (tmp_path / "mine.yaml").write_text(f"modes:\n  adaptive: {{{settings}}}")
     mode = load_recipe(str(tmp_path / "mine.yaml")).modes["adaptive"]
-    assert (mode.attention_coverage, mode.prefill_coverage) == expected
+    assert (mode.attention_coverage, mode.prefill_coverage, mode.long_coverage) == expected
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,8 @@ def test_a_files_budget_has_a_coverage_only_if_the_file_says_so(tmp_path, settin
     [
         ("modes: {adaptive: {attention_coverage: 97}}", "attention_coverage: Input should be less than 1"),
         ("modes: {adaptive: {attention_budget: 64, prefill_coverage: 0.9}}", "needs an attention_coverage"),
+        ("modes: {adaptive: {long_coverage: 0.99}}", "at least as high"),
+        ("modes: {adaptive: {long_share: 0.1}}", "export counts long_share itself"),
         ("kep: 0.5", "kep: Extra inputs"),
         ("keep: 1.5", "keep: Input should be less than or equal to 1"),
         ("keep: 0,5", "keep: Input should be a valid number"),

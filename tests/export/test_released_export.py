@@ -26,9 +26,11 @@ def test_a_released_recipe_loads_with_the_same_values(name):
     # Only balanced.yaml sets its budgets. The others take the default modes' attention.
     attention = {
         "conservative": {"attention_share": 0.5, "attention_coverage": 0.99},
-        "adaptive": {"attention_share": 0.25, "attention_coverage": 0.98, "prefill_coverage": 0.95},
+        "adaptive": {"attention_share": 0.25, "attention_coverage": 0.98, "prefill_coverage": 0.9},
         "aggressive": {"attention_share": 0.125, "attention_coverage": 0.9, "prefill_coverage": 0.85},
     }
+    for mode, least in zip(attention.values(), (0.95, 0.85, 0.8), strict=True):
+        mode["long_coverage"] = least
     added = {} if name == "balanced" else attention
     modes = then["modes"] | {mode: then["modes"][mode] | keys for mode, keys in added.items()}
     expected = then | {"modes": modes}

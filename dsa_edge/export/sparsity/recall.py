@@ -13,7 +13,7 @@ from torch import Tensor
 from dsa_edge.bundle.manifest import Mode
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks.attention import Attention
-from dsa_edge.description.cache import PROMPT_TILE, skipped_tiles
+from dsa_edge.description.cache import DENSE_PROMPT, PROMPT_TILE, skipped_tiles
 from dsa_edge.evaluate.quiz import Quiz, make_quizzes
 from dsa_edge.evaluate.windows import BUILT_IN_TEXT
 from dsa_edge.export.model.block import BlockModule, State
@@ -30,7 +30,8 @@ _LENGTH = 4096
 _BUDGET_SHARE = 16
 _DENSE_SHARE = 4
 _SHORTEST = 1024  # that has room for the facts with any tokenizer
-_COVERAGES = (0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
+_COVERAGES = (0.8, 0.85, 0.88, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
+_LONG_SHARE = 0.75  # of the quiz's share of the keys, that the same coverage takes of a long context
 _MAX_DROP = 0.1  # in the probability of any fact's value
 _RUN_ROWS = 512
 
@@ -45,6 +46,10 @@ class Answers:
     kl: float
     share: float  # of the keys that were read
 
+    def holds(self, plain: "Answers", aim: ModeSettings) -> bool:
+        """Whether it loses no fact, and adds to the KL of `plain` no more than a mode may."""
+        return self.drop <= _MAX_DROP and self.kl - plain.kl <= aim.max_added_kl
+
 
 def with_coverages(
     modes: Mapping[str, Mode], aims: Mapping[str, ModeSettings], model: Simulation, tokenizer: Tokenizer
@@ -52,18 +57,23 @@ def with_coverages(
     """Gives each mode that asks for one the lowest coverage, from its recipe's up, that loses no fact.
 
     A mode for which none does reads every key. One that keeps a fixed budget, or never routes, is left as it is.
+    Where that takes more of a long context than the recipe's share, the coverage falls there, as far as loses no fact.
     """
     asking = _asking(model.architecture, aims)
     if not asking:
         return dict(modes)
-    least = {aim.attention_coverage for aim in asking.values()}
-    coverages = sorted(least | {coverage for coverage in _COVERAGES if coverage > min(least)})
     prefills = _prefills(model.architecture, asking)
+    least = {aim.attention_coverage for aim in asking.values()}
+    if is_long := model.architecture.max_context > DENSE_PROMPT:
+        least |= {aim.long_coverage for aim in asking.values() if aim.long_coverage}
+    coverages = sorted(least | {coverage for coverage in _COVERAGES if coverage > min(least)})
     length = min(_LENGTH, model.architecture.max_context)
     text = np.resize(tokenizer.encode_plain(BUILT_IN_TEXT.read_text(encoding="utf-8")), length)
     text[: len(tokenizer.opening)] = tokenizer.opening
     answers = answer(model, make_quizzes(text[None], tokenizer)[0], prefills, coverages)
     checked = {name: _covered(modes[name], aim, answers) for name, aim in asking.items()}
+    if is_long:
+        checked = {name: _with_long_coverage(mode, asking[name], answers) for name, mode in checked.items()}
     for name, mode in checked.items():
         if mode.attention_coverage != asking[name].attention_coverage:
             reads = f"{mode.attention_coverage:.1%} of its attention" if mode.attention_budget else "every key"
@@ -104,15 +114,30 @@ def _covered(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float]
         return Mode(rate=mode.rate, attention_budget=None)
     coverage = min(holding)
     plain = answers[0.0, coverage]
-    sparse = answers.get((aim.prefill_coverage, coverage))
-    prefill_holds = sparse and sparse.drop <= _MAX_DROP and sparse.kl - plain.kl <= aim.max_added_kl
+    prefills = (prefill for prefill, own in answers if own == coverage and 0 < aim.prefill_coverage <= prefill)
     return Mode(
         rate=mode.rate,
         attention_budget=mode.attention_budget,
         attention_share=round(plain.share, 2),
         attention_coverage=coverage,
-        prefill_coverage=aim.prefill_coverage if prefill_holds else 0.0,
+        prefill_coverage=min((one for one in prefills if answers[one, coverage].holds(plain, aim)), default=0.0),
     )
+
+
+def _with_long_coverage(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float], Answers]) -> Mode:
+    """Lowers the coverage of a long context step by step, until it fits the recipe's share or would do harm."""
+    if not (mode.attention_coverage and aim.long_coverage):
+        return mode
+    plain = answers[0.0, mode.attention_coverage]
+    share = round(_LONG_SHARE * plain.share, 2)
+    lower = {coverage for _, coverage in answers if aim.long_coverage <= coverage < mode.attention_coverage}
+    for coverage in sorted(lower, reverse=True):
+        found = answers[mode.prefill_coverage, coverage]
+        if share <= aim.attention_share or not found.holds(plain, aim):
+            break
+        share = round(_LONG_SHARE * found.share, 2)
+        mode = mode.model_copy(update={"long_coverage": coverage, "long_share": share})
+    return mode
 
 
 def answer(

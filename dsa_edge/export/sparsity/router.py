@@ -108,7 +108,7 @@ def distil_router(
 
     Blocks that share a cache share its sketches, so their heads are distilled as one group.
     """
-    text = _with_repeats(windows.flatten(), min(settings.length, architecture.max_context) // POOL * POOL, random)
+    text = _with_repeats(windows.flatten(), settings.length_for(architecture) // POOL * POOL, random)
     hidden = embed_packed(tensors, architecture, text[None])
     router: Tensors = {}
     kls = torch.zeros(2)
