@@ -1,8 +1,8 @@
 """What a back end does, and what all share: checking a step, cutting it into runs, and the slots' books."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from dsa_edge.ops.step import (
     last_cut,
     next_cut,
 )
-from dsa_edge.ops.tree import NO_PARENT, has_branches, is_path, is_tree
+from dsa_edge.ops.tree import chain, has_branches, is_path, is_tree
 
 MAX_SLOTS = 64
 _MAX_ROPE_POSITION = 1 << 24  # FP32 holds every whole number up to it
@@ -192,7 +192,8 @@ class Backend(ABC):
             self.step([Span([0], 0, slot=slot, logits=[0]) for slot in range(count)], [Sampling()] * count)
         most = min(1 + len(self.step_costs.verify), self.context - MAX_DRAFT_WIDTH) if drafts else 0
         for count in range(2, most + 1):
-            parents = (NO_PARENT, *(0 if self._takes_branches else row for row in range(count - 1)))
+            # The draft layer takes as many rows as a tree is deep, so each is a chain with at most one more branch.
+            parents = (*chain(count - 1), 0) if self._takes_branches else chain(count)
             draft = DraftStep(0, 2, MAX_DRAFT_WIDTH if count % 2 else 1) if self.architecture.draft else None
             self.step([Span([0] * count, 0, logits=range(count), parents=parents)], [Sampling()] * count, draft)
 
@@ -396,6 +397,6 @@ def _joined(results: Sequence[StepResult]) -> StepResult:
     return StepResult(
         np.concatenate([result.logits for result in results]),
         np.concatenate([result.hidden for result in results]),
-        list(chain.from_iterable(result.rates for result in results)),
-        list(chain.from_iterable(result.head_rates for result in results)),
+        list(itertools.chain.from_iterable(result.rates for result in results)),
+        list(itertools.chain.from_iterable(result.head_rates for result in results)),
     )

@@ -140,8 +140,7 @@ class CudaBackend(Backend):
     def _run(
         self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None, hidden: bool
     ) -> StepResult:
-        count = len(sampling)
-        if count == 1 or (0 < count <= FEW_ROWS and self.architecture.vocabulary % 4 == 0):
+        if 0 < len(sampling) <= FEW_ROWS:
             return self._run_sampled(run, sampling, draft)
         count = sum(len(span.tokens) for span in run)
         # A captured graph's addresses are fixed, so it always reads the means and biases in the profile's place.

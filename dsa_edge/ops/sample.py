@@ -60,7 +60,7 @@ def sample_launch(
 ) -> Launch:
     """Returns the launch that samples on a GPU. It also copies the final `hidden` state, if it is given one.
 
-    `logits` may have several rows if their length is a multiple of 4. Every other buffer then has as many.
+    `logits` may have several rows. Every other buffer then has as many.
     """
     arguments = (logits, sampling, reads, result, hidden, hidden_out, sum(hidden.shape[-1:]), logits.shape[-1])
     return Launch(Kernel("sample.cu", "sample"), (math.prod(logits.shape[:-1]), 1), 1024, arguments)

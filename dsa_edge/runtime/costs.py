@@ -15,7 +15,7 @@ from dsa_edge.description.cache import skipped_tiles
 from dsa_edge.description.tensors import ceil_div, total_bytes
 from dsa_edge.description.weights import table_tensors
 from dsa_edge.ops.linear_kernels import WIDE
-from dsa_edge.ops.step import Span, usual_draft
+from dsa_edge.ops.step import MAX_DRAFT_PASSES, Span, usual_draft
 from dsa_edge.power.model import ModelCost
 
 USUAL_PROMPT = 512  # tokens, where no length is given
@@ -91,7 +91,8 @@ def _round_cost(architecture: Architecture, costs: StepCosts) -> float:
     dense = architecture.weight_bytes_read(1.0)
     touched = partial(architecture.experts_touched, successive=True)
     check = costs.with_experts(architecture.expert_bytes()[0] / dense, touched).verify[rows - 2]
-    return check + architecture.draft_bytes_read(1, 0) / dense * costs.of_layer(step.passes, step.width)
+    passes = costs._replace(host=0).of_layer(step.passes, step.width)
+    return check + architecture.draft_bytes_read(1, 0) / dense * passes
 
 
 class TrafficMeter:
@@ -111,8 +112,8 @@ class TrafficMeter:
         self._states = Counter(architecture.read_states).items()
         self._rows_per_read = min(state.rows_per_read for state, _ in self._states)
         self._rows_at_once = min(state.rows_at_once for state, _ in self._states)
-        self._draft_bytes = lru_cache(64)(architecture.draft_bytes_read)
-        self._draft_window = architecture.draft.window if architecture.draft else 0
+        self._first_draft_bytes = [architecture.draft_bytes_read(passes, 0) for passes in range(MAX_DRAFT_PASSES + 1)]
+        self._draft_states = architecture.draft_model.read_states if architecture.draft else ()
         self._costs = lru_cache(64)(self._costs_at)
         rungs = sorted(model.rungs, key=lambda rung: rung.head_threshold)
         known = [rung.head_threshold for rung in rungs], [rung.head_rate for rung in rungs]
@@ -142,7 +143,10 @@ class TrafficMeter:
         return weights - self._table_rows + looked_up + state
 
     def draft_bytes(self, passes: int, position: int) -> float:
-        return self._draft_bytes(passes, min(position // _COARSE * _COARSE, self._draft_window)) if passes else 0.0
+        if not passes:
+            return 0.0
+        grown = sum(state.bytes_read(position, None) - state.bytes_read(0, None) for state in self._draft_states)
+        return self._first_draft_bytes[passes] + passes * grown
 
     def costs_at(self, costs: StepCosts, span: Span) -> StepCosts:
         """Returns the costs at a span's position. A long context makes verifying dearer, more so if it is routed."""
@@ -163,7 +167,7 @@ class TrafficMeter:
         whole = self._dense + state
         rows_at_once = max(self._rows_at_once // 2, 1) if skipped_tiles(position, budget) else self._rows_at_once
         costs = costs.with_experts(self._experts / self._dense, partial(self._touched, successive=True))
-        return costs.in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
+        return costs.for_size(whole).in_context(state / whole, rows_at_once, self.draft_bytes(1, position) / whole)
 
     def _state_bytes(self, position: int, budget: int | None) -> int:
         return sum([blocks * state.bytes_read(position, budget) for state, blocks in self._states])

@@ -1,7 +1,5 @@
 """Export's check of recall, which sets each mode's coverage."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 import torch

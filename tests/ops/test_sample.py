@@ -33,6 +33,17 @@ def test_the_kernel_samples_the_token_that_the_host_does(gpu, vocabulary, temper
         assert on_gpu(gpu, logits, sampling) == sample(logits, sampling)
 
 
+@pytest.mark.parametrize("vocabulary", [5000, 5001, 5002, 5003])
+def test_each_of_several_rows_gets_the_token_that_it_does_alone(gpu, vocabulary):
+    logits = 2 * np.random.default_rng(vocabulary).standard_normal((5, vocabulary), "f")
+    samplings = [Sampling(1, 1, 0.3), Sampling(), Sampling(1, 0.9, 0.7), Sampling(0.7, 1, 0.5, 40), Sampling(2, 1, 0.9)]
+    settings = put(gpu, np.frombuffer(b"".join(map(Sampling.packed, samplings)), np.uint8))
+    result = put(gpu, np.zeros(5 * RESULT.size, np.uint8))
+    gpu.launch(sample_launch(put(gpu, logits), settings, put(gpu, np.ones(5, "f")), result))
+    tokens = read_results(get(gpu, result, np.uint8), 5, 1)[0]
+    assert tokens == [on_gpu(gpu, row, sampling) for row, sampling in zip(logits, samplings, strict=True)]
+
+
 def test_of_equal_logits_the_lowest_tokens_come_first(gpu):
     logits = np.full(5000, -np.inf)
     logits[1000:3000] = 7

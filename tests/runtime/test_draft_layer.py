@@ -1,6 +1,7 @@
 """The draft layer on every back end, and in a request."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -115,10 +116,8 @@ def test_a_long_prompt_reaches_the_layer_in_pieces(drafting, gpu, monkeypatch):
 
 
 def test_a_round_is_one_graph_and_one_wait_and_follows_the_accepted_path(drafting, gpu, monkeypatch):
-    """The vocabulary is padded, since the GPU samples several rows only at a multiple of 4."""
-    shape, weights = drafting.manifest.architecture.with_options(vocabulary=260), drafting.graph.weights
-    longer = {name: np.concatenate([w, w[-1:]]) for name, w in weights.items() if name.startswith("embedding.")}
-    backend = CudaBackend(make_graph(shape, weights | longer), 40, gpu)
+    assert drafting.manifest.architecture.vocabulary % 4  # so most rows of logits are not aligned
+    backend = CudaBackend(drafting.graph, 40, gpu)
     tokens = TOKENS[:13]
     prefill(backend, tokens[:12], 0, next_token=tokens[12])
     for at in range(12, 15):
@@ -146,6 +145,22 @@ def test_a_round_is_one_graph_and_one_wait_and_follows_the_accepted_path(draftin
     monkeypatch.setattr(gpu, "launch", events.append)
     backend.commit(0, path[:2])
     assert events == ["graph", "wait"]
+
+
+def test_no_round_needs_a_kernel_that_warming_up_has_not_loaded(drafting, gpu, monkeypatch):
+    kernels, launch = set(), gpu.launch
+    monkeypatch.setattr(gpu, "launch", lambda one: (kernels.add(one.kernel), launch(one)))
+    backend = CudaBackend(drafting.graph, 64, gpu)
+    monkeypatch.setattr(gpu, "launch", lambda one: kernels.add(one.kernel))
+    monkeypatch.setattr(gpu, "capture", lambda queue: queue)
+    backend._sampled[:] = 0
+    backend.warm_up(1, drafts=True)
+    loaded = set(kernels)
+    for rows, deepest, width in product(range(1, 17), (1, 2, 4, 8, 15), (1, 4)):
+        parents = (-1, *(row if row < deepest else 0 for row in range(rows - 1))) if rows > 1 else ()
+        span = Span([0] * rows, 0, logits=range(rows), parents=parents)
+        backend.step([span], [Sampling()] * rows, DraftStep(0, 2, width))
+    assert kernels == loaded
 
 
 def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
@@ -223,6 +238,5 @@ def test_the_layers_bytes_are_counted(drafting, eager):
     each = sum(array.nbytes for name, array in drafting.graph.weights.items() if name.startswith("draft."))
     each += 2 * shape.blocks[0].head_size * 2
     assert shape.draft_bytes_read(3, 0) == 3 * each - (64 + 2 * 3 * 96) * 64 // 2
-    assert usage.bytes_read == TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], [1]) + shape.draft_bytes_read(
-        3, 0
-    )
+    step = TrafficMeter(drafting.manifest).step_bytes([Span([0], 2)], [1])
+    assert usage.bytes_read == step + shape.draft_bytes_read(3, 2)

@@ -229,12 +229,41 @@ def test_a_layer_that_is_sure_and_wrong_rests_at_little_cost_and_returns_when_it
                 drafter.offer(answer, DraftStep(0, count, width), chain_of(guessed, [0.8] * count)[1])
                 spent += costs.of_layer(count, width)
             draft = drafted(drafter, answer, [], 7, 0.65)
-            spent += costs.verify[len(draft) - 1] if draft else costs.of_one_row(0.65)
+            spent += costs.of_draft(len(draft), 1) if draft else costs.of_one_row(0.65)
             answer.extend(range(answer[-1] + 1, answer[-1] + 2 + right * len(draft)))
         return spent / (len(answer) - start) / costs.of_one_row(0.65)
 
     assert cost_of_a_token(False, 256) < 1.05
     assert cost_of_a_token(True, 512) < 0.75
+
+
+@pytest.mark.parametrize("costs", [ON_A_CPU, ON_A_GPU, BOUND_BY_MEMORY])
+def test_a_match_that_is_passed_over_would_not_have_been_drafted(costs, monkeypatch):
+    costs = costs.with_experts(0.7, lambda rows: rows**0.55)
+    sparsity = Sparsity(rate=0.62, check=CheckFit(0.6, 0.78))
+    draw = random.Random(0)
+    text = [draw.randrange(40) for _ in range(300)]
+    text += text[100:150]
+    quick, thorough = Drafter(text[:50], costs), Drafter(text[:50], costs)
+    monkeypatch.setattr(thorough, "_lookup_may_pay", lambda _: True)
+    outcomes = set()
+    for end in range(50, len(text)):
+        draft = quick.draft(text[50:end], [], 15, 15, sparsity)
+        assert draft == thorough.draft(text[50:end], [], 15, 15, sparsity)
+        outcomes.add((bool(quick._lookup.matched), quick._lookup_may_pay(sparsity), bool(draft)))
+    assert {(True, False, False), (True, True, True)} <= outcomes
+
+
+def test_a_layer_that_would_not_typically_pay_begins_at_rest():
+    dense = ON_A_GPU.in_context(0, 8, 0.05)
+    mixture = dense.with_experts(0.7, lambda rows: rows**0.55)
+
+    def working_steps(costs):
+        drafter = Drafter([], costs)
+        return [step for step in range(34) if drafter.work_wanted()[0]]
+
+    assert (working_steps(dense)[0], working_steps(mixture)[0]) == (0, 32)
+    assert (dense.for_size(100e6).host, dense.for_size(1200e6).host) == (0.15, pytest.approx(0.15 / 4))
 
 
 def test_only_a_bundle_with_a_draft_layer_drafts_by_default():

@@ -75,6 +75,14 @@ class _Place(NamedTuple):
     node: int | None  # of the draft layer's tree
 
 
+class _Work(NamedTuple):
+    """The draft layer's work after a step, and the tokens that it should give for the cost of a lone dense row."""
+
+    passes: int
+    width: int
+    speed: float
+
+
 class _Ratio:
     """A ratio of two sums that fade, beside a prior that stays."""
 
@@ -117,6 +125,9 @@ class Drafter:
         self._gain = 1 + trust * (_FIRST_GAIN - 1)
         self._rest = 0
         self._failures = 0
+        if self._best_work().speed < 1:  # as in a mixture of experts, where a check's rows cost more than they give
+            self._failures = len(_RESTS)
+            self._start_rest()
 
     def offer(self, answer: Sequence[int], step: DraftStep, result: DraftResult) -> None:
         """Takes the draft layer's prediction of what follows `answer`."""
@@ -134,6 +145,8 @@ class Drafter:
         No path has more than `deepest` of them. `forced` are tokens that are known to come next.
         """
         self._follow(answer)
+        if not (forced or self._node is not None or self._lookup_may_pay(sparsity)):
+            return []
         most = min(most, len(self.costs.verify))
         looked_up = self._looked_up(most)
         root = _Place(0, True, True, None)
@@ -154,6 +167,10 @@ class Drafter:
         if self._rest:
             self._rest -= 1
             return 0, 1
+        passes, width, _ = self._best_work()
+        return passes, width
+
+    def _best_work(self) -> _Work:
         in_a_run = min(_IN_A_RUN * self._of_layer.value, _MOST_IN_A_RUN)
         acceptance = round(in_a_run * _ACCEPTANCE_STEPS) / _ACCEPTANCE_STEPS
         return _best_work(self.costs, acceptance, self._branches)
@@ -235,9 +252,19 @@ class Drafter:
         if self._gain > _MARGIN:
             self._failures = 0
         elif self._gain < 1:
-            self._rest = _RESTS[min(self._failures, len(_RESTS) - 1)]
-            self._gain = 1.0
-            self._failures += 1
+            self._start_rest()
+
+    def _start_rest(self) -> None:
+        self._rest = _RESTS[min(self._failures, len(_RESTS) - 1)]
+        self._gain = 1.0
+        self._failures += 1
+
+    def _lookup_may_pay(self, sparsity: Sparsity) -> bool:
+        """Tells without a search, since most steps of most answers have no match that is worth one."""
+        if not (self._lookup and self._lookup.matched):
+            return False
+        rate = min(sparsity.rate, sparsity.check.rate) if sparsity.check else 1.0
+        return self._of_match(self._lookup.matched).value > _least_chance(self.costs, sparsity.rate, rate)
 
     def _looked_up(self, most: int) -> list[tuple[int, float]]:
         """Returns lookup's chain of tokens, each with its probability if those before it hold."""
@@ -271,14 +298,21 @@ class Drafter:
 
 
 @lru_cache(256)
-def _best_work(costs: StepCosts, acceptance: float, branches: bool) -> tuple[int, int]:
+def _least_chance(costs: StepCosts, rate: float, check_rate: float) -> float:
+    """Returns the chance up to which a draft's first token cannot pay, even if all the others were as likely."""
+    to_beat = _MARGIN / costs.of_one_row(rate)
+    return min((to_beat * costs.of_draft(size, check_rate) - 1) / size for size in range(1, len(costs.verify) + 1))
+
+
+@lru_cache(256)
+def _best_work(costs: StepCosts, acceptance: float, branches: bool) -> _Work:
     """Returns the passes and the width that give the most tokens for their cost, in a typical tree.
 
     In that tree, each node's first choice has this `acceptance`.
     """
     missed = min(acceptance, 1 - acceptance)  # a layer that is mostly wrong is no better at its next choices
     ranks = [acceptance, *(missed * share for share in _LATER_RANKS if branches)]
-    speeds = {}
+    works = []
     for width in (1, MAX_DRAFT_WIDTH) if branches else (1,):
         proposed = list[float]()
         waiting = [1.0]
@@ -288,5 +322,6 @@ def _best_work(costs: StepCosts, acceptance: float, branches: bool) -> tuple[int
             proposed = sorted(proposed + children, reverse=True)
             spent = costs.of_layer(passes, width)
             gains = zip(accumulate(proposed), costs.verify, strict=False)
-            speeds[passes, width] = max((1 + tokens) / (cost + spent) for tokens, cost in gains)
-    return max(speeds, key=speeds.__getitem__)
+            speed = max((1 + tokens) / (costs.host + cost + spent) for tokens, cost in gains)
+            works.append(_Work(passes, width, speed))
+    return max(works, key=lambda work: work.speed)

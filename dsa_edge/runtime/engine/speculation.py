@@ -42,10 +42,13 @@ class Speculator:
         if not self._sources.layer:
             return None
         if span.logits:
-            passes, width = self._drafter(request, span).work_wanted()
+            assert request.drafter  # `with_draft` has made it
+            passes, width = request.drafter.work_wanted()
         else:
             passes = int(request.steps[span.position - len(request.prompt)].drafted)
             width = 1
+        if not passes:
+            return None
         return self._within_context(DraftStep(request.draft_entry, passes, width), len(span.tokens))
 
     def after_prefill(self, request: Request) -> int:
@@ -91,9 +94,9 @@ class Speculator:
         return self._drafter(request, row).draft(answer, forced, most, deepest, row.sparsity)
 
     def _drafter(self, request: Request, span: Span) -> Drafter:
-        costs = self._backend.step_costs
+        costs = self._meter.costs_at(self._backend.step_costs, span) if self._meter else self._backend.step_costs
         if not request.drafter:
             temperature = request.sampler.temperature
             request.drafter = Drafter(request.prompt, costs, self._sources.lookup, temperature, self._branches)
-        request.drafter.costs = self._meter.costs_at(costs, span) if self._meter else costs
+        request.drafter.costs = costs
         return request.drafter
