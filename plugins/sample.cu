@@ -20,21 +20,23 @@ struct Result {
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
+template <bool ALIGNED, typename Visit>
+DEVICE void each_whole_four(const float* logits, int vocabulary, Visit visit) {
+#pragma unroll 8
+  for (int i = 4 * threadIdx.x; i + 4 <= vocabulary; i += 4 * THREADS) {
+    const float4 v = ALIGNED ? load<float4>(logits + i) : float4{logits[i], logits[i + 1], logits[i + 2], logits[i + 3]};
+    visit(v.x, i), visit(v.y, i + 1), visit(v.z, i + 2), visit(v.w, i + 3);
+  }
+}
+
 // Calls visit(logit, token) on this thread's share of the tokens, in rising order. That share is the same where a row is not
 // aligned, as with an odd vocabulary, so a token does not depend on which row of a step it came from.
 template <typename Visit>
 DEVICE void each_logit(const float* logits, int vocabulary, Visit visit) {
-  auto each_four = [&](auto four_at) {
-#pragma unroll 8
-    for (int i = 4 * threadIdx.x; i + 4 <= vocabulary; i += 4 * THREADS) {
-      const float4 v = four_at(logits + i);
-      visit(v.x, i), visit(v.y, i + 1), visit(v.z, i + 2), visit(v.w, i + 3);
-    }
-  };
   if (blockIdx.x * vocabulary % 4 == 0)
-    each_four([](const float* at) { return load<float4>(at); });
+    each_whole_four<true>(logits, vocabulary, visit);
   else
-    each_four([](const float* at) { return float4{at[0], at[1], at[2], at[3]}; });
+    each_whole_four<false>(logits, vocabulary, visit);
   if (const int i = vocabulary / 4 * 4 + threadIdx.x; i < vocabulary) visit(logits[i], i);
 }
 

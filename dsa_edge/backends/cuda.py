@@ -12,7 +12,7 @@ from dsa_edge.backends.cuda_adapters import CudaAdapters
 from dsa_edge.backends.cuda_parts import CudaDrafter, CudaEncoder, CudaPaths, queue
 from dsa_edge.backends.gpu import Gpu
 from dsa_edge.backends.memory import DEFAULT_RESERVE, NVMAP_ADVICE, OutOfGpuMemoryError, check_fit, megabytes
-from dsa_edge.backends.plan import MAX_LOGIT_ROWS, MemoryPlan, most_rows
+from dsa_edge.backends.plan import MAX_DRAFT_ROWS, MAX_LOGIT_ROWS, MemoryPlan, most_rows
 from dsa_edge.backends.staging import InputStaging
 from dsa_edge.backends.step_costs import BOUND_BY_MEMORY, ON_A_GPU
 from dsa_edge.description.cache import TILE
@@ -23,7 +23,7 @@ from dsa_edge.ops.builder import HEAD_READS, HIDDEN, LOGITS, READS
 from dsa_edge.ops.frames import Patches
 from dsa_edge.ops.graph import Graph
 from dsa_edge.ops.launching import Buffer, Launch, copy_launch
-from dsa_edge.ops.linear_kernels import room_for
+from dsa_edge.ops.linear_kernels import BLOCK_ROWS, room_for
 from dsa_edge.ops.operators.draft import draft_inputs, prompt_sources
 from dsa_edge.ops.sample import RESULT, Sampling, read_results, sample_launch
 from dsa_edge.ops.step import DraftResult, DraftStep, Span, StepResult, image_across, wanted_logits
@@ -93,6 +93,7 @@ class CudaBackend(Backend):
         self.step([row])
         self._inputs.write_head([0], [0.0], [Sampling()])
         self._replay(self._queue_sampled, 1, False)
+        self._load_prompt_kernels(plan)
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
         parts = [self._no_logits]
@@ -136,6 +137,13 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self._gpu.close()
+
+    def _load_prompt_kernels(self, plan: MemoryPlan) -> None:
+        """Loads the kernels for longer prompts than the one that has run. They are chosen by the number of rows."""
+        for part, most in (self._graph.decoder, plan.rows), (self._graph.drafter, min(plan.rows, MAX_DRAFT_ROWS)):
+            for rows in {min(rows, most) for rows in (*BLOCK_ROWS, most)}:
+                for launch in plan.launches(self._gpu, 0, part.calls, rows):
+                    self._gpu.load(launch.kernel)
 
     def _run(
         self, run: Sequence[Span], sampling: Sequence[Sampling], draft: DraftStep | None, hidden: bool

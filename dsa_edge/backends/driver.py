@@ -163,6 +163,10 @@ class DriverGpu:
         shape = (*launch.grid, 1, launch.threads, 1, 1, launch.shared_bytes)
         call(driver.cuLaunchKernel, self._function(launch.kernel), *shape, self._stream, arguments.address, 0)
 
+    def load(self, kernel: Kernel) -> None:
+        self._enter()
+        self._function(kernel)
+
     def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
         self._enter()
         call(driver.cuStreamBeginCapture, self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

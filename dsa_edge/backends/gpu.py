@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dsa_edge.description.tensors import Array
-from dsa_edge.ops.launching import Buffer, Launch, Launcher
+from dsa_edge.ops.launching import Buffer, Kernel, Launch, Launcher
 
 _FORMATS = {Buffer: "Q", int: "i4x", float: "f4x"}
 
@@ -38,6 +38,9 @@ class Gpu(Launcher, Protocol):
 
     def download(self, array: Array, address: int) -> None:
         """Queues a copy into a contiguous array, which is complete after `synchronize`."""
+
+    def load(self, kernel: Kernel) -> None:
+        """Compiles and loads a kernel now, and not at its first launch."""
 
     def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
         """Records what `queue` queues. Calling the result queues all of it again, as one launch."""

@@ -20,7 +20,7 @@ _SUMMARY_BYTES = 16
 _OPERANDS_BYTES = FEW_ROWS * (2 * GROUP + 8)  # this and the next are those of halves.cuh's
 _HEADER_BYTES = 4 * FEW_ROWS + 16
 _ROOMS = 4, 8, FEW_ROWS  # the rows that the kernels for several have room for
-_BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
+BLOCK_ROWS = 32, 64  # of matmul.cu, for a run that has no more
 _STATIC_BYTES = 256
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for a further block
 _GATE_THREADS = 256
@@ -223,7 +223,7 @@ def launch_many_rows(
     kernel = Kernel("stage_rows.cu", "stage_rows", (("GRADED", int(product.graded)), in_int8, *shape))
     arguments = (t["x"], *_gate(t, attributes), *_tensors(t, "reads", "reads_out"), *staged, *sizes)
     gpu.launch(_for_pairs(Launch(kernel, (rows, 1), threads, arguments), pairs))
-    block_rows = pairs.room if pairs else next((most for most in _BLOCK_ROWS if rows <= most), BLOCK)
+    block_rows = pairs.room if pairs else next((most for most in BLOCK_ROWS if rows <= most), BLOCK)
     kernel = Kernel("matmul.cu", "matmul", (*_defines(product, attributes), in_int8, ("BLOCK_ROWS", block_rows)))
     arguments = (*staged, t["threshold"], *_matrix(t), rows, *sizes, _is_glu(attributes))
     grid = pairs.most_runs if pairs else ceil_div(rows, block_rows), ceil_div(product.outputs, BLOCK)

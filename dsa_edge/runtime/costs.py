@@ -46,7 +46,7 @@ class Cycles(NamedTuple):
 
 
 FITTED = Cycles()
-ENCODER_CYCLES = 0.0044  # for a multiply-add, from SmolVLM-256M's time for 13 frames on 16 SMs, scaling included
+ENCODER_CYCLES = 0.0025  # for a multiply-add, from SmolVLM-256M's time for 13 frames on 16 SMs, scaling included
 
 
 def counted_reads(model: Provenance) -> Reads:

@@ -147,15 +147,18 @@ def test_a_round_is_one_graph_and_one_wait_and_follows_the_accepted_path(draftin
     assert events == ["graph", "wait"]
 
 
-def test_no_round_needs_a_kernel_that_warming_up_has_not_loaded(drafting, gpu, monkeypatch):
-    kernels, launch = set(), gpu.launch
+def test_no_prompt_or_round_needs_a_kernel_that_starting_has_not_loaded(drafting, gpu, monkeypatch):
+    kernels, launch, load = set(), gpu.launch, gpu.load
+    monkeypatch.setattr(gpu, "load", lambda kernel: (kernels.add(kernel), load(kernel)))
     monkeypatch.setattr(gpu, "launch", lambda one: (kernels.add(one.kernel), launch(one)))
-    backend = CudaBackend(drafting.graph, 64, gpu)
+    backend = CudaBackend(drafting.graph, 640, gpu)
     monkeypatch.setattr(gpu, "launch", lambda one: kernels.add(one.kernel))
     monkeypatch.setattr(gpu, "capture", lambda queue: queue)
     backend._sampled[:] = 0
     backend.warm_up(1, drafts=True)
     loaded = set(kernels)
+    for length in (1, 20, 33, 70, 130, 300, 600):
+        prefill(backend, [0] * length, next_token=0)
     for rows, deepest, width in product(range(1, 17), (1, 2, 4, 8, 15), (1, 4)):
         parents = (-1, *(row if row < deepest else 0 for row in range(rows - 1))) if rows > 1 else ()
         span = Span([0] * rows, 0, logits=range(rows), parents=parents)

@@ -104,6 +104,9 @@ class EmulatedGpu:
     def download(self, array, address):
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
+    def load(self, kernel):
+        """Leaves it to a launch, since most tests need few of the kernels."""
+
     def launch(self, launch):
         assert launch.shared_bytes <= self.max_shared_bytes
         shape = (ctypes.c_uint * 5)(*launch.grid, launch.threads, launch.shared_bytes, len(launch.arguments))

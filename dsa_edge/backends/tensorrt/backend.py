@@ -55,6 +55,10 @@ class TensorrtBackend(CudaBackend):
     def _make_plan(self, context: int) -> MemoryPlan:
         return MemoryPlan(self._graph, context, self._engine.device_memory_size_v2, self.slots)
 
+    def _load_prompt_kernels(self, plan: MemoryPlan) -> None:
+        """Lists the plugins' launches by a plan without an engine, which has places for the activations too."""
+        super()._load_prompt_kernels(MemoryPlan(self._graph, self.context, slots=self.slots))
+
     def _queue_decoder(self, rows: int, logit_rows: int, profiled: bool) -> None:
         size = min(rows, FEW_ROWS + 1)
         if size not in self._executions:
