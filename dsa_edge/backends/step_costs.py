@@ -53,7 +53,7 @@ class StepCosts(NamedTuple):
             skippable_in_draft=(1 - cache) * self.skippable_in_draft,
         )
 
-    def for_size(self, row_bytes: int) -> "StepCosts":
+    def for_size(self, row_bytes: float) -> "StepCosts":
         """Returns the costs where a lone row reads so many bytes. The host's work does not grow with them."""
         return self._replace(host=self.host * min(_TIMED_ROW_BYTES / row_bytes, 1))
 
