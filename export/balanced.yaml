@@ -50,8 +50,8 @@ bypass:
 #
 # A context within attention_budget is read whole (null: any is). In a longer one a head reads attention_coverage of its
 # attention, which export raises until no fact is lost. Past 8,192 tokens, prefill reads prefill_coverage (0: every key),
-# if that loses no fact either. There the coverage also falls, as far as long_coverage (0: not at all), while it takes
-# more than attention_share of the keys and no fact is lost.
+# which export raises or drops in the same way. There the coverage also falls, as far as long_coverage (0: not at all),
+# while it takes more than attention_share of the keys and no fact is lost.
 # If your recipe sets a budget and no coverage, every head reads that budget, or your attention_share if that is more.
 modes:
   conservative:
@@ -78,7 +78,7 @@ modes:
     attention_share: 0.125
     attention_coverage: 0.9
     long_coverage: 0.8
-    prefill_coverage: 0.85
+    prefill_coverage: 0.9
 
 # For `tune` and `export --tune`. These replace the ladder and the modes' rates above.
 tuning:

@@ -77,22 +77,22 @@ def choose(bundle, monkeypatch):
 
 def test_a_model_that_loses_nothing_keeps_the_recipes_coverages(choose):
     chosen, modes, progress = choose(lambda *_: (0.0, 0.0))
-    assert chosen == [(0.99, 0), (0.98, 0.9), (0.9, 0.85)] and not progress.notes
+    assert chosen == [(0.99, 0), (0.98, 0.9), (0.9, 0.9)] and not progress.notes
     assert (modes["dense"], modes["aggressive"].attention_share) == (DENSE, 0.11)
     assert not any(mode.long_coverage for mode in modes.values())
 
 
 def test_a_mode_that_loses_a_fact_covers_more_or_reads_every_key(choose):
     chosen, _, progress = choose(lambda _, coverage: (0.3 * (coverage < 0.99), 0.0))
-    assert chosen == [(0.99, 0), (0.99, 0.9), (0.99, 0.85)] and "adaptive reads 99.0% of" in progress.notes[0]
+    assert chosen == [(0.99, 0), (0.99, 0.9), (0.99, 0.9)] and "adaptive reads 99.0% of" in progress.notes[0]
     _, modes, progress = choose(lambda *_: (0.3, 0.0))
     assert modes["adaptive"] == Mode(rate=0.62, attention_budget=None) and "reads every key" in progress.notes[0]
 
 
 def test_a_mode_gets_sparse_prefill_only_if_that_holds(choose):
     assert choose(lambda prefill, _: (0.3 * bool(prefill), 0.0))[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
-    assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.98, 0), (0.9, 0.85)]
-    assert choose(lambda prefill, _: (0.3 * (prefill == 0.85), 0.0))[0] == [(0.99, 0), (0.98, 0.9), (0.9, 0.9)]
+    assert choose(lambda prefill, _: (0.0, 0.2 * bool(prefill)))[0] == [(0.99, 0), (0.98, 0), (0.9, 0.9)]
+    assert choose(lambda prefill, _: (0.3 * (prefill == 0.9), 0.0))[0] == [(0.99, 0), (0.98, 0.95), (0.9, 0.95)]
     assert choose(lambda *_: (0.0, 0.0), context=8192)[0] == [(0.99, 0), (0.98, 0), (0.9, 0)]
 
 

@@ -27,7 +27,7 @@ def test_a_released_recipe_loads_with_the_same_values(name):
     attention = {
         "conservative": {"attention_share": 0.5, "attention_coverage": 0.99},
         "adaptive": {"attention_share": 0.25, "attention_coverage": 0.98, "prefill_coverage": 0.9},
-        "aggressive": {"attention_share": 0.125, "attention_coverage": 0.9, "prefill_coverage": 0.85},
+        "aggressive": {"attention_share": 0.125, "attention_coverage": 0.9, "prefill_coverage": 0.9},
     }
     for mode, least in zip(attention.values(), (0.95, 0.85, 0.8), strict=True):
         mode["long_coverage"] = least

@@ -31,6 +31,7 @@ _BUDGET_SHARE = 16
 _DENSE_SHARE = 4
 _SHORTEST = 1024  # that has room for the facts with any tokenizer
 _COVERAGES = (0.8, 0.85, 0.88, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
+_SAFER_PREFILL = 0.95  # for a mode whose own coverage of prefill does not hold
 _LONG_SHARE = 0.75  # of the quiz's share of the keys, that the same coverage takes of a long context
 _MAX_DROP = 0.1  # in the probability of any fact's value
 _RUN_ROWS = 512
@@ -101,7 +102,8 @@ def _asking(architecture: Architecture, aims: Mapping[str, ModeSettings]) -> dic
 
 def _prefills(architecture: Architecture, aims: Mapping[str, ModeSettings]) -> list[float]:
     """Returns the coverages to try in prefill, of which the first is 0."""
-    return sorted({0.0, *(aim.prefill_coverage for aim in aims.values() if routed_rows(architecture.max_context))})
+    asked = {aim.prefill_coverage for aim in aims.values() if routed_rows(architecture.max_context)} - {0.0}
+    return sorted({0.0, *asked, *(max(coverage, _SAFER_PREFILL) for coverage in asked)})
 
 
 def _covered(mode: Mode, aim: ModeSettings, answers: Mapping[tuple[float, float], Answers]) -> Mode:
