@@ -23,8 +23,35 @@ struct Listing {
   const int* tiles = nullptr;
   int keys = 0, skipped = 0;
 
-  DEVICE int position(int at) const { return LISTED && at < keys ? TILE * tiles[at / TILE] + at % TILE : at + skipped; }
+  DEVICE bool has(int at) const { return LISTED && at < keys; }
+  DEVICE int tile_of(int at) const { return has(at) ? tiles[at / TILE] : 0; }
+  DEVICE int position(int at, int tile) const { return has(at) ? TILE * tile + at % TILE : at + skipped; }
 };
+
+struct Task {
+  int tile, head;  // of rows, and of the queries
+};
+
+// Returns this block's task. The blocks with the most keys start first, so that no SM is left with a long one at the end.
+// Those of a routed prompt differ from one KV head to the next.
+DEVICE Task own_task(const Control* control, const int* listed, int kv_heads) {
+  const int head = blockIdx.x / PARTS, lists = gridDim.y * kv_heads;
+  if (!LISTED || !control[0].in_prompt_tile() || lists > THREADS) return {int(gridDim.y - 1 - blockIdx.y), head};
+  __shared__ int lengths[LISTED ? THREADS : 1], own;
+  const int list = threadIdx.x;
+  if (list < lists) {
+    const Control first = control[list / kv_heads * BLOCK_ROWS];
+    lengths[list] = first.in_prompt_tile() ? TILE * listed[list] : first.position;
+  }
+  __syncthreads();
+  if (list < lists) {
+    int earlier = 0;
+    for (int other = 0; other < lists; ++other) earlier += lengths[other] + (other < list) > lengths[list];
+    if (earlier == blockIdx.y * kv_heads + head / GROUP_HEADS) own = list;
+  }
+  __syncthreads();
+  return {own / kv_heads, own % kv_heads * GROUP_HEADS + head % GROUP_HEADS};
+}
 
 // The loader fills two stages in turn, with FP16 keys and values. An INT8 cache is first copied as it is, and each
 // thread then converts the pieces that it copied, so the conversion needs no barrier of its own.
@@ -34,9 +61,17 @@ struct Loader {
   Reach reach;
   Listing listing;
   u32 own_scales[TURNS];
+  int own_tiles[TURNS];
 
   DEVICE Stage& stage_of(int first) const { return reinterpret_cast<Stage*>(dynamic_shared())[first / KEYS % 2]; }
   DEVICE u32* copied(int i) const { return reinterpret_cast<u32*>(dynamic_shared() + 2 * sizeof(Stage)) + i; }
+
+  // Reads the list for a stage. That is done a stage before its copies start, or every warp would wait for it at once.
+  DEVICE void look_up(int first) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+      own_tiles[turn] = listing.tile_of(first + 4 * (turn * THREADS + threadIdx.x) / CACHED_WORDS);
+  }
 
   DEVICE void start(int first) {
     Stage& stage = stage_of(first);
@@ -44,13 +79,14 @@ struct Loader {
     for (int turn = 0; turn < TURNS; ++turn) {
       const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, word = i % CACHED_WORDS;
       if (key >= KEYS) break;
-      const int source = listing.position(reach.entry(first + key));
+      const int source = listing.position(reach.entry(first + key), own_tiles[turn]);
       copy_async(INT8_CACHE ? copied(i) : &stage.keys[key][word], keys + source * CACHED_WORDS + word);
       copy_async(INT8_CACHE ? copied(KEYS * CACHED_WORDS + i) : &stage.values[key][word],
                  values + source * CACHED_WORDS + word);
       if (INT8_CACHE) own_scales[turn] = scales[source];
     }
     commit_copies();
+    look_up(first + KEYS);
   }
 
   // The stage is whole once every thread has returned from here.
@@ -84,15 +120,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
                     const u32* __restrict__ cache_scales, float* __restrict__ y, const int* __restrict__ chosen,
                     const int* __restrict__ listed, int stride, int rows, int capacity,
                     const int* __restrict__ lookahead) {
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.x / PARTS, heads = gridDim.x / PARTS;
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, heads = gridDim.x / PARTS, kv_heads = heads / GROUP_HEADS;
+  const Task task = own_task(control, listed, kv_heads);
+  const int head = task.head, kv = head / GROUP_HEADS, list = task.tile * kv_heads + kv;
   const int first_slice = blockIdx.x % PARTS * SLICES;
-  const int block_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
+  const int block_row = task.tile * BLOCK_ROWS;
   const int warp_row = block_row + threadIdx.x / 32 * 16;
   Listing listing;
-  if (LISTED && control[block_row].in_prompt_tile()) {
-    const size_t list = (block_row / BLOCK_ROWS * heads + head) / GROUP_HEADS;
-    listing = {chosen + list * stride, TILE * listed[list], control[block_row].position - TILE * listed[list]};
-  }
+  if (LISTED && control[block_row].in_prompt_tile())
+    listing = {chosen + size_t(list) * stride, TILE * listed[list], control[block_row].position - TILE * listed[list]};
   int positions[2];            // of the newest keys that rows g and g + 8 read
   int ahead[2] = {};           // how far those lie past the rows' own
   float farthest = LOWEST;     // the oldest key that either of them reads, negated
@@ -106,9 +142,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
   const int warp_newest = lane_max(max(positions[0], positions[1])), newest = block_max(warp_newest);
   if (newest == ABSENT) return;
   const int warp_earliest = -lane_max(-min(positions[0], positions[1])), oldest = WINDOW ? -block_max(farthest) : 0;
-  const size_t start = control[block_row].cache_start(head / GROUP_HEADS, heads / GROUP_HEADS, capacity);
+  const size_t start = control[block_row].cache_start(kv, kv_heads, capacity);
   Loader loader = {keys + start * CACHED_WORDS, values + start * CACHED_WORDS, cache_scales + start,
                    Reach(oldest, newest, capacity), listing};
+  loader.look_up(oldest / KEYS * KEYS);
   loader.start(oldest / KEYS * KEYS);
 
   u32 q[HEAD_SIZE / 16][4];
