@@ -272,6 +272,7 @@ def test_a_step_is_counted_by_the_experts_that_its_rows_touch(mixture):
 )
 def test_the_costs_of_a_mixtures_checks_are_those_that_were_timed(costs, timed_ms):
     granite = Experts(layer=0, hidden=1024, neurons=512, routed=32, chosen=8)
+    costs = costs._replace(host=0)  # the times are the back end's alone
     costs = costs.with_experts(0.7, lambda rows: granite.touched(rows, True))
     for rows in (4, 8, 16):
         expected = timed_ms[rows] / timed_ms[1]

@@ -95,8 +95,9 @@ class Scaled(nn.Module):
             self.log_gain = nn.Parameter(torch.zeros_like(self.start))
         return self.log_gain
 
-    def forward(self) -> Tensor:
-        return self.start if self.log_gain is None else self.start * self.log_gain.exp()
+    def forward(self, some: slice = slice(None)) -> Tensor:
+        """Returns the tensor, or `some` of its first axis."""
+        return self.start[some] if self.log_gain is None else self.start[some] * self.log_gain[some].exp()
 
 
 class PackedLinear(Linear):

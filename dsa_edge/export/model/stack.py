@@ -79,7 +79,7 @@ class PackedStack(PackedLinear):
 
     def pairs_int8_product(self, centred: Tensor, routing: Routing) -> Tensor:
         return self._products(
-            rounded_rows(centred), routing, lambda some: rounded_weight(self._weights_of(some), self.scales()[some])
+            rounded_rows(centred), routing, lambda some: rounded_weight(self._weights_of(some), self.scales(some))
         )
 
     def pairs_planes_product(self, spread: Tensor, routing: Routing) -> Tensor:
@@ -87,7 +87,7 @@ class PackedStack(PackedLinear):
         return self._products(spread, routing, lambda some: self._planes_of(some).mT)
 
     def _planes_of(self, some: slice) -> Tensor:
-        return self.planes[some] if self._keeps_matrix else self._unpacked(self.codes[some], self.scales()[some])
+        return self.planes[some] if self._keeps_matrix else self._unpacked(self.codes[some], self.scales(some))
 
     def _weights_of(self, some: slice) -> Tensor:
         return self.weight[some] if self._keeps_matrix else self._joined(self._planes_of(some))

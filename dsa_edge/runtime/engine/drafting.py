@@ -321,7 +321,7 @@ def _best_work(costs: StepCosts, acceptance: float, branches: bool) -> _Work:
             waiting = sorted(waiting[width:] + children, reverse=True) if width > 1 else children[:1]
             proposed = sorted(proposed + children, reverse=True)
             spent = costs.of_layer(passes, width)
-            gains = zip(accumulate(proposed), costs.verify, strict=False)
-            speed = max((1 + tokens) / (costs.host + cost + spent) for tokens, cost in gains)
+            gains = enumerate(accumulate(proposed[: len(costs.verify)]), 1)
+            speed = max((1 + tokens) / (costs.of_draft(size, 1.0) + spent) for size, tokens in gains)
             works.append(_Work(passes, width, speed))
     return max(works, key=lambda work: work.speed)

@@ -47,8 +47,6 @@ class Speculator:
         else:
             passes = int(request.steps[span.position - len(request.prompt)].drafted)
             width = 1
-        if not passes:
-            return None
         return self._within_context(DraftStep(request.draft_entry, passes, width), len(span.tokens))
 
     def after_prefill(self, request: Request) -> int:
