@@ -193,8 +193,8 @@ class Backend(ABC):
         most = min(1 + len(self.step_costs.verify), self.context - MAX_DRAFT_WIDTH) if drafts else 0
         for count in range(2, most + 1):
             # The draft layer takes as many rows as a tree is deep, so each is a chain with at most one more branch.
-            parents = (*chain(count - 1), 0) if self._takes_branches else chain(count)
             draft = DraftStep(0, 2, MAX_DRAFT_WIDTH if count % 2 else 1) if self.architecture.draft else None
+            parents = (*chain(count - 1), 0) if draft and self._takes_branches else chain(count)
             self.step([Span([0] * count, 0, logits=range(count), parents=parents)], [Sampling()] * count, draft)
 
     @abstractmethod

@@ -92,7 +92,8 @@ class CudaBackend(Backend):
         self.step([row._replace(next_token=0 if architecture.draft else None)], prefill=True)
         self.step([row])
         self._inputs.write_head([0], [0.0], [Sampling()])
-        self._replay(self._queue_sampled, 1, False)
+        self._replay(self._queue_sampled, 1)
+        gpu.synchronize()
         self._load_prompt_kernels(plan)
 
     def logits(self, hidden: Array, head_threshold: float = 0.0) -> Array:
@@ -121,7 +122,7 @@ class CudaBackend(Backend):
 
     def step_seconds(self) -> float:
         """Returns the GPU's own time for the latest lone row that it sampled from, which is run again."""
-        return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1, False))
+        return timing.busy_seconds(self._gpu, partial(self._replay, self._queue_sampled, 1))
 
     def step_breakdown(self) -> dict[str, float]:
         """Returns that time by kernel, and for the gated products by projection."""
@@ -202,7 +203,10 @@ class CudaBackend(Backend):
         self._inputs.write_head(*wanted_logits(run), sampling)
         moves = has_branches(run[0].parents)
         drafting = self._write_draft([0], draft, run[0].slot) if draft else ()
-        self._replay(self._queue_sampled, count, moves, *drafting)
+        if moves or draft:
+            self._replay(self._queue_round, count, moves, *drafting, first_run=self._queue_round_in_parts)
+        else:
+            self._replay(self._queue_sampled, count)
         self._wait()
         if moves:
             self._moved = self._paths.found
@@ -305,14 +309,15 @@ class CudaBackend(Backend):
             for name, spec in state.tensors(1, self.context).items():
                 yield state, self._address(f"{prefix}.{name}"), spec
 
-    def _replay(self, queue_work: Callable[..., None], *sizes: int) -> None:
-        """Queues some work. It is captured after its first run at these sizes, which has loaded its kernels."""
+    def _replay(
+        self, queue_work: Callable[..., None], *sizes: int, first_run: Callable[..., None] | None = None
+    ) -> None:
+        """Queues some work. It is captured while the GPU is busy with its first run, which has loaded its kernels."""
         key = queue_work, self._adapted, *sizes
         if replay := self._captured.get(key):
             replay()
             return
-        queue_work(*sizes)
-        self._gpu.synchronize()
+        (first_run or queue_work)(*sizes)
         self._captured[key] = self._gpu.capture(partial(queue_work, *sizes))
 
     def _queue_run(self, rows: int, logit_rows: int, profiled: bool) -> None:
@@ -339,9 +344,22 @@ class CudaBackend(Backend):
         self._queue_run(rows, logit_rows, profiled)
         self._queue_results(rows, logit_rows)
 
-    def _queue_sampled(self, rows: int, moves: bool, draft_rows: int = 0, passes: int = 0, width: int = 0) -> None:
+    def _queue_sampled(self, rows: int) -> None:
         self._queue_run(rows, rows, True)
         self._gpu.launch(self._sample_launch(rows))
+
+    def _queue_round(self, rows: int, moves: bool, *drafting: int) -> None:
+        self._queue_sampled(rows)
+        self._queue_after_sampling(rows, moves, *drafting)
+
+    def _queue_round_in_parts(self, rows: int, moves: bool, *drafting: int) -> None:
+        """Starts a round from the graph of its rows alone. Rounds come in too many sizes to capture at the start."""
+        self._replay(self._queue_sampled, rows)
+        self._queue_after_sampling(rows, moves, *drafting)
+
+    def _queue_after_sampling(
+        self, rows: int, moves: bool, draft_rows: int = 0, passes: int = 0, width: int = 0
+    ) -> None:
         if passes:
             self._drafter.queue_upload()
         if moves or passes:

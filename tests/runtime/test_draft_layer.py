@@ -166,6 +166,22 @@ def test_no_prompt_or_round_needs_a_kernel_that_starting_has_not_loaded(drafting
     assert kernels == loaded
 
 
+@pytest.mark.parametrize("parents, draft", [((), DraftStep(0, 3)), ((-1, 0, 1), None), ((-1, 0, 0), None)])
+def test_no_round_launches_the_decoder_uncaptured_after_warming_up(drafting, gpu, monkeypatch, parents, draft):
+    backend = CudaBackend(drafting.graph, 64, gpu)
+    backend.step_costs = backend.step_costs._replace(verify=backend.step_costs.verify[:2])
+    backend.warm_up(1, drafts=True)
+    events = []
+    rows = len(parents) or 1
+    span = Span([0] * rows, 0, logits=range(rows), parents=parents)
+    backend._captured = dict.fromkeys(backend._captured, lambda: events.append("graph"))
+    monkeypatch.setattr(backend, "_queue_decoder", lambda *sizes: events.append("decoder"))
+    monkeypatch.setattr(gpu, "capture", lambda queue: queue)
+    monkeypatch.setattr(gpu, "synchronize", lambda wait=gpu.synchronize: events.append("wait") or wait())
+    backend.step([span], [Sampling()] * rows, draft)
+    assert events == ["graph", "wait"]
+
+
 def test_guesses_that_would_leave_the_cache_are_refused(drafting, bundle):
     backend = OrtBackend(drafting.graph, 16)
     prefill(backend, TOKENS[:14], 0, next_token=0)
