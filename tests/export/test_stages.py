@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -153,7 +154,25 @@ def test_only_a_head_whose_router_is_too_sure_of_the_wrong_key_gets_softer_score
     scores[1:, ..., 200:240:8] = torch.tensor([-5.0, -8.0]).view(2, 1, 1, 1)
     scores[..., 100] = torch.tensor([-30.0, -6.0, -9.0]).view(3, 1, 1)
     student = SimpleNamespace(scores=lambda _: scores)
-    assert _softening(student, [batch]).tolist() == pytest.approx([1, 0.5, 0.35])
+    assert _softening(student, [batch], 8192).tolist() == pytest.approx([1, 0.5, 0.35])
+
+
+@pytest.mark.parametrize("context, factors", [(8192, [1, 1]), (32768, [1, 0.5])])
+def test_a_head_that_often_fails_at_a_long_contexts_coverage_gets_softer_scores(context, factors):
+    """Of 200 queries for key 100, the two heads' routers put 1 and 6 among the last 4% of the mass, past the floor."""
+    keys = torch.zeros(2, 512, 1)
+    keys[:, 100] = 30
+    batch = _Batch(torch.ones(2, 1, 100, 1), keys, torch.full((100,), 511), torch.zeros(100, 512))
+    good = torch.full((2, 1, 100, 512), -100.0)
+    good[..., [0, 100]] = 0
+    good[..., 200:232:8] = -2.5
+    good[..., 300:332:8] = -6
+    poor = good.clone()
+    poor[0, :, :1, 100] = -3
+    poor[1, :, :6, 100] = -3
+    batches = [batch, replace(batch)]
+    student = SimpleNamespace(scores=lambda one: poor if one is batch else good)
+    assert _softening(student, batches, context).tolist() == pytest.approx(factors)
 
 
 @pytest.mark.parametrize("position", [0, 1])

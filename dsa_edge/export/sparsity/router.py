@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.nn import functional
 from dsa_edge.bundle.manifest import RouterReport
 from dsa_edge.description.architecture import Architecture
 from dsa_edge.description.blocks import attention
-from dsa_edge.description.cache import POOL, RANK
+from dsa_edge.description.cache import DENSE_PROMPT, POOL, RANK
 from dsa_edge.description.tensors import Tensors, ceil_div, prefixed
 from dsa_edge.description.weights import INT8_LIMIT
 from dsa_edge.export.device import to_numpy
@@ -26,9 +27,19 @@ _SAMPLES = 8  # batches for the statistics; half as many more give the reported 
 _LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
 _SOFTENINGS = (1.0, 0.7, 0.5, 0.35, 0.25)  # factors for the scores of a head whose router is too sure
-_TRIAL_COVERAGE = 0.98  # this and the next stand for a default mode in a long context
-_TRIAL_FLOOR = 1 / 16  # of the keys
-_MOST_MISSED = 0.5  # of any query's true attention
+_TRIAL_FLOOR = 1 / 16  # of the keys, as a default mode reads in a long context
+_MOST_MISSED = 0.5  # of a query's true attention
+
+
+class _Trial(NamedTuple):
+    """A coverage at which a router is tried."""
+
+    coverage: float
+    failing: float  # the share of the queries that may miss most of their attention there
+
+
+_OWN_COVERAGE = _Trial(0.98, 0.0)  # of the default mode
+_LONG_COVERAGE = _Trial(0.85, 0.01)  # the least that it falls to, in a context past DENSE_PROMPT
 
 
 @dataclass(frozen=True)
@@ -129,7 +140,8 @@ def distil_router(
                 batches = [teacher.sample() for _ in range(_SAMPLES)]
                 student = (_Pooled if pooled else _Projected)(batches)
                 kls += _train(student, teacher, settings.steps) * len(readers) / len(routed)
-                student.weights[0] = student.weights[0] * _softening(student, batches)[:, None, None, None]
+                factors = _softening(student, batches, architecture.max_context)
+                student.weights[0] = student.weights[0] * factors[:, None, None, None]
                 router |= _by_reader(student.frozen(), readers)
         hidden = module(hidden)
     parameters = sum(tensor.size for tensor in router.values())
@@ -241,27 +253,37 @@ def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tens
     return torch.stack([before, kl()])
 
 
-def _softening(student: _Projected | _Pooled, batches: list[_Batch]) -> Tensor:
-    """Returns a factor for each KV head's scores, under which a coverage misses most of no query's attention.
+def _softening(student: _Projected | _Pooled, batches: list[_Batch], context: int) -> Tensor:
+    """Returns a factor for each KV head's scores, under which a coverage seldom misses most of a query's attention.
 
     A sketch cannot follow a head that copies. It ranks the right key fairly high, but may give it a millionth of the
-    mass, and a coverage then stops short of it. With softer scores, such a head reads on.
+    mass, and a coverage then stops short of it. With softer scores, such a head reads on. One such head can cost a
+    model its facts, so it is tried at each coverage that a `context` this long may take.
     """
-    length = batches[0].keys.shape[1]
-    choice = KeyChoice(round(_TRIAL_FLOOR * length), _TRIAL_COVERAGE)
+    trials = [_OWN_COVERAGE, _LONG_COVERAGE] if context > DENSE_PROMPT else [_OWN_COVERAGE]
     factors = torch.tensor(_SOFTENINGS)
+    allowed = torch.tensor([trial.failing for trial in trials])[:, None]
     levels = torch.zeros(len(batches[0].keys), dtype=torch.long)
-    for batch in batches:
-        truth = by_tile(batch.scores(batch.queries, batch.keys).softmax(dim=-1), length)
-        scores = student.scores(batch)
-        while True:
-            estimate = by_tile((scores * factors[levels, None, None, None]).softmax(dim=-1), length).mean(dim=1)
-            missed = (truth * ~best_tiles(estimate, batch.rows, choice)[:, None]).sum(dim=-1).amax(dim=(1, 2))
-            softens = (missed > _MOST_MISSED) & (levels < len(factors) - 1)
-            if not softens.any():
-                break
-            levels += softens
+    for _ in factors[1:]:
+        failing = torch.stack([_failing(student, batch, factors[levels], trials) for batch in batches]).mean(dim=0)
+        softens = (failing > allowed).any(dim=0)
+        if not softens.any():
+            break
+        levels += softens
     return factors[levels]
+
+
+def _failing(student: _Projected | _Pooled, batch: _Batch, factors: Tensor, trials: list[_Trial]) -> Tensor:
+    """Returns the share of the queries for which a head misses most of its attention, as [trials, KV heads]."""
+    length = batch.keys.shape[1]
+    truth = by_tile(batch.scores(batch.queries, batch.keys).softmax(dim=-1), length)
+    estimate = by_tile((student.scores(batch) * factors[:, None, None, None]).softmax(dim=-1), length).mean(dim=1)
+    shares = []
+    for trial in trials:
+        read = best_tiles(estimate, batch.rows, KeyChoice(round(_TRIAL_FLOOR * length), trial.coverage))
+        missed = (truth * ~read[:, None]).sum(dim=-1).amax(dim=1)
+        shares.append((missed > _MOST_MISSED).float().mean(dim=-1))
+    return torch.stack(shares)
 
 
 def _int8_step(sketches: Tensor) -> Tensor:
