@@ -24,7 +24,6 @@ struct Listing {
   int keys = 0, skipped = 0;
 
   DEVICE bool has(int at) const { return LISTED && at < keys; }
-  DEVICE int tile_of(int at) const { return has(at) ? tiles[at / TILE] : 0; }
   DEVICE int position(int at, int tile) const { return has(at) ? TILE * tile + at % TILE : at + skipped; }
 };
 
@@ -55,22 +54,32 @@ DEVICE Task own_task(const Control* control, const int* listed, int kv_heads) {
 
 // The loader fills two stages in turn, with FP16 keys and values. An INT8 cache is first copied as it is, and each
 // thread then converts the pieces that it copied, so the conversion needs no barrier of its own.
+// A piece's scales and its place in a list come by such copies too. The compiler would wait for a load into a register
+// before the stage's first product, and every warp would wait at once.
 struct Loader {
-  static constexpr int TURNS = (KEYS * CACHED_WORDS + 4 * THREADS - 1) / (4 * THREADS);
+  static constexpr int PIECES = KEYS * CACHED_WORDS / 4, TURNS = (PIECES + THREADS - 1) / THREADS;
   const u32 *keys, *values, *scales;
   Reach reach;
   Listing listing;
-  u32 own_scales[TURNS];
-  int own_tiles[TURNS];
 
   DEVICE Stage& stage_of(int first) const { return reinterpret_cast<Stage*>(dynamic_shared())[first / KEYS % 2]; }
   DEVICE u32* copied(int i) const { return reinterpret_cast<u32*>(dynamic_shared() + 2 * sizeof(Stage)) + i; }
+  DEVICE u32* scales_of(int piece) const { return copied(8 * PIECES + piece); }
+  DEVICE u32* tile_of(int piece) const { return copied(INT8_CACHE * 9 * PIECES + piece); }
 
-  // Reads the list for a stage. That is done a stage before its copies start, or every warp would wait for it at once.
+  // Starts the first stage.
+  DEVICE void begin(int first) {
+    if (LISTED) look_up(first), commit_copies(), wait_for_copies<0>();
+    start(first);
+  }
+
+  // Starts to read the list for a stage, which has to be there before that stage's copies start.
   DEVICE void look_up(int first) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn)
-      own_tiles[turn] = listing.tile_of(first + 4 * (turn * THREADS + threadIdx.x) / CACHED_WORDS);
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const int piece = turn * THREADS + threadIdx.x, at = first + 4 * piece / CACHED_WORDS;
+      if (piece < PIECES && listing.has(at)) copy_word_async(tile_of(piece), listing.tiles + at / TILE);
+    }
   }
 
   DEVICE void start(int first) {
@@ -79,14 +88,14 @@ struct Loader {
     for (int turn = 0; turn < TURNS; ++turn) {
       const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, word = i % CACHED_WORDS;
       if (key >= KEYS) break;
-      const int source = listing.position(reach.entry(first + key), own_tiles[turn]);
+      const int source = listing.position(reach.entry(first + key), LISTED ? *tile_of(i / 4) : 0);
       copy_async(INT8_CACHE ? copied(i) : &stage.keys[key][word], keys + source * CACHED_WORDS + word);
       copy_async(INT8_CACHE ? copied(KEYS * CACHED_WORDS + i) : &stage.values[key][word],
                  values + source * CACHED_WORDS + word);
-      if (INT8_CACHE) own_scales[turn] = scales[source];
+      if (INT8_CACHE) copy_word_async(scales_of(i / 4), scales + source);
     }
-    commit_copies();
     look_up(first + KEYS);
+    commit_copies();
   }
 
   // The stage is whole once every thread has returned from here.
@@ -97,8 +106,9 @@ struct Loader {
     for (int turn = 0; INT8_CACHE && turn < TURNS; ++turn) {
       const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, pair = i % CACHED_WORDS * 2;
       if (key >= KEYS) break;
-      convert(&stage.keys[key][pair], copied(i), __byte_perm(own_scales[turn], 0, 0x1010));
-      convert(&stage.values[key][pair], copied(KEYS * CACHED_WORDS + i), __byte_perm(own_scales[turn], 0, 0x3232));
+      const u32 both = *scales_of(i / 4);
+      convert(&stage.keys[key][pair], copied(i), __byte_perm(both, 0, 0x1010));
+      convert(&stage.values[key][pair], copied(KEYS * CACHED_WORDS + i), __byte_perm(both, 0, 0x3232));
     }
     return stage;
   }
@@ -145,8 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_SIZE <= 64 ? 2 : 1)
   const size_t start = control[block_row].cache_start(kv, kv_heads, capacity);
   Loader loader = {keys + start * CACHED_WORDS, values + start * CACHED_WORDS, cache_scales + start,
                    Reach(oldest, newest, capacity), listing};
-  loader.look_up(oldest / KEYS * KEYS);
-  loader.start(oldest / KEYS * KEYS);
+  loader.begin(oldest / KEYS * KEYS);
 
   u32 q[HEAD_SIZE / 16][4];
 #pragma unroll

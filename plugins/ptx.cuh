@@ -172,7 +172,12 @@ DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Starts that copy only if `wanted` is not 0, with no branch. With OR_ZEROS it otherwise stores zeros, and loads nothing.
+// Starts a copy of one word.
+DEVICE void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Copies 16 bytes only if `wanted` is not 0, with no branch. With OR_ZEROS it otherwise stores zeros, and loads nothing.
 // The target lies OFFSET bytes past `to`. The compiler would not fold that into the instruction, but hold each address.
 template <bool OR_ZEROS = false, int OFFSET = 0>
 DEVICE void copy_async_if(u32 wanted, void* to, const void* from) {

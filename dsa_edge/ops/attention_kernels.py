@@ -78,8 +78,11 @@ def flash_launch(
     keys = 64 if layout.head_size <= LARGE_HEAD else 32 // layout.value_parts  # in a stage
     parts = layout.value_parts**2  # the blocks that share a head's values
     shared = 2 * 2 * keys * (layout.head_size + 8) * 2  # two stages of padded FP16 keys and values
+    pieces = keys * layout.head_size // (16 if layout.dtype == "int8" else 8)  # of 16 bytes, in a stage's cached keys
     if layout.dtype == "int8":
-        shared += 2 * keys * layout.head_size
+        shared += (2 * 16 + 4) * pieces  # as they are cached, with their scales
+    if lists:
+        shared += 4 * pieces
     options = ("LISTED", int(bool(lists))), ("LOOKAHEAD", int(lookahead is not None))
     defines = ("KEYS", keys), ("PARTS", parts), *options, *cache_defines(layout)
     grid = layout.heads * parts, ceil_div(rows, PROMPT_TILE)

@@ -32,6 +32,7 @@ void load_matrices(u32 (&m)[4], const void* row);
 void load_matrices_transposed(u32 (&m)[4], const void* row);
 
 void copy_async(void* to, const void* from);  // from null, it copies zeros
+void copy_word_async(void* to, const void* from);
 template <bool OR_ZEROS = false, int OFFSET = 0>
 void copy_async_if(u32 wanted, void* to, const void* from) {
   if (wanted || OR_ZEROS) copy_async(static_cast<char*>(to) + OFFSET, wanted ? from : nullptr);

@@ -17,7 +17,7 @@ namespace {
 constexpr size_t STACK = (1 << 16) + 320;  // uneven, so that the stacks' tops do not share a set of the CPU's cache
 constexpr int MOST_COPIES = 256;  // that a thread has in flight
 
-struct Copy { void* to; const void* from; int group; };
+struct Copy { void* to; const void* from; int bytes, group; };
 struct Thread {
   void* resume[5];
   int exchanges, commits, copies_begun, copies_landed;
@@ -127,7 +127,7 @@ void wait_for_all_but(int pending) {
   for (Thread& thread = self(); thread.copies_landed < thread.copies_begun; ++thread.copies_landed) {
     const Copy& copy = thread.copies[thread.copies_landed % MOST_COPIES];
     if (copy.group >= thread.commits - pending) return;
-    std::memcpy(copy.to, copy.from, 16);
+    std::memcpy(copy.to, copy.from, copy.bytes);
   }
 }
 
@@ -237,14 +237,18 @@ void load_matrices(u32 (&m)[4], const void* row) { load_any_matrices(m, row, fal
 void load_matrices_transposed(u32 (&m)[4], const void* row) { load_any_matrices(m, row, true); }
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait gives wrong numbers.
-void copy_async(void* to, const void* from) {
-  static const uint4 zeros = {};
-  std::memset(to, 0xff, 16);
-  if (copy_log && from) copy_log[++copy_log[0]] = reinterpret_cast<uintptr_t>(from);
+static void begin_copy(void* to, const void* from, int bytes) {
+  std::memset(to, 0xff, bytes);
   Thread& thread = self();
   if (thread.copies_begun - thread.copies_landed == MOST_COPIES) std::abort();
-  thread.copies[thread.copies_begun++ % MOST_COPIES] = {to, from ? from : &zeros, thread.commits};
+  thread.copies[thread.copies_begun++ % MOST_COPIES] = {to, from, bytes, thread.commits};
 }
+void copy_async(void* to, const void* from) {
+  static const uint4 zeros = {};
+  if (copy_log && from) copy_log[++copy_log[0]] = reinterpret_cast<uintptr_t>(from);
+  begin_copy(to, from ? from : &zeros, 16);
+}
+void copy_word_async(void* to, const void* from) { begin_copy(to, from, 4); }
 void commit_copies() { ++self().commits; }
 
 char* dynamic_shared() { return reinterpret_cast<char*>(shared); }
