@@ -7,8 +7,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import partial
-from itertools import count
+from itertools import pairwise
 from threading import Lock, Thread
 
 import numpy as np
@@ -58,7 +57,7 @@ def make_picture(vision: Vision, pixels: Array, framing: Framing) -> Picture:
 
 
 def _split(pixels: Array, framing: Framing, resample: Image.Resampling, pool: Executor) -> Iterator[tuple[int, Frame]]:
-    """Yields each tile with its index, column by column, and then the overview. It scales one column at a time."""
+    """Yields each tile with its index, column by column, and then the overview. The pool scales the columns ahead."""
     assert framing.overview
     side = framing.overview[0]
     width, height = framing.steps[-1]
@@ -67,13 +66,20 @@ def _split(pixels: Array, framing: Framing, resample: Image.Resampling, pool: Ex
         image = _scaled(image, size, resample, pool)
     image = _scaled(image, (width, image.height), resample, pool)
     whole = Image.new("RGB", (width, height), None)
-    for column, left in enumerate(range(0, width, side)):
-        strip = image.crop((left, 0, left + side, image.height))
+
+    def scale_height(left: int, right: int) -> None:
+        strip = image.crop((left, 0, right, image.height))
         for size in (size for size in framing.steps if size[0] == width):
-            strip = _scaled(strip, (side, size[1]), resample, pool)
-        tiles = pool.map(partial(_tile, strip), range(0, height, side))
+            strip = strip.resize((strip.width, size[1]), resample)
         whole.paste(strip, (left, 0))
-        yield from zip(count(column, framing.columns), tiles)
+
+    columns = [[pool.submit(scale_height, *ends) for ends in _strips(left, side)] for left in range(0, width, side)]
+    for column, strips in enumerate(columns):
+        for strip in strips:
+            strip.result()
+        for row in range(height // side):
+            tile = whole.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))
+            yield row * framing.columns + column, keyed(np.asarray(tile))
     yield -1, keyed(np.asarray(_scaled(whole, framing.overview, resample, pool)))
 
 
@@ -81,8 +87,10 @@ def _threads() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
 
 
-def _tile(strip: Image.Image, top: int) -> Frame:
-    return keyed(np.asarray(strip.crop((0, top, strip.width, top + strip.width))))
+def _strips(start: int, breadth: int) -> Iterator[tuple[int, int]]:
+    """Divides a range of rows or columns among the threads."""
+    count = _threads()
+    return pairwise(sorted({start + breadth * index // count for index in range(count + 1)}))
 
 
 def keyed(pixels: Array) -> Frame:
@@ -101,8 +109,6 @@ def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Ex
         if source.size[axis] == size[axis]:
             return source
         breadth = source.size[1 - axis]
-        strips = _threads()
-        edges = sorted({breadth * index // strips for index in range(strips + 1)})
 
         def oriented(length: int, across: int) -> Size:
             return (across, length) if axis else (length, across)
@@ -112,7 +118,7 @@ def _scaled(image: Image.Image, size: Size, resample: Image.Resampling, pool: Ex
             result.paste(strip.resize(oriented(size[axis], stop - start), resample), oriented(0, start))
 
         result = Image.new("RGB", oriented(size[axis], breadth), None)
-        list(pool.map(scale, edges, edges[1:]))
+        list(pool.map(scale, *zip(*_strips(0, breadth), strict=True)))
         return result
 
     return along(1, along(0, image))
