@@ -103,11 +103,11 @@ def diffuse(coverage):
 @pytest.mark.parametrize(
     ("outcome", "context", "expected"),
     [
-        (lambda *_: (0.0, 0.0), 65536, [(0.98, 0.46), (0.9, 0.25), (0.8, 0.15)]),
+        (lambda *_: (0.0, 0.0), 65536, [(0.98, 0.49), (0.88, 0.24), (0.8, 0.16)]),
         (lambda *_: (0.0, 0.0), 8192, [(0, 0)] * 3),
-        (lambda prefill, own: (0.3 * (prefill and own < 0.95), 0.0), 65536, [(0.98, 0.46), (0.95, 0.37), (0.8, 0.15)]),
-        (lambda _, own: (0.0, 0.2 * (own < 0.98)), 65536, [(0.98, 0.46), (0, 0), (0.8, 0.15)]),
-        (lambda _, own: (0.3 * (own == 0.95), 0.0), 65536, [(0.98, 0.46), (0.97, 0.41), (0.8, 0.15)]),
+        (lambda prefill, own: (0.3 * (prefill and own < 0.95), 0.0), 65536, [(0.98, 0.49), (0.95, 0.39), (0.8, 0.16)]),
+        (lambda _, own: (0.0, 0.2 * (own < 0.98)), 65536, [(0.98, 0.49), (0, 0), (0.8, 0.16)]),
+        (lambda _, own: (0.3 * (own == 0.95), 0.0), 65536, [(0.98, 0.49), (0.97, 0.44), (0.8, 0.16)]),
     ],
 )
 def test_a_long_contexts_coverage_falls_to_the_recipes_share_unless_that_does_harm(choose, outcome, context, expected):

@@ -32,7 +32,7 @@ _DENSE_SHARE = 4
 _SHORTEST = 1024  # that has room for the facts with any tokenizer
 _COVERAGES = (0.8, 0.85, 0.88, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998)
 _SAFER_PREFILL = 0.95  # for a mode whose own coverage of prefill does not hold
-_LONG_SHARE = 0.75  # of the quiz's share of the keys, that the same coverage takes of a long context
+_LONG_SHARE = 0.8  # of the quiz's share of the keys, that the same coverage takes of a long context
 _MAX_DROP = 0.1  # in the probability of any fact's value
 _RUN_ROWS = 512
 
