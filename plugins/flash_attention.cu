@@ -57,15 +57,17 @@ DEVICE Task own_task(const Control* control, const int* listed, int kv_heads) {
 // A piece's scales and its place in a list come by such copies too. The compiler would wait for a load into a register
 // before the stage's first product, and every warp would wait at once.
 struct Loader {
-  static constexpr int PIECES = KEYS * CACHED_WORDS / 4, TURNS = (PIECES + THREADS - 1) / THREADS;
+  static constexpr int PIECES = KEYS * CACHED_WORDS / 4, TURNS = (PIECES + THREADS - 1) / THREADS;  // of 16 bytes
   const u32 *keys, *values, *scales;
   Reach reach;
   Listing listing;
 
   DEVICE Stage& stage_of(int first) const { return reinterpret_cast<Stage*>(dynamic_shared())[first / KEYS % 2]; }
-  DEVICE u32* copied(int i) const { return reinterpret_cast<u32*>(dynamic_shared() + 2 * sizeof(Stage)) + i; }
-  DEVICE u32* scales_of(int piece) const { return copied(8 * PIECES + piece); }
-  DEVICE u32* tile_of(int piece) const { return copied(INT8_CACHE * 9 * PIECES + piece); }
+  DEVICE u32* after_stages() const { return reinterpret_cast<u32*>(dynamic_shared() + 2 * sizeof(Stage)); }
+  DEVICE u32* cached_key(int piece) const { return after_stages() + 4 * piece; }
+  DEVICE u32* cached_value(int piece) const { return after_stages() + 4 * (PIECES + piece); }
+  DEVICE u32* scales_of(int piece) const { return after_stages() + 8 * PIECES + piece; }
+  DEVICE u32* tile_of(int piece) const { return after_stages() + INT8_CACHE * 9 * PIECES + piece; }
 
   // Starts the first stage.
   DEVICE void begin(int first) {
@@ -86,13 +88,12 @@ struct Loader {
     Stage& stage = stage_of(first);
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, word = i % CACHED_WORDS;
-      if (key >= KEYS) break;
-      const int source = listing.position(reach.entry(first + key), LISTED ? *tile_of(i / 4) : 0);
-      copy_async(INT8_CACHE ? copied(i) : &stage.keys[key][word], keys + source * CACHED_WORDS + word);
-      copy_async(INT8_CACHE ? copied(KEYS * CACHED_WORDS + i) : &stage.values[key][word],
-                 values + source * CACHED_WORDS + word);
-      if (INT8_CACHE) copy_word_async(scales_of(i / 4), scales + source);
+      const int piece = turn * THREADS + threadIdx.x, key = 4 * piece / CACHED_WORDS, word = 4 * piece % CACHED_WORDS;
+      if (piece >= PIECES) break;
+      const int source = listing.position(reach.entry(first + key), LISTED ? *tile_of(piece) : 0);
+      copy_async(INT8_CACHE ? cached_key(piece) : &stage.keys[key][word], keys + source * CACHED_WORDS + word);
+      copy_async(INT8_CACHE ? cached_value(piece) : &stage.values[key][word], values + source * CACHED_WORDS + word);
+      if (INT8_CACHE) copy_word_async(scales_of(piece), scales + source);
     }
     look_up(first + KEYS);
     commit_copies();
@@ -104,11 +105,11 @@ struct Loader {
     wait_for_copies<0>();
 #pragma unroll
     for (int turn = 0; INT8_CACHE && turn < TURNS; ++turn) {
-      const int i = 4 * (turn * THREADS + threadIdx.x), key = i / CACHED_WORDS, pair = i % CACHED_WORDS * 2;
-      if (key >= KEYS) break;
-      const u32 both = *scales_of(i / 4);
-      convert(&stage.keys[key][pair], copied(i), __byte_perm(both, 0, 0x1010));
-      convert(&stage.values[key][pair], copied(KEYS * CACHED_WORDS + i), __byte_perm(both, 0, 0x3232));
+      const int piece = turn * THREADS + threadIdx.x, key = 4 * piece / CACHED_WORDS, pair = 4 * piece % CACHED_WORDS * 2;
+      if (piece >= PIECES) break;
+      const u32 both = *scales_of(piece);
+      convert(&stage.keys[key][pair], cached_key(piece), __byte_perm(both, 0, 0x1010));
+      convert(&stage.values[key][pair], cached_value(piece), __byte_perm(both, 0, 0x3232));
     }
     return stage;
   }
