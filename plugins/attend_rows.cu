@@ -5,8 +5,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_rows(const u32* __restrict__ queries, const u32* __restrict__ probes, const float* __restrict__ probe_steps,
-                const Control* __restrict__ control, const float* __restrict__ coverage, const u32* __restrict__ keys,
-                const u32* __restrict__ values, const u32* __restrict__ cache_scales,
+                const Control* __restrict__ control, const float* __restrict__ coverage, const int* __restrict__ dense,
+                const u32* __restrict__ keys, const u32* __restrict__ values, const u32* __restrict__ cache_scales,
                 const char* __restrict__ sketches, float* masses, Mass* sums, u32* ranks, int* chosen,
                 float* __restrict__ y, int rows, int capacity, int stride) {
   // A prompt has no such rows, so all the threads look for one at once.
@@ -27,8 +27,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Run run = {step, kv_heads};
     int count = step.tiles();
     if (step.routed())
-      count = route_run(run, coverage[row], sketches + start * (WIDTH / SPAN), probes + head * (WIDTH / 4),
-                        probe_steps + head, scratch, chosen, 0, 1);
+      count = route_run(run, head_coverage(coverage[row], dense, kv), sketches + start * (WIDTH / SPAN),
+                        probes + head * (WIDTH / 4), probe_steps + head, scratch, chosen, 0, 1);
     __syncthreads();  // the list is whole, and the previous row's results have been merged
     const HeadCache cache(keys, values, cache_scales, start, capacity);
     attend_run(run, queries + head * PAIRS, cache, chosen, count, nullptr, nullptr, y + head * HEAD_SIZE, 0, 1);

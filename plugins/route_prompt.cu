@@ -5,8 +5,8 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
     route_prompt(const u32* __restrict__ probes, const float* __restrict__ probe_steps,
                  const Control* __restrict__ control, const float* __restrict__ coverage,
-                 const char* __restrict__ sketches, float* masses, Mass* sums, u32* ranks, int* chosen, int* listed,
-                 int capacity, int stride) {
+                 const int* __restrict__ dense, const char* __restrict__ sketches, float* masses, Mass* sums, u32* ranks,
+                 int* chosen, int* listed, int capacity, int stride) {
   const int row = blockIdx.x * BLOCK_ROWS, kv = blockIdx.y, kv_heads = gridDim.y;
   Control root = control[row];
   if (!root.in_prompt_tile()) return;
@@ -28,6 +28,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     rank_tiles(pass, ranks, masses, stride, sums, 1, root.tiles());
     __syncthreads();
   }
-  const int count = list_tiles(run, coverage[row], ranks, chosen + own * stride);
+  const int count = list_tiles(run, head_coverage(coverage[row], dense, kv), ranks, chosen + own * stride);
   if (threadIdx.x == 0) listed[own] = count;
 }

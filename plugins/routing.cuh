@@ -70,9 +70,13 @@ DEVICE void rank_tiles(Pass pass, u32* ranks, const float* masses, int stride, c
   }
 }
 
+// Returns the share of its attention that a KV head reads for a row. A dense head reads all of it, if the row asks for any.
+DEVICE float head_coverage(float of_row, const int* dense, int kv) { return dense && of_row > 0 && dense[kv] ? 1 : of_row; }
+
 // Returns the place of the last tile that must be read, so that the worse ones hold at most 1 - coverage of the
 // attention of so many heads. The shares are summed as integers, so their order does not matter.
 DEVICE u64 covering_place(const u32* ranks, int tiles, int heads, float coverage) {
+  if (coverage >= 1) return ~u64(0);
   auto share_of = [](u32 rank) { return rank ? __uint_as_float(~rank >> 1) : 0.f; };
   float unforced = 0;
   for (int tile = threadIdx.x; tile < tiles; tile += THREADS) unforced += share_of(ranks[tile]);

@@ -236,6 +236,16 @@ class Architecture(Record):
 
         return self.with_options(blocks=tuple(map(changed, self.blocks)))
 
+    def with_dense_heads(self, router: Collection[str]) -> "Architecture":
+        """Returns a copy in which a block has dense heads just if the names of this router's tensors mark some."""
+
+        def changed(block: Block) -> Block:
+            if not isinstance(block, Attention):
+                return block
+            return block.model_copy(update={"dense_heads": f"{block.prefix}.router.dense" in router})
+
+        return self.with_options(blocks=tuple(map(changed, self.blocks)))
+
     @property
     def int8_share(self) -> float:
         """The share of a token's weights whose products for a prompt are in INT8."""

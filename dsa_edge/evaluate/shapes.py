@@ -301,6 +301,7 @@ def _router(random: np.random.Generator, block: Attention) -> Tensors:
         "router.query": axes.repeat(block.read_state.group, axis=0) / (16 * root),
         "router.key": 16 * axes,
         "router.bias": random.standard_normal((block.kv_heads, block.read_state.sketch_width), np.float32),
+        "router.dense": (np.arange(block.kv_heads) == 0).astype(np.int32),
     }
     return {name: tensors[name] for name in specs}
 

@@ -65,6 +65,10 @@ class Router:
     tensors: Tensors
     report: RouterReport
 
+    def described_in(self, provenance: Provenance) -> Provenance:
+        """Returns a copy whose blocks have dense heads where this router does."""
+        return provenance.model_copy(update={"architecture": provenance.architecture.with_dense_heads(self.tensors)})
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -83,7 +87,7 @@ class Quantized:
         except SafetensorError as error:
             raise OSError(str(error)) from error
         shutil.copymode(folder / TOKENIZER_FILE, folder / _TENSORS_FILE)  # which safetensors makes private
-        QUANTIZED.seal(folder, self.provenance)
+        QUANTIZED.seal(folder, self.router.described_in(self.provenance))
 
     @classmethod
     def load(cls, folder: Path) -> "Quantized":
@@ -120,6 +124,7 @@ def finish_bundle(model: Quantized, recipe: Recipe, folder: Path, max_kl: float 
     aims = recipe.once_tuned(provenance.tuning.default_rate) if provenance.tuning else recipe
     modes = pick_modes(aims, provenance.rungs, max_kl, progress, provenance.default_mode)
     router = model.router or make_router(model, recipe, progress)
+    provenance = router.described_in(provenance)
     tensors = model.tensors | router.tensors
     architecture = provenance.architecture
     tokenizer = Tokenizer(model.text, provenance.template_tokens)

@@ -102,7 +102,7 @@ class _Attention:
         self.stride = round_up(ceil_div(self.capacity, TILE), WARP)  # of anything that is kept for each tile
         self.cache = t["keys"], t["values"], t.get("cache_scales", NULL)
         self.sketches = t.get("sketches", NULL)
-        self.coverage = t.get("coverage", NULL)
+        self.coverage = t.get("coverage", NULL), t.get("router_dense", NULL)
         queries = self.rows * layout.heads
         self.queries = self.take(2 * queries * layout.head_size)
         self.probes = self.take(queries * layout.sketch_width), self.take(4 * queries)  # and their units
@@ -155,7 +155,7 @@ class _Attention:
         masses = self.take(4 * blocks * self.layout.heads * self.stride)
         sums = self.take(self.sums_bytes * blocks * kv_heads)
         ranks, chosen = (self.take(4 * blocks * kv_heads * self.stride) for _ in range(2))
-        inputs = self.queries, *self.probes, control, self.coverage, *self.cache, self.sketches
+        inputs = self.queries, *self.probes, control, *self.coverage, *self.cache, self.sketches
         arguments = *inputs, masses, sums, ranks, chosen, self.t["y"], self.rows, self.capacity, self.stride
         warps = self._attending_warps(8, self.layout.group)
         defines = {"WARPS": warps, "OWN_HEADS": 1, "RUN_ROWS": 1}
@@ -169,7 +169,7 @@ class _Attention:
         blocks = self._blocks(layout.kv_heads)
         masses = self.take(4 * self.rows * layout.heads * self.stride)
         sums = self.take(self.sums_bytes * self.rows * layout.kv_heads * blocks)
-        inputs = *self.probes, self.t["control"], self.t["ancestry"], self.coverage, self.sketches
+        inputs = *self.probes, self.t["control"], self.t["ancestry"], *self.coverage, self.sketches
         tensors = *inputs, masses, sums, chosen, listed, self.tickets
         arguments = *tensors, self.capacity, self.stride, self.rows, self.gpu.sms
         warps = self._routing_warps()
@@ -185,7 +185,7 @@ class _Attention:
         sums = self.take(self.sums_bytes * lists)
         ranks, chosen = (self.take(4 * lists * self.stride) for _ in range(2))
         listed = self.take(4 * lists)
-        inputs = *self.probes, self.t["control"], self.coverage, self.sketches
+        inputs = *self.probes, self.t["control"], *self.coverage, self.sketches
         arguments = *inputs, masses, sums, ranks, chosen, listed, self.capacity, self.stride
         warps = self._routing_warps()
         voters = PROMPT_TILE // VOTER_GAP

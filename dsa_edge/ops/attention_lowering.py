@@ -286,7 +286,10 @@ class Router:
         self._is_later = g("Less", behind, 0)
         self._preference = g("Where", self._is_later, -np.inf, forced)
         self._least = g("Add", g("Div", g("Abs", budgets), TILE), FORCED_TILES)
-        self._missed = g("Sub", 1.0, t["coverage"])
+        self._missed = g("Unsqueeze", g("Sub", 1.0, t["coverage"]), [0, 1])
+        if "router_dense" in t:
+            dense = g("Greater", g.weight(t["router_dense"], lambda marks: marks.reshape(-1, 1, 1, 1).astype("f")), 0.0)
+            self._missed = g("Where", g("And", dense, g("Greater", t["coverage"], 0.0)), -np.inf, self._missed)
         # Without a coverage, the tiles need be sorted only as far as the largest budget.
         most = g("Where", g("Greater", t["coverage"], 0.0), tile_count, g("Min", self._least, tile_count))
         self._most = g("ReduceMax", most, [0], keepdims=0)
@@ -310,7 +313,8 @@ class Router:
         A head that reads fewer than another has its list filled up with the first tile, masked.
         """
         g = self.g
-        preference, least, missed = (g("Slice", one, [0], [1]) for one in (self._preference, self._least, self._missed))
+        preference, least = (g("Slice", one, [0], [1]) for one in (self._preference, self._least))
+        missed = g("Slice", self._missed, [0], [1], [2])
         mass = g("Add", g("ReduceMean", self._mass(queries, sketches), [2]), preference)
         most = g("Min", g("Sub", self._most, 1), self._own_tile)
         indices, taken = self._best(g("Slice", mass, [0], self._own_tile, [3]), most, g("Sub", least, 1), missed)

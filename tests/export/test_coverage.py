@@ -8,19 +8,21 @@ from dsa_edge.backends.ort import OrtBackend
 from dsa_edge.backends.running import advance, prefill
 from dsa_edge.bundle.manifest import DENSE, Mode
 from dsa_edge.bundle.store import open_bundle
+from dsa_edge.description.blocks.attention import Attention
 from dsa_edge.evaluate.divergence import log_softmax
 from dsa_edge.evaluate.quiz import Quiz
 from dsa_edge.evaluate.shapes import like_gemma_4, random_graph, transformer
+from dsa_edge.export import pipeline
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import load_recipe
-from dsa_edge.export.sparsity import recall
+from dsa_edge.export.sparsity import recall, router
 from dsa_edge.export.sparsity.recall import Answers, answer, with_coverages
 from dsa_edge.ops.step import ROW_INPUTS, Span, Sparsity
 from dsa_edge.ops.tree import chain
 from dsa_edge.progress import SILENT
 from dsa_edge.runtime.tokenizer import Tokenizer
 from tests.support.states import MODELS
-from tests.support.tiny import Listening, export_tiny
+from tests.support.tiny import RECIPE, Listening, export_tiny, save_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(45, size=544).tolist()
 AIMS = load_recipe().modes
@@ -28,6 +30,7 @@ MODES = {"dense": DENSE} | {name: aim.at_rate(aim.rate) for name, aim in AIMS.it
 SHAPES = {
     "projected": transformer(64, (4, 2, 16), [32, 32], 45),
     "pooled": transformer(64, (4, 2, 16), [32, 32], 45, router="pooled"),
+    "dense heads": transformer(64, (4, 2, 16), [32, 32], 45, dense_heads=True),
     "delta": MODELS["delta"],
     "experts": MODELS["experts"],
     "shared": like_gemma_4(transformer(64, (2, 1, 16), [32] * 4, 45, {0: 6, 2: 6}), 32, 2, 32),
@@ -155,3 +158,23 @@ def test_an_exported_mode_reads_a_short_context_whole_and_a_long_one_by_its_cove
     keys = Span([0], 0, bundle.manifest.sparsity("aggressive")).least_keys
     assert (keys(1000), keys(1279)) == (1024, 256)
     assert Span([0], 0, bundle.manifest.sparsity("aggressive", attention_budget=512)).least_keys(1279) == 512
+
+
+def test_dense_heads_pass_through_a_quantized_folder_and_follow_a_new_router(tmp_path, monkeypatch):
+    def dense_heads(folder):
+        graph = open_bundle(folder).graph
+        marks = {name: array.tolist() for name, array in graph.weights.items() if name.endswith("router.dense")}
+        assert sum(block.dense_heads for block in graph.architecture.blocks_of(Attention)) == len(marks)
+        return marks
+
+    found = iter(torch.tensor([[0, 1], [0, 0], [0, 0], [1, 0]], dtype=torch.bool))  # by two routers, in two layers
+    monkeypatch.setattr(router, "DENSE_PROMPT", 512)
+    monkeypatch.setattr(router, "_dense_heads", lambda *_: next(found))
+    save_checkpoint(tmp_path / "source")
+    (tmp_path / "first.yaml").write_text(RECIPE)
+    (tmp_path / "second.yaml").write_text(RECIPE.replace("steps: 30", "steps: 2"))
+    pipeline.quantize(f"{tmp_path}/source", tmp_path / "quantized", f"{tmp_path}/first.yaml")
+    for name in "first", "second":
+        pipeline.export(f"{tmp_path}/quantized", tmp_path / name, f"{tmp_path}/{name}.yaml")
+    assert dense_heads(tmp_path / "first") == {"layers.0.router.dense": [0, 1]}
+    assert dense_heads(tmp_path / "second") == {"layers.1.router.dense": [1, 0]}

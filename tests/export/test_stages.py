@@ -1,4 +1,3 @@
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +20,7 @@ from dsa_edge.export.model.linear import Linear, PackedLinear
 from dsa_edge.export.model.packed import Simulation
 from dsa_edge.export.recipe import RouterSettings
 from dsa_edge.export.sparsity.ladder import Quantiles, find_cliffs, fit_thresholds
-from dsa_edge.export.sparsity.router import _Batch, _softening, distil_router
+from dsa_edge.export.sparsity.router import _Batch, _dense_heads, _softening, distil_router
 from dsa_edge.ops.graph import make_graph
 from dsa_edge.ops.step import Sparsity
 from dsa_edge.progress import SILENT
@@ -154,25 +153,19 @@ def test_only_a_head_whose_router_is_too_sure_of_the_wrong_key_gets_softer_score
     scores[1:, ..., 200:240:8] = torch.tensor([-5.0, -8.0]).view(2, 1, 1, 1)
     scores[..., 100] = torch.tensor([-30.0, -6.0, -9.0]).view(3, 1, 1)
     student = SimpleNamespace(scores=lambda _: scores)
-    assert _softening(student, [batch], 8192).tolist() == pytest.approx([1, 0.5, 0.35])
+    assert _softening(student, [batch]).tolist() == pytest.approx([1, 0.5, 0.35])
 
 
-@pytest.mark.parametrize("context, factors", [(8192, [1, 1]), (32768, [1, 0.5])])
-def test_a_head_that_often_fails_at_a_long_contexts_coverage_gets_softer_scores(context, factors):
-    """Of 200 queries for key 100, the two heads' routers put 1 and 6 among the last 4% of the mass, past the floor."""
-    keys = torch.zeros(2, 512, 1)
-    keys[:, 100] = 30
-    batch = _Batch(torch.ones(2, 1, 100, 1), keys, torch.full((100,), 511), torch.zeros(100, 512))
-    good = torch.full((2, 1, 100, 512), -100.0)
-    good[..., [0, 100]] = 0
-    good[..., 200:232:8] = -2.5
-    good[..., 300:332:8] = -6
-    poor = good.clone()
-    poor[0, :, :1, 100] = -3
-    poor[1, :, :6, 100] = -3
-    batches = [batch, replace(batch)]
-    student = SimpleNamespace(scores=lambda one: poor if one is batch else good)
-    assert _softening(student, batches, context).tolist() == pytest.approx(factors)
+def test_a_head_whose_router_often_ranks_the_right_key_last_is_dense():
+    """Of 500 queries for key 100, the routers rank it last for 1 and for 2. The third head is diffuse."""
+    keys = torch.zeros(3, 512, 1)
+    keys[:2, 100] = 30
+    batch = _Batch(torch.ones(3, 1, 500, 1), keys, torch.full((500,), 511), torch.zeros(500, 512))
+    scores = torch.zeros(3, 1, 500, 512)
+    scores[:2, ..., 100] = 10
+    scores[0, :, :1, 100] = -10
+    scores[1, :, :2, 100] = -10
+    assert _dense_heads(SimpleNamespace(scores=lambda _: scores), [batch]).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("position", [0, 1])

@@ -119,6 +119,33 @@ def test_each_tile_of_a_prompt_has_its_own_choice_and_other_rows_have_none(gpu, 
     check_kernels(gpu, case)
 
 
+@pytest.mark.parametrize(
+    ("position", "rows", "options"),
+    [
+        (603, 1, {}),
+        (603, 6, {"parents": TREE[:6]}),
+        (120, 18, {"coverage": [0.5, 0, 0.6] * 6}),
+        (384, 128, {"budgets": -16}),
+    ],
+    ids=["row", "tree", "many", "tile"],
+)
+def test_a_dense_head_reads_every_key_under_a_coverage(gpu, early_routing, position, rows, options):
+    options = {"budgets": 16, "coverage": 0.5, "dense": [1]} | options
+    case = Case.clear_of_ties(SPECS["grouped"], position, rows, **options)
+    expected, unread, _ = case.by_definition(rows - 1)
+    assert unread[0, :position].sum() > position / 4 and not unread[1, :position].any()
+    assert_close(case.lowered()["y"][-1], expected, 1e-4)
+    check_kernels(gpu, case)
+
+
+def test_a_budget_without_a_coverage_holds_for_a_dense_head(gpu):
+    case = Case.clear_of_ties(SPECS["grouped"], 603, budgets=16, dense=[1])
+    expected, unread, _ = case.by_definition(0)
+    assert (~unread).sum(axis=1).tolist() == [36] * 3
+    assert_close(case.lowered()["y"][0], expected, 1e-4)
+    check_kernels(gpu, case, unread=unread)
+
+
 def test_one_row_loads_nothing_before_its_window(gpu):
     case = Case(SPECS["window"], 203)
     unread = case.by_definition(0)[1]

@@ -34,7 +34,9 @@ def int8_levels(vectors):
 class Case:
     """Consecutive rows of one sequence, after a random past. Cases of one spec share their weights."""
 
-    def __init__(self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0, parents=(), coverage=0):
+    def __init__(
+        self, spec, position, rows=1, seed=0, budgets=EVERY_KEY, rope_shift=0, parents=(), coverage=0, dense=()
+    ):
         self.parents, self.coverage = parents, np.full(rows, coverage, "f")[:, None]
         self.spec, self.layout, self.position, self.rows = spec, spec.cache, position, rows
         self.heads, self.kv_heads, self.size = heads, kv_heads, size = (
@@ -44,7 +46,7 @@ class Case:
         )
         self.pooled, self.budgets, self.rope_shift = spec.cache.router == "pooled", np.full(rows, budgets), rope_shift
         self.attributes = spec.cache.attributes() | {"head_norms": int(spec.head_norms), "rope_axes": 0}
-        self.attributes |= {"epsilon": EPSILON, "output_gate": 0, "lookahead": 0}
+        self.attributes |= {"epsilon": EPSILON, "output_gate": 0, "lookahead": 0, "dense_heads": int(bool(dense))}
         random = np.random.default_rng(99)
 
         def normal(*dims):
@@ -57,6 +59,9 @@ class Case:
             "router_bias": normal(kv_heads, 16) * 10,
             "head_norms": 1 + normal(2, size) / 5,
         }
+        self.dense = dense
+        if dense:
+            self.weights["router_dense"] = np.isin(np.arange(kv_heads), dense).astype("i")
         if self.pooled:
             self.weights["router_query"] = (1 + normal(heads, size) / 5) / np.float32(32 * size**0.5)
             self.weights["router_key"] = np.rint(64 + 8 * normal(kv_heads, size))
@@ -120,7 +125,7 @@ class Case:
         length = self.position + root + 1
         if "sketches" in self.past and (length - 1) // 8 >= budget // 8 + 3:
             votes = [self.sketches_and_probes(keys[:length], new_keys[: root + 1], voter) for voter in voters]
-            for kv in range(self.kv_heads):
+            for kv in set(range(self.kv_heads)).difference(self.dense if self.coverage[row, 0] else ()):
                 own = slice(kv * group, (kv + 1) * group)
                 mass = sum(softmax(probes[own] @ sketches[:, kv].T).sum(axis=0) for sketches, probes in votes)
                 free = np.bincount(np.arange(len(mass)) // (2 if self.pooled else 8), mass, -(-length // 8))[1:-2]

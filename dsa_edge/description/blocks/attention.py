@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dsa_edge.description.block import Block, Builder
 from dsa_edge.description.cache import MARGIN, CacheLayout, CacheType
-from dsa_edge.description.tensors import TensorSpecs, floats
+from dsa_edge.description.tensors import TensorSpecs, floats, ints
 from dsa_edge.description.weights import Projection
 
 FREQUENCIES = "rope.frequencies"
@@ -31,6 +31,7 @@ class Attention(Block):
     window: PositiveInt | None = None  # of sliding attention, which has no router
     window_margin: int = Field(default=MARGIN, ge=64)  # positions that the cache holds beyond the window
     router: Literal["projected", "pooled"] = "projected"
+    dense_heads: bool = False  # some KV heads, which `router.dense` marks, read every key under any coverage
     cache_type: CacheType = "float16"
     shared_cache: NonNegativeInt | None = None  # the layer that writes its cache, if several read that
     writes_cache: bool = True
@@ -69,6 +70,7 @@ class Attention(Block):
         wiring["rope_axes"] = builder.shared(ROPE_AXES)
         flags = {"head_norms": self.head_norms + self.value_norm, "rope_axes": int(self.rope_axes)}
         flags |= {"output_gate": int(self.output_gate), "lookahead": int(self.bidirectional_images)}
+        flags["dense_heads"] = int("router_dense" in wiring)
         attributes = self.read_state.attributes() | flags | {"epsilon": builder.epsilon}
         operator = "SparseAttention"
         if self.shared_cache is not None and not self.writes_cache:
@@ -89,6 +91,8 @@ class Attention(Block):
         if self.writes_cache:
             specs["router.key"] = floats(self.kv_heads, *each, role="router")
             specs["router.bias"] = floats(self.kv_heads, width, role="router")
+        if self.dense_heads:
+            specs["router.dense"] = ints(self.kv_heads, role="router")
         return specs
 
     def own_tensors(self) -> TensorSpecs:

@@ -31,6 +31,7 @@ class Router:
         self._query = torch.tensor(tensors[f"{block.prefix}.router.query"])
         self._key = torch.tensor(tensors[f"{writer}.router.key"])
         self._bias = torch.tensor(tensors[f"{writer}.router.bias"])
+        self._dense = torch.tensor(tensors[f"{block.prefix}.router.dense"] == 1) if block.dense_heads else None
 
     def choose(self, choice: KeyChoice, queries: Tensor, keys: Tensor) -> Tensor:
         """Marks the [KV heads, rows, keys] that a text's last rows read. Both are [1, heads, positions, head size]."""
@@ -44,6 +45,8 @@ class Router:
             roots = positions
             masses = self._masses(queries[0], keys[0], roots)
         chosen = best_tiles(masses, roots, choice).repeat_interleave(TILE, dim=-1)[..., :length]
+        if choice.coverage and self._dense is not None:
+            chosen |= self._dense[:, None, None]
         chosen = chosen & (torch.arange(length) <= positions[:, None])
         choice.read += float(chosen.sum())
         choice.offered += float(len(chosen) * (positions + 1).sum())

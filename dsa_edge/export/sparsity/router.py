@@ -1,9 +1,9 @@
 """Distilling the attention router: cheap queries and keys that imitate the frozen model's attention."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,19 +27,14 @@ _SAMPLES = 8  # batches for the statistics; half as many more give the reported 
 _LEARNING_RATE = 0.04  # of the weights' size
 _MASKED = -1e4
 _SOFTENINGS = (1.0, 0.7, 0.5, 0.35, 0.25)  # factors for the scores of a head whose router is too sure
-_TRIAL_FLOOR = 1 / 16  # of the keys, as a default mode reads in a long context
 _MOST_MISSED = 0.5  # of a query's true attention
-
-
-class _Trial(NamedTuple):
-    """A coverage at which a router is tried."""
-
-    coverage: float
-    failing: float  # the share of the queries that may miss most of their attention there
-
-
-_OWN_COVERAGE = _Trial(0.98, 0.0)  # of the default mode
-_LONG_COVERAGE = _Trial(0.85, 0.01)  # the least that it falls to, in a context past DENSE_PROMPT
+# A router serves any modes, so its trials do not follow a recipe's. The recall check does that.
+_TRIAL_COVERAGE = 0.98
+_TRIAL_FLOOR = 1 / 16  # of the keys
+_LONG_COVERAGE = 0.85  # this and the next are for a context past DENSE_PROMPT, where coverages are lower
+_LONG_FLOOR = 1 / 4
+_MOST_FAILING = 0.003  # of a head's queries, there
+_LONG_SAMPLES = 32  # batches, which have enough queries to tell so small a share
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,15 @@ class _Batch:
         """Returns the KL from the true attention to the softmax of these scores."""
         truth = self.scores(self.queries, self.keys).log_softmax(dim=-1)
         return (truth.exp() * (truth - scores.log_softmax(dim=-1))).sum(dim=-1).mean()
+
+    def attention_by_tile(self) -> Tensor:
+        return by_tile(self.scores(self.queries, self.keys).softmax(dim=-1), self.keys.shape[1])
+
+    def failing(self, truth: Tensor, scores: Tensor, choice: KeyChoice) -> Tensor:
+        """Marks the [KV heads, queries] where a choice by these scores misses most of a head's attention by tile."""
+        estimate = by_tile(scores.softmax(dim=-1), self.keys.shape[1]).mean(dim=1)
+        unread = ~best_tiles(estimate, self.rows, choice)
+        return (truth * unread[:, None]).sum(dim=-1).amax(dim=1) > _MOST_MISSED
 
     def kl_gradient(self, scores: Tensor) -> Tensor:
         """Returns the gradient of the rows' summed KL, which is much cheaper than the KL."""
@@ -140,8 +144,10 @@ def distil_router(
                 batches = [teacher.sample() for _ in range(_SAMPLES)]
                 student = (_Pooled if pooled else _Projected)(batches)
                 kls += _train(student, teacher, settings.steps) * len(readers) / len(routed)
-                factors = _softening(student, batches, architecture.max_context)
-                student.weights[0] = student.weights[0] * factors[:, None, None, None]
+                trials = (teacher.sample() for _ in range(_LONG_SAMPLES))
+                if architecture.max_context > DENSE_PROMPT and (dense := _dense_heads(student, trials)).any():
+                    router |= {f"{reader.prefix}.router.dense": to_numpy(dense.int()) for reader in readers}
+                student.weights[0] = student.weights[0] * _softening(student, batches)[:, None, None, None]
                 router |= _by_reader(student.frozen(), readers)
         hidden = module(hidden)
     parameters = sum(tensor.size for tensor in router.values())
@@ -253,37 +259,39 @@ def _train(student: _Projected | _Pooled, teacher: _Teacher, steps: int) -> Tens
     return torch.stack([before, kl()])
 
 
-def _softening(student: _Projected | _Pooled, batches: list[_Batch], context: int) -> Tensor:
-    """Returns a factor for each KV head's scores, under which a coverage seldom misses most of a query's attention.
+def _softening(student: _Projected | _Pooled, batches: list[_Batch]) -> Tensor:
+    """Returns a factor for each KV head's scores, under which a coverage misses most of no query's attention.
 
     A sketch cannot follow a head that copies. It ranks the right key fairly high, but may give it a millionth of the
-    mass, and a coverage then stops short of it. With softer scores, such a head reads on. One such head can cost a
-    model its facts, so it is tried at each coverage that a `context` this long may take.
+    mass, and a coverage then stops short of it. With softer scores, such a head reads on.
     """
-    trials = [_OWN_COVERAGE, _LONG_COVERAGE] if context > DENSE_PROMPT else [_OWN_COVERAGE]
+    length = batches[0].keys.shape[1]
+    choice = KeyChoice(round(_TRIAL_FLOOR * length), _TRIAL_COVERAGE)
     factors = torch.tensor(_SOFTENINGS)
-    allowed = torch.tensor([trial.failing for trial in trials])[:, None]
     levels = torch.zeros(len(batches[0].keys), dtype=torch.long)
-    for _ in factors[1:]:
-        failing = torch.stack([_failing(student, batch, factors[levels], trials) for batch in batches]).mean(dim=0)
-        softens = (failing > allowed).any(dim=0)
-        if not softens.any():
-            break
-        levels += softens
+    for batch in batches:
+        truth = batch.attention_by_tile()
+        scores = student.scores(batch)
+        while True:
+            failing = batch.failing(truth, scores * factors[levels, None, None, None], choice)
+            softens = failing.any(dim=1) & (levels < len(factors) - 1)
+            if not softens.any():
+                break
+            levels += softens
     return factors[levels]
 
 
-def _failing(student: _Projected | _Pooled, batch: _Batch, factors: Tensor, trials: list[_Trial]) -> Tensor:
-    """Returns the share of the queries for which a head misses most of its attention, as [trials, KV heads]."""
-    length = batch.keys.shape[1]
-    truth = by_tile(batch.scores(batch.queries, batch.keys).softmax(dim=-1), length)
-    estimate = by_tile((student.scores(batch) * factors[:, None, None, None]).softmax(dim=-1), length).mean(dim=1)
-    shares = []
-    for trial in trials:
-        read = best_tiles(estimate, batch.rows, KeyChoice(round(_TRIAL_FLOOR * length), trial.coverage))
-        missed = (truth * ~read[:, None]).sum(dim=-1).amax(dim=1)
-        shares.append((missed > _MOST_MISSED).float().mean(dim=-1))
-    return torch.stack(shares)
+def _dense_heads(student: _Projected | _Pooled, batches: Iterable[_Batch]) -> Tensor:
+    """Marks the KV heads that must read every key, since their router often ranks the one that matters too low.
+
+    A head that finds the earlier copies of a rare word is such a one. Softer scores leave the order as it is, and one
+    such head can cost a model its facts.
+    """
+    failing = []
+    for batch in batches:
+        choice = KeyChoice(round(_LONG_FLOOR * batch.keys.shape[1]), _LONG_COVERAGE)
+        failing.append(batch.failing(batch.attention_by_tile(), student.scores(batch), choice))
+    return torch.cat(failing, dim=1).float().mean(dim=1) > _MOST_FAILING
 
 
 def _int8_step(sketches: Tensor) -> Tensor:

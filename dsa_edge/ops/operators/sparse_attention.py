@@ -23,6 +23,7 @@ were its own, and every later tile.
                 2: so does each value, without weights
     router      0: none. 1: the projected one above. 2: the pooled one, which has vectors in place of those matrices.
                 Its sketch is of the mean of four keys, with a value for each channel, and is scored once all four exist
+    dense_heads 1: a KV head whose `router_dense` is 1 reads every tile, if the row has any coverage
     window      above 0, a row attends to only this many keys, its own included. It does not go with a router.
                 The cache is then a ring, with position p at p % capacity. It must have room for the window and the rows
     cache_type  0: FP16. 1: INT8, with an FP16 scale for each key and each value
@@ -32,7 +33,7 @@ were its own, and every later tile.
     output_gate 1: `qkv` ends with a gate for each channel of the result, which is multiplied by its sigmoid
 
 SharedAttention reads the cache that an earlier SparseAttention gives out, and writes nothing. Its `qkv` has no keys or
-values, and its router only `router_query`.
+values, and its router neither `router_key` nor `router_bias`.
 """
 
 from dataclasses import replace
@@ -66,12 +67,13 @@ SPARSE_ATTENTION = Operator(
         "lookahead": ByAttribute("lookahead", (None, "int32")),
         "head_norms": ByAttribute("head_norms", (None, "float", "float")),
         **dict.fromkeys(("router_query", "router_key", "router_bias"), ByAttribute("router", (None, "float", "float"))),
+        "router_dense": ByAttribute("dense_heads", (None, "int32")),
         **dict.fromkeys(("rope_offsets", "rope_axes"), ByAttribute("rope_axes", (None, "float"))),
     },
     outputs={"y": "float", **{f"{name}_out": kind for name, kind in _CACHE_INPUTS.items()}},
     attributes={
         **dict.fromkeys(("heads", "kv_heads", "head_size", "router", "window", "cache_type"), INT),
-        **dict.fromkeys(("head_norms", "rope_axes", "lookahead", "output_gate"), INT),
+        **dict.fromkeys(("head_norms", "rope_axes", "lookahead", "output_gate", "dense_heads"), INT),
         "epsilon": FLOAT,
     },
     output_shapes=_output_shapes,
